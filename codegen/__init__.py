@@ -1,0 +1,1 @@
+"""Source and binaries for each target."""

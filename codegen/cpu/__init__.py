@@ -1,0 +1,1 @@
+"""The CPU target: generated C over hand-written kernels."""

@@ -1,0 +1,215 @@
+"""Makes ops one at a time, with their shapes inferred and their run-time checks beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from .affine import Dim, bounds
+from .errors import Error, Origin, Span
+from .graph import NUMPY_TYPES, VIEWS, DType, Op, Range, Role, Score, Shape, Tensor, shape_text
+from .ops import PRIMITIVES, element_count
+
+MAX_ELEMENTS = 2**34  # in a constant: a stack of experts
+MAX_RUNTIME_ELEMENTS = 2**31 - 1  # in state, or in one row of an activation
+MAX_AXES = 12
+NO_LENGTH = 2**31 - 1
+NOWHERE = Origin(Span("<python>", 1, 1, 0, ""))
+SCORE_OPS = VIEWS | {"map", "gather", "concat", "check"}
+
+
+def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
+    """Refuses a shape that no tensor may have."""
+    if len(shape) > MAX_AXES:
+        raise Error(f"a tensor cannot have {len(shape)} axes", f"the limit is {MAX_AXES}")
+    total = 1
+    for axis, size in enumerate(shape):
+        if not isinstance(size, int):
+            if axis:
+                raise Error(
+                    f"the row count `{size}` must be the leading axis, and is not in {shape_text(shape)}",
+                    "keep rows first; `attention`, reductions and indexing can act across them",
+                )
+        elif size < 0:
+            raise Error(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more")
+        else:
+            total *= max(size, 1)
+    if total > limit:
+        raise Error(f"a tensor of shape {shape_text(shape)} is too large", f"the limit is {limit:,} elements")
+
+
+def role_of(kind: str, inputs: Iterable[Tensor], shape: Shape) -> Role:
+    fixed = kind not in ("write", "count", "require") and all(isinstance(size, int) for size in shape)
+    return "constant" if fixed and all(x.role == "constant" for x in inputs) else "activation"
+
+
+def assign_roles(ops: Iterable[Op]) -> None:
+    """Infers the roles of the ops' outputs again, once those of the declared tensors are known."""
+    for op in ops:
+        op.output.role = role_of(op.kind, op.inputs, op.output.shape)
+
+
+class Builder:
+    """Appends ops to `ops`. Set `origin` before adding any: each op and error takes it."""
+
+    def __init__(self, prefix: str = "%") -> None:
+        self.ops: list[Op] = []
+        self.origin = NOWHERE
+        self._names = (f"{prefix}{number}" for number in count())
+
+    def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+        """Any primitive, as it is. The methods below add the checks that a program's ops need."""
+        try:
+            shape, dtype = PRIMITIVES[kind].rule(*inputs, **attrs)
+            check_shape(shape)
+        except Error as error:
+            raise error.at(self.origin) from None
+        output = Tensor(next(self._names), shape, dtype, role_of(kind, inputs, shape), origin=self.origin)
+        if kind == "write":
+            output.state = inputs[0].storage
+        output.op = Op(kind, inputs, attrs, output, self.origin)
+        self.ops.append(output.op)
+        return output
+
+    def literal(self, value: Any, dtype: DType) -> Tensor:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value).astype(NUMPY_TYPES[dtype])
+        return self.add("literal", data=array.tobytes(), shape=array.shape, dtype=dtype)
+
+    def map(self, fn: str, *inputs: Tensor) -> Tensor:
+        """An elementwise function of operands that already have the types that it takes."""
+        if fn in ("floordiv", "mod") and inputs[1].dtype == "i32":
+            nonzero = self.map("ne", inputs[1], self.literal(0, "i32"))
+            self.check(nonzero, "integer division by zero", "guard the divisor, as with `maximum(n, 1)`")
+        return self.add("map", *inputs, fn=fn)
+
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.add("broadcast", x, shape=shape)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == shape:
+            return x
+        try:
+            check_shape(shape)
+        except Error as error:
+            raise error.at(self.origin) from None
+        excess = element_count(x.shape) - element_count(shape)
+        if not isinstance(excess, int) or (excess and (x.rows is not None or not isinstance(shape[0], int))):
+            message = f"the rows do not fit: {shape_text(x.shape)} cannot become {shape_text(shape)}"
+            self.require(excess, message, "pass a number of rows that fills the new shape", exact=True)
+        return self.add("reshape", x, shape=shape)
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return x if list(axes) == sorted(axes) else self.add("transpose", x, axes=tuple(axes))
+
+    def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
+        """`part` must lie inside the axis."""
+        return x if part == (0, 1, x.shape[axis]) else self.add("slice", x, axis=axis, range=part)
+
+    def gather(self, x: Tensor, ids: Sequence[Tensor], axis: int, name: str) -> Tensor:
+        """`x[:, ..., *ids]`. A bad index fails the call, in a message that calls `x` by `name`."""
+        for index, size in zip(ids, x.shape[axis:], strict=False):
+            self._check_index(index, size, name)
+        return self.add("gather", x, *ids, axis=axis)
+
+    def write(self, target: Tensor, value: Tensor, index: Sequence[Range | Tensor]) -> Tensor:
+        """The next version of `target`. `index` covers every axis; `value` has the ids' axes, then the ranges'."""
+        for part, size in zip(index, target.shape, strict=True):
+            if isinstance(part, Tensor):
+                self._check_index(part, size, target.storage.name)
+        ids = [part for part in index if isinstance(part, Tensor)]
+        ranges = tuple(None if isinstance(part, Tensor) else part for part in index)
+        return self.add("write", target, value, *ids, index=ranges)
+
+    def check(self, condition: Tensor, message: str, hint: str = "") -> None:
+        """Fails the call unless every element of a bool tensor is true."""
+        self.add("check", self.add("map", condition, fn="i32"), low=1, high=1, message=message, hint=hint)
+
+    def require(self, value: Dim, message: str, hint: str, exact: bool = False) -> None:
+        """Fails the call unless an expression of row counts is at least zero, or zero if `exact`."""
+        low, high = bounds(value)
+        if high < 0 or (exact and low > 0):
+            raise Error(message, hint, self.origin)
+        if low < 0 or (exact and high > 0):
+            self.add("require", value=value, exact=exact, message=message, hint=hint)
+
+    def attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        pos: Tensor | None,
+        scale: float,
+        window: int | None = None,
+        length: Tensor | None = None,
+        sink: Tensor | None = None,
+        score: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        """Attention for `q[..., H, d]`. `score` is called once, with four scalars, and adds its ops here."""
+        lead, heads = q.shape[:-2], q.shape[-2]
+        rows = element_count(lead)
+
+        def per_row(x: Tensor) -> Tensor:
+            return self.reshape(self.broadcast(x, lead), (rows,))
+
+        body, captured = self._score(score) if score else (None, ())
+        inputs = (
+            self.reshape(q, (rows, *q.shape[-2:])),
+            keys,
+            values,
+            self.add("iota", size=rows) if pos is None else per_row(pos),
+            per_row(length or self.literal(NO_LENGTH, "i32")),
+            self.broadcast(sink or self.literal(-np.inf, "f32"), (heads,)),
+            *captured,
+        )
+        out = self.add("attention", *inputs, causal=pos is not None, scale=scale, window=window, score=body)
+        return self.reshape(out, (*lead, *out.shape[1:]))
+
+    def _score(self, function: Callable[..., Tensor]) -> tuple[Score, tuple[Tensor, ...]]:
+        """Splits what `function` adds: ops that depend on the pair form the body, and the rest stay outside."""
+        types: dict[str, DType] = {"score": "f32", "head": "i32", "query_pos": "i32", "key_pos": "i32"}
+        params = [Tensor(name, (), dtype, "parameter") for name, dtype in types.items()]
+        start, origin = len(self.ops), self.origin
+        result = function(*params)
+        self.origin = origin
+        if result.shape or result.dtype != "f32":
+            raise Error(f"`score` must give one `f32` for each pair, not {result.type}", "return a scalar", origin)
+        added, self.ops[start:] = self.ops[start:], []
+        inner, body = set(params), []
+        stand_ins: dict[Tensor, Tensor] = {}
+
+        def inside(x: Tensor) -> Tensor:
+            if x in inner:
+                return x
+            return stand_ins.setdefault(x, Tensor(x.name, x.shape, x.dtype, "parameter"))
+
+        for op in added:
+            if op.kind != "write" and inner.isdisjoint(op.inputs):
+                self.ops.append(op)
+                continue
+            if op.kind not in SCORE_OPS:
+                raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
+            op.inputs = tuple(map(inside, op.inputs))
+            inner.add(op.output)
+            body.append(op)
+        result = inside(result)
+        return Score((*params, *stand_ins.values()), tuple(body), result), tuple(stand_ins)
+
+    def _check_index(self, index: Tensor, size: Dim, name: str) -> None:
+        if index.dtype != "i32":
+            return  # the op's own rule refuses it
+        hint = "a run-time index cannot be negative, or reach the size of its axis"
+        if isinstance(size, int):
+            if size == 0:
+                raise Error(f"`{name}` is empty, so no index lies inside it", hint, self.origin)
+            message = f"index \0 is outside `{name}`, whose axis has size {size}"
+            self.add("check", index, low=0, high=size - 1, message=message, hint=hint)
+            return
+        self.require(size - 1, f"`{name}` has no rows to index", "pass more rows")
+        below = self.map("lt", index, self.add("count", value=size))
+        inside = self.map("and", self.map("le", self.literal(0, "i32"), index), below)
+        self.check(inside, f"an index is outside the {size} rows of `{name}`", hint)

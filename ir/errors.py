@@ -1,0 +1,105 @@
+"""The one diagnostic record, and the error that carries it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+SHOWN_CALLS = 8
+SHOWN_COLUMNS = 160
+
+
+class Span(NamedTuple):
+    """A stretch of one source line. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int
+    width: int
+    text: str  # the whole line
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class Call(NamedTuple):
+    """One frame of the call path: `function` was called at `site`."""
+
+    function: str
+    site: Span
+
+
+class Origin(NamedTuple):
+    """Where an op came from."""
+
+    span: Span
+    calls: tuple[Call, ...] = ()  # outermost first
+    path: str = ""  # the enclosing layers' names, joined by dots
+    name: str = ""  # what its statement binds or writes
+
+    def __str__(self) -> str:
+        return f"{self.span.file}:{self.span.line}"
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """The cause, the place and the way out."""
+
+    message: str
+    hint: str = ""
+    origin: Origin | None = None
+    label: str = ""  # printed beside the carets
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        margin = "  "
+        if self.origin is not None:
+            span = self.origin.span
+            margin = " " * max(2, len(str(span.line)))
+            skipped = max(0, span.column - SHOWN_COLUMNS // 2) if len(span.text) > SHOWN_COLUMNS else 0
+            text = "".join(c if c.isprintable() else " " for c in span.text[skipped : skipped + SHOWN_COLUMNS])
+            indent = span.column - 1 - skipped
+            carets = "^" * max(1, min(span.width, len(text) - indent))
+            lines += [
+                f"{margin}┌─ {span}",
+                f"{span.line:>{len(margin)}}│ {text}".rstrip(),
+                f"{margin}│ {' ' * indent}{carets} {self.label}".rstrip(),
+            ]
+            calls = self.origin.calls[::-1]
+            lines += [f"{margin}├─ in `{call.function}`, called at {call.site}" for call in calls[:SHOWN_CALLS]]
+            if len(calls) > SHOWN_CALLS:
+                lines.append(f"{margin}├─ and {len(calls) - SHOWN_CALLS} more calls")
+            if self.origin.path:
+                lines.append(f"{margin}├─ in layer `{self.origin.path}`")
+        if self.hint:
+            lines.append(f"{margin}= {self.hint}")
+        return "\n".join(lines)
+
+
+class Error(Exception):
+    """The base of every error that a user can cause."""
+
+    def __init__(self, message: str, hint: str = "", origin: Origin | None = None, label: str = "") -> None:
+        super().__init__(message)
+        self.diagnostic = Diagnostic(message, hint, origin, label)
+
+    def __str__(self) -> str:
+        return str(self.diagnostic)
+
+    def at(self, origin: Origin | None) -> Error:
+        """Gives the error a place, unless it has one."""
+        if self.diagnostic.origin is None:
+            self.diagnostic = replace(self.diagnostic, origin=origin)
+        return self
+
+
+class Notice(UserWarning):
+    """Something that works, but not as asked or not at full speed."""
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A hint that offers the known name nearest to a misspelt one."""
+    nearest = difflib.get_close_matches(name[:200], list(known), n=1, cutoff=0.6)
+    return f"did you mean `{nearest[0]}`?" if nearest else otherwise

@@ -1,0 +1,129 @@
+"""The NumPy interpreter: what a graph means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .affine import Affine, Symbol, evaluate, leaves
+from .errors import Error
+from .graph import NUMPY_TYPES, Op, Range, Score, StepGraph, Tensor
+from .ops import PRIMITIVES
+
+Array = np.ndarray
+Load = Callable[[Tensor], Array]
+
+
+class Constants:
+    """The values of constants, each computed on first use. `load` reads a declared tensor from the weights."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._values: dict[Tensor, Array] = {}
+
+    def __getitem__(self, wanted: Tensor) -> Array:
+        """A constant's value, or the value with which state starts."""
+        pending = [wanted]
+        while pending:
+            tensor = pending[-1]
+            needs = tensor.op.inputs if tensor.op else (tensor.initial,) if tensor.initial else ()
+            missing = [x for x in needs if x not in self._values]
+            if missing:
+                pending += missing
+            elif pending.pop() not in self._values:
+                self._values[tensor] = self._compute(tensor, [self._values[x] for x in needs])
+        return self._values[wanted]
+
+    def _compute(self, tensor: Tensor, inputs: list[Array]) -> Array:
+        if tensor.op:
+            return apply(tensor.op, inputs, {})
+        if tensor.initial:
+            return inputs[0]
+        if tensor.sources:
+            return self._load(tensor)
+        return np.broadcast_to(NUMPY_TYPES[tensor.dtype](0), tensor.shape)  # type: ignore[arg-type]
+
+
+def row_counts(params: Sequence[Tensor], args: Sequence[Array]) -> dict[str, int]:
+    """The row counts that a step's parameters name, taken from its arguments."""
+    counts: dict[str, int] = {}
+    for param, arg in zip(params, args, strict=True):
+        if param.rows is not None:
+            for leaf in leaves(param.rows):
+                assert isinstance(leaf, Symbol)
+                counts.setdefault(leaf.name, len(arg))
+    return counts
+
+
+def interpret(
+    graph: StepGraph,
+    args: Sequence[Array],
+    constants: Constants,
+    state: MutableMapping[str, Array],
+    watch: Callable[[Tensor, Array], None] | None = None,
+) -> list[Array]:
+    """Runs a step once. `state` gets new arrays for what was written, and only if the whole step succeeds."""
+    counts = row_counts(graph.params, args)
+    values = {x: np.asarray(arg, NUMPY_TYPES[x.dtype]) for x, arg in zip(graph.params, args, strict=True)}
+    written: dict[str, Array] = {}
+
+    def value(x: Tensor) -> Array:
+        if x in values:
+            return values[x]
+        return state[x.name] if x.role == "state" and x.name in state else constants[x]
+
+    for op in graph.ops:
+        if op.output.role == "constant" and not PRIMITIVES[op.kind].effect:
+            continue
+        inputs = [value(x) for x in op.inputs]
+        if op.kind == "write":
+            inputs[0] = inputs[0].copy()
+        result = values[op.output] = apply(op, inputs, counts)
+        if op.kind == "write":
+            written[op.output.storage.name] = result
+        if watch:
+            watch(op.output, result)
+    outputs = [np.array(value(x)) for x in graph.outputs]
+    state.update(written)
+    return outputs
+
+
+def apply(op: Op, inputs: Sequence[Array], counts: Mapping[str, int]) -> Array:
+    """One op's output."""
+    attrs = {key: _concrete(value, counts) for key, value in op.attrs.items()}
+    try:
+        with np.errstate(all="ignore"):
+            result = np.asarray(PRIMITIVES[op.kind].meaning(*inputs, **attrs))
+            return result.astype(NUMPY_TYPES[op.output.dtype], copy=False)
+    except Error as error:
+        raise error.at(op.origin) from None
+
+
+def _concrete(value: Any, counts: Mapping[str, int]) -> Any:
+    if isinstance(value, Affine):
+        return evaluate(value, counts)
+    if isinstance(value, Range):
+        return Range(evaluate(value.start, counts), value.step, evaluate(value.size, counts))
+    if isinstance(value, Score):
+        return partial(_score_pairs, value, counts)
+    return tuple(_concrete(part, counts) for part in value) if isinstance(value, tuple) else value
+
+
+def _score_pairs(score: Score, counts: Mapping[str, int], pairs: Sequence[Array], captured: Sequence[Array]) -> Array:
+    """Runs a scalar function on many pairs: each value gains a leading axis, of size 1 where all pairs share it."""
+    values = dict(zip(score.params, [*pairs, *(x[None] for x in captured)], strict=True))
+    size = len(pairs[0])
+    for op in score.ops:
+        inputs = [values[x] for x in op.inputs]
+        if op.kind in ("map", "check"):
+            rank = max(x.ndim for x in inputs)
+            aligned = [x.reshape(x.shape[:1] + (1,) * (rank - x.ndim) + x.shape[1:]) for x in inputs]
+            values[op.output] = apply(op, aligned, counts)
+        elif op.kind == "gather" and op.attrs["axis"] == 0 and all(x.ndim == 1 for x in inputs[1:]):
+            values[op.output] = apply(op, [inputs[0], np.arange(len(inputs[0]), dtype=np.int32), *inputs[1:]], counts)
+        else:
+            values[op.output] = np.stack([apply(op, [x[i % len(x)] for x in inputs], counts) for i in range(size)])
+    return np.broadcast_to(values[score.result], (size,))

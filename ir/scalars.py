@@ -1,0 +1,71 @@
+"""The elementwise functions of the `map` primitive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from .graph import DType
+
+FLOAT: tuple[DType, ...] = ("f32",)
+NUMBER: tuple[DType, ...] = ("f32", "i32")
+ANY: tuple[DType, ...] = ("f32", "i32", "bool")
+
+
+class Scalar(NamedTuple):
+    arity: int
+    takes: tuple[DType, ...]  # all operands share one of these types; `where` takes a bool before them
+    meaning: Callable[..., np.ndarray]
+    gives: DType | None = None  # none: the operands' type
+
+
+def _to_i32(x: np.ndarray) -> np.ndarray:
+    """Truncates toward zero. Values out of range saturate, and NaN gives 0."""
+    return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """An integer to a negative power gives 0."""
+    return np.power(x, y) if x.dtype.kind == "f" else np.where(y < 0, 0, np.power(x, np.maximum(y, 0)))
+
+
+SCALARS: dict[str, Scalar] = {
+    "add": Scalar(2, NUMBER, np.add),
+    "sub": Scalar(2, NUMBER, np.subtract),
+    "mul": Scalar(2, NUMBER, np.multiply),
+    "div": Scalar(2, FLOAT, np.divide),
+    "floordiv": Scalar(2, NUMBER, np.floor_divide),
+    "mod": Scalar(2, NUMBER, np.mod),
+    "pow": Scalar(2, NUMBER, _power),
+    "minimum": Scalar(2, NUMBER, np.minimum),
+    "maximum": Scalar(2, NUMBER, np.maximum),
+    "neg": Scalar(1, NUMBER, np.negative),
+    "abs": Scalar(1, NUMBER, np.abs),
+    "exp": Scalar(1, FLOAT, np.exp),
+    "log": Scalar(1, FLOAT, np.log),
+    "log1p": Scalar(1, FLOAT, np.log1p),
+    "sqrt": Scalar(1, FLOAT, np.sqrt),
+    "sin": Scalar(1, FLOAT, np.sin),
+    "cos": Scalar(1, FLOAT, np.cos),
+    "tanh": Scalar(1, FLOAT, np.tanh),
+    "erf": Scalar(1, FLOAT, np.vectorize(math.erf, otypes=[np.float64])),
+    "floor": Scalar(1, FLOAT, np.floor),
+    "ceil": Scalar(1, FLOAT, np.ceil),
+    "round": Scalar(1, FLOAT, np.rint),
+    "f16": Scalar(1, FLOAT, lambda x: x.astype(np.float16)),
+    "bf16": Scalar(1, FLOAT, lambda x: x.astype(ml_dtypes.bfloat16)),
+    "eq": Scalar(2, ANY, np.equal, "bool"),
+    "ne": Scalar(2, ANY, np.not_equal, "bool"),
+    "lt": Scalar(2, NUMBER, np.less, "bool"),
+    "le": Scalar(2, NUMBER, np.less_equal, "bool"),
+    "and": Scalar(2, ("bool",), np.logical_and),
+    "or": Scalar(2, ("bool",), np.logical_or),
+    "not": Scalar(1, ("bool",), np.logical_not),
+    "where": Scalar(3, ANY, np.where),
+    "f32": Scalar(1, ("i32", "bool"), lambda x: x, "f32"),
+    "i32": Scalar(1, ("f32", "bool"), _to_i32, "i32"),
+}
