@@ -1,0 +1,44 @@
+"""Weights that depend on nothing but their names, for tests and for timing a model without its checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from math import sqrt
+from typing import Any, cast
+
+import numpy as np
+
+from lanec.ir.graph import Tensor
+
+from .quantise import quantise
+from .source import Source
+
+VECTOR_SPREAD = 0.1
+FORMAT_OF_DTYPE = {"bfloat16": "bf16", "bf16": "bf16", "float16": "f16", "f16": "f16"}
+
+
+class Random(Source):
+    """Uniform values: a matrix keeps its input's variance, a vector is near 1, and integers are 0 or 1."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], format: str) -> None:
+        super().__init__(f"{name}: {format}{list(shape)}", shape, format)
+        self.seed = int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:16], "little")
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        # One raw draw a weight, so that any range can be made alone, and on any version of NumPy.
+        generator = np.random.PCG64(self.seed).advance(start * self.entry_size)
+        bits = generator.random_raw((stop - start) * self.entry_size).view(np.int32)[1::2]
+        if self.format == "i32":
+            return (bits & 1).view(np.uint8)
+        values = bits.astype(np.float32) * np.float32(2.0**-31)
+        if len(self.shape) < 2:
+            return quantise(1 + VECTOR_SPREAD * values, self.format)
+        return quantise(values * sqrt(3 / self.shape[-1]), self.format)
+
+
+def random_source(tensor: Tensor, config: Mapping[str, Any]) -> Source:
+    name = tensor.sources[-1] if config.get("tie_word_embeddings") is True else tensor.sources[0]
+    dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    shape = cast(tuple[int, ...], tensor.shape)  # a declared tensor has no run-time row count
+    return Random(name, shape, "i32" if tensor.dtype == "i32" else FORMAT_OF_DTYPE.get(dtype, "f32"))
