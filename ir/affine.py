@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-UNBOUNDED = 1 << 40
+MAX_ROWS = 1 << 28  # in one argument of one call
 
 
 class Symbol(NamedTuple):
@@ -15,7 +15,7 @@ class Symbol(NamedTuple):
 
     name: str
     low: int = 1
-    high: int = UNBOUNDED
+    high: int = MAX_ROWS
 
 
 class Term(NamedTuple):

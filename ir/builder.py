@@ -42,7 +42,7 @@ def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
 
 
 def role_of(kind: str, inputs: Iterable[Tensor], shape: Shape) -> Role:
-    fixed = kind not in ("write", "count", "require") and all(isinstance(size, int) for size in shape)
+    fixed = kind not in ("write", "copy", "count", "require") and all(isinstance(size, int) for size in shape)
     return "constant" if fixed and all(x.role == "constant" for x in inputs) else "activation"
 
 
@@ -55,10 +55,10 @@ def assign_roles(ops: Iterable[Op]) -> None:
 class Builder:
     """Appends ops to `ops`. Set `origin` before adding any: each op and error takes it."""
 
-    def __init__(self, prefix: str = "%") -> None:
+    def __init__(self, first: int = 0) -> None:
         self.ops: list[Op] = []
         self.origin = NOWHERE
-        self._names = (f"{prefix}{number}" for number in count())
+        self._names = (f"%{number}" for number in count(first))
 
     def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
         """Any primitive, as it is. The methods below add the checks that a program's ops need."""
@@ -73,6 +73,16 @@ class Builder:
         output.op = Op(kind, inputs, attrs, output, self.origin)
         self.ops.append(output.op)
         return output
+
+    def keep(self, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
+        """An op of another graph, on inputs of the same types as its own."""
+        if inputs != op.inputs:
+            old = op.output
+            role = role_of(op.kind, inputs, old.shape)
+            output = Tensor(old.name, old.shape, old.dtype, role, origin=old.origin, state=old.state)
+            op = output.op = Op(op.kind, inputs, op.attrs, output, op.origin)
+        self.ops.append(op)
+        return op.output
 
     def literal(self, value: Any, dtype: DType) -> Tensor:
         with np.errstate(over="ignore"):
