@@ -1,0 +1,75 @@
+"""Renders chat templates. They come with the weights, so they run in jinja2's sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lanec.ir.errors import Error
+
+MESSAGE_FORM = 'give a list such as [{"role": "user", "content": "Hello"}]'
+SKIP_TEMPLATE = "a plain prompt (`--raw`) does not use the template"
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - jinja2 declares it as an instance variable
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise Error(f"the chat template refuses these messages: {message}", SKIP_TEMPLATE)
+
+
+def strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+def tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Unlike jinja2's own filter, this leaves HTML characters and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+@lru_cache(maxsize=8)
+def compiled(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    return environment.from_string(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
+
+
+def check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise Error("a chat needs a list of at least one message", MESSAGE_FORM)
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise Error(f"message {index} has no `role`", MESSAGE_FORM)
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise Error(f"message {index} has no text as its `content`", MESSAGE_FORM)
+
+
+def render(source: str, messages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) -> str:
+    """The conversation as text, ending where the assistant's answer begins."""
+    check_messages(messages)
+    try:
+        template = compiled(source)
+        return template.render(names, messages=list(messages), tools=None, documents=None, add_generation_prompt=True)
+    except Error:
+        raise
+    except TemplateSyntaxError as fault:
+        raise Error(f"line {fault.lineno} of the chat template is invalid: {fault.message}", SKIP_TEMPLATE) from None
+    except Exception as fault:  # a template is a program, and can fail in any way
+        raise Error(f"the chat template failed: {type(fault).__name__}: {fault}", SKIP_TEMPLATE) from None

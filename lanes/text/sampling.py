@@ -1,0 +1,142 @@
+"""Chooses the next token from logits, without sorting the vocabulary."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+
+from lanec.ir.errors import Error
+
+COLDEST = 1e-6  # below this temperature, the likeliest token is taken
+HOTTEST = 1e6
+BLOCK = 256  # weights in one partial sum of `draw`
+COLUMNS = 1024  # running maxima in `largest`
+
+
+def check_whole(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise Error(f"`{name}` is {value!r}", "it must be a whole number, 0 or more")
+
+
+def check_between(name: str, value: float, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:
+        raise Error(f"`{name}` is {value!r}", f"it must be a number from {low:,} to {high:,.0f}")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen. The defaults take the likeliest, and leave every filter off."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_between("temperature", self.temperature, 0, HOTTEST)
+        check_whole("top_k", self.top_k)
+        check_between("top_p", self.top_p, 0, 1)
+        check_between("min_p", self.min_p, 0, 1)
+        check_between("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if self.seed is not None:
+            check_whole("seed", self.seed)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
+
+
+class Sampler:
+    """The state of one generation: its random numbers, and the tokens that it has seen."""
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int] = (), size: int | None = None) -> None:
+        """Ids from `size` on pad the vocabulary, and are never chosen."""
+        self._sampling = sampling
+        self._size = size
+        # Greedy decoding does not pay for importing numpy.random.
+        self._random = None if sampling.greedy else np.random.default_rng(sampling.seed)
+        self._penalised = sampling.repetition_penalty != 1
+        self._seen = np.fromiter(set(prompt) if self._penalised else (), np.int64)
+
+    def sample(self, logits: np.ndarray) -> int:
+        """Applies the penalty, the temperature, top-k, top-p and min-p, in that order. `logits` is not changed."""
+        logits = logits[: self._size]
+        if self._penalised:
+            logits = self._penalise(logits)
+        token = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[token]):
+            raise Error(
+                f"the model's logit for token {token} is {logits[token]}",
+                "the weights may be damaged, or a value overflowed; `lanec verify` compares with the interpreter",
+            )
+        if self._random is not None:
+            token = self._choose(logits, logits[token], self._random)
+        if self._penalised and token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        return token
+
+    def _penalise(self, logits: np.ndarray) -> np.ndarray:
+        penalty = self._sampling.repetition_penalty
+        seen = self._seen[self._seen < len(logits)]
+        logits = logits.copy()
+        values = logits[seen]
+        with np.errstate(over="ignore"):
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        return logits
+
+    def _choose(self, logits: np.ndarray, peak: float, random: np.random.Generator) -> int:
+        sampling = self._sampling
+        ids = None  # all of them, until a filter applies
+        if 0 < sampling.top_k < len(logits):
+            ids = largest(logits, sampling.top_k)
+            logits = logits[ids]
+        with np.errstate(over="ignore", under="ignore"):
+            weights = logits - peak
+            if sampling.temperature != 1:
+                weights *= 1 / sampling.temperature
+            np.exp(weights, out=weights)
+        nucleus = sampling.top_p * float(weights.sum()) if sampling.top_p < 1 else None
+        if sampling.min_p > 0:  # the likeliest token's weight is 1
+            ids, weights = narrow(ids, weights, weights >= sampling.min_p)
+
+        # A token is inside top-p if the likelier ones weigh less than the nucleus. Drawing until one is inside
+        # needs no sort, and a miss rules out every token that is no likelier: half of the weight, on average.
+        while True:
+            index = draw(weights, random)
+            token = index if ids is None else int(ids[index])
+            if nucleus is None:
+                return token
+            ids, weights = narrow(ids, weights, weights > weights[index])
+            if float(weights.sum()) < nucleus:
+                return token
+
+
+def narrow(ids: np.ndarray | None, weights: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept = np.flatnonzero(keep)
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def largest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the `count` largest logits, and of any that tie with the last."""
+    some = logits
+    if count <= COLUMNS <= len(logits):
+        # The count-th largest of any subset is a floor. Column maxima give a tight one, in one vector pass.
+        some = logits[: len(logits) // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
+    ids = np.flatnonzero(logits >= np.partition(some, -count)[-count])
+    values = logits[ids]
+    return ids[values >= np.partition(values, -count)[-count]]
+
+
+def draw(weights: np.ndarray, random: np.random.Generator) -> int:
+    """An index, in proportion to its weight. A running sum is serial, so a long one goes by blocks."""
+    if len(weights) > 4 * BLOCK:
+        start = BLOCK * draw(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), random)
+        return start + draw(weights[start : start + BLOCK], random)
+    running = weights.cumsum(dtype=np.float64)
+    return int(running.searchsorted(random.random() * running[-1], side="right"))
