@@ -1,0 +1,80 @@
+"""Races lanec against llama.cpp on the same GGUF files. Run it on an idle machine."""
+
+import json
+from statistics import median
+from typing import NamedTuple
+
+from . import peer
+from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, lanec_speed, options, ratios, run, save_result, say
+from .rows import ROWS, Row
+
+
+class Setting(NamedTuple):
+    file: str
+    flash_attention: str
+
+
+def peer_speed(setting: Setting, phase: str, threads: int, depth: int, *flags: object) -> float:
+    sizes = ["-p", PREFILL, "-n", 0] if phase == "prefill" else ["-p", 0, "-n", DECODE, "-d", depth]
+    model = ["-m", peer.model_file(setting.file), "-fa", setting.flash_attention]
+    printed = run(peer.tool("llama-bench"), *model, "-t", threads, *sizes, *flags, "-o", "json").stdout
+    return median(json.loads(printed)[0]["samples_ts"])
+
+
+def best_setting(row: Row, phase: str, threads: int, depth: int) -> Setting:
+    # Warming up would double a prefill, and its absence costs each setting the same. Decoding is short, and noisier.
+    flags = ["-r", 1, "--no-warmup"] if phase == "prefill" else ["-r", 3]
+    settings = [Setting(file, flash_attention) for file in row.files for flash_attention in ("on", "off")]
+    return max(settings, key=lambda setting: peer_speed(setting, phase, threads, depth, *flags))
+
+
+def race(row: Row, turns: int, threads: int, depth: int) -> Record:
+    phases = ("decode",) if depth else PHASES
+    model = peer.model_file(row.files[0])
+    settings = {phase: best_setting(row, phase, threads, depth) for phase in phases}
+    ours, theirs, limits = [], [], []
+    for turn in range(turns):
+        limits.append(lanec("doctor", "--limits", "--threads", threads)["limits"])
+        ours.append(lanec_speed(model, threads, depth))
+        theirs.append({phase: peer_speed(settings[phase], phase, threads, depth, "-r", 1) for phase in phases})
+        speeds = [f"{phase} {ours[-1][phase]:.1f} against {theirs[-1][phase]:.1f}" for phase in phases]
+        say(f"  turn {turn + 1}: {', '.join(speeds)}")
+
+    limit = {name: median(turn[name] for turn in limits) for name in ("bandwidth", "f32", "int8")}
+    ceilings = {
+        "prefill": limit[row.arithmetic] / ours[0]["macs_per_token"],
+        "decode": limit["bandwidth"] / ours[0]["bytes_per_token"],
+    }
+    record: Record = {"turns": turns, "limits": limit, "peer_version": peer.VERSION}
+    for phase in phases:
+        our_speeds, their_speeds = [turn[phase] for turn in ours], [turn[phase] for turn in theirs]
+        record[phase] = {
+            "lanec": median(our_speeds),
+            "peer": median(their_speeds),
+            **ratios(our_speeds, their_speeds),
+            "share": median(our_speeds) / ceilings[phase],
+            "peer_setting": settings[phase]._asdict(),
+        }
+        summary = (
+            "{ratio:.2f}x ({lowest:.2f} to {highest:.2f}), {lanec:.1f} against {peer:.1f}, {share:.0%} of the limit"
+        )
+        print(f"{row.title}, {phase}: {summary.format(**record[phase])}", flush=True)
+    return record
+
+
+def main() -> None:
+    parser = options(__doc__, turns=5)
+    parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
+    parser.add_argument("--depth", type=int, default=0, help="decode after this many tokens, and skip prefill")
+    arguments = parser.parse_args()
+    if arguments.depth < 0:
+        parser.error("--depth cannot be negative")
+    for name in chosen(parser, arguments.rows, list(ROWS)):
+        say(f"{ROWS[name].title}: finding llama.cpp's best settings")
+        record = race(ROWS[name], arguments.turns, arguments.threads, arguments.depth)
+        record = {"row": name, "depth": arguments.depth, **record}
+        save_result("race", f"{name}@{arguments.depth}", record, arguments.threads)
+
+
+if __name__ == "__main__":
+    main()
