@@ -45,7 +45,9 @@ def pips(scratch: Path) -> "Iterator[list[str]]":
         yield [sys.executable, "-m", "pip"]
     if succeeds([sys.executable, "-m", "venv", str(scratch / "venv")]):
         pip = [str(scratch / "venv" / "bin" / "python"), "-m", "pip"]
-        succeeds([*pip, "install", "--upgrade", "pip"])  # an old pip does not know the tags of uv's wheels
+        # An old pip does not know the tags of uv's wheels. pip 21 does, and still runs on Python 3.6.
+        if sys.version_info < (3, 9):
+            succeeds([*pip, "install", "pip>=21,<22"])
         yield pip
     try:
         with urllib.request.urlopen(PIP_ZIPAPP, timeout=60) as response:
