@@ -16,6 +16,8 @@ from lanec.ir.graph import Tensor
 
 from .config import folder_config, overlay, read_json
 from .files import DOWNLOAD_AGAIN, File
+from .gguf_file import MAGIC, read_gguf
+from .gguf_mapping import present
 from .hub import Repository, repository
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
 from .names import Catalogue
@@ -123,8 +125,10 @@ def _open_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
 
 def _open_file(path: Path, label: str) -> Checkpoint:
     if path.name.endswith(INDEX_SUFFIX):
-        return _open_safetensors(path.parent, read_index(path), label)
+        return _open_shards(path.parent, read_index(path), label)
     file = File(path)
+    if file.start.startswith(MAGIC) or path.suffix.lower() == ".gguf":
+        return _open_gguf(file, label)
     if path.name.endswith(PICKLE_SUFFIXES) and file.start[8:9] != b"{":
         raise pickle_error(str(path))
     tensors, header = read_safetensors(file)
@@ -132,7 +136,14 @@ def _open_file(path: Path, label: str) -> Checkpoint:
     return Checkpoint(label, Catalogue(tensors, label), folder_config(path.parent), path.parent, None, identity)
 
 
-def _open_safetensors(folder: Path, index: Mapping[str, str], label: str) -> Checkpoint:
+def _open_gguf(file: File, label: str) -> Checkpoint:
+    gguf = read_gguf(file)
+    config, tensors = present(gguf)
+    naming = repr([(name, source.key) for name, source in tensors.items()])
+    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf.metadata, _identity(gguf.headers, naming))
+
+
+def _open_shards(folder: Path, index: Mapping[str, str], label: str) -> Checkpoint:
     shards, headers = {}, []
     for name in sorted(set(index.values())):
         if not os.path.exists(folder / name):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
 
 import numpy as np
 
 from lanec.ir.errors import Error
 from lanec.ir.formats import FORMATS, Format
 
+from .scale_search import ENCODERS
+
+MAX_QUANTISED = 65504  # blocks keep their scales in f16
 PIECE = 1 << 17  # weights handled at once: temporaries stay in the processor's cache
 
 
@@ -25,7 +27,7 @@ def quantise(values: np.ndarray, format: str) -> np.ndarray:
     if format == "f32":
         return values.view(np.uint8)
     encode = partial(_encode_blocks if traits.quantised else _encode_floats, format=format)
-    blocks = in_pieces(encode, values.reshape(-1, traits.block), traits.size, np.uint8)
+    blocks = _in_pieces(encode, values.reshape(-1, traits.block), traits.size, np.uint8)
     return blocks.reshape(*values.shape[:-1], traits.nbytes(width))
 
 
@@ -52,14 +54,14 @@ def decode_blocks(blocks: np.ndarray, traits: Format) -> np.ndarray:
         return gguf.dequantize(piece.reshape(1, -1), kind)  # one long row: the package loops over rows in Python
 
     with np.errstate(all="ignore"):  # a damaged scale gives inf or NaN, as it does in a kernel
-        values = in_pieces(decode, blocks.reshape(-1, traits.size), traits.block, np.float32)
+        values = _in_pieces(decode, blocks.reshape(-1, traits.size), traits.block, np.float32)
     return values.reshape(*blocks.shape[:-1], blocks.shape[-1] // traits.size * traits.block)
 
 
-def in_pieces(convert: Callable[[np.ndarray], np.ndarray], blocks: np.ndarray, width: int, dtype: type) -> np.ndarray:
+def _in_pieces(convert: Callable[[np.ndarray], np.ndarray], blocks: np.ndarray, width: int, dtype: type) -> np.ndarray:
     """Converts [n, any] to [n, width], with bounded temporaries."""
     result: np.ndarray = np.empty((len(blocks), width), dtype)
-    step = max(1, PIECE // max(prod(blocks.shape[1:]), width))
+    step = max(1, PIECE // max(blocks.shape[1], width))
     for start in range(0, len(blocks), step):
         result[start : start + step] = convert(blocks[start : start + step]).reshape(-1, width)
     return result
@@ -84,11 +86,14 @@ def _encode_floats(values: np.ndarray, format: str) -> np.ndarray:
 
 
 def _encode_blocks(values: np.ndarray, format: str) -> np.ndarray:
+    if not np.abs(values).max() <= MAX_QUANTISED:
+        raise _out_of_range(values, format)
+    if format in ENCODERS:
+        return ENCODERS[format](values)
     import gguf
 
-    if not np.isfinite(values).all():
-        raise _out_of_range(values, format)
-    return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
+    with np.errstate(all="ignore"):  # the inverse of a tiny scale overflows, but that scale is stored as 0
+        return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
 
 
 def _out_of_range(values: np.ndarray, format: str) -> Error:
