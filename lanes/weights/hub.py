@@ -85,7 +85,8 @@ class Repository:
         if snapshot is None:
             return None
         try:
-            listing = self._cached_listing(snapshot) or file_names(snapshot)
+            # A cached GGUF may be one of many, so it is no sign of what the repository's own weights are.
+            listing = self._cached_listing(snapshot) or [n for n in file_names(snapshot) if not n.endswith(".gguf")]
             main = self.file or self._main_file(listing)
             whole = all((snapshot / name).exists() for name in _weight_files(snapshot, main))
         except Error:

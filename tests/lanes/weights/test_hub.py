@@ -1,0 +1,130 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
+from safetensors.numpy import save_file
+
+from lanec.ir.errors import Error, Notice
+from lanec.lanes.weights.checkpoint import open_checkpoint, read_config
+from lanec.lanes.weights.hub import cache_folder
+
+
+class Hub:
+    """Stands in for huggingface_hub, with one repository, `a/b`, and the library's cache layout."""
+
+    def __init__(self, root):
+        self.remote, self.cache = root / "remote", root / "cache" / "models--a--b"
+        self.snapshot = self.cache / "snapshots" / "c0ffee"
+        self.remote.mkdir()
+        self.failure = None
+
+    def list_repo_files(self, repo_id):
+        if self.failure:
+            raise self.failure
+        return [path.name for path in self.remote.iterdir()]
+
+    def snapshot_download(self, repo_id, allow_patterns):
+        for folder in (self.snapshot, self.cache / "refs", self.cache / ".no_exist" / "c0ffee"):
+            folder.mkdir(parents=True, exist_ok=True)
+        (self.cache / "refs" / "main").write_text("c0ffee")
+        for name in allow_patterns:
+            shutil.copy(self.remote / name, self.snapshot)
+        return str(self.snapshot)
+
+    def hf_hub_download(self, repo_id, name):
+        (self.cache / ".no_exist" / "c0ffee" / name).touch()
+        raise FileNotFoundError(name)
+
+    def fetched(self):
+        return {path.name for path in self.snapshot.iterdir()}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    for name in ("list_repo_files", "snapshot_download", "hf_hub_download"):
+        monkeypatch.setattr(huggingface_hub, name, getattr(hub, name))
+    return hub
+
+
+@pytest.fixture
+def sharded(hub):
+    for name in ("one", "two", "consolidated"):
+        save_file({name: np.ones(2, np.float32)}, hub.remote / f"{name}.safetensors")
+    index = {"weight_map": {"one": "one.safetensors", "two": "two.safetensors"}}
+    (hub.remote / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("config.json", "tokenizer.json", "chat_template.jinja", "vocab.json", "pytorch_model.bin"):
+        (hub.remote / name).write_text('{"size": 2}')
+    return hub
+
+
+def test_the_cache_is_where_the_library_keeps_it():
+    assert str(cache_folder()) == HF_HUB_CACHE
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_what_is_needed_is_fetched_and_only_once(sharded):
+    assert read_config("a/b") == {"size": 2}
+    assert sharded.fetched() == {"config.json"}
+    checkpoint = open_checkpoint("a/b")
+    assert (list(checkpoint.tensors), checkpoint.folder, checkpoint.label) == (["one", "two"], sharded.snapshot, "a/b")
+    skipped = set(sharded.list_repo_files("a/b")) - sharded.fetched()
+    assert skipped == {"consolidated.safetensors", "vocab.json", "pytorch_model.bin"}
+    sharded.failure = ConnectionError("no route")
+    assert open_checkpoint("a/b").identity == checkpoint.identity
+    assert read_config("a/b") == {"size": 2}
+
+
+@pytest.mark.parametrize("name", ["two.safetensors", "chat_template.jinja"])
+def test_a_partial_download_is_completed(sharded, name):
+    open_checkpoint("a/b")
+    (sharded.snapshot / name).unlink()
+    open_checkpoint("a/b")
+    assert name in sharded.fetched()
+
+
+def test_cached_weights_serve_without_the_network(sharded):
+    open_checkpoint("a/b")
+    (sharded.snapshot / "tokenizer.json").unlink()
+    sharded.failure = ConnectionError("no route")
+    with pytest.warns(Notice, match="no route; using the cached files"):
+        assert len(open_checkpoint("a/b").tensors) == 2
+
+
+def test_a_gguf_is_fetched_with_its_parts(hub, fixtures):
+    for path in fixtures.glob("llama-*.gguf"):
+        shutil.copy(path, hub.remote)
+    with pytest.raises(Error, match=r"name one, as in a/b/llama-f32\.gguf"):
+        open_checkpoint("a/b")
+    with pytest.raises(Error, match=r"did you mean `llama-q8_0\.gguf`"):
+        open_checkpoint("a/b/llama-Q8_0.gguf")
+    name = "a/b/llama-split-00001-of-00003.gguf"
+    with pytest.raises(Error, match="no config without its weights"):
+        read_config(name)
+    assert len(open_checkpoint(name).tensors) == 21
+    assert len(hub.fetched()) == 3
+    hub.failure = ConnectionError("no route")
+    assert read_config(name)["model_type"] == "llama"
+    with pytest.raises(Error, match="no route"):  # one cached file is no sign that the repository has no other
+        open_checkpoint("a/b")
+
+
+def test_failures_name_the_cause(hub):
+    (hub.remote / "pytorch_model.bin").touch()
+    with pytest.raises(Error, match="is a pickle"):
+        open_checkpoint("a/b")
+    hub.failure = OSError("gated")
+    hub.failure.response = SimpleNamespace(status_code=401)
+    with pytest.raises(Error, match=r"refuses it \(401\)\n.*HF_TOKEN"):
+        open_checkpoint("a/b")
+
+
+@pytest.mark.parametrize("path", ["./a/b", "a/model.gguf", "model.safetensors", "a/b/c", "a b"])
+def test_a_missing_path_is_not_taken_for_an_id(hub, path):
+    with pytest.raises(Error, match="there is no file or folder"):
+        open_checkpoint(path)
