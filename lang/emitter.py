@@ -1,0 +1,176 @@
+"""A `Builder` that takes the language's values: it converts and promotes them, and holds the limits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lanec.ir.affine import Affine, Dim, Term, bounds
+from lanec.ir.builder import Builder
+from lanec.ir.errors import Error
+from lanec.ir.graph import DType, Shape, Tensor, shape_text
+
+from .limits import MAX_OPS, MAX_ROW_COUNT_TEXT, MAX_WORK
+from .values import NUMBERS, Value, describe, list_size
+
+I32_MIN, I32_MAX = -(2**31), 2**31 - 1
+OP_WORK = 8
+
+
+class Emitter(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = 0
+
+    def spend(self, work: int) -> None:
+        self.work += work
+        if self.work > MAX_WORK:
+            hint = f"the limit is {MAX_WORK:,} operations; loops and calls are unrolled, so compute with tensors"
+            raise Error("this program takes too much work to unroll", hint)
+
+    def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+        self.spend(OP_WORK + len(inputs))
+        if len(self.ops) >= MAX_OPS:
+            hint = f"the limit is {MAX_OPS:,}; loops are unrolled, so act on whole tensors"
+            raise Error("this step has too many ops", hint)
+        output = super().add(kind, *inputs, **attrs)
+        if output.rows is not None:
+            self.checked_count(output.rows)
+        return output
+
+    def checked_count(self, count: Dim) -> Dim:
+        length = len(str(count))
+        self.spend(length // 2)
+        if length > MAX_ROW_COUNT_TEXT:
+            hint = f"its formula may have {MAX_ROW_COUNT_TEXT} characters; derive it in fewer steps"
+            raise Error("this row count is too involved", hint)
+        return count
+
+    def checked_list(self, items: Iterable[Value]) -> tuple[Value, ...]:
+        made = tuple(items)
+        self.spend(list_size(made) // 8)
+        return made
+
+    def tensor(self, value: Value, dtype: DType | None = None) -> Tensor:
+        """Any numeric value as a tensor: of its own type, or converted to `dtype`."""
+        dtype = dtype or self.dtype_of(value)
+        if isinstance(value, Affine):
+            value = self.add("count", value=value)
+        if isinstance(value, Tensor):
+            if value.dtype == dtype:
+                return value
+            if dtype == "bool":
+                return self.add("map", value, self.literal(0, value.dtype), fn="ne")
+            return self.add("map", value, fn=dtype)
+        if isinstance(value, tuple):
+            return self._from_list(value, dtype)
+        return self.literal(_element(value, dtype), dtype)
+
+    def _from_list(self, items: tuple[Value, ...], dtype: DType) -> Tensor:
+        self.spend(len(items))
+        if all(isinstance(item, NUMBERS) for item in items):
+            return self.literal([_element(item, dtype) for item in items], dtype)
+        parts = [self.tensor(item, dtype) for item in items]
+        for part in parts:
+            if part.shape != parts[0].shape:
+                shapes = f"{shape_text(parts[0].shape)} and {shape_text(part.shape)}"
+                raise Error(f"a list with items of shapes {shapes} cannot be a tensor", "give them all one shape")
+        return self.add("concat", *(self.reshape(part, (1, *part.shape)) for part in parts), axis=0)
+
+    def dtype_of(self, *values: Value) -> DType:
+        """The type that holds all of `values`: `bool`, then `i32`, then `f32`."""
+        types = set()
+        for value in values:
+            if isinstance(value, Tensor):
+                types.add(value.dtype)
+            elif isinstance(value, tuple):
+                self.spend(len(value) // 2)
+                types.add(self.dtype_of(*value) if value else "i32")
+            elif isinstance(value, int | float | Affine):
+                types.add("bool" if isinstance(value, bool) else "f32" if isinstance(value, float) else "i32")
+            else:
+                raise _not_numeric(value)
+        return "f32" if "f32" in types else "i32" if "i32" in types else "bool"
+
+    def number_type(self, *values: Value) -> DType:
+        """The type of arithmetic on `values`, which takes a `bool` as 0 or 1."""
+        return "f32" if self.dtype_of(*values) == "f32" else "i32"
+
+    def ids(self, value: Value, what: str = "an index") -> Tensor:
+        """A value that must be `i32` already."""
+        dtype = self.dtype_of(value)
+        if dtype != "i32":
+            hint = "convert with `i32(…)`" if dtype == "f32" else "choose with `where`, or convert with `i32(…)`"
+            raise Error(f"{what} must be `i32`, not `{dtype}`", hint)
+        return self.tensor(value)
+
+    def elementwise(self, fn: str, *inputs: Tensor) -> Tensor:
+        return self.map(fn, *self.aligned(inputs))
+
+    def aligned(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gives one formula to row counts that only run time can tell equal, such as `T` and `T // 4 * 4`."""
+        if all(x.rows is None for x in tensors):
+            return tensors
+        rank = max(len(x.shape) for x in tensors)
+        sizes = [x.shape[0] for x in tensors if len(x.shape) == rank and x.shape[0] != 1]
+        simplest = min(sizes, key=lambda size: (isinstance(size, Affine), len(str(size))), default=1)
+        return [self.with_rows(x, simplest) if len(x.shape) == rank else x for x in tensors]
+
+    def with_rows(self, x: Tensor, rows: Dim) -> Tensor:
+        """`x` led by `rows`, checked at run time, if rounding or clamping is all that sets the two apart."""
+        excess = x.shape[0] - rows
+        if isinstance(excess, int) or 1 in (x.shape[0], rows):
+            return x
+        low, high = bounds(excess)
+        if low <= 0 <= high and any(isinstance(atom, Term) for atom, _ in excess.terms):
+            return self.reshape(x, (rows, *x.shape[1:]))
+        return x
+
+    def spread(self, x: Tensor, shape: Shape, what: str) -> Tensor:
+        """`x` broadcast to `shape`. As in a NumPy assignment, extra leading axes of size 1 are dropped."""
+        given, extra = x.shape, len(x.shape) - len(shape)
+        if extra > 0 and all(size == 1 for size in x.shape[:extra]):
+            x = self.reshape(x, x.shape[extra:])
+        if shape and len(x.shape) == len(shape):
+            x = self.with_rows(x, shape[0])
+        if not broadcasts(x.shape, shape):
+            hint = "sizes are matched from the last axis, and must be equal or 1"
+            raise Error(f"{what} has shape {shape_text(given)}, which does not fit {shape_text(shape)}", hint)
+        return self.broadcast(x, shape)
+
+    def check_index(self, index: Tensor, size: Dim, name: str) -> None:
+        self._check_index(index, size, name)
+
+
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def wrapped(value: int) -> int:
+    return (value - I32_MIN) % 2**32 + I32_MIN
+
+
+def truncated(value: float) -> int:
+    """`i32(value)`, as at run time: it saturates, and NaN gives 0."""
+    return int(np.clip(np.nan_to_num(value), I32_MIN, I32_MAX))
+
+
+def _element(value: Value, dtype: DType) -> float:
+    if not isinstance(value, NUMBERS):
+        raise _not_numeric(value)
+    if dtype != "i32":
+        return float(value)
+    if isinstance(value, float):
+        return truncated(value)
+    if not I32_MIN <= value <= I32_MAX:
+        raise Error(f"{value} does not fit in `i32`", f"write it as a float, or wrap it with `i32({value})`")
+    return value
+
+
+def _not_numeric(value: Value) -> Error:
+    hint = "give a tensor, a number or a list of numbers"
+    if value is None:
+        hint = "a function without `return` gives `none`"
+    return Error(f"expected a tensor or a number, but got {describe(value)}", hint)

@@ -1,0 +1,62 @@
+"""The table of the built-ins that are written in Python. `prelude.step` composes the others from them."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from . import attention, elementwise, products, reductions, shapes
+from .values import Routine, Value
+
+
+@dataclass(eq=False)
+class Builtin(Routine):
+    run: Callable[..., Value]  # takes the `Emitter`, then the arguments by name
+
+
+def _builtin(name: str, run: Callable[..., Value]) -> Builtin:
+    _, *params = inspect.signature(run).parameters.values()
+    optional = frozenset(param.name for param in params if param.default is not param.empty)
+    return Builtin(name, tuple(param.name for param in params), optional, run)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{fn: partial(elementwise.of_float, fn) for fn in elementwise.OF_FLOATS},
+    **{fn: partial(elementwise.rounding, fn) for fn in elementwise.ROUNDINGS},
+    **{fn: partial(elementwise.extreme, fn) for fn in ("minimum", "maximum")},
+    "abs": elementwise.absolute,
+    "where": elementwise.where,
+    "f32": elementwise.to_f32,
+    "i32": elementwise.to_i32,
+    **{fn: partial(reductions.reduction, fn) for fn in reductions.REDUCTIONS},
+    "cumsum": reductions.cumsum,
+    "top_k": reductions.top_k,
+    "take_along": reductions.take_along,
+    "rfft": reductions.rfft,
+    "matvec": products.matvec,
+    "vecmat": products.vecmat,
+    "reshape": shapes.reshape,
+    "flatten": shapes.flatten,
+    "unflatten": shapes.unflatten,
+    "transpose": shapes.transpose,
+    "concat": shapes.concat,
+    "stack": shapes.stack,
+    "split": shapes.split,
+    "repeat": shapes.repeat,
+    "zeros": partial(shapes.full, 0.0),
+    "ones": partial(shapes.full, 1.0),
+    "arange": shapes.arange,
+    "range": shapes.integers,
+    "len": shapes.length,
+    "attention": attention.attention,
+    "_per_row": attention.per_row,  # a leading `_` keeps a name for the prelude alone
+}
+
+BUILT_IN: dict[str, Value] = {
+    "inf": math.inf,
+    "pi": math.pi,
+    **{name: _builtin(name, run) for name, run in _FUNCTIONS.items()},
+}

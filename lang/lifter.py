@@ -1,0 +1,67 @@
+"""From a `.step` file and a config to a graph for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lanec.ir.builder import NOWHERE, assign_roles
+from lanec.ir.errors import Error, Span
+from lanec.ir.graph import StepGraph
+
+from .expressions import MissingKey
+from .sources import source_of
+from .statements import Runner, check_initial
+from .steps import assemble, check_run_time_size, run_step
+from .storage import Storage
+from .values import Config
+
+
+@dataclass(frozen=True)
+class Lifted:
+    graphs: dict[str, StepGraph]
+    sources: dict[str, str | None]  # each file read, by absolute path: its SHA-256; none where a `use` found no file
+    defaults: list[tuple[Span, str, Any]]  # each `??` default taken: its place, the key, and the value as plain data
+    named: set[str]  # the paths of all declared tensors
+
+
+def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
+    runner = Runner({"config": Config("config", config), "context": context})
+    try:
+        graphs = _graphs(runner, path, context)
+    except Error as error:
+        cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
+        origin = runner.emitter.origin
+        raise cause.at(None if origin is NOWHERE else origin) from None
+    defaults = [(span, key, value) for (span, key, _), value in runner.defaults.items()]
+    return Lifted(graphs, runner.files.digests, defaults, set(runner.storage.tensors))
+
+
+def _graphs(runner: Runner, path: Path, context: int) -> dict[str, StepGraph]:
+    steps = runner.load(source_of(path)).steps
+    top_level, declared, bindings = runner.emitter.ops, runner.storage.seen, runner.bindings
+    runner.in_step = True
+    drafts = []
+    for step in steps.values():
+        runner.emitter.spend(len(top_level) + len(declared) + len(bindings))
+        runner.emitter.ops, runner.bindings = [], dict(bindings)
+        runner.storage.start_step(declared)
+        drafts.append(run_step(runner, step))
+    ops = [*top_level, *(op for draft in drafts for op in draft.ops)]
+    assign_roles(ops)
+    _settle(runner.storage)
+    order = {op: number for number, op in enumerate(ops)}
+    return {draft.name: assemble(draft, top_level, order, context) for draft in drafts}
+
+
+def _settle(storage: Storage) -> None:
+    """What can be checked or filled in only when it is known which tensors are state."""
+    storage.refuse_shared_state()
+    for tensor in storage.tensors.values():
+        check_initial(tensor)
+        if tensor.role == "state":
+            check_run_time_size(tensor)
+        elif not tensor.sources and not tensor.initial:
+            tensor.sources = (tensor.name,)

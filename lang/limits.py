@@ -1,0 +1,14 @@
+"""What keeps lifting quick and its recursion shallow. `docs/language.md` states each of these."""
+
+MAX_FILE_BYTES = 2**20
+MAX_USE_DEPTH = 16
+MAX_NESTING = 64  # of brackets, blocks and expressions, in the text
+MAX_CALL_DEPTH = 48
+MAX_DEPTH = 200  # of calls, blocks and expressions together; each takes about three Python frames
+MAX_ITEMS = 1_000_000  # the turns of a loop, and the items of a list with those of the lists inside it
+MAX_LIST_DEPTH = 12
+MAX_STRING = 10_000
+MAX_INTEGER_BITS = 128
+MAX_ROW_COUNT_TEXT = 400  # characters in the formula of a row count
+MAX_OPS = 250_000  # in one step
+MAX_WORK = 8_000_000  # a unit is about one name or operator evaluated

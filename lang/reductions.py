@@ -1,0 +1,115 @@
+"""The built-ins that work along an axis."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from lanec.ir.affine import Dim
+from lanec.ir.errors import Error
+from lanec.ir.graph import Range, Tensor, shape_text
+from lanec.ir.ops import element_count
+
+from .elementwise import extreme
+from .emitter import Emitter
+from .indexing import from_the_start
+from .operators import binary
+from .values import NUMBERS, Value, axis_of, describe, integer, truth
+
+REDUCTIONS = ("sum", "mean", "max", "min", "argmax")
+
+
+def reduction(fn: str, b: Emitter, x: Value, axis: Value = -1, keepdims: Value = False) -> Value:
+    """`axis` may be a list of axes, or `none` for all."""
+    keep = truth(keepdims, "`keepdims`")
+    if fn in ("max", "min") and (isinstance(axis, Tensor | float) or (isinstance(x, NUMBERS) and axis != -1)):
+        hint = f"`{fn}imum(a, b)` compares two values"
+        raise Error(f"`{fn}` reduces one tensor along an axis, and got {describe(axis)} as the axis", hint)
+    numbers = x if isinstance(x, tuple) else (x,)
+    if numbers and all(isinstance(item, NUMBERS) for item in numbers) and axis in (-1, 0, None):
+        result = _of_numbers(fn, b, numbers)
+        return b.tensor((result,)) if keep and isinstance(x, tuple) else result
+    x = b.tensor(x, "f32" if fn == "mean" else b.number_type(x))
+    if not x.shape:
+        return reduction(fn, b, b.reshape(x, (1,)), axis)
+    axes = _axes(axis, len(x.shape))
+    if fn == "argmax" and len(axes) != 1:
+        raise Error("`argmax` takes one axis", "reshape the axes into one first")
+    shape = x.shape
+    for along in axes:
+        if fn not in ("sum", "mean") and not isinstance(shape[along], int):
+            b.require(shape[along] - 1, f"`{fn}` of no rows has no value", "pass more rows")
+        x = b.add("reduce", x, fn="sum" if fn == "mean" else fn, axis=along)
+    if fn == "mean":
+        x = b.map("div", x, b.tensor(element_count(tuple(shape[along] for along in axes)), "f32"))
+    return x if keep else b.reshape(x, tuple(size for along, size in enumerate(shape) if along not in axes))
+
+
+def _of_numbers(fn: str, b: Emitter, numbers: tuple[float, ...]) -> Value:
+    b.spend(2 * len(numbers))
+    if fn == "argmax":
+        return int(np.argmax([float(number) for number in numbers]))
+    if fn in ("max", "min"):
+        return reduce(lambda x, y: extreme(f"{fn}imum", b, x, y), numbers)
+    total = binary(b, "+", sum(numbers), 0)
+    return total / len(numbers) if fn == "mean" else total
+
+
+def _axes(axis: Value, rank: int) -> list[int]:
+    if axis is None:
+        return list(range(rank))[::-1]
+    axes = [axis_of(item, rank) for item in (axis if isinstance(axis, tuple) else (axis,))]
+    if len(set(axes)) != len(axes):
+        raise Error("an axis is given twice", "name each axis once")
+    return sorted(axes, reverse=True)
+
+
+def cumsum(b: Emitter, x: Value, axis: Value = -1) -> Tensor:
+    x = b.tensor(x, b.number_type(x))
+    return b.add("cumsum", x, axis=axis_of(axis, len(x.shape)))
+
+
+def top_k(b: Emitter, x: Value, k: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
+    x = b.tensor(x, b.number_type(x))
+    axis, k = axis_of(axis, len(x.shape)), integer(k, "`k`")
+    ids = b.add("top_k", x, k=k, axis=axis)
+    b.require(x.shape[axis] - k, f"cannot take the top {k} of fewer rows", "pass more rows")
+    return _along(b, x, ids, axis), ids
+
+
+def take_along(b: Emitter, x: Value, ids: Value, axis: Value = -1) -> Tensor:
+    x = b.tensor(x)
+    axis = axis_of(axis, len(x.shape))
+    name = x.storage.name if x.storage.op is None else "take_along(x, …)"
+    ids = b.ids(from_the_start(b, ids, x.shape[axis], name))
+    if axis and len(ids.shape) == len(x.shape):
+        ids = b.with_rows(ids, x.shape[0])
+    # The shapes are matched from the last axis, as in broadcasting.
+    for back in range(1, min(len(x.shape), len(ids.shape)) + 1):
+        sizes = x.shape[-back], ids.shape[-back]
+        if back != len(x.shape) - axis and 1 not in sizes and sizes[0] != sizes[1]:
+            message = f"cannot take ids {shape_text(ids.shape)} along axis {axis} of {shape_text(x.shape)}"
+            raise Error(message, "their other axes must be equal or 1")
+    b.check_index(ids, x.shape[axis], name)
+    return _along(b, x, ids, axis)
+
+
+def _along(b: Emitter, x: Tensor, ids: Tensor, axis: int) -> Tensor:
+    def counting(along: int, size: Dim) -> Tensor:
+        return b.reshape(b.add("iota", size=size), (size, *(1 for _ in x.shape[along + 1 :])))
+
+    every = [ids if along == axis else counting(along, size) for along, size in enumerate(x.shape)]
+    return b.add("gather", x, *every, axis=0)
+
+
+def rfft(b: Emitter, x: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
+    x = b.tensor(x, "f32")
+    last = len(x.shape) - 1
+    axis = axis_of(axis, last + 1)
+    order = list(range(last + 1))
+    order[axis], order[last] = last, axis
+    both = b.add("rfft", b.transpose(x, order))
+    shape = (*both.shape[:-2], both.shape[-1])
+    real, imaginary = (b.transpose(b.reshape(b.slice(both, last, Range(at, 1, 1)), shape), order) for at in (0, 1))
+    return real, imaginary

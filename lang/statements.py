@@ -1,0 +1,296 @@
+"""Runs statements: unrolls loops, inlines calls, declares and writes tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lanec.ir.builder import check_shape
+from lanec.ir.errors import Call, Error, Span
+from lanec.ir.graph import DType, Tensor
+
+from . import indexing
+from . import syntax as s
+from .expressions import Evaluator, recursion
+from .library import BUILT_IN
+from .limits import MAX_CALL_DEPTH, MAX_USE_DEPTH
+from .parser import parse
+from .scope import UNBOUND, Declared, Frame, Function, Scope
+from .sources import PRELUDE, Files, Source, source_of
+from .storage import source_names
+from .values import RUN_TIME, Value, check_string, counted, describe, integer, text_of, truth
+
+PARSE_WORK = 2  # for each character of a file
+DECLARE_WORK = 16
+
+_parsed = lru_cache(maxsize=16)(parse)
+
+
+class Returned(NamedTuple):
+    value: Value
+    span: Span
+
+
+class Module(NamedTuple):
+    source: Source
+    names: dict[str, Value]
+    steps: dict[str, Function]
+
+
+class Runner(Evaluator):
+    def __init__(self, given: dict[str, Value]) -> None:
+        """`given` has the built-in names that differ from one lift to the next."""
+        super().__init__()
+        self.files = Files()
+        self.bindings: dict[str, Tensor] = {}
+        self.in_step = False
+        self._loading: list[Module] = []
+        self._loaded: dict[Path, Module] = {}
+        self._actions: dict[type, Callable[[Any, Frame], Returned | None]] = {
+            s.Use: self._use,
+            s.Bind: self._bind,
+            s.Write: self._write,
+            s.Declare: self._declare,
+            s.Loop: self._loop,
+            s.Branch: self._branch,
+            s.Assert: self._assert,
+            s.Return: self._return,
+            s.Perform: self._perform,
+            s.Define: self._define,
+        }
+        self._built_in = Scope(BUILT_IN)
+        names = BUILT_IN | self.load(source_of(PRELUDE)).names | given
+        self._built_in = Scope({name: value for name, value in names.items() if not name.startswith("_")})
+
+    def load(self, source: Source) -> Module:
+        """Runs a file's top level, once. It sees the built-ins, and nothing of the file that uses it."""
+        if source.path not in self._loaded:
+            text = self.files.read(source)
+            self.emitter.spend(PARSE_WORK * len(text))
+            body = _parsed(text, source.shown)
+            self.definitions |= {node.name: node.span for node in _named(body)}
+            self._loading.append(Module(source, {}, {}))
+            self.run(body, Frame(Scope(self._loading[-1].names, self._built_in), in_prelude=source.path == PRELUDE))
+            self._loaded[source.path] = self._loading.pop()
+        return self._loaded[source.path]
+
+    def run(self, body: list[s.Node], frame: Frame) -> Returned | None:
+        self.depth += 1
+        returned = None
+        for statement in body:
+            self.emitter.work += 1
+            frame.statement = frame.caller.statement if frame.caller else ""
+            if returned := self._actions[type(statement)](statement, frame):
+                break
+        self.depth -= 1
+        return returned
+
+    def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
+        frame = self._enter(function, site, caller)
+        names = frame.scope.names
+        for param in function.node.params:
+            if param.name in arguments:
+                names[param.name] = arguments[param.name]
+            else:
+                assert param.default
+                names[param.name] = self.evaluate(param.default, frame)
+            if count := row_count_name(param, frame):  # a step, called as a function
+                shape = self.emitter.tensor(names[param.name]).shape
+                names[count] = shape[0] if shape else 1
+        if function.node.kind == "layer":
+            self.place(site, caller)
+            frame.path = frame.path_to(_layer_name(function, names[function.params[0]]))
+            check_string(len(frame.path))
+        returned = self.run(function.node.body, frame)
+        return returned.value if returned else None
+
+    def _enter(self, function: Function, site: Span, caller: Frame) -> Frame:
+        calls = caller.calls if function.in_prelude else (*caller.calls, Call(function.name, site))
+        # `apply(f, x)` may run inside another `apply`. The same function from the same place is recursion.
+        outer: Frame | None = caller
+        while outer and not function.in_prelude:
+            if outer.function is function and outer.calls[-1:] == calls[-1:]:
+                raise recursion(function.name)
+            outer = outer.caller
+        if len(calls) > MAX_CALL_DEPTH:
+            raise Error("calls nest too deeply here", f"the limit is {MAX_CALL_DEPTH} levels")
+        self.emitter.work += len(calls) // 4 + len(function.params)
+        scope = Scope({}, function.scope)
+        return Frame(scope, function, caller, calls, caller.path, function.in_prelude, caller.statement)
+
+    def _use(self, node: s.Use, frame: Frame) -> None:
+        name = self.placed(node.file, frame)
+        if frame.function:
+            raise Error("`use` cannot stand inside a function or a step", "move it to the top of the file")
+        user = self._loading[-1]
+        source = self.files.find_used(name, user.source)
+        if any(module.source.path == source.path for module in self._loading):
+            circle = " uses ".join(f"`{module.source.shown}`" for module in self._loading)
+            raise Error(f"{circle} uses `{source.shown}`, in a circle", "move what they share into another file")
+        if len(self._loading) > MAX_USE_DEPTH:
+            raise Error("`use` nests too deeply here", f"the limit is {MAX_USE_DEPTH} files")
+        self.depth += 1
+        used = self.load(source)
+        self.depth -= 1
+        self.emitter.work += 200 + len(used.names) // 16  # looking for a file is slow
+        user.names.update(used.names)
+        user.steps.update(used.steps)
+
+    def _bind(self, node: s.Bind, frame: Frame) -> None:
+        self._refuse_declared(node.targets, frame)
+        frame.statement = ", ".join([target.name for target in node.targets])
+        values = self._assign(node.targets, self.evaluate(node.value, frame), frame)
+        for target, value in zip(node.targets, values, strict=True):
+            if type(value) is Tensor and not frame.in_prelude:
+                self.bindings[frame.path_to(target.name)] = value
+
+    def _assign(self, targets: list[s.Name], value: Value, frame: Frame) -> tuple[Value, ...]:
+        values = (value,) if len(targets) == 1 else value
+        if not isinstance(values, tuple) or len(values) != len(targets):
+            self.place(s.joined(targets[0].span, targets[-1].span), frame)
+            hint = "take a tensor apart with `split` or indices" if type(value) is Tensor else "give one name to each"
+            raise Error(f"cannot bind {counted(len(targets), 'name')} to {describe(value)}", hint)
+        for target, item in zip(targets, values, strict=True):
+            frame.scope.names[target.name] = item
+        return values
+
+    def _refuse_declared(self, targets: list[s.Name], frame: Frame) -> None:
+        for target in targets:
+            declared = frame.scope.get(target.name)
+            if type(declared) is Declared:
+                self.place(target.span, frame)
+                paged = declared.tensor.shape[:1] == (self._built_in.get("context"),)
+                index = "[pos]" if paged and frame.scope.get("pos") is not UNBOUND else ""
+                file = "" if declared.span.file == target.span.file else f" of {declared.span.file}"
+                raise Error(
+                    f"`{target.name}` is bound again, but never written",
+                    f"to write it in place, use `{target.name}{index} := …`",
+                    label=f"declared as a tensor on line {declared.span.line}{file}",
+                )
+
+    def _write(self, node: s.Write, frame: Frame) -> None:
+        name = frame.statement = node.target.name
+        target = self.lookup(node.target, frame)
+        self.place(node.span, frame)
+        if type(target) is not Declared:
+            raise _unwritable(name, target, frame)
+        if not self.in_step:
+            raise Error(f"`{name}` is written outside any step", f"give it a starting value: `tensor {name}[…] = …`")
+        value = self.evaluate(node.value, frame)
+        items = [self.evaluate(item, frame) for item in node.index]
+        self.place(node.span, frame)
+        self.storage.written(indexing.write(self.emitter, self.storage.latest(target.tensor), items, value))
+
+    def _declare(self, node: s.Declare, frame: Frame) -> None:
+        frame.statement = node.name
+        shape = tuple([integer(self.placed(size, frame), "a declared tensor's size") for size in node.dims])
+        tensor = Tensor(frame.path_to(node.name), shape, self.declared_type(node.dtype, "f32", frame), "constant")
+        self.place(node.span, frame)
+        self.emitter.spend(DECLARE_WORK)
+        check_shape(shape)
+        origin = tensor.origin = self.emitter.origin
+        if node.source:
+            tensor.sources = source_names(self.placed(node.source, frame), frame.path, len(shape))
+        if node.initial:
+            tensor.initial = indexing.stored(self.emitter, self.placed(node.initial, frame), tensor, shape)
+            check_initial(tensor)
+        frame.scope.names[node.name] = Declared(self.storage.declare(tensor, origin), node.span)
+
+    def declared_type(self, node: s.Name | None, default: DType, frame: Frame) -> DType:
+        if node is None:
+            return default
+        if node.name not in ("f32", "i32"):
+            self.place(node.span, frame)
+            raise Error(f"cannot declare the type `{node.name}`", "write `f32` or `i32`, whatever format stores it")
+        return "f32" if node.name == "f32" else "i32"
+
+    def _loop(self, node: s.Loop, frame: Frame) -> Returned | None:
+        self._refuse_declared(node.targets, frame)
+        items = self.placed(node.over, frame)
+        if not isinstance(items, tuple):
+            hint = "loops run at compile time, over `range(n)` or a list"
+            raise Error(f"cannot loop over {describe(items)}", hint)
+        for item in items:
+            self.place(node.span, frame)
+            self.emitter.spend(2)
+            self._assign(node.targets, item, frame)
+            if returned := self.run(node.body, frame):
+                return returned
+        return None
+
+    def _branch(self, node: s.Branch, frame: Frame) -> Returned | None:
+        for condition, body in node.arms:
+            if truth(self.placed(condition, frame), "the condition of `if`"):
+                return self.run(body, frame)
+        return self.run(node.otherwise, frame)
+
+    def _assert(self, node: s.Assert, frame: Frame) -> None:
+        condition = self.evaluate(node.condition, frame)
+        if not isinstance(condition, RUN_TIME) and truth(condition, "the condition"):
+            return
+        stated = f"`{s.spelling(node.span)}`"
+        message = text_of(self.placed(node.message, frame)) if node.message else "an assertion failed"
+        self.place(node.span, frame)
+        hint = frame.function.usage if frame.in_prelude and frame.function else f"the program requires {stated}"
+        if not isinstance(condition, RUN_TIME):
+            raise Error(message, hint)
+        self.emitter.check(self.emitter.tensor(condition, "bool"), message, hint)
+
+    def _return(self, node: s.Return, frame: Frame) -> Returned:
+        if frame.function is None:
+            self.place(node.span, frame)
+            raise Error("`return` stands outside any function", "put it in a `fn`, a `layer` or a `step`")
+        return Returned(self.evaluate(node.value, frame) if node.value else None, node.span)
+
+    def _perform(self, node: s.Perform, frame: Frame) -> None:
+        self.evaluate(node.call, frame)
+
+    def _define(self, node: s.Define, frame: Frame) -> None:
+        self.place(node.span, frame)
+        self.emitter.spend(4 + len(node.params) + len(frame.scope.names) // 8)
+        params = tuple(param.name for param in node.params)
+        optional = frozenset(param.name for param in node.params if param.default)
+        function = Function(node.name, params, optional, node, frame.scope.frozen(), frame.in_prelude)
+        if node.kind == "step":
+            if frame.function:
+                raise Error("a step cannot stand inside a function or a step", "move it to the top level")
+            self._loading[-1].steps[node.name] = function
+            hidden = frame.scope.get(node.name)
+            if hidden is not UNBOUND and not (isinstance(hidden, Function) and hidden.node.kind == "step"):
+                return  # `step embed` leaves the tensor `embed` to later steps
+        frame.scope.names[node.name] = function
+
+
+def row_count_name(param: s.Param, frame: Frame) -> str | None:
+    """The unbound name that leads a step parameter's shape, if one does."""
+    first = param.dims[0] if param.dims else None
+    return first.name if isinstance(first, s.Name) and frame.scope.get(first.name) is UNBOUND else None
+
+
+def check_initial(tensor: Tensor) -> None:
+    if tensor.initial and tensor.initial.role != "constant":
+        message = f"the starting value of `{tensor.name}` depends on state or on a step's parameter"
+        raise Error(message, "`= …` takes a constant; write anything else with `:=`", tensor.origin)
+
+
+def _named(body: list[s.Node]) -> list[s.Name | s.Define | s.Declare]:
+    bound = [target for node in body if isinstance(node, s.Bind) for target in node.targets]
+    return [*bound, *(node for node in body if isinstance(node, s.Define | s.Declare))]
+
+
+def _layer_name(layer: Function, name: Value) -> str:
+    if not isinstance(name, str) and type(name) is not int:
+        hint = f'call it as `{layer.name}("name", …)`'
+        raise Error(f"the first argument of the layer `{layer.name}` is its name, but is {describe(name)}", hint)
+    return str(name)
+
+
+def _unwritable(name: str, value: Value, frame: Frame) -> Error:
+    if frame.function and name in frame.function.params:
+        hint = "a parameter holds a value; write a declared tensor by its own name, or bind this one again with `=`"
+        return Error(f"cannot write to `{name}`, which is a parameter of `{frame.function.name}`", hint)
+    what = "an activation" if isinstance(value, Tensor) and value.role == "activation" else "a value"
+    hint = f"values never change: bind the name again with `=`, or declare storage with `tensor {name}[…]`"
+    return Error(f"cannot write to `{name}`, which is {what} and not a declared tensor", hint)

@@ -1,0 +1,123 @@
+"""Runs a step's body, and assembles its graph once the roles are known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lanec.ir import affine
+from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, check_shape
+from lanec.ir.errors import Error
+from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
+from lanec.ir.ops import PRIMITIVES
+
+from . import syntax as s
+from .scope import UNBOUND, Frame, Function, Scope
+from .statements import Runner, row_count_name
+from .values import size_of
+
+# The steps that lanes call: how each is written, and its parameters' types and ranks.
+KNOWN_STEPS = {
+    "decode": ("decode(token, pos)", [("i32", "scalar"), ("i32", "scalar")]),
+    "prefill": ("prefill(tokens[T], pos)", [("i32", "rows"), ("i32", "scalar")]),
+}
+
+
+@dataclass
+class Draft:
+    """A step's own ops, before every step has been seen."""
+
+    name: str
+    params: list[Tensor]
+    declared: list[Tensor]
+    ops: list[Op]
+    outputs: list[Tensor]
+    bindings: dict[str, Tensor]
+
+
+def run_step(runner: Runner, step: Function) -> Draft:
+    b = runner.emitter
+    frame = Frame(Scope({}, step.scope), step)
+    params = [_parameter(runner, param, frame) for param in step.node.params]
+    runner.place(step.node.span, frame)
+    _check_known(step.name, params)
+    outputs = []
+    if (returned := runner.run(step.node.body, frame)) and returned.value is not None:
+        runner.place(returned.span, frame)
+        values = returned.value if isinstance(returned.value, tuple) else (returned.value,)
+        outputs = [b.tensor(value) for value in values]
+    return Draft(step.name, params, list(runner.storage.seen), b.ops, outputs, runner.bindings)
+
+
+def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
+    if count := row_count_name(param, frame):
+        frame.scope.names[count] = affine.of(affine.Symbol(count))
+    for size in (param.dims or [])[1:]:
+        if isinstance(size, s.Name) and frame.scope.get(size.name) is UNBOUND:
+            runner.place(size.span, frame)
+            hint = "only the first dimension can be a row count; bind the other sizes above the step"
+            raise Error(f"`{size.name}` is not defined", hint)
+    shape = tuple(size_of(runner.placed(size, frame), "a parameter's size") for size in param.dims or [])
+    dtype = runner.declared_type(param.dtype, "i32", frame)
+    runner.place(param.span, frame)
+    check_shape(shape, MAX_RUNTIME_ELEMENTS)
+    tensor = Tensor(param.name, shape, dtype, "parameter", origin=runner.emitter.origin)
+    frame.scope.names[param.name] = tensor
+    return tensor
+
+
+def _check_known(name: str, params: list[Tensor]) -> None:
+    if name not in KNOWN_STEPS:
+        return
+    form, wanted = KNOWN_STEPS[name]
+    found = [(x.dtype, "scalar" if not x.shape else "rows" if x.shape == (x.rows,) else "other") for x in params]
+    if found != wanted:
+        hint = (
+            f"write `step {form}`, with a row count that is not bound above" if "[" in form else f"write `step {form}`"
+        )
+        raise Error(f"`{name}` cannot take ({', '.join(map(repr, params))})", hint)
+
+
+def assemble(draft: Draft, top_level: list[Op], order: dict[Op, int], context: int) -> StepGraph:
+    """The step's graph: the ops from outside it that it needs, then its own. `order` numbers all ops."""
+    own = set(draft.ops)
+    declared = dict.fromkeys(draft.declared)
+    needed: set[Op] = set()
+    pending = [*draft.outputs, *(x for op in draft.ops for x in op.inputs)]
+    pending += [op.output for op in top_level if PRIMITIVES[op.kind].effect]
+    pending += [x.initial for x in declared if x.initial]
+    while pending:
+        tensor = pending.pop()
+        if tensor.op is None:
+            if tensor.role != "parameter" and tensor not in declared:
+                declared[tensor] = None
+                pending += [tensor.initial] if tensor.initial else []
+        elif tensor.op not in own and tensor.op not in needed:
+            needed.add(tensor.op)
+            pending += tensor.op.inputs
+    ops = (*sorted(needed, key=order.__getitem__), *draft.ops)
+    _check_sizes(ops)
+    paths = {tensor.name for tensor in declared}
+    for param in draft.params:
+        if param.name in paths:
+            param.name = f"%{param.name}"
+    present = {*draft.params, *declared, *(op.output for op in ops)}
+    bindings = {name: tensor for name, tensor in draft.bindings.items() if tensor in present}
+    return StepGraph(draft.name, tuple(draft.params), tuple(declared), ops, tuple(draft.outputs), context, bindings)
+
+
+def _check_sizes(ops: tuple[Op, ...]) -> None:
+    """Views and gathers of a constant, such as the chosen experts, are never stored, so they may be as large."""
+    unstored = set()
+    for op in ops:
+        shows = op.kind in VIEWS or op.kind == "gather"
+        if op.output.role == "constant" or (shows and (op.inputs[0].role == "constant" or op.inputs[0] in unstored)):
+            unstored.add(op.output)
+        else:
+            check_run_time_size(op.output)
+
+
+def check_run_time_size(tensor: Tensor) -> None:
+    try:
+        check_shape(tensor.shape, MAX_RUNTIME_ELEMENTS)
+    except Error as error:
+        raise error.at(tensor.origin) from None

@@ -1,0 +1,94 @@
+"""The declared tensors: one for each path, over all of a program's steps."""
+
+from __future__ import annotations
+
+from lanec.ir.errors import Error, Origin
+from lanec.ir.graph import Tensor
+
+from .values import Value, describe
+
+
+class Storage:
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.seen: dict[Tensor, Origin] = {}  # declared at the top level or in the running step, and where
+        self._versions: dict[Tensor, Tensor] = {}
+        self._repeats: dict[Tensor, tuple[Origin, Origin]] = {}  # two declarations that one step sees
+
+    def declare(self, tensor: Tensor, origin: Origin) -> Tensor:
+        """The one tensor that has this path. A second declaration must say the same as the first."""
+        known = self.tensors.setdefault(tensor.name, tensor)
+        if known is not tensor and (difference := _difference(known, tensor)):
+            raise Error(
+                f"`{tensor.name}` is declared again with {difference}",
+                "one path is one tensor; rename it, or call its layer with another name",
+                origin,
+                f"first declared at {known.origin}",
+            )
+        if known in self.seen:
+            self._repeats.setdefault(known, (self.seen[known], origin))
+        self.seen.setdefault(known, origin)
+        return known
+
+    def start_step(self, top_level: dict[Tensor, Origin]) -> None:
+        self.seen, self._versions = dict(top_level), {}
+
+    def latest(self, tensor: Tensor) -> Tensor:
+        return self._versions.get(tensor, tensor)
+
+    def written(self, version: Tensor) -> None:
+        version.storage.role = "state"
+        self._versions[version.storage] = version
+
+    def refuse_shared_state(self) -> None:
+        """Call once every step is lifted: only then is it known what is written."""
+        for tensor, (first, second) in self._repeats.items():
+            if tensor.role == "state":
+                raise Error(
+                    f"`{tensor.name}` is written, and is declared twice in one step",
+                    "give each layer its own name; to share state, declare it once, above the code that shares it",
+                    second,
+                    f"first declared at {first}",
+                )
+
+
+def source_names(source: Value, path: str, rank: int) -> tuple[str, ...]:
+    """The whole checkpoint names that `from source` means inside the layers of `path`."""
+    names = source if isinstance(source, tuple) else (source,)
+    for name in names or (source,):
+        if not isinstance(name, str) or not name.removeprefix("/"):
+            hint = 'write `from "a.b"`, or `from ["a", "b"]` for the first one present'
+            raise Error(f"a source must be a name, but is {describe(name)}", hint)
+        if name.count("{*}") > min(rank, 1):
+            hint = "one `{*}` stacks numbered tensors along the first axis"
+            raise Error(f"cannot stack `{name}` into this tensor", hint)
+    prefix = f"{path}." if path else ""
+    return tuple(name[1:] if name.startswith("/") else prefix + name for name in names)
+
+
+def _difference(known: Tensor, again: Tensor) -> str:
+    if known.type != again.type:
+        return f"type {again.type}, not {known.type}"
+    if (known.sources or (known.name,)) != (again.sources or (again.name,)):
+        return "another source"
+    if known.initial is None or again.initial is None:
+        return "" if known.initial is again.initial else "another value"
+    return "" if _same_recipe(known.initial, again.initial) else "another value"
+
+
+def _same_recipe(first: Tensor, second: Tensor) -> bool:
+    """Whether the same ops compute both from the same declared tensors."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        x, y = pair = pending.pop()
+        if x is y or pair in seen:
+            continue
+        seen.add(pair)
+        if (
+            not x.op
+            or not y.op
+            or (x.op.kind, x.op.attrs, len(x.op.inputs)) != (y.op.kind, y.op.attrs, len(y.op.inputs))
+        ):
+            return False
+        pending += zip(x.op.inputs, y.op.inputs, strict=True)
+    return True
