@@ -82,8 +82,9 @@ def pick(b: Emitter, sequence: tuple[Value, ...] | str, items: Sequence[Value], 
     if len(items) != 1:
         raise Error(f"`{name}` is {describe(sequence)}, and takes one index", "index it in turn, as in `xs[i][j]`")
     if isinstance(items[0], slice):
-        ends = (None if end is None else integer(end, "a slice bound") for end in (items[0].start, items[0].stop))
-        part = sequence[slice(*ends, _step(items[0]))]
+        ends = items[0].start, items[0].stop
+        start, stop = (None if end is None else integer(end, "a slice bound") for end in ends)
+        part = sequence[start : stop : _step(items[0])]
         b.spend(len(part) // 8)
         return part
     index = integer(items[0], "an index into a list")

@@ -47,7 +47,7 @@ def unary(b: Emitter, symbol: str, x: Value) -> Value:
     if isinstance(x, Tensor):
         x = b.tensor(x, b.number_type(x))
         return b.map("neg", x) if symbol == "-" else x
-    if not isinstance(x, NUMERIC):
+    if not isinstance(x, int | float | Affine):
         raise Error(f"`{symbol}` cannot take {describe(x)}", _hint(x))
     return x * (-1 if symbol == "-" else 1)
 

@@ -48,7 +48,7 @@ def _grammar() -> Lark:
 
 
 def _parse(page: Page, start: str) -> Any:
-    parser = _grammar().parse_interactive(page.text, start)
+    parser: Any = _grammar().parse_interactive(page.text, start)
     result, previous = None, page.end()
     for word in [*words(parser.lexer_thread.lex(parser.parser_state), page), page.end()]:
         try:

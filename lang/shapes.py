@@ -152,10 +152,11 @@ def arange(b: Emitter, start: Value, stop: Value = None, step: Value = 1) -> Ten
         raise Error(f"`arange` cannot step by {describe(step)}", "the step is a compile-time number other than zero")
     if b.dtype_of(start, stop, step) == "f32":
         return _float_range(b, start, stop, step)
+    step = int(step)
     span = stop - start if step > 0 else start - stop
     size = (at_least_zero(span) + abs(step) - 1) // abs(step)
     check_shape((size,), I32_MAX)
-    return range_ids(b, Range(start * 1, int(step), size))
+    return range_ids(b, Range(start * 1, step, size))
 
 
 def _float_range(b: Emitter, start: Value, stop: Value, step: float) -> Tensor:
