@@ -107,7 +107,7 @@ class Builder:
         except Error as error:
             raise error.at(self.origin) from None
         excess = element_count(x.shape) - element_count(shape)
-        if not isinstance(excess, int) or (excess and (x.rows is not None or not isinstance(shape[0], int))):
+        if not isinstance(excess, int) or (excess and (x.rows is not None or not all(type(n) is int for n in shape))):
             message = f"the rows do not fit: {shape_text(x.shape)} cannot become {shape_text(shape)}"
             self.require(excess, message, "pass a number of rows that fills the new shape", exact=True)
         return self.add("reshape", x, shape=shape)
