@@ -18,14 +18,17 @@ from .operators import binary
 from .values import NUMBERS, Value, axis_of, describe, integer, truth
 
 REDUCTIONS = ("sum", "mean", "max", "min", "argmax")
+LAST = object()  # not -1, so that `max(n, -1)` is seen to have a second argument
 
 
-def reduction(fn: str, b: Emitter, x: Value, axis: Value = -1, keepdims: Value = False) -> Value:
+def reduction(fn: str, b: Emitter, x: Value, axis: Value = LAST, keepdims: Value = False) -> Value:
     """`axis` may be a list of axes, or `none` for all."""
     keep = truth(keepdims, "`keepdims`")
-    if fn in ("max", "min") and (isinstance(axis, Tensor | float) or (isinstance(x, NUMBERS) and axis != -1)):
-        hint = f"`{fn}imum(a, b)` compares two values"
-        raise Error(f"`{fn}` reduces one tensor along an axis, and got {describe(axis)} as the axis", hint)
+    if axis is LAST:
+        axis = -1
+    elif fn in ("max", "min") and axis is not None and (isinstance(axis, Tensor | float) or _is_scalar(x)):
+        message = f"`{fn}` cannot reduce {describe(x)} with {describe(axis)} as the axis"
+        raise Error(message, f"`{fn}imum(a, b)` compares two values")
     numbers = x if isinstance(x, tuple) else (x,)
     if numbers and all(isinstance(item, NUMBERS) for item in numbers) and axis in (-1, 0, None):
         result = _of_numbers(fn, b, numbers)
@@ -44,6 +47,10 @@ def reduction(fn: str, b: Emitter, x: Value, axis: Value = -1, keepdims: Value =
     if fn == "mean":
         x = b.map("div", x, b.tensor(element_count(tuple(shape[along] for along in axes)), "f32"))
     return x if keep else b.reshape(x, tuple(size for along, size in enumerate(shape) if along not in axes))
+
+
+def _is_scalar(x: Value) -> bool:
+    return not x.shape if isinstance(x, Tensor) else not isinstance(x, tuple)
 
 
 def _of_numbers(fn: str, b: Emitter, numbers: tuple[float, ...]) -> Value:
@@ -73,8 +80,9 @@ def cumsum(b: Emitter, x: Value, axis: Value = -1) -> Tensor:
 def top_k(b: Emitter, x: Value, k: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
     x = b.tensor(x, b.number_type(x))
     axis, k = axis_of(axis, len(x.shape)), integer(k, "`k`")
+    if not isinstance(x.shape[axis], int):
+        b.require(x.shape[axis] - k, f"cannot take the top {k} of fewer rows", "pass more rows")
     ids = b.add("top_k", x, k=k, axis=axis)
-    b.require(x.shape[axis] - k, f"cannot take the top {k} of fewer rows", "pass more rows")
     return _along(b, x, ids, axis), ids
 
 

@@ -1,0 +1,30 @@
+"""The shared table of cases, on the interpreter."""
+
+import re
+
+import pytest
+from cases import CASES
+from lifting import interpreted, lift_text
+
+from lanec.lang.library import BUILT_IN
+from lanec.lang.sources import PRELUDE
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, tmp_path):
+    graphs = lift_text(tmp_path, case.text).graphs
+    case.check(interpreted(graphs, case.weights))
+    for graph in graphs.values():
+        known = {*graph.params, *graph.declared}
+        for op in graph.ops:
+            assert known.issuperset(op.inputs)
+            assert op.origin.span.file.endswith("main.step")
+            known.add(op.output)
+        assert known.issuperset(graph.outputs)
+        assert len(graph.tensors) == len(known)
+
+
+def test_every_built_in_has_a_case():
+    used = {word for case in CASES for word in re.findall(r"\w+", case.text)}
+    names = {*BUILT_IN, *re.findall(r"^fn (\w+)", PRELUDE.read_text(), re.MULTILINE)}
+    assert {name for name in names if not name.startswith("_")} <= used
