@@ -117,6 +117,9 @@ class Affine:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Affine, (self.terms, self.offset)  # without the cached hash, which differs between processes
+
     def __str__(self) -> str:
         parts = [_atom_text(atom) if c == 1 else f"{c} * {_atom_text(atom)}" for atom, c in self.terms]
         return " + ".join(parts + [str(self.offset)] * bool(self.offset)).replace("+ -", "- ")

@@ -1,0 +1,53 @@
+"""What a pass is given beside the graph: the target, the options, and a place to say what it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .errors import Origin
+from .target import Target
+
+
+# The passes that can be switched off, in the order in which they run.
+PASSES = (
+    "dead_code",
+    "identities",
+    "common",
+    "spelt_products",
+    "scaled_products",
+    "split_products",
+    "fold",
+    "elementwise",
+    "dead_rows",
+    "epilogues",
+    "prologues",
+    "pack",
+    "chains",
+    "waves",
+    "memory",
+)
+
+
+class Note(NamedTuple):
+    stage: str  # the pass
+    outcome: str  # "matched", "missed" (it nearly matched) or "slow" (users are warned)
+    origin: Origin
+    text: str
+
+
+@dataclass
+class Job:
+    target: Target
+    without: frozenset[str] = frozenset()  # the passes that are switched off
+    notes: list[Note] = field(default_factory=list)
+    running: str = ""
+
+    def matched(self, origin: Origin, text: str) -> None:
+        self.notes.append(Note(self.running, "matched", origin, text))
+
+    def missed(self, origin: Origin, text: str) -> None:
+        self.notes.append(Note(self.running, "missed", origin, text))
+
+    def slow(self, origin: Origin, text: str) -> None:
+        self.notes.append(Note(self.running, "slow", origin, text))

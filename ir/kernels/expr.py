@@ -1,0 +1,211 @@
+"""Scalar expressions, and the loop nests that evaluate them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..affine import Affine, Dim, Opaque, Symbol, bounds, leaves, of, rebuild
+from ..graph import DType
+
+# The indices that a kernel's driver supplies. `#` keeps them apart from a program's row counts.
+POS = "#pos"  # the position, in `decode` and `prefill`
+ROW = "#row"  # along a row count
+ITEM = "#item"  # along the fixed leading axis of a product or of attention
+PART = "#part"  # which tile of the axis that the stages share; attention's key head
+BLOCK = "#block"  # which block of keys
+
+NOMINAL_ROWS = 64  # stands in for a row count when work is estimated
+INT_MAX = 2**31 - 1
+
+
+class Const(NamedTuple):
+    bits: int  # an f32's bit pattern, or 0 or 1
+    dtype: DType
+
+
+class Position(NamedTuple):
+    """An `i32` that is known from the indices alone."""
+
+    value: Dim
+
+
+class Load(NamedTuple):
+    slot: int  # which operand
+    at: tuple[Dim, ...]
+    dtype: DType
+
+
+class Apply(NamedTuple):
+    fn: str  # one of `SCALARS`
+    dtype: DType  # of the operands
+    args: tuple[Expr, ...]
+
+
+class Choose(NamedTuple):
+    """Evaluates only `below` if `test < 0`, and else only `above`: the two sides of a concatenation."""
+
+    test: Dim
+    below: Expr
+    above: Expr
+
+
+Expr: TypeAlias = Const | Position | Load | Apply | Choose
+
+
+class Loop(NamedTuple):
+    symbol: Symbol
+    extent: Dim
+    serial: bool = False  # its turns may write the same element, so they keep their order
+
+
+class Nest(NamedTuple):
+    """`out[loops] = fn?(value)`.
+
+    With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` fold it over `inner`. `top_k` and
+    `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of the table in
+    operand `numbers[0]`. `check` stores nothing, and fails the call unless `value` lies between its two `numbers`.
+    """
+
+    loops: tuple[Loop, ...]
+    out: Load
+    value: Expr
+    fn: str = ""
+    inner: Loop | None = None
+    fills: tuple[Loop, ...] = ()
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def work(self) -> int:
+        extents = [loop.extent for loop in (*self.loops, *((self.inner,) if self.inner else self.fills))]
+        return prod(map(nominal, extents))
+
+
+def nominal(size: Dim) -> int:
+    return size if isinstance(size, int) else min(NOMINAL_ROWS, bounds(size)[1])
+
+
+def loop_over(name: str, extent: Dim, serial: bool = False) -> Loop:
+    return Loop(Symbol(name, 0, max(0, bounds(extent)[1] - 1)), extent, serial)
+
+
+def constant(value: float, dtype: DType) -> Expr:
+    if dtype == "i32":
+        return Position(int(value))
+    return Const(int(np.float32(value).view(np.uint32)) if dtype == "f32" else int(value), dtype)
+
+
+def choose(test: Dim, below: Callable[[], Expr], above: Callable[[], Expr]) -> Expr:
+    low, high = bounds(test)
+    if high < 0 or low >= 0:
+        return below() if high < 0 else above()
+    return Choose(test, below(), above())
+
+
+def apply(fn: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    """Arithmetic on positions stays a position, where it is affine and cannot wrap."""
+    known = [arg.value for arg in args if isinstance(arg, Position)]
+    result: Dim | None = None
+    if len(known) == len(args) == 2:
+        a, b = known
+        if fn in ("add", "sub"):
+            result = a + b if fn == "add" else a - b
+        elif fn == "mul" and (isinstance(a, int) or isinstance(b, int)):
+            result = a * b  # type: ignore[operator]
+        elif fn in ("floordiv", "mod") and isinstance(b, int) and b > 0:
+            result = a // b if fn == "floordiv" else a % b
+    if result is not None and all(abs(end) <= INT_MAX for end in bounds(result)):
+        return Position(result)
+    return Apply(fn, dtype, args)
+
+
+def as_index(value: Expr, size: Dim) -> Dim:
+    """`value` as an index along an axis: clamped, unless it is known to lie inside."""
+    if isinstance(value, Position) and bounds(value.value)[0] >= 0 and bounds(value.value)[1] < bounds(size)[0]:
+        return value.value
+    return of(Opaque(value, size))
+
+
+def unclamped(index: Dim) -> Dim:
+    """What an index is in a call that succeeds."""
+    if isinstance(index, Affine) and not index.offset and len(index.terms) == 1:
+        atom, coefficient = index.terms[0]
+        if coefficient == 1 and isinstance(atom, Opaque) and isinstance(atom.value, Position):
+            return atom.value.value
+    return index
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Every expression in `expr`, those inside indices too."""
+    yield expr
+    children = expr.args if isinstance(expr, Apply) else (expr.below, expr.above) if isinstance(expr, Choose) else ()
+    for child in children:
+        yield from walk(child)
+    for index in indices(expr):
+        for leaf in leaves(index):
+            if isinstance(leaf, Opaque):
+                yield from walk(leaf.value)
+
+
+def indices(expr: Expr) -> tuple[Dim, ...]:
+    if isinstance(expr, Load):
+        return expr.at
+    return (expr.value,) if isinstance(expr, Position) else (expr.test,) if isinstance(expr, Choose) else ()
+
+
+def loads(nest: Nest) -> list[Load]:
+    """What a nest reads."""
+    return [e for root in (nest.value, nest.out) for e in walk(root) if isinstance(e, Load) and e is not nest.out]
+
+
+def symbols(expr: Expr) -> set[str]:
+    return {leaf.name for e in walk(expr) for index in indices(e) for leaf in leaves(index) if isinstance(leaf, Symbol)}
+
+
+def coefficient(index: Dim, name: str) -> int | None:
+    """How far `index` moves with each turn of a loop; none if that varies."""
+    found = 0
+    for atom, factor in index.terms if isinstance(index, Affine) else ():
+        if isinstance(atom, Symbol):
+            found += factor * (atom.name == name)
+        elif name in symbols(Position(of(atom))):
+            return None
+    return found
+
+
+class Substitution:
+    """Replaces symbols, and passes each load through `on_load`, simplifying as it goes."""
+
+    def __init__(self, values: Mapping[str, Dim], on_load: Callable[[Load], Load] | None = None) -> None:
+        self._values = values
+        self._on_load = on_load
+
+    def index(self, index: Dim) -> Dim:
+        return rebuild(index, self._leaf)
+
+    def _leaf(self, leaf: Symbol | Opaque) -> Dim:
+        if isinstance(leaf, Opaque):
+            return as_index(self.expr(leaf.value), leaf.size)
+        return self._values[leaf.name] if leaf.name in self._values else of(leaf)
+
+    def load(self, load: Load) -> Load:
+        load = load._replace(at=tuple(map(self.index, load.at)))
+        return self._on_load(load) if self._on_load else load
+
+    def expr(self, expr: Expr) -> Expr:
+        if isinstance(expr, Load):
+            return self.load(expr)
+        if isinstance(expr, Position):
+            return Position(self.index(expr.value))
+        if isinstance(expr, Apply):
+            return apply(expr.fn, expr.dtype, tuple(map(self.expr, expr.args)))
+        if isinstance(expr, Choose):
+            return choose(self.index(expr.test), lambda: self.expr(expr.below), lambda: self.expr(expr.above))
+        return expr
+
+    def nest(self, nest: Nest, loops: Sequence[Loop] | None = None) -> Nest:
+        kept = tuple(loop for loop in (nest.loops if loops is None else loops) if loop.extent != 1)
+        return nest._replace(loops=kept, out=self.load(nest.out), value=self.expr(nest.value))

@@ -1,0 +1,58 @@
+"""How the stages of each kind of kernel are tiled. Each function gives none where they cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..graph import Tensor
+from ..target import Target
+from .expr import nominal
+from .kernel import Rows, Section, Stage, Stages
+from .tiling import Group, by_any_axis, by_columns, by_items, by_rows, group_of
+
+Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
+
+
+def stages_group(kernel: Stages, target: Target) -> Tiled | None:
+    """A single stage and a scan can always run, if need be in one part."""
+    whole, tensors = group_of(kernel.stages)
+    group = _by_rows(whole, kernel.rows)
+    if group is None:
+        return None
+    tiled = by_any_axis(group, target.vector_width, kernel.scan)
+    return (tiled or group, tensors) if tiled or kernel.scan or len(kernel.stages) == 1 else None
+
+
+def epilogue_group(section: Section, rows: Rows, target: Target) -> Tiled | None:
+    """Its ports are the members' sums."""
+    ports = len(section.members)
+    whole, tensors = group_of(section.epilogue, [member.sums for member in section.members])
+    group = _by_rows(whole, rows)
+    if group and _has_items(tensors[0], 1):
+        group = by_items(group, ports)
+    group = group and by_columns(group, ports, nominal(section.members[0].matrix.shape[-1]), target.vector_width)
+    return (group, tensors) if group else None
+
+
+def prologue_group(prologue: Sequence[Stage], last: Stage, rows: Rows, axes: int = 1) -> Tiled | None:
+    """Its port is the output of `last`, which has `axes` axes for each item.
+
+    Where the prologue cannot be split by items, each item repeats it.
+    """
+    whole, tensors = group_of((*prologue, last), [last.out])
+    group = _by_rows(whole, rows)
+    if group is None or not _has_items(last.out, axes):
+        return (group, tensors) if group else None
+    if tiled := by_items(group, 1):
+        return tiled, tensors
+    before = tuple(nest for nest in group.nests if nest.out.slot)
+    final = by_items(group._replace(nests=group.nests[len(before) :], shared=frozenset({0})), 1)
+    return (final._replace(nests=before + final.nests, shared=group.shared), tensors) if final else None
+
+
+def _by_rows(group: Group, rows: Rows) -> Group | None:
+    return group if isinstance(rows, str) else by_rows(group, rows)
+
+
+def _has_items(x: Tensor, axes: int) -> bool:
+    return len(x.shape) - (x.rows is not None) > axes

@@ -1,0 +1,103 @@
+"""Turns inlined ops into scalar expressions. Views become index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+
+from ..affine import Dim
+from ..graph import Op, Shape, Tensor, literal_value
+from .expr import Expr, Load, Position, apply, as_index, choose, constant
+
+Index = tuple[Dim, ...]
+
+
+class Reader:
+    """Builds the expressions of one stage, and gives a slot to each tensor that they load."""
+
+    def __init__(self, out: Tensor, inlined: Collection[Tensor], known: Mapping[Tensor, Expr | Tensor]) -> None:
+        self.slots = {out.storage: 0}
+        self._inlined = inlined
+        self._known = known  # scalars that are positions, and stand-ins for other tensors
+
+    def slot(self, x: Tensor) -> int:
+        return self.slots.setdefault(x.storage, len(self.slots))
+
+    def read(self, x: Tensor, at: Index) -> Expr:
+        """The element of `x` at an index, which may have more axes than `x`, as in broadcasting."""
+        if not x.row_size:
+            return constant(0, x.dtype)
+        known = self._known.get(x)
+        if known is not None:
+            return self.read(known, at) if isinstance(known, Tensor) else known
+        at = tuple(0 if size == 1 else i for size, i in zip(x.shape, at[len(at) - len(x.shape) :], strict=True))
+        if x in self._inlined:
+            assert x.op is not None
+            return self.compute(x.op, at)
+        return Load(self.slot(x), at, x.dtype)
+
+    def compute(self, op: Op, at: Index) -> Expr:
+        """The element of an op's output at an index."""
+        inputs, attrs = op.inputs, op.attrs
+        match op.kind:
+            case "literal":
+                return constant(literal_value(op).item(), op.output.dtype)
+            case "iota":
+                return Position(at[0])
+            case "count":
+                return Position(attrs["value"])
+            case "map":
+                return apply(attrs["fn"], inputs[-1].dtype, tuple(self.read(x, at) for x in inputs))
+            case "broadcast" | "copy":
+                return self.read(inputs[0], at)
+            case "reshape":
+                return self.read(inputs[0], _regroup(at, op.output.shape, inputs[0].shape))
+            case "transpose":
+                return self.read(inputs[0], tuple(at[attrs["axes"].index(axis)] for axis in range(len(at))))
+            case "slice":
+                axis, part = attrs["axis"], attrs["range"]
+                return self.read(inputs[0], along(at, axis, part.start + at[axis] * part.step))
+            case "concat":
+                return self._piece([x for x in inputs if x.shape[attrs["axis"]] != 0], attrs["axis"], at)
+            case "gather":
+                table, *ids = inputs
+                axis = attrs["axis"]
+                end = axis + len(at) - len(table.shape) + len(ids)
+                sizes = table.shape[axis : axis + len(ids)]
+                chosen = (as_index(self.read(x, at[axis:end]), size) for x, size in zip(ids, sizes, strict=True))
+                return self.read(table, (*at[:axis], *chosen, *at[end:]))
+        raise AssertionError(f"`{op.kind}` has no scalar form")
+
+    def _piece(self, parts: Sequence[Tensor], axis: int, at: Index) -> Expr:
+        if len(parts) == 1:
+            return self.read(parts[0], at)
+        half = len(parts) // 2
+        beyond = at[axis] - sum(x.shape[axis] for x in parts[:half])
+        return choose(
+            beyond,
+            lambda: self._piece(parts[:half], axis, at),
+            lambda: self._piece(parts[half:], axis, along(at, axis, beyond)),
+        )
+
+
+def along(at: Index, axis: int, index: Dim) -> Index:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+def strides(shape: Shape) -> list[int]:
+    sizes = [size for size in shape[1:] if isinstance(size, int)]
+    return list(accumulate(reversed(sizes), lambda a, b: a * b, initial=1))[::-1][: len(shape)]
+
+
+def flat_index(at: Index, shape: Shape) -> Dim:
+    return sum(i * stride for i, stride in zip(at, strides(shape), strict=True))
+
+
+def _regroup(at: Index, shape: Shape, base: Shape) -> Index:
+    """The index in `base` of the element at `at` in its reshape to `shape`."""
+    if shape and base and shape[0] == base[0] and prod(shape[1:]) == prod(base[1:]):  # type: ignore[arg-type]
+        return (at[0], *_regroup(at[1:], shape[1:], base[1:]))
+    flat = flat_index(at, shape)
+    parts = [flat // stride for stride in strides(base)]
+    return tuple(i % size if axis and isinstance(size, int) else i for axis, (i, size) in enumerate(zip(parts, base, strict=True)))

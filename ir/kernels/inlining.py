@@ -1,0 +1,91 @@
+"""Decides which values are stored, and which are computed inside the loops that read them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from math import inf, prod
+
+from ..graph import VIEWS, Op, Tensor
+from ..job import Job
+from .expr import nominal
+
+INLINABLE = VIEWS | {"map", "concat", "gather", "iota", "count"}
+INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
+HEAVIEST = 96  # nodes in one expression; this bounds both its depth and its growth through reshapes
+
+
+def choose_inlined(
+    ops: Sequence[Op], results: Collection[Tensor], positions: Collection[Tensor], caches: Collection[Tensor], job: Job
+) -> set[Tensor]:
+    """A value is inlined if that computes no element twice, and no write to state lies in between.
+
+    Views, index arithmetic on `positions`, and elementwise functions of whole `caches` are inlined for any reader.
+    """
+    free = _free(ops, positions, caches)
+    fuse = "elementwise" not in job.without
+    demand: dict[Tensor, float] = defaultdict(float, {x: size(x) for x in results})  # evaluations that readers need
+    inlined = set()
+    for op in reversed(ops):
+        x = op.output
+        if x in free or (fuse and op.kind in INLINABLE and demand[x] <= size(x)):
+            inlined.add(x)
+        turns = demand[x] if x in inlined else _turns(op)
+        for operand in op.inputs:
+            demand[operand] += turns * size(operand) / max(1, size(x)) if op.kind == "concat" and size(operand) else turns
+
+    last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
+    expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.kind == "write"}
+    weight: dict[Tensor, int] = {}
+    for op in ops:
+        x = op.output
+        if x not in inlined:
+            continue
+        expires = min((expiry.get(operand, inf) for operand in op.inputs), default=inf)
+        nodes = 1 + sum(weight.get(operand, 1) for operand in op.inputs)
+        nodes += nodes // 2 * (op.kind == "reshape" and _regroups(op))
+        if last_use.get(x, 0) > expires or nodes > HEAVIEST:
+            inlined.remove(x)
+            continue
+        expiry[x], weight[x] = expires, nodes
+        if op.kind == "map" and x not in free:
+            job.matched(op.origin, f"`{op.label}` is computed inside the loop that reads it")
+    return inlined
+
+
+def size(x: Tensor) -> int:
+    return prod(map(nominal, x.shape))
+
+
+def _turns(op: Op) -> float:
+    """How many times an op that is stored evaluates each of its inputs' expressions."""
+    if op.kind in ("product", "attention"):
+        return inf  # what a product's input fuses with is decided among kernels
+    if op.kind == "matvec":
+        return size(op.output) * nominal(op.inputs[1].shape[-1])
+    if op.kind in ("write", "lookup"):
+        return size(op.inputs[1])
+    return size(op.output if op.kind in INLINABLE or not op.inputs else op.inputs[0])
+
+
+def _regroups(op: Op) -> bool:
+    return [n for n in op.output.shape if n != 1] != [n for n in op.inputs[0].shape if n != 1]
+
+
+def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[Tensor]) -> set[Tensor]:
+    free = set()
+    indices = set(positions)
+    whole = set(caches)
+    for op in ops:
+        x = op.output
+        if op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1):
+            indices.add(x)
+        elif (op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")) and indices.issuperset(op.inputs):
+            indices.add(x)
+        if any(operand in whole and operand.shape[:1] == x.shape[:1] for operand in op.inputs) and (
+            op.kind in INLINABLE or op.kind == "write"
+        ):
+            whole.add(x)
+        if x in indices or op.kind in VIEWS or (x in whole and op.kind != "write"):
+            free.add(x)
+    return free

@@ -1,0 +1,269 @@
+"""Gives each stored value of a graph a kernel of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
+from ..builder import check_shape
+from ..errors import Error
+from ..graph import DType, Op, Shape, StepGraph, Tensor, viewed
+from ..job import Job
+from ..passes.rewrite import made_by, under_views
+from .expr import (
+    BLOCK,
+    INT_MAX,
+    ITEM,
+    PART,
+    POS,
+    ROW,
+    Expr,
+    Load,
+    Loop,
+    Nest,
+    Position,
+    apply,
+    as_index,
+    coefficient,
+    loop_over,
+    unclamped,
+)
+from .indexing import Index, Reader, along
+from .inlining import choose_inlined
+from .kernel import CALLS, KEY_BLOCK, Attention, Kernel, Member, Product, Rows, Section, Stage, Stages
+
+POSITIONED_STEPS = ("decode", "prefill")  # lanes keep their second parameter inside the context
+PAIR = (Symbol("#head", 0, INT_MAX), Symbol("#query", -INT_MAX - 1, INT_MAX), Symbol("#key", 0, INT_MAX))
+
+
+def position(context: int) -> Dim:
+    return of(Symbol(POS, 0, context - 1))
+
+
+def key_position(keys: Dim) -> Dim:
+    """The index along the keys' first axis, inside attention's `keys` and `values` stages."""
+    return of(Symbol(BLOCK, 0, (max(1, bounds(keys)[1]) - 1) // KEY_BLOCK)) * KEY_BLOCK + of(_key_loop(keys).symbol)
+
+
+def _key_loop(keys: Dim) -> Loop:
+    if isinstance(keys, int) and (keys <= KEY_BLOCK or keys % KEY_BLOCK == 0):
+        return loop_over("#p", min(keys, KEY_BLOCK))
+    beyond = at_least_zero((of(Symbol(BLOCK, 0, MAX_ROWS)) + 1) * KEY_BLOCK - keys)
+    return loop_over("#p", KEY_BLOCK - beyond)
+
+
+def to_kernels(graph: StepGraph, job: Job) -> list[Kernel]:
+    return list(_Stager(graph, job).kernels(graph.ops))
+
+
+class _Space:
+    """The loops over a shape. A leading row count becomes the kernel's rows, unless `parallel` is false."""
+
+    def __init__(self, shape: Shape, skip: Sequence[int] = (), parallel: bool = True) -> None:
+        self.rows: Rows = CALLS
+        self.loops: list[Loop] = []
+        at: list[Dim] = []
+        for axis, size in enumerate(shape):
+            loop = loop_over(f"#i{axis}", size)
+            if axis in skip:
+                at.append(0)
+            elif not isinstance(size, int) and parallel:
+                self.rows = size
+                at.append(of(loop.symbol._replace(name=ROW)))
+            else:
+                self.loops.append(loop)
+                at.append(of(loop.symbol))
+        self.at = tuple(at)
+
+
+class _Stager:
+    def __init__(self, graph: StepGraph, job: Job) -> None:
+        self.job = job
+        self.results = set(graph.outputs)
+        self.known: dict[Tensor, Expr | Tensor] = {}
+        if graph.name in POSITIONED_STEPS:
+            self.known[graph.params[1]] = Position(position(graph.context))
+        keyed = (x for op in graph.ops if op.kind == "attention" for x in op.inputs[1:3])
+        caches = {x for operand in keyed for x in _state_behind(operand)}
+        self.inlined = choose_inlined(graph.ops, (), self.known, caches, job)
+        self.nests: dict[Nest, Nest] = {}
+
+    def kernels(self, ops: Sequence[Op]) -> Iterator[Kernel]:
+        for op in ops:
+            if op.output in self.inlined or op.kind in ("literal", "require") or not op.output.row_size:
+                continue
+            try:
+                check_shape(op.output.shape, self.job.target.max_elements)
+            except Error as error:
+                raise error.at(op.origin) from None
+            if op.kind == "product":
+                yield self.product(op)
+            elif op.kind == "attention":
+                yield self.attention(op)
+            elif op.kind == "write":
+                yield from self.write(op)
+            elif op.output in self.results:
+                yield from self.result(op)
+            elif op.kind != "check" or not self.proven(op):
+                yield self.plain(op)
+
+    def reader(self, out: Tensor) -> Reader:
+        return Reader(out, self.inlined, self.known)
+
+    def stage(self, op: Op, reader: Reader, loops: Sequence[Loop], at: Index, value: Expr, **rest: Any) -> Stage:
+        operands = tuple(reader.slots)
+        nest = Nest(tuple(loop for loop in loops if loop.extent != 1), Load(0, at, operands[0].dtype), value, **rest)
+        return Stage(self.nests.setdefault(nest, nest), operands, op)
+
+    def copy(self, op: Op, x: Tensor, out: Tensor) -> Stages:
+        reader, space = self.reader(out), _Space(out.shape)
+        return Stages(space.rows, (self.stage(op, reader, space.loops, space.at, reader.read(x, space.at)),))
+
+    def proven(self, op: Op) -> bool:
+        """Whether a check cannot fail."""
+        x = op.inputs[0]
+        if ranking := made_by(under_views(x), "top_k", "argmax"):
+            low, high = 0, bounds(ranking.inputs[0].shape[ranking.attrs["axis"]])[1] - 1
+        elif isinstance(value := self.reader(op.output).read(x, _Space(x.shape).at), Position):
+            low, high = bounds(value.value)
+        else:
+            return False
+        return not x.row_size or (op.attrs["low"] <= low and high <= op.attrs["high"])
+
+    def plain(self, op: Op) -> Stages:
+        reader, shape, rest = self.reader(op.output), op.output.shape, dict[str, Any]()
+        x = op.inputs[0] if op.inputs else op.output
+        if op.kind in ("reduce", "cumsum", "top_k"):
+            axis = op.attrs["axis"]
+            space, inner = _Space(shape, [axis]), loop_over("#r", x.shape[axis])
+            source = along(space.at, axis, of(inner.symbol))
+            value, at, rest = reader.read(x, source), space.at, {"fn": op.label, "inner": inner}
+            if op.kind == "cumsum":
+                at = source
+            elif op.kind == "top_k":
+                fill = loop_over("#f", shape[axis])
+                at, rest["fills"] = along(at, axis, of(fill.symbol)), (fill,)
+        elif op.kind == "matvec":
+            space, inner = _Space(shape), loop_over("#r", x.shape[-1])
+            at, k = space.at, of(inner.symbol)
+            value = apply("mul", x.dtype, (reader.read(x, (*at, k)), reader.read(op.inputs[1], (*at[:-1], k))))
+            rest = {"fn": "sum", "inner": inner}
+        elif op.kind == "rfft":
+            space, inner = _Space(shape[:-2]), loop_over("#r", x.shape[-1])
+            fills = (loop_over("#c", 2), loop_over("#f", shape[-1]))
+            value, at = reader.read(x, (*space.at, of(inner.symbol))), (*space.at, *(of(f.symbol) for f in fills))
+            rest = {"fn": "rfft", "inner": inner, "fills": fills}
+        elif op.kind == "lookup":
+            space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
+            value, at = Position(as_index(reader.read(op.inputs[1], space.at), x.shape[0])), (*space.at, of(fill.symbol))
+            rest = {"fn": "lookup", "fills": (fill,), "numbers": (reader.slot(x),)}
+        elif op.kind == "check":
+            space = _Space(x.shape)
+            value, at = reader.read(x, space.at), ()
+            rest = {"fn": "check", "numbers": (op.attrs["low"], op.attrs["high"])}
+        else:
+            space = _Space(shape)
+            value, at = reader.compute(op, space.at), space.at
+        return Stages(space.rows, (self.stage(op, reader, space.loops, at, value, **rest),))
+
+    def result(self, op: Op) -> Iterator[Kernel]:
+        """Results are stored only for the wanted rows, so their stages stay out of scans: they never read state."""
+        kernel = self.plain(op)
+        if any(x.role == "state" for x in kernel.reads):
+            whole = _temporary(op, "whole", op.output.shape, op.output.dtype)
+            yield self.copy(op, op.inputs[0], whole)
+            kernel = self.copy(op, whole, op.output)
+        yield kernel
+
+    def write(self, op: Op) -> Iterator[Kernel]:
+        """In place if each element depends on no other element of the same tensor; else through copies."""
+        operands = op.inputs[1:]
+        if not operands[0].row_size:
+            return
+        kernel = self.scatter(op, operands)
+        (stage,) = kernel.stages
+        serial = any(loop.serial for loop in stage.nest.loops)
+        if any(serial or load.at != stage.nest.out.at for load in stage.loads_of(stage.out)):
+            copies = [_temporary(op, "whole", x.shape, x.dtype) for x in operands]
+            yield from (self.copy(op, x, copy) for x, copy in zip(operands, copies, strict=True))
+            kernel = self.scatter(op, copies)
+        yield kernel
+
+    def scatter(self, op: Op, operands: Sequence[Tensor], parallel: bool = True) -> Stages:
+        value, *ids = operands
+        reader, space = self.reader(op.output), _Space(value.shape, parallel=parallel)
+        rank = len(value.shape) - sum(part is not None for part in op.attrs["index"])  # of the ids
+        pending, ranged = iter(ids), iter(space.at[rank:])
+        at = tuple(
+            as_index(reader.read(next(pending), space.at[:rank]), size) if part is None else part.start + next(ranged) * part.step
+            for part, size in zip(op.attrs["index"], op.output.shape, strict=True)
+        )
+        choosers = [i.terms[0][0].name for i in space.at[:rank] if not isinstance(i, int)]  # type: ignore[union-attr]
+        distinct = not choosers or (len(choosers) == 1 and any(coefficient(unclamped(i), choosers[0]) for i in at))
+        if not distinct and space.rows != CALLS:
+            return self.scatter(op, operands, parallel=False)
+        loops = [loop._replace(serial=not distinct and loop.symbol.name in choosers) for loop in space.loops]
+        return Stages(space.rows, (self.stage(op, reader, loops, at, reader.read(value, space.at)),))
+
+    def product(self, op: Op) -> Product:
+        vector, *ids = (self.copy(op, x, _temporary(op, "input", x.shape, x.dtype)) for x in op.inputs[1:])
+        member = Member(op, _temporary(op, "sums", op.output.shape, "f32"))
+        section = Section((member,), self.copy(op, member.sums, op.output).stages)
+        return Product(vector.rows, vector.stages[0], ids[0].stages[0] if ids else None, (section,))
+
+    def attention(self, op: Op) -> Attention:
+        q, keys, values, pos, length, sink = op.inputs[:6]
+        count, heads, features = q.shape
+        slots, key_heads, width = values.shape
+        assert isinstance(heads, int) and isinstance(key_heads, int) and isinstance(width, int)
+        group, lanes = heads // key_heads, self.job.target.vector_width
+        query = of(loop_over(ITEM if isinstance(count, int) else ROW, count).symbol)
+        key_head, key, in_block = of(loop_over(PART, key_heads).symbol), key_position(slots), _key_loop(slots)
+        member, feature, column = loop_over("#i0", group), loop_over("#i1", features), loop_over("#i1", width)
+        head = key_head * group + of(member.symbol)
+
+        def fill(x: Tensor, at: Index, loops: Sequence[Loop], shape: Shape = (), most: Dim | None = None) -> Stage:
+            reader = self.reader(_temporary(op, "tile", shape or tuple(loop.extent for loop in loops), x.dtype))
+            value = reader.read(x, at)
+            if most is not None:
+                value = apply("minimum", "i32", (value, Position(most)))
+            return self.stage(op, reader, loops, tuple(of(loop.symbol) for loop in loops), value)
+
+        mixed, reader = _temporary(op, "tile", (group, width), "f32"), self.reader(op.output)
+        tile = reader.read(mixed, (of(member.symbol), of(column.symbol)))
+        return Attention(
+            CALLS if isinstance(count, int) else count,
+            op,
+            extent=(fill(pos, (query,), ()), fill(length, (query,), (), most=slots)),
+            query=(fill(q, (query, head, of(feature.symbol)), (member, feature)), fill(sink, (head,), (member,))),
+            keys=fill(keys, (key, key_head, of(feature.symbol)), (feature, in_block), (features, KEY_BLOCK)),
+            values=fill(values, (key, key_head, of(column.symbol)), (in_block, column), (KEY_BLOCK, -(-width // lanes) * lanes)),
+            score=self.score(op, heads) if op.attrs["score"] else (),
+            result=self.stage(op, reader, (member, column), (query, head, of(column.symbol)), tile),
+        )
+
+    def score(self, op: Op, heads: int) -> tuple[Stage, ...]:
+        body = op.attrs["score"]
+        old, pair, captured = body.params[0], body.params[1:4], body.params[4:]
+        symbols = (PAIR[0]._replace(high=heads - 1), *PAIR[1:])
+        self.known |= {x: Position(of(symbol)) for x, symbol in zip(pair, symbols, strict=True)}
+        self.known |= dict(zip(captured, op.inputs[6:], strict=True))
+        self.inlined |= choose_inlined(body.ops, [body.result], pair, (), self.job)
+        kernels = [*self.kernels(body.ops), self.copy(op, body.result, old)]
+        return tuple(stage for kernel in kernels for stage in kernel.all_stages())
+
+
+def _temporary(op: Op, purpose: str, shape: Shape, dtype: DType) -> Tensor:
+    return Tensor(f"{op.output.name}.{purpose}", shape, dtype, "activation", origin=op.origin)
+
+
+def _state_behind(x: Tensor, depth: int = 4) -> Iterator[Tensor]:
+    """The state that `x` shows, through views and a few elementwise functions."""
+    for base in viewed(x):
+        if base.storage.role == "state":
+            yield base.storage
+        elif depth and base.op is not None and base.op.kind == "map":
+            for operand in base.op.inputs:
+                if operand.shape[:1] == base.shape[:1]:
+                    yield from _state_behind(operand, depth - 1)

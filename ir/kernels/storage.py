@@ -1,0 +1,120 @@
+"""Where each state tensor lives, and in what order its elements lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ..affine import Dim, of
+from ..graph import DType, StepGraph, Tensor
+from ..passes.caches import CacheStorage
+from .expr import ROW, loop_over, unclamped
+from .indexing import flat_index
+from .kernel import KEY_BLOCK, Attention, Kernel, flatten
+from .staging import POSITIONED_STEPS, key_position, position
+
+ALIGNMENT = 64  # bytes: a cache line
+ELEMENTS: dict[str, type] = {"f32": np.float32, "i32": np.int32, "bool": np.bool_, "f16": np.float16, "i8": np.int8}
+
+
+def element_size(element: str) -> int:
+    return np.dtype(ELEMENTS[element]).itemsize
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Slab(NamedTuple):
+    """One state tensor, within each sequence's dense block or within each of its pages.
+
+    The first axis is cut into blocks of `KEY_BLOCK` unless `order` is "plain". Within a block, "rows" has whole
+    rows one after another, "keys" has the position last, and "values" has it after the head.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    element: str
+    order: str
+    paged: bool
+    offset: int  # bytes
+
+    @property
+    def block_size(self) -> int:
+        return KEY_BLOCK * prod(self.shape[1:])
+
+    @property
+    def size(self) -> int:
+        """Elements in the dense block, or in one page."""
+        if self.order == "plain":
+            return prod(self.shape)
+        return self.block_size * (1 if self.paged else -(-self.shape[0] // KEY_BLOCK))
+
+    def address(self, at: tuple[Dim, ...]) -> tuple[Dim, Dim]:
+        """The page, and the element within the slab."""
+        if self.order == "plain":
+            return 0, flat_index(at, self.shape)
+        block, row, depth = at[0] // KEY_BLOCK, at[0] % KEY_BLOCK, self._depth
+        inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]))
+        return (block, inside) if self.paged else (0, block * self.block_size + inside)
+
+    def view(self, memory: np.ndarray) -> np.ndarray:
+        """This tensor within some bytes: its own shape if plain, else [blocks, KEY_BLOCK, ...]."""
+        elements = memory[self.offset : self.offset + self.size * element_size(self.element)].view(ELEMENTS[self.element])
+        if self.order == "plain":
+            return elements.reshape(self.shape)
+        depth = self._depth
+        return np.moveaxis(elements.reshape(-1, *self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]), depth, 1)
+
+    @property
+    def _depth(self) -> int:
+        """Where the position lies among a block's axes, counting from 1."""
+        return {"rows": 1, "keys": len(self.shape), "values": 2 if len(self.shape) > 2 else 1}[self.order]
+
+
+class StateLayout(NamedTuple):
+    slabs: Mapping[str, Slab]
+    dense_bytes: int
+    page_bytes: int
+
+
+def lay_out_state(steps: Iterable[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage) -> StateLayout:
+    """State is paged if it has a row for each position, starts as zeros, and each call writes only its own rows."""
+    tensors: dict[Tensor, bool] = {}  # whether each may be paged
+    orders: dict[Tensor, str] = {}
+    for graph, kernels in steps:
+        for x in graph.declared:
+            if x.role == "state":
+                tensors.setdefault(x, x.shape[:1] == (graph.context,) and not x.sources and not x.initial)
+        for kernel in flatten(kernels):
+            own = _own_row(graph, kernel)
+            for stage in kernel.all_stages():
+                if tensors.get(stage.out) and unclamped(stage.nest.out.at[0]) != own:
+                    tensors[stage.out] = False
+            if isinstance(kernel, Attention):
+                key = key_position(kernel.op.inputs[1].shape[0])
+                for stage, order in ((kernel.keys, "keys"), (kernel.values, "values")):
+                    for x in stage.reads:
+                        if x.role == "state" and all(load.at[:1] == (key,) for load in stage.loads_of(x)):
+                            orders.setdefault(x, order)
+    elements = dict.fromkeys(caches.halves, "f16")
+    for levels, scales in caches.quantised.values():
+        elements |= {levels: "i8", scales: "f16"}
+    slabs, ends = {}, {False: 0, True: 0}
+    for x, paged in tensors.items():
+        shape = tuple(size for size in x.shape if isinstance(size, int))
+        paged = paged and x.row_size > 0
+        order = orders.get(x, "rows" if paged else "plain")
+        slab = slabs[x.name] = Slab(shape, x.dtype, elements.get(x, x.dtype), order, paged, ends[paged])
+        ends[paged] += aligned(slab.size * element_size(slab.element))
+    return StateLayout(slabs, ends[False], ends[True])
+
+
+def _own_row(graph: StepGraph, kernel: Kernel) -> Dim | None:
+    if graph.name not in POSITIONED_STEPS:
+        return None
+    tokens = graph.params[0].rows
+    return position(graph.context) + (of(loop_over(ROW, tokens).symbol) if kernel.rows == tokens and tokens else 0)

@@ -1,0 +1,98 @@
+"""Caches in fewer bits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..builder import Builder
+from ..graph import Op, Range, StepGraph, Tensor
+from ..job import Job
+from .rewrite import builder_after, rewrite
+
+BLOCK = 32
+
+
+class Quantised(NamedTuple):
+    """A `q8_0` cache is two state tensors: its elements over their block's scale, and the scales."""
+
+    levels: Tensor  # i32, stored in a byte each
+    scales: Tensor  # f32, stored as f16
+
+
+class CacheStorage(NamedTuple):
+    halves: frozenset[Tensor]  # the caches that are stored as f16
+    quantised: Mapping[Tensor, Quantised]
+
+
+def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> CacheStorage:
+    """A cache that is written in parts of its last axis, or does not start as zeros, is f16 in place of q8_0."""
+    graphs = list(graphs)
+    caches = {graph.tensors[name] for graph in graphs for name in graph.caches()} if format != "f32" else set()
+    caches = {x for x in caches if x.dtype == "f32" and x.shape and x.row_size}
+    quantised = {}
+    if format == "q8_0":
+        writes = (op for graph in graphs for op in graph.ops if op.kind == "write" and op.output.storage in caches)
+        partial = {op.output.storage for op in writes if op.attrs["index"][-1] != (0, 1, op.output.shape[-1])}
+        for x in sorted(caches, key=lambda x: x.name):
+            assert x.origin is not None and isinstance(x.shape[-1], int)
+            if x in partial or x.initial or x.sources:
+                job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
+                continue
+            blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
+            scales = replace(x, name=f"{x.name}:scales", shape=(*x.shape[:-1], blocks))
+            quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", dtype="i32"), scales)
+    return CacheStorage(frozenset(caches - quantised.keys()), quantised)
+
+
+def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
+    """Writes to a cache round to its format. Reads of a quantised one multiply its two tensors."""
+    current = dict(storage.quantised)
+    values: dict[Tensor, Tensor] = {}
+
+    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        cache = op.output.state
+        for x in op.inputs:  # the first version is unpacked before the first op that names it
+            if x in storage.quantised and x not in values:
+                values[x] = _unpack(builder, storage.quantised[x])
+        inputs = tuple(values.get(x, x) for x in inputs)
+        if cache in storage.halves:
+            return builder.keep(op, (inputs[0], builder.map("f16", inputs[1]), *inputs[2:]))
+        if cache not in current:
+            return builder.keep(op, inputs)
+        levels, scales = current[cache]
+        new = _pack(builder, inputs[1], scales.shape[-1])  # type: ignore[arg-type]
+        index = op.attrs["index"]
+        current[cache] = Quantised(
+            builder.add("write", levels, new.levels, *inputs[2:], index=index),
+            builder.add("write", scales, new.scales, *inputs[2:], index=(*index[:-1], Range(0, 1, scales.shape[-1]))),
+        )
+        return _unpack(builder, current[cache])
+
+    if not storage.halves and not storage.quantised:
+        return graph
+    declared = tuple(part for x in graph.declared for part in storage.quantised.get(x, (x,)))
+    return replace(rewrite(_read_outputs(graph, storage), rule), declared=declared)
+
+
+def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
+    """A cache that is returned as it is gets an op to read it."""
+    builder = builder_after(graph)
+    outputs = tuple(builder.add("copy", x) if x in storage.quantised else x for x in graph.outputs)
+    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
+
+
+def _pack(builder: Builder, x: Tensor, blocks: int) -> Quantised:
+    grouped = builder.reshape(x, (*x.shape[:-1], blocks, x.shape[-1] // blocks))
+    largest = builder.add("reduce", builder.map("abs", grouped), fn="max", axis=len(x.shape))
+    scales = builder.map("div", largest, builder.literal(127, "f32"))
+    levels = builder.map("i32", builder.map("round", builder.map("div", grouped, scales)))  # 0 / 0 gives 0
+    return Quantised(builder.reshape(levels, x.shape), builder.reshape(builder.map("f16", scales), grouped.shape[:-1]))
+
+
+def _unpack(builder: Builder, cache: Quantised) -> Tensor:
+    shape, blocks = cache.levels.shape, cache.scales.shape
+    assert isinstance(blocks[-1], int)
+    grouped = builder.reshape(builder.map("f32", cache.levels), (*blocks, shape[-1] // blocks[-1]))
+    return builder.reshape(builder.map("mul", grouped, builder.reshape(cache.scales, (*blocks, 1))), shape)

@@ -1,0 +1,92 @@
+"""Chooses the fused ops that read weights in their stored format."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from ..builder import Builder
+from ..graph import Op, Shape, StepGraph, Tensor, viewed
+from ..job import Job
+from .rewrite import is_stored, rewrite, swap_last
+
+NARROWEST_TABLE = 32  # a narrower one is read as plain f32
+DEEPEST = 8  # views between a product and the gather of its matrix
+
+
+class Choice(NamedTuple):
+    """The matrices `stack[ids]`."""
+
+    stack: Tensor  # a constant [E, n, k]
+    ids: Tensor
+
+
+def select_products(graph: StepGraph, job: Job) -> StepGraph:
+    """`matvec` of a constant or gathered constant matrix becomes `product`; a gather of stored rows, `lookup`."""
+
+    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if op.output.role == "constant" or op.output.dtype != "f32" or not all(x.row_size for x in inputs):
+            return None
+        if op.kind == "gather" and op.attrs["axis"] == 0 and len(inputs) == 2 and _is_table(inputs[0]):
+            job.matched(op.origin, "rows are read from the stored table")
+            return builder.add("lookup", *inputs)
+        if op.kind != "matvec":
+            return None
+        matrix, vector = inputs
+        if result := _product(builder, matrix, vector, op.output.shape):
+            job.matched(op.origin, "a product with a packed matrix")
+            return result
+        if vector.role == "constant" and len(matrix.shape) == len(vector.shape) == 2 and matrix.rows is None:
+            job.matched(op.origin, "a product with a packed matrix, transposed")
+            return swap_last(builder, builder.add("product", vector, matrix))
+        if any(map(is_stored, viewed(matrix))):
+            job.slow(op.origin, "this product's matrix is rearranged at run time, so it is read as plain f32")
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _is_table(x: Tensor) -> bool:
+    return len(x.shape) == 2 and isinstance(x.shape[1], int) and x.shape[1] >= NARROWEST_TABLE and is_stored(x)
+
+
+def _product(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor | None:
+    lead = shape[:-1]
+    if matrix.role == "constant" and prod(matrix.shape[:-2]) == 1:  # type: ignore[arg-type]
+        stack, ids = builder.reshape(matrix, matrix.shape[-2:]), []
+    elif choice := _choice(builder, matrix, DEEPEST):
+        stack, ids = choice.stack, [choice.ids]
+    else:
+        return None
+    # A kernel sees a row count and at most one more leading axis: the items.
+    fixed = [size for size in lead if isinstance(size, int)]
+    items = (*lead[: len(lead) - len(fixed)], prod(fixed)) if len(fixed) > 1 else lead
+    vector = builder.reshape(builder.broadcast(vector, (*lead, vector.shape[-1])), (*items, vector.shape[-1]))
+    ids = [builder.reshape(builder.broadcast(x, lead), items) for x in ids]
+    return builder.reshape(builder.add("product", stack, vector, *ids), shape)
+
+
+def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
+    """`x` as a gather of constant matrices. Views of each matrix move to the stack, and other views to the ids."""
+    lead, rank, op = x.shape[:-2], len(x.shape), x.op
+    if x.role == "constant":
+        count = prod(lead)  # type: ignore[arg-type]
+        return Choice(builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add("iota", size=count), lead))
+    if op is None or not depth or not op.inputs or len(op.inputs[0].shape) < 2:
+        return None
+    base = op.inputs[0]
+    if op.kind == "gather":
+        chosen = base.role == "constant" and len(base.shape) == 3 and op.attrs["axis"] == 0 and len(op.inputs) == 2
+        return Choice(*op.inputs) if chosen else None
+    inner = _choice(builder, base, depth - 1) if op.kind in ("transpose", "slice", "reshape") else None
+    if inner is None:
+        return None
+    if op.kind == "transpose" and op.attrs["axes"] == (*range(rank - 2), rank - 1, rank - 2):
+        return Choice(swap_last(builder, inner.stack), inner.ids)
+    if op.kind == "slice" and op.attrs["axis"] >= rank - 2:
+        return Choice(builder.slice(inner.stack, op.attrs["axis"] - rank + 3, op.attrs["range"]), inner.ids)
+    if op.kind == "slice":
+        return Choice(inner.stack, builder.slice(inner.ids, op.attrs["axis"], op.attrs["range"]))
+    if op.kind == "reshape" and base.shape[-2:] == x.shape[-2:]:
+        return Choice(inner.stack, builder.reshape(inner.ids, lead))
+    return None

@@ -1,0 +1,77 @@
+"""The one linear sweep that every graph pass makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..builder import Builder
+from ..graph import VIEWS, Op, StepGraph, Tensor
+from .dead import drop_unread
+
+Rule = Callable[[Builder, Op, tuple[Tensor, ...]], Tensor | None]
+
+
+def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
+    """Offers `rule` each op, with its inputs as rewritten so far. It gives the op's new value, or none to keep it.
+
+    Ops that lose their last reader to the rule are dropped, so use counts stay true for the next pass.
+    """
+    builder = builder_after(graph)
+    new: dict[Tensor, Tensor] = {}
+    for op in graph.ops:
+        inputs = tuple([new.get(x, x) for x in op.inputs])
+        builder.origin = op.origin
+        result = rule(builder, op, inputs) or builder.keep(op, inputs)
+        if result is not op.output:
+            new[op.output] = result
+    if not new and len(builder.ops) == len(graph.ops):
+        return graph
+    read = {*graph.outputs, *(x for op in graph.ops for x in op.inputs)}
+    never_read = {new.get(op.output, op.output) for op in graph.ops if op.output not in read}
+    rewritten = replace(
+        graph,
+        ops=tuple(builder.ops),
+        outputs=tuple(new.get(x, x) for x in graph.outputs),
+        bindings={name: new.get(x, x) for name, x in graph.bindings.items()},
+    )
+    return drop_unread(rewritten, lambda op: op.output not in never_read)
+
+
+def builder_after(graph: StepGraph) -> Builder:
+    """A builder whose names are new to `graph`."""
+    numbers = (op.output.name[1:] for op in graph.ops)
+    return Builder(first=1 + max((int(number) for number in numbers if number.isdigit()), default=-1))
+
+
+def made_by(x: Tensor, *labels: str) -> Op | None:
+    """The op that makes `x`, if it is one of these primitives or elementwise functions."""
+    return x.op if x.op is not None and x.op.label in labels else None
+
+
+def under_views(x: Tensor) -> Tensor:
+    while x.op is not None and x.op.kind in VIEWS:
+        x = x.op.inputs[0]
+    return x
+
+
+def is_stored(x: Tensor) -> bool:
+    """Whether `x` shows a tensor of the checkpoint, unchanged."""
+    base = under_views(x)
+    while base.initial is not None and base.role == "constant":
+        base = under_views(base.initial)
+    return base.role == "constant" and bool(base.sources)
+
+
+def with_rank(builder: Builder, x: Tensor, rank: int) -> Tensor:
+    return builder.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
+
+
+def swap_last(builder: Builder, x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def again(builder: Builder, op: Op, inputs: Sequence[Tensor]) -> Tensor:
+    """The same primitive, on other inputs."""
+    return builder.add(op.kind, *inputs, **op.attrs)

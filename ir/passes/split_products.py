@@ -1,0 +1,67 @@
+"""Products whose output is only ever read in slices."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ..builder import Builder
+from ..graph import Op, Range, StepGraph, Tensor
+from ..job import Job
+from .rewrite import again, rewrite
+
+MOST_PIECES = 8
+DEEPEST = 4  # elementwise ops between the product and the slices
+
+
+def split_products(graph: StepGraph, job: Job) -> StepGraph:
+    """Slices of a product become products with slices of its matrix.
+
+    A checkpoint's joint QKV or gate-up matrix then takes the same form as separate ones, and fuses as they do.
+    """
+    outputs = set(graph.outputs)
+
+    def follows_product(x: Tensor, depth: int) -> bool:
+        if x.op is None or x.op.kind == "product":
+            return x.op is not None
+        varying = [y for y in x.op.inputs if y.role != "constant"]
+        if x.op.kind != "map" or not depth or len(varying) != 1 or varying[0].shape != x.shape:
+            return False
+        return len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_product(varying[0], depth - 1)
+
+    @cache
+    def can_split(x: Tensor) -> bool:
+        if not follows_product(x, DEEPEST):
+            return False
+        users = graph.users[x]
+        if x in outputs or not all(map(_slices_last_axis, users)):
+            reason = "it is also read whole"
+        elif len(users) > MOST_PIECES:
+            reason = f"it is read in more than {MOST_PIECES} pieces"
+        elif sum(op.output.shape[-1] for op in users) > x.shape[-1]:  # type: ignore[operator]
+            reason = "its slices overlap"
+        else:
+            job.matched(users[0].origin, f"the product is split into {len(users)}, by rows of its matrix")
+            return True
+        job.missed(users[0].origin, f"the product stays in one piece: {reason}")
+        return False
+
+    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if _slices_last_axis(op) and can_split(op.inputs[0]):
+            return _sliced(builder, inputs[0], op.attrs["range"])
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _slices_last_axis(op: Op) -> bool:
+    return op.kind == "slice" and op.attrs["axis"] == len(op.output.shape) - 1 and op.output.row_size > 0
+
+
+def _sliced(builder: Builder, x: Tensor, part: Range) -> Tensor:
+    if x.role == "constant":
+        return builder.slice(x, len(x.shape) - 1, part) if x.shape and x.shape[-1] != 1 else x
+    assert x.op is not None
+    if x.op.kind == "map":
+        return again(builder, x.op, [_sliced(builder, y, part) for y in x.op.inputs])
+    matrix, *rest = x.op.inputs
+    return builder.add("product", builder.slice(matrix, len(matrix.shape) - 2, part), *rest)

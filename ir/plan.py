@@ -1,0 +1,72 @@
+"""The plan: tables of kernel numbers and offsets. It is plain data, so a warm start needs no graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .affine import Dim
+from .errors import Origin
+from .graph import DType, Shape, StepGraph
+from .kernels.storage import StateLayout
+
+
+class Port(NamedTuple):
+    """A parameter or a result of a step."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+
+class Signature(NamedTuple):
+    params: tuple[Port, ...]
+    results: tuple[Port, ...]
+    captured: tuple[str, ...]  # the names of the last results, which are intermediates that were asked for
+
+    @staticmethod
+    def of(graph: StepGraph, captured: tuple[str, ...] = ()) -> Signature:
+        params, results = (tuple(Port(x.name, x.shape, x.dtype) for x in xs) for xs in (graph.params, graph.outputs))
+        return Signature(params, results, captured)
+
+
+class Launch(NamedTuple):
+    code: int
+    domain: int  # the rows that it runs over
+    args: tuple[int, ...]
+    # The rest is for people.
+    label: str
+    origin: Origin
+    matrices: tuple[tuple[int, float, int], ...]  # each one's number, the share of it that a row reads, and its MACs
+    row_bytes: int  # what a row reads and writes besides, apart from caches
+    key_bytes: int  # what attention reads for each key
+
+
+class Check(NamedTuple):
+    message: str
+    hint: str
+    origin: Origin
+
+
+class Requirement(NamedTuple):
+    value: Dim
+    exact: bool
+    check: Check
+
+
+class StepPlan(NamedTuple):
+    signature: Signature
+    counts: tuple[Dim, ...]  # the domains after the fixed ones
+    row_bytes: tuple[int, ...]  # of activations, by domain
+    waves: tuple[tuple[Launch, ...], ...]
+    loops: tuple[range, ...]
+    checks: tuple[Check, ...]
+    requirements: tuple[Requirement, ...]
+    writes_dense: bool
+    writes_pages: bool
+
+
+class Plan(NamedTuple):
+    steps: Mapping[str, StepPlan]
+    state: StateLayout
+    constant_bytes: int

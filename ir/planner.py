@@ -1,0 +1,136 @@
+"""Numbers the kernels, matrices, constants and checks of a program's steps, and writes its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .constants import RecipeKeys
+from .graph import StepGraph, Tensor
+from .job import Job
+from .kernels.code import Code
+from .kernels.expr import nominal
+from .kernels.kernel import Attention, Kernel, Product, Stages, flatten
+from .kernels.memory import plan_memory
+from .kernels.schedule import FIXED_DOMAINS, Argument, Scheduler
+from .kernels.storage import StateLayout, aligned, element_size
+from .kernels.waves import form_waves
+from .plan import Check, Launch, Requirement, Signature, StepPlan
+
+
+@dataclass
+class Matrix:
+    """A constant that kernels read in panels: the matrix of a product, or else a table of rows."""
+
+    tensor: Tensor
+    multiplied: bool
+
+
+@dataclass
+class Planner:
+    layout: StateLayout
+    job: Job
+    codes: dict[Code, int] = field(default_factory=dict)
+    matrices: list[Matrix] = field(default_factory=list)
+    constants: list[tuple[Tensor, int]] = field(default_factory=list)  # with their offsets
+    constant_bytes: int = 0
+    _recipes: RecipeKeys = field(default_factory=RecipeKeys)
+    _placed: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def plan_step(self, graph: StepGraph, kernels: Sequence[Kernel], captured: tuple[str, ...]) -> StepPlan:
+        self.job.running = "waves"
+        waves = form_waves(kernels, self.job)
+        scheduler = Scheduler(graph, kernels, self.layout, self.job.target)
+        scheduled = {kernel: scheduler.schedule(kernel) for kernel in flatten(kernels)}
+        buffers = {x: buffer for _, args in scheduled.values() for x, buffer in args if buffer.space == "activation"}
+        self.job.running = "memory"
+        memory = plan_memory(waves, buffers, self.job)
+        checks = _checks(graph)
+        numbers = {
+            **memory.offsets,
+            **{x: number for number, x in enumerate((*graph.params, *graph.outputs))},
+            **{x: number for number, x in enumerate(checks)},
+        }
+
+        def launch(kernel: Kernel) -> Launch:
+            code, arguments = scheduled[kernel]
+            members = kernel.members if isinstance(kernel, Product) else []
+            multiplied = {member.matrix: member.sums.row_size for member in members}
+            args = tuple(self._number(argument, numbers, argument.tensor in multiplied) for argument in arguments)
+            matrices = tuple(
+                (number, multiplied[x] * nominal(x.shape[-1]) / x.row_size, multiplied[x] * nominal(x.shape[-1]))
+                for (x, buffer), number in zip(arguments, args, strict=True)
+                if buffer.space == "matrix" and x in multiplied
+            )
+            domain = scheduler.domains.index(kernel.rows)
+            traffic = _traffic(kernel, arguments)
+            return Launch(self.codes.setdefault(code, len(self.codes)), domain, args, _label(kernel), kernel.origin, matrices, *traffic)
+
+        written = {self.layout.slabs[x.name].paged for kernel in kernels for x in kernel.writes if x.role == "state"}
+        return StepPlan(
+            Signature.of(graph, captured),
+            counts=scheduler.domains[len(FIXED_DOMAINS) :],  # type: ignore[arg-type]
+            row_bytes=tuple(memory.row_bytes.get(domain, 0) for domain in range(len(scheduler.domains))),
+            waves=tuple(tuple(map(launch, wave)) for wave in waves.waves),
+            loops=tuple(waves.loops),
+            checks=tuple(checks.values()),
+            requirements=tuple(
+                Requirement(op.attrs["value"], op.attrs["exact"], Check(op.attrs["message"], op.attrs["hint"], op.origin))
+                for op in graph.ops
+                if op.kind == "require"
+            ),
+            writes_dense=False in written,
+            writes_pages=True in written,
+        )
+
+    def _number(self, argument: Argument, numbers: Mapping[Tensor, int], multiplied: bool) -> int:
+        x, space = argument.tensor, argument.buffer.space
+        if space in ("state", "page"):
+            return self.layout.slabs[x.name].offset
+        if space not in ("constant", "matrix"):
+            return numbers[x]
+        key = ("product" if multiplied and space == "matrix" else space, self._recipes[x])
+        if key not in self._placed and space == "matrix":
+            self._placed[key] = len(self.matrices)
+            self.matrices.append(Matrix(x, multiplied))
+        elif key not in self._placed:
+            self._placed[key] = self.constant_bytes
+            self.constants.append((x, self.constant_bytes))
+            self.constant_bytes += aligned(x.row_size * element_size(x.dtype))
+        return self._placed[key]
+
+
+def _checks(graph: StepGraph) -> dict[Tensor, Check]:
+    """In the program's order, so that the lowest number that fails is the first."""
+    ops = (inner for op in graph.ops for inner in (op.attrs["score"].ops if op.attrs.get("score") else (op,)))
+    return {op.output: Check(op.attrs["message"], op.attrs["hint"], op.origin) for op in ops if op.kind == "check"}
+
+
+def _label(kernel: Kernel) -> str:
+    if isinstance(kernel, Product):
+        shapes = " + ".join(str(member.matrix.shape[-2]) for member in kernel.members)
+        ends = [f"prologue of {len(kernel.prologue)}"] * bool(kernel.prologue)
+        fused = sum(len(section.epilogue) - len(section.members) for section in kernel.sections)
+        ends += [f"epilogue of {fused}"] * bool(fused)
+        kind = "gathered product" if kernel.ids else "product"
+        return ", ".join([f"{kind} {kernel.vector.out.shape[-1]} → {shapes}", *ends])
+    if isinstance(kernel, Attention):
+        return "attention"
+    assert isinstance(kernel, Stages)
+    labels = " ".join(dict.fromkeys(stage.op.label for stage in kernel.stages))
+    return f"scan: {labels}" if kernel.scan else labels
+
+
+def _traffic(kernel: Kernel, arguments: Sequence[Argument]) -> tuple[int, int]:
+    row_bytes = key_bytes = 0
+    for x, buffer in arguments:
+        if buffer.space in ("matrix", "check"):
+            continue
+        size = x.row_size * element_size(buffer.element)
+        if buffer.slab and buffer.slab.order != "plain":
+            size //= buffer.slab.shape[0]
+            if isinstance(kernel, Attention):
+                key_bytes += size
+                continue
+        row_bytes += size
+    return row_bytes, key_bytes

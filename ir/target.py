@@ -1,0 +1,83 @@
+"""What each target can do. Passes ask these records, never a target's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import Error, suggest
+from .formats import CACHE_FORMATS, FORMATS
+from .graph import Op, StepGraph
+from .ops import PRIMITIVES
+from .scalars import SCALARS
+
+ENTRY_POINTS = "lanec.targets"
+FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains"})
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe a target that can do everything."""
+
+    name: str
+    backend: str  # `module:class` of its `lanec.lanes.backends.base.Backend`
+    ops: frozenset[str] = frozenset(PRIMITIVES)  # the fused ones, `product` and `lookup`, are expanded if absent
+    functions: frozenset[str] = frozenset(SCALARS)
+    fusions: frozenset[str] = FUSIONS
+    dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})
+    formats: frozenset[str] = frozenset(FORMATS)  # of matrices; others are converted to f32
+    cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
+    vector_width: int = 16  # f32 lanes, and the rows in a panel of a packed matrix
+    wave_width: int = 16  # the most kernels in a wave
+    max_elements: int = 2**31 - 1  # in one row of an activation
+
+    def check(self, graph: StepGraph) -> None:
+        """Refuses a graph that this target cannot run."""
+        for op in graph.ops:
+            if op.output.role != "constant":
+                self._check_op(op)
+
+    def _check_op(self, op: Op) -> None:
+        hint = "spell it with other operations, or choose another target"
+        if op.kind not in self.ops or (op.kind == "map" and op.label not in self.functions):
+            raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
+        if op.output.dtype not in self.dtypes and not PRIMITIVES[op.kind].effect:
+            raise Error(f"the `{self.name}` target has no `{op.output.dtype}` for `{op.label}`", hint, op.origin)
+        if op.kind == "attention" and op.attrs["score"]:
+            for inner in op.attrs["score"].ops:
+                self._check_op(inner)
+
+
+_registry = {
+    target.name: target
+    for target in (
+        Target("cpu", "lanec.lanes.backends.cpu:CpuBackend"),
+        Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend"),
+    )
+}
+
+
+def register_target(target: Target) -> None:
+    _registry[target.name] = target
+
+
+def target_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return sorted({*_registry, *entry_points(group=ENTRY_POINTS).names})
+
+
+def find_target(name: str) -> Target:
+    """A registered target, or one that an installed package offers under the `lanec.targets` entry point."""
+    name = "cpu" if name == "auto" else name
+    if name not in _registry:
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group=ENTRY_POINTS, name=name):
+            target = entry.load()
+            if not isinstance(target, Target):
+                raise Error(f"the entry point `{entry.value}` is not a `lanec.Target`", "update its package")
+            _registry[name] = target
+    if name not in _registry:
+        names = target_names()
+        raise Error(f"there is no `{name}` target", suggest(name, names, f"the targets are {', '.join(names)}"))
+    return _registry[name]
