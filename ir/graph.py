@@ -83,6 +83,14 @@ class Op:
         return f"{self.output!r} = {self.label}({', '.join(operands)})"
 
 
+class Port(NamedTuple):
+    """A parameter or a result of a step."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+
 class Range(NamedTuple):
     """`size` indices along one axis, from `start`, `step` apart."""
 

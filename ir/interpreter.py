@@ -10,7 +10,7 @@ import numpy as np
 
 from .affine import Affine, Symbol, evaluate, leaves
 from .errors import Error
-from .graph import NUMPY_TYPES, Op, Range, Score, StepGraph, Tensor
+from .graph import NUMPY_TYPES, Op, Port, Range, Score, StepGraph, Tensor
 from .ops import PRIMITIVES
 
 Array = np.ndarray
@@ -37,6 +37,12 @@ class Constants:
                 self._values[tensor] = self._compute(tensor, [self._values[x] for x in needs])
         return self._values[wanted]
 
+    def stand_in(self, tensor: Tensor, value: Array) -> Tensor:
+        """A constant like `tensor`, with another value."""
+        other = Tensor(tensor.name, tensor.shape, tensor.dtype, "constant")
+        self._values[other] = value
+        return other
+
     def _compute(self, tensor: Tensor, inputs: list[Array]) -> Array:
         if tensor.op:
             return apply(tensor.op, inputs, {})
@@ -44,17 +50,16 @@ class Constants:
             return inputs[0]
         if tensor.sources:
             return self._load(tensor)
-        return np.broadcast_to(NUMPY_TYPES[tensor.dtype](0), tensor.shape)  # type: ignore[arg-type]
+        return np.broadcast_to(np.zeros((), NUMPY_TYPES[tensor.dtype]), tensor.shape)  # type: ignore[arg-type]
 
 
-def row_counts(params: Sequence[Tensor], args: Sequence[Array]) -> dict[str, int]:
+def row_counts(params: Sequence[Tensor | Port], args: Sequence[Array]) -> dict[str, int]:
     """The row counts that a step's parameters name, taken from its arguments."""
     counts: dict[str, int] = {}
     for param, arg in zip(params, args, strict=True):
-        if param.rows is not None:
-            for leaf in leaves(param.rows):
-                assert isinstance(leaf, Symbol)
-                counts.setdefault(leaf.name, len(arg))
+        for leaf in leaves(param.shape[0]) if param.shape else ():
+            assert isinstance(leaf, Symbol)
+            counts.setdefault(leaf.name, len(arg))
     return counts
 
 

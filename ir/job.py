@@ -8,7 +8,6 @@ from typing import NamedTuple
 from .errors import Origin
 from .target import Target
 
-
 # The passes that can be switched off, in the order in which they run.
 PASSES = (
     "dead_code",

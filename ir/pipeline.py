@@ -108,7 +108,9 @@ def compile_steps(
         job.target.check(graph)
         steps.append((graph, fuse(graph, job)))
     planner = Planner(lay_out_state(steps, caches), job)
-    plans = {graph.name: planner.plan_step(graph, kernels, (captured or {}).get(graph.name, ())) for graph, kernels in steps}
+    plans = {
+        graph.name: planner.plan_step(graph, kernels, (captured or {}).get(graph.name, ())) for graph, kernels in steps
+    }
     state = list(dict.fromkeys(x for graph, _ in steps for x in graph.declared if x.role == "state"))
     plan = Plan(plans, planner.layout, planner.constant_bytes)
     return Compiled(plan, list(planner.codes), planner.matrices, planner.constants, state, caches)

@@ -7,16 +7,8 @@ from typing import NamedTuple
 
 from .affine import Dim
 from .errors import Origin
-from .graph import DType, Shape, StepGraph
+from .graph import Port, StepGraph
 from .kernels.storage import StateLayout
-
-
-class Port(NamedTuple):
-    """A parameter or a result of a step."""
-
-    name: str
-    shape: Shape
-    dtype: DType
 
 
 class Signature(NamedTuple):

@@ -64,7 +64,15 @@ class Planner:
             )
             domain = scheduler.domains.index(kernel.rows)
             traffic = _traffic(kernel, arguments)
-            return Launch(self.codes.setdefault(code, len(self.codes)), domain, args, _label(kernel), kernel.origin, matrices, *traffic)
+            return Launch(
+                self.codes.setdefault(code, len(self.codes)),
+                domain,
+                args,
+                _label(kernel),
+                kernel.origin,
+                matrices,
+                *traffic,
+            )
 
         written = {self.layout.slabs[x.name].paged for kernel in kernels for x in kernel.writes if x.role == "state"}
         return StepPlan(
@@ -75,7 +83,9 @@ class Planner:
             loops=tuple(waves.loops),
             checks=tuple(checks.values()),
             requirements=tuple(
-                Requirement(op.attrs["value"], op.attrs["exact"], Check(op.attrs["message"], op.attrs["hint"], op.origin))
+                Requirement(
+                    op.attrs["value"], op.attrs["exact"], Check(op.attrs["message"], op.attrs["hint"], op.origin)
+                )
                 for op in graph.ops
                 if op.kind == "require"
             ),

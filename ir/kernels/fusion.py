@@ -67,7 +67,10 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         if not isinstance(kernel, Stages) or kernel.scan or kernel.stages[0].out.role != "activation":
             continue
         (stage,) = kernel.stages
-        found = [[r] if isinstance(r, Product) and feeds_input(stage.out, r) else hosts.get(r, []) for r in readers[stage.out]]
+        found = [
+            [r] if isinstance(r, Product) and feeds_input(stage.out, r) else hosts.get(r, [])
+            for r in readers[stage.out]
+        ]
         products = list(dict.fromkeys(product for some in found for product in some))
         if not products:
             continue

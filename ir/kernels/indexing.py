@@ -100,4 +100,7 @@ def _regroup(at: Index, shape: Shape, base: Shape) -> Index:
         return (at[0], *_regroup(at[1:], shape[1:], base[1:]))
     flat = flat_index(at, shape)
     parts = [flat // stride for stride in strides(base)]
-    return tuple(i % size if axis and isinstance(size, int) else i for axis, (i, size) in enumerate(zip(parts, base, strict=True)))
+    return tuple(
+        i % size if axis and isinstance(size, int) else i
+        for axis, (i, size) in enumerate(zip(parts, base, strict=True))
+    )

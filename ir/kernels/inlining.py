@@ -32,7 +32,9 @@ def choose_inlined(
             inlined.add(x)
         turns = demand[x] if x in inlined else _turns(op)
         for operand in op.inputs:
-            demand[operand] += turns * size(operand) / max(1, size(x)) if op.kind == "concat" and size(operand) else turns
+            demand[operand] += (
+                turns * size(operand) / max(1, size(x)) if op.kind == "concat" and size(operand) else turns
+            )
 
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
     expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.kind == "write"}
@@ -78,9 +80,9 @@ def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[T
     whole = set(caches)
     for op in ops:
         x = op.output
-        if op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1):
-            indices.add(x)
-        elif (op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")) and indices.issuperset(op.inputs):
+        if op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1) or ((op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")) and indices.issuperset(
+            op.inputs
+        )):
             indices.add(x)
         if any(operand in whole and operand.shape[:1] == x.shape[:1] for operand in op.inputs) and (
             op.kind in INLINABLE or op.kind == "write"

@@ -135,7 +135,9 @@ class Scheduler:
         if x.role == "parameter" or x in self._graph.outputs:
             return Buffer("argument" if x.op is None else "result", x.dtype, x.shape, 0, x.row_size, domain)
         packed = domain and x.row_size * size < ALIGNMENT  # short rows along a count stay contiguous
-        return Buffer("activation", x.dtype, x.shape, 0, x.row_size if packed else aligned(x.row_size * size) // size, domain)
+        return Buffer(
+            "activation", x.dtype, x.shape, 0, x.row_size if packed else aligned(x.row_size * size) // size, domain
+        )
 
 
 def _tile_shape(group: Group, slot: int) -> tuple[int, ...] | None:
@@ -172,7 +174,9 @@ def _ordered(nest: Nest, buffers: Sequence[Buffer]) -> Nest:
 
     def cost(loop: Loop, accesses: Sequence[Load]) -> float:
         steps = [_step(access, loop.symbol, buffers) for access in accesses]
-        return (1 + sum(0 if step == 0 else 1 if step == 1 else 8 for step in steps)) / min(8, max(1, nominal(loop.extent)))
+        return (1 + sum(0 if step == 0 else 1 if step == 1 else 8 for step in steps)) / min(
+            8, max(1, nominal(loop.extent))
+        )
 
     free = [loop for loop in nest.loops if not loop.serial]
     if not free or nest.fills or nest.fn == "cumsum":

@@ -156,7 +156,10 @@ class _Stager:
             rest = {"fn": "rfft", "inner": inner, "fills": fills}
         elif op.kind == "lookup":
             space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
-            value, at = Position(as_index(reader.read(op.inputs[1], space.at), x.shape[0])), (*space.at, of(fill.symbol))
+            value, at = (
+                Position(as_index(reader.read(op.inputs[1], space.at), x.shape[0])),
+                (*space.at, of(fill.symbol)),
+            )
             rest = {"fn": "lookup", "fills": (fill,), "numbers": (reader.slot(x),)}
         elif op.kind == "check":
             space = _Space(x.shape)
@@ -196,7 +199,9 @@ class _Stager:
         rank = len(value.shape) - sum(part is not None for part in op.attrs["index"])  # of the ids
         pending, ranged = iter(ids), iter(space.at[rank:])
         at = tuple(
-            as_index(reader.read(next(pending), space.at[:rank]), size) if part is None else part.start + next(ranged) * part.step
+            as_index(reader.read(next(pending), space.at[:rank]), size)
+            if part is None
+            else part.start + next(ranged) * part.step
             for part, size in zip(op.attrs["index"], op.output.shape, strict=True)
         )
         choosers = [i.terms[0][0].name for i in space.at[:rank] if not isinstance(i, int)]  # type: ignore[union-attr]
@@ -238,7 +243,9 @@ class _Stager:
             extent=(fill(pos, (query,), ()), fill(length, (query,), (), most=slots)),
             query=(fill(q, (query, head, of(feature.symbol)), (member, feature)), fill(sink, (head,), (member,))),
             keys=fill(keys, (key, key_head, of(feature.symbol)), (feature, in_block), (features, KEY_BLOCK)),
-            values=fill(values, (key, key_head, of(column.symbol)), (in_block, column), (KEY_BLOCK, -(-width // lanes) * lanes)),
+            values=fill(
+                values, (key, key_head, of(column.symbol)), (in_block, column), (KEY_BLOCK, -(-width // lanes) * lanes)
+            ),
             score=self.score(op, heads) if op.attrs["score"] else (),
             result=self.stage(op, reader, (member, column), (query, head, of(column.symbol)), tile),
         )

@@ -87,7 +87,10 @@ def _simpler(nest: Nest) -> Iterator[list[Nest]]:
         for term in (term for index in indices(expr) for term in _terms(index)):
             for atom, factor in term.operand.terms:
                 if atom in free and factor == 1 and 1 < term.by < free[atom] and free[atom] % term.by == 0:
-                    outer, inner = loop_over(f"{atom.name}a", free[atom] // term.by), loop_over(f"{atom.name}b", term.by)
+                    outer, inner = (
+                        loop_over(f"{atom.name}a", free[atom] // term.by),
+                        loop_over(f"{atom.name}b", term.by),
+                    )
                     yield [_reloop(nest, atom, [outer, inner], of(outer.symbol) * term.by + of(inner.symbol))]
         if isinstance(expr, Choose) and isinstance(expr.test, Affine) and len(expr.test.terms) == 1:
             atom, factor = expr.test.terms[0]

@@ -12,6 +12,7 @@ from ..job import Job
 from .rewrite import builder_after, rewrite
 
 BLOCK = 32
+LEVELS, SCALES = "\0levels", "\0scales"  # they end the two tensors' names, and no path can
 
 
 class Quantised(NamedTuple):
@@ -41,8 +42,8 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
                 job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
                 continue
             blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
-            scales = replace(x, name=f"{x.name}:scales", shape=(*x.shape[:-1], blocks))
-            quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", dtype="i32"), scales)
+            scales = replace(x, name=x.name + SCALES, shape=(*x.shape[:-1], blocks))
+            quantised[x] = Quantised(replace(x, name=x.name + LEVELS, dtype="i32"), scales)
     return CacheStorage(frozenset(caches - quantised.keys()), quantised)
 
 

@@ -75,7 +75,9 @@ def _slice(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | Non
     base = inner.inputs[0] if inner.inputs else inputs[0]
     if inner.kind == "slice" and inner.attrs["axis"] == axis:
         first = inner.attrs["range"]
-        return builder.slice(base, axis, Range(first.start + part.start * first.step, first.step * part.step, part.size))
+        return builder.slice(
+            base, axis, Range(first.start + part.start * first.step, first.step * part.step, part.size)
+        )
     if inner.kind == "concat" and inner.attrs["axis"] == axis:
         start = part.start
         for piece in inner.inputs:

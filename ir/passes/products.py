@@ -71,7 +71,9 @@ def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
     lead, rank, op = x.shape[:-2], len(x.shape), x.op
     if x.role == "constant":
         count = prod(lead)  # type: ignore[arg-type]
-        return Choice(builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add("iota", size=count), lead))
+        return Choice(
+            builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add("iota", size=count), lead)
+        )
     if op is None or not depth or not op.inputs or len(op.inputs[0].shape) < 2:
         return None
     base = op.inputs[0]

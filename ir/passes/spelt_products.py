@@ -24,7 +24,9 @@ def recognise_spelt_products(graph: StepGraph, job: Job) -> StepGraph:
         for matrix, vector in (terms.inputs, terms.inputs[::-1]):
             whole = matrix.shape[-2:] == shape[-2:] and matrix.row_size >= SMALLEST
             sizes = (1, 1, *vector.shape)
-            if not (whole and all(map(is_stored, viewed(matrix))) and (sizes[along], sizes[-3 - along]) == (shape[along], 1)):
+            if not (
+                whole and all(map(is_stored, viewed(matrix))) and (sizes[along], sizes[-3 - along]) == (shape[along], 1)
+            ):
                 continue
             if len(graph.users[op.inputs[0]]) > 1:
                 job.missed(op.origin, "this sum is a product, but its terms are read elsewhere")

@@ -26,7 +26,9 @@ def split_products(graph: StepGraph, job: Job) -> StepGraph:
         varying = [y for y in x.op.inputs if y.role != "constant"]
         if x.op.kind != "map" or not depth or len(varying) != 1 or varying[0].shape != x.shape:
             return False
-        return len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_product(varying[0], depth - 1)
+        return (
+            len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_product(varying[0], depth - 1)
+        )
 
     @cache
     def can_split(x: Tensor) -> bool:

@@ -100,15 +100,27 @@ class Tokenizer:
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
 
 
-def load_tokenizer(folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Tokenizer:
-    """The tokenizer in a GGUF file's key-values, else the one in a Hugging Face folder."""
+def find_tokenizer(
+    folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any]
+) -> Tokenizer | None:
+    """The tokenizer in a GGUF file's key-values, else the one in a Hugging Face folder, else none."""
     vocabulary = read_metadata(metadata) if metadata else None
     if vocabulary is None and folder is not None:
         vocabulary = read_folder(folder, config)
     if vocabulary is None:
+        return None
+    vocabulary.end_tokens |= end_ids(config)
+    return Tokenizer(vocabulary)
+
+
+def load_tokenizer(folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Tokenizer:
+    return required(find_tokenizer(folder, metadata, config))
+
+
+def required(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
         raise Error(
             "these weights come with no tokenizer, so text cannot be read or written",
             "give token ids (`--tokens 1,2,3`), or use a checkpoint with a tokenizer.json beside its weights",
         )
-    vocabulary.end_tokens |= end_ids(config)
-    return Tokenizer(vocabulary)
+    return tokenizer

@@ -1,0 +1,127 @@
+"""The build cache: files that are made once, by one process at a time, and checked before each use."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from lanec.ir.errors import Error, Notice
+
+SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
+DEFAULT_LIMIT_GB = 64.0
+STAMP = ".ok"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    return digest([(path.name, hashlib.sha256(path.read_bytes()).digest()) for path in sorted(paths)])
+
+
+def cache_folder() -> Path:
+    """`LANEC_CACHE`, else the user's cache folder. If that cannot be written, a folder that lasts for this process."""
+    if chosen := os.environ.get("LANEC_CACHE"):
+        return _usable(Path(chosen).expanduser().absolute())
+    from platformdirs import user_cache_path
+
+    return _usable(user_cache_path("lanec"))
+
+
+def _usable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return _stand_in(folder, error.strerror)
+    return folder
+
+
+@cache
+def _stand_in(folder: Path, reason: str | None) -> Path:
+    message = f"cannot write to the build cache {folder} ({reason}), so each start compiles again; set LANEC_CACHE"
+    warnings.warn(message, Notice, stacklevel=1)
+    stand_in, owner = tempfile.mkdtemp(prefix="lanec-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(stand_in, ignore_errors=True))
+    return Path(stand_in)
+
+
+def find(name: str) -> Path | None:
+    """An entry, if it is there and whole."""
+    path = cache_folder() / name
+    stamp = path.with_name(name + STAMP)
+    try:
+        if stamp.read_bytes() != _fingerprint(path):
+            return None
+        os.utime(stamp)  # marks it as recently used
+    except OSError:
+        return None
+    return path
+
+
+def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> Path:
+    """An entry, made by writing the path that `make` is given unless it is already whole."""
+    if not refresh and (path := find(name)):
+        return path
+    from filelock import FileLock
+
+    path = cache_folder() / name
+    partial = path.with_name(f"partial-{name}")
+    try:
+        with FileLock(path.with_name(name + ".lock")):
+            if refresh or not find(name):
+                try:
+                    make(partial)
+                    fingerprint = _fingerprint(partial, sync=True)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+                path.with_name(name + STAMP).write_bytes(fingerprint)
+    except OSError as error:
+        hint = "free some space there, or point LANEC_CACHE at another folder"
+        raise Error(f"cannot write {path}: {error.strerror}", hint) from None
+    if path.stat().st_size > SAMPLES * SAMPLE_BYTES:
+        _trim(path)
+    return path
+
+
+def _fingerprint(path: Path, sync: bool = False) -> bytes:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if sync and size > SAMPLES * SAMPLE_BYTES:  # samples would not show what a power cut had lost
+            os.fsync(file.fileno())
+        step = max(SAMPLE_BYTES, size // SAMPLES)
+        samples = b"".join(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in range(0, size, step))
+    return f"{size} {hashlib.sha256(samples).hexdigest()}".encode()
+
+
+def entries() -> list[tuple[Path, int]]:
+    """Each entry and its size, the most recently used first."""
+    found = []
+    for stamp in cache_folder().glob(f"lanec-*{STAMP}"):
+        with contextlib.suppress(OSError):  # another process may be trimming
+            found.append((stamp.stat().st_mtime, stamp.with_suffix(""), stamp.with_suffix("").stat().st_size))
+    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+
+
+def _trim(newest: Path) -> None:
+    """Keeps the cache within `LANEC_CACHE_GB`. A process that has an entry mapped is not disturbed."""
+    setting = os.environ.get("LANEC_CACHE_GB", DEFAULT_LIMIT_GB)
+    try:
+        room = float(setting) * 1e9
+    except ValueError:
+        raise Error(f"LANEC_CACHE_GB is `{setting}`", "set it to a number of gigabytes") from None
+    for path, size in entries():
+        room -= size
+        if room < 0 and path != newest and size > SAMPLES * SAMPLE_BYTES:
+            path.with_name(path.name + STAMP).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)

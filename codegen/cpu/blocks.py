@@ -1,0 +1,205 @@
+"""Prints a block of loop nests as the body of a C function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from lanec.ir.kernels.code import ACROSS, Block, Buffer
+from lanec.ir.kernels.expr import Apply, Loop, Nest, nominal, symbols
+from lanec.ir.kernels.storage import aligned
+
+from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+
+LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
+STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's scratch memory
+
+SUPPLIED = {
+    "#pos": "site->row->pos",
+    "#row": "site->row->index",
+    "#item": "site->item",
+    "#part": "site->part",
+    "#block": "site->block",
+    "#head": "site->head",
+    "#query": "site->query",
+}
+FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
+STARTS = {"max f32": "-INFINITY", "min f32": "INFINITY", "max i32": "INT32_MIN", "min i32": "INT32_MAX"}
+
+Lines = list[str]
+
+
+def indented(lines: Sequence[str]) -> Lines:
+    return [f"    {line}" for line in lines]
+
+
+def scoped(head: str, lines: Sequence[str]) -> Lines:
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+class BlockPrinter(Expressions):
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self.scratch_bytes = 0
+        self._stack_bytes = 0
+
+    def preamble(self, skip: Sequence[str] = ()) -> Lines:
+        """The indices that the driver supplies, and a variable for each buffer outside the spaces in `skip`."""
+        used = {name for nest in self.block.nests for name in symbols(nest.value) | symbols(nest.out)}
+        used |= (
+            {"#part", "#block"}
+            if any(not isinstance(x.extent, int) for n in self.block.nests for x in n.loops)
+            else set()
+        )
+        lines = ["const lc_segment *const segment = site->row->segment;"]
+        lines += [f"const int64_t {name[1:]} = {source};" for name, source in SUPPLIED.items() if name in used]
+        return lines + [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space not in skip]
+
+    def body(self) -> Lines:
+        return self.preamble() + self._nests()
+
+    def score_body(self) -> Lines:
+        """Runs the block for each key. Its port is that key's score."""
+        own = [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space == "local"]
+        simple = not self.scratch_bytes and all(nest.fn != "check" and not nest.loops for nest in self.block.nests)
+        turn = ["float *const b0 = scores + (key - first);", *own, *self._nests()]
+        return [
+            *self.preamble(skip=("port", "local")),
+            "float *const scores = site->ports[0];",
+            "const int64_t first = site->first, end = site->end;",
+            *scoped(f"{'LC_SIMD ' * simple}for (int64_t key = first; key < end; key++)", turn),
+        ]
+
+    def _declare(self, slot: int, buffer: Buffer) -> str:
+        kind, argument = ELEMENT_TYPES[buffer.element], f"site->args[{buffer.number}]"
+        own = "site->row->out" if buffer.space == "result" else "site->row->call"
+        row = f"(int64_t){f'segment->starts[{buffer.domain}]' if buffer.domain else own} * {buffer.stride}"
+        match buffer.space:
+            case "local":
+                return self._array(kind, f"b{slot}", buffer.stride)
+            case "page" | "check":
+                return f"const int64_t b{slot} = {argument};"
+            case "matrix":
+                return f"const lc_matrix *const b{slot} = site->step->matrices + {argument};"
+            case "port":
+                address = f"site->ports[{buffer.number}]"
+            case "constant":
+                address = f"({kind} *)(site->step->constants + {argument})"
+            case "state":
+                address = f"({kind} *)(segment->dense + {argument})"
+            case "activation":
+                arena = f"site->arenas[{buffer.domain}]"
+                address = f"({kind} *)({arena}.base + {argument} * {arena}.rows) + {row}"
+            case _:
+                address = f"({kind} *)site->io[{argument}] + {row}"
+        return f"{kind} *const b{slot} = {address};"
+
+    def _array(self, kind: str, name: str, size: int) -> str:
+        size_bytes = aligned(size * {"double": 8, "lc_complex": 16}.get(kind, 4))
+        if self._stack_bytes + size_bytes <= STACK_BYTES:
+            self._stack_bytes += size_bytes
+            return f"{kind} {name}[{max(1, size)}];"
+        self.scratch_bytes += size_bytes
+        return f"{kind} *const {name} = ({kind} *)(site->locals + {self.scratch_bytes - size_bytes});"
+
+    def _nests(self) -> Lines:
+        return [line for nest in self.block.nests for line in self._nest(nest)]
+
+    def _nest(self, nest: Nest) -> Lines:
+        if not nest.fn:
+            return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
+        if nest.fn in ("sum", "max", "min"):
+            return self._fold(nest)
+        routine = {
+            "check": self._check,
+            "cumsum": self._cumsum,
+            "argmax": self._top_k,
+            "top_k": self._top_k,
+            "rfft": self._rfft,
+            "lookup": self._lookup,
+        }[nest.fn]
+        return self._loops(nest.loops, routine(nest))
+
+    def _loops(self, loops: Sequence[Loop], lines: Lines, simd: bool = False) -> Lines:
+        if not loops:
+            return scoped("", lines) if len(lines) > 1 else lines
+        for loop in reversed(loops):
+            name, pragma = variable(loop.symbol), "LC_SIMD " * (simd and not loop.serial)
+            lines = scoped(f"{pragma}for (int64_t {name} = 0; {name} < {self.index(loop.extent)}; {name}++)", lines)
+            simd = False
+        return lines
+
+    def _folded(self, nest: Nest, total: str) -> str:
+        value = nest.value
+        if nest.fn == "sum" and isinstance(value, Apply) and (value.fn, value.dtype) == ("mul", "f32"):
+            return f"{total} = lc_fma({self.value(value.args[0])}, {self.value(value.args[1])}, {total});"
+        return f"{total} = {call(FOLDS[nest.fn], nest.out.dtype, total, self.value(value))};"
+
+    def _fold(self, nest: Nest) -> Lines:
+        assert nest.inner is not None
+        kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), nest.inner.extent
+        start = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        if isinstance(length, int) and length < LANES:
+            turns = self._loops([nest.inner], [self._folded(nest, "total")])
+            lines = [f"{kind} total = {start};", f"LC_UNROLL {turns[0]}", *turns[1:], f"{out} = total;"]
+            return self._loops(nest.loops, lines, simd=True)
+        if nest.numbers == ACROSS:
+            *outer, last = nest.loops
+            clear = self._loops([last], [f"{out} = {start};"], simd=True)
+            return self._loops(outer, clear + self._loops([nest.inner, last], [self._folded(nest, out)], simd=True))
+        turn = [f"const int64_t {variable(nest.inner.symbol)} = from + lane;", self._folded(nest, "lanes[lane]")]
+        joined = call(FOLDS[nest.fn], nest.out.dtype, "lanes[lane]", "lanes[lane + half]")
+        lines = [
+            f"{kind} lanes[{LANES}];",
+            f"LC_SIMD for (int lane = 0; lane < {LANES}; lane++) lanes[lane] = {start};",
+            f"const int64_t length = {self.index(length)};",
+            "int64_t from = 0;",
+            f"for (; from + {LANES} <= length; from += {LANES})",
+            *indented(scoped(f"LC_SIMD for (int64_t lane = 0; lane < {LANES}; lane++)", turn)),
+            *scoped("for (int64_t lane = 0; lane < length - from; lane++)", turn),
+            f"LC_UNROLL for (int half = {LANES // 2}; half; half /= 2)",
+            f"    LC_SIMD for (int lane = 0; lane < half; lane++) lanes[lane] = {joined};",
+            f"{out} = lanes[0];",
+        ]
+        return self._loops(nest.loops, lines)
+
+    def _cumsum(self, nest: Nest) -> Lines:
+        assert nest.inner is not None
+        turn = [self._folded(nest, "total"), f"{self.element(nest.out)} = total;"]
+        return [f"{VALUE_TYPES[nest.out.dtype]} total = 0;", *self._loops([nest.inner], turn)]
+
+    def _top_k(self, nest: Nest) -> Lines:
+        assert nest.inner is not None
+        k = prod(nominal(loop.extent) for loop in nest.fills)
+        offer = f"lc_top_k(values, ids, {k}, {variable(nest.inner.symbol)}, {self.value(nest.value)});"
+        rank = variable(nest.fills[0].symbol) if nest.fills else "0"
+        return [
+            self._array("double", "values", k),
+            self._array("int32_t", "ids", k),
+            "ids[0] = 0;",
+            *self._loops([nest.inner], [offer]),
+            *self._loops(nest.fills, [f"{self.element(nest.out)} = ids[{rank}];"]),
+        ]
+
+    def _rfft(self, nest: Nest) -> Lines:
+        assert nest.inner is not None
+        length, (part, bin_) = nominal(nest.inner.extent), (variable(loop.symbol) for loop in nest.fills)
+        return [
+            self._array("float", "signal", length),
+            self._array("lc_complex", "spectrum", 3 * length),
+            *self._loops([nest.inner], [f"signal[{variable(nest.inner.symbol)}] = {self.value(nest.value)};"]),
+            f"lc_rfft(signal, {length}, spectrum);",
+            *self._loops(
+                nest.fills, [f"{self.element(nest.out)} = {part} ? spectrum[{bin_}].im : spectrum[{bin_}].re;"]
+            ),
+        ]
+
+    def _lookup(self, nest: Nest) -> Lines:
+        (fill,) = nest.fills
+        row = f"lc_lookup(b{nest.numbers[0]}, {self.value(nest.value)}, {fill.extent}, &{self.element(nest.out)});"
+        return [f"const int64_t {variable(fill.symbol)} = 0;", row]
+
+    def _check(self, nest: Nest) -> Lines:
+        low, high = nest.numbers
+        fail = f"if (value < {low} || value > {high}) lc_fail(site->row, b{nest.out.slot}, value);"
+        return [f"const int32_t value = {self.value(nest.value)};", fail]

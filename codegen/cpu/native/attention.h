@@ -1,0 +1,228 @@
+// The driver of attention.
+//
+// An entry is one query position, and a line is one of its heads. The lines of one key head form a small matrix.
+// With many entries, a task is a run of them and one key head. With few, a task is one span of keys, and the thread
+// that finishes a query's last span merges them all, so that there is no second kernel.
+#pragma once
+#include "attention_tiles.h"
+#include "pool.h"
+
+enum { RUN_LINES = 96, TASKS_A_THREAD = 8, MOST_SPLIT = 4096 };
+
+typedef struct {
+    int32_t pos, first, end; // the keys first..end - 1 are seen
+} extent;
+
+typedef struct {
+    launch *at;
+    const lc_attention *kernel;
+    int32_t width, partial_floats; // the values' width in whole vectors
+    int64_t first_entry;
+    extent *extents; // by entry, from `first_entry`
+    float *queries, *sinks, *scores, *key_tiles, *value_tiles, *running, *spans;
+    operand keys[SPAN_BLOCKS], values[SPAN_BLOCKS];
+    const char *next_keys[SPAN_BLOCKS];
+} attention;
+
+LC_INLINE partial *partial_at(const attention *a, float *list, int64_t index) {
+    return (partial *)(list + index * a->partial_floats);
+}
+
+LC_INLINE lc_site *site_of(const attention *a, int64_t entry) {
+    a->at->site.row = a->at->rows + entry / a->kernel->items;
+    a->at->site.item = entry % a->kernel->items;
+    return &a->at->site;
+}
+
+static extent extent_of(const attention *a, int64_t entry) {
+    int32_t pos, length;
+    lc_site *site = site_of(a, entry);
+    site->ports[0] = &pos, site->ports[1] = &length;
+    a->kernel->extent(site);
+    int64_t window = a->kernel->window, first = 0, end = length;
+    if (a->kernel->causal) end = lc_least(end, (int64_t)pos + 1);
+    if (window) first = lc_most(0, pos - window + 1), end = lc_least(end, pos + window);
+    return first < end ? (extent){pos, (int32_t)first, (int32_t)end} : (extent){pos, 0, 0};
+}
+
+// Loads the queries of some entries, for the site's key head. Gives the keys that any of them sees.
+static extent begin_queries(attention *a, int64_t first, int32_t count) {
+    const lc_attention *kernel = a->kernel;
+    extent all = {0, INT32_MAX, 0};
+    a->first_entry = first;
+    for (int32_t i = 0; i < count; i++) {
+        extent seen = a->extents[i] = extent_of(a, first + i);
+        if (seen.end) all = (extent){0, (int32_t)lc_least(all.first, seen.first), (int32_t)lc_most(all.end, seen.end)};
+        a->at->site.ports[0] = a->queries + i * kernel->group * kernel->features;
+        a->at->site.ports[1] = a->sinks + i * kernel->group;
+        kernel->query(&a->at->site);
+    }
+    for (int32_t line = 0; line < count * kernel->group; line++) {
+        partial *sum = partial_at(a, a->running, line);
+        sum->largest = a->sinks[line], sum->total = a->sinks[line] != -INFINITY;
+        memset(sum->mixed, 0, sizeof(float) * (size_t)a->width);
+    }
+    LC_SIMD for (int32_t i = 0; i < count * kernel->group * kernel->features; i++) a->queries[i] *= kernel->scale;
+    return all;
+}
+
+static operand find_block(lc_site *site, const lc_keys *source, float *tile) {
+    if (source->direct) return (operand){source->direct(site), source->half, source->stride};
+    site->ports[0] = tile;
+    source->fill(site);
+    return (operand){(const char *)tile, 0, source->stride};
+}
+
+static void load_span(attention *a, int32_t span, extent all) {
+    const lc_attention *kernel = a->kernel;
+    lc_site *site = site_of(a, a->first_entry);
+    for (int b = 0; b < SPAN_BLOCKS; b++) {
+        int64_t key = (int64_t)span * SPAN + b * LC_KEY_BLOCK;
+        if (key + LC_KEY_BLOCK <= all.first || key >= all.end) continue;
+        site->block = key / LC_KEY_BLOCK;
+        a->keys[b] = find_block(site, &kernel->keys, a->key_tiles + b * LC_KEY_BLOCK * kernel->features);
+        a->values[b] = find_block(site, &kernel->values, a->value_tiles + b * LC_KEY_BLOCK * a->width);
+        site->block += SPAN_BLOCKS;
+        a->next_keys[b] = kernel->keys.direct && key + SPAN < all.end ? kernel->keys.direct(site) : a->keys[b].data;
+    }
+}
+
+// Adds the values of keys first..end - 1 of the span to some lines' sums.
+static void mix(const attention *a, int32_t lines, const float *weights, int32_t first, int32_t end, partial *out) {
+    while (first < end) {
+        int32_t b = first / LC_KEY_BLOCK, depth = (int32_t)lc_least(end, (b + 1) * LC_KEY_BLOCK) - first;
+        tile_product(lines, a->width / 16, weights + first, SPAN, a->values[b], first % LC_KEY_BLOCK, depth, out->mixed,
+                     a->partial_floats, 1, a->next_keys[b]);
+        first += depth;
+    }
+}
+
+// One tile of lines against the loaded span. A line never multiplies a value that it does not see.
+static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines, float *out) {
+    const lc_attention *kernel = a->kernel;
+    int64_t base = (int64_t)span * SPAN;
+    int32_t firsts[TILE_ROWS], ends[TILE_ROWS], any_first = SPAN, any_end = 0, all_first = 0, all_end = SPAN;
+    for (int32_t i = 0; i < lines; i++) {
+        extent seen = a->extents[(line + i) / kernel->group];
+        firsts[i] = (int32_t)lc_clamp(seen.first - base, SPAN + 1), ends[i] = (int32_t)lc_clamp(seen.end - base, SPAN + 1);
+        all_first = (int32_t)lc_most(all_first, firsts[i]), all_end = (int32_t)lc_least(all_end, ends[i]);
+        if (firsts[i] < ends[i]) any_first = (int32_t)lc_least(any_first, firsts[i]), any_end = (int32_t)lc_most(any_end, ends[i]);
+        partial_at(a, out, i)->total = 0;
+    }
+    if (!any_end) return;
+    for (int32_t b = any_first / LC_KEY_BLOCK; b * LC_KEY_BLOCK < any_end; b++)
+        tile_product(lines, any_end - b * LC_KEY_BLOCK > 16 ? 2 : 1, a->queries + line * kernel->features, kernel->features,
+                     a->keys[b], 0, kernel->features, a->scores + b * LC_KEY_BLOCK, SPAN, 0, a->values[b].data);
+    int shared = all_first < all_end;
+    for (int32_t i = 0; i < lines; i++) {
+        float *scores = a->scores + i * SPAN;
+        partial *sum = partial_at(a, out, i);
+        if (firsts[i] == ends[i]) continue;
+        if (kernel->score) {
+            int32_t entry = (line + i) / kernel->group;
+            lc_site *site = site_of(a, a->first_entry + entry);
+            site->head = site->part * kernel->group + (line + i) % kernel->group, site->query = a->extents[entry].pos;
+            site->first = base + firsts[i], site->end = base + ends[i], site->ports[0] = scores + firsts[i];
+            kernel->score(site);
+        }
+        soften(scores, firsts[i], ends[i], sum);
+        for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
+        mix(a, 1, scores, firsts[i], shared ? all_first : ends[i], sum);
+    }
+    if (!shared) return;
+    mix(a, lines, a->scores, all_first, all_end, (partial *)out);
+    for (int32_t i = 0; i < lines; i++) mix(a, 1, a->scores + i * SPAN, all_end, ends[i], partial_at(a, out, i));
+}
+
+// With `keep`, the span's results are left there. Without, they are merged into the running ones.
+static void attend_span(attention *a, int32_t span, extent all, int32_t lines, float *keep) {
+    load_span(a, span, all);
+    for (int32_t line = 0, tiles = (int32_t)lc_pieces(lines, TILE_ROWS); line < lines; tiles--) {
+        int32_t size = (int32_t)lc_pieces(lines - line, tiles);
+        attend_tile(a, span, line, size, keep ? keep + line * a->partial_floats : a->spans);
+        for (int32_t i = 0; i < size && !keep; i++) merge(partial_at(a, a->running, line + i), partial_at(a, a->spans, i), a->width);
+        line += size;
+    }
+}
+
+static void finish_queries(const attention *a, int32_t count) {
+    const lc_attention *kernel = a->kernel;
+    for (int32_t i = 0; i < count; i++) {
+        for (int32_t head = 0; head < kernel->group; head++) {
+            const partial *sum = partial_at(a, a->running, i * kernel->group + head);
+            float inverse = sum->total == 0 ? 0 : 1 / sum->total, *out = a->queries + head * kernel->width;
+            LC_SIMD for (int32_t j = 0; j < kernel->width; j++) out[j] = sum->mixed[j] * inverse;
+        }
+        lc_site *site = site_of(a, a->first_entry + i);
+        site->ports[0] = a->queries;
+        kernel->result(site);
+    }
+}
+
+static int same_keys(const attention *a, int64_t one, int64_t other) {
+    const lc_row *first = a->at->rows + one / a->kernel->items, *second = a->at->rows + other / a->kernel->items;
+    return a->kernel->shared ? first->segment == second->segment : first->call == second->call;
+}
+
+static void attend_runs(attention *a, int64_t entries, int64_t size) {
+    int64_t runs = lc_pieces(entries, size);
+    for (int64_t task; (task = next_task(a->at->self, runs * a->kernel->key_heads)) >= 0;) {
+        a->at->site.part = task / runs;
+        int64_t first = (runs - 1 - task % runs) * size, end = lc_least(first + size, entries); // the longest first
+        for (int32_t count; first < end; first += count) {
+            for (count = 1; first + count < end && same_keys(a, first, first + count);) count++;
+            extent all = begin_queries(a, first, count);
+            for (int32_t span = all.first / SPAN; (int64_t)span * SPAN < all.end; span++)
+                attend_span(a, span, all, count * a->kernel->group, NULL);
+            finish_queries(a, count);
+        }
+    }
+}
+
+static void attend_spans(attention *a, int64_t entries, int32_t spans, char *exchange) {
+    const int32_t group = a->kernel->group, key_heads = a->kernel->key_heads;
+    atomic_int *finished = (atomic_int *)exchange; // zero between launches
+    float *results = (float *)(finished + MOST_SPLIT);
+    extent all = {0};
+    for (int64_t task, begun = -1; (task = next_task(a->at->self, entries * key_heads * spans)) >= 0;) {
+        int64_t unit = task / spans;
+        a->at->site.part = unit % key_heads;
+        if (unit != begun) all = begin_queries(a, (begun = unit) / key_heads, 1);
+        int32_t count = all.end ? (all.end - 1) / SPAN - all.first / SPAN + 1 : 0, index = (int32_t)(task % spans);
+        if (index < count) attend_span(a, all.first / SPAN + index, all, group, results + task * group * a->partial_floats);
+        if (atomic_fetch_add(&finished[unit], 1) + 1 < spans) continue;
+        finished[unit] = 0;
+        for (int32_t i = 0; i < count * group; i++)
+            merge(partial_at(a, a->running, i % group), partial_at(a, results, unit * spans * group + i), a->width);
+        finish_queries(a, 1);
+    }
+}
+
+static void run_attention(launch *at, const lc_attention *kernel) {
+    attention a = {at, kernel, (int32_t)lc_round_up(kernel->width, 16)};
+    a.partial_floats = a.width + (int32_t)(sizeof(partial) / sizeof(float));
+    int64_t entries = at->count * kernel->items, units = entries * kernel->key_heads;
+    int64_t wanted = TASKS_A_THREAD * at->self->pool->threads;
+    int64_t size = lc_most(1, lc_least(lc_least(RUN_LINES / kernel->group, entries / at->segments), units / wanted));
+    int64_t lines = size * kernel->group, used = 0;
+    int64_t locals = carve(&used, at->locals), extents = carve(&used, size * (int64_t)sizeof(extent));
+    int64_t queries = carve(&used, 4 * lines * lc_most(kernel->features, a.width)), sinks = carve(&used, 4 * lines);
+    int64_t scores = carve(&used, 4 * TILE_ROWS * SPAN), running = carve(&used, 4 * lines * a.partial_floats);
+    int64_t spans = carve(&used, 4 * TILE_ROWS * a.partial_floats);
+    int64_t keys = carve(&used, 4 * SPAN * kernel->features), values = carve(&used, 4 * SPAN * a.width);
+    char *base = scratch(at->self, used);
+    if (!base) return;
+    at->site.locals = base + locals, a.extents = (extent *)(base + extents);
+    a.queries = (float *)(base + queries), a.sinks = (float *)(base + sinks), a.scores = (float *)(base + scores);
+    a.running = (float *)(base + running), a.spans = (float *)(base + spans);
+    a.key_tiles = (float *)(base + keys), a.value_tiles = (float *)(base + values);
+
+    int32_t most = 0; // spans that a query sees
+    for (int64_t entry = 0; entry < entries && units < wanted && units <= MOST_SPLIT; entry++) {
+        extent seen = extent_of(&a, entry);
+        most = (int32_t)lc_most(most, (seen.end - 1) / SPAN - seen.first / SPAN + 1);
+    }
+    if (most > 1 && 4 * (MOST_SPLIT + units * most * kernel->group * a.partial_floats) <= EXCHANGE_BYTES)
+        attend_spans(&a, entries, most, at->self->pool->exchange + (int64_t)at->self->slot * EXCHANGE_BYTES);
+    else attend_runs(&a, entries, size);
+}

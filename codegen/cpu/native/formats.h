@@ -1,0 +1,128 @@
+// The weight formats: for each, a row of traits and a function that unpacks a panel's block.
+//
+// A panel's block holds one block of each of 16 rows, field by field as `ir/formats.py` lists them. A field of
+// n bytes takes 16 n: each unit of it (a byte, an f16 or a 4-byte word) stands beside that unit of the other rows.
+#pragma once
+#include "vector.h"
+
+typedef struct {
+    int weights, bytes; // in one row's block
+    int bias;           // what each level has added to it: 0, 8, 16 or 32; or LC_SIGNED
+    int halves;         // whether each 16 weights have a scale of their own, rather than each 32
+    int minimums;       // whether a weight is scale * level + minimum
+} lc_traits;
+
+enum { LC_SIGNED = -1 };
+
+// Four consecutive weights of each of the 16 rows.
+typedef struct {
+    vi levels;
+    vf scale, minimum;
+} lc_quad;
+
+// Float formats have blocks of two weights, and give weight k of each row.
+
+static const lc_traits traits_f32 = {2, 8}, traits_f16 = {2, 4}, traits_bf16 = {2, 4};
+
+LC_INLINE vf unpack_f32(const uint8_t *block, int k) { return vf_load((const float *)block + 16 * k); }
+LC_INLINE vf unpack_f16(const uint8_t *block, int k) { return vf_load_half(block + 32 * k); }
+
+LC_INLINE vf unpack_bf16(const uint8_t *block, int k) {
+    return vf_from_bits(k ? vi_and(vi_load(block), vi_splat((int32_t)0xffff0000u)) : vi_left(vi_load(block), 16));
+}
+
+// Quantised formats give weights 4 j to 4 j + 3 of group g, a group being 32 weights.
+
+LC_INLINE const uint8_t *field(const uint8_t *block, int offset) { return block + 16 * offset; }
+LC_INLINE vf half_at(const uint8_t *block, int offset) { return vf_load_half(field(block, offset)); }
+LC_INLINE vi word_at(const uint8_t *block, int offset) { return vi_load(field(block, offset)); }
+
+// `count` bits of each byte, from bit `from`, moved to bit `to`.
+LC_INLINE vi bits_of(vi word, int from, int count, int to) {
+    vi moved = from > to ? vi_right(word, from - to) : from < to ? vi_left(word, to - from) : word;
+    return vi_and(moved, vi_splat((((1 << count) - 1) << to) * 0x01010101));
+}
+
+// Sixteen bytes hold the first 16 weights in their low halves, and the rest in their high halves.
+LC_INLINE vi nibbles(const uint8_t *block, int offset, int j) {
+    return bits_of(word_at(block, offset + 4 * (j % 4)), 4 * (j / 4), 4, 0);
+}
+
+// Packing has moved the fifth bit of weight 4 j + b to bit j of byte b.
+LC_INLINE vi five_bits(const uint8_t *block, int offset, int j) {
+    return vi_or(nibbles(block, offset + 4, j), bits_of(word_at(block, offset), j, 1, 4));
+}
+
+// Five-bit levels are centred, so that their sums fit 16 bits. The minimum makes up for it.
+LC_INLINE lc_quad centred(vi levels, vf scale, vf minimum) {
+    return (lc_quad){levels, scale, vf_fma(scale, vf_splat(16), minimum)};
+}
+
+static const lc_traits traits_q8_0 = {32, 34, LC_SIGNED};
+LC_INLINE lc_quad unpack_q8_0(const uint8_t *block, int g, int j) {
+    return (lc_quad){word_at(block, 2 + 4 * j), half_at(block, 0)};
+}
+
+static const lc_traits traits_q4_0 = {32, 18, 8};
+LC_INLINE lc_quad unpack_q4_0(const uint8_t *block, int g, int j) {
+    return (lc_quad){nibbles(block, 2, j), half_at(block, 0)};
+}
+
+static const lc_traits traits_q4_1 = {32, 20, 0, .minimums = 1};
+LC_INLINE lc_quad unpack_q4_1(const uint8_t *block, int g, int j) {
+    return (lc_quad){nibbles(block, 4, j), half_at(block, 0), half_at(block, 2)};
+}
+
+static const lc_traits traits_q5_0 = {32, 22, 16};
+LC_INLINE lc_quad unpack_q5_0(const uint8_t *block, int g, int j) {
+    return (lc_quad){five_bits(block, 2, j), half_at(block, 0)};
+}
+
+static const lc_traits traits_q5_1 = {32, 24, 16, .minimums = 1};
+LC_INLINE lc_quad unpack_q5_1(const uint8_t *block, int g, int j) {
+    return centred(five_bits(block, 4, j), half_at(block, 0), half_at(block, 2));
+}
+
+// The 6-bit scale (which = 0) or minimum (1) of a group, from the 12 bytes that hold all 16, times its f16 factor.
+LC_INLINE vf six_bit_factor(const uint8_t *block, int g, int which) {
+    vi first = vi_load_unsigned(field(block, 4 + 4 * which + g % 4));
+    vi last = vi_load_unsigned(field(block, 12 + g % 4));
+    vi value = g < 4 ? bits_of(first, 0, 6, 0) : vi_or(bits_of(last, 4 * which, 4, 0), bits_of(first, 6, 2, 4));
+    vf factor = half_at(block, 2 * which);
+    return vf_mul(vf_from_int(value), which ? vf_mul(factor, vf_splat(-1)) : factor);
+}
+
+static const lc_traits traits_q4_k = {256, 144, 0, .minimums = 1};
+LC_INLINE lc_quad unpack_q4_k(const uint8_t *block, int g, int j) {
+    vi levels = bits_of(word_at(block, 16 + 32 * (g / 2) + 4 * j), 4 * (g % 2), 4, 0);
+    return (lc_quad){levels, six_bit_factor(block, g, 0), six_bit_factor(block, g, 1)};
+}
+
+static const lc_traits traits_q5_k = {256, 176, 16, .minimums = 1};
+LC_INLINE lc_quad unpack_q5_k(const uint8_t *block, int g, int j) {
+    vi low = bits_of(word_at(block, 48 + 32 * (g / 2) + 4 * j), 4 * (g % 2), 4, 0);
+    vi levels = vi_or(low, bits_of(word_at(block, 16 + 4 * j), g, 1, 4));
+    return centred(levels, six_bit_factor(block, g, 0), six_bit_factor(block, g, 1));
+}
+
+static const lc_traits traits_q6_k = {256, 210, 32, .halves = 1};
+LC_INLINE lc_quad unpack_q6_k(const uint8_t *block, int g, int j) {
+    vi low = bits_of(word_at(block, 64 * (g / 4) + 32 * (g % 2) + 4 * j), 4 * (g % 4 / 2), 4, 0);
+    vi high = bits_of(word_at(block, 128 + 32 * (g / 4) + 4 * j), 2 * (g % 4), 2, 4);
+    vf scale = vf_mul(vf_from_int(vi_load_signed(field(block, 192 + 2 * g + j / 4))), half_at(block, 208));
+    return (lc_quad){vi_or(low, high), scale};
+}
+
+static const lc_traits traits_iq4_nl = {32, 18, LC_SIGNED};
+LC_INLINE lc_quad unpack_iq4_nl(const uint8_t *block, int g, int j) {
+    static const int8_t values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    return (lc_quad){vi_lookup(values, nibbles(block, 2, j)), half_at(block, 0)};
+}
+
+// Levels are the E2M1 values doubled, plus 16, and the scale is 2^(e - 128). e = 0, below 1e-37, counts as zero.
+static const lc_traits traits_mxfp4 = {32, 17, 16};
+LC_INLINE lc_quad unpack_mxfp4(const uint8_t *block, int g, int j) {
+    static const int8_t values[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    vf scale = vf_mul(vf_from_bits(vi_left(vi_load_unsigned(block), 23)), vf_splat(0.5f));
+    return (lc_quad){vi_lookup(values, nibbles(block, 1, j)), scale};
+}

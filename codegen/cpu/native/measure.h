@@ -1,0 +1,69 @@
+// Measures the machine's limits, with the instructions that the kernels use.
+#pragma once
+#include "pool.h"
+#include "vector.h"
+
+enum { CHAINS = 6, TURNS = 1 << 21 };
+
+typedef struct {
+    const char *memory;
+    int64_t bytes;
+    int32_t streams;
+} probe;
+
+static void keep(vf value) {
+    volatile float sink = vf_sum_across(value);
+    (void)sink;
+}
+
+static void read_memory(worker *self) {
+    const probe *job = self->pool->context;
+    int64_t share = job->bytes / self->pool->threads / job->streams / 64 * 64;
+    const char *start = job->memory + share * job->streams * self->id;
+    vi seen = vi_splat(0);
+    for (const char *line = start; line < start + share; line += 64) {
+        for (int32_t stream = 0; stream < job->streams; stream++) {
+            __builtin_prefetch(line + stream * share + 2048);
+            seen = vi_or(seen, vi_load(line + stream * share));
+        }
+    }
+    keep(vf_from_int(seen));
+}
+
+static void multiply_floats(worker *self) {
+    const probe *job = self->pool->context;
+    vf sums[CHAINS], x = vf_splat(*(const float *)job->memory);
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_splat((float)i);
+    for (int32_t turn = 0; turn < TURNS; turn++)
+        LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_fma(x, x, sums[i]);
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(sums[i]);
+}
+
+static void multiply_bytes(worker *self) {
+    const int8_t *inputs = (const int8_t *)((const probe *)self->pool->context)->memory;
+    vi sums[CHAINS], w = vi_load(inputs);
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_splat(i);
+    for (int32_t turn = 0; turn < TURNS; turn++)
+        LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + 4 * (turn % 64 + 8 * i));
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(vf_from_int(sums[i]));
+}
+
+static double best_rate(lc_pool *pool, void (*job)(worker *), probe *context, double amount) {
+    double best = 0;
+    for (int turn = 0; turn < 3; turn++) {
+        double start = now();
+        if (!run_on_all(pool, job, context)) return 0;
+        best = fmax(best, amount / (now() - start));
+    }
+    return best;
+}
+
+int32_t lc_measure(lc_pool *pool, const char *memory, int64_t bytes, double *rates) {
+    probe context = {memory, bytes, 1};
+    for (rates[0] = 0; context.streams <= 4; context.streams *= 2)
+        rates[0] = fmax(rates[0], best_rate(pool, read_memory, &context, (double)bytes));
+    double vectors = (double)pool->threads * TURNS * CHAINS;
+    rates[1] = best_rate(pool, multiply_floats, &context, vectors * 16);
+    rates[2] = best_rate(pool, multiply_bytes, &context, vectors * 64);
+    return rates[2] > 0 ? 0 : -1;
+}

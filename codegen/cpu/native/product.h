@@ -1,0 +1,140 @@
+// The driver of products with packed matrices.
+//
+// An entry is one item of one row. Entries go in batches that use the same matrices, and a task is one batch times
+// one tile of outputs. A thread prepares a batch's input once, and keeps it while its tasks stay in that batch.
+#pragma once
+#include "levels.h"
+#include "pool.h"
+
+enum { BATCH_BYTES = 192 << 10, FEWEST_ENTRIES = 48, MOST_ENTRIES = 192 };
+
+typedef struct {
+    int32_t first, count, choice;
+} batch;
+
+typedef struct {
+    launch *at;
+    const lc_product *kernel;
+    int32_t *order; // the entries, grouped by their choice of matrix; unused if there is no choice
+    char *floats, *groups, *spare;
+    int64_t float_stride, group_stride; // bytes; 0 if no matrix wants its input in that form
+    float *sums;
+} product;
+
+LC_INLINE void visit(const product *p, int32_t index) {
+    int32_t entry = p->kernel->choices ? p->order[index] : index, items = p->kernel->items;
+    p->at->site.row = p->at->rows + (items == 1 ? entry : entry / items);
+    p->at->site.item = items == 1 ? 0 : entry % items;
+}
+
+// Cuts a run of entries into even batches, and gives how many.
+static int32_t cut(batch *out, int32_t first, int32_t count, int32_t choice, int32_t pieces) {
+    int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_FLOAT_ROWS > LC_LEVEL_ROWS ? 12 : 8);
+    int32_t made = 0;
+    for (int32_t done = 0; done < count; done += size) out[made++] = (batch){first + done, (int32_t)lc_least(size, count - done), choice};
+    return made;
+}
+
+// Every thread sorts the entries for itself, which costs less than a barrier.
+static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, int32_t *chosen, int32_t *ends, batch *out) {
+    const lc_product *kernel = p->kernel;
+    lc_site *site = &p->at->site;
+    memset(ends, 0, sizeof *ends * (size_t)kernel->choices);
+    for (int32_t entry = 0; entry < entries; entry++) {
+        site->row = p->at->rows + entry / kernel->items;
+        site->item = entry % kernel->items;
+        site->ports[0] = &chosen[entry];
+        kernel->ids(site);
+        ends[chosen[entry] = (int32_t)lc_clamp(chosen[entry], kernel->choices)]++;
+    }
+    int32_t made = 0;
+    for (int32_t choice = 0, first = 0; choice < kernel->choices; choice++) {
+        int32_t count = ends[choice];
+        if (count) made += cut(out + made, first, count, choice, (int32_t)lc_pieces(count, most));
+        ends[choice] = first;
+        first += count;
+    }
+    for (int32_t entry = 0; entry < entries; entry++) p->order[ends[chosen[entry]]++] = entry;
+    return made;
+}
+
+static void prepare(const product *p, batch entries) {
+    int32_t inputs = p->kernel->inputs;
+    for (int32_t i = 0; i < entries.count; i++) {
+        float *x = (float *)(p->floats + i * p->float_stride);
+        visit(p, entries.first + i);
+        p->at->site.ports[0] = x;
+        p->kernel->vector(&p->at->site);
+        x[inputs] = 0;
+        if (p->group_stride) lc_quantise(x, inputs, (lc_group *)(p->groups + i * p->group_stride));
+    }
+}
+
+static int32_t tile_width(const lc_section *section) {
+    int32_t width = 0;
+    for (int m = 0; m < section->count; m++) width += (int32_t)lc_round_up(section->members[m].width, LC_PANEL);
+    return width;
+}
+
+static void run_tile(const product *p, batch entries, const lc_section *section, int64_t part) {
+    lc_site *site = &p->at->site;
+    int32_t stride = tile_width(section), offsets[LC_PORTS], offset = 0;
+    for (int m = 0; m < section->count; m++) {
+        lc_member member = section->members[m];
+        const lc_matrix *matrix = &site->step->matrices[site->args[member.arg]];
+        int64_t first = part * member.width, panels = lc_pieces(lc_least(member.width, member.outputs - first), LC_PANEL);
+        const uint8_t *w = matrix->data + entries.choice * matrix->stack_bytes + first / LC_PANEL * matrix->panel_bytes;
+        int quantised = matrix->format->quantised;
+        matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs,
+                                 quantised ? p->groups : p->floats, quantised ? p->group_stride : p->float_stride,
+                                 entries.count, p->sums + offset, stride, p->spare);
+        offsets[m] = offset;
+        offset += (int32_t)lc_round_up(member.width, LC_PANEL);
+    }
+    site->part = part;
+    for (int32_t i = 0; i < entries.count; i++) {
+        visit(p, entries.first + i);
+        for (int m = 0; m < section->count; m++) site->ports[m] = p->sums + i * stride + offsets[m];
+        section->epilogue(site);
+    }
+}
+
+static void run_product(launch *at, const lc_product *kernel) {
+    product p = {at, kernel};
+    int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->threads, parts = 0, widest = 0;
+    // An odd number of cache lines between rows keeps them out of each other's cache sets.
+    int64_t float_bytes = (lc_pieces(kernel->inputs + 1, 16) | 1) * 64;
+    for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {
+        parts += section->parts;
+        widest = (int32_t)lc_most(widest, tile_width(section));
+        for (int m = 0; m < section->count; m++) {
+            if (at->site.step->matrices[at->site.args[section->members[m].arg]].format->quantised)
+                p.group_stride = (kernel->inputs / 32 | 1) * (int64_t)sizeof(lc_group);
+            else p.float_stride = float_bytes;
+        }
+    }
+    int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, BATCH_BYTES / (p.float_stride + p.group_stride) / 24 * 24));
+    int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0;
+    int64_t locals = carve(&used, at->locals), floats = carve(&used, float_bytes + held * p.float_stride);
+    int64_t groups = carve(&used, held * p.group_stride), spare = carve(&used, p.group_stride ? 48 * kernel->inputs : 0);
+    int64_t sums = carve(&used, 4 * held * widest), order = carve(&used, 4 * (2 * sorted + kernel->choices));
+    int64_t list = carve(&used, (int64_t)sizeof(batch) * (entries / 8 + 1 + kernel->choices));
+    char *base = scratch(at->self, used);
+    if (!base) return;
+    at->site.locals = base + locals;
+    p.floats = base + floats, p.groups = base + groups, p.spare = base + spare;
+    p.sums = (float *)(base + sums), p.order = (int32_t *)(base + order);
+
+    batch *batches = (batch *)(base + list);
+    int32_t count = (int32_t)lc_pieces(entries, most);
+    if (kernel->choices) count = group_by_choice(&p, entries, most, p.order + sorted, p.order + 2 * sorted, batches);
+    else count = cut(batches, 0, entries, 0, entries >= FEWEST_ENTRIES * threads ? (int32_t)lc_round_up(count, threads) : count);
+
+    for (int64_t task, prepared = -1; (task = next_task(at->self, (int64_t)count * parts)) >= 0;) {
+        if (task / parts != prepared) prepare(&p, batches[prepared = task / parts]);
+        const lc_section *section = kernel->sections;
+        int64_t part = task % parts;
+        for (; part >= section->parts; section++) part -= section->parts;
+        run_tile(&p, batches[prepared], section, part);
+    }
+}

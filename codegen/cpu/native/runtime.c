@@ -1,0 +1,162 @@
+// Walks a step's plan: lists the rows of a pass, then runs its waves on the pool.
+#define _GNU_SOURCE
+#include "attention.h"
+#include "measure.h"
+#include "product.h"
+#include "stages.h"
+
+#define PAUSE_SECONDS 0.1
+
+typedef struct {
+    int32_t wave, turn;
+} cursor;
+
+typedef struct pass {
+    const lc_step *step;
+    char **io;
+    lc_segment *segments;
+    int32_t segment_count, turns;
+    lc_arena *arenas;     // by domain; its `rows` is also the length of the list in `rows`
+    lc_row **rows;        // by domain. Turns are one after another, and turn t starts at turn_starts[t].
+    int32_t *turn_starts;
+    cursor next;
+    double deadline;
+    atomic_long pause_at; // the number of waves after which all threads pause
+    region tables, activations;
+} pass;
+
+static lc_row row_of(lc_segment *segment, int32_t call, int32_t index) {
+    int32_t skipped = segment->counts[LC_CALLS] - segment->counts[LC_WANTED]; // the last calls are the wanted ones
+    return (lc_row){segment, segment->starts[LC_CALLS] + call, index, segment->pos + call,
+                    segment->starts[LC_WANTED] + call - skipped};
+}
+
+static void list_rows(pass *p) {
+    lc_segment *end = p->segments + p->segment_count;
+    for (lc_segment *segment = p->segments; segment < end; segment++) {
+        for (int32_t domain = 0; domain < p->step->domains; domain++) {
+            int32_t count = segment->counts[domain], skipped = segment->counts[LC_CALLS] - count;
+            lc_row *out = p->rows[domain] + segment->starts[domain];
+            for (int32_t i = 0; i < count && domain != LC_TURN; i++)
+                out[i] = domain < LC_COUNTS ? row_of(segment, skipped + i, 0) : row_of(segment, 0, i);
+        }
+    }
+    int32_t listed = 0;
+    for (int32_t turn = 0; turn <= p->turns; turn++) {
+        p->turn_starts[turn] = listed;
+        for (lc_segment *segment = p->segments; segment < end; segment++)
+            if (turn < segment->counts[LC_CALLS]) p->rows[LC_TURN][listed++] = row_of(segment, turn, 0);
+    }
+}
+
+// Gives 0 if there is no memory for the pass.
+static int lay_out(pass *p) {
+    int32_t domains = p->step->domains;
+    int64_t listed = 0, bytes = 0, used = 0;
+    p->turns = 0;
+    for (int32_t domain = 0; domain < domains; domain++) {
+        int32_t total = 0;
+        for (lc_segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
+            segment->starts[domain] = total;
+            total += segment->counts[domain];
+            p->turns = (int32_t)lc_most(p->turns, segment->counts[LC_CALLS]);
+        }
+        listed += total;
+        bytes += total * p->step->row_bytes[domain];
+    }
+    int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena)), lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
+    int64_t turns = carve(&used, 4 * (p->turns + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
+    char *tables = reserve(&p->tables, used), *activations = reserve(&p->activations, bytes);
+    if (!tables || !activations) return 0;
+    p->arenas = (lc_arena *)(tables + arenas), p->rows = (lc_row **)(tables + lists), p->turn_starts = (int32_t *)(tables + turns);
+    const lc_segment *last = p->segments + p->segment_count - 1;
+    for (int32_t domain = 0; domain < domains; domain++) {
+        int64_t total = last->starts[domain] + last->counts[domain];
+        p->arenas[domain] = (lc_arena){activations, total};
+        p->rows[domain] = (lc_row *)(tables + rows);
+        activations += total * p->step->row_bytes[domain];
+        rows += total * (int64_t)sizeof(lc_row);
+    }
+    list_rows(p);
+    return 1;
+}
+
+static void run_launch(worker *self, const pass *p, const lc_launch *entry, int32_t turn) {
+    const lc_kernel *kernel = &p->step->kernels[entry->kernel];
+    launch at = {self, {p->step, p->arenas, p->io, p->step->args + entry->args}, p->rows[entry->domain],
+                 p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
+    if (entry->domain == LC_TURN) {
+        at.rows += p->turn_starts[turn];
+        at.count = p->turn_starts[turn + 1] - p->turn_starts[turn];
+    }
+    if (!at.count) return;
+    if (kernel->kind == LC_STAGES) run_stages(&at, kernel->detail);
+    else if (kernel->kind == LC_PRODUCT) run_product(&at, kernel->detail);
+    else run_attention(&at, kernel->detail);
+}
+
+static void add_time(double *total, double seconds) {
+    double old, sum;
+    __atomic_load(total, &old, __ATOMIC_RELAXED);
+    do sum = old + seconds;
+    while (!__atomic_compare_exchange(total, &old, &sum, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+static void run_waves(worker *self) {
+    lc_pool *pool = self->pool;
+    pass *p = pool->pass;
+    const lc_step *step = p->step;
+    cursor at = *(const cursor *)pool->context;
+    for (long done = 1; at.wave < step->wave_count; done++) {
+        const lc_wave *wave = &step->waves[at.wave];
+        begin_wave(self);
+        for (int32_t index = wave->first; index < wave->end; index++) {
+            double start = step->seconds ? now() : 0;
+            self->slot = index - wave->first, self->tried = 0;
+            run_launch(self, p, &step->launches[index], at.turn);
+            if (step->seconds) add_time(&step->seconds[index], (now() - start) / pool->threads);
+        }
+        if (++at.wave == wave->loop_end && wave->loop_start >= 0)
+            at = at.turn + 1 < p->turns ? (cursor){wave->loop_start, at.turn + 1} : (cursor){at.wave, 0};
+        if (at.wave == step->wave_count) break; // the pool's own barrier ends the last wave
+        if (self->id == 0 && (pool->failed || now() > p->deadline)) p->pause_at = done;
+        barrier(pool);
+        if (p->pause_at == done) break;
+    }
+    if (self->id == 0) p->next = at;
+}
+
+int32_t lc_resume(lc_pool *pool) {
+    pass *p = pool->pass;
+    cursor start = p->next;
+    p->deadline = now() + PAUSE_SECONDS;
+    p->pause_at = pool->failed = 0;
+    if (!run_on_all(pool, run_waves, &start) || pool->failed) return -1;
+    return p->next.wave < p->step->wave_count;
+}
+
+int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
+    pass *p = pool->pass;
+    p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
+    return lay_out(p) ? lc_resume(pool) : -1;
+}
+
+lc_pool *lc_pool_new(int32_t threads) {
+    lc_pool *pool = (lc_pool *)map_memory(sizeof(lc_pool) + sizeof(worker) * (size_t)threads + sizeof(pass));
+    if (!pool) return NULL;
+    pool->threads = threads;
+    pool->workers = (worker *)(pool + 1);
+    pool->pass = (pass *)(pool->workers + threads);
+    if ((pool->exchange = map_memory((int64_t)WAVE_WIDTH * EXCHANGE_BYTES))) return pool;
+    lc_pool_free(pool);
+    return NULL;
+}
+
+void lc_pool_free(lc_pool *pool) {
+    if (pool->owner == getpid()) stop_threads(pool);
+    for (int32_t id = 0; id < pool->threads; id++) release(&pool->workers[id].scratch);
+    release(&pool->pass->tables);
+    release(&pool->pass->activations);
+    release(&(region){pool->exchange, (int64_t)WAVE_WIDTH * EXCHANGE_BYTES});
+    munmap(pool, (size_t)((char *)(pool->pass + 1) - (char *)pool));
+}

@@ -1,0 +1,37 @@
+// The vector layer. Kernels are written once over it, and each instruction set defines it in a file of its own.
+//
+// `vf` is 16 f32 lanes and `vi` is 16 lanes of 32 bits, whatever the hardware's width. Loads need no alignment.
+//
+//   vf_splat(x) vf_load(p) vf_store(p, a) vf_load_half(p)   the last widens 16 f16 values
+//   vf_add vf_mul vf_fma(a, b, c) vf_abs
+//   vf_max(a, b)                        either operand, where one is NaN
+//   vf_max_across(a) vf_sum_across(a)   in one fixed order
+//   vf_from_int(a) vf_from_bits(a)
+//   vf_store_levels(p, a)               rounds to 16 signed bytes, which must fit; gives `lc_sums` of them
+//   vi_splat(x) vi_load(p) vi_store(p, a) vi_load_unsigned(p) vi_load_signed(p)   the last two widen 16 bytes
+//   vi_and vi_or vi_add vi_left(a, bits) vi_right(a, bits)                         shifts are logical
+//   vi_lookup(table, a)                 replaces each byte, 0..15, by one of 16
+//
+// A dot product adds to each lane its four bytes of `w` times the four signed bytes at `x`.
+//
+//   vi_dot(sums, w, x)     for weights in 0..63. `sums` starts as vi_splat(lc_bias(...)) and ends through
+//   vi_total(sums)         vi_total. Between, it may be two 16-bit halves that wrap, each with two of the four
+//                          products, so each half's total must fit 16 bits once the bias is taken off.
+//   lc_bias(sums, bias)    the start that takes `bias` off every weight, given the inputs' `lc_sums`
+//   vi_dot_wide(sums, w, x)   for any signed weights, passed through vi_wide first. `sums` has 32 bits, and starts
+//                             as vi_splat(lc_bias(..., LC_WIDE_BIAS)).
+//
+// LC_FLOAT_ROWS x LC_FLOAT_PANELS and LC_LEVEL_ROWS are the tiles that fit the registers.
+#pragma once
+#include "scalars.h"
+
+// Of some signed bytes: the sum of the first two of every four, and the sum of the last two.
+typedef struct {
+    int16_t low, high;
+} lc_sums;
+
+#if defined(LC_AVX2)
+#include "vector_avx2.h"
+#else
+#include "vector_plain.h"
+#endif

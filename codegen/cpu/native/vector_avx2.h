@@ -1,0 +1,116 @@
+// The vector layer on AVX2, with FMA and F16C: two registers make a vector.
+#pragma once
+#include <immintrin.h>
+
+enum { LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_WIDE_BIAS = 0 };
+
+typedef struct {
+    __m256 a, b;
+} vf;
+
+typedef struct {
+    __m256i a, b;
+} vi;
+
+#define LC_BINARY(type, name, op)                                                                                      \
+    LC_INLINE type name(type x, type y) { return (type){op(x.a, y.a), op(x.b, y.b)}; }
+
+LC_BINARY(vf, vf_add, _mm256_add_ps)
+LC_BINARY(vf, vf_mul, _mm256_mul_ps)
+LC_BINARY(vf, vf_max, _mm256_max_ps)
+LC_BINARY(vi, vi_and, _mm256_and_si256)
+LC_BINARY(vi, vi_or, _mm256_or_si256)
+LC_BINARY(vi, vi_add, _mm256_add_epi32)
+
+LC_INLINE __m128i lc_load_16(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
+LC_INLINE __m128i lc_load_8(const void *p) { return _mm_loadl_epi64((const __m128i *)p); }
+
+LC_INLINE vf vf_splat(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+LC_INLINE vf vf_load(const float *p) { return (vf){_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
+LC_INLINE void vf_store(float *p, vf x) { _mm256_storeu_ps(p, x.a), _mm256_storeu_ps(p + 8, x.b); }
+LC_INLINE vf vf_fma(vf x, vf y, vf z) { return (vf){_mm256_fmadd_ps(x.a, y.a, z.a), _mm256_fmadd_ps(x.b, y.b, z.b)}; }
+LC_INLINE vf vf_from_int(vi x) { return (vf){_mm256_cvtepi32_ps(x.a), _mm256_cvtepi32_ps(x.b)}; }
+LC_INLINE vf vf_from_bits(vi x) { return (vf){_mm256_castsi256_ps(x.a), _mm256_castsi256_ps(x.b)}; }
+
+LC_INLINE vf vf_load_half(const void *p) {
+    return (vf){_mm256_cvtph_ps(lc_load_16(p)), _mm256_cvtph_ps(lc_load_16((const char *)p + 16))};
+}
+
+LC_INLINE vf vf_abs(vf x) {
+    __m256 sign = _mm256_set1_ps(-0.0f);
+    return (vf){_mm256_andnot_ps(sign, x.a), _mm256_andnot_ps(sign, x.b)};
+}
+
+#define LC_ACROSS(name, op)                                                                                            \
+    LC_INLINE float name(vf x) {                                                                                       \
+        __m256 eight = _mm256_##op##_ps(x.a, x.b);                                                                     \
+        __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));                   \
+        __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                                   \
+        return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)));                                                \
+    }
+
+LC_ACROSS(vf_max_across, max)
+LC_ACROSS(vf_sum_across, add)
+
+LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
+    __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.a), _mm256_cvtps_epi32(x.b));
+    __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    _mm_storeu_si128((__m128i *)p, _mm_shuffle_epi32(bytes, 0xd8));
+    __m128i pairs = _mm_maddubs_epi16(_mm_set1_epi8(1), bytes);
+    pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0x4e));
+    int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0xb1)));
+    return (lc_sums){(int16_t)both, (int16_t)(both >> 16)};
+}
+
+LC_INLINE vi vi_splat(int32_t x) { return (vi){_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+LC_INLINE vi vi_left(vi x, int bits) { return (vi){_mm256_slli_epi32(x.a, bits), _mm256_slli_epi32(x.b, bits)}; }
+LC_INLINE vi vi_right(vi x, int bits) { return (vi){_mm256_srli_epi32(x.a, bits), _mm256_srli_epi32(x.b, bits)}; }
+
+LC_INLINE vi vi_load(const void *p) {
+    return (vi){_mm256_loadu_si256((const __m256i *)p), _mm256_loadu_si256((const __m256i *)p + 1)};
+}
+
+LC_INLINE void vi_store(void *p, vi x) {
+    _mm256_storeu_si256((__m256i *)p, x.a), _mm256_storeu_si256((__m256i *)p + 1, x.b);
+}
+
+LC_INLINE vi vi_load_unsigned(const uint8_t *p) {
+    return (vi){_mm256_cvtepu8_epi32(lc_load_8(p)), _mm256_cvtepu8_epi32(lc_load_8(p + 8))};
+}
+
+LC_INLINE vi vi_load_signed(const uint8_t *p) {
+    return (vi){_mm256_cvtepi8_epi32(lc_load_8(p)), _mm256_cvtepi8_epi32(lc_load_8(p + 8))};
+}
+
+LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
+    __m256i entries = _mm256_broadcastsi128_si256(lc_load_16(table));
+    return (vi){_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
+}
+
+// The float form of this broadcast needs no vector unit.
+LC_INLINE __m256i lc_four_bytes(const int8_t *x) { return _mm256_castps_si256(_mm256_broadcast_ss((const float *)x)); }
+
+LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
+    __m256i inputs = lc_four_bytes(x);
+    return (vi){_mm256_add_epi16(sums.a, _mm256_maddubs_epi16(w.a, inputs)),
+                _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))};
+}
+
+LC_INLINE vi vi_total(vi sums) {
+    __m256i ones = _mm256_set1_epi16(1);
+    return (vi){_mm256_madd_epi16(sums.a, ones), _mm256_madd_epi16(sums.b, ones)};
+}
+
+LC_INLINE int32_t lc_bias(lc_sums sums, int bias) {
+    return (int32_t)((uint32_t)(uint16_t)(-bias * sums.high) << 16 | (uint16_t)(-bias * sums.low));
+}
+
+LC_INLINE vi vi_wide(vi w) { return w; }
+
+// The multiplier wants one operand unsigned, so each weight's sign moves to its input.
+LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) {
+    __m256i inputs = lc_four_bytes(x);
+    vi pairs = {_mm256_maddubs_epi16(_mm256_abs_epi8(w.a), _mm256_sign_epi8(inputs, w.a)),
+                _mm256_maddubs_epi16(_mm256_abs_epi8(w.b), _mm256_sign_epi8(inputs, w.b))};
+    return vi_add(sums, vi_total(pairs));
+}

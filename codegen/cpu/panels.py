@@ -1,0 +1,42 @@
+"""Interleaves a matrix's rows into the panels that `native/formats.h` reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lanec.ir.formats import Format
+
+PANEL = 16  # rows
+UNITS = {0: np.uint32, 1: np.uint8, 2: np.uint16, 4: np.uint32}
+
+
+def panel_bytes(format: Format, inputs: int) -> int:
+    block = _block_bytes(format)
+    return PANEL * -(-format.nbytes(inputs) // block) * block
+
+
+def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
+    """uint8[n, row bytes] to uint8[panels, blocks, bytes]. Missing rows, and a last odd weight's partner, are zeros."""
+    block = _block_bytes(format)
+    padding = (-rows.shape[0] % PANEL, -rows.shape[1] % block)
+    rows = np.pad(rows, [(0, size) for size in padding]) if any(padding) else np.ascontiguousarray(rows)
+    blocks = rows.reshape(len(rows) // PANEL, PANEL, -1, block)
+    panels = np.empty((len(blocks), blocks.shape[2], PANEL * block), np.uint8)
+    start = 0
+    for size, unit in format.fields:
+        field = blocks[..., start : start + size]
+        units = (field if unit else _spread_bits(field)).view(UNITS[unit])
+        place = panels[..., PANEL * start : PANEL * (start + size)].view(UNITS[unit])
+        place.reshape(*place.shape[:2], -1, PANEL)[...] = units.transpose(0, 2, 3, 1)
+        start += size
+    return panels
+
+
+def _block_bytes(format: Format) -> int:
+    return sum(size for size, _ in format.fields)
+
+
+def _spread_bits(words: np.ndarray) -> np.ndarray:
+    """Moves bit 4 j + b of each 4-byte word to bit j of byte b."""
+    bits = np.unpackbits(words, axis=-1, bitorder="little").reshape(*words.shape[:-1], 8, 4)
+    return np.packbits(bits.swapaxes(-1, -2).reshape(*words.shape[:-1], 32), axis=-1, bitorder="little")

@@ -1,0 +1,134 @@
+"""The host's C compiler and instruction set, and the shared libraries built with them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from lanec.ir.errors import Error, suggest
+from lanec.ir.formats import FORMATS
+
+from .. import cache as build_cache
+
+NATIVE = Path(__file__).parent / "native"
+
+# Contraction is off so that the compiler's choices cannot change a result's bits.
+FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd", "-w")
+LINK_FLAGS = ("-shared", "-fPIC", "-pthread")
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    needs: tuple[str, ...]  # features, as NumPy names them
+    flags: tuple[str, ...]
+
+
+INSTRUCTION_SETS = (  # the fastest first
+    InstructionSet("avx2", ("AVX2", "FMA3", "F16C"), ("-DLC_AVX2", "-mavx2", "-mfma", "-mf16c")),
+    InstructionSet("plain", (), ()),
+)
+
+
+def host_instruction_sets() -> list[InstructionSet]:
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    return [isa for isa in INSTRUCTION_SETS if all(features.get(name) for name in isa.needs)]
+
+
+def choose_instruction_set() -> InstructionSet:
+    """The host's fastest, or the one that `LANEC_ISA` names."""
+    usable = {isa.name: isa for isa in host_instruction_sets()}
+    name = os.environ.get("LANEC_ISA") or next(iter(usable))
+    if name not in usable:
+        hint = suggest(name, usable, f"it can run {', '.join(usable)}")
+        raise Error(f"LANEC_ISA is `{name}`, which this CPU cannot run", hint)
+    return usable[name]
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The command of `CC`, else of the first usual compiler on the path, else of the ziglang package."""
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if not (program := shutil.which(chosen[0])):
+            raise Error(f"CC names the C compiler `{chosen[0]}`, which is not installed", "correct CC, or unset it")
+        return (program, *chosen[1:])
+    for name in ("cc", "gcc", "clang"):
+        if program := shutil.which(name):
+            return (program,)
+    if (spec := importlib.util.find_spec("ziglang")) and spec.origin:
+        return (str(Path(spec.origin).with_name("zig")), "cc")
+    raise Error(
+        "the `cpu` target needs a C compiler, and none is installed",
+        "install gcc or clang, or run `pip install ziglang` (the `cc` extra); the `numpy` target needs none",
+    )
+
+
+@cache
+def _native_digest() -> str:
+    return build_cache.files_digest(NATIVE.iterdir())
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: tuple[str, ...]
+    isa: InstructionSet
+
+    @staticmethod
+    def for_host() -> Toolchain:
+        return Toolchain(find_compiler(), choose_instruction_set())
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever a build could."""
+        program = os.stat(self.compiler[0])
+        system = (sys.platform, platform.machine(), program.st_size, program.st_mtime_ns)
+        return build_cache.digest(self.compiler, self.isa, FLAGS, system, _native_digest())
+
+    def runtime(self) -> Path:
+        return self._library("runtime", '#include "runtime.c"\n')
+
+    def format(self, name: str) -> Path:
+        kind = "quantised" if FORMATS[name].quantised else "float"
+        return self._library(name, f'#define FORMAT {name}\n#include "{kind}_panels.c"\n')
+
+    def kernels(self, source: str) -> Path:
+        return self._library("kernels", source)
+
+    def _library(self, label: str, source: str) -> Path:
+        name = f"lanec-{label}-{build_cache.digest(self.identity, source)}.so"
+        return build_cache.entry(name, lambda path: self.build(source, path, LINK_FLAGS))
+
+    def build(self, source: str, output: Path, flags: Sequence[str]) -> None:
+        command = [
+            *self.compiler,
+            *FLAGS,
+            *self.isa.flags,
+            *flags,
+            f"-I{NATIVE}",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            str(output),
+            "-lm",
+        ]
+        # zig keeps a cache of its own, by default in a home folder that may be read-only.
+        zig_cache = str(build_cache.cache_folder() / "zig")
+        environment = {"ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache, **os.environ}
+        hint = "check that it can build C programs (`lanec doctor`), or point CC at another compiler"
+        try:
+            done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment, check=False)
+        except OSError as error:
+            raise Error(f"cannot run the C compiler `{self.compiler[0]}`: {error.strerror}", hint) from None
+        if done.returncode or not output.exists():
+            log = done.stderr.decode(errors="replace").strip()[:2000]
+            raise Error(f"the C compiler `{self.compiler[0]}` failed:\n{log}".strip(), hint)

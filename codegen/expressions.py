@@ -1,0 +1,111 @@
+"""Prints indices and scalar expressions as C. No text from a program is printed: only numbers and our own names."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from lanec.ir.affine import Atom, Dim, Opaque, Symbol, bounds, of
+from lanec.ir.kernels.code import Block
+from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
+from lanec.ir.kernels.schedule import FIXED_DOMAINS
+
+VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t"}
+ELEMENT_TYPES = {"f32": "float", "i32": "int32_t", "bool": "uint8_t", "f16": "uint16_t", "i8": "int8_t"}
+
+# By the function's name, and then by its operands' type where that matters.
+FUNCTIONS = {
+    "add": "({0} + {1})",
+    "sub": "({0} - {1})",
+    "mul": "({0} * {1})",
+    "div": "({0} / {1})",
+    "neg": "(-{0})",
+    "eq": "({0} == {1})",
+    "ne": "({0} != {1})",
+    "lt": "({0} < {1})",
+    "le": "({0} <= {1})",
+    "and": "({0} & {1})",
+    "or": "({0} | {1})",
+    "not": "(!{0})",
+    "where": "({0} ? {1} : {2})",
+    "f32": "((float){0})",
+    "i32": "((int32_t){0})",
+    "i32 f32": "lc_to_i32({0})",
+    "round": "rintf({0})",
+    "abs": "fabsf({0})",
+    "pow": "powf({0}, {1})",
+    "neg i32": "lc_sub_i32(0, {0})",
+    "abs i32": "lc_abs_i32({0})",
+    **{name: f"{name}f({{0}})" for name in ("sqrt", "sin", "cos", "floor", "ceil")},
+    **{name: f"lc_{name}({{0}})" for name in ("exp", "log", "log1p", "tanh", "erf", "f16", "bf16")},
+    **{name: f"lc_{name}_f32({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
+    **{f"{name} i32": f"lc_{name}_i32({{0}}, {{1}})" for name in ("add", "sub", "mul", "pow", "minimum", "maximum")},
+    **{f"{name} i32": f"((int32_t)lc_{name}({{0}}, {{1}}))" for name in ("floordiv", "mod")},
+}
+
+
+def call(fn: str, dtype: str, *args: str) -> str:
+    return FUNCTIONS.get(f"{fn} {dtype}", FUNCTIONS[fn]).format(*args)
+
+
+def number(value: float) -> str:
+    if math.isfinite(value):
+        return f"({value!r}f)" if math.copysign(1, value) < 0 else f"{value!r}f"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
+
+
+def variable(symbol: Symbol) -> str:
+    return symbol.name.removeprefix("#")
+
+
+class Expressions:
+    """Within one block, whose buffers are the variables `b0`, `b1` and so on."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+    def index(self, index: Dim) -> str:
+        if isinstance(index, int):
+            return str(index)
+        terms = [self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {factor}" for atom, factor in index.terms]
+        return " + ".join([*terms, *[str(index.offset)] * bool(index.offset)])
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            if atom.name.startswith("#"):
+                return variable(atom)
+            return f"(int64_t)segment->counts[{len(FIXED_DOMAINS) + self.block.counts.index(of(atom))}]"
+        if isinstance(atom, Opaque):
+            return f"lc_clamp({self.value(atom.value)}, {self.index(atom.size)})"
+        operand = self.index(atom.operand)
+        if atom.kind == "max":
+            return f"lc_most({operand}, 0)"
+        if bounds(atom.operand)[0] < 0:
+            return f"lc_{'floordiv' if atom.kind == '//' else 'mod'}({operand}, {atom.by})"
+        return f"(int64_t)((uint64_t)({operand}) {atom.kind[0]} {atom.by})"
+
+    def element(self, load: Load) -> str:
+        """The element as it is stored."""
+        buffer, (lead, offset) = self.block.buffers[load.slot], load.at
+        if buffer.space == "page":
+            page = f"segment->pages[{self.index(lead)}] + b{load.slot}"
+            return f"(({ELEMENT_TYPES[buffer.element]} *)({page}))[{self.index(offset)}]"
+        return f"b{load.slot}[{self.index(lead * buffer.stride + offset)}]"
+
+    def store(self, target: Load, value: Expr) -> str:
+        if self.block.buffers[target.slot].element != "f16":
+            return f"{self.element(target)} = {self.value(value)};"
+        rounded = value.args[0] if isinstance(value, Apply) and value.fn == "f16" else value
+        return f"{self.element(target)} = lc_to_half({self.value(rounded)});"
+
+    def value(self, expr: Expr) -> str:
+        if isinstance(expr, Const):
+            return number(struct.unpack("f", struct.pack("I", expr.bits))[0]) if expr.dtype == "f32" else str(expr.bits)
+        if isinstance(expr, Position):
+            return f"(int32_t)({self.index(expr.value)})"
+        if isinstance(expr, Load):
+            half = self.block.buffers[expr.slot].element == "f16"
+            return f"lc_from_half({self.element(expr)})" if half else self.element(expr)
+        if isinstance(expr, Choose):
+            return f"({self.index(expr.test)} < 0 ? {self.value(expr.below)} : {self.value(expr.above)})"
+        return call(expr.fn, expr.dtype, *map(self.value, expr.args))

@@ -1,0 +1,152 @@
+"""Builds all that a CPU lane loads, or finds it in the build cache without parsing the program."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lanec.codegen import cache as build_cache
+from lanec.codegen.cpu.toolchain import Toolchain
+from lanec.ir.interpreter import Constants
+from lanec.ir.kernels.kernel import KEY_BLOCK
+from lanec.ir.kernels.storage import element_size
+from lanec.ir.plan import Plan
+
+from ..model import Model
+from ..progress import progress
+from ..weights import packing
+from ..weights.packing import Packed, Pieces
+from ..weights.recipes import recipe_for
+
+if TYPE_CHECKING:
+    from lanec.ir.pipeline import Compiled
+
+Blob = str | np.ndarray  # the name of a cache entry, or the bytes themselves where the weights have no file
+
+
+class Build(NamedTuple):
+    plan: Plan
+    files: Mapping[str, str | None]  # the digest of each file that the program was read from
+    notices: list[str]
+    matrices: list[Packed]
+    libraries: Mapping[str, str]  # cache entries: "runtime", "kernels", and one for each format
+    weights: Blob
+    constants: Blob  # then the dense state's starting contents
+
+
+def build_or_load(model: Model, toolchain: Toolchain) -> Build:
+    if model.checkpoint.identity is None:
+        return _build(model, toolchain, None)
+    options = model.options
+    key = build_cache.digest(
+        (
+            _own_digest(),
+            toolchain.identity,
+            [sorted(x) if isinstance(x, frozenset) else x for x in vars(model.target).values()],
+        ),
+        (str(model.program), str(model.program.resolve()), model.config, model.checkpoint.identity),
+        (options.context, options.quant, options.cache, sorted(options.without), options.capture),
+    )
+    name = f"lanec-plan-{key}"
+    if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
+        return found
+    build = _build(model, toolchain, key)
+    build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
+    return build
+
+
+@cache
+def _own_digest() -> str:
+    return _digest_of("ir/**/*.py", "lang/*.*", "codegen/**/*.py", "lanes/**/*.py", "programs/*.json")
+
+
+def _digest_of(*patterns: str) -> str:
+    root = Path(__file__).parents[2]  # the folders lie side by side, in a checkout and in a wheel
+    return build_cache.files_digest(path for pattern in patterns for path in root.glob(pattern))
+
+
+def _is_current(build: Build) -> bool:
+    def digest(path: Path) -> str | None:
+        try:
+            return hashlib.sha256(path.read_bytes()).hexdigest()
+        except OSError:
+            return None
+
+    entries = (*build.libraries.values(), build.weights, build.constants)
+    unchanged = all(digest(Path(path)) == expected for path, expected in build.files.items())
+    return unchanged and all(build_cache.find(str(name)) for name in entries)
+
+
+def _build(model: Model, toolchain: Toolchain, key: str | None) -> Build:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from lanec.codegen.cpu.emit import emit
+    from lanec.ir.pipeline import compile_steps
+
+    job, sources = model.job(), model.sources
+    with progress("Compiling"):
+        compiled = compile_steps(model.graphs, model.cache_format, job, model.captured)
+    quant, formats = model.options.quant, model.target.formats
+    recipes = [recipe_for(m.tensor, sources, quant if m.multiplied else None, formats) for m in compiled.matrices]
+    places, distinct = packing.lay_out(recipes)
+
+    def blob(name: str, size: int, pieces: Pieces) -> Blob:
+        return packing.blob_in_cache(name, size, pieces).name if key else packing.blob_in_memory(size, pieces)
+
+    with ThreadPoolExecutor(4) as compilers:
+        building = {
+            "kernels": compilers.submit(toolchain.kernels, emit(compiled.codes)),
+            "runtime": compilers.submit(toolchain.runtime),
+            **{name: compilers.submit(toolchain.format, name) for name in {place.format for place in places}},
+        }
+        weights = blob(
+            f"lanec-weights-{build_cache.digest(_packing_digest(), model.checkpoint.identity, list(distinct))}",
+            max((place.offset + place.size for place in places), default=0),
+            lambda: packing.panels_of(list(distinct.values())),
+        )
+        constants = blob(
+            f"lanec-constants-{build_cache.digest(key, model.lifted.sources)}",
+            compiled.plan.constant_bytes + _starts_bytes(compiled),
+            lambda: _constants(compiled, model),
+        )
+        with progress("Building kernels"):
+            libraries = {name: future.result().name for name, future in building.items()}
+    converted = (source.notice for source in sources.values() if source.notice and not source.transposed)
+    notices = [*model.notices(job), *converted, *(notice for recipe in recipes for notice in recipe.notices)]
+    return Build(
+        compiled.plan, model.lifted.sources, list(dict.fromkeys(notices)), places, libraries, weights, constants
+    )
+
+
+def _packing_digest() -> str:
+    """Packed weights are large, so they outlive changes to code that cannot affect them."""
+    return _digest_of("lanes/weights/*.py", "programs/*.json", "ir/formats.py", "ir/ops.py", "codegen/cpu/panels.py")
+
+
+def _starts_bytes(compiled: Compiled) -> int:
+    slabs = (compiled.plan.state.slabs[x.name] for x in compiled.state if x.initial or x.sources)
+    return max((slab.offset + slab.size * element_size(slab.element) for slab in slabs), default=0)
+
+
+def _constants(compiled: Compiled, model: Model) -> Iterator[tuple[int, np.ndarray]]:
+    def fresh() -> Constants:  # one for each tensor, so that what it was made from is not kept
+        return Constants(lambda x: model.sources[x].values())
+
+    for x, offset in compiled.constants:
+        yield offset, fresh()[x]
+    for x in compiled.state:
+        if x.initial or x.sources:
+            slab, value = compiled.plan.state.slabs[x.name], fresh()[x]
+            memory = np.zeros(slab.size * element_size(slab.element), np.uint8)
+            view = slab._replace(offset=0).view(memory)
+            if slab.order != "plain":
+                value = np.pad(value, [(0, -len(value) % KEY_BLOCK), *[(0, 0)] * (value.ndim - 1)])
+            with np.errstate(over="ignore"):
+                view[...] = value.reshape(view.shape)
+            yield compiled.plan.constant_bytes + slab.offset, memory

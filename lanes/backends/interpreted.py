@@ -1,0 +1,85 @@
+"""The `numpy` target: the interpreter, on the graphs as they were lifted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from lanec.ir.graph import NUMPY_TYPES, StepGraph
+from lanec.ir.interpreter import Constants, interpret
+from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
+from lanec.ir.passes.products import select_products
+from lanec.ir.plan import Signature
+
+from ..model import Model
+from ..weights.recipes import recipe_for
+from .base import Backend, Segment, State
+from .quantised_state import declared_names, read_maybe_quantised
+
+
+class InterpretedState(State):
+    """Arrays that are replaced, never changed."""
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays = arrays
+
+    def fork(self) -> Self:
+        return type(self)(dict(self.arrays))
+
+    def read(self, name: str) -> np.ndarray:
+        return read_maybe_quantised(name, self.arrays, lambda part: np.array(self.arrays[part]))
+
+    def truncate(self, pos: int) -> None:
+        """Nothing is paged."""
+
+
+class InterpretedBackend(Backend):
+    def __init__(self, model: Model) -> None:
+        job = model.job()
+        caches = choose_cache_storage(model.graphs.values(), model.cache_format, job)
+        self._graphs = {step: narrow_caches(graph, caches) for step, graph in model.graphs.items()}
+        self._constants = Constants(lambda x: model.sources[x].values())
+        notices = [source.notice for source in model.sources.values() if source.notice and not source.transposed]
+        if model.options.quant:
+            self._graphs = {step: select_products(graph, job) for step, graph in self._graphs.items()}
+            notices += [notice for graph in self._graphs.values() for notice in self._quantise(graph, model)]
+        state = {x.name: x for graph in self._graphs.values() for x in graph.of_role("state")}
+        self._start = {name: self._constants[x] for name, x in state.items()}
+        self.signatures = {step: Signature.of(graph, model.captured[step]) for step, graph in self._graphs.items()}
+        self.state_names = declared_names(state)
+        self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
+        self.written = {
+            step: "any" if any(op.kind == "write" for op in g.ops) else "none" for step, g in self._graphs.items()
+        }
+        self.snapshot_bytes = sum(4 * x.row_size for x in state.values())
+
+    def _quantise(self, graph: StepGraph, model: Model) -> list[str]:
+        """Products see their weights as rounded to the format. Their inputs stay f32."""
+        notices: list[str] = []
+        for op in graph.ops:
+            if op.kind == "product":
+                recipe = recipe_for(op.inputs[0], model.sources, model.options.quant, model.target.formats)
+                op.inputs = (self._constants.stand_in(op.inputs[0], recipe.values()), *op.inputs[1:])
+                notices += recipe.notices
+        return notices
+
+    def new_state(self) -> InterpretedState:
+        return InterpretedState(dict(self._start))
+
+    def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
+        graph, calls = self._graphs[step], []
+        for state, args, pos, wanted in segments:
+            assert isinstance(state, InterpretedState)
+            if step != "decode":
+                calls.append(interpret(graph, args, self._constants, state.arrays))
+                continue
+            assert pos is not None
+            for index, token in enumerate(args[0]):
+                results = interpret(graph, (token, np.asarray(pos + index)), self._constants, state.arrays)
+                calls += [results] * (index >= len(args[0]) - wanted)
+        if not calls:
+            return [np.empty((0, *x.shape), NUMPY_TYPES[x.dtype]) for x in graph.outputs]  # type: ignore[arg-type]
+        joins = (np.stack if x.rows is None else np.concatenate for x in graph.outputs)
+        return [join(parts) for join, parts in zip(joins, zip(*calls, strict=True), strict=True)]

@@ -1,0 +1,159 @@
+"""A lane: a compiled program, bound to its weights."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Listed
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanec.ir.errors import Error, Notice, suggest
+from lanec.ir.graph import StepGraph
+from lanec.ir.plan import Signature
+
+from .backends.base import Backend, Segment, State
+from .history import Call
+from .model import Model
+from .sequence import Sequence, decode_batch
+from .text.generation import Generation
+from .text.sampling import Sampling
+
+if TYPE_CHECKING:
+    from .text.tokenizer import Tokenizer
+
+MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
+Prompt = str | Listed[Mapping[str, Any]] | Iterable[int]
+
+_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+
+
+class Lane:
+    """It may be shared between threads; their calls take turns."""
+
+    def __init__(self, model: Model) -> None:
+        module, _, name = model.target.backend.partition(":")
+        self.model = model
+        self.backend: Backend = getattr(importlib.import_module(module), name)(model)
+        self.lock = threading.RLock()
+        self.target, self.config = model.target.name, model.config
+        self.context, self.threads = model.options.context, model.options.threads
+        self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, self.backend.row_bytes)))
+        self.steps = tuple(self.backend.signatures)
+        _lanes.add(self)
+        for notice in self.backend.notices:
+            warnings.warn(notice, Notice, stacklevel=3)
+
+    @property
+    def graphs(self) -> Mapping[str, StepGraph]:
+        """The steps as they were lifted."""
+        return self.model.lifted.graphs
+
+    @cached_property
+    def optional_tokenizer(self) -> Tokenizer | None:
+        from .text.tokenizer import find_tokenizer
+
+        return find_tokenizer(self.model.checkpoint.folder, self.model.checkpoint.metadata, self.config)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        from .text.tokenizer import required
+
+        return required(self.optional_tokenizer)
+
+    def sequence(self) -> Sequence:
+        return Sequence(self)
+
+    def decode(self, sequences: Listed[Sequence], tokens: Any) -> Any:
+        """One token for each sequence, in one pass. If any fails, none has changed."""
+        return decode_batch(self, sequences, tokens)
+
+    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+        """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through."""
+        if isinstance(prompt, str):
+            if not raw and self.tokenizer.has_template:
+                return self.tokenizer.chat([{"role": "user", "content": prompt}])
+            return self.tokenizer.encode(prompt)
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
+            raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text, a list of messages, or token ids")
+        items: list[Any] = list(prompt)
+        return self.tokenizer.chat(items) if items and isinstance(items[0], Mapping) else items
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        *,
+        raw: bool = False,
+        stop: str | Iterable[str] | None = None,
+        ignore_end: bool = False,
+        sequence: Sequence | None = None,
+        **sampling: Any,
+    ) -> Generation:
+        """An iterator of text pieces. `sampling` has the fields of `Sampling`; `sequence` is one to continue."""
+        from .text.vocabulary import end_ids
+
+        shapes = [port.shape for port in self.signature("decode").results]
+        if len(shapes) - len(self.signature("decode").captured) != 1 or len(shapes[0]) != 1:
+            raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
+        for name in sampling.keys() - Sampling.__dataclass_fields__.keys():
+            raise Error(
+                f"`generate` has no option `{name}`", suggest(name, [*Sampling.__dataclass_fields__, "max_tokens"])
+            )
+        ids, settings = self.encode(prompt, raw), Sampling(**sampling)
+        running = sequence or self.sequence()
+        return Generation(
+            running,
+            ids,
+            self.context,
+            self.optional_tokenizer,
+            settings,
+            max_tokens=max_tokens,
+            stop=stop,
+            end_tokens=end_ids(self.config),
+            ignore_end=ignore_end,
+            on_close=None if sequence else running.close,
+        )
+
+    def signature(self, step: str) -> Signature:
+        if not isinstance(step, str) or step not in self.backend.signatures:
+            hint = suggest(str(step), self.steps, f"its steps are {', '.join(self.steps)}")
+            raise Error(f"the program has no step `{step}`", hint)
+        return self.backend.signatures[step]
+
+    def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
+        """Runs calls of one step, in passes of at most `chunk` rows: one call of any length, or several of one token."""
+        step, args, at = calls[0][:3]
+        if at is None:
+            return self.backend.run(step, [Segment(states[0], args)])
+        if len(calls) > 1:
+            segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
+            passes = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
+        else:
+            passes = []
+            for start in range(0, len(args[0]), self.chunk):
+                tokens = args[0][start : start + self.chunk]
+                if step == "prefill":
+                    passes.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
+                else:
+                    wanted = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
+                    passes.append([Segment(states[0], (tokens,), at + start, wanted)])
+        results = [self.backend.run(step, segments) for segments in passes]
+        return results[0] if len(results) == 1 else [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+    def __repr__(self) -> str:
+        return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
+
+
+def _after_fork() -> None:
+    for lane in _lanes:  # the thread that held a lock does not exist in the child
+        lane.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

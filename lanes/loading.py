@@ -1,0 +1,73 @@
+"""Turns the arguments of `lanec.compile` into a model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lanec.ir.errors import Error
+from lanec.ir.formats import CACHE_FORMATS, FORMATS
+from lanec.ir.job import PASSES
+from lanec.ir.target import find_target
+from lanec.lang.sources import bundled_program, find_program
+
+from . import options as checked
+from .model import Model
+from .weights.checkpoint import Weights, open_checkpoint, overlay
+
+Program = str | os.PathLike[str] | None
+
+
+def program_for(program: Program, config: Mapping[str, Any]) -> Path:
+    if program is not None:
+        if not isinstance(program, str | os.PathLike):
+            raise Error(f"`program` cannot be {type(program).__name__}", "give the path of a .step file, or its name")
+        return find_program(program)
+    if "model_type" not in config:
+        raise Error("no program is named, and the config has no `model_type` to pick one by", "name a .step file")
+    return bundled_program(config["model_type"])
+
+
+def config_with(base: Mapping[str, Any], changes: object) -> dict[str, Any]:
+    if changes is not None and not isinstance(changes, Mapping):
+        raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
+    return overlay(base, changes or {})
+
+
+def load_model(
+    program: Program = None,
+    *,
+    weights: Weights,
+    config: Mapping[str, Any] | None = None,
+    target: str = "auto",
+    context: int | None = None,
+    threads: int | None = None,
+    quant: str | None = None,
+    cache: str | None = None,
+    chunk: int | None = None,
+    optimize: bool = True,
+    without: str | Iterable[str] = (),
+    capture: str | Iterable[str] = (),
+) -> Model:
+    """The options are checked before any weights are fetched."""
+    found = find_target(str(target))
+    path = None if program is None else program_for(program, {})
+    off = [checked.one_of("without", name, PASSES) for name in checked.names("without", without)]
+    options = checked.Options(
+        context=checked.context_for({}, context),
+        threads=checked.default_threads()
+        if threads is None
+        else checked.whole("threads", threads, 1, checked.MAX_THREADS),
+        chunk=checked.DEFAULT_CHUNK if chunk is None else checked.whole("chunk", chunk, 1, checked.MAX_CHUNK),
+        quant=None if quant is None else checked.one_of("quant", quant, FORMATS),
+        cache=None if cache is None else checked.one_of("cache", cache, CACHE_FORMATS),
+        without=tuple(off) if optimize else PASSES,
+        capture=checked.names("capture", capture),
+    )
+    checkpoint = open_checkpoint(weights)
+    merged = config_with(checkpoint.config, config)
+    options = replace(options, context=checked.context_for(merged, context))
+    return Model(path or program_for(None, merged), merged, checkpoint, found, options)

@@ -1,0 +1,94 @@
+"""The options of `lanec.compile`, checked, and their defaults."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from lanec.ir.errors import Error, suggest
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_CHUNK = 512
+MAX_CONTEXT = 1 << 24
+MAX_CHUNK = 1 << 16
+MAX_THREADS = 1024
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
+
+
+@dataclass(frozen=True)
+class Options:
+    context: int
+    threads: int
+    chunk: int
+    quant: str | None
+    cache: str | None  # none: chosen from the weights
+    without: tuple[str, ...]  # passes
+    capture: tuple[str, ...]  # patterns of names
+
+
+def whole(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise Error(f"`{name}` cannot be {value!r}", f"give a whole number from {least:,} to {most:,}")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value.lower() not in choices:
+        listed = f"choose from {', '.join(choices)}"
+        raise Error(f"`{name}` cannot be {value!r}", f"{suggest(str(value).lower(), choices)} {listed}".strip())
+    return value.lower()
+
+
+def names(name: str, value: object) -> tuple[str, ...]:
+    """One string or several."""
+    values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in values):
+        raise Error(f"`{name}` cannot be {value!r}", "give a name, or a list of names")
+    return values
+
+
+def context_for(config: Mapping[str, Any], context: object) -> int:
+    """The one asked for, else the config's limit, else the default."""
+    if context is not None:
+        return whole("context", context, 1, MAX_CONTEXT)
+    for part in (config, config.get("text_config")):
+        for limit in (part.get(key) for key in CONTEXT_KEYS if isinstance(part, Mapping)):
+            if isinstance(limit, int | float) and not isinstance(limit, bool) and limit >= 1:
+                return int(min(limit, MAX_CONTEXT))
+    return DEFAULT_CONTEXT
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each core that this process may use, within its cgroup's quota. Hyperthreads share their core's units."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    siblings = (
+        _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
+    )
+    return max(1, min(len(set(siblings)), math.floor(min([MAX_THREADS, *_quotas(root)]))))
+
+
+def _quotas(root: Path) -> Iterable[float]:
+    """In cores, for this process's cgroups and all above them, in both versions of the interface."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            words = _text(folder / "cpu.max").split()
+            words = words or [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

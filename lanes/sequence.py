@@ -1,0 +1,201 @@
+"""A sequence: state, a position, and the calls that change them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Sequence as Listed
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from lanec.ir.errors import Error, suggest
+
+from .arguments import as_arguments, as_array, as_tokens
+from .backends.base import State
+from .history import Call, History
+from .options import whole
+
+if TYPE_CHECKING:
+    from .lane import Lane
+
+
+class UnknownStateError(Error, KeyError):
+    pass
+
+
+class Sequence:
+    """A call that fails or is interrupted leaves the sequence as it was."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.captured: dict[str, np.ndarray] = {}  # the intermediates that `capture` asked for, from the last call
+        self._pos = 0
+        self._history: History | None = History(lane.backend.snapshot_bytes)
+        self._state: State | None = None  # none: it must be rebuilt from the history
+
+    @property
+    def pos(self) -> int:
+        """The tokens consumed."""
+        return self._pos
+
+    @property
+    def state(self) -> Mapping[str, np.ndarray]:
+        """A copy of each state tensor, by its path."""
+        return _StateView(self)
+
+    def prefill(self, tokens: Any, all_logits: bool = False) -> Any:
+        """Consumes tokens. Gives the last one's logits, or with `all_logits` a row for each."""
+        tokens = as_tokens(tokens)
+        step = "prefill" if "prefill" in self.lane.steps and not all_logits else "decode"
+        with self.lane.lock:
+            call = self._call(step, (tokens,), self._pos)
+            results = _advance([self], [call], all_logits)
+            return self._returned(step, results if all_logits else [result[-1, ...] for result in results])
+
+    def decode(self, token: Any) -> Any:
+        """Consumes one token, and gives the next one's logits."""
+        token = as_array("token", token, "i32")
+        if token.ndim:
+            raise Error(f"`decode` takes one token, not {token.size}", "use `prefill` for several")
+        with self.lane.lock:
+            results = _advance([self], [self._call("decode", (token.reshape(1),), self._pos)])
+            return self._returned("decode", [result[0, ...] for result in results])
+
+    def call(self, step: str, *values: Any) -> Any:
+        """Runs any step. `decode` and `prefill` advance the position if they are given the sequence's own."""
+        signature = self.lane.signature(step)
+        args, at = as_arguments(step, signature.params, values), None
+        if step in ("decode", "prefill"):
+            args, at = (args[0].reshape(-1),), int(args[1])
+        with self.lane.lock:
+            results = _advance([self], [self._call(step, args, at)])
+            fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
+            return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
+
+    def fork(self) -> Sequence:
+        """A copy that shares memory with this one until either writes it."""
+        other = Sequence(self.lane)
+        with self.lane.lock:
+            other._state, other._history, other._pos = self._current().fork(), self._open().fork(), self._pos
+        return other
+
+    def rollback(self, pos: int) -> None:
+        """Returns to an earlier position, as if no later token had been consumed."""
+        with self.lane.lock:
+            history = self._open()
+            self._pos = whole("pos", pos, 0, self._pos)
+            self._undo(history.cut(self._pos))
+
+    def close(self) -> None:
+        with self.lane.lock:
+            self._state = self._history = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> History:
+        if self._history is None:
+            raise Error("this sequence is closed", "start another with `lane.sequence()`")
+        return self._history
+
+    def _call(self, step: str, args: tuple[np.ndarray, ...], at: int | None) -> Call:
+        self.lane.signature(step)
+        context, written = self.lane.context, self.lane.backend.written[step]
+        if at is not None and not 0 <= at <= context - len(args[0]):
+            message = f"{len(args[0])} token(s) at position {at} do not fit the context of {context}"
+            raise Error(
+                f"{message}: they need {at + len(args[0])}" if at >= 0 else message, "raise `context`, or pass fewer"
+            )
+        tokens = len(args[0]) if at == self._pos else 0
+        return Call(step, args, at, self._pos, tokens, appends=written == "none" or (written == "paged" and tokens > 0))
+
+    def _current(self) -> State:
+        history = self._open()
+        if self._state is None:
+            snapshot, calls = history.replay()
+            state = snapshot.fork() if snapshot else self.lane.backend.new_state()
+            for call in calls:
+                self.lane.execute([state], [call])
+            self._state = state
+        return self._state
+
+    def _undo(self, by_truncation: bool) -> None:
+        """Other state is rebuilt when it is next needed, so that an interrupt takes effect at once."""
+        state, self._state = self._state, None
+        if state and by_truncation and not self._open().out_of_place:
+            state.truncate(self._pos)
+            self._state = state
+
+    def _returned(self, step: str, results: Listed[np.ndarray]) -> Any:
+        names = self.lane.signature(step).captured
+        count = len(results) - len(names)
+        self.captured = dict(zip(names, results[count:], strict=True))
+        return _unwrapped(results[:count])
+
+
+def decode_batch(lane: Lane, sequences: Listed[Sequence], tokens: Any) -> Any:
+    sequences = list(sequences) if isinstance(sequences, Iterable) else [sequences]
+    if not all(isinstance(sequence, Sequence) and sequence.lane is lane for sequence in sequences):
+        raise Error("`decode` takes a list of this lane's sequences", "make them with `lane.sequence()`")
+    tokens = as_tokens(tokens)
+    if len(tokens) != len(sequences):
+        raise Error(f"{len(sequences)} sequence(s) cannot take {len(tokens)} token(s)", "give one token for each")
+    if len(set(sequences)) < len(sequences):
+        raise Error("a sequence stands twice in one batch", "list each once; `fork` makes a copy")
+    with lane.lock:
+        calls = [seq._call("decode", (tokens[i : i + 1],), seq._pos) for i, seq in enumerate(sequences)]
+        results = _advance(sequences, calls)
+        names = lane.signature("decode").captured
+        count = len(results) - len(names)
+        for index, sequence in enumerate(sequences):
+            sequence.captured = {name: x[index, ...] for name, x in zip(names, results[count:], strict=True)}
+        return _unwrapped(results[:count])
+
+
+def _unwrapped(results: Listed[np.ndarray]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def _advance(sequences: Listed[Sequence], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
+    """Makes one call on each sequence: all of them, or none."""
+    lane, states = sequences[0].lane, [sequence._current() for sequence in sequences]
+    for sequence, state in zip(sequences, states, strict=True):
+        sequence._open().snapshot_if_due(state, sequence._pos)
+    try:
+        results = lane.execute(states, calls, all_results)
+        for sequence, call in zip(sequences, calls, strict=True):
+            if call.tokens or not call.appends:
+                sequence._open().record(call)
+            sequence._pos += call.tokens
+    except BaseException:
+        for sequence, call in zip(sequences, calls, strict=True):
+            sequence._pos = call.pos
+            sequence._open().cut(call.pos)
+            if lane.backend.written[call.step] != "none":
+                sequence._undo(call.appends)
+        raise
+    return results
+
+
+class _StateView(Mapping[str, np.ndarray]):
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self._names = sequence.lane.backend.state_names
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise UnknownStateError(f"there is no state `{name}`", suggest(str(name), self._names, "list `seq.state`"))
+        with self._sequence.lane.lock:
+            return self._sequence._current().read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,101 @@
+"""Streams matrices and constants into blobs: files in the build cache that are then mapped, or plain memory."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lanec.codegen import cache
+from lanec.codegen.cpu.panels import PANEL, panel_bytes, to_panels
+from lanec.ir.constants import RecipeKeys
+from lanec.ir.errors import Error
+
+from ..progress import progress
+from .recipes import Recipe
+
+PAGE = 4096  # each matrix starts on one, and so does each expert that is at least this large
+HUGE_PAGE = 2 << 20
+Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # offsets, and what lies there
+
+
+class Packed(NamedTuple):
+    format: str
+    offset: int
+    panel_bytes: int
+    stack_bytes: int  # from one matrix of a stack to the next
+    size: int
+
+
+def lay_out(recipes: Sequence[Recipe]) -> tuple[list[Packed], dict[str, tuple[Recipe, Packed]]]:
+    """Where each matrix lies, and the distinct ones by key. Equal recipes share storage."""
+    distinct: dict[str, tuple[Recipe, Packed]] = {}
+    keys = RecipeKeys(lambda x: recipes[0].sources[x].key if x.sources else None)
+    places, end = [], 0
+    for recipe in recipes:
+        key = f"{keys[recipe.tensor]} {recipe.format}"
+        if key not in distinct:
+            stack, rows, inputs = recipe.shape
+            panel = panel_bytes(recipe.format, inputs)
+            each = panel * -(-rows // PANEL)
+            each += -each % PAGE * (each >= PAGE)
+            distinct[key] = recipe, Packed(recipe.format.name, end, panel, each, each * stack)
+            end += each * stack + -(each * stack) % PAGE
+        places.append(distinct[key][1])
+    return places, distinct
+
+
+def panels_of(matrices: Sequence[tuple[Recipe, Packed]]) -> Iterator[tuple[int, np.ndarray]]:
+    with progress("Packing weights", sum(place.size for _, place in matrices)) as advance:
+        for recipe, place in matrices:
+            for index, first, rows in recipe.stretches():
+                panels = to_panels(rows, recipe.format)
+                yield place.offset + index * place.stack_bytes + first // PANEL * place.panel_bytes, panels
+                advance(panels.nbytes)
+
+
+def anonymous(size: int) -> np.ndarray:
+    """Zeroed memory that costs nothing until it is touched, on huge pages if it is large and the system has them."""
+    if size < HUGE_PAGE:
+        memory = np.zeros(size + 64, np.uint8)
+        return memory[-memory.ctypes.data % 64 :][:size]
+    try:
+        mapping = mmap.mmap(-1, size + -size % HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise Error(f"cannot allocate {size / 2**20:,.0f} MiB", "lower `context`, or use smaller weights") from None
+    _ask_for_huge_pages(mapping)
+    return np.frombuffer(mapping, np.uint8, size)
+
+
+def blob_in_memory(size: int, pieces: Pieces) -> np.ndarray:
+    memory = anonymous(size)
+    for offset, piece in pieces():
+        memory[offset : offset + piece.nbytes] = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+    return memory
+
+
+def blob_in_cache(name: str, size: int, pieces: Pieces) -> Path:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.truncate(max(1, size))
+            for offset, piece in pieces():
+                file.seek(offset)
+                file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+
+    return cache.entry(name, write)
+
+
+def mapped(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    _ask_for_huge_pages(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
