@@ -10,7 +10,7 @@ import numpy as np
 from lanec.ir.affine import Affine, Dim, Term, bounds
 from lanec.ir.builder import Builder
 from lanec.ir.errors import Error
-from lanec.ir.graph import DType, Shape, Tensor, shape_text
+from lanec.ir.graph import DType, Range, Shape, Tensor, shape_text
 
 from .limits import MAX_OPS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
@@ -42,7 +42,7 @@ class Emitter(Builder):
 
     def checked_count(self, count: Dim) -> Dim:
         length = len(str(count))
-        self.spend(length // 2)
+        self.spend(2 * OP_WORK + length)
         if length > MAX_ROW_COUNT_TEXT:
             hint = f"its formula may have {MAX_ROW_COUNT_TEXT} characters; derive it in fewer steps"
             raise Error("this row count is too involved", hint)
@@ -50,7 +50,7 @@ class Emitter(Builder):
 
     def checked_list(self, items: Iterable[Value]) -> tuple[Value, ...]:
         made = tuple(items)
-        self.spend(list_size(made) // 8)
+        self.spend(list_size(made) // 16)
         return made
 
     def tensor(self, value: Value, dtype: DType | None = None) -> Tensor:
@@ -139,6 +139,19 @@ class Emitter(Builder):
             hint = "sizes are matched from the last axis, and must be equal or 1"
             raise Error(f"{what} has shape {shape_text(given)}, which does not fit {shape_text(shape)}", hint)
         return self.broadcast(x, shape)
+
+    def range_ids(self, part: Range) -> Tensor:
+        """The indices of a range, as a tensor."""
+        ids = self.add("iota", size=part.size)
+        if part.step != 1:
+            ids = self.map("mul", ids, self.tensor(part.step))
+        return ids if part.start == 0 else self.map("add", ids, self.tensor(part.start))
+
+    def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
+        if x.rows is None and isinstance(part.start, Affine) and isinstance(part.size, int):
+            # No shape here shows the row count, so a slice of a constant would pass for a constant.
+            return self.add("gather", x, self.range_ids(part), axis=axis)
+        return super().slice(x, axis, part)
 
     def check_index(self, index: Tensor, size: Dim, name: str) -> None:
         self._check_index(index, size, name)

@@ -18,7 +18,7 @@ from .limits import MAX_DEPTH
 from .operators import binary, decides, unary
 from .scope import UNBOUND, Declared, Frame, Function
 from .storage import Storage
-from .values import NUMBERS, RUN_TIME, Config, Routine, Value, check_string, describe, text_of, truth
+from .values import NUMBERS, RUN_TIME, Config, Routine, Value, check_string, describe, list_size, text_of, truth
 
 CALL_WORK = 8
 
@@ -37,7 +37,7 @@ class Evaluator(ABC):
     def __init__(self) -> None:
         self.emitter = Emitter()
         self.storage = Storage()
-        self.defaults: dict[tuple[Span, str, str], Value] = {}
+        self.defaults: dict[tuple[Span, str, Value], None] = {}  # a set that keeps its order
         self.definitions: dict[str, Span] = {}  # the files' top-level names, wherever they stand
         self.depth = 0
         self._rules: dict[type, Callable[[Any, Frame], Value]] = {
@@ -144,15 +144,14 @@ class Evaluator(ABC):
             value = self.evaluate(node.options[-1], frame)
         self.emitter.work += CALL_WORK * len(skipped)
         for span, key in skipped:
-            plain = self._plain(value)
-            self.defaults.setdefault((span, key, repr(plain)), plain)
+            self.defaults.setdefault((span, key, self._plain(value)))
         return value
 
     def _plain(self, value: Value) -> Value:
         """A value as JSON could hold it: what JSON lacks is put in words."""
         if isinstance(value, tuple):
             self.emitter.spend(len(value))
-            return [self._plain(item) for item in value]
+            return tuple([self._plain(item) for item in value])
         if isinstance(value, Tensor):
             return describe(value)
         return text_of(value) if isinstance(value, Config | Routine | Affine) else value
@@ -212,7 +211,8 @@ class Evaluator(ABC):
             entry = value.read(name)
             if entry is None:
                 raise MissingKey(value, name, frame)
-            return self.emitter.checked_list(entry) if isinstance(entry, tuple) else entry
+            self.emitter.spend(list_size(entry) if isinstance(entry, tuple) else 0)
+            return entry
         if name == "shape" and isinstance(value, (*NUMBERS, Affine)):
             return ()
         if name == "shape" and isinstance(value, Tensor | tuple):

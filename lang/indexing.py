@@ -65,7 +65,7 @@ def write(b: Emitter, target: Tensor, items: Sequence[Value], value: Value) -> T
         # As a range, the rows would follow the axes of size 1 before them. As ids, they lead.
         rows = parts[selection.kept[0]]
         assert isinstance(rows, Range)
-        parts[selection.kept[0]], lead = range_ids(b, rows), (rows.size,)
+        parts[selection.kept[0]], lead = b.range_ids(rows), (rows.size,)
     return b.write(target, b.reshape(x, (*lead, *selection.sizes(range(len(parts))))), parts)
 
 
@@ -91,14 +91,6 @@ def pick(b: Emitter, sequence: tuple[Value, ...] | str, items: Sequence[Value], 
     if not -len(sequence) <= index < len(sequence):
         raise _outside(index, len(sequence), name)
     return sequence[index]
-
-
-def range_ids(b: Emitter, part: Range) -> Tensor:
-    """The indices of a range, as a tensor."""
-    ids = b.add("iota", size=part.size)
-    if part.step != 1:
-        ids = b.map("mul", ids, b.tensor(part.step))
-    return ids if part.start == 0 else b.map("add", ids, b.tensor(part.start))
 
 
 def _select(b: Emitter, shape: Shape, items: Sequence[Value], name: str) -> Selection:

@@ -35,8 +35,7 @@ def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
         cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
-    defaults = [(span, key, value) for (span, key, _), value in runner.defaults.items()]
-    return Lifted(graphs, runner.files.digests, defaults, set(runner.storage.tensors))
+    return Lifted(graphs, runner.files.digests, list(runner.defaults), set(runner.storage.tensors))
 
 
 def _graphs(runner: Runner, path: Path, context: int) -> dict[str, StepGraph]:

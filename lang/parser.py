@@ -12,7 +12,7 @@ from lark import Lark, Transformer, UnexpectedToken, v_args
 from lanec.ir.errors import Error, Span
 
 from . import syntax as s
-from .limits import MAX_INTEGER_BITS, MAX_NESTING
+from .limits import MAX_INTEGER_BITS, MAX_NESTING, MAX_STRING
 from .syntax import Node, joined, mistake, spelling
 from .tokens import Page, Word, too_deep, words
 
@@ -318,6 +318,8 @@ class _Tree(Transformer):
         return children[1]
 
     def name(self, word: Word) -> Node:
+        if len(word) > MAX_STRING:
+            raise mistake(word.span, "this name is too long", f"the limit is {MAX_STRING:,} characters")
         return s.Name(word.span, word.value)
 
     def string(self, word: Word) -> Node:

@@ -11,7 +11,6 @@ from lanec.ir.graph import Range, Shape, Tensor, shape_text
 from lanec.ir.ops import element_count
 
 from .emitter import I32_MAX, Emitter
-from .indexing import range_ids
 from .values import NUMBERS, Config, Value, axis_of, check_list, describe, integer, listed, size_of
 
 
@@ -156,7 +155,7 @@ def arange(b: Emitter, start: Value, stop: Value = None, step: Value = 1) -> Ten
     span = stop - start if step > 0 else start - stop
     size = (at_least_zero(span) + abs(step) - 1) // abs(step)
     check_shape((size,), I32_MAX)
-    return range_ids(b, Range(start * 1, step, size))
+    return b.range_ids(Range(start * 1, step, size))
 
 
 def _float_range(b: Emitter, start: Value, stop: Value, step: float) -> Tensor:

@@ -9,12 +9,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lanec import programs
 from lanec.ir.errors import Error, suggest
 
 from .limits import MAX_FILE_BYTES
 
-BUNDLED = Path(programs.__file__).resolve().parent
+BUNDLED = Path(__file__).resolve().parent.with_name("programs")  # beside this folder, in a checkout and installed
 PRELUDE = Path(__file__).resolve().with_name("prelude.step")
 MODEL_TYPE = re.compile(r"^# model_type: (\S+)$", re.MULTILINE)
 # UTF-32's marks start like UTF-16's, so they come first.

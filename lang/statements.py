@@ -24,6 +24,7 @@ from .values import RUN_TIME, Value, check_string, counted, describe, integer, t
 
 PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16
+TURN_WORK = 3
 
 _parsed = lru_cache(maxsize=16)(parse)
 
@@ -193,6 +194,7 @@ class Runner(Evaluator):
         origin = tensor.origin = self.emitter.origin
         if node.source:
             tensor.sources = source_names(self.placed(node.source, frame), frame.path, len(shape))
+            self.emitter.spend(DECLARE_WORK * len(tensor.sources))
         if node.initial:
             tensor.initial = indexing.stored(self.emitter, self.placed(node.initial, frame), tensor, shape)
             check_initial(tensor)
@@ -214,7 +216,7 @@ class Runner(Evaluator):
             raise Error(f"cannot loop over {describe(items)}", hint)
         for item in items:
             self.place(node.span, frame)
-            self.emitter.spend(2)
+            self.emitter.spend(TURN_WORK)
             self._assign(node.targets, item, frame)
             if returned := self.run(node.body, frame):
                 return returned

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lanec.ir.errors import Error, Origin
 from lanec.ir.graph import Tensor
 
+from .limits import MAX_SOURCES
 from .values import Value, describe
 
 
@@ -55,6 +56,8 @@ class Storage:
 def source_names(source: Value, path: str, rank: int) -> tuple[str, ...]:
     """The whole checkpoint names that `from source` means inside the layers of `path`."""
     names = source if isinstance(source, tuple) else (source,)
+    if len(names) > MAX_SOURCES:
+        raise Error("this tensor has too many sources", f"the limit is {MAX_SOURCES}; `{{*}}` stacks numbered tensors")
     for name in names or (source,):
         if not isinstance(name, str) or not name.removeprefix("/"):
             hint = 'write `from "a.b"`, or `from ["a", "b"]` for the first one present'

@@ -48,6 +48,7 @@ CASES = [
         "x[:-1]": x[:-1], "x[:3]": x[:3], "x[-3:]": x[-3:], "x[2:4]": x[2:4], "x[::2]": x[::2], "x[::-1]": x[::-1],
         "x[3::-2]": x[3::-2], "x[T // 2:]": x[len(x) // 2 :], "x[n]": x[0], "x[[0, -1]]": x[[0, -1]],
         "x[arange(T) // 2]": x[np.arange(len(x)) // 2], "x + w[:T]": x + w[: len(x)], "x[1:] - x[:-1]": x[1:] - x[:-1],
+        "w[T - 1]": w[len(x) - 1], "w[T:T + 2, 0]": w[len(x) : len(x) + 2, 0],
     }, weights={"w": w}, fixed={"n": 0}, x=x),
     over_rows("joining rows", lambda x: {
         "concat([w[:2], x], axis = 0)": np.r_[w[:2], x], "concat([x, x], axis = 0)": np.r_[x, x],

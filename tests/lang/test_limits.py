@@ -1,0 +1,98 @@
+"""Long programs lift; programs past a limit are refused; nothing exhausts Python's stack."""
+
+import pytest
+from lifting import interpreted, lift_text
+
+from lanec.ir.errors import Error
+from lanec.lang import emitter
+
+N = 5000
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        (" + ".join(["x"] * N), 2 * N),
+        (" ?? ".join(["config.a"] * N + ["x"]), 2),
+        (" and ".join(["x > 0"] * N), True),
+        ("x" + "[none][0]" * N, 2),
+        ("(" * 60 + "x" + " + 1)" * 60, 62),
+    ],
+    ids=["sum", "defaults", "and", "subscripts", "brackets"],
+)
+def test_long_expressions(tmp_path, expression, expected):
+    assert interpreted(lift_text(tmp_path, f"step s(x) {{ return {expression} }}").graphs)("s", [2]) == [expected]
+
+
+def test_a_long_chain_of_else_if(tmp_path):
+    arms = " else ".join(f"if n == {at} {{ return {at} }}" for at in range(1000))
+    assert interpreted(lift_text(tmp_path, f"n = 999\nstep s() {{ {arms} }}").graphs)("s") == [999]
+
+
+def test_a_loop_of_a_million_turns(tmp_path):
+    assert lift_text(tmp_path, "for i in range(1000000) { }\nassert i == 999999").graphs == {}
+
+
+def nested(body):
+    """Forty functions, each of which runs `body` with `g` as the one before."""
+    return f"f = exp\nfor i in range(40) {{\n g = f\n fn f(x, a = 0, b = 0, c = 0) {{\n{body}\n}}\n}}\ny = f(0)"
+
+
+DEEP = "calls, blocks and expressions nest too deeply here"
+ONE = "ones([1, 1, 1])"
+REFUSED = {
+    "signs": ("x = " + "-" * N + "1", "this nests too deeply"),
+    "nots": ("x = " + "not " * N + "1", "this nests too deeply"),
+    "powers": ("x = " + "1 ** " * N + "1", "this nests too deeply"),
+    "conditionals": ("x = " + "1 if 0 else " * N + "1", "this nests too deeply"),
+    "calls in calls": ("x = " + "exp(" * N + "1" + ")" * N, "this nests too deeply"),
+    "blocks": ("if true {\n" * N + "}\n" * N, "this nests too deeply"),
+    "blocks in calls": (nested("if true {\n" * 50 + "g(x)" + "}" * 50), DEEP),
+    "arguments in calls": (nested("return " + "abs(" * 50 + "g(x)" + ")" * 50), DEEP),
+    "scores in scores": (nested(f"x = - -attention({ONE}, {ONE}, {ONE}, score = g)"), DEEP),
+    "a name": ("a" * 1001 + " = 1", "this name is too long"),
+    "digits": ("x = " + "9" * 10**5, "this integer is too large"),
+    "squares": ("x = 3\nfor i in range(99) { x = x * x }", "this integer is too large"),
+    "a doubling list": ("x = range(999)\nfor i in range(99) { x = [x, x] }", "a list or loop of"),
+    "a repeated string": ("x = 'a' * 10 ** 30", "this string is too long"),
+    "a huge range": ("x = range(10 ** 30)", "a list or loop of"),
+    "slices of rows": ("step s(x[T]) { for i in range(999) { x = x[2:] } }", "this row count is too involved"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused(tmp_path, name):
+    text, message = REFUSED[name]
+    with pytest.raises(Error) as failure:
+        lift_text(tmp_path, text)
+    assert failure.value.diagnostic.message.startswith(message)
+    assert len(str(failure.value)) < 2000
+
+
+@pytest.mark.parametrize(
+    "text", ["for i in range(9999) { for j in range(9999) { } }", nested("return g(x) + g(x)")], ids=["loops", "calls"]
+)
+def test_total_work_is_bounded(tmp_path, monkeypatch, text):
+    monkeypatch.setattr(emitter, "MAX_WORK", 200_000)  # the real bound takes seconds to reach
+    with pytest.raises(Error, match="this program takes too much work to unroll"):
+        lift_text(tmp_path, text)
+
+
+def test_ops_are_bounded_for_each_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(emitter, "MAX_OPS", 100)
+    step = "step {}(x) {{ for i in range({}) {{ x = -x }} }}\n".format
+    assert len(lift_text(tmp_path, step("a", 100) + step("b", 100)).graphs) == 2
+    with pytest.raises(Error, match="this step has too many ops"):
+        lift_text(tmp_path, step("a", 101))
+
+
+def test_use_nests_only_so_deep(tmp_path):
+    for at in range(20):
+        (tmp_path / f"{at}.step").write_text(f'use "{at + 1}.step"')
+    with pytest.raises(Error, match="`use` nests too deeply here"):
+        lift_text(tmp_path, 'use "0.step"')
+
+
+def test_a_config_that_is_not_json(tmp_path):
+    with pytest.raises(Error, match=r"`config\.a` is a Python `set`"):
+        lift_text(tmp_path, "x = config.a", {"a": {1}})
