@@ -74,13 +74,20 @@ def test_llama3_scaling_given_as_divisors():
         ("llama", {"rope_scaling": {"type": "su", "factor": 2}}, "no `su` RoPE scaling"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "no `longrope` RoPE scaling"),
         ("llama", {"hidden_act": "mish"}, "no activation `mish`"),
-        ("gpt2", {"n_positions": 32}, "32 positions, too few for a context of 48"),
     ],
 )
 def test_what_a_program_cannot_do_is_refused_by_name(case, change, words):
     config = Golden(case).config | change
     with pytest.raises(Error, match=words):
         lift(bundled_program(config["model_type"]), config, CONTEXT)
+
+
+def test_gpt2_stops_at_its_last_position():
+    golden = Golden("gpt2")
+    graph = lift(find_program("gpt2"), golden.config, 100).graphs["decode"]
+    interpret(graph, [0, 63], golden.constants, {})
+    with pytest.raises(Error, match="the model has only 64 positions"):
+        interpret(graph, [0, 64], golden.constants, {})
 
 
 def test_an_untied_head_is_never_taken_from_the_embedding():
