@@ -172,6 +172,11 @@ class StepGraph:
         return "\n".join(lines)
 
 
+def fixed_sizes(shape: Shape) -> tuple[int, ...]:
+    """A shape without its row count."""
+    return tuple(size for size in shape if isinstance(size, int))
+
+
 def shape_text(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 import warnings
@@ -18,7 +17,7 @@ from lanec.ir.errors import Error, Notice, suggest
 from lanec.ir.graph import StepGraph
 from lanec.ir.plan import Signature
 
-from .backends.base import Backend, Segment, State
+from .backends.base import Segment, State, backend_class
 from .history import Call
 from .model import Model
 from .sequence import Sequence, decode_batch
@@ -38,9 +37,8 @@ class Lane:
     """It may be shared between threads; their calls take turns."""
 
     def __init__(self, model: Model) -> None:
-        module, _, name = model.target.backend.partition(":")
         self.model = model
-        self.backend: Backend = getattr(importlib.import_module(module), name)(model)
+        self.backend = backend_class(model.target)(model)
         self.lock = threading.RLock()
         self.target, self.config = model.target.name, model.config
         self.context, self.threads = model.options.context, model.options.threads
@@ -128,7 +126,7 @@ class Lane:
         return self.backend.signatures[step]
 
     def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
-        """Runs calls of one step, in passes of at most `chunk` rows: one call of any length, or several of one token."""
+        """Runs one call of any length, or several of one token each, in passes of at most `chunk` rows."""
         step, args, at = calls[0][:3]
         if at is None:
             return self.backend.run(step, [Segment(states[0], args)])

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from lanec.ir.errors import Error
 from lanec.ir.plan import Signature
+from lanec.ir.target import Target
 
 from ..model import Model
+
+if TYPE_CHECKING:
+    from lanec.ir.pipeline import Compiled
 
 
 class State(ABC):
@@ -49,6 +57,16 @@ class Backend(ABC):
     @abstractmethod
     def __init__(self, model: Model) -> None: ...
 
+    @classmethod
+    def describe(cls) -> str:
+        """What it would run on. Raises `Error`, with the cure, if it cannot run on this machine."""
+        return cls.__doc__ or cls.__name__
+
+    @classmethod
+    def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
+        """Facts about the generated code, for matrices in `formats`. Source and binaries go to `folder`, if given."""
+        raise Error("this target generates no code", "choose another with `--target`")
+
     @abstractmethod
     def new_state(self) -> State: ...
 
@@ -58,3 +76,22 @@ class Backend(ABC):
 
         If it raises, the segments' state may be half written: the caller undoes it.
         """
+
+
+def backend_class(target: Target) -> type[Backend]:
+    module, _, name = target.backend.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def write_emitted(folder: Path | None, name: str, source: str, files: Mapping[str, Path]) -> dict[str, Any]:
+    """Writes generated source, and copies of `files`, into a folder."""
+    if folder is None:
+        return {"source_bytes": len(source), "files": []}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source)
+        for copy, path in files.items():
+            shutil.copyfile(path, folder / copy)
+    except OSError as error:
+        raise Error(f"cannot write to `{folder}`: {error.strerror}", "name a folder that can be written") from None
+    return {"source_bytes": len(source), "files": sorted([name, *files])}

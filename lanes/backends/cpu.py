@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lanec.codegen.cache import cache_folder
-from lanec.codegen.cpu.toolchain import Toolchain
+from lanec.codegen.cpu.toolchain import NATIVE, Toolchain
 from lanec.ir.affine import MAX_ROWS, evaluate
 from lanec.ir.errors import Error
 from lanec.ir.graph import NUMPY_TYPES, Shape
@@ -18,11 +19,14 @@ from lanec.ir.plan import StepPlan
 
 from ..model import Model
 from ..weights.packing import mapped
-from .base import Backend, Segment
+from .base import Backend, Segment, write_emitted
 from .cpu_build import build_or_load
 from .cpu_native import Pool, interface, load
 from .pages import PagedState, PagePool
 from .quantised_state import declared_names
+
+if TYPE_CHECKING:
+    from lanec.ir.pipeline import Compiled
 
 NO_ERROR = 2**64 - 1
 PAUSED, DONE = 1, 0
@@ -60,6 +64,28 @@ class CpuBackend(Backend):
         ]
         self._kept: list[Any] = [self._ffi.new("lc_matrix[]", matrices)]  # the runtime holds pointers into these
         self._steps = {name: self._step(step) for name, step in plan.steps.items()}
+
+    @classmethod
+    def describe(cls) -> str:
+        from lanec.codegen.cpu.emit import emit
+
+        toolchain = Toolchain.for_host()
+        load(toolchain.kernels(emit([])))
+        return f"{toolchain.isa.name} kernels, built by {' '.join(toolchain.compiler)}"
+
+    @classmethod
+    def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
+        from lanec.codegen.cpu.emit import emit
+
+        if arch is not None:
+            raise Error("`--arch` is for GPU targets", "LANEC_ISA chooses the CPU's instruction set")
+        source, files = emit(compiled.codes), {}
+        if folder is not None:
+            toolchain = Toolchain.for_host()
+            files = {path.name: path for path in NATIVE.iterdir()}
+            files |= {"kernels.so": toolchain.kernels(source), "runtime.so": toolchain.runtime()}
+            files |= {f"{name}.so": toolchain.format(name) for name in set(formats)}
+        return write_emitted(folder, "kernels.c", source, files)
 
     def _step(self, plan: StepPlan) -> Any:
         loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}

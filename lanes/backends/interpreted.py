@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from lanec.ir.graph import NUMPY_TYPES, StepGraph
+from lanec.ir.graph import NUMPY_TYPES, StepGraph, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
 from lanec.ir.passes.products import select_products
@@ -36,6 +36,8 @@ class InterpretedState(State):
 
 
 class InterpretedBackend(Backend):
+    """the NumPy interpreter"""
+
     def __init__(self, model: Model) -> None:
         job = model.job()
         caches = choose_cache_storage(model.graphs.values(), model.cache_format, job)
@@ -80,6 +82,6 @@ class InterpretedBackend(Backend):
                 results = interpret(graph, (token, np.asarray(pos + index)), self._constants, state.arrays)
                 calls += [results] * (index >= len(args[0]) - wanted)
         if not calls:
-            return [np.empty((0, *x.shape), NUMPY_TYPES[x.dtype]) for x in graph.outputs]  # type: ignore[arg-type]
+            return [np.empty((0, *fixed_sizes(x.shape)), NUMPY_TYPES[x.dtype]) for x in graph.outputs]
         joins = (np.stack if x.rows is None else np.concatenate for x in graph.outputs)
         return [join(parts) for join, parts in zip(joins, zip(*calls, strict=True), strict=True)]
