@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -30,18 +30,41 @@ LINK_FLAGS = ("-shared", "-fPIC", "-pthread")
 class InstructionSet:
     name: str
     needs: tuple[str, ...]  # features, as NumPy names them
-    flags: tuple[str, ...]
+    layer: tuple[str, ...]  # flags that choose the vector layer
+    machine: tuple[str, ...]  # flags that enable its instructions in gcc and clang
+    zig_cpu: str  # the same for zig, which would otherwise use all that the host has
 
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+_AVX512_NEEDS = ("AVX512F", "AVX512CD", "AVX512BW", "AVX512VL", "AVX512DQ")
 
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx2", ("AVX2", "FMA3", "F16C"), ("-DLC_AVX2", "-mavx2", "-mfma", "-mf16c")),
-    InstructionSet("plain", (), ()),
+    InstructionSet(
+        "avx512vnni",
+        (*_AVX512_NEEDS, "AVX512VNNI"),
+        ("-DLC_AVX512", "-DLC_VNNI"),
+        (*_AVX512, "-mavx512vnni"),
+        "x86_64_v4+avx512vnni",
+    ),
+    InstructionSet("avx512", _AVX512_NEEDS, ("-DLC_AVX512",), _AVX512, "x86_64_v4"),
+    InstructionSet("avx2", ("AVX2", "FMA3", "F16C"), ("-DLC_AVX2",), _AVX2, "baseline+avx2+fma+f16c"),
+    InstructionSet(
+        "neondot", ("ASIMDDP",), ("-DLC_NEON", "-DLC_DOTPROD"), ("-march=armv8.2-a+dotprod",), "baseline+dotprod"
+    ),
+    InstructionSet("neon", ("ASIMD",), ("-DLC_NEON",), (), "baseline"),
+    InstructionSet("plain", (), (), (), "baseline"),
 )
 
 
-def host_instruction_sets() -> list[InstructionSet]:
-    from numpy._core._multiarray_umath import __cpu_features__ as features
+def cpu_features() -> Mapping[str, bool]:
+    """What both the CPU and the system support. NumPy 2 keeps this table in a module that has no types."""
+    features: dict[str, bool] = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return features if sys.maxsize > 2**32 else {}  # the vector layers need 64-bit mode
 
+
+def host_instruction_sets() -> list[InstructionSet]:
+    features = cpu_features()
     return [isa for isa in INSTRUCTION_SETS if all(features.get(name) for name in isa.needs)]
 
 
@@ -57,7 +80,11 @@ def choose_instruction_set() -> InstructionSet:
 
 def find_compiler() -> tuple[str, ...]:
     """The command of `CC`, else of the first usual compiler on the path, else of the ziglang package."""
-    if chosen := shlex.split(os.environ.get("CC", "")):
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise Error(f"CC is not a command: {error}", "correct CC, or unset it") from None
+    if chosen:
         if not (program := shutil.which(chosen[0])):
             raise Error(f"CC names the C compiler `{chosen[0]}`, which is not installed", "correct CC, or unset it")
         return (program, *chosen[1:])
@@ -70,6 +97,11 @@ def find_compiler() -> tuple[str, ...]:
         "the `cpu` target needs a C compiler, and none is installed",
         "install gcc or clang, or run `pip install ziglang` (the `cc` extra); the `numpy` target needs none",
     )
+
+
+def format_source(name: str) -> str:
+    kind = "quantised" if FORMATS[name].quantised else "float"
+    return f'#define FORMAT {name}\n#include "{kind}_panels.c"\n'
 
 
 @cache
@@ -97,8 +129,7 @@ class Toolchain:
         return self._library("runtime", '#include "runtime.c"\n')
 
     def format(self, name: str) -> Path:
-        kind = "quantised" if FORMATS[name].quantised else "float"
-        return self._library(name, f'#define FORMAT {name}\n#include "{kind}_panels.c"\n')
+        return self._library(name, format_source(name))
 
     def kernels(self, source: str) -> Path:
         return self._library("kernels", source)
@@ -107,20 +138,14 @@ class Toolchain:
         name = f"lanec-{label}-{build_cache.digest(self.identity, source)}.so"
         return build_cache.entry(name, lambda path: self.build(source, path, LINK_FLAGS))
 
+    def _machine_flags(self) -> tuple[str, ...]:
+        if any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.compiler):
+            return (f"-mcpu={self.isa.zig_cpu}", "-fno-sanitize=undefined", "-g0")
+        return self.isa.machine
+
     def build(self, source: str, output: Path, flags: Sequence[str]) -> None:
-        command = [
-            *self.compiler,
-            *FLAGS,
-            *self.isa.flags,
-            *flags,
-            f"-I{NATIVE}",
-            "-x",
-            "c",
-            "-",
-            "-o",
-            str(output),
-            "-lm",
-        ]
+        options = (*FLAGS, *self.isa.layer, *self._machine_flags(), *flags, f"-I{NATIVE}")
+        command = [*self.compiler, *options, "-x", "c", "-", "-o", str(output), "-lm"]
         # zig keeps a cache of its own, by default in a home folder that may be read-only.
         zig_cache = str(build_cache.cache_folder() / "zig")
         environment = {"ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache, **os.environ}

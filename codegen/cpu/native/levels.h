@@ -14,8 +14,8 @@ LC_INLINE void lc_quantise(const float *x, int32_t inputs, lc_group *out) {
         vf a = vf_load(x), b = vf_load(x + 16);
         float largest = vf_max_across(vf_max(vf_abs(a), vf_abs(b)));
         vf inverse = vf_splat(largest > 0x1p-120f ? 127.0f / largest : 0.0f);
-        lc_sums first = vf_store_levels(out->levels, vf_mul(a, inverse));
-        lc_sums second = vf_store_levels(out->levels + 16, vf_mul(b, inverse));
+        a = vf_mul(a, inverse), b = vf_mul(b, inverse);
+        lc_sums first = vf_store_levels(out->levels, a), second = vf_store_levels(out->levels + 16, b);
         lc_sums both = {(int16_t)(first.low + second.low), (int16_t)(first.high + second.high)};
         // The maximum may have dropped a NaN, which must reach the result.
         out->scale = lc_fma(largest, 1.0f / 127, vf_sum_across(vf_add(a, b)) * 0.0f);

@@ -30,8 +30,20 @@ typedef struct {
     int16_t low, high;
 } lc_sums;
 
-#if defined(LC_AVX2)
+LC_INLINE int32_t lc_join_halves(int low, int high) { return (int32_t)((uint32_t)high << 16 | (uint16_t)low); }
+
+LC_INLINE int32_t lc_word(const int8_t *four_bytes) {
+    int32_t word;
+    memcpy(&word, four_bytes, 4);
+    return word;
+}
+
+#if defined(LC_AVX512)
+#include "vector_avx512.h"
+#elif defined(LC_AVX2)
 #include "vector_avx2.h"
+#elif defined(LC_NEON)
+#include "vector_neon.h"
 #else
 #include "vector_plain.h"
 #endif

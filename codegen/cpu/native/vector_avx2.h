@@ -101,9 +101,7 @@ LC_INLINE vi vi_total(vi sums) {
     return (vi){_mm256_madd_epi16(sums.a, ones), _mm256_madd_epi16(sums.b, ones)};
 }
 
-LC_INLINE int32_t lc_bias(lc_sums sums, int bias) {
-    return (int32_t)((uint32_t)(uint16_t)(-bias * sums.high) << 16 | (uint16_t)(-bias * sums.low));
-}
+LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
 
 LC_INLINE vi vi_wide(vi w) { return w; }
 

@@ -1,0 +1,99 @@
+// The vector layer on AVX-512 F, BW, VL and DQ. LC_VNNI adds its dot products of bytes.
+#pragma once
+#include <immintrin.h>
+
+// Either tile keeps 16 sums in registers, in at least 8 independent chains.
+enum { LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 8 };
+
+typedef __m512 vf;
+typedef __m512i vi;
+
+LC_INLINE __m128i lc_load_16(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
+
+LC_INLINE vf vf_splat(float x) { return _mm512_set1_ps(x); }
+LC_INLINE vf vf_load(const float *p) { return _mm512_loadu_ps(p); }
+LC_INLINE void vf_store(float *p, vf x) { _mm512_storeu_ps(p, x); }
+LC_INLINE vf vf_load_half(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p)); }
+LC_INLINE vf vf_add(vf x, vf y) { return _mm512_add_ps(x, y); }
+LC_INLINE vf vf_mul(vf x, vf y) { return _mm512_mul_ps(x, y); }
+LC_INLINE vf vf_max(vf x, vf y) { return _mm512_max_ps(x, y); }
+LC_INLINE vf vf_fma(vf x, vf y, vf z) { return _mm512_fmadd_ps(x, y, z); }
+LC_INLINE vf vf_abs(vf x) { return _mm512_abs_ps(x); }
+LC_INLINE vf vf_from_int(vi x) { return _mm512_cvtepi32_ps(x); }
+LC_INLINE vf vf_from_bits(vi x) { return _mm512_castsi512_ps(x); }
+
+// Written out, since compilers choose their own orders for _mm512_reduce_add_ps.
+#define LC_ACROSS(name, op)                                                                                            \
+    LC_INLINE float name(vf x) {                                                                                       \
+        __m256 eight = _mm256_##op##_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1));                      \
+        __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));                   \
+        __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                                   \
+        return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)));                                                \
+    }
+
+LC_ACROSS(vf_max_across, max)
+LC_ACROSS(vf_sum_across, add)
+
+LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
+    __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x));
+    _mm_storeu_si128((__m128i *)p, bytes);
+    __m128i pairs = _mm_maddubs_epi16(_mm_set1_epi8(1), bytes);
+    pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0x4e));
+    int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0xb1)));
+    return (lc_sums){(int16_t)both, (int16_t)(both >> 16)};
+}
+
+LC_INLINE vi vi_splat(int32_t x) { return _mm512_set1_epi32(x); }
+LC_INLINE vi vi_load(const void *p) { return _mm512_loadu_si512(p); }
+LC_INLINE void vi_store(void *p, vi x) { _mm512_storeu_si512(p, x); }
+LC_INLINE vi vi_load_unsigned(const uint8_t *p) { return _mm512_cvtepu8_epi32(lc_load_16(p)); }
+LC_INLINE vi vi_load_signed(const uint8_t *p) { return _mm512_cvtepi8_epi32(lc_load_16(p)); }
+LC_INLINE vi vi_and(vi x, vi y) { return _mm512_and_si512(x, y); }
+LC_INLINE vi vi_or(vi x, vi y) { return _mm512_or_si512(x, y); }
+LC_INLINE vi vi_add(vi x, vi y) { return _mm512_add_epi32(x, y); }
+LC_INLINE vi vi_left(vi x, int bits) { return _mm512_slli_epi32(x, bits); }
+LC_INLINE vi vi_right(vi x, int bits) { return _mm512_srli_epi32(x, bits); }
+
+LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(lc_load_16(table)), x);
+}
+
+#ifdef LC_VNNI
+
+// The multiplier wants its weights unsigned, so signed ones have 128 added.
+enum { LC_WIDE_BIAS = 128 };
+
+LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) { return _mm512_dpbusd_epi32(sums, w, vi_splat(lc_word(x))); }
+LC_INLINE vi vi_total(vi sums) { return sums; }
+LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return -bias * (sums.low + sums.high); }
+LC_INLINE vi vi_wide(vi w) { return _mm512_xor_si512(w, _mm512_set1_epi8(-128)); }
+LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
+
+#else
+
+enum { LC_WIDE_BIAS = 0 };
+
+// Makes a sum exist here. Otherwise gcc does all of a group's multiplications first, and spills the products.
+LC_INLINE vi lc_settled(vi sums) {
+#ifdef __AVX512F__ // not under emulation
+    __asm__ volatile("" : "+v"(sums));
+#endif
+    return sums;
+}
+
+LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
+    return lc_settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(w, vi_splat(lc_word(x)))));
+}
+
+LC_INLINE vi vi_total(vi sums) { return _mm512_madd_epi16(sums, _mm512_set1_epi16(1)); }
+LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
+LC_INLINE vi vi_wide(vi w) { return w; }
+
+// The multiplier wants one operand unsigned, so each weight's sign moves to its input.
+LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) {
+    vi inputs = vi_splat(lc_word(x));
+    inputs = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(w), _mm512_setzero_si512(), inputs);
+    return lc_settled(vi_add(sums, vi_total(_mm512_maddubs_epi16(_mm512_abs_epi8(w), inputs))));
+}
+
+#endif
