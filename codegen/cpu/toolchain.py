@@ -22,7 +22,11 @@ from .. import cache as build_cache
 NATIVE = Path(__file__).parent / "native"
 
 # Contraction is off so that the compiler's choices cannot change a result's bits.
-FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd", "-w")
+# With null checks deleted, GCC 12 can give a loop's addresses a null base, and then drop calls to its function.
+FLAGS = (
+    *("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd", "-w"),
+    "-fno-delete-null-pointer-checks",
+)
 LINK_FLAGS = ("-shared", "-fPIC", "-pthread")
 
 
