@@ -26,8 +26,9 @@ class Target:
     dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})
     formats: frozenset[str] = frozenset(FORMATS)  # of matrices; others are converted to f32
     cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
-    vector_width: int = 16  # f32 lanes, and the rows in a panel of a packed matrix
+    vector_width: int = 16  # tiles of a product's outputs, and of a stage's axis, are multiples of this
     wave_width: int = 16  # the most kernels in a wave
+    on_device: bool = False  # whether it has memory and streams of its own
     max_elements: int = 2**31 - 1  # in one row of an activation
 
     def check(self, graph: StepGraph) -> None:
@@ -51,6 +52,7 @@ _registry = {
     target.name: target
     for target in (
         Target("cpu", "lanec.lanes.backends.cpu:CpuBackend"),
+        Target("cuda", "lanec.lanes.cuda.backend:CudaBackend", vector_width=4, on_device=True),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend"),
     )
 }
@@ -68,7 +70,6 @@ def target_names() -> list[str]:
 
 def find_target(name: str) -> Target:
     """A registered target, or one that an installed package offers under the `lanec.targets` entry point."""
-    name = "cpu" if name == "auto" else name
     if name not in _registry:
         from importlib.metadata import entry_points
 

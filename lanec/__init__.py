@@ -32,6 +32,8 @@ def compile(
     optimize: bool = True,
     without: str | Iterable[str] = (),
     capture: str | Iterable[str] = (),
+    stream: Any = None,
+    device_results: bool = False,
 ) -> Lane:
     """Compiles a program and binds it to weights. `docs/api.md` describes each argument."""
     return Lane(
@@ -48,6 +50,8 @@ def compile(
             optimize=optimize,
             without=without,
             capture=capture,
+            stream=stream,
+            device_results=device_results,
         )
     )
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from lanec.ir.affine import MAX_ROWS, evaluate
 from lanec.ir.errors import Error
-from lanec.ir.graph import Port, shape_text
+from lanec.ir.graph import NUMPY_TYPES, Port, shape_text
 from lanec.ir.interpreter import row_counts
 
 INT_RANGE = range(-(2**31), 2**31)
@@ -42,11 +43,21 @@ def as_tokens(value: object) -> np.ndarray:
     return tokens
 
 
-def as_arguments(step: str, params: Sequence[Port], values: Sequence[object]) -> tuple[np.ndarray, ...]:
+def _adopted(param: Port, value: object, on_device: Any) -> np.ndarray:
+    if on_device is value:
+        return as_array(param.name, value, param.dtype)
+    if on_device.dtype != NUMPY_TYPES[param.dtype]:
+        raise Error(f"`{param.name}` must be {param.dtype} on the device, not {on_device.dtype}", "convert it first")
+    return on_device
+
+
+def as_arguments(
+    step: str, params: Sequence[Port], values: Sequence[object], adopt: Callable[[Any], Any] = lambda x: x
+) -> tuple[np.ndarray, ...]:
     if len(values) != len(params):
         usage = ", ".join(param.name + shape_text(param.shape) * bool(param.shape) for param in params)
         raise Error(f"`{step}` takes {len(params)} argument(s), not {len(values)}", f"call it as `{step}({usage})`")
-    args = tuple(as_array(param.name, value, param.dtype) for param, value in zip(params, values, strict=True))
+    args = tuple(_adopted(param, value, adopt(value)) for param, value in zip(params, values, strict=True))
     ranked = all(arg.ndim == len(param.shape) for param, arg in zip(params, args, strict=True))
     counts = row_counts(params, args) if ranked else {}
     for name, count in counts.items():

@@ -6,10 +6,10 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Listed
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
 Prompt = str | Listed[Mapping[str, Any]] | Iterable[int]
+Result = TypeVar("Result")
 
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 
@@ -40,6 +41,8 @@ class Lane:
         self.model = model
         self.backend = backend_class(model.target)(model)
         self.lock = threading.RLock()
+        self._running = False
+        self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
         self.target, self.config = model.target.name, model.config
         self.context, self.threads = model.options.context, model.options.threads
         self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, self.backend.row_bytes)))
@@ -117,7 +120,28 @@ class Lane:
             end_tokens=end_ids(self.config),
             ignore_end=ignore_end,
             on_close=None if sequence else running.close,
+            run_ahead=running if self.backend.burst else None,
         )
+
+    def abort(self) -> None:
+        """From another thread, makes the call that is running fail. If none is, nothing happens."""
+        with self._switch:
+            if self._running:
+                self.backend.abort()
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all that this lane has queued."""
+        self.backend.synchronize()
+
+    def abortable(self, work: Callable[[], Result]) -> Result:
+        self._running = True
+        try:
+            return work()
+        finally:
+            with self._switch:
+                self._running = False
+                if self.backend.aborting:
+                    self.backend.recover()
 
     def signature(self, step: str) -> Signature:
         if not isinstance(step, str) or step not in self.backend.signatures:
@@ -143,7 +167,7 @@ class Lane:
                     wanted = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
                     passes.append([Segment(states[0], (tokens,), at + start, wanted)])
         results = [self.backend.run(step, segments) for segments in passes]
-        return results[0] if len(results) == 1 else [np.concatenate(parts) for parts in zip(*results, strict=True)]
+        return results[0] if len(results) == 1 else [self.backend.join(parts) for parts in zip(*results, strict=True)]
 
     def __repr__(self) -> str:
         return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
@@ -151,7 +175,7 @@ class Lane:
 
 def _after_fork() -> None:
     for lane in _lanes:  # the thread that held a lock does not exist in the child
-        lane.lock = threading.RLock()
+        lane.lock, lane._switch = threading.RLock(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

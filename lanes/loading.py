@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
-from lanec.ir.target import find_target
+from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
 
 from . import options as checked
+from .backends.base import backend_class
 from .model import Model
 from .weights.checkpoint import Weights, open_checkpoint, overlay
 
@@ -37,6 +40,20 @@ def config_with(base: Mapping[str, Any], changes: object) -> dict[str, Any]:
     return overlay(base, changes or {})
 
 
+def automatic_target() -> Target:
+    """CUDA where it works, else the CPU. A machine that has NVIDIA's driver is told why it is not used."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return find_target("cpu")
+    try:
+        backend_class(find_target("cuda")).describe()
+    except Error as error:
+        warnings.warn(f"running on the CPU: {error}", Notice, stacklevel=1)
+        return find_target("cpu")
+    return find_target("cuda")
+
+
 def load_model(
     program: Program = None,
     *,
@@ -51,9 +68,13 @@ def load_model(
     optimize: bool = True,
     without: str | Iterable[str] = (),
     capture: str | Iterable[str] = (),
+    stream: Any = None,
+    device_results: bool = False,
 ) -> Model:
     """The options are checked before any weights are fetched."""
-    found = find_target(str(target))
+    found = automatic_target() if target == "auto" else find_target(str(target))
+    if (stream is not None or device_results) and not found.on_device:
+        raise Error(f"the `{found.name}` target has no streams or device arrays", 'use `target="cuda"`')
     path = None if program is None else program_for(program, {})
     off = [checked.one_of("without", name, PASSES) for name in checked.names("without", without)]
     options = checked.Options(
@@ -66,6 +87,8 @@ def load_model(
         cache=None if cache is None else checked.one_of("cache", cache, CACHE_FORMATS),
         without=tuple(off) if optimize else PASSES,
         capture=checked.names("capture", capture),
+        stream=stream,
+        device_results=bool(device_results),
     )
     checkpoint = open_checkpoint(weights)
     merged = config_with(checkpoint.config, config)

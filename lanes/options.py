@@ -29,6 +29,8 @@ class Options:
     cache: str | None  # none: chosen from the weights
     without: tuple[str, ...]  # passes
     capture: tuple[str, ...]  # patterns of names
+    stream: Any = None  # a caller's CUDA stream
+    device_results: bool = False
 
 
 def whole(name: str, value: object, least: int, most: int) -> int:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from lanec.ir.errors import Error, suggest
 
 from .arguments import as_arguments, as_array, as_tokens
-from .backends.base import State
+from .backends.base import Segment, State
 from .history import Call, History
 from .options import whole
+from .text.sampling import Sampler
 
 if TYPE_CHECKING:
     from .lane import Lane
+
+Result = TypeVar("Result")
 
 
 class UnknownStateError(Error, KeyError):
@@ -64,13 +67,28 @@ class Sequence:
     def call(self, step: str, *values: Any) -> Any:
         """Runs any step. `decode` and `prefill` advance the position if they are given the sequence's own."""
         signature = self.lane.signature(step)
-        args, at = as_arguments(step, signature.params, values), None
-        if step in ("decode", "prefill"):
-            args, at = (args[0].reshape(-1),), int(args[1])
+        args: tuple[np.ndarray, ...]
         with self.lane.lock:
+            if step in ("decode", "prefill"):
+                tokens, pos = as_arguments(step, signature.params, values)
+                args, at = (tokens.reshape(-1),), int(pos)
+            else:
+                args, at = as_arguments(step, signature.params, values, self.lane.backend.adopt), None
             results = _advance([self], [self._call(step, args, at)])
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
             return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
+
+    def run_ahead(self, token: int, most: int, sampler: Sampler) -> list[int]:
+        """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices."""
+        with self.lane.lock:
+            fed = np.full(min(most, self.lane.backend.burst), token, np.int32)
+
+            def run(states: Listed[State]) -> list[int]:
+                chosen = self.lane.backend.run_ahead(Segment(states[0], (fed,), self._pos), sampler)
+                fed[1:] = chosen[:-1]
+                return chosen
+
+            return _atomically([self], [self._call("decode", (fed,), self._pos)], run)
 
     def fork(self) -> Sequence:
         """A copy that shares memory with this one until either writes it."""
@@ -160,12 +178,16 @@ def _unwrapped(results: Listed[np.ndarray]) -> Any:
 
 
 def _advance(sequences: Listed[Sequence], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
+    return _atomically(sequences, calls, lambda states: sequences[0].lane.execute(states, calls, all_results))
+
+
+def _atomically(sequences: Listed[Sequence], calls: Listed[Call], run: Callable[[Listed[State]], Result]) -> Result:
     """Makes one call on each sequence: all of them, or none."""
     lane, states = sequences[0].lane, [sequence._current() for sequence in sequences]
     for sequence, state in zip(sequences, states, strict=True):
         sequence._open().snapshot_if_due(state, sequence._pos)
     try:
-        results = lane.execute(states, calls, all_results)
+        results = lane.abortable(lambda: run(states))
         for sequence, call in zip(sequences, calls, strict=True):
             if call.tokens or not call.appends:
                 sequence._open().record(call)

@@ -7,6 +7,7 @@ import numpy as np
 from lanec.ir.formats import Format
 
 PANEL = 16  # rows
+STACK_ALIGNMENT = 4096  # experts start on page boundaries
 UNITS = {0: np.uint32, 1: np.uint8, 2: np.uint16, 4: np.uint32}
 
 

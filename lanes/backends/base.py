@@ -16,6 +16,7 @@ from lanec.ir.plan import Signature
 from lanec.ir.target import Target
 
 from ..model import Model
+from ..text.sampling import Sampler
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -54,6 +55,9 @@ class Backend(ABC):
     snapshot_bytes: int  # what a sequence must copy to keep a fork of its state that is not paged
     row_bytes: int = 0  # the activations of one row of `decode`
 
+    burst: int = 0  # the most steps that `run_ahead` takes; 0 if the host must choose each token
+    aborting = False
+
     @abstractmethod
     def __init__(self, model: Model) -> None: ...
 
@@ -76,6 +80,34 @@ class Backend(ABC):
 
         If it raises, the segments' state may be half written: the caller undoes it.
         """
+
+    def run_ahead(self, segment: Segment, sampler: Sampler) -> list[int]:
+        """Runs `decode` once for each of the segment's tokens, choosing all but the first itself. Gives its choices."""
+        raise NotImplementedError
+
+    def adopt(self, value: Any) -> Any:
+        """A copy of an array that already lies on this target's device; anything else as it is."""
+        return value
+
+    def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """One result of several passes."""
+        return np.concatenate(parts)
+
+    def abort(self) -> None:
+        """From another thread, makes the running pass raise soon."""
+        self.aborting = True
+
+    def recover(self) -> None:
+        """Called once after `abort`, when no pass is running."""
+        self.aborting = False
+
+    def synchronize(self) -> None:
+        """Waits for the work that has been queued."""
+        return
+
+    def check_abort(self) -> None:
+        if self.aborting:
+            raise Error("the call was aborted", "its sequences are as they were before it")
 
 
 def backend_class(target: Target) -> type[Backend]:

@@ -74,11 +74,13 @@ class InterpretedBackend(Backend):
         graph, calls = self._graphs[step], []
         for state, args, pos, wanted in segments:
             assert isinstance(state, InterpretedState)
+            self.check_abort()
             if step != "decode":
                 calls.append(interpret(graph, args, self._constants, state.arrays))
                 continue
             assert pos is not None
             for index, token in enumerate(args[0]):
+                self.check_abort()
                 results = interpret(graph, (token, np.asarray(pos + index)), self._constants, state.arrays)
                 calls += [results] * (index >= len(args[0]) - wanted)
         if not calls:

@@ -21,6 +21,10 @@ Finish = Literal["stop", "length", "context"]
 LARGEST_ID = 2**31 - 1
 
 
+class StepAheadError(Error):
+    """One of the steps that a device ran ahead failed a check, or gave logits that are not finite."""
+
+
 class Stepper(Protocol):
     """What a generation needs of a sequence."""
 
@@ -30,6 +34,14 @@ class Stepper(Protocol):
     def prefill(self, tokens: list[int], /) -> np.ndarray: ...
 
     def decode(self, token: int, /) -> np.ndarray: ...
+
+
+class RunsAhead(Protocol):
+    """A sequence whose device can choose several tokens before the host sees one."""
+
+    def run_ahead(self, token: int, most: int, sampler: Sampler, /) -> list[int]: ...
+
+    def rollback(self, pos: int, /) -> None: ...
 
 
 class Generation:
@@ -52,7 +64,10 @@ class Generation:
         end_tokens: Iterable[int] = (),
         ignore_end: bool = False,
         on_close: Callable[[], object] | None = None,
+        run_ahead: RunsAhead | None = None,
     ) -> None:
+        self._run_ahead = run_ahead
+        self._chosen: list[int] = []  # by the device, and not yet taken
         self._closer = weakref.finalize(self, on_close or (lambda: None))
         try:
             self._prompt = checked_prompt(prompt, sequence.pos, context)
@@ -102,6 +117,9 @@ class Generation:
 
     def close(self) -> None:
         """Ends the generation where it stands."""
+        if self._run_ahead and self._chosen:
+            unused, self._chosen = len(self._chosen), []
+            self._run_ahead.rollback(self._sequence.pos - unused)
         self._closer()
 
     def __enter__(self) -> Self:
@@ -131,13 +149,25 @@ class Generation:
     def _next_token(self) -> int:
         began = time.perf_counter()
         if self.tokens:
-            token = self._sampler.sample(self._sequence.decode(self.tokens[-1]))
+            token = self._decode()
             self.decode_seconds += time.perf_counter() - began
             self.decode_steps += 1
         else:
             token = self._sampler.sample(self._sequence.prefill(self._prompt))
             self.prefill_seconds = time.perf_counter() - began
         return token
+
+    def _decode(self) -> int:
+        if self._run_ahead and not self._chosen:
+            most = min(self._room, self._max_tokens or self._room) - len(self.tokens)
+            try:
+                self._chosen = self._run_ahead.run_ahead(self.tokens[-1], most, self._sampler)
+            except StepAheadError:  # it may lie past the end, so the host takes over and finds out
+                self._run_ahead = None
+        if not self._chosen:
+            return self._sampler.sample(self._sequence.decode(self.tokens[-1]))
+        self._sampler.saw(self._chosen[0])
+        return self._chosen.pop(0)
 
     def _settle(self, token: int | None) -> str:
         if self._stream is None:

@@ -77,9 +77,16 @@ class Sampler:
             )
         if self._random is not None:
             token = self._choose(logits, logits[token], self._random)
+        self.saw(token)
+        return token
+
+    def hand_over(self) -> tuple[Sampling, int | None, np.ndarray, int]:
+        """For a device that chooses some tokens itself: the settings, the size, the penalised ids, and a seed."""
+        return self._sampling, self._size, self._seen, int(self._random.integers(2**63)) if self._random else 0
+
+    def saw(self, token: int) -> None:
         if self._penalised and token not in self._seen:
             self._seen = np.append(self._seen, token)
-        return token
 
     def _penalise(self, logits: np.ndarray) -> np.ndarray:
         penalty = self._sampling.repetition_penalty

@@ -6,21 +6,33 @@ import contextlib
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from lanec.codegen import cache
-from lanec.codegen.cpu.panels import PANEL, panel_bytes, to_panels
 from lanec.ir.constants import RecipeKeys
 from lanec.ir.errors import Error
+from lanec.ir.formats import Format
 
 from ..progress import progress
 from .recipes import Recipe
 
-PAGE = 4096  # each matrix starts on one, and so does each expert that is at least this large
+PAGE = 4096  # each matrix starts on one
 HUGE_PAGE = 2 << 20
 Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # offsets, and what lies there
+
+
+class Panels(Protocol):
+    """How a target lays out a matrix's rows: `codegen.cpu.panels` or `codegen.cuda.rows`."""
+
+    __name__: str
+    PANEL: int  # rows
+    STACK_ALIGNMENT: int  # bytes, for each matrix of a stack that is at least this large
+
+    def panel_bytes(self, format: Format, inputs: int) -> int: ...
+
+    def to_panels(self, rows: np.ndarray, format: Format) -> np.ndarray: ...
 
 
 class Packed(NamedTuple):
@@ -31,7 +43,7 @@ class Packed(NamedTuple):
     size: int
 
 
-def lay_out(recipes: Sequence[Recipe]) -> tuple[list[Packed], dict[str, tuple[Recipe, Packed]]]:
+def lay_out(recipes: Sequence[Recipe], panels: Panels) -> tuple[list[Packed], dict[str, tuple[Recipe, Packed]]]:
     """Where each matrix lies, and the distinct ones by key. Equal recipes share storage."""
     distinct: dict[str, tuple[Recipe, Packed]] = {}
     keys = RecipeKeys(lambda x: recipes[0].sources[x].key if x.sources else None)
@@ -40,22 +52,22 @@ def lay_out(recipes: Sequence[Recipe]) -> tuple[list[Packed], dict[str, tuple[Re
         key = f"{keys[recipe.tensor]} {recipe.format}"
         if key not in distinct:
             stack, rows, inputs = recipe.shape
-            panel = panel_bytes(recipe.format, inputs)
-            each = panel * -(-rows // PANEL)
-            each += -each % PAGE * (each >= PAGE)
+            panel = panels.panel_bytes(recipe.format, inputs)
+            each = panel * -(-rows // panels.PANEL)
+            each += -each % panels.STACK_ALIGNMENT * (each >= panels.STACK_ALIGNMENT)
             distinct[key] = recipe, Packed(recipe.format.name, end, panel, each, each * stack)
             end += each * stack + -(each * stack) % PAGE
         places.append(distinct[key][1])
     return places, distinct
 
 
-def panels_of(matrices: Sequence[tuple[Recipe, Packed]]) -> Iterator[tuple[int, np.ndarray]]:
+def panels_of(matrices: Sequence[tuple[Recipe, Packed]], panels: Panels) -> Iterator[tuple[int, np.ndarray]]:
     with progress("Packing weights", sum(place.size for _, place in matrices)) as advance:
         for recipe, place in matrices:
             for index, first, rows in recipe.stretches():
-                panels = to_panels(rows, recipe.format)
-                yield place.offset + index * place.stack_bytes + first // PANEL * place.panel_bytes, panels
-                advance(panels.nbytes)
+                packed = panels.to_panels(rows, recipe.format)
+                yield place.offset + index * place.stack_bytes + first // panels.PANEL * place.panel_bytes, packed
+                advance(packed.nbytes)
 
 
 def anonymous(size: int) -> np.ndarray:

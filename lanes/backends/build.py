@@ -1,18 +1,17 @@
-"""Builds all that a CPU lane loads, or finds it in the build cache without parsing the program."""
+"""Builds all that a compiled lane loads, or finds it in the build cache without parsing the program."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lanec.codegen import cache as build_cache
-from lanec.codegen.cpu.toolchain import Toolchain
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
@@ -21,7 +20,7 @@ from lanec.ir.plan import Plan
 from ..model import Model
 from ..progress import progress
 from ..weights import packing
-from ..weights.packing import Packed, Pieces
+from ..weights.packing import Packed, Panels, Pieces
 from ..weights.recipes import recipe_for
 
 if TYPE_CHECKING:
@@ -30,24 +29,42 @@ if TYPE_CHECKING:
 Blob = str | np.ndarray  # the name of a cache entry, or the bytes themselves where the weights have no file
 
 
+class Builder(Protocol):
+    """A target's share of a build."""
+
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def panels(self) -> Panels: ...
+
+    def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[Any, Mapping[str, Callable[[], Path]]]:
+        """Plain data for the back end, and jobs that each build one cache entry."""
+
+
 class Build(NamedTuple):
     plan: Plan
     files: Mapping[str, str | None]  # the digest of each file that the program was read from
     notices: list[str]
     matrices: list[Packed]
-    libraries: Mapping[str, str]  # cache entries: "runtime", "kernels", and one for each format
+    generated: Any
+    libraries: Mapping[str, str]  # the names of the cache entries that the builder's jobs made
     weights: Blob
     constants: Blob  # then the dense state's starting contents
 
 
-def build_or_load(model: Model, toolchain: Toolchain) -> Build:
+def contents(blob: Blob) -> np.ndarray:
+    return packing.mapped(build_cache.cache_folder() / blob) if isinstance(blob, str) else blob
+
+
+def build_or_load(model: Model, builder: Builder) -> Build:
     if model.checkpoint.identity is None:
-        return _build(model, toolchain, None)
+        return _build(model, builder, None)
     options = model.options
     key = build_cache.digest(
         (
             _own_digest(),
-            toolchain.identity,
+            builder.identity,
             [sorted(x) if isinstance(x, frozenset) else x for x in vars(model.target).values()],
         ),
         (str(model.program), str(model.program.resolve()), model.config, model.checkpoint.identity),
@@ -56,7 +73,7 @@ def build_or_load(model: Model, toolchain: Toolchain) -> Build:
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
         return found
-    build = _build(model, toolchain, key)
+    build = _build(model, builder, key)
     build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
     return build
 
@@ -83,10 +100,9 @@ def _is_current(build: Build) -> bool:
     return unchanged and all(build_cache.find(str(name)) for name in entries)
 
 
-def _build(model: Model, toolchain: Toolchain, key: str | None) -> Build:
+def _build(model: Model, builder: Builder, key: str | None) -> Build:
     from concurrent.futures import ThreadPoolExecutor
 
-    from lanec.codegen.cpu.emit import emit
     from lanec.ir.pipeline import compile_steps
 
     job, sources = model.job(), model.sources
@@ -94,21 +110,19 @@ def _build(model: Model, toolchain: Toolchain, key: str | None) -> Build:
         compiled = compile_steps(model.graphs, model.cache_format, job, model.captured)
     quant, formats = model.options.quant, model.target.formats
     recipes = [recipe_for(m.tensor, sources, quant if m.multiplied else None, formats) for m in compiled.matrices]
-    places, distinct = packing.lay_out(recipes)
+    places, distinct = packing.lay_out(recipes, builder.panels)
+    generated, jobs = builder.generate(compiled, [place.format for place in places])
 
     def blob(name: str, size: int, pieces: Pieces) -> Blob:
         return packing.blob_in_cache(name, size, pieces).name if key else packing.blob_in_memory(size, pieces)
 
+    packed = (builder.panels.__name__, model.checkpoint.identity, list(distinct))
     with ThreadPoolExecutor(4) as compilers:
-        building = {
-            "kernels": compilers.submit(toolchain.kernels, emit(compiled.codes)),
-            "runtime": compilers.submit(toolchain.runtime),
-            **{name: compilers.submit(toolchain.format, name) for name in {place.format for place in places}},
-        }
+        building = {name: compilers.submit(job) for name, job in jobs.items()}
         weights = blob(
-            f"lanec-weights-{build_cache.digest(_packing_digest(), model.checkpoint.identity, list(distinct))}",
+            f"lanec-weights-{build_cache.digest(_packing_digest(), *packed)}",
             max((place.offset + place.size for place in places), default=0),
-            lambda: packing.panels_of(list(distinct.values())),
+            lambda: packing.panels_of(list(distinct.values()), builder.panels),
         )
         constants = blob(
             f"lanec-constants-{build_cache.digest(key, model.lifted.sources)}",
@@ -120,13 +134,27 @@ def _build(model: Model, toolchain: Toolchain, key: str | None) -> Build:
     converted = (source.notice for source in sources.values() if source.notice and not source.transposed)
     notices = [*model.notices(job), *converted, *(notice for recipe in recipes for notice in recipe.notices)]
     return Build(
-        compiled.plan, model.lifted.sources, list(dict.fromkeys(notices)), places, libraries, weights, constants
+        compiled.plan,
+        model.lifted.sources,
+        list(dict.fromkeys(notices)),
+        places,
+        generated,
+        libraries,
+        weights,
+        constants,
     )
 
 
 def _packing_digest() -> str:
     """Packed weights are large, so they outlive changes to code that cannot affect them."""
-    return _digest_of("lanes/weights/*.py", "programs/*.json", "ir/formats.py", "ir/ops.py", "codegen/cpu/panels.py")
+    return _digest_of(
+        "lanes/weights/*.py",
+        "programs/*.json",
+        "ir/formats.py",
+        "ir/ops.py",
+        "codegen/cpu/panels.py",
+        "codegen/cuda/rows.py",
+    )
 
 
 def _starts_bytes(compiled: Compiled) -> int:

@@ -1,0 +1,75 @@
+"""What the back ends that run a plan share: state, row counts, and the errors that kernels report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from lanec.ir.affine import MAX_ROWS, evaluate
+from lanec.ir.errors import Error
+from lanec.ir.graph import Port, fixed_sizes
+from lanec.ir.interpreter import row_counts
+from lanec.ir.ops import failed_check
+from lanec.ir.plan import StepPlan
+
+from .base import Backend, Segment
+from .build import Build
+from .pages import Memory, PagedState, PagePool, Span
+from .quantised_state import declared_names
+
+NO_ERROR = 2**64 - 1
+CALLS, WANTED, TURN, COUNTS = range(4)  # domains; the row counts follow the fixed three
+
+
+class PlannedBackend(Backend):
+    def bind(self, build: Build, memory: Memory, constants: Span, context: int) -> None:
+        self.build, plan = build, build.plan
+        self.plan = plan
+        self.signatures = {name: step.signature for name, step in plan.steps.items()}
+        self.state_names = declared_names(plan.state.slabs)
+        self.notices = list(build.notices)
+        self.written = {name: _written(step) for name, step in plan.steps.items()}
+        self.snapshot_bytes = plan.state.dense_bytes
+        self.row_bytes = plan.steps["decode"].row_bytes[CALLS] if "decode" in plan.steps else 0
+        starts = constants.part(plan.constant_bytes, min(constants.size - plan.constant_bytes, plan.state.dense_bytes))
+        self.pages = PagePool(memory, plan.state, context, starts)
+
+    def new_state(self) -> PagedState:
+        return PagedState(self.pages)
+
+    def prepare(self, step: str, segment: Segment) -> tuple[list[int], tuple[int, int]]:
+        """Makes the state that a segment will write its own. Gives its rows in each domain, and its addresses."""
+        plan, (state, args, pos, wanted) = self.plan.steps[step], segment
+        assert isinstance(state, PagedState)
+        calls, rows = len(args[0]) if step == "decode" else 1, []
+        if plan.counts:
+            named = row_counts(plan.signature.params, args)
+            for value, exact, check in plan.requirements:
+                if (excess := evaluate(value, named)) < 0 or (exact and excess):
+                    raise Error(*check)
+            rows = [max(0, evaluate(count, named)) for count in plan.counts]
+            if max(rows) > MAX_ROWS:
+                raise Error(f"this call would make a tensor of {max(rows):,} rows", f"the limit is {MAX_ROWS:,}")
+        if plan.writes_dense:
+            state.own_dense()
+        if plan.writes_pages:
+            assert pos is not None
+            state.own_positions(pos, len(args[0]))
+        return [calls, wanted, calls, *rows], state.addresses()
+
+
+def _written(step: StepPlan) -> str:
+    return "any" if step.writes_dense else "paged" if step.writes_pages else "none"
+
+
+def pass_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:
+    """The shape of a parameter or a result over a whole pass. `domain` is its own, unless a row count leads it."""
+    if port.shape and not isinstance(port.shape[0], int):
+        domain = COUNTS + plan.counts.index(port.shape[0])
+    return (rows[domain], *fixed_sizes(port.shape))
+
+
+def raise_failed_check(plan: StepPlan, errors: Iterable[int]) -> None:
+    for error in errors:
+        if error != NO_ERROR:
+            message, hint, origin = plan.checks[error >> 32 & 0xFFFFF]
+            raise failed_check(message, hint, (error + 2**31) % 2**32 - 2**31).at(origin)
