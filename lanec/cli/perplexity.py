@@ -1,0 +1,43 @@
+"""`lanec perplexity`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from lanec.lanes.lane import Lane
+from lanec.lanes.tools.plain_text import read_text_file
+
+from .flags import Flags, count_option, text_option
+from .output import counted, show
+
+
+def perplexity(
+    flags: Flags,
+    file: Annotated[Path, text_option("TEXT", "The text to score.", "--file", "-f")],
+    window: Annotated[int, count_option("Tokens in a window. Its second half is scored.", 3)] = 512,
+    windows: Annotated[int | None, count_option("The most windows. By default, all.", 1)] = None,
+    reference: Annotated[
+        str | None,
+        text_option("W", "Weights to measure KL divergence from. With --quant, the same weights unquantised."),
+    ] = None,
+) -> None:
+    """Score a text, and measure what quantising costs."""
+    from lanec.lanes.tools.perplexity import perplexity
+
+    text = read_text_file(file)
+    lane, exact = Lane(flags.model()), None
+    if reference is not None or flags.quant is not None:
+        weights = flags.weights if reference is None else reference
+        exact = Lane(replace(flags, weights=weights, quant=None, cache=None).model())
+    show(perplexity(lane, text, window, windows, exact), flags.json, _lines)
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    scored = f"{counted(result['tokens'], 'token')} of {counted(result['windows'], 'window')} of {result['window']:,}"
+    yield f"perplexity {result['perplexity']:.4f} ± {result['error']:.4f}, on {scored}"
+    if "kl" in result:
+        change = result["perplexity"] / result["reference_perplexity"] - 1
+        yield f"reference  {result['reference_perplexity']:.4f} ({change:+.2%} from it)"
+        yield f"KL divergence: mean {result['kl']:.6f}, 99th percentile {result['kl_p99']:.6f}"
+        yield f"same likeliest token: {result['top1_agreement']:.2%}"

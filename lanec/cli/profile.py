@@ -1,0 +1,98 @@
+"""`lanec profile`."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from lanec.ir.errors import Error
+from lanec.lanes.lane import Lane
+
+from .bench import Decode, Depth, Prefill
+from .doctor import limits_text
+from .flags import Flags, Tokens, parse_tokens, text_option
+from .output import counted, save, show, size, table, times
+
+
+def profile(
+    flags: Flags,
+    prefill: Prefill = 512,
+    decode: Decode = 64,
+    depth: Depth = 0,
+    capture: Annotated[
+        list[str] | None, text_option("NAME", "Capture a step's intermediates; `*` matches anything. Repeatable.")
+    ] = None,
+    tokens: Tokens = None,
+    out: Annotated[Path | None, text_option("FILE.npz", "Save what is captured.", "--out", "-o")] = None,
+) -> None:
+    """Show time and bytes by kernel and source line."""
+    from lanec.lanes.tools import capture as capturing
+    from lanec.lanes.tools.profile import has_timers, profile
+
+    if not capture and (out is not None or tokens is not None):
+        raise Error("`--out` and `--tokens` go with `--capture`", "add `--capture NAME`, or `--capture '*'` for all")
+    model = flags.model()
+    result: dict[str, Any] = {}
+    if capture:
+        arrays = capturing.capture(model, capture, None if tokens is None else parse_tokens(tokens), depth)
+        result["captured"] = {name: capturing.summary(array) for name, array in arrays.items()}
+        if out is not None:
+            save(out, _archive(arrays))
+    if not capture or (has_timers(model) and (prefill or decode)):
+        result |= profile(Lane(model), prefill, decode, depth)  # capturing changes what is fused, so on its own lane
+    show(result, flags.json, _lines)
+
+
+def _archive(arrays: dict[str, np.ndarray]) -> bytes:
+    """As `np.savez`, which cannot take an array that is named `file`."""
+    from zipfile import ZipFile
+
+    content = io.BytesIO()
+    with ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
+    return content.getvalue()
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    if "limits" in result:
+        yield f"This machine: {limits_text(result['limits'])}"
+    for phase in ("decode", "prefill"):
+        if phase in result:
+            yield from _phase(phase, result[phase], result.get("limits"))
+    if "captured" in result:
+        yield "\nCaptured" if len(result) > 1 else "Captured"
+        numbers = ("min", "max", "mean", "rms")
+        yield from table(
+            ["name", "type", *(f">{name}" for name in numbers), ">not finite"],
+            (
+                [name, x["type"], *(f"{x[number]:.4g}" for number in numbers), x["not_finite"]]
+                for name, x in result["captured"].items()
+            ),
+        )
+
+
+def _phase(name: str, phase: dict[str, Any], limits: dict[str, float] | None) -> Iterator[str]:
+    def numbers(row: dict[str, Any]) -> list[str]:
+        seconds = row["seconds"] or float("inf")
+        share = f"{row['bytes'] / seconds / limits['bandwidth']:.0%}" if limits else ""
+        rates = [f"{row['bytes'] / seconds / 1e9:.1f}", share, f"{row['macs'] / seconds / 1e9:.1f}"]
+        return [f"{row['seconds'] * 1e3:.3f}", f"{row['seconds'] / phase['seconds']:.1%}", size(row["bytes"]), *rates]
+
+    header = [">ms", ">time", ">bytes", ">GB/s", ">of limit", ">GMAC/s"]
+    unit = "a token" if name == "decode" else "in all"
+    yield f"\n{name.title()}: {counted(phase['tokens'], 'token')} at {phase['speed']:,.1f}/s. By kernel, {unit}:"
+    rows = [
+        [*numbers(row), row["label"], row["place"], f"{row['path']} {times(row['count'])}"] for row in phase["kernels"]
+    ]
+    for key, label in (("waiting_seconds", "waiting between waves"), ("python_seconds", "Python")):
+        if key in phase:
+            rows.append([*numbers({"seconds": phase[key], "bytes": 0, "macs": 0})[:2], "", "", "", "", label, "", ""])
+    yield from table([*header, "kernel", "line", "layer"], [*rows, [*numbers(phase), "total", "", ""]])
+    yield f"\n{name.title()} by line:"
+    yield from table(
+        [*header, "line", ""], ([*numbers(row), row["line"], row["source"][:70]] for row in phase["lines"])
+    )

@@ -1,0 +1,131 @@
+"""`lanec run`."""
+
+import contextlib
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+from lanec.ir.errors import Error
+from lanec.lanes.lane import Lane
+from lanec.lanes.text.generation import Generation
+from lanec.lanes.text.sampling import Sampling
+from lanec.lanes.tools.chat import Chat, opening
+from lanec.lanes.tools.plain_text import read_text
+
+from .flags import Flags, Tokens, count_option, parse_tokens, text_option
+from .output import counted, json_text, say, write
+
+PROMPT_HINT = "give `--prompt TEXT` or `--tokens 1,2,3`, or pipe text in"
+CUT_SHORT = {"length": "stopped at the limit of `-n`", "context": "stopped because the context is full"}
+
+
+def run(
+    flags: Flags,
+    prompt: Annotated[
+        str | None, text_option("TEXT", "Without it, a pipe is read or a chat starts.", "--prompt", "-p")
+    ] = None,
+    tokens: Tokens = None,
+    raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
+    system: Annotated[str | None, text_option("TEXT", "A system message, for the chat template.")] = None,
+    max_tokens: Annotated[int, count_option("The most new tokens.", 0, "-n", "--max-tokens")] = 512,
+    temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, Option(metavar="P", help="Keep the likeliest tokens, up to this probability.")] = 1.0,
+    min_p: Annotated[float, Option(metavar="P", help="Drop tokens below this share of the likeliest.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(metavar="R", help="Above 1, discourages repeats.")] = 1.0,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, text_option("TEXT", "Stop before this text. Repeatable.")] = None,
+    ignore_end: Annotated[bool, Option("--ignore-end", help="Go on past end tokens.")] = False,
+) -> None:
+    """Generate text from a prompt, a pipe or a chat."""
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    options = {"max_tokens": max_tokens, "stop": stop or None, "ignore_end": ignore_end, **asdict(sampling)}
+    if prompt is not None and tokens is not None:
+        raise Error("both `--prompt` and `--tokens` are given", "give one of them")
+    if system is not None and (raw or tokens is not None):
+        raise Error("`--system` needs the chat template, which `--raw` and `--tokens` leave out", "drop one of them")
+    ids = None if tokens is None else parse_tokens(tokens)
+    model = flags.model()
+    given: Any = ids or (_piped() if prompt is None else prompt)
+    if given is None and flags.json:
+        raise Error("`--json` needs a prompt: a chat has no single result", PROMPT_HINT)
+    lane = Lane(model)
+    if given is None:
+        _chat(Chat(lane, system, raw), options)
+        return
+    generation = lane.generate(given if system is None else opening(given, system), raw=raw, **options)
+    if flags.json:
+        list(generation)
+        write(json_text(_record(generation)) + "\n")
+    elif lane.optional_tokenizer is None:
+        list(generation)
+        write(",".join(map(str, generation.tokens)) + "\n")
+    else:
+        _stream(generation)
+    _report(generation)
+
+
+def _piped() -> str | None:
+    """None on a terminal."""
+    if sys.stdin is not None and sys.stdin.isatty():
+        return None
+    if sys.stdin is None or not (text := read_text(sys.stdin.buffer, "the piped prompt")):
+        raise Error("there is no prompt", PROMPT_HINT)
+    return text
+
+
+def _stream(generation: Generation) -> None:
+    with generation:
+        for piece in generation:
+            write(piece)
+    write("\n")
+
+
+def _record(generation: Generation) -> dict[str, Any]:
+    fields = ("text", "tokens", "finish", "prompt_tokens", "prefill_seconds", "decode_seconds")
+    return {name: getattr(generation, name) for name in fields}
+
+
+def _report(generation: Generation) -> None:
+    parts = [f"{counted(generation.prompt_tokens, 'prompt token')}", f"{len(generation.tokens):,} new"]
+    if generation.prefill_seconds:
+        parts[0] += f" at {generation.prompt_tokens / generation.prefill_seconds:,.1f}/s"
+    if generation.decode_seconds:
+        parts[1] += f" at {generation.decode_steps / generation.decode_seconds:,.1f}/s"
+    if generation.finish in CUT_SHORT:
+        parts.append(CUT_SHORT[generation.finish])
+    say(f"[{'; '.join(parts)}]")
+
+
+def _chat(chat: Chat, options: dict[str, Any]) -> None:
+    say("Type a message. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
+    while (line := _read_line()) is not None:
+        if line.strip() == "/clear":
+            chat.clear()
+        elif line.strip():
+            try:
+                with chat.answer(line, **options) as generation:
+                    _stream(generation)
+                _report(generation)
+            except KeyboardInterrupt:
+                write("\n")
+            except Error as error:
+                say(f"error: {error}")
+
+
+def _read_line() -> str | None:
+    try:
+        if not sys.stdout.isatty():  # `input` would put its prompt among the results
+            say("> ", end="")
+            return input()
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing and history)
+        return input("> ")
+    except EOFError:
+        say("")
+        return None
+    except UnicodeDecodeError:
+        say(f"error: that line is not {sys.stdin.encoding} text\n  = set LANG to match the terminal")
+        return ""
