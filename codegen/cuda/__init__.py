@@ -1,0 +1,1 @@
+"""CUDA C for a plan, and its cubin."""

@@ -1,0 +1,143 @@
+// All inline PTX. The tests' emulator replaces this file, and no other, by twins in plain C++.
+#pragma once
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+typedef unsigned long long uintptr_t;
+
+__device__ __forceinline__ float lc_from_half(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+__device__ __forceinline__ uint16_t lc_to_half(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// The packing conversions put their first operand in the upper half. Both round to nearest even.
+__device__ __forceinline__ uint32_t lc_pack_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return lc_to_half(low) | (uint32_t)lc_to_half(high) << 16;
+#endif
+}
+
+__device__ __forceinline__ uint32_t lc_pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto rounded = [](float value) {
+        uint32_t bits = __float_as_uint(value);
+        return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+// 16 bytes, aligned at both ends. They are there for this thread after its wait, and for others after a barrier too.
+__device__ __forceinline__ void lc_copy_async(void *shared, const void *global) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t to = (uint32_t)__cvta_generic_to_shared(shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(__cvta_generic_to_global(global))
+                 : "memory");
+#else
+    *(uint4 *)shared = *(const uint4 *)global;
+#endif
+}
+
+// Closes a group of this thread's copies. An empty group counts too.
+__device__ __forceinline__ void lc_copy_commit() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the latest N.
+template <int N> __device__ __forceinline__ void lc_copy_wait() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory");
+#endif
+}
+
+// C[16, 8] += A[16, 16] B[16, 8], by all 32 lanes together. With g = lane / 4 and t = 2 * (lane % 4), and the first
+// of each pair in the low half:
+//   a[0] = A[g, t], A[g, t+1]        a[1] = A[g+8, t], A[g+8, t+1]
+//   a[2] = A[g, t+8], A[g, t+9]      a[3] = A[g+8, t+8], A[g+8, t+9]
+//   b[0] = B[t, g], B[t+1, g]        b[1] = B[t+8, g], B[t+9, g]
+//   c    = C[g, t], C[g, t+1], C[g+8, t], C[g+8, t+1]
+__device__ __forceinline__ void lc_mma_f16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+    // m16n8k8 has the layout of a[0], a[1] and b[0].
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+// The layout is that of lc_mma_f16.
+__device__ __forceinline__ void lc_mma_bf16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+#else
+// Declared so that a discarded `if constexpr` branch may name it. A call does not link.
+__device__ void lc_mma_bf16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+#endif
+
+// 16 aligned bytes, past L1. The load is not coherent: it is for memory that no overlapping kernel writes.
+__device__ __forceinline__ uint4 lc_load_streaming(const void *global) {
+    uint4 value;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(__cvta_generic_to_global(global)));
+    return value;
+}
+
+__device__ __forceinline__ void lc_prefetch(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
+// The next kernel may start once every block of this one has said so, or has ended.
+__device__ __forceinline__ void lc_allow_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel before has ended and its writes are visible. The compiler may move a load through a
+// `const __restrict__` pointer above this, so such a pointer must not lead to what an earlier kernel writes.
+__device__ __forceinline__ void lc_await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ char *lc_dynamic_shared() {
+    extern __shared__ __align__(16) char lc_shared_bytes[];
+    return lc_shared_bytes;
+}

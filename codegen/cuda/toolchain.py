@@ -1,0 +1,145 @@
+"""NVRTC, which turns CUDA C into a cubin with neither a toolkit nor a driver."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lanec.ir.errors import Error, Notice
+
+from .. import cache as build_cache
+
+NATIVE = Path(__file__).parent / "native"
+OLDEST = 75
+INSTALL = "install the `cuda` extra: `pip install 'lanec[cuda]'`"
+
+# NVRTC's own cache would start the driver, and a hit in it would leave ptxas's log empty.
+OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
+
+
+class Usage(NamedTuple):
+    registers: int  # of one thread
+    shared: int  # bytes of static shared memory
+    stack: int  # bytes
+    spills: int  # bytes stored and loaded
+
+
+@dataclass(frozen=True)
+class Cubin:
+    data: bytes  # PTX, if the architecture was a `compute_` one
+    path: Path
+    kernels: dict[str, Usage]
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError):
+        raise Error("the `cuda` target needs cuda-bindings and NVRTC, which are not both installed", INSTALL) from None
+    if major < 13:
+        raise Error(f"the `cuda` target needs NVRTC 13, and found {major}.{minor}", INSTALL)
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> list[Any]:
+    status, *results = getattr(_nvrtc(), name)(*arguments)
+    if status:
+        raise Error(f"{name} failed with {status.name}", INSTALL)
+    return results
+
+
+def version() -> str:
+    return "{}.{}".format(*_call("nvrtcVersion"))
+
+
+def known_archs() -> list[str]:
+    """The oldest first."""
+    return [f"sm_{number}" for number in sorted(*_call("nvrtcGetSupportedArchs")) if number >= OLDEST]
+
+
+def _number(arch: str) -> int:
+    if not (match := re.fullmatch(r"(?:sm|compute)_([1-9][0-9]{1,3})", arch)):
+        raise _unknown(arch)
+    if int(match[1]) < OLDEST:
+        raise Error(f"the `cuda` target needs sm_{OLDEST} or later, not {arch}", "use the `cpu` target")
+    return int(match[1])
+
+
+def _unknown(arch: str) -> Error:
+    return Error(f"NVRTC {version()} knows no architecture `{arch}`", f"choose from {', '.join(known_archs())}")
+
+
+def choose_arch(device_arch: str) -> str:
+    """What to build for a device: its own architecture, or PTX that its driver can translate."""
+    older = [arch for arch in known_archs() if _number(arch) <= _number(device_arch)]
+    if older[-1] == device_arch:
+        return device_arch
+    message = (
+        f"this GPU ({device_arch}) is newer than NVRTC {version()}, so its driver will translate PTX for {older[-1]}, "
+        "which starts more slowly; run `pip install --upgrade nvidia-cuda-nvrtc cuda-bindings`"
+    )
+    warnings.warn(message, Notice, stacklevel=2)
+    return older[-1].replace("sm_", "compute_")
+
+
+def build(source: str, arch: str) -> Cubin:
+    """`source` may include the files of native/ by their names, and nothing else."""
+    if f"sm_{_number(arch)}" not in known_archs():
+        raise _unknown(arch)
+    headers = {path.name: path.read_bytes() for path in sorted(NATIVE.glob("*.cuh"))}
+    return _build_once(source, headers, arch)
+
+
+def _build_once(source: str, headers: dict[str, bytes], arch: str) -> Cubin:
+    @cache
+    def compiled() -> tuple[bytes, str]:
+        return _compile(source, headers, arch)
+
+    name = f"lanec-{arch}-{build_cache.digest(source, headers, OPTIONS, version())}"
+    suffix = "ptx" if arch.startswith("compute_") else "cubin"
+    path = build_cache.entry(f"{name}.{suffix}", lambda path: path.write_bytes(compiled()[0]))
+    log = build_cache.entry(f"{name}.log", lambda path: path.write_bytes(compiled()[1].encode()))
+    return Cubin(path.read_bytes(), path, _read_usage(log.read_bytes().decode()))
+
+
+def _compile(source: str, headers: dict[str, bytes], arch: str) -> tuple[bytes, str]:
+    """The code and the log. PTX also goes through ptxas, which checks it and reports its usage."""
+    names = [name.encode() for name in headers]
+    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{_number(arch)}")]
+    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", len(names), [*headers.values()], names)
+    try:
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            errors = log[max(0, log.rfind("\n", 0, max(0, log.find("error")))) :].strip()[:3000]
+            hint = "this is a fault in lanec or in its NVRTC; the `cpu` target does without both"
+            raise Error(f"NVRTC failed for {arch} with {status.name}:\n{errors}", hint)
+        return _fetch(program, "PTX" if arch.startswith("compute_") else "CUBIN"), log
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _fetch(program: object, part: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{part}Size", program)
+    data = bytearray(size)
+    _call(f"nvrtcGet{part}", program, data)
+    return bytes(data)
+
+
+def _read_usage(log: str) -> dict[str, Usage]:
+    def count(unit: str, text: str) -> int:
+        return sum(int(number) for number in re.findall(rf"(\d+) {unit}", text))
+
+    # A kernel's section also lists the functions that it calls, and their spills count as its own.
+    sections = re.split(r"Compiling entry function '(\w+)'", log)
+    return {
+        name: Usage(*(count(unit, text) for unit in ("registers", "bytes smem", "bytes stack frame", "bytes spill")))
+        for name, text in zip(sections[1::2], sections[2::2], strict=True)
+    }

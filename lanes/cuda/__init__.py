@@ -1,0 +1,1 @@
+"""Lanes on an NVIDIA GPU."""
