@@ -86,7 +86,7 @@ class Builder:
 
     def literal(self, value: Any, dtype: DType) -> Tensor:
         with np.errstate(over="ignore"):
-            array = np.asarray(value).astype(NUMPY_TYPES[dtype])
+            array: np.ndarray = np.asarray(value).astype(NUMPY_TYPES[dtype])
         return self.add("literal", data=array.tobytes(), shape=array.shape, dtype=dtype)
 
     def map(self, fn: str, *inputs: Tensor) -> Tensor:

@@ -72,7 +72,8 @@ def interpret(
 ) -> list[Array]:
     """Runs a step once. `state` gets new arrays for what was written, and only if the whole step succeeds."""
     counts = row_counts(graph.params, args)
-    values = {x: np.asarray(arg, NUMPY_TYPES[x.dtype]) for x, arg in zip(graph.params, args, strict=True)}
+    given = zip(graph.params, args, strict=True)
+    values: dict[Tensor, Array] = {x: np.asarray(arg, NUMPY_TYPES[x.dtype]) for x, arg in given}
     written: dict[str, Array] = {}
 
     def value(x: Tensor) -> Array:

@@ -44,7 +44,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def element_count(shape: Shape) -> Dim:
-    return prod(shape)  # type: ignore[arg-type]  # only the leading size can be a row count
+    return prod(shape)  # only the leading size can be a row count
 
 
 def _along(shape: Shape, axis: int, *sizes: Dim) -> Shape:

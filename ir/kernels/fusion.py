@@ -11,15 +11,12 @@ from ..job import Job
 from .expr import nominal
 from .groups import epilogue_group, prologue_group, stages_group
 from .kernel import Kernel, Product, Section, Stage, Stages, flatten
-from .order import in_loops_too, levels, merge_into_producers
+from .order import hazards, in_loops_too, levels, merge_into_producers
 
 MOST_STAGES = 48  # in a chain, an epilogue or a prologue
 MOST_MEMBERS = 8  # products in one kernel
 PROLOGUE_PASSES = 12  # over the input vector: each thread repeats a prologue, so it must be cheap
-
-
-def _is_plain(kernel: Kernel) -> bool:
-    return isinstance(kernel, Stages) and not kernel.scan
+SCAN_GROWTH = 2  # how many times its own work a scan may have once a stage joins it
 
 
 def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
@@ -37,6 +34,8 @@ def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
             reason = "it also waits for a kernel with another input"
         elif kernel.rows != first.rows:
             reason = "it runs for other rows"
+        elif any(x in kernel.writes for stage in first.inputs for x in stage.reads):
+            reason = "it overwrites the product's input"
         elif len(section.epilogue) > MOST_STAGES or len(members) > MOST_MEMBERS:
             reason = "the kernel is full"
         elif epilogue_group(section, first.rows, job.target) is None:
@@ -60,8 +59,7 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
     hosts: dict[Kernel, list[Product]] = {}  # for each absorbed kernel, the products that compute it
 
     def feeds_input(x: Tensor, product: Product) -> bool:
-        others = (*([product.ids] if product.ids else []), *(s for part in product.sections for s in part.epilogue))
-        return not any(x in stage.reads for stage in others)
+        return not any(x in stage.reads for stage in product.all_stages() if stage is not product.vector)
 
     for kernel in reversed(list(flatten(kernels))):
         if not isinstance(kernel, Stages) or kernel.scan or kernel.stages[0].out.role != "activation":
@@ -106,43 +104,70 @@ def _fits(prologue: tuple[Stage, ...], kernel: Kernel, product: Product) -> bool
 
 
 def pack_products(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """Independent products with the same input become one kernel, which prepares that input once."""
+    """Independent products with the same input become one kernel, which prepares that input once.
+
+    A product waits for later ones until some kernel needs it, so packing never delays a reader.
+    """
+    position = {op: at for at, op in enumerate(graph.ops)}
 
     def rewrite(some: Sequence[Kernel]) -> list[Kernel]:
+        after = dict(zip(some, hazards(some), strict=True))
         result: list[Kernel] = []
+        waiting: dict[object, list[Product]] = {}  # by input
+
+        def close(key: object) -> None:
+            pack = waiting.pop(key)
+            pack.sort(key=lambda product: position[product.members[0].op])  # so that equal layers share their code
+            result.append(replace(pack[0], sections=tuple(part for product in pack for part in product.sections)))
+
         for level in levels(some):
-            packs: dict[object, Product] = {}
+            for needed in (some[index] for kernel in level for index in sorted(after[kernel])):
+                if isinstance(needed, Product) and needed in waiting.get(needed.input, ()):
+                    close(needed.input)
             for kernel in level:
                 if not isinstance(kernel, Product):
                     result.append(kernel)
-                elif (pack := packs.setdefault(kernel.input, kernel)) is kernel:
                     continue
-                elif len(pack.members) + len(kernel.members) > MOST_MEMBERS:
+                if sum(len(product.members) for product in (*waiting.get(kernel.input, ()), kernel)) > MOST_MEMBERS:
                     job.missed(kernel.origin, "not packed with the other products of its input: the kernel is full")
-                    result.append(kernel)
-                else:
+                    close(kernel.input)
+                elif kernel.input in waiting:
                     job.matched(kernel.origin, "packed with another product of the same input")
-                    packs[kernel.input] = replace(pack, sections=pack.sections + kernel.sections)
-            result += packs.values()
+                waiting.setdefault(kernel.input, []).append(kernel)
+        for key in list(waiting):
+            close(key)
         return result
 
     return in_loops_too(kernels, rewrite)
 
 
 def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """Stages that share an axis, or are small, become one kernel, with no barrier between them."""
+    """Stages that share an axis, or are small, become one kernel, with no barrier between them.
+
+    A scan takes the stages after it too, as long as it keeps enough parts: its rows cannot run side by side.
+    """
+
+    def parts(kernel: Stages) -> int:
+        tiled = stages_group(kernel, job.target)
+        return tiled[0].parts if tiled else 0
 
     def merge(latest: list[Kernel], kernel: Kernel) -> Kernel | None:
-        if not all(map(_is_plain, (*latest, kernel))):
+        links = [other for other in (*latest, kernel) if isinstance(other, Stages)]
+        if len(links) <= len(latest) or links[-1].scan:
             return None
-        chain = Stages(kernel.rows, tuple(stage for other in (*latest, kernel) for stage in other.all_stages()))
+        scans = [other for other in links if other.scan]
+        chain = Stages(kernel.rows, tuple(stage for other in links for stage in other.stages), scan=bool(scans))
         what = f"`{chain.stages[-1].op.label}`"
         if any(other.rows != kernel.rows for other in latest):
             reason = "it runs for other rows"
         elif len(chain.stages) > MOST_STAGES:
             reason = "the kernel is full"
-        elif stages_group(chain, job.target) is None:
+        elif not parts(chain):
             reason = "they share no axis to split along"
+        elif scans and _work(chain) > SCAN_GROWTH * max(map(_work, scans)):
+            reason = "the scan would run too much one row at a time"
+        elif any(parts(chain) < parts(scan) for scan in scans):
+            reason = "the scan would lose parts"
         else:
             job.matched(kernel.origin, f"{what} joins the stages before it")
             return chain
@@ -150,3 +175,7 @@ def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
         return None
 
     return merge_into_producers(kernels, merge)
+
+
+def _work(kernel: Stages) -> int:
+    return sum(stage.nest.work for stage in kernel.stages)

@@ -8,7 +8,7 @@ from ..graph import Tensor
 from ..target import Target
 from .expr import nominal
 from .kernel import Rows, Section, Stage, Stages
-from .tiling import Group, by_any_axis, by_columns, by_items, by_rows, group_of
+from .tiling import Group, by_any_axis, by_columns, by_items, by_rows, group_of, renumbered, simplified
 
 Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
 
@@ -16,6 +16,9 @@ Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
 def stages_group(kernel: Stages, target: Target) -> Tiled | None:
     """A single stage and a scan can always run, if need be in one part."""
     whole, tensors = group_of(kernel.stages)
+    if kernel.scan:  # state passes from row to row, so each of its elements must stay with one task
+        carried = {tensors.index(x) for x in kernel.writes if x.role == "state"}
+        whole = whole._replace(shared=whole.shared | carried)
     group = _by_rows(whole, kernel.rows)
     if group is None:
         return None
@@ -45,9 +48,11 @@ def prologue_group(prologue: Sequence[Stage], last: Stage, rows: Rows, axes: int
         return (group, tensors) if group else None
     if tiled := by_items(group, 1):
         return tiled, tensors
-    before = tuple(nest for nest in group.nests if nest.out.slot)
-    final = by_items(group._replace(nests=group.nests[len(before) :], shared=frozenset({0})), 1)
-    return (final._replace(nests=before + final.nests, shared=group.shared), tensors) if final else None
+    uncut = renumbered(last.nest, tuple(map(tensors.index, last.operands)))  # it has one loop over all items
+    final = by_items(group._replace(nests=(uncut,), shared=frozenset({0})), 1)
+    assert final is not None
+    nests = (*(nest for nest in group.nests if nest.out.slot), *simplified(final.nests[0]))
+    return final._replace(nests=nests, shared=group.shared), tensors
 
 
 def _by_rows(group: Group, rows: Rows) -> Group | None:

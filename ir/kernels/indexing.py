@@ -96,7 +96,7 @@ def flat_index(at: Index, shape: Shape) -> Dim:
 
 def _regroup(at: Index, shape: Shape, base: Shape) -> Index:
     """The index in `base` of the element at `at` in its reshape to `shape`."""
-    if shape and base and shape[0] == base[0] and prod(shape[1:]) == prod(base[1:]):  # type: ignore[arg-type]
+    if shape and base and shape[0] == base[0] and prod(shape[1:]) == prod(base[1:]):
         return (at[0], *_regroup(at[1:], shape[1:], base[1:]))
     flat = flat_index(at, shape)
     parts = [flat // stride for stride in strides(base)]

@@ -12,7 +12,8 @@ from .expr import nominal
 
 INLINABLE = VIEWS | {"map", "concat", "gather", "iota", "count"}
 INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
-HEAVIEST = 96  # nodes in one expression; this bounds both its depth and its growth through reshapes
+HEAVIEST = 96  # nodes in one expression, which bounds its depth too
+MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
 
 
 def choose_inlined(
@@ -39,17 +40,20 @@ def choose_inlined(
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
     expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.kind == "write"}
     weight: dict[Tensor, int] = {}
+    copies: dict[Tensor, int] = {}
     for op in ops:
         x = op.output
         if x not in inlined:
             continue
         expires = min((expiry.get(operand, inf) for operand in op.inputs), default=inf)
         nodes = 1 + sum(weight.get(operand, 1) for operand in op.inputs)
-        nodes += nodes // 2 * (op.kind == "reshape" and _regroups(op))
-        if last_use.get(x, 0) > expires or nodes > HEAVIEST:
+        repeats = max((copies.get(operand, 1) for operand in op.inputs), default=1) * _merged_axes(op)
+        if op.kind == "gather":  # the ids stand wherever the table's index does
+            nodes *= copies.get(op.inputs[0], 1)
+        if last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES:
             inlined.remove(x)
             continue
-        expiry[x], weight[x] = expires, nodes
+        expiry[x], weight[x], copies[x] = expires, nodes, repeats
         if op.kind == "map" and x not in free:
             job.matched(op.origin, f"`{op.label}` is computed inside the loop that reads it")
     return inlined
@@ -70,8 +74,15 @@ def _turns(op: Op) -> float:
     return size(op.output if op.kind in INLINABLE or not op.inputs else op.inputs[0])
 
 
-def _regroups(op: Op) -> bool:
-    return [n for n in op.output.shape if n != 1] != [n for n in op.inputs[0].shape if n != 1]
+def _merged_axes(op: Op) -> int:
+    """How many of its input's indices a reshape takes from one flat index."""
+    if op.kind != "reshape":
+        return 1
+    before, after = ([n for n in x.shape if n != 1] for x in (op.inputs[0], op.output))
+    for end in (0, -1):
+        while before and after and before[end] == after[end]:
+            del before[end], after[end]
+    return max(1, len(before))
 
 
 def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[Tensor]) -> set[Tensor]:
@@ -80,13 +91,12 @@ def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[T
     whole = set(caches)
     for op in ops:
         x = op.output
-        if op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1) or ((op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")) and indices.issuperset(
-            op.inputs
-        )):
+        counting = op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1)
+        affine = op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")
+        if counting or (affine and indices.issuperset(op.inputs)):
             indices.add(x)
-        if any(operand in whole and operand.shape[:1] == x.shape[:1] for operand in op.inputs) and (
-            op.kind in INLINABLE or op.kind == "write"
-        ):
+        keeps_rows = any(operand in whole and operand.shape[:1] == x.shape[:1] for operand in op.inputs)
+        if keeps_rows and (op.kind in INLINABLE or op.kind == "write"):
             whole.add(x)
         if x in indices or op.kind in VIEWS or (x in whole and op.kind != "write"):
             free.add(x)

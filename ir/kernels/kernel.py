@@ -99,9 +99,13 @@ class Product(Kernel):
     prologue: tuple[Stage, ...] = ()  # what `vector` needs; nothing else sees these results
 
     def all_stages(self) -> Iterator[Stage]:
-        yield from (*self.prologue, self.vector, *([self.ids] if self.ids else []))
+        yield from (*self.prologue, *self.inputs)
         for section in self.sections:
             yield from section.epilogue
+
+    @property
+    def inputs(self) -> tuple[Stage, ...]:
+        return (self.vector, self.ids) if self.ids else (self.vector,)
 
     @cached_property
     def members(self) -> list[Member]:
@@ -123,7 +127,7 @@ class Product(Kernel):
     @cached_property
     def input(self) -> tuple[object, ...]:
         """Equal for kernels that multiply the same vectors, and choose their matrices alike."""
-        hooks = [(stage.nest, stage.operands[1:]) for stage in (self.vector, self.ids) if stage]
+        hooks = [(stage.nest, stage.operands[1:]) for stage in self.inputs]
         return (self.rows, self.members[0].matrix.shape[:-2], *hooks)
 
 

@@ -63,9 +63,8 @@ class Slab(NamedTuple):
 
     def view(self, memory: np.ndarray) -> np.ndarray:
         """This tensor within some bytes: its own shape if plain, else [blocks, KEY_BLOCK, ...]."""
-        elements = memory[self.offset : self.offset + self.size * element_size(self.element)].view(
-            ELEMENTS[self.element]
-        )
+        end = self.offset + self.size * element_size(self.element)
+        elements: np.ndarray = memory[self.offset : end].view(ELEMENTS[self.element])
         if self.order == "plain":
             return elements.reshape(self.shape)
         depth = self._depth

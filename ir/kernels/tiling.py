@@ -57,17 +57,21 @@ def group_of(stages: Sequence[Stage], ports: Sequence[Tensor] = ()) -> tuple[Gro
 
 @remember
 def _group(stages: tuple[tuple[Nest, tuple[int, ...]], ...], shapes: tuple[Shape, ...], ports: int) -> Group:
-    nests = [piece for nest, slots in stages for piece in _renumbered(nest, slots)]
+    nests = [piece for nest, slots in stages for piece in simplified(renumbered(nest, slots))]
     uses = Counter(slot for _, slots in stages for slot in slots)
     shared = {slots[0] for _, slots in stages if uses[slots[0]] > 1}
     return Group(tuple(nests), shapes, frozenset(shared | set(range(ports))))
 
 
 @remember
-def _renumbered(nest: Nest, slots: tuple[int, ...]) -> list[Nest]:
+def renumbered(nest: Nest, slots: tuple[int, ...]) -> Nest:
     nest = Substitution({}, lambda load: load._replace(slot=slots[load.slot])).nest(nest)
-    if nest.fn == "lookup":
-        nest = nest._replace(numbers=(slots[nest.numbers[0]],))
+    return nest._replace(numbers=(slots[nest.numbers[0]],)) if nest.fn == "lookup" else nest
+
+
+@remember
+def simplified(nest: Nest) -> list[Nest]:
+    """The same work, in loops that are cut where the nest divides an index or chooses by one."""
     done: list[Nest] = []
     pending = [nest]
     while pending:

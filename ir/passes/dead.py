@@ -25,9 +25,14 @@ def drop_unread(graph: StepGraph, may_drop: Callable[[Op], bool]) -> StepGraph:
     live = set(graph.outputs)
     kept = []
     for op in reversed(graph.ops):
-        if op.output in live or PRIMITIVES[op.kind].effect or not may_drop(op):
+        if op.output in live or _has_effect(op) or not may_drop(op):
             live.update(op.inputs)
             live.add(op.output)
             kept.append(op)
     bindings = {name: x for name, x in graph.bindings.items() if x in live or x.op is None}
     return replace(graph, ops=tuple(reversed(kept)), bindings=bindings)
+
+
+def _has_effect(op: Op) -> bool:
+    score = op.attrs["score"] if op.kind == "attention" and op.output.role != "constant" else None
+    return PRIMITIVES[op.kind].effect or (score is not None and any(map(_has_effect, score.ops)))

@@ -52,7 +52,7 @@ def _is_table(x: Tensor) -> bool:
 
 def _product(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor | None:
     lead = shape[:-1]
-    if matrix.role == "constant" and prod(matrix.shape[:-2]) == 1:  # type: ignore[arg-type]
+    if matrix.role == "constant" and prod(matrix.shape[:-2]) == 1:
         stack, ids = builder.reshape(matrix, matrix.shape[-2:]), []
     elif choice := _choice(builder, matrix, DEEPEST):
         stack, ids = choice.stack, [choice.ids]
@@ -70,7 +70,7 @@ def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
     """`x` as a gather of constant matrices. Views of each matrix move to the stack, and other views to the ids."""
     lead, rank, op = x.shape[:-2], len(x.shape), x.op
     if x.role == "constant":
-        count = prod(lead)  # type: ignore[arg-type]
+        count = prod(lead)
         return Choice(
             builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add("iota", size=count), lead)
         )
