@@ -16,7 +16,7 @@ HOME = platformdirs.user_cache_path("lanec-bench")
 PACKAGE = HOME / f"llama_cpp_python-{VERSION}"
 SOURCE = PACKAGE / "vendor" / "llama.cpp"
 BUILD = PACKAGE / "build"
-TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity")
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity")
 CONVERTER_NEEDS = ("torch==2.13.0", "transformers==5.27.1", "sentencepiece", "protobuf")
 UV = os.environ.get("UV", "uv")  # `uv run` sets it
 

@@ -8,6 +8,8 @@ import hashlib
 import os
 import shutil
 import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -18,6 +20,10 @@ from lanec.ir.errors import Error, Notice
 SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
 DEFAULT_LIMIT_GB = 64.0
 STAMP = ".ok"
+GRACE_SECONDS = 600  # an entry that was used this recently is kept: a starting lane may not have opened it yet
+ABANDONED_SECONDS = 24 * 3600
+
+_choosing_stand_in = threading.Lock()  # libraries are built by several threads, which must agree on a folder
 
 
 def digest(*parts: object) -> str:
@@ -42,7 +48,8 @@ def _usable(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        return _stand_in(folder, error.strerror)
+        with _choosing_stand_in:
+            return _stand_in(folder, error.strerror)
     return folder
 
 
@@ -74,12 +81,13 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
         return path
     from filelock import FileLock
 
-    path = cache_folder() / name
+    path, limit = cache_folder() / name, _limit()
     partial = path.with_name(f"partial-{name}")
     try:
         with FileLock(path.with_name(name + ".lock")):
             if refresh or not find(name):
                 try:
+                    partial.unlink(missing_ok=True)  # a killed process may have left one
                     make(partial)
                     fingerprint = _fingerprint(partial, sync=True)
                     partial.replace(path)
@@ -89,8 +97,7 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
     except OSError as error:
         hint = "free some space there, or point LANEC_CACHE at another folder"
         raise Error(f"cannot write {path}: {error.strerror}", hint) from None
-    if path.stat().st_size > SAMPLES * SAMPLE_BYTES:
-        _trim(path)
+    _trim(limit)
     return path
 
 
@@ -113,15 +120,28 @@ def entries() -> list[tuple[Path, int]]:
     return [(path, size) for _, path, size in sorted(found, reverse=True)]
 
 
-def _trim(newest: Path) -> None:
-    """Keeps the cache within `LANEC_CACHE_GB`. A process that has an entry mapped is not disturbed."""
-    setting = os.environ.get("LANEC_CACHE_GB", DEFAULT_LIMIT_GB)
-    try:
-        room = float(setting) * 1e9
-    except ValueError:
-        raise Error(f"LANEC_CACHE_GB is `{setting}`", "set it to a number of gigabytes") from None
+def _limit() -> float:
+    setting = os.environ.get("LANEC_CACHE_GB") or DEFAULT_LIMIT_GB
+    with contextlib.suppress(ValueError):
+        if float(setting) >= 0:
+            return float(setting) * 1e9
+    raise Error(f"LANEC_CACHE_GB is `{setting}`", "set it to a number of gigabytes")
+
+
+def _trim(room: float) -> None:
+    """Removes the least recently used entries that do not fit. A process that has one mapped is not disturbed."""
     for path, size in entries():
         room -= size
-        if room < 0 and path != newest and size > SAMPLES * SAMPLE_BYTES:
-            path.with_name(path.name + STAMP).unlink(missing_ok=True)
+        stamp = path.with_name(path.name + STAMP)
+        if room < 0 and _remove_if_idle(stamp, GRACE_SECONDS):
             path.unlink(missing_ok=True)
+    for partial in cache_folder().glob("partial-lanec-*"):
+        _remove_if_idle(partial, ABANDONED_SECONDS)
+
+
+def _remove_if_idle(path: Path, seconds: float) -> bool:
+    with contextlib.suppress(OSError):  # another process may be trimming
+        if time.time() - path.stat().st_mtime > seconds:
+            path.unlink()
+            return True
+    return False

@@ -4,12 +4,17 @@ from typing import Annotated, Any
 
 import typer
 
-from . import bench, doctor, perplexity, profile, run
+from . import bench, check, diff, doctor, explain, graph, perplexity, profile, run, verify
 from .flags import with_flags
 from .output import write
 
 COMMANDS = (
     run.run,
+    check.check,
+    graph.graph,
+    explain.explain,
+    diff.diff,
+    verify.verify,
     bench.bench,
     profile.profile,
     perplexity.perplexity,

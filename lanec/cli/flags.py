@@ -16,6 +16,7 @@ from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
 from lanec.lanes.loading import load_model
 from lanec.lanes.model import Model
+from lanec.lanes.tools.outline import outline
 from lanec.lanes.weights.checkpoint import KINDS_HINT, overlay, read_json
 
 Tokens = Annotated[str | None, Option(metavar="1,2,3", help="Token ids.")]
@@ -64,6 +65,10 @@ class Flags:
         if self.weights is None:
             raise Error("this command needs `--weights`", KINDS_HINT)
         return load_model(**self.arguments())
+
+    def outline(self) -> Model:
+        """For the commands that run nothing."""
+        return outline(**self.arguments())
 
     def _changes(self) -> dict[str, Any]:
         changes = {} if self.config is None else _read_config(self.config)

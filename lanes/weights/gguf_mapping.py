@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from .config import overlay
 from .gguf_file import Gguf
 from .names import bundled
 from .source import Source
-from .views import Joined, Mapped, NewAxis, Transposed, Unpaired
+from .views import Joined, Mapped, NewAxis, Reshaped, Transposed, Unpaired
 
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 MAX_CONFIG_VALUES = 1 << 16
@@ -25,9 +26,11 @@ TRANSFORMS: dict[str, Callable[[Source, Any, Mapping[str, Any]], Source]] = {
     "unpair_rows": lambda source, heads, config: Unpaired(source, config.get(heads)),
     "transpose": lambda source, _, config: Transposed(source) if len(source.shape) == 2 else source,
     "new_axis": lambda source, axis, config: NewAxis(source, axis),
+    "reshape": lambda source, shape, config: Reshaped(source, shape),
     "add": lambda source, term, config: Mapped(source, f"add {term}", lambda values: values + term),
     "log_of_negative": lambda source, _, config: Mapped(source, "log of negative", lambda values: np.log(-values)),
 }
+ARITHMETIC = {"-": operator.sub, "/": operator.truediv, "//": operator.floordiv}
 
 
 def present(gguf: Gguf) -> tuple[dict[str, Any], Mapping[str, Source]]:
@@ -79,6 +82,7 @@ class _Translation:
     def __init__(self, gguf: Gguf, architecture: str) -> None:
         self.gguf, self.architecture = gguf, architecture
         self.absorbed: set[str] = set()  # tensors that went into the config or into another tensor
+        self.layers = range(len({number for name in gguf.tensors for number in LAYER_NUMBER.findall(name)[:1]}))
 
     def config(self) -> dict[str, Any]:
         values = {key: self._evaluate(rule) for key, rule in _rules(self.architecture, "config").items()}
@@ -104,6 +108,23 @@ class _Translation:
             case {"key": key, "rename": names}:
                 value = self._evaluate(key)
                 return names.get(str(value), value)
+            case {"key": key, "table": table}:
+                return table.get(str(self._evaluate(key)))
+            case {"compute": [left, symbol, right]}:
+                x, y = self._evaluate(left), self._evaluate(right)
+                return (
+                    ARITHMETIC[symbol](x, y)
+                    if isinstance(x, int | float) and isinstance(y, int | float) and y
+                    else None
+                )
+            case {"largest": key}:
+                value = self._evaluate(key)
+                is_per_layer = isinstance(value, list) and all(isinstance(item, int) for item in value)
+                return max(value, default=None) if is_per_layer else value
+            case {"layers_with": name, "then": present, "else": absent}:
+                return [present if name.replace("{n}", str(n)) in tensors else absent for n in self.layers]
+            case {"layers_with": name}:
+                return [n for n in self.layers if name.replace("{n}", str(n)) in tensors]
             case {"has": name}:
                 return name in tensors
             case {"lacks": name}:
@@ -128,9 +149,11 @@ class _Translation:
         pattern = LAYER_NUMBER.sub("{n}", name, count=1)
         module, _, part = pattern.rpartition(".")
         rule, suffix = (rules[pattern], "") if pattern in rules else (rules.get(module), f".{part}")
+        if isinstance(rule, list):
+            rule = next(each for each in rule if isinstance(each, str) or self._evaluate(each["if"]))
         if rule is None:
             return name, stored
-        steps = {"to": rule} if isinstance(rule, str) else dict(rule)
+        steps = {"to": rule} if isinstance(rule, str) else {key: rule[key] for key in rule if key != "if"}
         target = steps.pop("to").replace("{n}", number) + suffix
         source: Source = stored
         try:

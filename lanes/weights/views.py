@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 
@@ -85,6 +86,22 @@ class NewAxis(Source):
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         return self.base.blocks(start, stop)
+
+
+class Reshaped(Source):
+    """A small tensor's values in another shape, where one size is -1. It is read whole, as f32."""
+
+    def __init__(self, base: Source, shape: Sequence[int]) -> None:
+        rest = prod(base.shape) // -prod(shape)
+        sizes = tuple(rest if size == -1 else size for size in shape)
+        if prod(sizes) != prod(base.shape):
+            raise Error(f"cannot take the shape {list(shape)}")
+        super().__init__(f"reshape({base.key}, {sizes})", sizes, "f32", base)
+        self.base = base
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        values = np.atleast_2d(self.base.values().astype(np.float32).reshape(self.shape))
+        return values[start:stop].view(np.uint8)
 
 
 class Transposed(Source):

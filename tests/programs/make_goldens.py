@@ -1,10 +1,13 @@
 """Writes tiny random checkpoints, and the logits that transformers gives for them, into goldens/.
 
-Run it with a Python that has torch and transformers: `python tests/programs/make_goldens.py [case ...]`.
+    python tests/programs/make_goldens.py [case ...]
+
+Needs torch and transformers. make_ggufs.py then converts some of them.
 """
 
 import copy
 import json
+import re
 import shutil
 import sys
 import zlib
@@ -13,81 +16,31 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from golden_configs import CASES
 from safetensors.torch import load_file, save_file
 
 GOLDENS = Path(__file__).with_name("goldens")
 TOKENS = 40
-COMMON = {"vocab_size": 67, "bos_token_id": 1, "eos_token_id": 2}
-LLAMA = COMMON | {
-    "model_type": "llama",
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-    "rms_norm_eps": 0.01,
-    "tie_word_embeddings": True,
-}
-# One layer of wide heads, with a base low enough that each frequency turns within the 40 tokens.
-ROPE = LLAMA | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_theta": 100.0}
-TRAINED = {"original_max_position_embeddings": 32}
-GPT2 = COMMON | {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
-MAMBA = COMMON | {
-    "model_type": "mamba",
-    "hidden_size": 32,
-    "expand": 2,
-    "state_size": 8,
-    "conv_kernel": 4,
-    "time_step_rank": 3,
-    "num_hidden_layers": 2,
-    "layer_norm_epsilon": 0.01,
-}
-# Each config is saved as it stands here, so that old and new spellings of a key are both read.
-CASES = {
-    "llama": LLAMA,
-    "llama_untied_biases": LLAMA
-    | {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "head_dim": 12, "hidden_act": "gelu"},
-    "llama_head_only": ROPE,
-    "llama_linear": ROPE | {"rope_scaling": {"type": "linear", "factor": 3.0}},
-    "llama_llama3": ROPE
-    | {"rope_scaling": TRAINED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4}},
-    "llama_yarn": ROPE | {"rope_parameters": TRAINED | {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0}},
-    "llama_yarn_mscale": ROPE
-    | {
-        "rope_scaling": TRAINED
-        | {"type": "yarn", "factor": 2.0, "mscale": 2.0, "mscale_all_dim": 0.7, "beta_fast": 2, "truncate": False}
-    },
-    "llama_dynamic": ROPE | {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
-    "gpt2": GPT2 | {"layer_norm_epsilon": 0.01},
-    "gpt2_options": GPT2
-    | {"n_inner": 40, "scale_attn_by_inverse_layer_idx": True, "activation_function": "relu", "n_head": 2},
-    "granitemoe": LLAMA
-    | {
-        "model_type": "granitemoe",
-        "intermediate_size": 32,
-        "num_local_experts": 5,
-        "num_experts_per_tok": 2,
-        "attention_multiplier": 0.25,
-        "embedding_multiplier": 1.5,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.25,
-    },
-    "mamba": MAMBA,
-    "mamba_biases": MAMBA | {"use_bias": True, "use_conv_bias": False, "num_hidden_layers": 1, "conv_kernel": 3},
-}
 
 
 def random_model(settings):
     """Weights that make every term matter, rounded to what bf16 holds."""
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(settings)))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager")  # the others may leave out soft caps
+    swaying = [(name, bias) for name, bias in model.named_buffers() if name.endswith("correction_bias")]
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        for name, weight in [*model.named_parameters(), *swaying]:
             noise = torch.randn(weight.shape)
             if weight.ndim == 1:
-                weight.copy_(0.3 * noise + name.endswith("weight"))
+                is_offset = name.endswith("weight") and not weight.any()  # a norm that adds 1 itself
+                weight.copy_(0.3 * noise + (name.endswith("weight") and not is_offset))
+            elif name.endswith("gate_up_proj_bias"):
+                weight.copy_(noise * torch.where(torch.rand(weight.shape) < 0.1, 8, 0.2))  # some reach the clamp
             else:
-                weight.copy_(noise * (0.5 if "conv1d" in name or "A_log" in name else 0.2))
+                weight.copy_(noise * (0.5 if re.search(r"conv1d|conv\.conv|A_log", name) else 0.2))
+            if name.endswith("A_log") and weight.ndim == 1:
+                weight -= 1.5  # a slow decay, so that old tokens still count
             weight.copy_(weight.bfloat16())
     return model.eval()
 
@@ -100,19 +53,46 @@ def reference_logits(model, tokens, one_by_one):
         return torch.stack([model(token.view(1, 1), past_key_values=cache).logits[0, 0] for token in tokens])
 
 
+def as_first_qwen(settings, weights):
+    """transformers has no first-generation Qwen. It is a Qwen2 under other names."""
+    for name in [name for name in weights if "q_proj" in name]:
+        parts = [weights.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        weights[name.replace("q_proj", "c_attn")] = torch.cat(parts)
+    names = {
+        **{"model.embed_tokens": "transformer.wte", "model.norm": "transformer.ln_f", "model.layers": "transformer.h"},
+        **{"input_layernorm": "ln_1", "post_attention_layernorm": "ln_2", "self_attn": "attn", "o_proj": "c_proj"},
+        **{"up_proj": "w1", "gate_proj": "w2", "down_proj": "c_proj"},
+    }
+    weights = {re.sub("|".join(names), lambda old: names[old[0]], name): weight for name, weight in weights.items()}
+    kept = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+    return {key: settings[key] for key in kept} | {
+        "model_type": "qwen",
+        "intermediate_size": 2 * settings["intermediate_size"],
+        "layer_norm_epsilon": settings["rms_norm_eps"],
+        "rotary_emb_base": settings["rope_theta"],
+        "tie_word_embeddings": False,
+        "seq_length": 44,
+        "use_dynamic_ntk": True,
+        "use_logn_attn": True,
+    }, weights
+
+
 def write(case, settings):
     torch.manual_seed(zlib.crc32(case.encode()))
     model = random_model(settings)
-    tokens = torch.randint(settings["vocab_size"], (TOKENS,))
+    tokens = torch.randint(settings.get("text_config", settings)["vocab_size"], (TOKENS,))
     # Dynamic scaling depends on the length seen so far, so its reference is decoding with a cache.
     logits = reference_logits(model, tokens, one_by_one=case == "llama_dynamic")
 
     folder = GOLDENS / case
     shutil.rmtree(folder, ignore_errors=True)
-    model.save_pretrained(folder)
-    weights = {name: weight.bfloat16() for name, weight in load_file(folder / "model.safetensors").items()}
+    model.save_pretrained(folder, save_original_format=case != "qwen3_5_moe")  # which is published with fused experts
+    stored = load_file(folder / "model.safetensors")
+    weights = {name: weight.bfloat16() for name, weight in stored.items() if ".visual." not in name}
     if case == "llama_head_only":
         weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    if case == "qwen":
+        settings, weights = as_first_qwen(settings, weights)
     shutil.rmtree(folder)
     folder.mkdir()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

@@ -13,6 +13,7 @@ import numpy as np
 VOCABULARY = 11
 SMALL_SIZES = (1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 16, 17)
 LARGE_SIZES = (1, 2, 3, 4, 8, 32, 33, 48, 64, 96, 130, 256, 272, 300, 520)
+TILED_SHAPES = ((40_000,), (33_001,), (130, 300), (256, 160), (33, 1100), (3, 12_000), (8, 64, 72), (4, 33, 272))
 MOST_ELEMENTS = 90_000
 MOST_ROWS = 7
 
@@ -84,6 +85,8 @@ class _Values:
         return f"{prefix}{self.names}"
 
     def shape(self, rank=None):
+        if self.sizes is LARGE_SIZES and rank != 0 and self.chance(0.4):
+            return self.pick([shape for shape in TILED_SHAPES if rank in (None, len(shape))])
         shape = tuple(self.pick(self.sizes) for _ in range(self.pick((0, 1, 1, 2, 2, 3)) if rank is None else rank))
         return shape if prod(shape) <= MOST_ELEMENTS else self.shape(rank)
 
@@ -162,7 +165,7 @@ class _Values:
         """Indices inside an axis. A few are not, and then the call must fail."""
         if len(shape) == 1 and self.chance(0.3):
             return f"((arange({shape[0]}) * {self.pick((1, 1, 2, -1))} + {self.like((), 'i32').text} % 5) % ({size}))"
-        return f"({self.like(shape, 'i32').text} % ({size} + {int(self.chance(0.01))}))"
+        return f"({self.like(shape, 'i32').text} % ({size} + {int(self.chance(0.03))}))"
 
     def slice(self, size):
         start, stop = sorted(self.random.randint(0, size) for _ in range(2))
@@ -370,7 +373,7 @@ class _Operations(_Values):
 
     def check(self):
         self.lines.append(
-            f'assert {self.like((), "i32").text} % {self.pick((29, 997))} != 17, "{self.name("unlucky")}"'
+            f'assert {self.like((), "i32").text} % {self.pick((19, 19, 997))} != 17, "{self.name("unlucky")}"'
         )
 
 

@@ -104,15 +104,18 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
     int32_t firsts[TILE_ROWS], ends[TILE_ROWS], any_first = SPAN, any_end = 0, all_first = 0, all_end = SPAN;
     for (int32_t i = 0; i < lines; i++) {
         extent seen = a->extents[(line + i) / kernel->group];
-        firsts[i] = (int32_t)lc_clamp(seen.first - base, SPAN + 1), ends[i] = (int32_t)lc_clamp(seen.end - base, SPAN + 1);
+        firsts[i] = (int32_t)lc_clamp(seen.first - base, SPAN + 1);
+        ends[i] = (int32_t)lc_clamp(seen.end - base, SPAN + 1);
         all_first = (int32_t)lc_most(all_first, firsts[i]), all_end = (int32_t)lc_least(all_end, ends[i]);
-        if (firsts[i] < ends[i]) any_first = (int32_t)lc_least(any_first, firsts[i]), any_end = (int32_t)lc_most(any_end, ends[i]);
+        if (firsts[i] < ends[i])
+            any_first = (int32_t)lc_least(any_first, firsts[i]), any_end = (int32_t)lc_most(any_end, ends[i]);
         partial_at(a, out, i)->total = 0;
     }
     if (!any_end) return;
     for (int32_t b = any_first / LC_KEY_BLOCK; b * LC_KEY_BLOCK < any_end; b++)
-        tile_product(lines, any_end - b * LC_KEY_BLOCK > 16 ? 2 : 1, a->queries + line * kernel->features, kernel->features,
-                     a->keys[b], 0, kernel->features, a->scores + b * LC_KEY_BLOCK, SPAN, 0, a->values[b].data);
+        tile_product(lines, any_end - b * LC_KEY_BLOCK > 16 ? 2 : 1, a->queries + line * kernel->features,
+                     kernel->features, a->keys[b], 0, kernel->features, a->scores + b * LC_KEY_BLOCK, SPAN, 0,
+                     a->values[b].data);
     int shared = all_first < all_end;
     for (int32_t i = 0; i < lines; i++) {
         float *scores = a->scores + i * SPAN;
@@ -140,7 +143,8 @@ static void attend_span(attention *a, int32_t span, extent all, int32_t lines, f
     for (int32_t line = 0, tiles = (int32_t)lc_pieces(lines, TILE_ROWS); line < lines; tiles--) {
         int32_t size = (int32_t)lc_pieces(lines - line, tiles);
         attend_tile(a, span, line, size, keep ? keep + line * a->partial_floats : a->spans);
-        for (int32_t i = 0; i < size && !keep; i++) merge(partial_at(a, a->running, line + i), partial_at(a, a->spans, i), a->width);
+        for (int32_t i = 0; i < size && !keep; i++)
+            merge(partial_at(a, a->running, line + i), partial_at(a, a->spans, i), a->width);
         line += size;
     }
 }
@@ -189,7 +193,8 @@ static void attend_spans(attention *a, int64_t entries, int32_t spans, char *exc
         a->at->site.part = unit % key_heads;
         if (unit != begun) all = begin_queries(a, (begun = unit) / key_heads, 1);
         int32_t count = all.end ? (all.end - 1) / SPAN - all.first / SPAN + 1 : 0, index = (int32_t)(task % spans);
-        if (index < count) attend_span(a, all.first / SPAN + index, all, group, results + task * group * a->partial_floats);
+        if (index < count)
+            attend_span(a, all.first / SPAN + index, all, group, results + task * group * a->partial_floats);
         if (atomic_fetch_add(&finished[unit], 1) + 1 < spans) continue;
         finished[unit] = 0;
         for (int32_t i = 0; i < count * group; i++)
@@ -209,7 +214,7 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     int64_t queries = carve(&used, 4 * lines * lc_most(kernel->features, a.width)), sinks = carve(&used, 4 * lines);
     int64_t scores = carve(&used, 4 * TILE_ROWS * SPAN), running = carve(&used, 4 * lines * a.partial_floats);
     int64_t spans = carve(&used, 4 * TILE_ROWS * a.partial_floats);
-    int64_t keys = carve(&used, 4 * SPAN * kernel->features), values = carve(&used, 4 * SPAN * a.width);
+    int64_t keys = carve(&used, 4L * SPAN * kernel->features), values = carve(&used, 4L * SPAN * a.width);
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals, a.extents = (extent *)(base + extents);

@@ -41,13 +41,21 @@ static void tile_product(int32_t rows, int32_t panels, const float *a, int64_t a
     const char *data = b.data + skip * b.stride * size;
     while (panels > 0) {
         int32_t taken = panels >= 2 && (rows <= 2 || LC_FLOAT_PANELS == 2) ? 2 : 1;
-#define RUN(r, p, half) small_product(r, p, half, a, a_stride, data, b.stride, depth, out, out_stride, accumulate, ahead)
+#define RUN(r, p, half)                                                                                                \
+    small_product(r, p, half, a, a_stride, data, b.stride, depth, out, out_stride, accumulate, ahead)
 #define CASE(r)                                                                                                        \
     case r:                                                                                                            \
         if (taken == 2 && (r <= 2 || LC_FLOAT_PANELS == 2)) b.half ? RUN(r, 2, 1) : RUN(r, 2, 0);                      \
         else b.half ? RUN(r, 1, 1) : RUN(r, 1, 0);                                                                     \
         break;
-        switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+        switch (rows) {
+            CASE(1)
+            CASE(2)
+            CASE(3)
+            CASE(4)
+            CASE(5)
+            CASE(6)
+        }
 #undef CASE
 #undef RUN
         panels -= taken, data += 16 * taken * size, out += 16 * taken, ahead += 16 * taken * size * depth;

@@ -17,7 +17,8 @@ LC_INLINE void tile(const int rows, const int panels, const uint8_t *w, int64_t 
         LC_UNROLL for (int p = 0; p < panels; p++) sums[r][p] = vf_splat(0);
     for (const uint8_t *end = w + panel_bytes; w < end; w += block_bytes, x += 2, ahead += ahead_step) {
         LC_UNROLL for (int p = 0; p < panels; p++)
-            LC_UNROLL for (int line = 0; line < block_bytes; line += 64) __builtin_prefetch(ahead + p * panel_bytes + line);
+            LC_UNROLL for (int line = 0; line < block_bytes; line += 64)
+                __builtin_prefetch(ahead + p * panel_bytes + line);
         LC_UNROLL for (int k = 0; k < 2; k++) {
             vf column[2];
             LC_UNROLL for (int p = 0; p < panels; p++) column[p] = unpack(w + p * panel_bytes, k);
@@ -45,7 +46,16 @@ LC_INLINE void sweep(const int panels, const uint8_t *w, int64_t panel_bytes, co
         if (n <= LC_FLOAT_ROWS && (panels <= LC_FLOAT_PANELS || n <= 2))                                               \
             tile(n, panels, w, panel_bytes, x, x_stride, out, out_stride, ahead, step);                                \
         break;
-        switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
+        switch (rows) {
+            CASE(1)
+            CASE(2)
+            CASE(3)
+            CASE(4)
+            CASE(5)
+            CASE(6)
+            CASE(7)
+            CASE(8)
+        }
         count -= rows, x += rows * x_stride, out += rows * out_stride;
     }
 }

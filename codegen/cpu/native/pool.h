@@ -34,7 +34,7 @@ struct lc_pool {
     _Alignas(128) atomic_uint generation;
     atomic_int sleepers;
     _Alignas(128) int32_t threads;
-    pid_t owner; // the process in which the threads run; a forked child starts its own
+    pid_t owner;           // the process in which the threads run; a forked child starts its own
     void (*job)(worker *); // none tells the threads to end
     void *context;
     worker *workers;

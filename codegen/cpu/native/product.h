@@ -31,12 +31,14 @@ LC_INLINE void visit(const product *p, int32_t index) {
 static int32_t cut(batch *out, int32_t first, int32_t count, int32_t choice, int32_t pieces) {
     int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_FLOAT_ROWS > LC_LEVEL_ROWS ? 12 : 8);
     int32_t made = 0;
-    for (int32_t done = 0; done < count; done += size) out[made++] = (batch){first + done, (int32_t)lc_least(size, count - done), choice};
+    for (int32_t done = 0; done < count; done += size)
+        out[made++] = (batch){first + done, (int32_t)lc_least(size, count - done), choice};
     return made;
 }
 
 // Every thread sorts the entries for itself, which costs less than a barrier.
-static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, int32_t *chosen, int32_t *ends, batch *out) {
+static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, int32_t *chosen, int32_t *ends,
+                               batch *out) {
     const lc_product *kernel = p->kernel;
     lc_site *site = &p->at->site;
     memset(ends, 0, sizeof *ends * (size_t)kernel->choices);
@@ -82,7 +84,8 @@ static void run_tile(const product *p, batch entries, const lc_section *section,
     for (int m = 0; m < section->count; m++) {
         lc_member member = section->members[m];
         const lc_matrix *matrix = &site->step->matrices[site->args[member.arg]];
-        int64_t first = part * member.width, panels = lc_pieces(lc_least(member.width, member.outputs - first), LC_PANEL);
+        int64_t first = part * member.width;
+        int64_t panels = lc_pieces(lc_least(member.width, member.outputs - first), LC_PANEL);
         const uint8_t *w = matrix->data + entries.choice * matrix->stack_bytes + first / LC_PANEL * matrix->panel_bytes;
         int quantised = matrix->format->quantised;
         matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs,
@@ -113,10 +116,12 @@ static void run_product(launch *at, const lc_product *kernel) {
             else p.float_stride = float_bytes;
         }
     }
-    int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, BATCH_BYTES / (p.float_stride + p.group_stride) / 24 * 24));
+    int64_t fitting = BATCH_BYTES / (p.float_stride + p.group_stride) / 24 * 24; // `cut` must not round past it
+    int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, fitting));
     int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0;
     int64_t locals = carve(&used, at->locals), floats = carve(&used, float_bytes + held * p.float_stride);
-    int64_t groups = carve(&used, held * p.group_stride), spare = carve(&used, p.group_stride ? 48 * kernel->inputs : 0);
+    int64_t groups = carve(&used, held * p.group_stride);
+    int64_t spare = carve(&used, p.group_stride ? 48 * (int64_t)kernel->inputs : 0);
     int64_t sums = carve(&used, 4 * held * widest), order = carve(&used, 4 * (2 * sorted + kernel->choices));
     int64_t list = carve(&used, (int64_t)sizeof(batch) * (entries / 8 + 1 + kernel->choices));
     char *base = scratch(at->self, used);
@@ -127,8 +132,9 @@ static void run_product(launch *at, const lc_product *kernel) {
 
     batch *batches = (batch *)(base + list);
     int32_t count = (int32_t)lc_pieces(entries, most);
+    if (entries >= FEWEST_ENTRIES * threads) count = (int32_t)lc_round_up(count, threads);
     if (kernel->choices) count = group_by_choice(&p, entries, most, p.order + sorted, p.order + 2 * sorted, batches);
-    else count = cut(batches, 0, entries, 0, entries >= FEWEST_ENTRIES * threads ? (int32_t)lc_round_up(count, threads) : count);
+    else count = cut(batches, 0, entries, 0, count);
 
     for (int64_t task, prepared = -1; (task = next_task(at->self, (int64_t)count * parts)) >= 0;) {
         if (task / parts != prepared) prepare(&p, batches[prepared = task / parts]);

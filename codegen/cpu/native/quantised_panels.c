@@ -33,7 +33,8 @@ enum { UNPACKED = -1 };
 LC_INLINE lc_quad fetch(const void *w, int g, int j) {
     if (g != UNPACKED) return ready(w, g, j);
     const unpacked *group = w;
-    return (lc_quad){vi_load(group->levels[j]), vf_load(group->scales[TRAITS.halves && j >= 4]), vf_load(group->minimums)};
+    return (lc_quad){vi_load(group->levels[j]), vf_load(group->scales[TRAITS.halves && j >= 4]),
+                     vf_load(group->minimums)};
 }
 
 LC_INLINE vi start(const lc_group *x, int half) {
@@ -123,7 +124,16 @@ static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t i
     case n:                                                                                                            \
         if (n <= LC_LEVEL_ROWS) reuse(n, (const unpacked *)spare, groups, x, x_stride, out, out_stride, ahead, step);  \
         break;
-            switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
+            switch (rows) {
+                CASE(1)
+                CASE(2)
+                CASE(3)
+                CASE(4)
+                CASE(5)
+                CASE(6)
+                CASE(7)
+                CASE(8)
+            }
             left -= rows, x += rows * x_stride, out += rows * out_stride;
         }
     }

@@ -16,8 +16,8 @@ typedef struct pass {
     char **io;
     lc_segment *segments;
     int32_t segment_count, turns;
-    lc_arena *arenas;     // by domain; its `rows` is also the length of the list in `rows`
-    lc_row **rows;        // by domain. Turns are one after another, and turn t starts at turn_starts[t].
+    lc_arena *arenas; // by domain; its `rows` is also the length of the list in `rows`
+    lc_row **rows;    // by domain. Turns are one after another, and turn t starts at turn_starts[t].
     int32_t *turn_starts;
     cursor next;
     double deadline;
@@ -64,11 +64,14 @@ static int lay_out(pass *p) {
         listed += total;
         bytes += total * p->step->row_bytes[domain];
     }
-    int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena)), lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
+    int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena));
+    int64_t lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
     int64_t turns = carve(&used, 4 * (p->turns + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
     char *tables = reserve(&p->tables, used), *activations = reserve(&p->activations, bytes);
     if (!tables || !activations) return 0;
-    p->arenas = (lc_arena *)(tables + arenas), p->rows = (lc_row **)(tables + lists), p->turn_starts = (int32_t *)(tables + turns);
+    p->arenas = (lc_arena *)(tables + arenas);
+    p->rows = (lc_row **)(tables + lists);
+    p->turn_starts = (int32_t *)(tables + turns);
     const lc_segment *last = p->segments + p->segment_count - 1;
     for (int32_t domain = 0; domain < domains; domain++) {
         int64_t total = last->starts[domain] + last->counts[domain];
@@ -83,8 +86,8 @@ static int lay_out(pass *p) {
 
 static void run_launch(worker *self, const pass *p, const lc_launch *entry, int32_t turn) {
     const lc_kernel *kernel = &p->step->kernels[entry->kernel];
-    launch at = {self, {p->step, p->arenas, p->io, p->step->args + entry->args}, p->rows[entry->domain],
-                 p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
+    lc_site site = {p->step, p->arenas, p->io, p->step->args + entry->args};
+    launch at = {self, site, p->rows[entry->domain], p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
     if (entry->domain == LC_TURN) {
         at.rows += p->turn_starts[turn];
         at.count = p->turn_starts[turn + 1] - p->turn_starts[turn];

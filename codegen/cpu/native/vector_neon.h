@@ -20,7 +20,9 @@ typedef struct {
             op(x.d, y.d, ##__VA_ARGS__)})
 
 LC_INLINE vf vf_splat(float x) { return (vf){vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x)}; }
-LC_INLINE vf vf_load(const float *p) { return (vf){vld1q_f32(p), vld1q_f32(p + 4), vld1q_f32(p + 8), vld1q_f32(p + 12)}; }
+LC_INLINE vf vf_load(const float *p) {
+    return (vf){vld1q_f32(p), vld1q_f32(p + 4), vld1q_f32(p + 8), vld1q_f32(p + 12)};
+}
 LC_INLINE vf vf_add(vf x, vf y) { return LC_ZIP(vf, vaddq_f32, x, y); }
 LC_INLINE vf vf_mul(vf x, vf y) { return LC_ZIP(vf, vmulq_f32, x, y); }
 LC_INLINE vf vf_max(vf x, vf y) { return LC_ZIP(vf, vmaxq_f32, x, y); }
@@ -60,7 +62,9 @@ LC_INLINE int32x4_t lc_right(int32x4_t x, int bits) { return (int32x4_t)((uint32
 LC_INLINE int32x4_t lc_left(int32x4_t x, int bits) { return (int32x4_t)((uint32x4_t)x << bits); }
 
 LC_INLINE vi vi_splat(int32_t x) { return (vi){vdupq_n_s32(x), vdupq_n_s32(x), vdupq_n_s32(x), vdupq_n_s32(x)}; }
-LC_INLINE vi vi_load(const void *p) { return (vi){lc_load_16(p, 0), lc_load_16(p, 1), lc_load_16(p, 2), lc_load_16(p, 3)}; }
+LC_INLINE vi vi_load(const void *p) {
+    return (vi){lc_load_16(p, 0), lc_load_16(p, 1), lc_load_16(p, 2), lc_load_16(p, 3)};
+}
 LC_INLINE vi vi_and(vi x, vi y) { return LC_ZIP(vi, vandq_s32, x, y); }
 LC_INLINE vi vi_or(vi x, vi y) { return LC_ZIP(vi, vorrq_s32, x, y); }
 LC_INLINE vi vi_add(vi x, vi y) { return LC_ZIP(vi, vaddq_s32, x, y); }

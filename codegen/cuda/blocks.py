@@ -1,0 +1,129 @@
+"""Prints a block of loop nests as the body of a CUDA function that a team of threads runs together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from lanec.ir.kernels.code import ACROSS, Block, Buffer
+from lanec.ir.kernels.expr import Loop, Nest, nominal
+from lanec.ir.kernels.storage import aligned
+
+from ..cpu.blocks import FOLDS, STARTS, Lines, scoped
+from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+
+GANG = 32  # a shorter fold is not worth sharing among a warp's threads
+
+# For each way to share out a nest's loops: the index of the threads that take a turn, and how many such there are.
+EACH_THREAD = ("team.id", "Team::SIZE")
+EACH_GANG = ("team.id / Team::GANG", "Team::SIZE / Team::GANG")
+WHOLE_TEAM = ("0", "1")
+
+
+class TeamPrinter(Expressions):
+    """`formats` has the format of the matrix in each launch argument. One thread `alone` keeps its tiles to itself."""
+
+    def __init__(self, block: Block, formats: Mapping[int, str], alone: bool = False) -> None:
+        super().__init__(block)
+        self._formats, self._alone = formats, alone
+        self.local_bytes = 0
+
+    def preamble(self) -> Lines:
+        return [
+            "[[maybe_unused]] const lc_row *const segment = site.row;",
+            "[[maybe_unused]] const int64_t pos = segment->pos, row = segment->index, item = site.item;",
+            "[[maybe_unused]] const int64_t part = site.part, block = site.block;",
+            "[[maybe_unused]] const int64_t head = site.head, query = site.query, key = site.key;",
+            *(f"[[maybe_unused]] {self._declare(slot, buffer)}" for slot, buffer in enumerate(self.block.buffers)),
+        ]
+
+    def body(self) -> Lines:
+        lines = self.preamble()
+        for index, nest in enumerate(self.block.nests):
+            lines += ["team.sync();"] * (index > 0 and not self._alone) + self._nest(nest)
+        return lines
+
+    def _declare(self, slot: int, buffer: Buffer) -> str:
+        kind, argument = ELEMENT_TYPES[buffer.element], f"site.args[{buffer.number}]"
+        match buffer.space:
+            case "page" | "check" | "matrix":
+                return f"const int64_t b{slot} = {argument};"
+            case "local":
+                address = f"({kind} *)(site.locals + {self.local_bytes})"
+                self.local_bytes += aligned(4 * buffer.stride)
+                if self._alone:
+                    return f"{kind} b{slot}[{max(1, buffer.stride)}];"
+            case "port":
+                address = f"({kind} *)site.ports[{buffer.number}]"
+            case "constant":
+                address = f"({kind} *){argument}"
+            case "state":
+                address = f"({kind} *)(segment->dense + {argument})"
+            case _:
+                own = "out" if buffer.space == "result" else "call"
+                first = f"starts[{buffer.domain}]" if buffer.domain else own
+                address = f"({kind} *){argument} + (int64_t)segment->{first} * {buffer.stride}"
+        return f"{kind} *const b{slot} = {address};"
+
+    def _nest(self, nest: Nest) -> Lines:
+        if not nest.fn:
+            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)])
+        if nest.fn == "check":
+            low, high = nest.numbers
+            fail = f"if (value < {low} || value > {high}) lc_fail(segment, b{nest.out.slot}, value);"
+            return self._shared_out(nest.loops, EACH_THREAD, [f"const int32_t value = {self.value(nest.value)};", fail])
+        if nest.fn == "lookup":
+            (fill,), table = nest.fills, nest.numbers[0]
+            routine = f"lc_lookup<lc_format_{self._formats[self.block.buffers[table].number]}, {fill.extent}>"
+            row = f"{routine}(team, (const uint8_t *)b{table}, {self.value(nest.value)}, &{self.element(nest.out)});"
+            return self._shared_out(nest.loops, WHOLE_TEAM, [f"const int64_t {variable(fill.symbol)} = 0;", row])
+        assert nest.inner is not None
+        length, out = self.index(nest.inner.extent), self.element(nest.out)
+        value = f"[&](int64_t {variable(nest.inner.symbol)}) {{ return {self.value(nest.value)}; }}"
+        if nest.fn == "rfft":
+            part, bin_ = (variable(loop.symbol) for loop in nest.fills)
+            line = f"{out} = lc_dft({length}, (int){part}, (int){bin_}, {value});"
+            return self._shared_out((*nest.loops, *nest.fills), EACH_THREAD, [line])
+        if nest.fn in ("top_k", "argmax"):
+            k, place = (nest.fills[0].extent, variable(nest.fills[0].symbol)) if nest.fills else (1, "")
+            store = f"[&](int64_t {place}, int32_t id) {{ {out} = id; }}"
+            return self._shared_out(nest.loops, EACH_GANG, [f"lc_top_k(team, (int)({length}), {k}, {value}, {store});"])
+        return self._fold(nest, nest.inner)
+
+    def _fold(self, nest: Nest, inner: Loop) -> Lines:
+        kind, out, fn = VALUE_TYPES[nest.out.dtype], self.element(nest.out), FOLDS[nest.fn]
+        start = f"{kind} total = {STARTS.get(f'{nest.fn} {nest.out.dtype}', '0')};"
+        turn = [f"total = {call(fn, nest.out.dtype, 'total', self.value(nest.value))};"]
+        if nest.fn == "cumsum":
+            return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], [*turn, f"{out} = total;"])])
+        outputs = prod(nominal(loop.extent) for loop in nest.loops)
+        if self._alone or nominal(inner.extent) < GANG or (nest.numbers == ACROSS and outputs >= GANG):
+            return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
+        if nest.loops:
+            takers, fold, lanes = EACH_GANG, "fold_gang", ("team.id % Team::GANG", "Team::GANG")
+        else:
+            takers, fold, lanes = WHOLE_TEAM, "fold", EACH_THREAD
+        join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
+        lines = [start, *self._shared_out([inner], lanes, turn), f"total = team.{fold}(total, {join});"]
+        return self._shared_out(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
+
+    def _in_turn(self, loops: Sequence[Loop], lines: Lines) -> Lines:
+        for loop in reversed(loops):
+            name = variable(loop.symbol)
+            lines = scoped(f"for (int64_t {name} = 0; {name} < {self.index(loop.extent)}; {name}++)", lines)
+        return lines
+
+    def _shared_out(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines) -> Lines:
+        """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
+        if self._alone or takers == WHOLE_TEAM:
+            return scoped("", self._in_turn(loops, lines))
+        free = [loop for loop in loops if not loop.serial]
+        lines = self._in_turn([loop for loop in loops if loop.serial], lines)
+        extents = [f"({self.index(loop.extent)})" for loop in free]
+        kind = "uint32_t" if all(isinstance(loop.extent, int) for loop in free) else "int64_t"
+        turn, indices = f"turn{variable(free[-1].symbol) if free else ''}", []
+        for at, loop in enumerate(free):
+            quotient = "".join([turn, *(f" / ({kind}){extent}" for extent in extents[at + 1 :])])
+            indices.append(f"const int64_t {variable(loop.symbol)} = {quotient}{f' % ({kind}){extents[at]}' * (at > 0)};")
+        total = " * ".join(f"({kind}){extent}" for extent in extents) or "1"
+        return scoped(f"for ({kind} {turn} = {takers[0]}; {turn} < {total}; {turn} += {takers[1]})", indices + lines)

@@ -1,0 +1,98 @@
+"""The kernels that each piece of scheduled code becomes, and how each is launched."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+BATCH, TILE = 64, 128  # entries and outputs in a tile of a tensor-core product
+MOST_STREAMED = 16  # entries, or rows of a gathered product, that are multiplied without tensor cores
+MOST_SHARES = 32  # into which one query's keys are split
+COUNTERS = 1024  # for each kernel of a wave
+BLOCKS_A_PROCESSOR = 4
+
+
+class Function(NamedTuple):
+    """One `__global__` function."""
+
+    name: str
+    threads: int
+    shared: int  # bytes
+    scratch: int  # bytes of global memory for each thread block
+    parts: int = 1  # tasks for each row or batch
+    together: int = 1  # entries in a batch
+
+
+class Launch(NamedTuple):
+    function: Function
+    grid: tuple[int, int, int]
+    areas: tuple[int, ...] = ()  # the bytes of the areas after the first, which a kernel's launches share
+
+
+class Stages(NamedTuple):
+    function: Function
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return (self.function,)
+
+    def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
+        return [[Launch(self.function, _grid(rows * self.function.parts, processors))]]
+
+
+class Product(NamedTuple):
+    items: int
+    choices: int
+    input_bytes: int  # of one prepared entry
+    streamed: tuple[Function, ...]  # for one entry at a time, and for several
+    tiled: tuple[Function, ...]  # the ones that prepare, then the one that multiplies; none if its tiles are too large
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return self.streamed + self.tiled
+
+    def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
+        """In order; those in one list are independent."""
+        entries = rows * self.items
+        if not self.tiled or entries <= MOST_STREAMED or (rows <= MOST_STREAMED and entries <= 2 * self.choices):
+            function = self.streamed[0 if entries == 1 else -1]
+            batches = min(_pieces(entries, function.together), BLOCKS_A_PROCESSOR * processors)
+            across = min(function.parts, _pieces(BLOCKS_A_PROCESSOR * processors, batches))
+            return [[Launch(function, (across, batches, 1))]]
+        prepare, *group, multiply = self.tiled
+        batches = _pieces(entries, BATCH) + min(self.choices, entries)
+        areas = (entries * self.input_bytes, 4 * entries, 4 * entries, 12 * (1 + batches), 4 * (self.choices + entries))
+        first = [Launch(prepare, _grid(entries, processors), areas), *(Launch(f, (1, 1, 1), areas) for f in group)]
+        return [first, [Launch(multiply, _grid(batches * multiply.parts, processors), areas)]]
+
+
+class Attention(NamedTuple):
+    items: int
+    partial_bytes: int  # of one share of one query's key head
+    single: Function
+    runs: Function
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return (self.single, self.runs)
+
+    def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
+        """`one_each` says that no two rows are of the same sequence."""
+        entries = rows * self.items
+        units = entries * self.single.parts
+        if units > 2 * processors and not (one_each and self.items == 1):
+            return [[Launch(self.runs, _grid(_pieces(entries, self.runs.together) * self.runs.parts, processors))]]
+        shares = min(MOST_SHARES, _pieces(2 * processors, units)) if units <= COUNTERS else 1
+        grid = (_grid(units, processors)[0], shares, 1)
+        return [[Launch(self.single, grid, (units * shares * self.partial_bytes * (shares > 1),))]]
+
+
+Kernel = Stages | Product | Attention
+
+
+def _pieces(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _grid(tasks: int, processors: int) -> tuple[int, int, int]:
+    """Thread blocks loop over tasks, so the grid need only fill the device."""
+    return (max(1, min(tasks, BLOCKS_A_PROCESSOR * processors)), 1, 1)

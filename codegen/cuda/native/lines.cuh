@@ -1,0 +1,56 @@
+// Routines that generated code calls on one whole axis.
+#pragma once
+#include "formats.cuh"
+#include "kernel.cuh"
+
+// Keys that order as the values do. NaN counts as the largest, and the two zeros are equal.
+LC_INLINE int32_t lc_rank(int32_t x) { return x; }
+
+LC_INLINE int32_t lc_rank(float x) {
+    int32_t bits = __float_as_int(x == 0.0f ? 0.0f : x);
+    return x != x ? INT32_MAX : bits < 0 ? bits ^ INT32_MAX : bits;
+}
+
+struct lc_ranked {
+    int32_t rank, id;
+    LC_INLINE bool before(lc_ranked other) const { return rank > other.rank || (rank == other.rank && id < other.id); }
+};
+
+// A gang finds the k largest in k sweeps, each for the first value after the one before.
+template <class Team, class Value, class Store>
+LC_INLINE void lc_top_k(Team team, int length, int k, Value value, Store store) {
+    lc_ranked last = {INT32_MAX, -1};
+    for (int place = 0; place < k; place++) {
+        lc_ranked best = {INT32_MIN, INT32_MAX};
+        for (int id = team.id % Team::GANG; id < length; id += Team::GANG) {
+            lc_ranked offer = {lc_rank(value(id)), id};
+            if (last.before(offer) && offer.before(best)) best = offer;
+        }
+        last.rank = team.fold_gang(best.rank, [](int32_t a, int32_t b) { return lc_maximum_i32(a, b); });
+        last.id = team.fold_gang(best.rank == last.rank ? best.id : INT32_MAX,
+                                 [](int32_t a, int32_t b) { return lc_minimum_i32(a, b); });
+        if (team.id % Team::GANG == 0) store(place, last.id < length ? last.id : 0);
+    }
+}
+
+// The real (part 0) or imaginary part of one bin of a transform, summed directly.
+template <class Value> LC_INLINE float lc_dft(int length, int part, int bin, Value value) {
+    double sum = 0;
+    for (int i = 0; i < length; i++) {
+        double sine, cosine;
+        sincospi(-2.0 * (double)((int64_t)i * bin % length) / length, &sine, &cosine);
+        sum += value(i) * (part ? sine : cosine);
+    }
+    return (float)sum;
+}
+
+template <class Format, int INPUTS, class Team>
+LC_INLINE void lc_lookup(Team team, const uint8_t *table, int64_t row, float *out) {
+    for (int chunk = team.id; chunk * Format::CHUNK < INPUTS; chunk += Team::SIZE) {
+        float w[Format::CHUNK];
+        Format::template fetch<INPUTS>(table + row * Format::row_bytes(INPUTS), chunk, w);
+#pragma unroll
+        for (int i = 0; i < Format::CHUNK; i++)
+            if (chunk * Format::CHUNK + i < INPUTS) out[chunk * Format::CHUNK + i] = w[i];
+    }
+}

@@ -1,0 +1,86 @@
+// Chooses the next token on the device and makes it the input of the next step, so that steps follow one another
+// without the host. It keeps the distribution of `lanes/text/sampling.py`.
+#pragma once
+#include "lines.cuh"
+
+enum { LC_SAMPLER_THREADS = 512, LC_BURST = 16 };
+
+// `lanes/cuda/sampling.py` has the same layout.
+struct lc_sampler {
+    unsigned long long seed;
+    float inverse_temperature; // 0 for the likeliest token
+    float top_p, min_p, penalty;
+    int32_t top_k, size, done, unused;
+    int32_t tokens[LC_BURST]; // -1 where the largest logit was not finite
+};
+
+struct lc_sampling {
+    lc_sampler *sampler;
+    float *logits;
+    uint8_t *seen; // for each token, whether it is penalised
+    int32_t *token;
+    lc_row *rows[3]; // the sequence's row in each fixed domain
+};
+
+// Gumbel noise, from the SplitMix64 hash of a counter.
+LC_INLINE float lc_gumbel(unsigned long long seed, int step, int token) {
+    unsigned long long z = seed + ((unsigned long long)step << 32 | (uint32_t)token) * 0x9e3779b97f4a7c15ull;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+    return -logf(-log1pf(-((float)((z ^ z >> 31) >> 41) + 0.5f) / 8388608.0f));
+}
+
+extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const lc_sampling job) {
+    lc_allow_next();
+    lc_await_previous();
+    const lc_team<LC_SAMPLER_THREADS> team = {(int)threadIdx.x};
+    const lc_sampler &s = *job.sampler;
+    const int size = s.size, step = s.done;
+    float *const logits = job.logits; // each thread keeps to its own elements
+
+    auto best_of = [&](auto value) {
+        lc_ranked best = {INT32_MIN, INT32_MAX};
+#pragma unroll 8
+        for (int id = team.id; id < size; id += team.SIZE)
+            if (const lc_ranked offer = {lc_rank(value(id)), id}; offer.before(best)) best = offer;
+        const int32_t rank = team.fold(best.rank, [](int32_t a, int32_t b) { return max(a, b); });
+        return team.fold(best.rank == rank ? best.id : INT32_MAX, [](int32_t a, int32_t b) { return min(a, b); });
+    };
+    auto sum_above = [&](int64_t floor, auto term) {
+        float sum = 0;
+#pragma unroll 8
+        for (int id = team.id; id < size; id += team.SIZE) sum += lc_rank(logits[id]) > floor ? term(logits[id]) : 0.0f;
+        return team.fold(sum, [](float a, float b) { return a + b; });
+    };
+    // The least rank, from `low` on, above which the terms sum to less than `limit`.
+    auto cut = [&](int64_t low, float limit, auto term) {
+        for (int64_t high = INT32_MAX; low < high;) {
+            const int64_t middle = low + (high - low) / 2;
+            if (sum_above(middle, term) < limit) high = middle;
+            else low = middle + 1;
+        }
+        return low;
+    };
+
+    for (int id = team.id; id < size && s.penalty != 1; id += team.SIZE)
+        if (job.seen[id]) logits[id] = logits[id] > 0 ? logits[id] / s.penalty : logits[id] * s.penalty;
+    int token = best_of([&](int id) { return logits[id]; });
+    const float peak = logits[token], inverse = s.inverse_temperature;
+    const bool finite = fabsf(peak) < INFINITY;
+    if (finite && inverse != 0) {
+        auto weight = [&](float logit) { return __expf((logit - peak) * inverse); };
+        int64_t least = INT32_MIN;
+        if (s.top_k > 0 && s.top_k < size) least = cut(least, (float)s.top_k, [](float) { return 1.0f; });
+        if (s.top_p < 1) least = lc_least(cut(least, s.top_p * sum_above(least - 1, weight), weight), lc_rank(peak));
+        token = best_of([&](int id) {
+            const bool kept = lc_rank(logits[id]) >= least && weight(logits[id]) >= s.min_p;
+            return kept ? (logits[id] - peak) * inverse + lc_gumbel(s.seed, step, id) : -INFINITY;
+        });
+    }
+    if (team.id) return;
+    job.sampler->tokens[step] = finite ? token : -1;
+    job.sampler->done = step + 1;
+    job.seen[token] = 1;
+    *job.token = token;
+    for (lc_row *row : job.rows) row->pos++;
+}

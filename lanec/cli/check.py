@@ -1,0 +1,28 @@
+"""`lanec check`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .flags import Flags
+from .output import counted, json_text, show, table
+
+
+def check(flags: Flags) -> None:
+    """Lift a program and report its errors. With --weights, check their names and shapes too."""
+    from lanec.lanes.tools.check import check
+
+    show(check(flags.outline()), flags.json, _lines)
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    yield f"{result['program']}: ok"
+    for step in result["steps"].values():
+        state = f"{counted(step['state'], 'state tensor')}, {counted(step['caches'], 'cache')}"
+        yield f"  {step['signature']}: {counted(step['ops'], 'op')}, {state}"
+    if weights := result.get("weights"):
+        yield f"Bound {counted(weights['tensors'], 'tensor')}, with {counted(weights['count'], 'weight')}"
+    if result["defaults"]:
+        yield "Defaults taken:"
+        yield from table(
+            ["", "", ""], ([x["place"], x["key"], f"?? {json_text(x['value'])}"] for x in result["defaults"])
+        )

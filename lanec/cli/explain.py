@@ -1,0 +1,92 @@
+"""`lanec explain`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from .flags import Flags, text_option
+from .output import counted, show, size, table, times
+
+
+def explain(
+    flags: Flags,
+    emit: Annotated[Path | None, text_option("DIR", "Write the generated source and the binaries.")] = None,
+    arch: Annotated[str | None, text_option("NAME", "The GPU to build for, such as sm_90.")] = None,
+) -> None:
+    """Show what each pass did, and the kernels, waves and memory."""
+    from lanec.lanes.tools.explain import explain
+
+    show(explain(flags.outline(), emit and emit.expanduser(), arch), flags.json, _lines)
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    yield f"{result['program']} on {result['target']}, with a context of {result['context']:,}"
+    if result["interpreted"]:
+        yield "It is interpreted op by op, as it was lifted: there are no passes, kernels or waves."
+        yield from (f"  {name}: {counted(step['ops'], 'op')}" for name, step in result["steps"].items())
+        return
+    for each in result["passes"]:
+        totals = Counter[str]()
+        for note in each["notes"]:
+            totals[note["outcome"]] += note["count"]
+        summary = [*["off"] * (not each["on"]), *(f"{count:,} {outcome}" for outcome, count in totals.items())]
+        yield f"\nPass {each['name']}: {', '.join(summary) or 'nothing matched'}"
+        yield from _notes(each["notes"])
+    yield "\nSlow paths" + ("" if result["slow"] or result["notices"] else ": none")
+    yield from _notes(result["slow"])
+    yield from (f"  {notice}" for notice in result["notices"])
+    yield "\nState" + ("" if result["state"] else ": none")
+    yield from table(
+        ["name", "", "type", "stored", "line", "runs as"],
+        ([x["name"], times(x["count"]), x["type"], x["stored"], x["line"], x["runs"]] for x in result["state"]),
+    )
+    for name, step in result["steps"].items():
+        yield from _step(name, step)
+    yield from _memory(result)
+    if "code" in result:
+        yield from _code(result["code"], result["kernels"])
+
+
+def _notes(notes: list[dict[str, Any]]) -> list[str]:
+    return table([""] * 5, ([x["outcome"], times(x["count"]), x["text"], x["place"], x["path"]] for x in notes))
+
+
+def _step(name: str, step: dict[str, Any]) -> Iterator[str]:
+    yield f"\nStep {name}: {counted(step['launches'], 'kernel run')} in {counted(step['waves'], 'wave')}"
+    rows = []
+    for wave in step["schedule"]:
+        start = [f"{wave['waves'][0]}{' (looped)' * wave['looped']}", times(len(wave["waves"]))]
+        for x in wave["kernels"]:
+            weights = size(x["weight_bytes"]) if x["weight_bytes"] else ""
+            rows.append([*start, f"#{x['kernel']}", x["label"], x["rows"], weights, x["place"], x["path"]])
+            start = ["", ""]
+    yield from table([">wave", "", ">id", "kernel", "rows", ">weights", "line", "layer"], rows)
+
+
+def _memory(result: dict[str, Any]) -> Iterator[str]:
+    memory = result["memory"]
+    weights = ", ".join(f"{size(count)} in {name}" for name, count in memory["weights"].items()) or "none"
+    pages = f"{size(memory['page_bytes'])} for each {memory['page_positions']} positions"
+    pages += f"; {size(memory['page_bytes'] * memory['pages'])} for a full context"
+    rows = [
+        ["weights", weights + " (going by the config's dtype)" * memory["formats_assumed"]],
+        ["other constants", size(memory["constant_bytes"])],
+        ["state, not paged", f"{size(memory['state_bytes'])} a sequence"],
+        ["pages", pages if memory["pages"] else "none"],
+    ]
+    for name, step in result["steps"].items():
+        sizes = ", ".join(f"{size(count)} a row ({rows})" for rows, count in step["activation_bytes"].items())
+        rows.append([f"activations of {name}", sizes or "none"])
+    yield "\nMemory"
+    yield from table(["", ""], rows)
+
+
+def _code(code: dict[str, Any], kernels: int) -> Iterator[str]:
+    yield f"\nCode: {counted(kernels, 'distinct kernel')}, in {size(code['source_bytes'])} of generated source"
+    columns = ("name", "registers", "shared", "spills")
+    yield from table(
+        ["name", ">registers", ">shared", ">spills"], ([x[c] for c in columns] for x in code.get("kernels", ()))
+    )
+    if code["files"]:
+        yield f"  wrote {', '.join(code['files'])}"

@@ -1,0 +1,110 @@
+"""A frame is a step's launches for passes up to some size, with every address worked out."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from lanec.codegen.cuda import kernels
+from lanec.codegen.cuda.program import Program
+from lanec.ir.plan import Launch, StepPlan
+
+from ..backends.planned import TURN
+from .driver import Kernel, KernelLaunch
+from .tables import ROW, Carver, Tables
+
+AREAS = 6  # in `lc_launch`
+
+
+class Size(NamedTuple):
+    step: str
+    capacity: tuple[int, ...]  # rows, by domain
+    segments: int
+    turns: tuple[int, ...]  # the most rows in each turn of a loop over time
+    one_each: bool  # every segment has one row of `decode`
+
+
+class Binding(NamedTuple):
+    """What lasts as long as the lane."""
+
+    program: Program
+    function: Callable[[kernels.Function], Kernel]
+    processors: int
+    matrices: Sequence[int]
+    constants: int
+    aborted: int
+    counters: int
+
+
+class _Placed(NamedTuple):
+    launch: Launch
+    turn: int
+    slot: int  # within its wave
+    call: kernels.Launch
+    areas: tuple[int, ...]  # offsets
+
+
+class Frame:
+    """It needs `bytes` of working memory, which it shares with the lane's other frames."""
+
+    def __init__(self, plan: StepPlan, size: Size, binding: Binding) -> None:
+        self._plan, self._size, self._binding = plan, size, binding
+        self.tables = Tables(plan, size.capacity, size.segments, len(size.turns))
+        carver = Carver(self.tables.size)
+        self._arenas = [carver.take(rows * each) for rows, each in zip(size.capacity, plan.row_bytes, strict=True)]
+        self.bytes = start = carver.used
+        self._waves: list[list[_Placed]] = []
+        for wave, turn in self._unrolled():
+            carver = Carver(start)  # a wave's areas are free again in the next
+            phases = [self._place(launch, turn, slot, carver) for slot, launch in enumerate(wave)]
+            self._waves += [[x for some in phase for x in some] for phase in zip_longest(*phases, fillvalue=[])]
+            self.bytes = max(self.bytes, carver.used)
+
+    def _unrolled(self) -> Iterator[tuple[Sequence[Launch], int]]:
+        loops, index = {loop.start: loop for loop in self._plan.loops}, 0
+        while index < len(self._plan.waves):
+            stretch = loops.get(index, range(index, index + 1))
+            for turn in range(len(self._size.turns) if index in loops else 1):
+                yield from ((self._plan.waves[wave], turn) for wave in stretch)
+            index = stretch.stop
+
+    def _place(self, launch: Launch, turn: int, slot: int, carver: Carver) -> list[list[_Placed]]:
+        looped = launch.domain == TURN
+        rows = self._size.turns[turn] if looped else self._size.capacity[launch.domain]
+        if not rows:
+            return []
+        kernel = self._binding.program.entry(launch).kernel
+        phases = kernel.launches(rows, self._binding.processors, looped or self._size.one_each)
+        common = [carver.take(size) for size in phases[0][0].areas]
+
+        def placed(call: kernels.Launch) -> _Placed:
+            scratch = carver.take(call.function.scratch * call.grid[0] * call.grid[1])
+            return _Placed(launch, turn, slot, call, (scratch, *common))
+
+        return [[placed(call) for call in phase] for phase in phases]
+
+    def launches(self, base: int) -> list[list[KernelLaunch]]:
+        """By wave, for working memory at `base`."""
+        return [[self._bound(placed, base) for placed in wave] for wave in self._waves]
+
+    def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
+        launch, turn, slot, call, offsets = placed
+        binding, capacity, tables = self._binding, self._size.capacity, self.tables
+        rows, count = tables.rows[launch.domain], launch.domain
+        if launch.domain == TURN:
+            rows, count = rows + ROW.itemsize * sum(self._size.turns[:turn]), len(capacity) + turn
+        words = [base + rows, base + tables.counts + 4 * count, binding.aborted]
+        words += [binding.counters + 4 * kernels.COUNTERS * slot, *(base + offset for offset in offsets)]
+        words += [0] * (AREAS - len(offsets))
+        for number, (space, domain) in zip(launch.args, binding.program.entry(launch).arguments, strict=True):
+            if space == "activation":
+                number = base + self._arenas[domain] + number * capacity[domain]
+            elif space in ("argument", "result"):
+                number = base + tables.io[number]
+            elif space in ("constant", "matrix"):
+                number = binding.constants + number if space == "constant" else binding.matrices[number]
+            words.append(number)
+        params = struct.pack(f"{len(words)}Q", *words)
+        return KernelLaunch(binding.function(call.function), call.grid, call.function.threads, call.function.shared, params)

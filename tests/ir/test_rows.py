@@ -1,0 +1,180 @@
+"""Odd but legal uses of state: how each is classified, and that all ways to run its rows agree."""
+
+import numpy as np
+import pytest
+from agreement import TOLERANCES, assert_agree, assert_right, attempt, lane_for, outcomes, state_of
+from plans import job_for, lifted, planned
+from random_programs import Program
+
+import lanec
+
+APPEND, SCAN, LOOP = "an append-only cache", "a recurrence", "one position at a time"
+SHAPES = {"embed": (11, 64), "wq": (64, 64), "wk": (64, 64), "wv": (64, 64)}
+WEIGHTS = {
+    name: (np.random.default_rng(seed).normal(size=shape) / (8 if seed else 1)).astype(np.float32)
+    for seed, (name, shape) in enumerate(SHAPES.items())
+}
+DECLARED = "".join(f"tensor {name}{list(shape)}\n" for name, shape in SHAPES.items())
+DECLARED += "fn heads(x) { return unflatten(x, [2, 32]) }\n"
+KEYS = "tensor keys[context, 2, 32]; tensor values[context, 2, 32]; "
+PROJECT = "q, k, v = heads(wq @ x), heads(wk @ x), heads(wv @ x); "
+WRITE = "keys[pos] := k; values[pos] := v; "
+ATTEND = "y = attention(q, keys, values, pos); "
+
+# Each body makes `y` from `x`. Its classes are those of its state, in any order.
+CACHES = {
+    "plain": (KEYS + PROJECT + WRITE + ATTEND, [APPEND] * 2),
+    "read before its write": (KEYS + PROJECT + ATTEND + WRITE, [LOOP]),
+    "ring": (
+        KEYS.replace("context", "8") + PROJECT + WRITE.replace("pos", "pos % 8") + ATTEND,
+        [LOOP],
+    ),
+    "shared by two layers": (
+        KEYS + PROJECT + WRITE + ATTEND + "y = attention(heads(wq @ flatten(y)), keys, values, pos, window = 5)",
+        [APPEND] * 2,
+    ),
+    "rewritten by a second layer": (KEYS + PROJECT + WRITE + ATTEND + "keys[pos] := y; " + ATTEND, [APPEND, LOOP]),
+    "attended at pos - 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos - 1)", [LOOP]),
+    "attended at pos + 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos + 1)", [LOOP]),
+    "attended whole": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values)", [LOOP]),
+    "indexed at pos - 1": (KEYS + PROJECT + WRITE + ATTEND + "y = y + keys[maximum(pos - 1, 0)]", [APPEND, LOOP]),
+    "written in two parts": (
+        KEYS + PROJECT + "keys[pos, 0] := k[1]; keys[pos, 1] := k[0]; values[pos] := v; " + ATTEND,
+        [APPEND] * 2,
+    ),
+    "latent": (
+        "tensor rows[context, 1, 64]; rows[pos] := (wk @ x)[none]; "
+        "y = attention(stack([wq @ x, wv @ x]), rows, rows[..., :32], pos)",
+        [APPEND],
+    ),
+    "declared flat": (
+        "tensor keys[context, 64]; tensor values[context, 64]; keys[pos] := wk @ x; values[pos] := wv @ x; "
+        "y = attention(heads(wq @ x), heads(keys), heads(values), pos)",
+        [APPEND] * 2,
+    ),
+}
+OTHER_STATE = {
+    "swapped": ("tensor a[64]; tensor b[64] = 1; old = a; a := b + x; b := old / 2; y = wq @ a + b", [SCAN]),
+    "delay": ("tensor last[64]; y = wq @ (x + last); last := wk @ x", [SCAN]),
+    "shift register": (
+        "tensor recent[64, 4]; recent := concat([recent[:, 1:], (wk @ x)[:, none]]); y = wq @ sum(recent)",
+        [SCAN],
+    ),
+    "counter": ("tensor n[]: i32; n := n + 1 + token % 2; y = wq @ x * n", [SCAN]),
+    "moving scatter": (
+        "tensor s[4200]; s[arange(4096) + pos] := repeat(x, 64); tensor t[4200]; "
+        "t[arange(4096) + pos] := repeat(x, 64); y = s[:64]",
+        [SCAN] * 2,
+    ),
+    "through a product": ("tensor h[64]; h := tanh(wq @ h + wk @ x); y = wv @ h", [LOOP]),
+    "feedback from the last layer": (
+        "tensor top[64]; x = x + top; " + KEYS + PROJECT + WRITE + ATTEND + "top := tanh(wv @ flatten(y))",
+        [APPEND, APPEND, LOOP],
+    ),
+    "returned": ("tensor y[64]; y := y / 2 + wq @ x", [SCAN]),
+    "returned from before its write": ("tensor s[64]; y = s; s := s / 2 + wq @ x", [SCAN]),
+    "failing assert": (
+        KEYS + PROJECT + WRITE + ATTEND + 'tensor n[]: i32; n := n + 1; assert n < 20, "the twentieth fails"',
+        [APPEND, APPEND, SCAN],
+    ),
+}
+
+
+def program_of(bodies, more=""):
+    text = DECLARED + more
+    for number, body in enumerate(bodies):
+        statements = body.replace("; ", "\n")
+        text += f"layer case{number}(name, x, token, pos) {{\n{statements}\nreturn y\n}}\n"
+    calls = ", ".join(f'case{number}("case{number}", embed[token], token, pos)' for number in range(len(bodies)))
+    return Program(70, f"{text}step decode(token, pos) {{ return {calls} }}\n", WEIGHTS, tokens=[3, 1, 4, 10, 5] * 8)
+
+
+def classes(folder, body, cache):
+    job = job_for()
+    compiled = planned(lifted(folder, program_of([body]).text), job, cache)
+    texts = [note.text for note in job.notes if note.stage == "rows"]
+    return sorted(name for text in texts for name in (APPEND, SCAN, LOOP) if name in text), compiled
+
+
+@pytest.mark.parametrize("name", [*CACHES, *OTHER_STATE])
+def test_classification(name, tmp_path):
+    body, expected = (CACHES | OTHER_STATE)[name]
+    for cache in ("f32", "f16"):
+        found, compiled = classes(tmp_path, body, cache)
+        assert found == sorted(expected)
+        assert len(compiled.plan.steps["decode"].loops) == expected.count(LOOP)
+    assert set(classes(tmp_path, body, "q8_0")[0]) == set(expected)  # such a cache is two tensors
+
+
+@pytest.mark.parametrize("cache", TOLERANCES)
+@pytest.mark.parametrize("name", CACHES)
+def test_no_activation_grows_with_the_context(name, cache, tmp_path):
+    text = program_of([CACHES[name][0]]).text
+    short, long = (planned(lifted(tmp_path, text, context), cache=cache).plan for context in (128, 8192))
+    assert short.steps["decode"].row_bytes == long.steps["decode"].row_bytes
+
+
+@pytest.mark.parametrize("cache", TOLERANCES)
+def test_caches_agree(cache, tmp_path):
+    assert_right(tmp_path, program_of([body for body, _ in CACHES.values()]), cache)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_other_state_agrees(optimize, tmp_path):
+    bodies = [body for name, (body, _) in OTHER_STATE.items() if name != "failing assert"]
+    assert_right(tmp_path, program_of(bodies), optimize=optimize)
+
+
+def test_a_failing_assert_undoes_its_chunk(tmp_path):
+    program = program_of([OTHER_STATE["failing assert"][0]])
+    lane = assert_right(tmp_path, program)
+    sequence, untouched = lane.sequence(), lane.sequence()
+    for each in (sequence, untouched):
+        each.prefill(program.tokens[:15])
+    assert "the twentieth fails" in attempt(sequence.prefill, program.tokens[:10])
+    assert_agree([[sequence.decode(2)], state_of(sequence)], [[untouched.decode(2)], state_of(untouched)])
+
+
+def test_a_loop_over_time_is_announced(tmp_path):
+    path = tmp_path / "looped.step"
+    path.write_text(program_of([OTHER_STATE["through a product"][0]]).text)
+    with pytest.warns(lanec.Notice) as notices:
+        lanec.compile(path, weights=WEIGHTS, target="cpu")
+    assert any("looped.step:8" in str(notice.message) and LOOP in str(notice.message) for notice in notices)
+
+
+AUTHORED = """
+tensor keys[context, 2, 32]
+tensor values[context, 2, 32]
+step decode(token, pos) {{
+  x = embed[token]
+  keys[pos] := heads(wk @ x)
+  values[pos] := heads(wv @ x)
+  return flatten(attention(heads(wq @ x), keys, values, pos))
+}}
+step prefill(tokens[T], pos) {{
+  x, at = embed[tokens], pos + arange(T)
+  k, v = heads(matvec(wk, x)), heads(matvec(wv, x))
+  {}
+  return flatten(attention(heads(matvec(wq, x)), keys, values, at))[-1]
+}}
+"""
+WRITES = {
+    "in order": ("keys[at] := k\nvalues[at] := v", True),
+    "backwards": ("keys[at[::-1]] := k[::-1]\nvalues[at] := v", False),
+    "twice": ("keys[concat([at, at], axis = 0)] := concat([v, k], axis = 0)\nvalues[at] := v", False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("in order", "f32"), ("in order", "q8_0"), ("backwards", "f16"), ("twice", "f32")]
+)
+def test_an_authored_prefill_leaves_what_decoding_does(name, cache, tmp_path):
+    writes, paged = WRITES[name]
+    program = Program(70, DECLARED + AUTHORED.format(writes), WEIGHTS, tokens=[3, 1, 4, 10, 5] * 8)
+    *steps, state = outcomes(lane_for(tmp_path, program, cache, target="numpy"), program)
+    lane = lane_for(tmp_path, program, cache, target="cpu", chunk=13)
+    assert all(slab.paged for slab in lane.backend.plan.state.slabs.values()) == paged
+    sequence = lane.sequence()
+    results = [[sequence.prefill(program.tokens[:-1])], [sequence.decode(program.tokens[-1])], state_of(sequence)]
+    assert_agree(results, [*steps[-2:], state], TOLERANCES[cache])

@@ -1,0 +1,208 @@
+"""The config of each golden that make_goldens.py writes."""
+
+COMMON = {"vocab_size": 67, "bos_token_id": 1, "eos_token_id": 2}
+LLAMA = COMMON | {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 0.01,
+    "tie_word_embeddings": True,
+}
+# One layer of wide heads, with a base low enough that each frequency turns within the 40 tokens.
+ROPE = LLAMA | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_theta": 100.0}
+TRAINED = {"original_max_position_embeddings": 32}
+GPT2 = COMMON | {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
+MAMBA = COMMON | {
+    "model_type": "mamba",
+    "hidden_size": 32,
+    "expand": 2,
+    "state_size": 8,
+    "conv_kernel": 4,
+    "time_step_rank": 3,
+    "num_hidden_layers": 2,
+    "layer_norm_epsilon": 0.01,
+}
+UNTIED = LLAMA | {"tie_word_embeddings": False, "pad_token_id": None, "hidden_act": "silu", "rope_theta": 100.0}
+YARN = {"rope_scaling": TRAINED | {"rope_type": "yarn", "factor": 2.0}}
+WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+MAMBA2 = MAMBA | {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 16}
+HYBRID = UNTIED | {"mamba_d_state": 8, "mamba_d_conv": 4, "mamba_expand": 2}
+JAMBA = HYBRID | {
+    "model_type": "jamba",
+    "num_hidden_layers": 3,
+    "intermediate_size": 24,
+    "mamba_dt_rank": 3,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "expert_layer_period": 2,
+    "expert_layer_offset": 0,
+}
+BAMBA = HYBRID | {"model_type": "bamba", "attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_n_groups": 2}
+LFM2 = {key: value for key, value in UNTIED.items() if key not in ("rms_norm_eps", "hidden_act")} | {
+    "model_type": "lfm2",
+    "norm_eps": 0.01,
+    "conv_L_cache": 3,
+    "block_multiple_of": 16,
+    "block_ffn_dim_multiplier": 1.25,
+    "tie_word_embeddings": True,
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 24}
+DELTA = UNTIED | {
+    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+VISION = {"depth": 0, "hidden_size": 4, "num_heads": 1, "out_hidden_size": 32, "patch_size": 1}
+PHI3 = UNTIED | {"model_type": "phi3", "partial_rotary_factor": 0.75}
+FACTORS = {"short_factor": [1.0, 1.25, 1.5], "long_factor": [1.5, 3.0, 5.0]}
+FALCON = COMMON | {
+    "model_type": "falcon",
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "layer_norm_epsilon": 0.01,
+}
+GEMMA = LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 7}
+GEMMA2 = GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+GEMMA3 = GEMMA | {"model_type": "gemma3_text", "num_attention_heads": 2, "num_key_value_heads": 1}
+DEEPSEEK = UNTIED | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 24,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 8,
+    "routed_scaling_factor": 1.5,
+    "norm_topk_prob": True,
+}
+
+
+def with_vision(model_type, text):
+    """The nested config of the published checkpoints. The tower's weights are not saved."""
+    text = text | {"model_type": f"{model_type}_text", "rope_parameters": MROPE}
+    return {"model_type": model_type, "text_config": text, "vision_config": VISION}
+
+
+# Each config is saved as it stands here, so that old and new spellings of a key are both read.
+CASES = {
+    "llama": LLAMA,
+    "llama_untied_biases": LLAMA
+    | {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "head_dim": 12, "hidden_act": "gelu"},
+    "llama_head_only": ROPE,
+    "llama_linear": ROPE | {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama_llama3": ROPE
+    | {"rope_scaling": TRAINED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4}},
+    "llama_yarn": ROPE | {"rope_parameters": TRAINED | {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0}},
+    "llama_yarn_mscale": ROPE
+    | {
+        "rope_scaling": TRAINED
+        | {"type": "yarn", "factor": 2.0, "mscale": 2.0, "mscale_all_dim": 0.7, "beta_fast": 2, "truncate": False}
+    },
+    "llama_dynamic": ROPE | {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    "gpt2": GPT2 | {"layer_norm_epsilon": 0.01},
+    "gpt2_options": GPT2
+    | {"n_inner": 40, "scale_attn_by_inverse_layer_idx": True, "activation_function": "relu", "n_head": 2},
+    "granitemoe": LLAMA
+    | {
+        "model_type": "granitemoe",
+        "intermediate_size": 32,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.25,
+    },
+    "mamba": MAMBA,
+    "mamba_biases": MAMBA | {"use_bias": True, "use_conv_bias": False, "num_hidden_layers": 1, "conv_kernel": 3},
+    "mamba2": MAMBA2,
+    "mamba2_options": MAMBA2
+    | {"n_groups": 1, "use_bias": True, "use_conv_bias": False, "time_step_limit": [0.4, 1.2], "num_hidden_layers": 1},
+    "jamba": JAMBA,
+    "bamba": BAMBA,
+    "bamba_biases": BAMBA | {"mamba_proj_bias": True, "attention_bias": True, "mlp_bias": True, "mamba_n_groups": 1},
+    "lfm2": LFM2 | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2_options": LFM2 | {"full_attn_idxs": [0], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "qwen3_next": DELTA | SHARED | {"model_type": "qwen3_next"},
+    "qwen3_next_options": DELTA
+    | SHARED
+    | YARN
+    | {"model_type": "qwen3_next", "layer_types": None, "full_attention_interval": 2, "mlp_only_layers": [1]}
+    | {"norm_topk_prob": False, "attention_bias": True, "partial_rotary_factor": 0.5},
+    "qwen3_5": with_vision("qwen3_5", DELTA),
+    "qwen3_5_text": DELTA | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": with_vision("qwen3_5_moe", DELTA | SHARED),
+    "qwen3_5_moe_text": DELTA | SHARED | {"model_type": "qwen3_5_moe_text"},
+    "mistral": UNTIED | {"model_type": "mistral", "sliding_window": None, "head_dim": 12},
+    "mistral_window": UNTIED | {"model_type": "mistral", "sliding_window": 7},
+    "qwen": UNTIED | {"model_type": "qwen2", "num_key_value_heads": 4},
+    "qwen2": UNTIED | YARN | {"model_type": "qwen2"},
+    "qwen2_window": UNTIED | WINDOW | {"model_type": "qwen2"},
+    "qwen3": UNTIED | {"model_type": "qwen3", "head_dim": 12, "tie_word_embeddings": True},
+    "qwen3_window": UNTIED | WINDOW | {"model_type": "qwen3", "head_dim": 8, "attention_bias": True},
+    "phi3": PHI3 | {"sliding_window": 7, "original_max_position_embeddings": 64},
+    "phi3_long": PHI3 | TRAINED | {"rope_scaling": FACTORS | {"type": "longrope"}},
+    "phi3_short": PHI3
+    | {"original_max_position_embeddings": 48, "max_position_embeddings": 192, "num_hidden_layers": 1}
+    | {"rope_scaling": FACTORS | {"type": "longrope"}},
+    "falcon": FALCON | {"num_kv_heads": 1},
+    "falcon_grouped": FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon_alibi": FALCON
+    | {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
+    | {"hidden_size": 36, "num_attention_heads": 6, "ffn_hidden_size": 48},
+    "gemma2": GEMMA2,
+    "gemma3": GEMMA3
+    | {"num_hidden_layers": 6, "intermediate_size": 24, "rope_theta": 300.0, "rope_local_base_freq": 30.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "gemma3_options": GEMMA3
+    | {"layer_types": ["full_attention", "sliding_attention"], "query_pre_attn_scalar": 9}
+    | {"final_logit_softcapping": 4.0}
+    | {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        }
+    },
+    "glm4": UNTIED | {"model_type": "glm4", "head_dim": 16},
+    "qwen2_moe": UNTIED | SHARED | {"model_type": "qwen2_moe"},
+    "qwen2_moe_options": UNTIED
+    | SHARED
+    | WINDOW
+    | {"model_type": "qwen2_moe", "decoder_sparse_step": 2, "norm_topk_prob": True, "qkv_bias": False},
+    "qwen3_moe": UNTIED | EXPERTS | {"model_type": "qwen3_moe", "head_dim": 12, "norm_topk_prob": True},
+    "gpt_oss": UNTIED
+    | {"model_type": "gpt_oss", "head_dim": 12, "intermediate_size": 24, "sliding_window": 7}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_scaling": YARN["rope_scaling"] | {"truncate": False}},
+    "deepseek_v3": DEEPSEEK | {"rope_scaling": YARN["rope_scaling"] | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek_v3_options": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_group": 1, "topk_group": 1}
+    | {"attention_bias": True, "rope_scaling": YARN["rope_scaling"] | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+}
+# The cases that are also converted to GGUF. The others have an option that the converter does not record.
+CONVERTED = (
+    *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
+    *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),
+)

@@ -1,0 +1,37 @@
+"""Converts goldens to goldens/CASE.gguf with llama.cpp's converter. bf16 holds their weights exactly.
+
+    python tests/programs/make_ggufs.py PATH/TO/llama.cpp [case ...]
+
+Needs torch, transformers and sentencepiece.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from golden_configs import CONVERTED
+from transformers.models.auto import modeling_auto
+
+sys.path.append(str(Path(__file__).parents[2]))
+from bench.converting import convert
+
+GOLDENS = Path(__file__).with_name("goldens")
+CLASSES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen": "QWenLMHeadModel"}
+
+
+def write(llama_cpp, case):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(shutil.copytree(GOLDENS / case, Path(scratch, case)))
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"architectures": [CLASSES[config["model_type"]]]}))
+        # The converter counts these tokens to trim Gemma's embedding.
+        vocabulary = dict.fromkeys(range(config.get("text_config", config)["vocab_size"]))
+        (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
+        convert(llama_cpp, folder, GOLDENS / f"{case}.gguf", "bf16")
+
+
+if __name__ == "__main__":
+    for case in sys.argv[2:] or CONVERTED:
+        write(Path(sys.argv[1]), case)

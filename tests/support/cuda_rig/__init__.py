@@ -1,0 +1,125 @@
+"""A GPU for tests: a stand-in driver that the real bindings load, and an emulator that runs CUDA C on the CPU.
+
+    with emulated(arch="sm_80", seed=1) as gpu:
+        ...                  # the product's own host code and kernels
+        assert gpu.graph_launches == 1
+
+It shows neither speed nor the ordering of memory between blocks. Blocks run one after another, so one that spins
+for another hangs. A kernel's fault comes back as the Error of the next wait.
+With LANEC_TEST_GPU=1, `emulated` gives the real device, and None in place of the counters.
+"""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
+from functools import cache
+from unittest import mock
+
+import pytest
+
+from lanec.codegen.cuda import toolchain
+from lanec.lanes.cuda.driver import open_device
+
+from .building import SANITIZED, driver_library, kernel_library, run_compiler
+
+__all__ = ["REAL_GPU", "SANITIZED", "emulated", "needs_emulator", "needs_nvrtc", "run_sanitized"]
+
+REAL_GPU = os.environ.get("LANEC_TEST_GPU") == "1"
+HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # the others have 99
+
+needs_emulator = pytest.mark.skipif(REAL_GPU, reason="this needs the emulator, not a real GPU")
+needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not installed")
+build_with_nvrtc = toolchain._build_once
+
+
+class Gpu(ctypes.Structure):
+    """The device's settings and counters, live: a test may lower `memory`, or set a counter to 0."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_long)
+        for name in (
+            *("capability", "multiprocessors", "shared_bytes", "memory", "seed", "driver_version"),
+            "allocated",  # bytes of device memory
+            "launches",  # of single kernels
+            "graph_launches",
+            "graph_kernels",  # the kernels in those
+            "early_kernels",  # those of them behind a programmatic edge
+            "waits",  # of the host, for an event or a stream that was not done
+            "bytes_sent",
+            "bytes_received",
+        )
+    )
+
+
+class Kernel(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("sizes", ctypes.c_int * 3))
+
+
+class Module(ctypes.Structure):
+    _fields_ = (("capability", ctypes.c_int), ("kernels", ctypes.POINTER(Kernel)))
+
+
+@cache
+def stand_in():
+    """Once it is loaded, the bindings find it by its name, libcuda.so.1."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        pytest.skip("this process has loaded NVIDIA's driver; set LANEC_TEST_GPU=1, or run these tests alone")
+    library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
+    library.rig_new_gpu.restype = library.rig_plug.restype = ctypes.POINTER(Gpu)
+    return library
+
+
+def build_for_emulator(source, headers, arch, nvrtc):
+    usage = build_with_nvrtc(source, headers, arch).kernels if nvrtc else {}
+    static_shared = {name: used.shared for name, used in usage.items()}
+    path = kernel_library(source, headers, int(arch.partition("_")[2]), static_shared)
+    for kernel in Module.in_dll(ctypes.CDLL(str(path)), "rig_module").kernels:
+        if not kernel.name:
+            break
+        usage.setdefault(kernel.name.decode(), toolchain.Usage(0, 0, 0, 0))
+    return toolchain.Cubin(b"rig:" + bytes(path) + b"\0", path, usage)
+
+
+@contextlib.contextmanager
+def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, nvrtc=False, driver_version=13000):
+    """Gives the process a new GPU for this block. With `nvrtc`, each source must also pass the real compiler."""
+    if REAL_GPU:
+        open_device()
+        yield None
+        return
+    if not HAS_EXTRA:
+        pytest.skip("the `cuda` extra is not installed")
+    capability = int(arch.removeprefix("sm_"))
+    settings = Gpu(capability, multiprocessors, SHARED_KB.get(capability, 99) << 10, memory, seed, driver_version)
+    gpu = stand_in().rig_new_gpu(ctypes.byref(settings))
+    before = stand_in().rig_plug(gpu)
+    try:
+        with mock.patch.object(toolchain, "_build_once", lambda *what: build_for_emulator(*what, nvrtc)):
+            yield gpu.contents
+    finally:
+        stand_in().rig_plug(before)
+
+
+def run_sanitized(*pytest_arguments, check=True):
+    """Runs tests, such as f"{__file__}::test_x", in a process whose kernels have AddressSanitizer and UBSan."""
+    if REAL_GPU or SANITIZED:
+        pytest.skip("the sanitizers run on the emulator, from a plain process")
+    runtimes = [run_compiler(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
+    if not all(map(os.path.isabs, runtimes)):
+        pytest.skip("g++ has no AddressSanitizer here")
+    environment = {
+        **os.environ,
+        "LANEC_TEST_SANITIZED": "1",
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1",
+    }
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider", *pytest_arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if check:
+        assert done.returncode == 0 and " passed" in done.stdout, done.stderr[:5000] + done.stdout[-5000:]
+    return done

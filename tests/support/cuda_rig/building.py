@@ -1,0 +1,87 @@
+"""Builds the stand-in driver, and CUDA C for the emulator, with the host's C++ compiler."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from numpy._core._multiarray_umath import __cpu_features__
+
+from lanec.codegen import cache as build_cache
+
+HERE = Path(__file__).parent
+SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
+COMMON = ("-std=gnu++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing")
+VECTORS = ("-mavx2", "-mfma", "-mf16c") if all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))) else ()
+# Without start files, nothing but the `__shared__` variables lies in .bss. A device's integers wrap.
+KERNELS = (*VECTORS, "-O1", "-nostartfiles", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
+CHECKS = (
+    ("-DRIG_SANITIZED", "-g1", "-fsanitize=address,undefined", "-fno-sanitize=shift-base", "-fno-sanitize-recover=all")
+    if SANITIZED
+    else ("-fsanitize=alignment",)
+)
+KERNEL_HEAD = re.compile(r"__global__\s+(?:void\s+)?(?:__launch_bounds__\s*\(([^{;]*?)\)\s*)?(?:void\s+)?(\w+)\s*\([^(){;]*\)\s*\{")
+
+
+@cache
+def compiler():
+    if not (program := shutil.which("g++")):
+        pytest.skip("the CUDA emulator needs g++")
+    return program
+
+
+def run_compiler(*arguments, folder=None):
+    plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # no sanitizer for g++ itself
+    done = subprocess.run([compiler(), *map(str, arguments)], cwd=folder, env=plain, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:6000]
+    return done.stdout
+
+
+@cache
+def rig_digest():
+    files = [path for path in HERE.iterdir() if path.is_file() and path.name != "__init__.py"]
+    return build_cache.digest(build_cache.files_digest(files), run_compiler("--version"))
+
+
+def driver_library():
+    # Its copies stay calls, so that AddressSanitizer sees them.
+    flags = (*COMMON, "-O2", "-fno-builtin-memcpy", "-fno-builtin-memset", "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions")
+    name = f"lanec-rig-driver-{rig_digest()}.so"
+    return build_cache.entry(name, lambda path: run_compiler(*flags, HERE / "driver.cpp", "-o", path, "-ldl"))
+
+
+def kernel_library(source, headers, capability, static_shared):
+    """`static_shared` has the sizes that ptxas reported, if it ran."""
+
+    def make(path):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            files = {**headers, "ptx.cuh": (HERE / "ptx.cuh").read_bytes(), "kernels.cu": source.encode()}
+            for file, text in files.items():
+                (folder / file).write_bytes(text)
+            arch = f"-D__CUDA_ARCH__={capability}0"
+            expanded = run_compiler("-E", "-P", "-nostdinc", arch, "-xc++", "kernels.cu", folder=folder)
+            rows = [f"RIG_KERNEL({name}, {static_shared.get(name, 0)}, {bounds})" for bounds, name in KERNEL_HEAD.findall(expanded)]
+            (folder / "main.cpp").write_text(MAIN.format(rows="\n".join(rows), capability=capability))
+            run_compiler(*COMMON, *KERNELS, *CHECKS, arch, f"-I{HERE}", "-c", "main.cpp", folder=folder)
+            # Linked apart, so that only a sanitized build gets the sanitizers' libraries.
+            run_compiler(*COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder)
+
+    key = build_cache.digest(rig_digest(), source, headers, capability, static_shared, KERNELS, CHECKS)
+    return build_cache.entry(f"lanec-rig-kernels-{key}.so", make)
+
+
+# The unnamed namespace makes the `__shared__` variables of templates local, so AddressSanitizer guards them too.
+MAIN = """#include "builtins.h"
+namespace {{
+#include "kernels.cu"
+constexpr RigKernel rig_kernels[] = {{
+{rows}
+{{}}}};
+}}
+extern "C" const RigModule rig_module = {{{capability}, rig_kernels, __bss_start, _end}};
+"""

@@ -1,0 +1,70 @@
+"""The ways to run CPU kernels: each instruction set, on the host or emulated, and the sanitisers."""
+
+import importlib.util
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from driven import SUPPORT, Driver
+
+from lanec.codegen.cpu import toolchain
+from lanec.codegen.cpu.toolchain import Toolchain
+
+SETS = {isa.name: isa for isa in toolchain.INSTRUCTION_SETS}
+ON_HOST = [isa.name for isa in toolchain.host_instruction_sets()]
+SANITISERS = {"asan": "address,undefined", "tsan": "thread"}
+MACHINES = [*SETS, *SANITISERS]
+SAME_FLOATS = ("avx512", "neon")  # these differ from their faster kin only in dot products of bytes
+
+
+def zig():
+    if not (spec := importlib.util.find_spec("ziglang")):
+        pytest.skip("the ziglang package (the `cc` extra) is not installed")
+    return (str(Path(spec.origin).with_name("zig")), "cc")
+
+
+def use_machine(name, patch):
+    """Lanes that are compiled from now on run there."""
+    patch.delenv("LANEC_ISA", raising=False)
+    if name in ON_HOST:
+        patch.setenv("LANEC_ISA", name)
+    elif name in SANITISERS:
+        _sanitised(name).install(patch)
+    elif name.startswith("neon"):
+        if not (qemu := shutil.which("qemu-aarch64")):
+            pytest.skip("qemu-user is not installed")
+        core = "neoverse-n1" if name == "neondot" else "cortex-a53"  # the second has no dot product
+        Driver(Toolchain((*zig(), "-target", "aarch64-linux-musl"), SETS[name]), (), (qemu, "-cpu", core)).install(patch)
+    elif "avx2" not in ON_HOST:
+        pytest.skip(f"this CPU can neither run nor emulate {name}")
+    elif not Path("/usr/include/simde/x86/avx512.h").exists():
+        pytest.skip("libsimde-dev is not installed")
+    else:
+        flags = (*SETS[name].layer, f"-I{SUPPORT / 'simde'}", "-Og")
+        emulated = replace(SETS["avx2"], name=f"emulated-{name}", layer=flags)
+        patch.setattr(toolchain, "INSTRUCTION_SETS", (emulated,))
+
+
+def _sanitised(name):
+    host, flags = Toolchain.for_host(), (f"-fsanitize={SANITISERS[name]}", "-fno-sanitize-recover=all", "-Og")
+    runtime = SUPPORT / "guarded_runtime.c" if name == "asan" else toolchain.NATIVE / "runtime.c"
+    driver = Driver(host, flags, (), runtime)
+    try:
+        subprocess.run([driver._build("int main(void) { return 0; }", "")], check=True, capture_output=True)
+    except (toolchain.Error, subprocess.CalledProcessError):
+        pytest.skip(f"an empty program does not build and run with {flags[0]} here")
+    return driver
+
+
+def machine_fixture(*left_out):
+    """A fixture that runs a module's tests on each machine. A set that the host has is never left out."""
+
+    @pytest.fixture(scope="module", params=[name for name in MACHINES if name in ON_HOST or name not in left_out])
+    def machine(request):
+        with pytest.MonkeyPatch.context() as patch:
+            use_machine(request.param, patch)
+            yield request.param
+
+    return machine

@@ -1,0 +1,66 @@
+"""Matrices of arbitrary blocks in each format, as the gguf package writes and reads them."""
+
+import gguf
+import numpy as np
+
+# Where a block keeps its f16 factors, and its smaller scales. The other bytes hold levels.
+FACTORS = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "mxfp4": ()}
+SCALES = {"q4_k": slice(4, 16), "q5_k": slice(4, 16), "q6_k": slice(192, 208)}
+EXTREMES = (0x00, 0xFF, 0x80, 0x7F, 0x77)  # each fills the levels of one of the first rows
+FLOATS = ("f32", "f16", "bf16")
+
+
+def kind(format):
+    return gguf.GGMLQuantizationType[format.upper()]
+
+
+def random_blocks(format, *shape, seed=0):
+    """uint8[..., row bytes] for a matrix or a stack."""
+    random = np.random.default_rng([seed, *format.encode()])
+    if format in FLOATS:
+        return gguf.quantize(random.normal(size=shape).astype(np.float32), kind(format)).view(np.uint8)
+    weights, size = gguf.GGML_QUANT_SIZES[kind(format)]
+    blocks = random.integers(0, 256, (*shape[:-1], shape[-1] // weights, size), np.uint8)
+    scales = blocks[..., SCALES.get(format, slice(0))].copy()
+    for row, byte in enumerate(EXTREMES):
+        blocks[..., row, :, :] = byte
+    blocks[..., SCALES.get(format, slice(0))] = scales
+    for offset in FACTORS.get(format, (0,)):
+        factors = random.uniform(0.005, 0.01, (*blocks.shape[:-1], 1)) * random.choice([-1, 1], (*blocks.shape[:-1], 1))
+        blocks[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    if format == "mxfp4":
+        blocks[..., 0] = random.integers(122, 125, blocks.shape[:-1])
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def values_of(blocks, format):
+    return gguf.dequantize(blocks, kind(format))
+
+
+def write_gguf(path, tensors):
+    """`tensors` gives each name's format and blocks."""
+    writer = gguf.GGUFWriter(path, "test")
+    for name, (format, blocks) in tensors.items():
+        writer.add_tensor(name, blocks, raw_dtype=kind(format))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def rounded_inputs(x):
+    """What a quantised product makes of its input: each 32 values as levels of -127..127, and a scale."""
+    groups = x.reshape(*x.shape[:-1], -1, 32)
+    largest = np.abs(groups).max(-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        levels = np.rint(groups * np.where(largest > 2.0**-120, np.float32(127) / largest, np.float32(0)))
+    return (levels * largest.astype(np.float64) / 127).reshape(x.shape)
+
+
+def assert_product(got, x, weights, format):
+    """got[T, n] is weights[n, k] or [T, n, k] times x[T, k], to a millionth of the most that its terms could add to."""
+    x = x.astype(np.float64) if format in FLOATS else rounded_inputs(x)
+    error = np.abs(got - (weights @ x[..., None])[..., 0])
+    bound = 1e-6 * np.abs(x).sum(-1, keepdims=True) * np.abs(weights).max() + 1e-42
+    assert (error <= bound).all(), f"{format}: {(error / bound).max():.3g} times the bound"
