@@ -1,0 +1,1 @@
+"""Continuous batching, with prefix reuse and speculation."""
