@@ -10,6 +10,7 @@ from lanec.ir.kernels.expr import Apply, Loop, Nest, nominal, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+from ..printing import FOLDS, STARTS, Lines, indented, scoped
 
 LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
 STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's scratch memory
@@ -23,18 +24,6 @@ SUPPLIED = {
     "#head": "site->head",
     "#query": "site->query",
 }
-FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
-STARTS = {"max f32": "-INFINITY", "min f32": "INFINITY", "max i32": "INT32_MIN", "min i32": "INT32_MAX"}
-
-Lines = list[str]
-
-
-def indented(lines: Sequence[str]) -> Lines:
-    return [f"    {line}" for line in lines]
-
-
-def scoped(head: str, lines: Sequence[str]) -> Lines:
-    return [f"{head} {{".lstrip(), *indented(lines), "}"]
 
 
 class BlockPrinter(Expressions):

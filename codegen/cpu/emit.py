@@ -9,9 +9,8 @@ import numpy as np
 from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, StagesCode
 
 from ..expressions import number
-from .blocks import BlockPrinter, Lines, scoped
-
-LONGEST_WINDOW = 2**40
+from ..printing import LONGEST_WINDOW, Lines, scoped
+from .blocks import BlockPrinter
 
 
 def emit(codes: Sequence[Code]) -> str:

@@ -9,8 +9,8 @@ from lanec.ir.kernels.code import ACROSS, Block, Buffer
 from lanec.ir.kernels.expr import Loop, Nest, nominal
 from lanec.ir.kernels.storage import aligned
 
-from ..cpu.blocks import FOLDS, STARTS, Lines, scoped
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+from ..printing import FOLDS, STARTS, Lines, scoped
 
 GANG = 32  # a shorter fold is not worth sharing among a warp's threads
 
@@ -95,7 +95,9 @@ class TeamPrinter(Expressions):
         start = f"{kind} total = {STARTS.get(f'{nest.fn} {nest.out.dtype}', '0')};"
         turn = [f"total = {call(fn, nest.out.dtype, 'total', self.value(nest.value))};"]
         if nest.fn == "cumsum":
-            return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], [*turn, f"{out} = total;"])])
+            return self._shared_out(
+                nest.loops, EACH_THREAD, [start, *self._in_turn([inner], [*turn, f"{out} = total;"])]
+            )
         outputs = prod(nominal(loop.extent) for loop in nest.loops)
         if self._alone or nominal(inner.extent) < GANG or (nest.numbers == ACROSS and outputs >= GANG):
             return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
@@ -124,6 +126,8 @@ class TeamPrinter(Expressions):
         turn, indices = f"turn{variable(free[-1].symbol) if free else ''}", []
         for at, loop in enumerate(free):
             quotient = "".join([turn, *(f" / ({kind}){extent}" for extent in extents[at + 1 :])])
-            indices.append(f"const int64_t {variable(loop.symbol)} = {quotient}{f' % ({kind}){extents[at]}' * (at > 0)};")
+            indices.append(
+                f"const int64_t {variable(loop.symbol)} = {quotient}{f' % ({kind}){extents[at]}' * (at > 0)};"
+            )
         total = " * ".join(f"({kind}){extent}" for extent in extents) or "1"
         return scoped(f"for ({kind} {turn} = {takers[0]}; {turn} < {total}; {turn} += {takers[1]})", indices + lines)

@@ -14,9 +14,8 @@ from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
 
-from ..cpu.blocks import Lines, indented, scoped
-from ..cpu.emit import LONGEST_WINDOW
 from ..expressions import number
+from ..printing import LONGEST_WINDOW, Lines, indented, scoped
 from . import kernels
 from .blocks import TeamPrinter
 from .kernels import BATCH, TILE, Function
@@ -57,7 +56,9 @@ def _struct(name: str, lines: Sequence[str]) -> Lines:
 
 
 def _visitor(name: str, types: Sequence[str]) -> Lines:
-    return scoped(f"template <class Visit> static LC_INLINE void {name}(Visit visit)", [f"visit({x}{{}});" for x in types])
+    return scoped(
+        f"template <class Visit> static LC_INLINE void {name}(Visit visit)", [f"visit({x}{{}});" for x in types]
+    )
 
 
 class _File:
@@ -75,7 +76,15 @@ class _File:
             self._thread_bytes = max(self._thread_bytes, printer.local_bytes if alone else 0)
         return scoped(f"template <class Team> static LC_INLINE void {name}(Team team, const lc_site &site)", body or [])
 
-    def _function(self, driver: str, threads: int, members: Lines, tiles: Mapping[str, int], suffix: str = "", on_chip: bool = True) -> Function:
+    def _function(
+        self,
+        driver: str,
+        threads: int,
+        members: Lines,
+        tiles: Mapping[str, int],
+        suffix: str = "",
+        on_chip: bool = True,
+    ) -> Function:
         """`tiles` has the floats in each piece of a thread block's memory."""
         name, sizes = f"{self._name}_{driver}{suffix}", [aligned(4 * size) for size in tiles.values()]
         offsets = dict(zip((f"AT_{tile}" for tile in (*tiles, "LOCALS")), accumulate(sizes, initial=0), strict=True))
@@ -115,7 +124,11 @@ class _File:
         sections, parts = self._sections(code, together, alone=True)
         tiled = []
         if self._thread_bytes <= MOST_THREAD_BYTES:
-            tiled.append(self._function("prepare_inputs", 256, sizes + self._block("vector", code.vector), {"INPUTS": code.inputs}))
+            tiled.append(
+                self._function(
+                    "prepare_inputs", 256, sizes + self._block("vector", code.vector), {"INPUTS": code.inputs}
+                )
+            )
             tiled += [self._function("group_entries", 256, sizes, {})] if code.choices else []
             sums = BATCH * max(count * width for count, width in zip(together, widths, strict=True))
             multiply = self._function("tiled_product", 128, sizes + sections, {"SUMS": sums}, on_chip=False)

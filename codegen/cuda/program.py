@@ -43,7 +43,9 @@ def generate(plan: Plan, codes: Sequence[Code], formats: Sequence[str], arch: in
         own = arguments[launch.code]
         matrices = tuple((at, formats[launch.args[at]]) for at, x in enumerate(own) if x.space == "matrix")
         if (launch.code, matrices) not in variants:
-            text, kernel = emit(Variant(codes[launch.code], len(own), matrices), f"kernel{len(variants)}", arch, precise)
+            text, kernel = emit(
+                Variant(codes[launch.code], len(own), matrices), f"kernel{len(variants)}", arch, precise
+            )
             texts.append(text)
             variants[launch.code, matrices] = Entry(kernel, own)
         entries[launch.code, launch.args] = variants[launch.code, matrices]
