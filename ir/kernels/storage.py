@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..affine import Dim, of
-from ..graph import DType, StepGraph, Tensor
+from ..graph import DType, StepGraph, Tensor, fixed_sizes
 from ..passes.caches import CacheStorage
 from .expr import ROW, loop_over, unclamped
 from .indexing import flat_index
 from .kernel import KEY_BLOCK, Attention, Kernel, flatten
+from .reach import find_reaches
 from .staging import POSITIONED_STEPS, key_position, position
 
 ALIGNMENT = 64  # bytes: a cache line
@@ -41,6 +42,7 @@ class Slab(NamedTuple):
     order: str
     paged: bool
     offset: int  # bytes
+    reach: int | None = None  # if paged: a call at `pos` reads no row before `pos - reach + 1`; none if one may
 
     @property
     def block_size(self) -> int:
@@ -82,8 +84,11 @@ class StateLayout(NamedTuple):
     page_bytes: int
 
 
-def lay_out_state(steps: Iterable[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage) -> StateLayout:
-    """State is paged if it has a row for each position, starts as zeros, and each call writes only its own rows."""
+def lay_out_state(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage) -> StateLayout:
+    """State is paged if it has a row for each position, starts as zeros, and each call writes only its own rows.
+
+    Slabs of equal reach lie together in a page, so that the part behind a window can be released as one range.
+    """
     tensors: dict[Tensor, bool] = {}  # whether each may be paged
     orders: dict[Tensor, str] = {}
     for graph, kernels in steps:
@@ -105,13 +110,15 @@ def lay_out_state(steps: Iterable[tuple[StepGraph, Sequence[Kernel]]], caches: C
     for levels, scales in caches.quantised.values():
         elements |= {levels: "i8", scales: "f16"}
     slabs, ends = {}, {False: 0, True: 0}
-    for x, paged in tensors.items():
-        shape = tuple(size for size in x.shape if isinstance(size, int))
-        paged = paged and x.row_size > 0
-        order = orders.get(x, "rows" if paged else "plain")
-        slab = slabs[x.name] = Slab(shape, x.dtype, elements.get(x, x.dtype), order, paged, ends[paged])
+    reaches = {x: reach for x, reach in find_reaches(steps).items() if tensors[x]}
+    for x in sorted(tensors, key=lambda x: reaches.get(x, 0)):
+        paged = tensors[x] and x.row_size > 0
+        order, reach = orders.get(x, "rows" if paged else "plain"), reaches.get(x) if paged else None
+        slab = slabs[x] = Slab(
+            fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[paged], reach
+        )
         ends[paged] += aligned(slab.size * element_size(slab.element))
-    return StateLayout(slabs, ends[False], ends[True])
+    return StateLayout({x.name: slabs[x] for x in tensors}, ends[False], ends[True])
 
 
 def _own_row(graph: StepGraph, kernel: Kernel) -> Dim | None:
