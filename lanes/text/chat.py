@@ -61,12 +61,19 @@ def check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
             raise Error(f"message {index} has no text as its `content`", MESSAGE_FORM)
 
 
-def render(source: str, messages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) -> str:
-    """The conversation as text, ending where the assistant's answer begins."""
+def render(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    names: Mapping[str, str],
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    answer: bool = True,
+) -> str:
     check_messages(messages)
     try:
         template = compiled(source)
-        return template.render(names, messages=list(messages), tools=None, documents=None, add_generation_prompt=True)
+        return template.render(
+            names, messages=list(messages), tools=tools, documents=None, add_generation_prompt=answer
+        )
     except Error:
         raise
     except TemplateSyntaxError as fault:

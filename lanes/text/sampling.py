@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -37,6 +37,9 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
         check_between("temperature", self.temperature, 0, HOTTEST)
@@ -46,10 +49,46 @@ class Sampling:
         check_between("repetition_penalty", self.repetition_penalty, 0.01, 100)
         if self.seed is not None:
             check_whole("seed", self.seed)
+        check_between("presence_penalty", self.presence_penalty, -2, 2)
+        check_between("frequency_penalty", self.frequency_penalty, -2, 2)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise Error(f"`logit_bias` is {self.logit_bias!r}", "it must map token ids to numbers")
+        for token, bias in (self.logit_bias or {}).items():
+            if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= token < 2**31:
+                raise Error(f"`logit_bias` has the key {token!r}", "its keys must be token ids")
+            check_between(f"logit_bias[{token}]", bias, -100, 100)
+
+    @property
+    def shifts(self) -> bool:
+        """Whether anything is added to the logits, which only the host does."""
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
     @property
     def greedy(self) -> bool:
         return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
+
+
+class Shifts:
+    """What the bias and the presence and frequency penalties add to the logits. The prompt does not count."""
+
+    def __init__(self, sampling: Sampling, size: int | None) -> None:
+        self._sampling = sampling
+        self._amounts = dict(sampling.logit_bias or {})
+        self._written: set[int] = set()
+        if size is not None and (last := max(self._amounts, default=0)) >= size:
+            raise Error(f"`logit_bias` names token {last}", f"this tokenizer's ids run from 0 to {size - 1}")
+
+    def saw(self, token: int) -> None:
+        penalty = self._sampling.frequency_penalty + self._sampling.presence_penalty * (token not in self._written)
+        self._amounts[token] = self._amounts.get(token, 0) - penalty
+        self._written.add(token)
+
+    def added_to(self, logits: np.ndarray) -> np.ndarray:
+        ids, amounts = np.fromiter(self._amounts, np.int64), np.fromiter(self._amounts.values(), np.float32)
+        inside = ids < len(logits)
+        logits = logits.copy()
+        logits[ids[inside]] += amounts[inside]
+        return logits
 
 
 class Sampler:
@@ -63,12 +102,15 @@ class Sampler:
         self._random = None if sampling.greedy else np.random.default_rng(sampling.seed)
         self._penalised = sampling.repetition_penalty != 1
         self._seen = np.fromiter(set(prompt) if self._penalised else (), np.int64)
+        self._shifts = Shifts(sampling, size) if sampling.shifts else None
 
     def sample(self, logits: np.ndarray) -> int:
-        """Applies the penalty, the temperature, top-k, top-p and min-p, in that order. `logits` is not changed."""
+        """Applies penalties, the bias, the temperature, top-k, top-p and min-p, in order, to a copy of `logits`."""
         logits = logits[: self._size]
         if self._penalised:
             logits = self._penalise(logits)
+        if self._shifts:
+            logits = self._shifts.added_to(logits)
         token = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[token]):
             raise Error(
@@ -87,6 +129,8 @@ class Sampler:
     def saw(self, token: int) -> None:
         if self._penalised and token not in self._seen:
             self._seen = np.append(self._seen, token)
+        if self._shifts:
+            self._shifts.saw(token)
 
     def _penalise(self, logits: np.ndarray) -> np.ndarray:
         penalty = self._sampling.repetition_penalty

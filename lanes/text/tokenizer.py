@@ -14,7 +14,9 @@ from .folder import read_folder
 from .metadata import read_metadata
 from .vocabulary import Vocabulary, end_ids
 
+Tools = Sequence[Mapping[str, Any]] | None
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+MARKER = re.compile(r"<.+>|\[.+\]")  # other added tokens are plain text, such as runs of spaces
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -33,7 +35,7 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._backend = vocabulary.backend
-        self._added = set(self._backend.get_added_tokens_decoder())
+        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
         decoder = repr(self._backend.decoder)
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
@@ -41,6 +43,7 @@ class Tokenizer:
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
         self.has_template = vocabulary.template is not None
+        self.markers = {text: token for token, text in self._added.items() if MARKER.fullmatch(text)}
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With `special`, the ids begin with one start token if the model wants it, even where the text spells it."""
@@ -54,7 +57,8 @@ class Tokenizer:
                 "it was probably read in the wrong encoding; give it as UTF-8",
             ) from None
         try:
-            ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            # Unlike `encode`, the batch call lets other threads run.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         except Exception as fault:  # the package raises nothing narrower
             raise Error(f"the tokenizer cannot encode this text: {fault}", "give token ids instead") from None
         if special and self._vocabulary.add_start and self.start_token is not None and ids[:1] != [self.start_token]:
@@ -88,13 +92,17 @@ class Tokenizer:
         known = self._backend.decode(before, skip_special_tokens=False)
         return self._backend.decode([*before, token], skip_special_tokens=False)[len(known) :].encode()
 
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
+        return self.encode(self.render(messages, tools))
+
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None, answer: bool = True) -> str:
+        """A conversation as text. With `answer`, it ends with the opening of the assistant's turn."""
         if self._vocabulary.template is None:
             raise Error("this model has no chat template", "give it a plain prompt to continue (`--raw`)")
         from .chat import render  # jinja2 is slow to import
 
-        return self.encode(render(self._vocabulary.template, messages, self._vocabulary.names))
+        return render(self._vocabulary.template, messages, self._vocabulary.names, tools, answer)
 
     def _piece(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
