@@ -66,7 +66,7 @@ class Generation:
         on_close: Callable[[], object] | None = None,
         run_ahead: RunsAhead | None = None,
     ) -> None:
-        self._run_ahead = run_ahead
+        self._run_ahead = None if sampling and sampling.shifts else run_ahead
         self._chosen: list[int] = []  # by the device, and not yet taken
         self._closer = weakref.finalize(self, on_close or (lambda: None))
         try:
