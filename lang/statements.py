@@ -105,6 +105,8 @@ class Runner(Evaluator):
             frame.path = frame.path_to(_layer_name(function, names[function.params[0]]))
             check_string(len(frame.path))
         returned = self.run(function.node.body, frame)
+        if returned and function.node.kind == "layer" and type(returned.value) is Tensor:
+            self.bindings[frame.path_to("return")] = returned.value  # a keyword, so no variable has this name
         return returned.value if returned else None
 
     def _enter(self, function: Function, site: Span, caller: Frame) -> Frame:

@@ -2,37 +2,39 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+from typer import Option
+
 from .flags import Flags, text_option
 from .output import counted, show, size, table, times
+
+SHOWN_MATCHES = 4
 
 
 def explain(
     flags: Flags,
     emit: Annotated[Path | None, text_option("DIR", "Write the generated source and the binaries.")] = None,
     arch: Annotated[str | None, text_option("NAME", "The GPU to build for, such as sm_90.")] = None,
+    everything: Annotated[bool, Option("--all", help="List every match of each pass, not only the first few.")] = False,
 ) -> None:
     """Show what each pass did, and the kernels, waves and memory."""
     from lanec.lanes.tools.explain import explain
 
-    show(explain(flags.outline(), emit and emit.expanduser(), arch), flags.json, _lines)
+    result = explain(flags.outline(), emit and emit.expanduser(), arch)
+    show(result, flags.json, partial(_lines, most=None if everything else SHOWN_MATCHES))
 
 
-def _lines(result: dict[str, Any]) -> Iterator[str]:
+def _lines(result: dict[str, Any], most: int | None) -> Iterator[str]:
     yield f"{result['program']} on {result['target']}, with a context of {result['context']:,}"
     if result["interpreted"]:
         yield "It is interpreted op by op, as it was lifted: there are no passes, kernels or waves."
         yield from (f"  {name}: {counted(step['ops'], 'op')}" for name, step in result["steps"].items())
         return
     for each in result["passes"]:
-        totals = Counter[str]()
-        for note in each["notes"]:
-            totals[note["outcome"]] += note["count"]
-        summary = [*["off"] * (not each["on"]), *(f"{count:,} {outcome}" for outcome, count in totals.items())]
-        yield f"\nPass {each['name']}: {', '.join(summary) or 'nothing matched'}"
-        yield from _notes(each["notes"])
+        yield from _pass(each, most)
     yield "\nSlow paths" + ("" if result["slow"] or result["notices"] else ": none")
     yield from _notes(result["slow"])
     yield from (f"  {notice}" for notice in result["notices"])
@@ -46,6 +48,19 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     yield from _memory(result)
     if "code" in result:
         yield from _code(result["code"], result["kernels"])
+
+
+def _pass(each: dict[str, Any], most: int | None) -> Iterator[str]:
+    """What nearly matched is always listed."""
+    totals = Counter[str]()
+    for note in each["notes"]:
+        totals[note["outcome"]] += note["count"]
+    summary = [*["off"] * (not each["on"]), *(f"{count:,} {outcome}" for outcome, count in totals.items())]
+    yield f"\nPass {each['name']}: {', '.join(summary) or 'nothing matched'}"
+    matched = [note for note in each["notes"] if note["outcome"] == "matched"]
+    yield from _notes([*(note for note in each["notes"] if note["outcome"] != "matched"), *matched[:most]])
+    if left := sum(note["count"] for note in matched[len(matched[:most]) :]):
+        yield f"  and {left:,} more, which `--all` lists"
 
 
 def _notes(notes: list[dict[str, Any]]) -> list[str]:

@@ -1,19 +1,33 @@
 """`lanec verify`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
+from lanec.ir.errors import Error
 from lanec.lanes.options import one_of
+from lanec.lanes.progress import progress
 
 from .flags import Flags, Tokens, count_option, parse_tokens, text_option
 from .output import counted, show, table
 
+SHOWN_SUSPECTS = 8
+CAUSES = {
+    "program": "The program says something else there.",
+    "target": "The compiled lane differs from the interpreter there: try `--without PASS`, or another `--target`.",
+    "fusion": "With every intermediate kept, nothing differs: try `--without PASS` to find the fusion at fault.",
+    "rounding": "The program agrees in f32, so the error is the cost of `--quant` or `--cache`.",
+}
+
 
 def verify(
     flags: Flags,
-    against: Annotated[str, text_option("NAME", "`interpreter`, or its other name, `numpy`.")] = "interpreter",
+    against: Annotated[str, text_option("NAME", "`interpreter` (also `numpy`) or `transformers`.")] = "interpreter",
+    reference: Annotated[
+        str | None, text_option("W", "The checkpoint for transformers, where it cannot load --weights.")
+    ] = None,
     tokens: Tokens = None,
     length: Annotated[int, count_option("Seeded tokens to run, without --tokens.", 1, "-n", "--length")] = 36,
     seed: Annotated[int, count_option("Of those tokens.")] = 0,
@@ -21,29 +35,48 @@ def verify(
         float | None, Option(metavar="X", help="Relative to a tensor's largest value. The default goes by the formats.")
     ] = None,
 ) -> bool:
-    """Hold a lane against the interpreter, and name the first line that differs."""
+    """Hold a lane against the interpreter or transformers, and name the first line that differs."""
+    from lanec.lanes.tools.reference import Transformers
     from lanec.lanes.tools.verify import verify, with_small_context
 
-    one_of("against", against, ("interpreter", "numpy"))
+    outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
+    if reference is not None and not outside:
+        raise Error("`--reference` goes with `--against transformers`", "add that, or leave it out")
     ids = None if tokens is None else parse_tokens(tokens)
-    model = flags.model()
+    # A narrow cache needs a tolerance that would hide a small fault in the program.
+    model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
     if flags.context is None:
         model = with_small_context(model, len(ids) if ids else length)
-    result = verify(model, ids, tolerance, length, seed)
+    other = None
+    if outside:
+        theirs = model if reference is None else replace(flags, weights=reference).model()
+        with progress("Loading transformers"):
+            other = Transformers(theirs.checkpoint, theirs.config)
+    result = verify(model, ids, tolerance, length, seed, other)
     show(result, flags.json, _lines)
     return result["ok"]
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
+    against = "the interpreter" if result["against"] == "interpreter" else result["against"]
     setting = f"{counted(result['tokens'], 'token')}, with a tolerance of {result['tolerance']:g}"
-    yield f"{result['target']} against the interpreter, on {setting}"
+    yield f"{result['target']} against {against}, on {setting}"
     rows = ([x["name"], f"{x['error']:.2e}", "ok" if x["ok"] else "MISMATCH"] for x in result["checks"])
     yield from table(["", ">error", ""], rows)
-    if first := result["mismatch"]:
-        yield f"\nThe first to differ is `{first['name']}`, at position {first['position']} ({first['check']})"
-        if "place" in first:
-            yield f"  {first['place']}" + f", in layer `{first['path']}`" * bool(first["path"])
-            yield f"    {first['source']}"
-        yield f"  It is off by {first['largest']:.3g}, which is {first['error']:.3g} of its largest value."
-        if first["only_when_fused"]:
-            yield "  With every intermediate kept, nothing differs: try `--without PASS` to find the fusion at fault."
+    if result["mismatch"]:
+        yield from _mismatch(result["mismatch"])
+
+
+def _mismatch(first: dict[str, Any]) -> Iterator[str]:
+    layer = f" in layer `{first['path']}`" if first.get("path") else ""
+    yield f"\nThey part{layer}, at position {first['position']} ({first['check']})"
+    if "place" in first:
+        yield from (f"  {first['place']}", f"    {first['source']}")
+    if suspects := first.get("suspects"):
+        yield "  or else at"
+        yield from (f"  {line}" for line in table(["", ""], (x.values() for x in suspects[:SHOWN_SUSPECTS])))
+        if len(suspects) > SHOWN_SUSPECTS:
+            yield f"    and {len(suspects) - SHOWN_SUSPECTS} more, which `--json` lists"
+    what = f"`{first['name']}`" if first["name"] else "The first value that could be compared"
+    yield f"{what} is off by {first['largest']:.3g}, which is {first['error']:.3g} of its largest element."
+    yield CAUSES[first["cause"]]

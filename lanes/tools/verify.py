@@ -1,26 +1,24 @@
-"""Holds a lane against the interpreter, and finds the first statement that differs."""
+"""Holds a lane against the interpreter or another implementation, and finds the first statement that differs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lanec.ir.errors import Error
 from lanec.ir.formats import FORMATS
-from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.target import find_target
 
 from ..lane import Lane
 from ..model import Model
 from ..options import whole
 from ..progress import progress
-from ..sequence import Sequence as Running
 from .capture import capturing
-from .folding import place
+from .parting import find_parting
+from .reference import Reference
+from .traces import Trace, decoded, differences, every_row, prefilled, result_name
 from .workload import random_tokens
 
 LENGTH = 36  # tokens: more than a page
@@ -30,8 +28,15 @@ CONTEXT = 64
 CACHE_TOLERANCES = {"f32": 1e-4, "f16": 5e-3, "q8_0": 5e-2}
 QUANTISED_TOLERANCE = 0.15
 
-Values = dict[str, np.ndarray]
-Trace = dict[int, Values]  # by position: results, intermediates and, at the last, state
+Way = Callable[[Lane, list[int]], Trace]
+
+
+class Check(NamedTuple):
+    name: str
+    step: str
+    run: Way
+    expected: Way
+    own: bool = False  # whether the lane is held against itself
 
 
 def default_tolerance(model: Model) -> float:
@@ -52,105 +57,76 @@ def verify(
     tolerance: float | None = None,
     length: int = LENGTH,
     seed: int = 0,
+    reference: Reference | None = None,
 ) -> dict[str, Any]:
-    """An error is a tensor's largest difference over its largest expected magnitude."""
+    """Against the interpreter, unless there is a `reference`. Errors are relative to a tensor's largest magnitude."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"`tolerance` cannot be {tolerance}", "give a number, 0 or more")
     limit = default_tolerance(model) if tolerance is None else tolerance
     lane = Lane(model)  # as users run it: capturing changes what is fused
     ids = list(tokens or random_tokens(lane, min(whole("length", length, 1, 1 << 24), lane.context), seed))
-    checks = [Check("decode", "decode", _decoded, _decoded), Check("prefill, every row", "decode", _rows, _decoded)]
-    if "prefill" in lane.steps:
-        checks.append(Check("authored prefill", "prefill", _prefilled, _prefilled))
-        checks.append(Check("authored prefill against decode", "prefill", _prefilled, _decoded, own=True))
+    checks = _checks(lane)
+    ours = {way: way(lane, ids) for way in (prefilled, every_row, decoded)}
+    ways = {check.expected for check in checks if not check.own}
+    if reference is None:
+        with progress("Interpreting"):
+            interpreter = _interpreter(model)
+            exact = {way: way(interpreter, ids) for way in ways}
     else:
-        checks.append(Check("prefill", "decode", _prefilled, _decoded))
-    ours = {way: way(lane, ids) for way in (_prefilled, _rows, _decoded)}
-    with progress("Interpreting"):
-        interpreter = capturing(replace(model, target=replace(find_target("numpy"), formats=model.target.formats)), "*")
-        exact = {way: way(interpreter, ids) for way in {check.expected for check in checks if not check.own}}
+        exact = dict.fromkeys(ways, _logits_trace(lane, reference, ids))
     rows, mismatch = [], None
     for check in checks:
         expected = (ours if check.own else exact)[check.expected]
-        differences = list(_differences(model.graphs[check.step], ours[check.run], expected))
-        error = max((x.error for x in differences), default=0.0)
+        found = list(differences(model.graphs[check.step], ours[check.run], expected))
+        error = max((x.error for x in found), default=0.0)
         rows.append({"name": check.name, "error": error, "ok": error <= limit})
         if error > limit and mismatch is None:
-            probe = capturing(model, "*")
-            expected = check.expected(probe, ids) if check.own else expected
-            inner = _differences(model.graphs[check.step], check.run(probe, ids), expected)
-            first = next((x for x in inner if x.error > limit), None)
-            found = first or next(x for x in differences if x.error > limit)
-            mismatch = {"check": check.name, "only_when_fused": first is None, **found.record()}
-    setting = {"target": lane.target, "against": "interpreter", "tokens": len(ids), "tolerance": limit}
+            with progress("Looking for the first line that differs"):
+                seen = next(x for x in found if x.error > limit).record()
+                mismatch = {"check": check.name, **_locate(model, check, ids, limit, reference, seen)}
+    against = reference.name if reference else "interpreter"
+    setting = {"target": lane.target, "against": against, "tokens": len(ids), "tolerance": limit}
     return {"ok": mismatch is None, **setting, "checks": rows, "mismatch": mismatch}
 
 
-class Check(NamedTuple):
-    name: str
-    step: str
-    run: Callable[[Lane, list[int]], Trace]
-    expected: Callable[[Lane, list[int]], Trace]
-    own: bool = False  # whether the lane is held against itself
+def _checks(lane: Lane) -> list[Check]:
+    checks = [Check("decode", "decode", decoded, decoded), Check("prefill, every row", "decode", every_row, decoded)]
+    if "prefill" not in lane.steps:
+        return [*checks, Check("prefill", "decode", prefilled, decoded)]
+    return [
+        *checks,
+        Check("authored prefill against decode", "prefill", prefilled, decoded, own=True),
+        Check("authored prefill", "prefill", prefilled, prefilled),
+    ]
 
 
-class Difference(NamedTuple):
-    name: str
-    tensor: Tensor
-    position: int
-    error: float
-    largest: float  # absolute
-
-    def record(self) -> dict[str, Any]:
-        origin = self.tensor.op.origin if self.tensor.op else self.tensor.origin
-        where = {"place": place(origin), "path": origin.path, "source": origin.span.text.strip()} if origin else {}
-        return {"name": self.name, **where, "position": self.position, "error": self.error, "largest": self.largest}
+def _interpreter(model: Model) -> Lane:
+    return capturing(replace(model, target=replace(find_target("numpy"), formats=model.target.formats)), "*")
 
 
-def _values(sequence: Running, returned: Any) -> Values:
-    results = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
-    return {**sequence.captured, **{f"result {index}": x for index, x in enumerate(results)}}
+def _logits_trace(lane: Lane, reference: Reference, tokens: list[int]) -> Trace:
+    with progress(f"Running {reference.name}"):
+        logits = reference.logits(tokens)
+    shapes = [list(port.shape) for port in lane.signature("decode").results]
+    if shapes[:1] != [[logits.shape[1]]]:
+        message = f"`decode` returns {', '.join(map(str, shapes)) or 'nothing'}, and {reference.name} gives logits"
+        raise Error(f"{message} of [{logits.shape[1]}]", "use a language model's program, and the same checkpoint")
+    return {pos: {result_name(0): row} for pos, row in enumerate(logits)}
 
 
-def _decoded(lane: Lane, tokens: list[int]) -> Trace:
-    with lane.sequence() as sequence:
-        trace = {pos: _values(sequence, sequence.decode(token)) for pos, token in enumerate(tokens)}
-        trace[len(tokens) - 1].update(sequence.state)
-        return trace
+def _locate(
+    model: Model, check: Check, tokens: list[int], limit: float, reference: Reference | None, seen: dict[str, Any]
+) -> dict[str, Any]:
+    """The first value that differs, and the `cause`. `seen` is what differs among the results and the state."""
+    if reference and not check.own and (parting := find_parting(model, reference, tokens, limit)):
+        return {"cause": "program", **parting}
+    probe = capturing(model, "*")
+    expected = check.expected(probe if check.own else _interpreter(model), tokens)
+    for difference in differences(model.graphs[check.step], check.run(probe, tokens), expected):
+        if difference.error > limit:
+            return {"cause": "program" if check.own else "target", **difference.record()}
+    return {"cause": "rounding" if reference and not check.own and _rounds(model) else "fusion", **seen}
 
 
-def _rows(lane: Lane, tokens: list[int]) -> Trace:
-    with lane.sequence() as sequence:
-        values = _values(sequence, sequence.prefill(tokens, all_logits=True))
-        return {pos: {name: x[pos] for name, x in values.items()} for pos in range(len(tokens))}
-
-
-def _prefilled(lane: Lane, tokens: list[int]) -> Trace:
-    with lane.sequence() as sequence:
-        return {len(tokens) - 1: {**_values(sequence, sequence.prefill(tokens)), **sequence.state}}
-
-
-def _differences(graph: StepGraph, found: Trace, expected: Trace) -> Iterator[Difference]:
-    """By position, and then in the order in which the step computes them."""
-    tensors = {**graph.bindings, **{f"result {index}": x for index, x in enumerate(graph.outputs)}}
-    tensors |= {op.output.storage.name: op.output for op in graph.ops if op.kind == "write"}
-    order: Mapping[Tensor, int] = {op.output: index for index, op in enumerate(graph.ops)}
-    names = sorted(tensors, key=lambda name: order.get(tensors[name], -1))
-    for pos, values in found.items():
-        for name in names:
-            if name not in values or name not in expected[pos]:
-                continue
-            a, b = values[name], expected[pos][name]
-            if np.shape(a) == np.shape(b):
-                yield Difference(name, tensors[name], pos, *_error(a, b))
-            elif name not in graph.bindings:  # two steps may bind one name to unlike things
-                yield Difference(name, tensors[name], pos, math.inf, math.inf)
-
-
-def _error(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    a, b = (np.asarray(x, np.float64).reshape(-1) for x in (found, expected))
-    unlike = (a != b) & ~(np.isnan(a) & np.isnan(b))
-    if not unlike.any():
-        return 0.0, 0.0
-    largest, scale = float(np.abs(a[unlike] - b[unlike]).max()), float(np.abs(b[np.isfinite(b)]).max(initial=0))
-    return (largest / scale, largest) if scale and math.isfinite(largest) else (math.inf, largest)
+def _rounds(model: Model) -> bool:
+    return model.cache_format != "f32" or model.options.quant is not None

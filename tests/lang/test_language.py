@@ -167,7 +167,7 @@ def test_a_graph_holds_the_top_level_ops_that_it_needs(lifted):
 
 def test_origins_and_bindings(lifted):
     graph = lifted(MODEL).graphs["first"]
-    assert set(graph.bindings) == {"folded", "x", "model.0.in.y"}
+    assert set(graph.bindings) == {"folded", "x", "model.0.in.y", "model.0.in.return", "model.0.return"}
     assert graph.bindings["x"] is graph.bindings["model.0.in.y"] is graph.outputs[0]
     span, calls, path, name = graph.outputs[0].origin
     assert (span.line, span.text[span.column - 1 :][: span.width]) == (12, "silu(x * weight + memory)")
