@@ -9,13 +9,32 @@ from lanec.ir.errors import Error, Notice
 from lanec.ir.graph import StepGraph
 from lanec.ir.job import PASSES
 from lanec.ir.target import Target, register_target
+from lanec.lanes.backends.base import OutOfMemory
+from lanec.lanes.engine.engine import Engine
+from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import Program, config_with, load_model, program_for
 from lanec.lanes.options import context_for
 from lanec.lanes.sequence import Sequence
 from lanec.lanes.weights.checkpoint import Weights
 
-__all__ = ["PASSES", "Error", "Lane", "Notice", "Sequence", "StepGraph", "Target", "compile", "lift", "register_target"]
+__all__ = [
+    "PASSES",
+    "Engine",
+    "Error",
+    "Lane",
+    "Notice",
+    "OutOfMemory",
+    "QueueFull",
+    "Request",
+    "Sequence",
+    "StepGraph",
+    "Target",
+    "Update",
+    "compile",
+    "lift",
+    "register_target",
+]
 
 
 def compile(
@@ -34,6 +53,8 @@ def compile(
     capture: str | Iterable[str] = (),
     stream: Any = None,
     device_results: bool = False,
+    memory: int | str | None = None,
+    lora_rank: int | None = None,
 ) -> Lane:
     """Compiles a program and binds it to weights. `docs/api.md` describes each argument."""
     return Lane(
@@ -52,6 +73,8 @@ def compile(
             capture=capture,
             stream=stream,
             device_results=device_results,
+            memory=memory,
+            lora_rank=lora_rank,
         )
     )
 

@@ -23,6 +23,11 @@ class Call(NamedTuple):
     tokens: int  # how many it consumed
     appends: bool  # it wrote only paged rows from `pos` on, so that truncation undoes it
 
+    @property
+    def cost(self) -> int:
+        """Of replaying it, if truncation cannot undo it."""
+        return 0 if self.appends else max(1, self.tokens)
+
     def until(self, pos: int) -> Call:
         kept = min(self.tokens, pos - self.pos)
         return self._replace(args=(self.args[0][:kept], *self.args[1:]), tokens=kept) if kept < self.tokens else self
@@ -37,6 +42,7 @@ class Stretch:
     calls: list[Call] = field(default_factory=list)
     cost: int = 0  # of replaying those calls that truncation cannot undo
     pinned: bool = False  # the calls that led to the snapshot are forgotten
+    asked: bool = False  # someone expects to return here
 
 
 class History:
@@ -54,22 +60,58 @@ class History:
         last = self._stretches[-1]
         last.calls.append(call)
         self.out_of_place |= call.at is not None and not call.tokens
-        last.cost += 0 if call.appends else max(1, call.tokens)
+        last.cost += call.cost
 
     def snapshot_if_due(self, state: State, pos: int) -> None:
-        stretches, last = self._stretches, self._stretches[-1]
+        last = self._stretches[-1]
         if last.cost < SNAPSHOT_EVERY or not self._snapshots:
             return
         if last.pos == pos:  # no rollback can land among these calls, so a stream of them takes constant memory
-            stretches[-1] = Stretch(state.fork(), pos, pinned=True)
+            self._stretches[-1] = Stretch(state.fork(), pos, pinned=True)
+        else:
+            self.snapshot(state, pos)
+
+    def snapshot(self, state: State, pos: int, asked: bool = False) -> None:
+        stretches = self._stretches
+        if not stretches[-1].calls:
+            stretches[-1].asked |= asked
             return
-        stretches.append(Stretch(state.fork(), pos))
+        stretches.append(Stretch(state.fork(), pos, asked=asked))
         spare = [index for index in range(1, len(stretches) - 1) if not stretches[index].pinned]
         if len(spare) >= MOST_SNAPSHOTS:
-            index = min(spare, key=lambda index: stretches[index - 1].cost + stretches[index].cost)
-            dropped = stretches.pop(index)
-            stretches[index - 1].calls += dropped.calls
-            stretches[index - 1].cost += dropped.cost
+            self._drop(min(spare, key=lambda i: (stretches[i].asked, stretches[i - 1].cost + stretches[i].cost)))
+
+    def shed(self) -> bool:
+        """Drops the snapshots that a replay can make again, and takes no more. Tells whether there were any."""
+        spare = [index for index, stretch in enumerate(self._stretches) if index and not stretch.pinned]
+        for index in reversed(spare):
+            self._drop(index)
+        self._snapshots &= not spare
+        return bool(spare)
+
+    def last_snapshot(self, pos: int) -> int:
+        """The position of the last snapshot that is not past `pos`."""
+        return max(stretch.pos for stretch in self._stretches if stretch.pos <= pos)
+
+    @property
+    def snapshots(self) -> int:
+        return sum(stretch.state is not None for stretch in self._stretches)
+
+    def essentials(self) -> list[Stretch]:
+        """All calls, and only the snapshots that they cannot make again. Runs of `decode` are joined."""
+        bare = self.fork()
+        bare.shed()
+        return [replace(stretch, calls=_joined(stretch.calls)) for stretch in bare._stretches]
+
+    def pin(self, state: State, pos: int) -> None:
+        """Adds a snapshot that the calls so far do not lead to."""
+        del self._stretches[: not pos]
+        self._stretches.append(Stretch(state, pos, pinned=True))
+
+    def _drop(self, index: int) -> None:
+        dropped = self._stretches.pop(index)
+        self._stretches[index - 1].calls += dropped.calls
+        self._stretches[index - 1].cost += dropped.cost
 
     def cut(self, pos: int) -> bool:
         """Forgets the tokens from `pos` on, and the calls after them. Tells whether truncation undoes all that."""
@@ -77,24 +119,30 @@ class History:
         while self._stretches[-1].pos > pos:
             dropped = self._stretches.pop()
             appends &= not dropped.pinned and all(call.appends for call in dropped.calls)
-        calls = self._stretches[-1].calls
-        while calls and calls[-1].pos + calls[-1].tokens > pos:
-            call = calls.pop()
+        last = self._stretches[-1]
+        while last.calls and last.calls[-1].pos + last.calls[-1].tokens > pos:
+            call = last.calls.pop()
+            last.cost -= call.cost
             appends &= call.appends
             if call.pos < pos:
-                calls.append(call.until(pos))
+                self.record(call.until(pos))
         return appends
 
     def replay(self) -> tuple[State | None, list[Call]]:
         """The last snapshot and the calls since, with runs of `decode` joined."""
-        last = self._stretches[-1]
-        runs: list[list[Call]] = []
-        for call in last.calls:
-            if runs and all(c.step == "decode" and c.tokens for c in (call, runs[-1][-1])):
-                runs[-1].append(call)
-            else:
-                runs.append([call])
-        joined = [
-            run[0]._replace(args=(np.concatenate([c.args[0] for c in run]),)) if run[1:] else run[0] for run in runs
-        ]
-        return last.state, joined
+        return self._stretches[-1].state, _joined(self._stretches[-1].calls)
+
+
+def _joined(calls: list[Call]) -> list[Call]:
+    runs: list[list[Call]] = []
+    for call in calls:
+        if runs and all(c.step == "decode" and c.tokens for c in (call, runs[-1][-1])):
+            runs[-1].append(call)
+        else:
+            runs.append([call])
+    return [
+        run[0]._replace(args=(np.concatenate([c.args[0] for c in run]),), tokens=sum(c.tokens for c in run))
+        if run[1:]
+        else run[0]
+        for run in runs
+    ]

@@ -40,6 +40,8 @@ class Lane:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.backend = backend_class(model.target)(model)
+        if model.options.memory is not None:
+            self.backend.limit_state(model.options.memory)
         self.lock = threading.RLock()
         self._running = False
         self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
@@ -67,6 +69,15 @@ class Lane:
         from .text.tokenizer import required
 
         return required(self.optional_tokenizer)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits."""
+        signature = self.signature("decode")
+        shapes = [port.shape for port in signature.results]
+        if len(shapes) - len(signature.captured) != 1 or len(shapes[0]) != 1 or not isinstance(shapes[0][0], int):
+            raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
+        return shapes[0][0]
 
     def sequence(self) -> Sequence:
         return Sequence(self)
@@ -100,14 +111,8 @@ class Lane:
         """An iterator of text pieces. `sampling` has the fields of `Sampling`; `sequence` is one to continue."""
         from .text.vocabulary import end_ids
 
-        shapes = [port.shape for port in self.signature("decode").results]
-        if len(shapes) - len(self.signature("decode").captured) != 1 or len(shapes[0]) != 1:
-            raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
-        for name in sampling.keys() - Sampling.__dataclass_fields__.keys():
-            raise Error(
-                f"`generate` has no option `{name}`", suggest(name, [*Sampling.__dataclass_fields__, "max_tokens"])
-            )
-        ids, settings = self.encode(prompt, raw), Sampling(**sampling)
+        self.vocab_size  # noqa: B018  it refuses a program that gives no logits
+        settings, ids = sampling_for("generate", sampling), self.encode(prompt, raw)
         running = sequence or self.sequence()
         return Generation(
             running,
@@ -171,6 +176,13 @@ class Lane:
 
     def __repr__(self) -> str:
         return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
+
+
+def sampling_for(function: str, options: Mapping[str, Any]) -> Sampling:
+    for name in options.keys() - Sampling.__dataclass_fields__.keys():
+        hint = suggest(name, [*Sampling.__dataclass_fields__, "max_tokens"])
+        raise Error(f"`{function}` has no option `{name}`", hint)
+    return Sampling(**options)
 
 
 def _after_fork() -> None:

@@ -70,6 +70,8 @@ def load_model(
     capture: str | Iterable[str] = (),
     stream: Any = None,
     device_results: bool = False,
+    memory: int | str | None = None,
+    lora_rank: int | None = None,
 ) -> Model:
     """The options are checked before any weights are fetched."""
     found = automatic_target() if target == "auto" else find_target(str(target))
@@ -89,6 +91,8 @@ def load_model(
         capture=checked.names("capture", capture),
         stream=stream,
         device_results=bool(device_results),
+        memory=None if memory is None else checked.byte_size("memory", memory),
+        lora_rank=None if lora_rank is None else checked.whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
     )
     checkpoint = open_checkpoint(weights)
     merged = config_with(checkpoint.config, config)

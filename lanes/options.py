@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -17,6 +18,7 @@ DEFAULT_CHUNK = 512
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_THREADS = 1024
+MAX_LORA_RANK = 512
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
 
 
@@ -31,11 +33,25 @@ class Options:
     capture: tuple[str, ...]  # patterns of names
     stream: Any = None  # a caller's CUDA stream
     device_results: bool = False
+    memory: int | None = None  # bytes, for the state of all sequences
+    lora_rank: int | None = None
 
 
 def whole(name: str, value: object, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise Error(f"`{name}` cannot be {value!r}", f"give a whole number from {least:,} to {most:,}")
+    return int(value)
+
+
+def byte_size(name: str, value: object) -> int:
+    """A number of bytes, or a text such as "512MiB" or "2 GB". K, M, G and T alone are powers of 1,024."""
+    if isinstance(value, str) and (
+        match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(IB|B)?|B?)", value.upper())
+    ):
+        number, prefix, suffix = match.groups()
+        value = int(float(number) * (1000 if suffix == "B" else 1024) ** " KMGT".index(prefix or " "))
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise Error(f"`{name}` cannot be {value!r}", 'give a number of bytes, or a size such as "512MiB" or "2GB"')
     return int(value)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from lanec.ir.errors import Error, suggest
 
 from .arguments import as_arguments, as_array, as_tokens
-from .backends.base import Segment, State
+from .backends.base import OutOfMemory, Segment, State
 from .history import Call, History
 from .options import whole
 from .text.sampling import Sampler
@@ -74,7 +74,10 @@ class Sequence:
                 args, at = (tokens.reshape(-1),), int(pos)
             else:
                 args, at = as_arguments(step, signature.params, values, self.lane.backend.adopt), None
-            results = _advance([self], [self._call(step, args, at)])
+            call = self._call(step, args, at)
+            if at not in (None, self._pos) and self.lane.backend.windowed:
+                self._keep_all_rows()
+            results = _advance([self], [call])
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
             return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
 
@@ -103,6 +106,37 @@ class Sequence:
             history = self._open()
             self._pos = whole("pos", pos, 0, self._pos)
             self._undo(history.cut(self._pos))
+
+    def checkpoint(self) -> None:
+        """Makes a later rollback to the present position cost no replay."""
+        with self.lane.lock:
+            if self.lane.backend.windowed or not self.lane.backend.truncates:
+                self._open().snapshot(self._current(), self._pos, asked=True)
+
+    def cheap_rollback(self, pos: int) -> int:
+        """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since."""
+        with self.lane.lock:
+            state = self._state
+            if state and (pos == self._pos or (self.lane.backend.truncates and pos >= state.floor)):
+                return pos
+            return self._open().last_snapshot(pos)
+
+    def reserve(self, count: int) -> None:
+        """Takes the memory for `count` more tokens now. If it raises `OutOfMemory`, nothing has been lost."""
+        with self.lane.lock:
+            state = self._current()
+            self._open().snapshot_if_due(state, self._pos)
+            self.lane.backend.reserve(state, self._pos, whole("count", count, 1, self.lane.context - self._pos))
+
+    def shed(self) -> bool:
+        """Frees the snapshots that only make rollback faster. Tells whether there were any."""
+        with self.lane.lock:
+            return self._open().shed()
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of state it holds, shared or not."""
+        return (self._state.size if self._state else 0) + self._open().snapshots * self.lane.backend.snapshot_bytes
 
     def close(self) -> None:
         with self.lane.lock:
@@ -135,15 +169,22 @@ class Sequence:
         if self._state is None:
             snapshot, calls = history.replay()
             state = snapshot.fork() if snapshot else self.lane.backend.new_state()
+            state.frees = not history.out_of_place
             for call in calls:
                 self.lane.execute([state], [call])
             self._state = state
         return self._state
 
+    def _keep_all_rows(self) -> None:
+        """A call at another position may read any row, so those behind a window are brought back, and kept."""
+        if not self._open().out_of_place:
+            self._open().out_of_place, self._state = True, None
+            self._open().shed()
+
     def _undo(self, by_truncation: bool) -> None:
         """Other state is rebuilt when it is next needed, so that an interrupt takes effect at once."""
         state, self._state = self._state, None
-        if state and by_truncation and not self._open().out_of_place:
+        if state and by_truncation and self._pos >= state.floor and not self._open().out_of_place:
             state.truncate(self._pos)
             self._state = state
 
@@ -173,12 +214,31 @@ def decode_batch(lane: Lane, sequences: Listed[Sequence], tokens: Any) -> Any:
         return _unwrapped(results[:count])
 
 
+def feed(sequences: Listed[Sequence], tokens: Listed[Listed[int]], wanted: Listed[int]) -> np.ndarray:
+    """One pass in which each sequence consumes its tokens. Gives the logits of each one's last `wanted`, in turn."""
+    lane = sequences[0].lane
+    with lane.lock:
+        pairs = zip(sequences, tokens, strict=True)
+        calls = [seq._call("decode", (np.array(some, np.int32),), seq._pos) for seq, some in pairs]
+
+        def run(states: Listed[State]) -> np.ndarray:
+            parts = zip(states, calls, wanted, strict=True)
+            return lane.backend.run("decode", [Segment(state, call.args, call.at, n) for state, call, n in parts])[0]
+
+        return _atomically(sequences, calls, run)
+
+
 def _unwrapped(results: Listed[np.ndarray]) -> Any:
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
 def _advance(sequences: Listed[Sequence], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
-    return _atomically(sequences, calls, lambda states: sequences[0].lane.execute(states, calls, all_results))
+    while True:
+        try:
+            return _atomically(sequences, calls, lambda states: sequences[0].lane.execute(states, calls, all_results))
+        except OutOfMemory:
+            if not sum(sequence.shed() for sequence in sequences):
+                raise
 
 
 def _atomically(sequences: Listed[Sequence], calls: Listed[Call], run: Callable[[Listed[State]], Result]) -> Result:

@@ -22,8 +22,27 @@ if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
 
 
+class OutOfMemory(Error):
+    """State needs more than the lane's budget, or than the machine will give."""
+
+
+class Usage(NamedTuple):
+    """Of all of a lane's state."""
+
+    pages: int = 0
+    bytes: int = 0
+
+
 class State(ABC):
     """One sequence's state tensors."""
+
+    frees = True  # whether rows behind a window may be freed
+    floor = 0  # rows behind a window have been freed, so truncation cannot go below this position
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The bytes that it holds, shared or not."""
 
     @abstractmethod
     def fork(self) -> Self:
@@ -32,6 +51,10 @@ class State(ABC):
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
         """A copy of one tensor."""
+
+    @abstractmethod
+    def write(self, name: str, values: np.ndarray) -> None:
+        """Fills the leading rows of one tensor of a new state, with what `read` gave on any target."""
 
     @abstractmethod
     def truncate(self, pos: int) -> None:
@@ -53,6 +76,7 @@ class Backend(ABC):
     notices: Sequence[str]
     written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
     snapshot_bytes: int  # what a sequence must copy to keep a fork of its state that is not paged
+    windowed = False  # whether it frees rows behind a window
     row_bytes: int = 0  # the activations of one row of `decode`
 
     burst: int = 0  # the most steps that `run_ahead` takes; 0 if the host must choose each token
@@ -60,6 +84,11 @@ class Backend(ABC):
 
     @abstractmethod
     def __init__(self, model: Model) -> None: ...
+
+    @property
+    def truncates(self) -> bool:
+        """Whether truncation undoes `decode`."""
+        return self.written.get("decode") != "any"
 
     @classmethod
     def describe(cls) -> str:
@@ -80,6 +109,17 @@ class Backend(ABC):
 
         If it raises, the segments' state may be half written: the caller undoes it.
         """
+
+    def reserve(self, state: State, pos: int, count: int) -> None:
+        """Takes the memory that `count` calls of `decode` will write. If it raises `OutOfMemory`, nothing is lost."""
+        return
+
+    def limit_state(self, memory: int) -> None:
+        """From now on, all of its states together may hold this many bytes."""
+        raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
+
+    def usage(self) -> Usage:
+        return Usage()
 
     def run_ahead(self, segment: Segment, sampler: Sampler) -> list[int]:
         """Runs `decode` once for each of the segment's tokens, choosing all but the first itself. Gives its choices."""

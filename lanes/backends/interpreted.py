@@ -16,7 +16,7 @@ from lanec.ir.plan import Signature
 from ..model import Model
 from ..weights.recipes import recipe_for
 from .base import Backend, Segment, State
-from .quantised_state import declared_names, read_maybe_quantised
+from .quantised_state import declared_names, read_maybe_quantised, write_maybe_quantised
 
 
 class InterpretedState(State):
@@ -25,11 +25,22 @@ class InterpretedState(State):
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self.arrays = arrays
 
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
     def fork(self) -> Self:
         return type(self)(dict(self.arrays))
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self.arrays, lambda part: np.array(self.arrays[part]))
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        def fill(part: str, rows: np.ndarray) -> None:
+            self.arrays[part] = np.array(self.arrays[part])
+            self.arrays[part][tuple(map(slice, rows.shape))] = rows
+
+        write_maybe_quantised(name, values, self.arrays, fill)
 
     def truncate(self, pos: int) -> None:
         """Nothing is paged."""

@@ -2,172 +2,191 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.kernels.kernel import KEY_BLOCK
-from lanec.ir.kernels.storage import StateLayout, element_size
+from lanec.ir.kernels.storage import Slab, StateLayout, element_size
 
-from ..weights.packing import anonymous
 from .base import State
-from .quantised_state import read_maybe_quantised
+from .pool import Block, Budget, Memory, Pool, Span
+from .quantised_state import read_maybe_quantised, write_maybe_quantised
 
-SLAB_BYTES = 8 << 20  # pages are cut from slabs, which can lie on huge pages
-MOST_SLAB_PAGES = 64
-MOST_SPARE_BYTES = 128 << 20
-
-
-class Span(NamedTuple):
-    """Some bytes of an allocation, which lasts as long as any of its spans."""
-
-    owner: Any
-    address: int
-    size: int
-
-    def part(self, offset: int, size: int) -> Span:
-        return Span(self.owner, self.address + offset, size)
-
-
-class Memory:
-    """The host's. A device overrides each method."""
-
-    def zeros(self, size: int, purpose: str) -> Span:
-        array = anonymous(size)
-        return Span(array, array.ctypes.data, size)
-
-    def read(self, span: Span) -> np.ndarray:
-        start = span.address - span.owner.ctypes.data
-        return span.owner[start : start + span.size]
-
-    def write(self, span: Span, data: np.ndarray) -> None:
-        self.read(span)[:] = data.view(np.uint8)
-
-    def clear(self, span: Span) -> None:
-        self.read(span)[:] = 0
-
-    def copy(self, to: Span, source: Span) -> None:
-        self.write(to, self.read(source))
+__all__ = ["Memory", "PagePool", "PagedState", "Span"]
 
 
 class PagePool:
-    """A page holds `KEY_BLOCK` positions of every paged tensor."""
+    """What a lane's states share. A page holds `KEY_BLOCK` positions of every paged tensor."""
 
     def __init__(self, memory: Memory, layout: StateLayout, context: int, starts: Span) -> None:
-        self.memory, self.layout = memory, layout
+        self.memory, self.layout, self.budget = memory, layout, Budget()
         self.starts = starts  # the dense block's starting contents, as far as they are not zeros
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
         self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes else 1
-        self.in_use = 0
-        self._fresh: list[Span] = []
-        self._used: list[Span] = []
+        self.pages = Pool(memory, layout.page_bytes, self.budget, "pages of state")
+        self.dense = Pool(memory, layout.dense_bytes, self.budget, "a sequence's state")
+        paged = [slab for slab in layout.slabs.values() if slab.paged]
+        self._runs = [(slab.offset, _end(slab), _row_run(slab)) for slab in paged]
+        reaches = {slab.reach for slab in paged}
+        self.longest = 0 if None in reaches else max(filter(None, reaches), default=0)  # behind it, whole pages go
+        self.windows: dict[int, tuple[int, int]] = {}  # for each reach that frees memory, its bytes in a page
+        for reach in filter(None, reaches):
+            slabs = [slab for slab in paged if slab.reach == reach]
+            start = min(slab.offset for slab in slabs)
+            extent = start, max(map(_end, slabs)) - start
+            if reach == self.longest or memory.can_release(self.zeros.part(*extent)):
+                self.windows[reach] = extent
 
-    def take(self) -> Span:
-        size = self.layout.page_bytes
-        if self._used:
-            page = self._used.pop()
-            self.memory.clear(page)
-        else:
-            if not self._fresh:
-                count = max(1, min(MOST_SLAB_PAGES, SLAB_BYTES // size))
-                slab = self.memory.zeros(count * size, "pages of state")
-                self._fresh = [slab.part(index * size, size) for index in reversed(range(count))]
-            page = self._fresh.pop()
-        self.in_use += 1
-        return page
-
-    def give_back(self, page: Span) -> None:
-        self.in_use -= 1
-        if (len(self._used) + 1) * page.size <= MOST_SPARE_BYTES:
-            self._used.append(page)
+    def clear_rows(self, page: Span, rows: slice) -> None:
+        contents = self.memory.read(page)
+        for start, end, run in self._runs:
+            contents[start:end].view(np.dtype((np.void, run))).reshape(-1, KEY_BLOCK)[:, rows] = bytes(run)
+        self.memory.write(page, contents)
 
 
-class Page:
-    """It returns to the pool with the last state that holds it."""
+def _end(slab: Slab) -> int:
+    return slab.offset + slab.size * element_size(slab.element)
 
-    def __init__(self, pool: PagePool) -> None:
-        self.span = pool.take()
-        self._pool = pool
 
-    def __del__(self) -> None:
-        if hasattr(self, "_pool"):
-            self._pool.give_back(self.span)
+def _row_run(slab: Slab) -> int:
+    """The bytes of one position that lie together."""
+    view = slab._replace(offset=0).view(np.empty(_end(slab) - slab.offset, np.uint8))
+    return view.strides[1]
 
 
 class PagedState(State):
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, dense: Block | None = None) -> None:
         self._pool = pool
-        self._pages: dict[int, Page] = {}
-        self._own_pages: set[int] = set()  # those that no fork shares
-        self._dense, self._own_dense = pool.memory.zeros(pool.layout.dense_bytes, "a sequence's state"), True
-        pool.memory.copy(self._dense.part(0, pool.starts.size), pool.starts)
+        self._pages: dict[int, Block] = {}
+        self._dense = dense or Block(pool.dense)
+        if dense is None:
+            pool.memory.copy(self._dense.span.part(0, pool.starts.size), pool.starts)
         self._table: Span | None = None  # the pages' addresses, where kernels can read them
         self._stale = True
+        self._end = 0  # no row from here on has been written
+        self._cut: int | None = None  # the rest of this row's page is still to be cleared, which may need a copy
+        self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each reach
+
+    def __del__(self) -> None:
+        for block in (self._dense, *self._pages.values()) if hasattr(self, "_freed") else ():
+            block.holders -= 1
+
+    @property
+    def size(self) -> int:
+        return self._pool.dense.size + len(self._pages) * self._pool.pages.size
 
     def addresses(self) -> tuple[int, int]:
         """Of the dense block and of the page table."""
         pool = self._pool
-        self._table = self._table or pool.memory.zeros(8 * pool.table_size, "a page table")
         if self._stale:
+            self._finish_cut()
+            self._table = self._table or pool.memory.zeros(8 * pool.table_size, "a page table")
             table = np.full(pool.table_size, pool.zeros.address, np.uint64)
             table[list(self._pages)] = [page.span.address for page in self._pages.values()]
             pool.memory.write(self._table, table)
             self._stale = False
-        return self._dense.address, self._table.address
+        assert self._table is not None
+        return self._dense.span.address, self._table.address
 
     def fork(self) -> Self:
-        self._own_pages, self._own_dense = set(), False
-        other = copy.copy(self)
-        other._pages, other._own_pages, other._table, other._stale = dict(self._pages), set(), None, True
+        for block in (self._dense, *self._pages.values()):
+            block.holders += 1
+        other = type(self)(self._pool, self._dense)
+        other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
+        other.floor, other.frees = self.floor, self.frees
         return other
 
     def own_dense(self) -> None:
-        if not self._own_dense:
-            dense = self._pool.memory.zeros(self._dense.size, "a sequence's state")
-            self._pool.memory.copy(dense, self._dense)
-            self._dense, self._own_dense = dense, True
+        if self._dense.holders > 1:
+            shared, self._dense = self._dense, self._dense.owned()
+            shared.holders -= shared is not self._dense
 
     def own_positions(self, first: int, count: int) -> None:
+        if self._freed and self.frees:
+            self._free_behind(first)
+        self._finish_cut()
         for index in range(first // KEY_BLOCK, (first + count - 1) // KEY_BLOCK + 1):
-            if index not in self._own_pages:
-                page, self._stale = Page(self._pool), True
-                if index in self._pages:
-                    self._pool.memory.copy(page.span, self._pages[index].span)
-                self._pages[index] = page
-                self._own_pages.add(index)
+            self._own_page(index)
+        self._end = max(self._end, first + count)
 
     def truncate(self, pos: int) -> None:
-        self._stale = True
         for index in [index for index in self._pages if index * KEY_BLOCK >= pos]:
-            self._own_pages.discard(index)
-            del self._pages[index]
-        if pos // KEY_BLOCK in self._pages:
-            self.own_positions(pos, 1)
-            span = self._pages[pos // KEY_BLOCK].span
-            contents = self._pool.memory.read(span)
-            for slab in self._pool.layout.slabs.values():
-                if slab.paged:
-                    slab.view(contents)[0, pos % KEY_BLOCK :] = 0
-            self._pool.memory.write(span, contents)
+            self._pages.pop(index).holders -= 1
+        self._cut, self._stale = pos if self._cut is None else min(pos, self._cut), True
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self._pool.layout.slabs, self._read)
 
+    def write(self, name: str, values: np.ndarray) -> None:
+        write_maybe_quantised(name, values, self._pool.layout.slabs, self._write)
+
+    def _own_page(self, index: int) -> Span:
+        shared = self._pages.get(index)
+        if shared is None or shared.holders > 1:
+            self._stale = True
+            self._pages[index] = shared.owned() if shared else Block(self._pool.pages)
+            if shared:
+                shared.holders -= shared is not self._pages[index]
+        return self._pages[index].span
+
+    def _finish_cut(self) -> None:
+        if self._cut is not None:
+            index, row = divmod(self._cut, KEY_BLOCK)
+            if index in self._pages and self._cut < self._end:
+                self._pool.clear_rows(self._own_page(index), slice(row, self._end - index * KEY_BLOCK))
+            self._end, self._cut = min(self._end, self._cut), None
+
+    def _free_behind(self, pos: int) -> None:
+        """One page more than a window is kept, so that a short rollback never has to replay."""
+        pool = self._pool
+        for reach, freed in self._freed.items():
+            if (count := (pos - reach + 1) // KEY_BLOCK - 1) <= freed:
+                continue
+            self._freed[reach], self.floor = count, max(self.floor, count * KEY_BLOCK + reach - 1)
+            for index in self._pages.keys() & range(freed, count):
+                if reach == pool.longest:
+                    self._stale = True
+                    self._pages.pop(index).holders -= 1
+                elif self._pages[index].holders == 1:
+                    pool.memory.release(self._pages[index].span.part(*pool.windows[reach]))
+
+    def _view(self, slab: Slab, block: Span) -> tuple[Span, np.ndarray, np.ndarray]:
+        """A tensor's part of a block, its bytes on the host, and those as the tensor."""
+        span = block.part(slab.offset, _end(slab) - slab.offset)
+        contents = self._pool.memory.read(span)
+        return span, contents, slab._replace(offset=0).view(contents)
+
     def _read(self, name: str) -> np.ndarray:
         slab = self._pool.layout.slabs[name]
         values: np.ndarray = np.zeros(slab.shape, NUMPY_TYPES[slab.dtype])
-
-        def view(span: Span) -> np.ndarray:
-            own = span.part(slab.offset, slab.size * element_size(slab.element))
-            return slab._replace(offset=0).view(self._pool.memory.read(own))
-
         if slab.order == "plain":
-            values[...] = view(self._dense)
+            values[...] = self._view(slab, self._dense.span)[2]
             return values
-        pages = ((index, view(page.span)[0]) for index, page in self._pages.items())
-        for index, block in pages if slab.paged else enumerate(view(self._dense)):
-            rows = values[index * KEY_BLOCK : (index + 1) * KEY_BLOCK]
+        first = self._freed.get(slab.reach or 0, 0)
+        pages = ((index, self._view(slab, page.span)[2][0]) for index, page in self._pages.items() if index >= first)
+        seen = values[: self._cut] if slab.paged else values
+        for index, block in pages if slab.paged else enumerate(self._view(slab, self._dense.span)[2]):
+            rows = seen[index * KEY_BLOCK : (index + 1) * KEY_BLOCK]
             rows[...] = block[: len(rows)]
         return values
+
+    def _write(self, name: str, values: np.ndarray) -> None:
+        slab, memory = self._pool.layout.slabs[name], self._pool.memory
+        blocks = [values[start : start + KEY_BLOCK] for start in range(0, len(values), KEY_BLOCK)] if slab.shape else []
+        if slab.paged:
+            self._end = max(self._end, len(values))
+            for index, rows in enumerate(blocks):
+                if rows.view(np.uint8).any():  # a page behind a window is not brought back
+                    span, contents, view = self._view(slab, self._own_page(index))
+                    view[0, : len(rows)] = rows
+                    memory.write(span, contents)
+            return
+        self.own_dense()
+        span, contents, view = self._view(slab, self._dense.span)
+        if slab.order == "plain":
+            view[tuple(map(slice, values.shape))] = values
+        for index, rows in enumerate(blocks if slab.order != "plain" else ()):
+            view[index, : len(rows)] = rows
+        memory.write(span, contents)

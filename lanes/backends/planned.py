@@ -11,7 +11,7 @@ from lanec.ir.interpreter import row_counts
 from lanec.ir.ops import failed_check
 from lanec.ir.plan import StepPlan
 
-from .base import Backend, Segment
+from .base import Backend, Segment, State, Usage
 from .build import Build
 from .pages import Memory, PagedState, PagePool, Span
 from .quantised_state import declared_names
@@ -32,9 +32,19 @@ class PlannedBackend(Backend):
         self.row_bytes = plan.steps["decode"].row_bytes[CALLS] if "decode" in plan.steps else 0
         starts = constants.part(plan.constant_bytes, min(constants.size - plan.constant_bytes, plan.state.dense_bytes))
         self.pages = PagePool(memory, plan.state, context, starts)
+        self.windowed = bool(self.pages.windows)
 
     def new_state(self) -> PagedState:
         return PagedState(self.pages)
+
+    def limit_state(self, memory: int) -> None:
+        self.pages.budget.limit = memory
+
+    def usage(self) -> Usage:
+        return Usage(self.pages.pages.in_use, self.pages.budget.used)
+
+    def reserve(self, state: State, pos: int, count: int) -> None:
+        _own(self.plan.steps["decode"], state, pos, count)
 
     def prepare(self, step: str, segment: Segment) -> tuple[list[int], tuple[int, int]]:
         """Makes the state that a segment will write its own. Gives its rows in each domain, and its addresses."""
@@ -49,12 +59,16 @@ class PlannedBackend(Backend):
             rows = [max(0, evaluate(count, named)) for count in plan.counts]
             if max(rows) > MAX_ROWS:
                 raise Error(f"this call would make a tensor of {max(rows):,} rows", f"the limit is {MAX_ROWS:,}")
-        if plan.writes_dense:
-            state.own_dense()
-        if plan.writes_pages:
-            assert pos is not None
-            state.own_positions(pos, len(args[0]))
+        _own(plan, state, pos or 0, len(args[0]) if plan.writes_pages else 0)
         return [calls, wanted, calls, *rows], state.addresses()
+
+
+def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
+    assert isinstance(state, PagedState)
+    if plan.writes_dense:
+        state.own_dense()
+    if plan.writes_pages:
+        state.own_positions(pos, count)
 
 
 def _written(step: StepPlan) -> str:

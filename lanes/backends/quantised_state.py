@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from lanec.ir.passes.caches import LEVELS, SCALES
+from lanec.ir.passes.caches import BLOCK, LEVELS, SCALES
 
 
 def declared_names(stored: Iterable[str]) -> list[str]:
@@ -18,3 +18,17 @@ def read_maybe_quantised(name: str, stored: Container[str], read: Callable[[str]
         return read(name)
     levels, scales = read(name + LEVELS), read(name + SCALES)
     return levels.astype(np.float32) * np.repeat(scales, levels.shape[-1] // scales.shape[-1], axis=-1)
+
+
+def write_maybe_quantised(
+    name: str, values: np.ndarray, stored: Container[str], write: Callable[[str, np.ndarray], None]
+) -> None:
+    """A block's largest level is 127, so values that were read from such a cache get their levels and scales back."""
+    if name in stored:
+        return write(name, values)
+    width = BLOCK if values.shape[-1] % BLOCK == 0 else values.shape[-1]
+    blocks = values.reshape(*values.shape[:-1], values.shape[-1] // width, width)
+    scales = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
+    with np.errstate(all="ignore"):
+        write(name + LEVELS, np.nan_to_num(np.round(blocks / scales)).astype(np.int32).reshape(values.shape))
+        return write(name + SCALES, scales[..., 0].astype(np.float16).astype(np.float32))

@@ -1,0 +1,143 @@
+"""Hands out blocks of memory under a budget. It knows nothing of what they hold."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanec.ir.errors import Error
+
+from ..weights.packing import anonymous
+from .base import OutOfMemory
+
+SLAB_BYTES = 8 << 20  # blocks are cut from slabs, which can lie on huge pages
+MOST_SLAB_BLOCKS = 64
+MOST_SPARE_BYTES = 128 << 20  # spare blocks past this are released to the system
+
+
+class Span(NamedTuple):
+    """Some bytes of an allocation, which lasts as long as any of its spans."""
+
+    owner: Any
+    address: int
+    size: int
+
+    def part(self, offset: int, size: int) -> Span:
+        return Span(self.owner, self.address + offset, size)
+
+
+class Memory:
+    """The host's. A device overrides `zeros`, `read`, `write`, `clear` and `copy`."""
+
+    def zeros(self, size: int, purpose: str) -> Span:
+        array = anonymous(size)
+        return Span(array, array.ctypes.data, size)
+
+    def read(self, span: Span) -> np.ndarray:
+        start = span.address - span.owner.ctypes.data
+        return span.owner[start : start + span.size]
+
+    def write(self, span: Span, data: np.ndarray) -> None:
+        self.read(span)[:] = data.view(np.uint8)
+
+    def clear(self, span: Span) -> None:
+        self.read(span)[:] = 0
+
+    def copy(self, to: Span, source: Span) -> None:
+        self.write(to, self.read(source))
+
+    def can_release(self, span: Span) -> bool:
+        return sys.platform == "linux" and isinstance(span.owner, np.ndarray) and span.size >= 2 * mmap.PAGESIZE
+
+    def release(self, span: Span) -> None:
+        """Lets the system take back the memory behind a span, which stays valid but loses its contents."""
+        if self.can_release(span):
+            start = span.address + -span.address % mmap.PAGESIZE
+            size = (span.address + span.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.limit: int | None = None
+        self.pools: list[Pool] = []
+
+    @property
+    def used(self) -> int:
+        return sum(pool.in_use * pool.size for pool in self.pools)
+
+    def check(self, size: int) -> None:
+        if self.limit is not None and self.used + size > self.limit:
+            message = f"state needs {size:,} more bytes, and {self.used:,} of the budget of {self.limit:,} are in use"
+            raise OutOfMemory(message, "raise `memory`, close some sequences, or shorten them")
+
+
+class Pool:
+    """Blocks of one size. One may come back on any thread, so all that changes then is the list of spares."""
+
+    def __init__(self, memory: Memory, size: int, budget: Budget, purpose: str) -> None:
+        self.memory, self.size, self._budget, self._purpose = memory, size, budget, purpose
+        self._taken = 0  # of the fresh ones
+        self._fresh: list[Span] = []
+        self._spare: list[Span] = []
+        budget.pools.append(self)
+
+    @property
+    def in_use(self) -> int:
+        return self._taken - len(self._spare)
+
+    def take(self, contents: Span | None) -> Span:
+        """A copy of `contents`, or zeros."""
+        self._budget.check(self.size)
+        reused = bool(self._spare)
+        span = self._spare.pop() if reused else self._take_fresh()
+        if contents is not None:
+            self.memory.copy(span, contents)
+        elif reused:
+            self.memory.clear(span)
+        return span
+
+    def give_back(self, span: Span) -> None:
+        if len(self._spare) * self.size > MOST_SPARE_BYTES:
+            self.memory.release(span)
+        self._spare.append(span)
+
+    def _take_fresh(self) -> Span:
+        if not self._fresh:
+            count = max(1, min(MOST_SLAB_BLOCKS, SLAB_BYTES // max(1, self.size)))
+            try:
+                slab = self.memory.zeros(count * self.size, self._purpose)
+            except Error as error:
+                raise OutOfMemory(error.diagnostic.message, error.diagnostic.hint) from None
+            self._fresh = [slab.part(index * self.size, self.size) for index in reversed(range(count))]
+        self._taken += 1
+        return self._fresh.pop()
+
+
+class Block:
+    """It returns to its pool with the last state that holds it."""
+
+    __slots__ = ("_pool", "holders", "span")
+
+    def __init__(self, pool: Pool, contents: Span | None = None) -> None:
+        self.span = pool.take(contents)
+        self.holders = 1  # too many costs a copy; too few would let one state write another's
+        self._pool = pool
+
+    def owned(self) -> Block:
+        """For a holder that is about to write: this block, or a copy of it if it is shared."""
+        return self if self.holders == 1 else Block(self._pool, self.span)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.give_back(self.span)

@@ -1,0 +1,76 @@
+"""Waiting for a request's updates, from a thread or from asyncio, while a background thread steps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from .request import Progress, Request, Update
+
+
+class Stepper:
+    """Its thread lives only while there is work."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self, step: Callable[[], object], busy: Callable[[], bool]) -> None:
+        with self._lock:
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._run, args=(step, busy), name="lanec-engine", daemon=True)
+                self._thread.start()
+
+    def join(self) -> None:
+        if (thread := self._thread) and thread is not threading.current_thread():
+            thread.join()
+
+    def _run(self, step: Callable[[], object], busy: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                if not busy():
+                    self._thread = None
+                    return
+            step()
+
+
+@contextmanager
+def _listening(request: Request, listener: Callable[[], object]) -> Iterator[None]:
+    request.listeners.append(listener)
+    try:
+        yield
+    finally:
+        request.listeners.remove(listener)
+
+
+def follow(request: Request) -> Iterator[Update]:
+    """From the request's start. A slow reader gets fewer, longer updates, so nothing piles up."""
+    changed, seen = threading.Event(), Progress()
+    with _listening(request, changed.set):
+        while not seen.finish:
+            changed.clear()
+            if (now := request.progress) == seen:
+                changed.wait()
+                continue
+            yield request.between(seen, now)
+            seen = now
+
+
+async def follow_async(request: Request) -> AsyncGenerator[Update, None]:
+    import asyncio  # slow to import, and of no use to most callers
+
+    changed, seen, loop = asyncio.Event(), Progress(), asyncio.get_running_loop()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(changed.set)
+
+    with _listening(request, wake):
+        while not seen.finish:
+            changed.clear()
+            if (now := request.progress) == seen:
+                await changed.wait()
+                continue
+            yield request.between(seen, now)
+            seen = now

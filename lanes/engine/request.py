@@ -1,0 +1,77 @@
+"""What a caller sees of the engine's work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from lanec.ir.errors import Error
+
+if TYPE_CHECKING:
+    from ..text.logprobs import TokenLogprobs
+
+Finish = Literal["stop", "length", "context", "cancelled", "error"]
+
+
+class QueueFull(Error):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class Update(NamedTuple):
+    """What is new in a request. Its last update has a `finish`."""
+
+    request: Request
+    tokens: list[int]
+    text: str
+    logprobs: list[TokenLogprobs]  # one for each of `tokens`, if they were asked for
+    finish: Finish | None
+    error: Error | None
+
+
+class Progress(NamedTuple):
+    """How far a request has come. It is replaced whole, so that any thread may read it."""
+
+    tokens: int = 0
+    pieces: int = 0
+    finish: Finish | None = None
+
+
+class Request:
+    """One prompt, and its answer so far. `tokens` holds the new ids, without the end token."""
+
+    def __init__(self, id: int, prompt_tokens: int) -> None:
+        self.id = id
+        self.prompt_tokens = prompt_tokens
+        self.cached_tokens = 0  # of the prompt, whose state was reused
+        self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs | None] = []  # nothing predicts the first token
+        self.error: Error | None = None
+        self.progress = Progress()
+        self.listeners: list[Callable[[], object]] = []  # called, on the stepping thread, after each update
+        self._pieces: list[str] = []
+
+    @property
+    def finish(self) -> Finish | None:
+        return self.progress.finish
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def publish(self, piece: str, finish: Finish | None) -> Update:
+        """Shows readers the tokens that were added since the last update."""
+        before = self.progress
+        if piece:
+            self._pieces.append(piece)
+        self.progress = Progress(len(self.tokens), len(self._pieces), finish)
+        for listener in tuple(self.listeners):
+            listener()
+        return self.between(before, self.progress)
+
+    def between(self, start: Progress, stop: Progress) -> Update:
+        new, text = slice(start.tokens, stop.tokens), "".join(self._pieces[start.pieces : stop.pieces])
+        return Update(self, self.tokens[new], text, self.logprobs[new], stop.finish, stop.finish and self.error)
+
+    def __repr__(self) -> str:
+        return f"<Request {self.id}: {self.prompt_tokens} + {len(self.tokens)} tokens, {self.finish or 'unfinished'}>"

@@ -1,0 +1,137 @@
+"""Decides which requests run, how many rows each gets, and who gives way when memory is short."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..backends.base import OutOfMemory
+from .prefixes import Prefixes
+from .speculation import LONGEST_GUESS, Guesser
+from .task import Share, Task
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+PROMPT_TAIL = 16  # tokens at a prompt's end that a template may spell otherwise on the next turn
+SHORTEST_MARK = 16  # tokens; to save fewer is not worth a pass and a snapshot
+GUESSING_ROWS = 1 + LONGEST_GUESS  # in a pass of more, a row is no longer nearly free
+
+
+class Scheduler:
+    """The oldest request always makes progress. Other threads may only append to `waiting`."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        max_batch: int,
+        prefix_cache: bool,
+        new_guesser: Callable[[], Guesser] | None,
+        counts: Counter[str],
+        fail: Callable[[Task, Exception], None],
+    ) -> None:
+        self.waiting: deque[Task] = deque()
+        self.running: list[Task] = []  # the oldest first
+        self.prefixes = Prefixes(budgeted=lane.model.options.memory is not None)
+        self.pass_seconds = float("inf")  # of the fastest recent pass
+        self._lane, self._max_batch, self._prefix_cache = lane, min(max_batch, lane.chunk), prefix_cache
+        self._new_guesser, self._counts, self._fail = new_guesser, counts, fail
+        self._full = False  # memory ran short, so nobody enters until somebody leaves
+
+    def plan(self) -> list[Share]:
+        """Each running request gets a row. What is left of the chunk goes to prompts, the oldest first."""
+        shares: list[Share] = []
+        rows = self._lane.chunk
+        while len(shares) < len(self.running) or (rows > 0 and self._can_admit()):
+            fresh = len(shares) == len(self.running)
+            if fresh:
+                self.running.append(self.waiting[0])  # first, so that other threads always find it somewhere
+                self.waiting.popleft()
+            task = self.running[len(shares)]
+            try:
+                share = self._with_memory(task, rows - (len(self.running) - len(shares) - 1))
+            except Exception as error:
+                self._fail(task, error)
+                continue
+            if share is not None:
+                shares.append(share)
+                rows -= len(share.known)
+        spare = min(rows, GUESSING_ROWS - (self._lane.chunk - rows))
+        if self._new_guesser and shares and spare >= len(shares):
+            return [self._with_guess(share, spare // len(shares)) for share in shares]
+        return shares
+
+    def remove(self, task: Task, keep: bool) -> None:
+        """With `keep`, its state stays for later requests."""
+        if task in self.running:
+            if keep and self._prefix_cache:
+                self.prefixes.add(task)
+            self.running.remove(task)
+            self._full = False
+        else:
+            self.waiting.remove(task)
+        task.release()
+
+    def _can_admit(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self._max_batch and not (self._full and self.running)
+
+    def _with_memory(self, task: Task, rows: int) -> Share | None:
+        """None if the task had to give way itself."""
+        while True:
+            try:
+                if not hasattr(task, "sequence"):
+                    self._begin(task)
+                share = task.share(rows)
+                task.sequence.reserve(len(share.known))
+                return share
+            except OutOfMemory:
+                if self.prefixes.evict() or any(t.sequence.shed() for t in self.running if hasattr(t, "sequence")):
+                    continue
+                if len(self.running) > 1:
+                    if self._preempt() is task:
+                        return None
+                elif rows > 1 and self._lane.backend.windowed:  # a shorter chunk holds fewer pages at once
+                    rows //= 2
+                    task.sequence.rollback(task.sequence.pos)
+                else:
+                    raise
+
+    def _preempt(self) -> Task:
+        """The youngest goes back to the head of the queue, and will consume its tokens again."""
+        task = self.running[-1]
+        self.waiting.appendleft(task)
+        self.running.pop()
+        task.release()
+        self._full = True
+        self._counts["preemptions"] += 1
+        return task
+
+    def _begin(self, task: Task) -> None:
+        sequence, agreed = self.prefixes.match(task, self.running[:-1]) if self._prefix_cache else (None, 0)
+        task.sequence = sequence = sequence or task.start.sequence(self._lane)
+        task.guesser = self._new_guesser() if self._new_guesser else None
+        request, backend = task.request, self._lane.backend
+        if not task.begun:
+            task.begun, request.cached_tokens = True, sequence.pos
+            self._counts.update(
+                prompt_tokens=request.prompt_tokens, cached_tokens=sequence.pos, prefix_hits=int(sequence.pos > 0)
+            )
+        if self._prefix_cache and (backend.windowed or not backend.truncates):
+            marks = {agreed, request.prompt_tokens - PROMPT_TAIL}
+            task.marks = sorted(mark for mark in marks if mark >= sequence.pos + SHORTEST_MARK)
+
+    def _with_guess(self, share: Share, most: int) -> Share:
+        """Only for a task that has consumed all but its last token, so one that was set back catches up first."""
+        task = share.task
+        if task.guesser is None or task.pending > 1 or not task.answer.tokens:
+            return share
+        guess = task.guesser.guess(task.tokens, min(most, task.answer.left - 1), self.pass_seconds)
+        if not guess:
+            return share
+        before = None if self._lane.backend.truncates else task.sequence.fork()
+        try:
+            task.sequence.reserve(1 + len(guess))
+        except OutOfMemory:
+            return share
+        return Share(task, share.known, guess, 1 + len(guess), before)

@@ -1,0 +1,90 @@
+"""The tokens and text that follow a prompt, and when they end. It runs no model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from lanec.ir.errors import Error
+
+from .sampling import Sampler, Sampling, check_whole
+from .stream import TextStream, stop_strings
+
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
+
+Finish = Literal["stop", "length", "context"]
+LARGEST_ID = 2**31 - 1
+
+
+class Answer:
+    """`tokens` holds the new ids, without the end token. `used` positions come before the prompt."""
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        used: int,
+        context: int,
+        tokenizer: Tokenizer | None,
+        sampling: Sampling,
+        *,
+        max_tokens: int | None,
+        stop: str | Iterable[str] | None,
+        end_tokens: Iterable[int],
+        ignore_end: bool,
+    ) -> None:
+        self.prompt = checked_prompt(prompt, used, context)
+        if max_tokens is not None:
+            check_whole("max_tokens", max_tokens)
+        stops = stop_strings(stop)
+        if stops and tokenizer is None:
+            raise Error("stop strings need a tokenizer, and these weights have none", "leave `stop` out")
+        self.tokens: list[int] = []
+        self.finish: Finish | None = None
+        self.sampler = Sampler(sampling, self.prompt, tokenizer.size if tokenizer else None)
+        self.ends = set() if ignore_end else {*end_tokens, *(tokenizer.end_tokens if tokenizer else ())}
+        room = context - used - len(self.prompt)
+        self._most = room if max_tokens is None else min(room, max_tokens)
+        self._limit: Finish = "length" if self._most == max_tokens else "context"
+        self._stream = TextStream(tokenizer, self.prompt, stops) if tokenizer else None
+
+    @property
+    def left(self) -> int:
+        """The most tokens that may still come."""
+        return self._most - len(self.tokens)
+
+    def add(self, token: int, last: bool = False) -> str:
+        """Takes the next token, and gives the text that it settles."""
+        if token in self.ends:
+            return self.end("stop")
+        self.tokens.append(token)
+        piece = self._stream.push(token) if self._stream else ""
+        if last or (self._stream and self._stream.stopped):
+            return piece + self.end("stop")
+        return piece if self.left else piece + self.end()
+
+    def end(self, finish: Finish | None = None) -> str:
+        """Gives the text that was held back. With no reason given, it has reached its limit."""
+        piece = self._stream.flush() if self._stream and self.tokens else ""
+        self.finish = "stop" if self._stream and self._stream.stopped else finish or self._limit
+        return piece
+
+
+def checked_prompt(prompt: Iterable[int], used: int, context: int) -> list[int]:
+    if isinstance(prompt, str | bytes) or not isinstance(prompt, Iterable) or getattr(prompt, "ndim", 1) != 1:
+        raise Error(f"the prompt must be a flat list of token ids, and this {type(prompt).__name__} is not")
+    ids = list(prompt)
+    if not ids:
+        raise Error("the prompt is empty", "give at least one token to continue from")
+    if used + len(ids) > context:
+        after = f" after the {used} already in the sequence" if used else ""
+        raise Error(
+            f"the prompt has {len(ids)} tokens{after}, but the context holds {context}",
+            "shorten the prompt, or raise `context`",
+        )
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token <= LARGEST_ID:
+            raise Error(f"the prompt holds {token!r}, which is not a token id", "ids are whole numbers, from 0")
+    return [int(token) for token in ids]
