@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     code: int
     domain: int  # the rows that it runs over
     args: tuple[int, ...]
+    router: int | None  # equal for products that choose their matrices by the same tensors
     # The rest is for people.
     label: str
     origin: Origin

@@ -23,6 +23,7 @@ from .build import build_or_load, contents
 from .cpu_native import Pool, interface, load
 from .pages import Memory, Span
 from .planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
+from .streaming import Readers, routes_of
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -48,7 +49,7 @@ class CpuBackend(PlannedBackend):
     def __init__(self, model: Model) -> None:
         builder = CpuBuilder()
         self.toolchain, build = builder.toolchain, build_or_load(model, builder)
-        self._weights, self._constants = contents(build.weights), contents(build.constants)
+        self.weights, self._constants = contents(build.weights), contents(build.constants)
         constants = Span(self._constants, self._constants.ctypes.data, len(self._constants))
         self.bind(build, Memory(), constants, model.options.context)
         if self.toolchain.isa.name == "plain":
@@ -57,13 +58,26 @@ class CpuBackend(PlannedBackend):
         folder, self._ffi = cache_folder(), interface()
         self._pool = Pool(folder / build.libraries["runtime"], model.options.threads)
         self._libraries = {name: load(folder / file) for name, file in build.libraries.items()}
-        start = self._ffi.from_buffer("uint8_t[]", self._weights)
+        start = self._ffi.from_buffer("uint8_t[]", self.weights)
         matrices = [
             (start + m.offset, self._libraries[m.format].lc_the_format(), m.panel_bytes, m.stack_bytes)
             for m in build.matrices
         ]
-        self._kept: list[Any] = [self._ffi.new("lc_matrix[]", matrices)]  # the runtime holds pointers into these
+        self._matrices = self._ffi.new("lc_matrix[]", matrices)
+        self._kept: list[Any] = []  # the runtime holds pointers into these
         self._steps = {name: self._step(step) for name, step in self.plan.steps.items()}
+        stacks = {number for step in self.plan.steps.values() for number in routes_of(step)[0]}
+        self.readers = None
+        if stacks and isinstance(build.weights, str):
+            self.readers = Readers(self._pool.library, self.weights, self._matrices, build.matrices, stacks)
+        self.prefetch(model.options.prefetch)
+
+    def prefetch(self, threads: int | None) -> None:
+        if self.readers:
+            self.readers.resize(threads or 0)
+            for name, step in self._steps.items():
+                wanted = threads is not None and routes_of(self.plan.steps[name])[0]
+                step.readers = self.readers.handle if wanted else self._ffi.NULL
 
     @classmethod
     def describe(cls) -> str:
@@ -87,18 +101,20 @@ class CpuBackend(PlannedBackend):
 
     def _step(self, plan: StepPlan) -> Any:
         loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}
-        waves, launches, args = [], list[tuple[int, int, int]](), list[int]()
+        waves, launches, args = [], list[tuple[int, ...]](), list[int]()
+        stacks, routes = routes_of(plan)
         for index, wave in enumerate(plan.waves):
             waves.append((len(launches), len(launches) + len(wave), *loops.get(index, (-1, -1))))
             for launch in wave:
-                launches.append((launch.code, launch.domain, len(args)))
+                launches.append((launch.code, launch.domain, len(args), *routes[len(launches)]))
                 args += launch.args
         new = self._ffi.new
         tables = [new("lc_wave[]", waves), new("lc_launch[]", launches)]
         tables += [new("int64_t[]", args), new("int64_t[]", plan.row_bytes)]
-        self._kept += tables
+        routed = new("int32_t[]", stacks)
+        self._kept += [*tables, routed]
         kernels, constants = self._libraries["kernels"].lc_kernels(), self._ffi.from_buffer(self._constants)
-        return new("lc_step *", (kernels, self._kept[0], constants, *tables, len(waves), len(plan.row_bytes)))
+        return new("lc_step *", (kernels, self._matrices, constants, *tables, len(waves), len(plan.row_bytes), routed))
 
     def time_launches(self, step: str) -> np.ndarray:
         """From now on, each launch of a step adds its seconds to its entry of this array."""

@@ -10,7 +10,7 @@ from lanec.ir.formats import FORMATS
 
 machine = machine_fixture("tsan")
 
-OUTPUTS, INPUTS, EXPERTS, ODD = 37, 512, 3, 45
+OUTPUTS, INPUTS, EXPERTS, ODD = 37, 1280, 3, 45
 SHAPES = {"w": (OUTPUTS, INPUTS), "experts": (EXPERTS, 21, INPUTS), "odd": (19, ODD)}
 NAMES = [(role, format) for role in SHAPES for format in (FLOATS if role == "odd" else FORMATS)]
 BLOCKS = {name: random_blocks(name[1], *SHAPES[name[0]]) for name in NAMES}
@@ -21,12 +21,15 @@ def each(text, formats=FORMATS):
     return ", ".join(text.replace("#", format) for format in formats)
 
 
-PROGRAM = "".join(f"tensor {role}_{format}{list(SHAPES[role])}\n" for role, format in NAMES) + f"""
+PROGRAM = (
+    "".join(f"tensor {role}_{format}{list(SHAPES[role])}\n" for role, format in NAMES)
+    + f"""
 step products(x[T, {INPUTS}]: f32) {{ return {each("x @ transpose(w_#)")} }}
 step odd(x[T, {ODD}]: f32) {{ return {each("x @ transpose(odd_#)", FLOATS)} }}
 step rows(ids[T]) {{ return {each("w_#[ids]")}, {each("odd_#[ids % 19]", FLOATS)} }}
 step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {each("matvec(experts_#[ids], x)")} }}
 """
+)
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +50,13 @@ def inputs(rows, size=INPUTS):
     return np.random.default_rng(size).normal(size=(rows, size)).astype(np.float32)
 
 
-def check(results, x, role="w", formats=FORMATS, chosen=...):
-    for got, format in zip(results, formats, strict=True):
-        assert_product(got, x, VALUES[role, format][chosen], format)
+@pytest.fixture
+def check(machine):
+    def check(results, x, role="w", formats=FORMATS, chosen=...):
+        for got, format in zip(results, formats, strict=True):
+            assert_product(got, x, VALUES[role, format][chosen], format, machine)
+
+    return check
 
 
 def assert_same_bits(results, others, rows):
@@ -57,7 +64,7 @@ def assert_same_bits(results, others, rows):
         np.testing.assert_array_equal(got.view(np.uint32), other[rows].view(np.uint32))
 
 
-def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, compile_lane):
+def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, check, compile_lane):
     x = inputs(211)
     whole = call("products", x)
     check(whole, x)
@@ -67,7 +74,7 @@ def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, c
         assert_same_bits(compile_lane(threads).sequence().call("products", x), whole, ...)
 
 
-def test_floats_take_an_odd_number_of_inputs(call):
+def test_floats_take_an_odd_number_of_inputs(call, check):
     x = inputs(203, ODD)
     x[100] = np.nan  # what lies beside a row must not reach it
     whole, clean = call("odd", x), np.arange(203) != 100
@@ -77,13 +84,14 @@ def test_floats_take_an_odd_number_of_inputs(call):
 
 
 @pytest.mark.parametrize("count", [2, 8])  # streamed, and unpacked once
-def test_extreme_levels_neither_saturate_nor_wrap(call, count):
+def test_extreme_levels_neither_saturate_nor_wrap(call, check, count):
     patterns = [[1], [-1], [1, -1], [-1, 1], [1, 1, -1, -1], [-1, -1, 1, 1], [1] * 16 + [-1] * 16, [-1] * 16 + [1] * 16]
+    patterns += [[1, 1, *[0] * 14], [-1, -1, *[0] * 14], [1, 0, 0, 0, 1, *[0] * 11], [0, 0, -1, 1, *[0] * 12]] * 2
     for x in np.float32([np.resize(signs, INPUTS) for signs in patterns]).reshape(-1, count, INPUTS):
         check(call("products", x), x)
 
 
-def test_zero_tiny_and_huge_inputs(call):
+def test_zero_tiny_and_huge_inputs(call, check):
     x = inputs(7) * np.float32([0, 1e-38, 1e-30, 1e-10, 7e4, 1e30, 1])[:, None]
     x[6, 32:96] = 0
     results = call("products", x)
@@ -92,7 +100,7 @@ def test_zero_tiny_and_huge_inputs(call):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_an_input_that_is_not_finite_spoils_its_own_row(call, bad):
+def test_an_input_that_is_not_finite_spoils_its_own_row(call, check, bad):
     x = inputs(33)
     x[np.arange(32), 64 + np.arange(32)] = bad  # each place in a group
     results = call("products", x)
@@ -108,7 +116,7 @@ def test_gathered_rows(call):
         np.testing.assert_allclose(got, values, 0, 2e-7 * np.abs(values).max() * centred, err_msg=format)
 
 
-def test_gathered_matrices(call):
+def test_gathered_matrices(call, check):
     x, ids = inputs(230), np.random.default_rng(0).choice(EXPERTS, 230, p=[0.9, 0.02, 0.08]).astype(np.int32)
     whole = call("routed", x, ids)
     check(whole, x, "experts", chosen=ids)

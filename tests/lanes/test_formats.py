@@ -19,9 +19,12 @@ RANDOM = np.random.default_rng(0)
 SHAPES = {"wide": (20, 256), "narrow": (20, 96), "odd": (20, 50), "table": (9, 256), "gain": (2, 256)}
 ARRAYS = {name: RANDOM.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
 X = RANDOM.normal(size=256).astype(np.float32)
-PROGRAM = "".join(f"tensor {name}{list(shape)}\n" for name, shape in SHAPES.items()) + """
+PROGRAM = (
+    "".join(f"tensor {name}{list(shape)}\n" for name, shape in SHAPES.items())
+    + """
 step f(x[256]: f32, id) { return matvec(wide, x), matvec(narrow, x[:96]), matvec(odd, x[:50]), table[id], gain * x }
 """
+)
 
 
 def lane_of(folder, text, tensors, **options):
@@ -99,7 +102,9 @@ def test_a_tied_embedding_shares_the_packed_head(quant, tmp_path):
 
 
 def test_experts_start_on_pages(tmp_path):
-    text = "tensor a[3, 32]\ntensor e[3, 40, 256]\nstep f(x[256]: f32, id) { return matvec(a, x[:32]), matvec(e[id], x) }"
+    text = (
+        "tensor a[3, 32]\ntensor e[3, 40, 256]\nstep f(x[256]: f32, id) { return matvec(a, x[:32]), matvec(e[id], x) }"
+    )
     blocks = random_blocks("q4_0", 3, 40, 256)
     lane = lane_of(tmp_path, text, {"a": ("f32", random_blocks("f32", 3, 32)), "e": ("q4_0", blocks)})
     (place,) = (matrix for matrix in lane.backend.build.matrices if matrix.format == "q4_0")

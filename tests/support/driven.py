@@ -25,7 +25,9 @@ class Image:
         self.buffers, self.links = [], []
 
     def add(self, data):
-        self.buffers.append(np.frombuffer(interface().buffer(data) if isinstance(data, interface().CData) else data, "u1"))
+        self.buffers.append(
+            np.frombuffer(interface().buffer(data) if isinstance(data, interface().CData) else data, "u1")
+        )
         return len(self.buffers) - 1
 
     def link(self, buffer, kind, index, field, target, offset=0):
@@ -111,12 +113,16 @@ def run_pass(command, formats, backend, step, segments):
     lengths = {"waves": len(plan.waves), "launches": len(launches), "row_bytes": len(plan.row_bytes)}
     for field, length in {**lengths, "args": sum(len(launch.args) for launch in launches)}.items():
         image.link(head, "lc_step", 0, field, image.add(getattr(local, field)[0:length]))
-    places, weights = backend.build.matrices, image.add(backend._weights)
+    places, weights = backend.build.matrices, image.add(backend.weights)
     matrices = image.add(new("lc_matrix[]", [(interface().NULL,) * 2 + (m.panel_bytes, m.stack_bytes) for m in places]))
     for index, place in enumerate(places):
         image.link(matrices, "lc_matrix", index, "data", weights, place.offset)
         image.link(matrices, "lc_matrix", index, "format", TO_FORMAT, formats.index(place.format))
-    for field, target in {"kernels": TO_KERNELS, "matrices": matrices, "constants": image.add(backend._constants)}.items():
+    for field, target in {
+        "kernels": TO_KERNELS,
+        "matrices": matrices,
+        "constants": image.add(backend._constants),
+    }.items():
         image.link(head, "lc_step", 0, field, target)
 
     def memory(address, size):

@@ -36,7 +36,9 @@ def use_machine(name, patch):
         if not (qemu := shutil.which("qemu-aarch64")):
             pytest.skip("qemu-user is not installed")
         core = "neoverse-n1" if name == "neondot" else "cortex-a53"  # the second has no dot product
-        Driver(Toolchain((*zig(), "-target", "aarch64-linux-musl"), SETS[name]), (), (qemu, "-cpu", core)).install(patch)
+        Driver(Toolchain((*zig(), "-target", "aarch64-linux-musl"), SETS[name]), (), (qemu, "-cpu", core)).install(
+            patch
+        )
     elif "avx2" not in ON_HOST:
         pytest.skip(f"this CPU can neither run nor emulate {name}")
     elif not Path("/usr/include/simde/x86/avx512.h").exists():

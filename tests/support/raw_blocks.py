@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+from lanec.codegen.cpu.toolchain import choose_instruction_set
+
 # Where a block keeps its f16 factors, and its smaller scales. The other bytes hold levels.
 FACTORS = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "mxfp4": ()}
 SCALES = {"q4_k": slice(4, 16), "q5_k": slice(4, 16), "q6_k": slice(192, 208)}
@@ -58,9 +60,26 @@ def rounded_inputs(x):
     return (levels * largest.astype(np.float64) / 127).reshape(x.shape)
 
 
-def assert_product(got, x, weights, format):
+def short_inputs(x):
+    """The same for 8-bit weights on x86 without VNNI, where each eight of the values has a step of its own."""
+    pairs, f32 = x.reshape(*x.shape[:-1], -1, 2, 4, 2, 2), np.float32  # group, sixteen, four, eight, pair
+    with np.errstate(all="ignore"):
+        sizes = np.abs(pairs)
+        totals = (sizes[..., :2, :, :] + sizes[..., 2:, :, :]).sum(-3, keepdims=True).sum(-1, keepdims=True)
+        peaks = np.maximum(sizes, np.abs(pairs.sum(-1, keepdims=True))).max((-3, -1), keepdims=True)
+        bounds = np.maximum(peaks, totals * (f32(127) / f32(251)))
+        largest = bounds.max((-4, -2), keepdims=True)
+        inverse = np.where(largest > 2.0**-110, f32(256) / largest, f32(0))
+        factors = np.maximum(np.ceil(bounds * inverse), 1)
+        levels = np.rint(pairs * (inverse * f32(127) / factors))
+    return (levels * factors * largest.astype(np.float64) / (256 * 127)).reshape(x.shape)
+
+
+def assert_product(got, x, weights, format, machine=None):
     """got[T, n] is weights[n, k] or [T, n, k] times x[T, k], to a millionth of the most that its terms could add to."""
-    x = x.astype(np.float64) if format in FLOATS else rounded_inputs(x)
+    isa = choose_instruction_set().name if machine in (None, "asan", "tsan") else machine
+    short = format in ("q8_0", "iq4_nl") and isa in ("avx2", "avx512")
+    x = x.astype(np.float64) if format in FLOATS else short_inputs(x) if short else rounded_inputs(x)
     error = np.abs(got - (weights @ x[..., None])[..., 0])
     bound = 1e-6 * np.abs(x).sum(-1, keepdims=True) * np.abs(weights).max() + 1e-42
     assert (error <= bound).all(), f"{format}: {(error / bound).max():.3g} times the bound"

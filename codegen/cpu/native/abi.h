@@ -20,18 +20,24 @@ typedef struct {
 
 // A weight format's kernels. A panel holds 16 rows of a matrix, interleaved.
 typedef struct {
-    int32_t quantised; // whether its input is in groups of 8-bit levels, rather than f32
-    // out[count][out_stride] = x[count][x_stride bytes] times some panels. `spare` has 48 bytes for each input.
-    void (*multiply)(const uint8_t *panels, int64_t panel_bytes, int32_t n, int32_t inputs, const char *x,
-                     int64_t x_stride, int32_t count, float *out, int32_t out_stride, char *spare);
+    // Stores one of `count` inputs among their groups. A float format has none, and takes x[count][x_stride].
+    void (*quantise)(const float *x, int32_t inputs, int32_t index, int32_t count, void *groups);
+    // out[count][out_stride] = x times n panels.
+    void (*multiply)(const uint8_t *panels, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x,
+                     int64_t x_stride, int32_t count, float *out, int32_t out_stride);
     void (*read_row)(const uint8_t *panel, int32_t lane, int32_t inputs, float *out);
 } lc_format;
+
+typedef struct lc_expert lc_expert;
+typedef struct lc_readers lc_readers;
 
 typedef struct {
     const uint8_t *data;
     const lc_format *format;
     int64_t panel_bytes;
     int64_t stack_bytes; // from one matrix of a stack to the next
+    lc_expert *experts;  // of a registered stack
+    int32_t expert_count;
 } lc_matrix;
 
 typedef struct {
@@ -43,6 +49,8 @@ typedef struct {
 typedef struct {
     int32_t kernel, domain;
     int64_t args; // where its arguments start in the step's table
+    // In the step's `routed` table: the stacks that its router chooses from, from its own on; then the next router's.
+    int32_t routed, routed_end, ahead_end;
 } lc_launch;
 
 typedef struct {
@@ -60,7 +68,9 @@ typedef struct {
     const int64_t *args;
     const int64_t *row_bytes; // of activations, by domain
     int32_t wave_count, domains;
-    double *seconds; // if set, each launch adds its threads' mean time here
+    const int32_t *routed; // the stacks that launches choose from, in order
+    lc_readers *readers;   // if set, chosen experts are read ahead
+    double *seconds;       // if set, each launch adds its threads' mean time here
 } lc_step;
 
 typedef struct lc_pool lc_pool;
@@ -75,3 +85,17 @@ int32_t lc_resume(lc_pool *pool);
 
 // The machine's limits, on all of the pool's threads: bytes read, and f32 and int8 multiply-adds, a second.
 int32_t lc_measure(lc_pool *pool, const char *memory, int64_t bytes, double *rates);
+
+typedef struct {
+    int64_t requests;                  // experts whose pages were looked at
+    int64_t routed_bytes, ahead_bytes; // read from storage for a router's choice, and by the look-ahead
+    int64_t advised_bytes;             // left to the system to read, for want of threads
+    int64_t cooled_bytes;
+} lc_reader_counts;
+
+// None of these may be called during a pass. A registered stack lies in a mapped file; freeing forgets them all.
+lc_readers *lc_readers_new(void);
+int32_t lc_register_stack(lc_matrix *stack, int32_t count);
+void lc_readers_resize(lc_readers *readers, int32_t threads);
+lc_reader_counts lc_readers_counts(lc_readers *readers);
+void lc_readers_free(lc_readers *readers, lc_matrix *matrices, int32_t count);

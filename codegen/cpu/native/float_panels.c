@@ -46,28 +46,19 @@ LC_INLINE void sweep(const int panels, const uint8_t *w, int64_t panel_bytes, co
         if (n <= LC_FLOAT_ROWS && (panels <= LC_FLOAT_PANELS || n <= 2))                                               \
             tile(n, panels, w, panel_bytes, x, x_stride, out, out_stride, ahead, step);                                \
         break;
-        switch (rows) {
-            CASE(1)
-            CASE(2)
-            CASE(3)
-            CASE(4)
-            CASE(5)
-            CASE(6)
-            CASE(7)
-            CASE(8)
-        }
+        switch (rows) { LC_UP_TO_EIGHT(CASE) }
         count -= rows, x += rows * x_stride, out += rows * out_stride;
     }
 }
 
-static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const char *x, int64_t x_stride,
-                     int32_t count, float *out, int32_t out_stride, char *spare) {
+static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int64_t x_stride,
+                     int32_t count, float *out, int32_t out_stride) {
     // One panel of one or two rows has too few sums to hide the latency of adding to them.
     if (LC_FLOAT_PANELS == 2 || count <= 2)
         for (; n >= 2; n -= 2, w += 2 * panel_bytes, out += 2 * LC_PANEL)
-            sweep(2, w, panel_bytes, (const float *)x, x_stride / 4, count, out, out_stride);
+            sweep(2, w, panel_bytes, x, x_stride, count, out, out_stride);
     for (; n > 0; n--, w += panel_bytes, out += LC_PANEL)
-        sweep(1, w, panel_bytes, (const float *)x, x_stride / 4, count, out, out_stride);
+        sweep(1, w, panel_bytes, x, x_stride, count, out, out_stride);
 }
 
 static void read_row(const uint8_t *panel, int32_t lane, int32_t inputs, float *out) {
@@ -79,6 +70,6 @@ static void read_row(const uint8_t *panel, int32_t lane, int32_t inputs, float *
 }
 
 const lc_format *lc_the_format(void) {
-    static const lc_format format = {0, multiply, read_row};
+    static const lc_format format = {NULL, multiply, read_row};
     return &format;
 }

@@ -9,6 +9,7 @@
 #define LC_PRAGMA(text) _Pragma(#text)
 #define LC_SIMD LC_PRAGMA(omp simd)
 #define LC_UNROLL LC_PRAGMA(GCC unroll 16)
+#define LC_UP_TO_EIGHT(each) each(1) each(2) each(3) each(4) each(5) each(6) each(7) each(8)
 
 enum { LC_STAGES, LC_PRODUCT, LC_ATTENTION };
 enum { LC_CALLS, LC_WANTED, LC_TURN, LC_COUNTS }; // domains; the row counts follow the fixed three
@@ -76,3 +77,8 @@ LC_INLINE int64_t lc_least(int64_t a, int64_t b) { return a < b ? a : b; }
 LC_INLINE int64_t lc_most(int64_t a, int64_t b) { return a > b ? a : b; }
 LC_INLINE int64_t lc_pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
 LC_INLINE int64_t lc_round_up(int64_t total, int64_t size) { return lc_pieces(total, size) * size; }
+
+// The size of the fewest and most even pieces of at most `most`, in whole units. `unit` divides `most`.
+LC_INLINE int64_t lc_even_piece(int64_t total, int64_t most, int64_t unit) {
+    return lc_round_up(lc_pieces(total, lc_pieces(total, most)), unit);
+}

@@ -160,6 +160,16 @@ static void stop_threads(lc_pool *pool) {
     pool->owner = 0;
 }
 
+// Signals are left to the caller's threads.
+static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, old;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    int failed = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    return !failed;
+}
+
 static int start_threads(lc_pool *pool) {
     int32_t wanted = pool->threads, started = 1;
     pool->arrived = pool->sleepers = 0;
@@ -167,15 +177,10 @@ static int start_threads(lc_pool *pool) {
     pthread_cond_init(&pool->wake, NULL);
     for (int32_t id = 0; id < wanted; id++)
         pool->workers[id] = (worker){.pool = pool, .id = id, .scratch = pool->workers[id].scratch};
-    sigset_t all, old; // signals go to the caller's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
     pthread_mutex_lock(&pool->lock);
-    while (started < wanted && !pthread_create(&pool->workers[started].thread, NULL, serve, &pool->workers[started]))
-        started++;
+    while (started < wanted && start_thread(&pool->workers[started].thread, serve, &pool->workers[started])) started++;
     pool->threads = started;
     pthread_mutex_unlock(&pool->lock);
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
     pool->owner = getpid();
     if (started < wanted) stop_threads(pool);
     pool->threads = wanted;
@@ -200,4 +205,5 @@ typedef struct {
     const lc_row *rows;
     int64_t count, locals;
     int32_t segments;
+    const lc_launch *entry;
 } launch;

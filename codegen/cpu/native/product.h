@@ -3,21 +3,29 @@
 // An entry is one item of one row. Entries go in batches that use the same matrices, and a task is one batch times
 // one tile of outputs. A thread prepares a batch's input once, and keeps it while its tasks stay in that batch.
 #pragma once
+#include "experts.h"
 #include "levels.h"
-#include "pool.h"
 
-enum { BATCH_BYTES = 192 << 10, FEWEST_ENTRIES = 48, MOST_ENTRIES = 192 };
+enum { BATCH_BYTES = 192 << 10, FEWEST_ENTRIES = 48, MOST_ENTRIES = 192, MOST_FORMS = 32 };
 
 typedef struct {
     int32_t first, count, choice;
 } batch;
 
+// A batch's inputs, as the matrices of one format want them.
+typedef struct {
+    const lc_format *format;
+    void *data;
+} form;
+
 typedef struct {
     launch *at;
     const lc_product *kernel;
     int32_t *order; // the entries, grouped by their choice of matrix; unused if there is no choice
-    char *floats, *groups, *spare;
-    int64_t float_stride, group_stride; // bytes; 0 if no matrix wants its input in that form
+    float *floats;
+    int64_t float_stride; // 0 if no matrix wants floats
+    form forms[MOST_FORMS];
+    int32_t form_count;
     float *sums;
 } product;
 
@@ -60,16 +68,31 @@ static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, 
     return made;
 }
 
+static void request_experts(const launch *at, const batch *batches, int32_t count, int32_t entries, int32_t choices) {
+    if (at->self->id == 0) begin_routing(at->site.step->readers, at->entry);
+    for (int32_t index = 0; index < count; index++) request_routed(at->site.step, at->entry, batches[index].choice);
+    // With this many entries, the next router will choose nearly every expert.
+    if (at->self->id == 0 && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
+}
+
 static void prepare(const product *p, batch entries) {
     int32_t inputs = p->kernel->inputs;
     for (int32_t i = 0; i < entries.count; i++) {
-        float *x = (float *)(p->floats + i * p->float_stride);
+        float *x = p->floats + i * p->float_stride;
         visit(p, entries.first + i);
         p->at->site.ports[0] = x;
         p->kernel->vector(&p->at->site);
         x[inputs] = 0;
-        if (p->group_stride) lc_quantise(x, inputs, (lc_group *)(p->groups + i * p->group_stride));
+        for (const form *f = p->forms; f < p->forms + p->form_count; f++)
+            f->format->quantise(x, inputs, i, entries.count, f->data);
     }
+}
+
+// The index of a quantised format's form, or the count of forms if it has none yet.
+LC_INLINE int32_t form_of(const product *p, const lc_format *format) {
+    int32_t index = 0;
+    while (index < p->form_count && p->forms[index].format != format) index++;
+    return index;
 }
 
 static int32_t tile_width(const lc_section *section) {
@@ -87,10 +110,12 @@ static void run_tile(const product *p, batch entries, const lc_section *section,
         int64_t first = part * member.width;
         int64_t panels = lc_pieces(lc_least(member.width, member.outputs - first), LC_PANEL);
         const uint8_t *w = matrix->data + entries.choice * matrix->stack_bytes + first / LC_PANEL * matrix->panel_bytes;
-        int quantised = matrix->format->quantised;
-        matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs,
-                                 quantised ? p->groups : p->floats, quantised ? p->group_stride : p->float_stride,
-                                 entries.count, p->sums + offset, stride, p->spare);
+        if (site->step->readers && entries.choice < matrix->expert_count)
+            await_expert(site->step->readers, &matrix->experts[entries.choice]);
+        const lc_format *format = matrix->format;
+        const void *x = format->quantise ? p->forms[form_of(p, format)].data : p->floats;
+        format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs, x, p->float_stride, entries.count,
+                         p->sums + offset, stride);
         offsets[m] = offset;
         offset += (int32_t)lc_round_up(member.width, LC_PANEL);
     }
@@ -106,35 +131,38 @@ static void run_product(launch *at, const lc_product *kernel) {
     product p = {at, kernel};
     int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->threads, parts = 0, widest = 0;
     // An odd number of cache lines between rows keeps them out of each other's cache sets.
-    int64_t float_bytes = (lc_pieces(kernel->inputs + 1, 16) | 1) * 64;
+    int64_t padded = (lc_pieces(kernel->inputs + 1, 16) | 1) * 16;
+    int64_t group_bytes = kernel->inputs / 32 * (int64_t)sizeof(lc_group);
     for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {
         parts += section->parts;
         widest = (int32_t)lc_most(widest, tile_width(section));
         for (int m = 0; m < section->count; m++) {
-            if (at->site.step->matrices[at->site.args[section->members[m].arg]].format->quantised)
-                p.group_stride = (kernel->inputs / 32 | 1) * (int64_t)sizeof(lc_group);
-            else p.float_stride = float_bytes;
+            const lc_format *format = at->site.step->matrices[at->site.args[section->members[m].arg]].format;
+            if (!format->quantise) p.float_stride = padded;
+            else if (form_of(&p, format) == p.form_count) p.forms[p.form_count++].format = format;
         }
     }
-    int64_t fitting = BATCH_BYTES / (p.float_stride + p.group_stride) / 24 * 24; // `cut` must not round past it
+    int64_t entry_bytes = 4 * p.float_stride + p.form_count * group_bytes;
+    int64_t fitting = BATCH_BYTES / entry_bytes / 24 * 24; // `cut` must not round past it
     int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, fitting));
     int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0;
-    int64_t locals = carve(&used, at->locals), floats = carve(&used, float_bytes + held * p.float_stride);
-    int64_t groups = carve(&used, held * p.group_stride);
-    int64_t spare = carve(&used, p.group_stride ? 48 * (int64_t)kernel->inputs : 0);
+    int64_t locals = carve(&used, at->locals), floats = carve(&used, 4 * (padded + held * p.float_stride));
+    int64_t groups = carve(&used, p.form_count * held * group_bytes);
     int64_t sums = carve(&used, 4 * held * widest), order = carve(&used, 4 * (2 * sorted + kernel->choices));
     int64_t list = carve(&used, (int64_t)sizeof(batch) * (entries / 8 + 1 + kernel->choices));
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals;
-    p.floats = base + floats, p.groups = base + groups, p.spare = base + spare;
-    p.sums = (float *)(base + sums), p.order = (int32_t *)(base + order);
+    p.floats = (float *)(base + floats), p.sums = (float *)(base + sums), p.order = (int32_t *)(base + order);
+    for (int32_t index = 0; index < p.form_count; index++)
+        p.forms[index].data = base + groups + index * held * group_bytes;
 
     batch *batches = (batch *)(base + list);
     int32_t count = (int32_t)lc_pieces(entries, most);
     if (entries >= FEWEST_ENTRIES * threads) count = (int32_t)lc_round_up(count, threads);
     if (kernel->choices) count = group_by_choice(&p, entries, most, p.order + sorted, p.order + 2 * sorted, batches);
     else count = cut(batches, 0, entries, 0, count);
+    if (kernel->choices && at->site.step->readers) request_experts(at, batches, count, entries, kernel->choices);
 
     for (int64_t task, prepared = -1; (task = next_task(at->self, (int64_t)count * parts)) >= 0;) {
         if (task / parts != prepared) prepare(&p, batches[prepared = task / parts]);

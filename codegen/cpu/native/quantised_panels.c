@@ -11,14 +11,36 @@
 #define unpack NAMED(unpack_, FORMAT)
 #define GROUPS (TRAITS.weights / 32) // in a block
 #define BLOCK_BYTES (LC_PANEL * TRAITS.bytes)
+#define GROUP_BYTES (BLOCK_BYTES / GROUPS)
 #define WIDE (TRAITS.bias == LC_SIGNED)
+#define BIAS (WIDE ? LC_WIDE_BIAS : TRAITS.bias)
 
-enum { AHEAD = 2048 }; // bytes to prefetch
+#ifdef LC_SHORT_SUMS
+#include "short_levels.h"
+#define SHORT WIDE
+#else
+#define SHORT 0
+#define lc_quantise_short(x, out)
+#define vi_total_times(sums, factors) sums
+#endif
+
+enum { AHEAD = 2048 };     // bytes to prefetch
+enum { MOST_GROUPS = 32 }; // that are unpacked at once, so that they stay in the first cache
+
+// Inputs lie in tiles of [groups][rows], so that a tile is read from front to back. Only the last has fewer rows.
+static void quantise(const float *x, int32_t inputs, int32_t index, int32_t count, void *groups) {
+    int32_t first = index / LC_LEVEL_ROWS * LC_LEVEL_ROWS, rows = (int32_t)lc_least(LC_LEVEL_ROWS, count - first);
+    lc_group *out = (lc_group *)groups + (int64_t)first * (inputs / 32) + (index - first);
+    for (; inputs > 0; inputs -= 32, x += 32, out += rows) {
+        if (SHORT) lc_quantise_short(x, out);
+        else lc_quantise(x, out, BIAS, TRAITS.halves);
+    }
+}
 
 // One group of a panel, unpacked once for many rows.
 typedef struct {
-    int8_t levels[8][64];
-    float scales[2][LC_PANEL], minimums[LC_PANEL];
+    _Alignas(64) int8_t levels[8][64];
+    float scales[LC_PANEL], others[LC_PANEL]; // the second half's scales, or the minimums
 } unpacked;
 
 LC_INLINE lc_quad ready(const uint8_t *block, int g, int j) {
@@ -33,108 +55,111 @@ enum { UNPACKED = -1 };
 LC_INLINE lc_quad fetch(const void *w, int g, int j) {
     if (g != UNPACKED) return ready(w, g, j);
     const unpacked *group = w;
-    return (lc_quad){vi_load(group->levels[j]), vf_load(group->scales[TRAITS.halves && j >= 4]),
-                     vf_load(group->minimums)};
-}
-
-LC_INLINE vi start(const lc_group *x, int half) {
-    if (WIDE) return vi_splat(LC_WIDE_BIAS ? x->bias_wide : 0);
-    return vi_splat(TRAITS.bias == 8 ? x->bias_8 : TRAITS.bias == 16 ? x->bias_16 : TRAITS.bias ? x->bias_32[half] : 0);
+    return (lc_quad){vi_load(group->levels[j]), vf_load(TRAITS.halves && j >= 4 ? group->others : group->scales),
+                     vf_load(group->others)};
 }
 
 // Adds one group to sums[rows].
-LC_INLINE void add_group(const int rows, vf *sums, const void *w, int g, const lc_group *x, int64_t x_stride) {
-    const int steps = TRAITS.halves ? 4 : 8;
+LC_INLINE void add_group(const int rows, vf *sums, const void *w, int g, const lc_group *x) {
+    const int steps = TRAITS.halves || SHORT ? 4 : 8;
+    vi dots[LC_LEVEL_ROWS], totals[LC_LEVEL_ROWS];
     LC_UNROLL for (int first = 0; first < 8; first += steps) {
-        vi dots[LC_LEVEL_ROWS];
-        LC_UNROLL for (int r = 0; r < rows; r++) dots[r] = start(x + r * x_stride, first / 4);
+        LC_UNROLL for (int r = 0; r < rows; r++) dots[r] = vi_splat(BIAS ? x[r].starts[first / 4] : 0);
         LC_UNROLL for (int step = 0; step < steps; step++) {
-            int j = TRAITS.halves ? first + step : step / 2 + step % 2 * 4; // both halves of a word in turn
+            int j = steps == 4 ? first + step : step / 2 + step % 2 * 4; // both halves of a word in turn
             vi levels = fetch(w, g, j).levels;
             LC_UNROLL for (int r = 0; r < rows; r++) {
-                const int8_t *inputs = x[r * x_stride].levels + 4 * j;
+                const int8_t *inputs = x[r].levels + 4 * j;
                 dots[r] = WIDE ? vi_dot_wide(dots[r], levels, inputs) : vi_dot(dots[r], levels, inputs);
             }
         }
         lc_quad quad = fetch(w, g, first);
         LC_UNROLL for (int r = 0; r < rows; r++) {
-            vf scale = vf_mul(quad.scale, vf_splat(x[r * x_stride].scale));
-            sums[r] = vf_fma(vf_from_int(WIDE ? dots[r] : vi_total(dots[r])), scale, sums[r]);
-            if (TRAITS.minimums) sums[r] = vf_fma(quad.minimum, vf_splat(x[r * x_stride].sum), sums[r]);
+            vi total = SHORT ? vi_total_times(dots[r], x[r].factors[first / 4]) : WIDE ? dots[r] : vi_total(dots[r]);
+            totals[r] = SHORT && first ? vi_add(totals[r], total) : total;
+            if (SHORT && !first) continue;
+            sums[r] = vf_fma(vf_from_int(totals[r]), vf_mul(quad.scale, vf_splat(x[r].scale)), sums[r]);
+            if (TRAITS.minimums) sums[r] = vf_fma(quad.minimum, vf_splat(x[r].sum), sums[r]);
         }
     }
 }
 
 // Few rows: the weights are unpacked in registers, as they stream from memory.
-LC_INLINE void stream(const int rows, const uint8_t *w, int64_t panel_bytes, const lc_group *x, int64_t x_stride,
-                      float *out, int32_t out_stride) {
+LC_INLINE void stream(const int rows, const uint8_t *w, int64_t panel_bytes, const lc_group *x, float *out,
+                      int32_t out_stride) {
     vf sums[LC_LEVEL_ROWS];
     LC_UNROLL for (int r = 0; r < rows; r++) sums[r] = vf_splat(0);
     for (const uint8_t *end = w + panel_bytes; w < end; w += BLOCK_BYTES) {
-        LC_UNROLL for (int g = 0; g < GROUPS; g++, x++) {
-            const int share = BLOCK_BYTES / GROUPS;
-            LC_UNROLL for (int line = 0; line < share; line += 64) __builtin_prefetch(w + AHEAD + g * share + line);
-            add_group(rows, sums, w, g, x, x_stride);
+        LC_UNROLL for (int g = 0; g < GROUPS; g++, x += rows) {
+            LC_UNROLL for (int line = 0; line < GROUP_BYTES; line += 64)
+                __builtin_prefetch(w + AHEAD + g * GROUP_BYTES + line);
+            add_group(rows, sums, w, g, x);
         }
     }
     LC_UNROLL for (int r = 0; r < rows; r++) vf_store(out + r * out_stride, sums[r]);
 }
 
-static void unpack_panel(const uint8_t *w, int64_t panel_bytes, unpacked *group) {
-    for (const uint8_t *end = w + panel_bytes; w < end; w += BLOCK_BYTES) {
+// Some groups of one panel, and the bytes that the next such stretch will read.
+typedef struct {
+    unpacked groups[MOST_GROUPS];
+    int32_t first, count; // earlier groups have left their sums in the output
+    const uint8_t *ahead;
+} stretch;
+
+static void unpack_stretch(const uint8_t *w, stretch *out) {
+    for (unpacked *group = out->groups; group < out->groups + out->count; w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++, group++) {
             LC_UNROLL for (int j = 0; j < 8; j++) vi_store(group->levels[j], ready(w, g, j).levels);
-            vf_store(group->scales[0], ready(w, g, 0).scale);
-            if (TRAITS.halves) vf_store(group->scales[1], ready(w, g, 4).scale);
-            if (TRAITS.minimums) vf_store(group->minimums, ready(w, g, 0).minimum);
+            vf_store(group->scales, ready(w, g, 0).scale);
+            if (TRAITS.halves) vf_store(group->others, ready(w, g, 4).scale);
+            if (TRAITS.minimums) vf_store(group->others, ready(w, g, 0).minimum);
         }
     }
 }
 
-// Many rows. Each tile of rows fetches a share of the next panel.
-LC_INLINE void reuse(const int rows, const unpacked *group, int32_t groups, const lc_group *x, int64_t x_stride,
-                     float *out, int32_t out_stride, const uint8_t *ahead, int64_t ahead_step) {
+// Many rows. Each tile of them fetches a share of the next stretch: `step` bytes for each group.
+LC_INLINE void reuse(const int rows, const stretch *w, const lc_group *x, float *out, int32_t out_stride,
+                     const uint8_t *ahead, int32_t step) {
     vf sums[LC_LEVEL_ROWS];
-    LC_UNROLL for (int r = 0; r < rows; r++) sums[r] = vf_splat(0);
-    for (const unpacked *end = group + groups; group < end; group++, x++, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        add_group(rows, sums, group, UNPACKED, x, x_stride);
+    LC_UNROLL for (int r = 0; r < rows; r++) sums[r] = w->first ? vf_load(out + r * out_stride) : vf_splat(0);
+    for (const unpacked *group = w->groups, *end = group + w->count; group < end; group++, x += rows, ahead += step) {
+        for (int32_t line = 0; line < step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        add_group(rows, sums, group, UNPACKED, x);
     }
     LC_UNROLL for (int r = 0; r < rows; r++) vf_store(out + r * out_stride, sums[r]);
 }
 
-static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const char *input,
-                     int64_t stride_bytes, int32_t count, float *outputs, int32_t out_stride, char *spare) {
-    const int64_t x_stride = stride_bytes / (int64_t)sizeof(lc_group);
-    const int32_t groups = inputs / 32;
-    for (; n > 0; n--, w += panel_bytes, outputs += LC_PANEL) {
-        const lc_group *x = (const lc_group *)input;
-        if (count <= 2) {
-            if (count == 1) stream(1, w, panel_bytes, x, x_stride, outputs, out_stride);
-            else stream(2, w, panel_bytes, x, x_stride, outputs, out_stride);
-            continue;
-        }
-        unpack_panel(w, panel_bytes, (unpacked *)spare);
-        float *out = outputs;
-        int32_t left = count, tiles = (int32_t)lc_pieces(count, LC_LEVEL_ROWS);
-        int64_t step = lc_least(64, lc_pieces(BLOCK_BYTES / GROUPS, tiles));
-        for (const uint8_t *ahead = w + panel_bytes; left > 0; tiles--, ahead += step * groups) {
-            int32_t rows = (int32_t)lc_pieces(left, tiles);
+static void sweep(const stretch *w, const lc_group *x, int32_t groups, int32_t count, float *out, int32_t out_stride) {
+    const int32_t step = (int32_t)lc_pieces(GROUP_BYTES, lc_pieces(count, LC_LEVEL_ROWS));
+    for (const uint8_t *ahead = w->ahead; count > 0; count -= LC_LEVEL_ROWS, ahead += step * w->count) {
 #define CASE(n)                                                                                                        \
     case n:                                                                                                            \
-        if (n <= LC_LEVEL_ROWS) reuse(n, (const unpacked *)spare, groups, x, x_stride, out, out_stride, ahead, step);  \
+        if (n <= LC_LEVEL_ROWS) reuse(n, w, x + n * w->first, out, out_stride, ahead, step);                           \
         break;
-            switch (rows) {
-                CASE(1)
-                CASE(2)
-                CASE(3)
-                CASE(4)
-                CASE(5)
-                CASE(6)
-                CASE(7)
-                CASE(8)
-            }
-            left -= rows, x += rows * x_stride, out += rows * out_stride;
+        switch (lc_least(count, LC_LEVEL_ROWS)) { LC_UP_TO_EIGHT(CASE) }
+        x += LC_LEVEL_ROWS * groups, out += LC_LEVEL_ROWS * out_stride;
+    }
+}
+
+static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int64_t x_stride,
+                     int32_t count, float *out, int32_t out_stride) {
+    if (count <= 2) {
+        for (; n > 0; n--, w += panel_bytes, out += LC_PANEL) {
+            if (count == 1) stream(1, w, panel_bytes, x, out, out_stride);
+            else stream(2, w, panel_bytes, x, out, out_stride);
+        }
+        return;
+    }
+    const int32_t groups = inputs / 32, size = (int32_t)lc_even_piece(groups, MOST_GROUPS, GROUPS);
+    stretch part;
+    for (part.first = 0; part.first < groups; part.first += size) {
+        part.count = (int32_t)lc_least(size, groups - part.first);
+        const uint8_t *own = w + part.first * GROUP_BYTES;
+        const uint8_t *after = part.first + size < groups ? own + size * GROUP_BYTES : w + n * panel_bytes;
+        for (int32_t panel = 0; panel < n; panel++, own += panel_bytes) {
+            part.ahead = panel + 1 < n ? own + panel_bytes : after;
+            unpack_stretch(own, &part);
+            sweep(&part, x, groups, count, out + panel * LC_PANEL, out_stride);
         }
     }
 }
@@ -153,6 +178,6 @@ static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out)
 }
 
 const lc_format *lc_the_format(void) {
-    static const lc_format format = {1, multiply, read_row};
+    static const lc_format format = {quantise, multiply, read_row};
     return &format;
 }

@@ -88,6 +88,7 @@ static void run_launch(worker *self, const pass *p, const lc_launch *entry, int3
     const lc_kernel *kernel = &p->step->kernels[entry->kernel];
     lc_site site = {p->step, p->arenas, p->io, p->step->args + entry->args};
     launch at = {self, site, p->rows[entry->domain], p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
+    at.entry = entry;
     if (entry->domain == LC_TURN) {
         at.rows += p->turn_starts[turn];
         at.count = p->turn_starts[turn + 1] - p->turn_starts[turn];
@@ -135,12 +136,15 @@ int32_t lc_resume(lc_pool *pool) {
     p->deadline = now() + PAUSE_SECONDS;
     p->pause_at = pool->failed = 0;
     if (!run_on_all(pool, run_waves, &start) || pool->failed) return -1;
-    return p->next.wave < p->step->wave_count;
+    if (p->next.wave < p->step->wave_count) return 1;
+    if (p->step->readers) end_requests(p->step->readers);
+    return 0;
 }
 
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
     pass *p = pool->pass;
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
+    if (step->readers) end_requests(step->readers); // the last pass may have been dropped
     return lay_out(p) ? lc_resume(pool) : -1;
 }
 

@@ -18,8 +18,9 @@
 //   vi_total(sums)         vi_total. Between, it may be two 16-bit halves that wrap, each with two of the four
 //                          products, so each half's total must fit 16 bits once the bias is taken off.
 //   lc_bias(sums, bias)    the start that takes `bias` off every weight, given the inputs' `lc_sums`
-//   vi_dot_wide(sums, w, x)   for any signed weights, passed through vi_wide first. `sums` has 32 bits, and starts
-//                             as vi_splat(lc_bias(..., LC_WIDE_BIAS)).
+//   vi_dot_wide(sums, w, x)   for any signed weights, to which vi_wide has added LC_WIDE_BIAS. `sums` has 32 bits,
+//                             unless the layer defines LC_SHORT_SUMS: then see short_levels.h, and end through
+//                             vi_total_times(sums, factors), which weighs each half by 16 bits of `factors`.
 //
 // LC_FLOAT_ROWS x LC_FLOAT_PANELS and LC_LEVEL_ROWS are the tiles that fit the registers.
 #pragma once

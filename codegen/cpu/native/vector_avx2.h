@@ -2,7 +2,8 @@
 #pragma once
 #include <immintrin.h>
 
-enum { LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_WIDE_BIAS = 0 };
+enum { LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_WIDE_BIAS = 128 };
+#define LC_SHORT_SUMS
 
 typedef struct {
     __m256 a, b;
@@ -90,25 +91,26 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
 // The float form of this broadcast needs no vector unit.
 LC_INLINE __m256i lc_four_bytes(const int8_t *x) { return _mm256_castps_si256(_mm256_broadcast_ss((const float *)x)); }
 
+// Makes a sum exist here. Otherwise gcc does all of a group's multiplications first, and spills the products.
+LC_INLINE vi lc_settled(vi sums) {
+    __asm__ volatile("" : "+x"(sums.a), "+x"(sums.b));
+    return sums;
+}
+
 LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
     __m256i inputs = lc_four_bytes(x);
-    return (vi){_mm256_add_epi16(sums.a, _mm256_maddubs_epi16(w.a, inputs)),
-                _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))};
+    return lc_settled((vi){_mm256_add_epi16(sums.a, _mm256_maddubs_epi16(w.a, inputs)),
+                           _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))});
 }
 
-LC_INLINE vi vi_total(vi sums) {
-    __m256i ones = _mm256_set1_epi16(1);
-    return (vi){_mm256_madd_epi16(sums.a, ones), _mm256_madd_epi16(sums.b, ones)};
+LC_INLINE vi vi_total_times(vi sums, int32_t factors) {
+    return (vi){_mm256_madd_epi16(sums.a, vi_splat(factors).a), _mm256_madd_epi16(sums.b, vi_splat(factors).b)};
 }
 
+LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, 0x10001); }
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
+LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
 
-LC_INLINE vi vi_wide(vi w) { return w; }
-
-// The multiplier wants one operand unsigned, so each weight's sign moves to its input.
-LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) {
-    __m256i inputs = lc_four_bytes(x);
-    vi pairs = {_mm256_maddubs_epi16(_mm256_abs_epi8(w.a), _mm256_sign_epi8(inputs, w.a)),
-                _mm256_maddubs_epi16(_mm256_abs_epi8(w.b), _mm256_sign_epi8(inputs, w.b))};
-    return vi_add(sums, vi_total(pairs));
+LC_INLINE vi vi_wide(vi w) {
+    return (vi){_mm256_xor_si256(w.a, _mm256_set1_epi8(-128)), _mm256_xor_si256(w.b, _mm256_set1_epi8(-128))};
 }

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 // Either tile keeps 16 sums in registers, in at least 8 independent chains.
-enum { LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 8 };
+enum { LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 8, LC_WIDE_BIAS = 128 };
 
 typedef __m512 vf;
 typedef __m512i vi;
@@ -60,18 +60,12 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
 
 #ifdef LC_VNNI
 
-// The multiplier wants its weights unsigned, so signed ones have 128 added.
-enum { LC_WIDE_BIAS = 128 };
-
 LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) { return _mm512_dpbusd_epi32(sums, w, vi_splat(lc_word(x))); }
 LC_INLINE vi vi_total(vi sums) { return sums; }
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return -bias * (sums.low + sums.high); }
-LC_INLINE vi vi_wide(vi w) { return _mm512_xor_si512(w, _mm512_set1_epi8(-128)); }
-LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
 
 #else
-
-enum { LC_WIDE_BIAS = 0 };
+#define LC_SHORT_SUMS
 
 // Makes a sum exist here. Otherwise gcc does all of a group's multiplications first, and spills the products.
 LC_INLINE vi lc_settled(vi sums) {
@@ -85,15 +79,11 @@ LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
     return lc_settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(w, vi_splat(lc_word(x)))));
 }
 
-LC_INLINE vi vi_total(vi sums) { return _mm512_madd_epi16(sums, _mm512_set1_epi16(1)); }
+LC_INLINE vi vi_total_times(vi sums, int32_t factors) { return _mm512_madd_epi16(sums, vi_splat(factors)); }
+LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, 0x10001); }
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
-LC_INLINE vi vi_wide(vi w) { return w; }
-
-// The multiplier wants one operand unsigned, so each weight's sign moves to its input.
-LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) {
-    vi inputs = vi_splat(lc_word(x));
-    inputs = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(w), _mm512_setzero_si512(), inputs);
-    return lc_settled(vi_add(sums, vi_total(_mm512_maddubs_epi16(_mm512_abs_epi8(w), inputs))));
-}
 
 #endif
+
+LC_INLINE vi vi_wide(vi w) { return _mm512_xor_si512(w, _mm512_set1_epi8(-128)); }
+LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }

@@ -1,0 +1,77 @@
+"""Expert streaming on Granite: prefetching against none, with the weights evicted from memory and with them resident."""
+
+import mmap
+import os
+import resource
+import sys
+import time
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import lanec
+from lanec.codegen.cache import cache_folder
+from lanec.lanes.options import DEFAULT_READERS
+
+from . import peer
+from .common import PHASES, Record, options, ratios, save_result
+
+PROMPT, STEPS = 64, 16  # tokens; a longer run would soon have read every expert
+
+
+def evict(lane: lanec.Lane) -> bool:
+    """Drops a CPU lane's weights from memory. Tells whether the system did."""
+    backend: Any = lane.backend
+    backend.weights.base.obj.madvise(mmap.MADV_DONTNEED)
+    with (cache_folder() / backend.build.weights).open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], len(backend.weights) - 1, os.RWF_NOWAIT)
+        except OSError as fault:
+            time.sleep(0.1)  # the refused read has started one
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return isinstance(fault, BlockingIOError)
+    return False
+
+
+def turn(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
+    """Tokens a second, major faults, and the last logits."""
+    tokens = np.random.default_rng(0).integers(0, 40_000, PROMPT if phase == "prefill" else STEPS)
+    if cold and not evict(lane):
+        sys.exit("error: the build cache's file system keeps its pages in memory; point LANEC_CACHE at a disk")
+    sequence, faults, began = lane.sequence(), resource.getrusage(resource.RUSAGE_SELF).ru_majflt, time.perf_counter()
+    logits = sequence.prefill(tokens) if phase == "prefill" else [sequence.decode(token) for token in tokens][-1]
+    seconds = time.perf_counter() - began
+    return len(tokens) / seconds, resource.getrusage(resource.RUSAGE_SELF).ru_majflt - faults, logits.tobytes()
+
+
+def compare(lane: lanec.Lane, phase: str, cold: bool, turns: int) -> Record:
+    runs: dict[int | None, list[tuple[float, int, bytes]]] = {DEFAULT_READERS: [], None: []}
+    turn(lane, phase, cold)
+    for _ in range(turns):
+        for threads, results in runs.items():
+            lane.prefetch(threads)
+            results.append(turn(lane, phase, cold))
+    (speeds, faults, logits), (plain_speeds, plain_faults, plain_logits) = (zip(*x, strict=True) for x in runs.values())
+    if len({*logits, *plain_logits}) > 1:
+        sys.exit("error: prefetching changed the logits")
+    record = {"with": median(speeds), "without": median(plain_speeds), **ratios(list(speeds), list(plain_speeds))}
+    return {**record, "faults_with": median(faults), "faults_without": median(plain_faults), "turns": turns}
+
+
+def main() -> None:
+    arguments = options(__doc__, turns=7).parse_args()
+    lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
+    for cold in (True, False):
+        for phase in PHASES:
+            name = f"{phase}, {'evicted' if cold else 'resident'}"
+            record = compare(lane, phase, cold, arguments.turns * (1 if cold else 2))
+            summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
+            print(f"{name}: {summary.format(**record)}", flush=True)
+            save_result("streaming", name, record, arguments.threads)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Expert streaming: which stacks of experts each launch asks for, and the threads that read them from their file."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from lanec.ir.errors import Error
+from lanec.ir.plan import StepPlan
+
+from ..weights.packing import Packed
+
+
+class Route(NamedTuple):
+    """Places in a step's table of stacks, as `lc_launch` describes them."""
+
+    routed: int = 0
+    routed_end: int = 0
+    ahead_end: int = 0
+
+
+def routes_of(step: StepPlan) -> tuple[list[int], list[Route]]:
+    """The stacks that a step's launches choose from, in order, and each launch's places among them."""
+    launches = [launch for wave in step.waves for launch in wave]
+    routed = [index for index, launch in enumerate(launches) if launch.router is not None]
+    groups = [list(group) for _, group in groupby(routed, lambda index: launches[index].router)]
+    sizes = [sum(len(launches[index].matrices) for index in group) for group in groups]
+    stacks, routes = list[int](), [Route()] * len(launches)
+    for group, size, following in zip(groups, sizes, [*sizes[1:], 0], strict=False):
+        end = len(stacks) + size
+        for index in group:
+            routes[index] = Route(len(stacks), end, end + following)
+            stacks += [number for number, *_ in launches[index].matrices]
+    return stacks, routes
+
+
+class Readers:
+    """Holds the mapping for as long as a thread may be reading it."""
+
+    def __init__(
+        self, runtime: Any, mapping: object, matrices: Any, places: Sequence[Packed], stacks: set[int]
+    ) -> None:
+        self._runtime, self.handle = runtime, runtime.lc_readers_new()
+        if self.handle:
+            weakref.finalize(self, _free, runtime, self.handle, matrices, mapping).atexit = False
+        counts = {number: places[number].size // places[number].stack_bytes for number in stacks if places[number].size}
+        if not self.handle or any(runtime.lc_register_stack(matrices + number, n) for number, n in counts.items()):
+            raise Error("cannot allocate the table of experts", "free some memory")
+
+    def resize(self, threads: int) -> None:
+        self._runtime.lc_readers_resize(self.handle, threads)
+
+    def counts(self) -> dict[str, int]:
+        """The fields of `lc_reader_counts`, since the lane was made."""
+        counts = self._runtime.lc_readers_counts(self.handle)
+        return {name: getattr(counts, name) for name in dir(counts)}
+
+
+def _free(runtime: Any, handle: Any, matrices: Any, _mapping: object) -> None:
+    runtime.lc_readers_free(handle, matrices, len(matrices))
