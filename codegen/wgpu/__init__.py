@@ -1,0 +1,1 @@
+"""WGSL, for Vulkan and Metal."""

@@ -1,0 +1,1 @@
+"""Tasks other than continuing text: embedding, ranking, beam search, speech and images."""
