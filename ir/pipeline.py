@@ -9,7 +9,7 @@ from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job
 from .kernels.code import Code
-from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_products
+from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_products, split_scans
 from .kernels.kernel import Kernel
 from .kernels.rows import derive_rows, skip_dead_rows
 from .kernels.staging import to_kernels
@@ -25,6 +25,7 @@ from .passes.scaled_products import move_scales
 from .passes.snapshots import insert_copies
 from .passes.spelt_products import recognise_spelt_products
 from .passes.split_products import split_products
+from .passes.stored_values import read_from_state
 from .plan import Plan
 from .planner import Matrix, Planner
 from .target import FUSIONS
@@ -43,6 +44,7 @@ GRAPH_PASSES: tuple[tuple[str, GraphPass], ...] = (
     ("products", select_products),
     ("split_products", split_products),
     ("lower", lower_fused_ops),
+    ("stored_values", read_from_state),
     # Folding comes after the passes that make views of constants, and copies after all that could remove them.
     ("fold", fold_constants),
     ("copies", insert_copies),
@@ -52,6 +54,7 @@ KERNEL_PASSES: tuple[tuple[str, KernelPass], ...] = (
     # Rows first: fusion must keep to the rows that each kernel runs over.
     ("rows", derive_rows),
     ("dead_rows", skip_dead_rows),
+    ("strips", split_scans),
     # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
     ("epilogues", fuse_epilogues),
     ("prologues", fuse_prologues),
@@ -107,7 +110,7 @@ def compile_steps(
         graph = optimise(narrow_caches(lifted, caches), job)
         job.target.check(graph)
         steps.append((graph, fuse(graph, job)))
-    planner = Planner(lay_out_state(steps, caches), job)
+    planner = Planner(lay_out_state(steps, caches, job.target), job)
     plans = {
         graph.name: planner.plan_step(graph, kernels, (captured or {}).get(graph.name, ())) for graph, kernels in steps
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
 from .job import Job
@@ -52,9 +53,12 @@ class Planner:
             **{x: number for number, x in enumerate(checks)},
         }
 
+        routers: dict[tuple[Tensor, ...], int] = {}
+
         def launch(kernel: Kernel) -> Launch:
             code, arguments = scheduled[kernel]
             members = kernel.members if isinstance(kernel, Product) else []
+            ids = kernel.ids if isinstance(kernel, Product) else None
             multiplied = {member.matrix: member.sums.row_size for member in members}
             args = tuple(self._number(argument, numbers, argument.tensor in multiplied) for argument in arguments)
             matrices = tuple(
@@ -68,6 +72,7 @@ class Planner:
                 self.codes.setdefault(code, len(self.codes)),
                 domain,
                 args,
+                routers.setdefault(ids.operands[1:], len(routers)) if ids else None,
                 _label(kernel),
                 kernel.origin,
                 matrices,
@@ -99,6 +104,9 @@ class Planner:
             return self.layout.slabs[x.name].offset
         if space not in ("constant", "matrix"):
             return numbers[x]
+        if strips := argument.buffer.strips:
+            builder = Builder()
+            x = builder.transpose(builder.reshape(x, strips.cut(x.shape)), strips.axes(len(x.shape)))
         key = ("product" if multiplied and space == "matrix" else space, self._recipes[x])
         if key not in self._placed and space == "matrix":
             self._placed[key] = len(self.matrices)

@@ -11,7 +11,7 @@ from .ops import PRIMITIVES
 from .scalars import SCALARS
 
 ENTRY_POINTS = "lanec.targets"
-FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains"})
+FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains", "strips"})
 
 
 @dataclass(frozen=True)

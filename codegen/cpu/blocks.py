@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from math import prod
 
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
-from lanec.ir.kernels.expr import Apply, Loop, Nest, nominal, symbols
+from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, nominal, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
 from ..printing import FOLDS, STARTS, Lines, indented, scoped
+from .loops import LANES, decided, holds_totals, invariants, steady_test, update_within
 
-LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
+MOST_BRANCHES = 3  # nested choices that leave a nest; each may double its code
 STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's scratch memory
 
 SUPPLIED = {
@@ -26,11 +27,16 @@ SUPPLIED = {
 }
 
 
+def _each_total(lane: str, lines: Lines) -> Lines:
+    return [f"LC_EACH_TOTAL({lane}, {{", *indented(lines), "})"]
+
+
 class BlockPrinter(Expressions):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         self.scratch_bytes = 0
         self._stack_bytes = 0
+        self._named: dict[Expr, str] = {}  # values that are at hand in a variable
 
     def preamble(self, skip: Sequence[str] = ()) -> Lines:
         """The indices that the driver supplies, and a variable for each buffer outside the spaces in `skip`."""
@@ -91,8 +97,30 @@ class BlockPrinter(Expressions):
         self.scratch_bytes += size_bytes
         return f"{kind} *const {name} = ({kind} *)(site->locals + {self.scratch_bytes - size_bytes});"
 
+    def value(self, expr: Expr) -> str:
+        return self._named[expr] if self._named and expr in self._named else super().value(expr)
+
     def _nests(self) -> Lines:
-        return [line for nest in self.block.nests for line in self._nest(nest)]
+        lines, pending = [], list(self.block.nests)
+        while pending:
+            nest = pending.pop(0)
+            whole = self.block.buffers[nest.out.slot].element == "f32"
+            if whole and pending and (update := update_within(nest, pending[0])):
+                lines += self._fold_across(pending.pop(0), update)
+            else:
+                lines += self._branches(nest, MOST_BRANCHES)
+        return lines
+
+    def _branches(self, nest: Nest, depth: int) -> Lines:
+        """A choice that is the same in every turn is made before the loops, which can then be vectorised."""
+        test = steady_test(nest) if depth and nest.loops and not nest.fn else None
+        if test is None:
+            return self._nest(nest)
+        below, above = (nest._replace(value=decided(nest.value, test, side)) for side in (True, False))
+        return [
+            *scoped(f"if ({self.index(test)} < 0)", self._branches(below, depth - 1)),
+            *scoped("else", self._branches(above, depth - 1)),
+        ]
 
     def _nest(self, nest: Nest) -> Lines:
         if not nest.fn:
@@ -132,25 +160,58 @@ class BlockPrinter(Expressions):
             turns = self._loops([nest.inner], [self._folded(nest, "total")])
             lines = [f"{kind} total = {start};", f"LC_UNROLL {turns[0]}", *turns[1:], f"{out} = total;"]
             return self._loops(nest.loops, lines, simd=True)
+        if holds_totals(nest):
+            return self._fold_across(nest)
         if nest.numbers == ACROSS:
             *outer, last = nest.loops
             clear = self._loops([last], [f"{out} = {start};"], simd=True)
             return self._loops(outer, clear + self._loops([nest.inner, last], [self._folded(nest, out)], simd=True))
-        turn = [f"const int64_t {variable(nest.inner.symbol)} = from + lane;", self._folded(nest, "lanes[lane]")]
+        index = f"const int64_t {variable(nest.inner.symbol)} = from + lane;"
         joined = call(FOLDS[nest.fn], nest.out.dtype, "lanes[lane]", "lanes[lane + half]")
         lines = [
-            f"{kind} lanes[{LANES}];",
-            f"LC_SIMD for (int lane = 0; lane < {LANES}; lane++) lanes[lane] = {start};",
+            f"LC_TOTALS({kind}, {LANES}, {start});",
             f"const int64_t length = {self.index(length)};",
             "int64_t from = 0;",
             f"for (; from + {LANES} <= length; from += {LANES})",
-            *indented(scoped(f"LC_SIMD for (int64_t lane = 0; lane < {LANES}; lane++)", turn)),
-            *scoped("for (int64_t lane = 0; lane < length - from; lane++)", turn),
+            *indented(_each_total("lane", [index, self._folded(nest, "total")])),
+            "LC_RESULTS(lanes);",
+            *scoped("for (int64_t lane = 0; lane < length - from; lane++)", [index, self._folded(nest, "lanes[lane]")]),
             f"LC_UNROLL for (int half = {LANES // 2}; half; half /= 2)",
             f"    LC_SIMD for (int lane = 0; lane < half; lane++) lanes[lane] = {joined};",
             f"{out} = lanes[0];",
         ]
         return self._loops(nest.loops, lines)
+
+    def _fold_across(self, nest: Nest, update: Nest | None = None) -> Lines:
+        """Each lane of the last loop has its total in a register. `update` stores the elements that are folded."""
+        assert nest.inner is not None
+        *outer, last = nest.loops
+        values = [update.value, nest.value] if update else [nest.value]
+        steady = dict.fromkeys(part for value in values for part in invariants(value, last.symbol.name))
+        turn = [f"const __auto_type steady{number} = {self.value(part)};" for number, part in enumerate(steady)]
+        self._named = {part: f"steady{number}" for number, part in enumerate(steady)}
+        each = []
+        if update:
+            each.append(f"const float fresh = {self.element(update.out)} = {self._contracted(update.value)};")
+            self._named[update.out] = "fresh"
+        turn += _each_total(variable(last.symbol), [*each, self._folded(nest, "total")])
+        self._named = {}
+        start = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        lines = [
+            f"LC_TOTALS({VALUE_TYPES[nest.out.dtype]}, {last.extent}, {start});",
+            *self._loops([nest.inner], turn),
+            "LC_RESULTS(lanes);",
+            *self._loops([last], [f"{self.element(nest.out)} = lanes[{variable(last.symbol)}];"], simd=True),
+        ]
+        return self._loops(outer, lines)
+
+    def _contracted(self, value: Expr) -> str:
+        """`a * b + c` as one instruction."""
+        if isinstance(value, Apply) and value.fn == "add":
+            for product, rest in (value.args, value.args[::-1]):
+                if isinstance(product, Apply) and product.fn == "mul":
+                    return f"lc_fma({', '.join(map(self.value, (*product.args, rest)))})"
+        return self.value(value)
 
     def _cumsum(self, nest: Nest) -> Lines:
         assert nest.inner is not None

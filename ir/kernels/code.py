@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from ..affine import Dim
 from ..graph import Shape
 from .expr import Load, Nest
+from .layout import Strips
 from .storage import Slab
 
 
@@ -29,6 +30,7 @@ class Buffer(NamedTuple):
     stride: int = 0  # elements from one row to the next; the size of a tile
     domain: int = 0  # the row count that leads its shape; 0 for none
     slab: Slab | None = None
+    strips: Strips | None = None  # of a constant or a local
 
 
 class Block(NamedTuple):

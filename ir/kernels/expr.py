@@ -102,7 +102,16 @@ def choose(test: Dim, below: Callable[[], Expr], above: Callable[[], Expr]) -> E
     low, high = bounds(test)
     if high < 0 or low >= 0:
         return below() if high < 0 else above()
-    return Choose(test, below(), above())
+    return Choose(_coarsest(test), below(), above())
+
+
+def _coarsest(test: Dim) -> Dim:
+    """`32 * part + i - 64 < 0` is `part - 2 < 0`, where `i` is below 32. Such a choice can leave the loop over `i`."""
+    for _, factor in test.terms if isinstance(test, Affine) and len(test.terms) > 1 else ():
+        coarse = test // factor if factor > 1 else test
+        if isinstance(coarse, Affine) and isinstance(test, Affine) and set(dict(coarse.terms)) < set(dict(test.terms)):
+            return _coarsest(coarse)
+    return test
 
 
 def apply(fn: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ..graph import StepGraph, Tensor
 from ..job import Job
 from .expr import nominal
-from .groups import epilogue_group, prologue_group, stages_group
+from .groups import epilogue_group, in_strips, prologue_group, stages_group
 from .kernel import Kernel, Product, Section, Stage, Stages, flatten
 from .order import hazards, in_loops_too, levels, merge_into_producers
 
@@ -17,6 +17,22 @@ MOST_STAGES = 48  # in a chain, an epilogue or a prologue
 MOST_MEMBERS = 8  # products in one kernel
 PROLOGUE_PASSES = 12  # over the input vector: each thread repeats a prologue, so it must be cheap
 SCAN_GROWTH = 2  # how many times its own work a scan may have once a stage joins it
+
+
+def split_scans(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+    """A scan over a matrix of state is split into strips."""
+
+    def choose(kernel: Kernel) -> Kernel:
+        if not isinstance(kernel, Stages) or not kernel.scan:
+            return kernel
+        if in_strips(striped := replace(kernel, strips=True), job.target):
+            job.matched(kernel.origin, "the scan is split into strips, and its state is stored in that order")
+            return striped
+        if any(x.role == "state" and len(x.shape) > 1 for x in kernel.writes):
+            job.missed(kernel.origin, "no strips: the scan needs to fold one axis, and keep another of 16, 32, 48…")
+        return kernel
+
+    return list(map(choose, kernels))
 
 
 def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
@@ -156,7 +172,8 @@ def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
         if len(links) <= len(latest) or links[-1].scan:
             return None
         scans = [other for other in links if other.scan]
-        chain = Stages(kernel.rows, tuple(stage for other in links for stage in other.stages), scan=bool(scans))
+        stages = tuple(stage for other in links for stage in other.stages)
+        chain = Stages(kernel.rows, stages, scan=bool(scans), strips=any(scan.strips for scan in scans))
         what = f"`{chain.stages[-1].op.label}`"
         if any(other.rows != kernel.rows for other in latest):
             reason = "it runs for other rows"
@@ -166,6 +183,8 @@ def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
             reason = "they share no axis to split along"
         elif scans and _work(chain) > SCAN_GROWTH * max(map(_work, scans)):
             reason = "the scan would run too much one row at a time"
+        elif any(scan.strips and not in_strips(chain, job.target) for scan in scans):
+            reason = "the scan could not be split into strips"
         elif any(parts(chain) < parts(scan) for scan in scans):
             reason = "the scan would lose parts"
         else:

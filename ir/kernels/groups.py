@@ -8,6 +8,8 @@ from ..graph import Tensor
 from ..target import Target
 from .expr import nominal
 from .kernel import Rows, Section, Stage, Stages
+from .layout import Strips
+from .strips import by_strips
 from .tiling import Group, by_any_axis, by_columns, by_items, by_rows, group_of, renumbered, simplified
 
 Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
@@ -17,13 +19,22 @@ def stages_group(kernel: Stages, target: Target) -> Tiled | None:
     """A single stage and a scan can always run, if need be in one part."""
     whole, tensors = group_of(kernel.stages)
     if kernel.scan:  # state passes from row to row, so each of its elements must stay with one task
-        carried = {tensors.index(x) for x in kernel.writes if x.role == "state"}
+        carried = frozenset(tensors.index(x) for x in kernel.writes if x.role == "state")
+        staged, _ = group_of(kernel.stages, simplify=False)
+        if kernel.strips and (striped := by_strips(staged._replace(shared=staged.shared | carried), carried)):
+            return striped, tensors
         whole = whole._replace(shared=whole.shared | carried)
     group = _by_rows(whole, kernel.rows)
     if group is None:
         return None
     tiled = by_any_axis(group, target.vector_width, kernel.scan)
     return (tiled or group, tensors) if tiled or kernel.scan or len(kernel.stages) == 1 else None
+
+
+def in_strips(kernel: Stages, target: Target) -> dict[Tensor, Strips]:
+    """The tensors that a scan would have laid out in strips."""
+    tiled = stages_group(kernel, target) if kernel.strips else None
+    return {tiled[1][slot]: strips for slot, strips in tiled[0].strips} if tiled else {}
 
 
 def epilogue_group(section: Section, rows: Rows, target: Target) -> Tiled | None:

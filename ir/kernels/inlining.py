@@ -8,12 +8,14 @@ from math import inf, prod
 
 from ..graph import VIEWS, Op, Tensor
 from ..job import Job
+from ..passes.rewrite import under_views
 from .expr import nominal
 
 INLINABLE = VIEWS | {"map", "concat", "gather", "iota", "count"}
 INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
 HEAVIEST = 96  # nodes in one expression, which bounds its depth too
 MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
+LARGE_STATE = 512  # elements
 
 
 def choose_inlined(
@@ -29,7 +31,7 @@ def choose_inlined(
     inlined = set()
     for op in reversed(ops):
         x = op.output
-        if x in free or (fuse and op.kind in INLINABLE and demand[x] <= size(x)):
+        if x in free or (fuse and op.kind in INLINABLE and demand[x] <= size(x) * _repeats(op)):
             inlined.add(x)
         turns = demand[x] if x in inlined else _turns(op)
         for operand in op.inputs:
@@ -61,6 +63,13 @@ def choose_inlined(
 
 def size(x: Tensor) -> int:
     return prod(map(nominal, x.shape))
+
+
+def _repeats(op: Op) -> int:
+    """How often each element may be computed. Scaling a matrix of state again costs less than a second such matrix."""
+    whole = [x for x in op.inputs if size(x) == size(op.output)]
+    scales_state = op.label == "mul" and len(whole) == 1 and under_views(whole[0]).storage.role == "state"
+    return 3 if scales_state and size(op.output) >= LARGE_STATE else 1
 
 
 def _turns(op: Op) -> float:

@@ -68,6 +68,7 @@ class Stages(Kernel):
 
     stages: tuple[Stage, ...]
     scan: bool = False
+    strips: bool = False  # whether a scan is split into strips, where it can be
 
     def all_stages(self) -> Iterable[Stage]:
         return self.stages

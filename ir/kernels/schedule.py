@@ -15,8 +15,9 @@ from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nomin
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .indexing import along, flat_index
 from .kernel import CALLS, TURN, WANTED, Attention, Kernel, Product, Rows, Stage, Stages, flatten
+from .layout import Strips
 from .storage import ALIGNMENT, StateLayout, aligned, element_size
-from .tiling import Group, group_of, remember
+from .tiling import Group, group_of, remember, simplified
 
 FIXED_DOMAINS = (CALLS, WANTED, TURN)
 
@@ -112,17 +113,22 @@ class Scheduler:
         group, tensors = tiled
         tables = {nest.numbers[0] for nest in group.nests if nest.fn == "lookup"}
         checks = {nest.out.slot for nest in group.nests if nest.fn == "check"}
-        buffers = []
+        buffers, strips = [], dict(group.strips)
         for slot, x in enumerate(tensors):
             shape = _tile_shape(group, slot) if slot < ports or x in private else None
             if shape is not None:
-                buffers.append(Buffer("port" if slot < ports else "local", x.dtype, shape, slot, prod(shape)))
+                space = "port" if slot < ports else "local"
+                fits = slot in strips and shape[strips[slot].axis] % strips[slot].width == 0
+                buffers.append(Buffer(space, x.dtype, shape, slot, prod(shape), strips=strips[slot] if fits else None))
             else:
-                buffers.append(self._argument(x, "matrix" if slot in tables else "check" if slot in checks else ""))
+                space = "matrix" if slot in tables else "check" if slot in checks else ""
+                buffers.append(self._argument(x, space, strips.get(slot)))
         return _addressed(group, tuple(buffers), self.domains[len(FIXED_DOMAINS) :])
 
-    def _argument(self, x: Tensor, space: str) -> Buffer:
+    def _argument(self, x: Tensor, space: str, strips: Strips | None = None) -> Buffer:
         buffer = Buffer(space, x.dtype, ()) if space else self._place(x)
+        if buffer.space == "constant":
+            buffer = buffer._replace(strips=strips)
         return buffer._replace(number=self._arguments.setdefault(Argument(x, buffer), len(self._arguments)))
 
     def _place(self, x: Tensor) -> Buffer:
@@ -160,11 +166,15 @@ def _addressed(group: Group, buffers: tuple[Buffer, ...], counts: tuple[Dim, ...
             for tile in group.tiles:
                 if tile.slot == load.slot:
                     at = along(at, tile.axis, at[tile.axis] - tile.start)
+        if buffer.strips:
+            return load._replace(at=(0, buffer.strips.address(at, buffer.shape)))
         if buffer.domain:
             return load._replace(at=(at[0], flat_index(at[1:], buffer.shape[1:])))
         return load._replace(at=(0, flat_index(at, buffer.shape)))
 
-    nests = (Substitution({}, address).nest(nest) for nest in group.nests)
+    nests = [Substitution({}, address).nest(nest) for nest in group.nests]
+    if any(buffer.slab and buffer.slab.strips for buffer in buffers):  # a loop may run across the strips
+        nests = [piece for nest in nests for piece in simplified(nest)]
     return Block(buffers, tuple(_ordered(nest, buffers) for nest in nests), counts)
 
 

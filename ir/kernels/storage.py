@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -11,9 +11,12 @@ import numpy as np
 from ..affine import Dim, of
 from ..graph import DType, StepGraph, Tensor, fixed_sizes
 from ..passes.caches import CacheStorage
+from ..target import Target
 from .expr import ROW, loop_over, unclamped
+from .groups import in_strips
 from .indexing import flat_index
-from .kernel import KEY_BLOCK, Attention, Kernel, flatten
+from .kernel import KEY_BLOCK, Attention, Kernel, Stages, flatten
+from .layout import Strips
 from .reach import find_reaches
 from .staging import POSITIONED_STEPS, key_position, position
 
@@ -43,6 +46,7 @@ class Slab(NamedTuple):
     paged: bool
     offset: int  # bytes
     reach: int | None = None  # if paged: a call at `pos` reads no row before `pos - reach + 1`; none if one may
+    strips: Strips | None = None  # if plain
 
     @property
     def block_size(self) -> int:
@@ -58,15 +62,18 @@ class Slab(NamedTuple):
     def address(self, at: tuple[Dim, ...]) -> tuple[Dim, Dim]:
         """The page, and the element within the slab."""
         if self.order == "plain":
-            return 0, flat_index(at, self.shape)
+            return 0, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
         block, row, depth = at[0] // KEY_BLOCK, at[0] % KEY_BLOCK, self._depth
         inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]))
         return (block, inside) if self.paged else (0, block * self.block_size + inside)
 
     def view(self, memory: np.ndarray) -> np.ndarray:
-        """This tensor within some bytes: its own shape if plain, else [blocks, KEY_BLOCK, ...]."""
+        """This tensor within some bytes: [blocks, KEY_BLOCK, ...], or if plain its own shape, with an axis in strips as two."""
         end = self.offset + self.size * element_size(self.element)
         elements: np.ndarray = memory[self.offset : end].view(ELEMENTS[self.element])
+        if self.strips:
+            sizes, axes = fixed_sizes(self.strips.cut(self.shape)), self.strips.axes(len(self.shape))
+            return elements.reshape([sizes[axis] for axis in axes]).transpose(np.argsort(axes))
         if self.order == "plain":
             return elements.reshape(self.shape)
         depth = self._depth
@@ -84,13 +91,16 @@ class StateLayout(NamedTuple):
     page_bytes: int
 
 
-def lay_out_state(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage) -> StateLayout:
+def lay_out_state(
+    steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage, target: Target
+) -> StateLayout:
     """State is paged if it has a row for each position, starts as zeros, and each call writes only its own rows.
 
     Slabs of equal reach lie together in a page, so that the part behind a window can be released as one range.
     """
     tensors: dict[Tensor, bool] = {}  # whether each may be paged
     orders: dict[Tensor, str] = {}
+    strips: dict[Tensor, Strips] = {}
     for graph, kernels in steps:
         for x in graph.declared:
             if x.role == "state":
@@ -100,7 +110,9 @@ def lay_out_state(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: C
             for stage in kernel.all_stages():
                 if tensors.get(stage.out) and unclamped(stage.nest.out.at[0]) != own:
                     tensors[stage.out] = False
-            if isinstance(kernel, Attention):
+            if isinstance(kernel, Stages):
+                strips |= in_strips(kernel, target)
+            elif isinstance(kernel, Attention):
                 key = key_position(kernel.op.inputs[1].shape[0])
                 for stage, order in ((kernel.keys, "keys"), (kernel.values, "values")):
                     for x in stage.reads:
@@ -110,13 +122,12 @@ def lay_out_state(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: C
     for levels, scales in caches.quantised.values():
         elements |= {levels: "i8", scales: "f16"}
     slabs, ends = {}, {False: 0, True: 0}
-    reaches = {x: reach for x, reach in find_reaches(steps).items() if tensors[x]}
+    reaches = {x: reach for x, reach in find_reaches(steps).items() if tensors[x] and x.row_size}
     for x in sorted(tensors, key=lambda x: reaches.get(x, 0)):
         paged = tensors[x] and x.row_size > 0
-        order, reach = orders.get(x, "rows" if paged else "plain"), reaches.get(x) if paged else None
-        slab = slabs[x] = Slab(
-            fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[paged], reach
-        )
+        order = orders.get(x, "rows" if paged else "plain")
+        slab = Slab(fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[paged])
+        slabs[x] = slab._replace(reach=reaches.get(x), strips=strips.get(x) if order == "plain" else None)
         ends[paged] += aligned(slab.size * element_size(slab.element))
     return StateLayout({x.name: slabs[x] for x in tensors}, ends[False], ends[True])
 

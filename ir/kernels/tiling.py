@@ -14,6 +14,7 @@ from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, of
 from ..graph import Shape, Tensor
 from .expr import ITEM, PART, ROW, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, walk
 from .kernel import Stage
+from .layout import Strips
 
 MOST_PIECES = 16  # into which one stage's loops are cut at the seams of a concatenation
 SMALL = 32768  # work that one thread does sooner than several could share it
@@ -42,22 +43,29 @@ class Group(NamedTuple):
     shared: frozenset[int]  # the slots through which data passes between nests, or to the kernel's driver
     tiles: tuple[Tile, ...] = ()
     parts: int = 1
+    strips: tuple[tuple[int, Strips], ...] = ()  # the slots that are best laid out so
 
     @property
     def work(self) -> int:
         return sum(nest.work for nest in self.nests)
 
 
-def group_of(stages: Sequence[Stage], ports: Sequence[Tensor] = ()) -> tuple[Group, list[Tensor]]:
+def group_of(
+    stages: Sequence[Stage], ports: Sequence[Tensor] = (), simplify: bool = True
+) -> tuple[Group, list[Tensor]]:
     """The group, and the tensor in each of its slots. `ports` come first."""
     slots = {x: slot for slot, x in enumerate(ports)}
     numbered = tuple((s.nest, tuple([slots.setdefault(x, len(slots)) for x in s.operands])) for s in stages)
-    return _group(numbered, tuple(x.shape for x in slots), len(ports)), list(slots)
+    return _group(numbered, tuple(x.shape for x in slots), len(ports), simplify), list(slots)
 
 
 @remember
-def _group(stages: tuple[tuple[Nest, tuple[int, ...]], ...], shapes: tuple[Shape, ...], ports: int) -> Group:
-    nests = [piece for nest, slots in stages for piece in simplified(renumbered(nest, slots))]
+def _group(
+    stages: tuple[tuple[Nest, tuple[int, ...]], ...], shapes: tuple[Shape, ...], ports: int, simplify: bool
+) -> Group:
+    nests = [renumbered(nest, slots) for nest, slots in stages]
+    if simplify:
+        nests = [piece for nest in nests for piece in simplified(nest)]
     uses = Counter(slot for _, slots in stages for slot in slots)
     shared = {slots[0] for _, slots in stages if uses[slots[0]] > 1}
     return Group(tuple(nests), shapes, frozenset(shared | set(range(ports))))
@@ -129,7 +137,7 @@ def by_rows(group: Group, rows: Dim) -> Group | None:
     return group._replace(tiles=tuple(Tile(slot, 0, row, 1) for slot in sorted(group.shared)))
 
 
-def _split(group: Group, name: str, width: int, size: int, axes: dict[int, int], first_loop: int = 0) -> Group | None:
+def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], first_loop: int = 0) -> Group | None:
     """Gives each task `width / size` of one loop of every nest. `axes` has the tiled axis of some slots."""
     parts = -(-size // width)
     task = of(Symbol(name, 0, parts - 1))
@@ -182,7 +190,7 @@ def by_items(group: Group, ports: int) -> Group | None:
     axis = int(not isinstance(shape[0], int)) if shape else 0
     items = shape[axis] if axis < len(shape) else 1
     assert isinstance(items, int)
-    return _split(group, ITEM, 1, items, dict.fromkeys(range(ports), axis)) if items > 1 else group
+    return split(group, ITEM, 1, items, dict.fromkeys(range(ports), axis)) if items > 1 else group
 
 
 @remember
@@ -194,7 +202,7 @@ def by_columns(group: Group, ports: int, inputs: int, lanes: int) -> Group | Non
     for width in range(first, min(size, WIDEST_TILE + 1), lanes):
         if all(other * width % (size * lanes) == 0 for other in sizes):
             axes = {port: len(group.shapes[port]) - 1 for port in range(ports)}
-            if tiled := _split(group, PART, width, size, axes):
+            if tiled := split(group, PART, width, size, axes):
                 return tiled
     return group if size <= first or (sum(sizes) * inputs <= SMALL_MATRIX and group.work <= SMALL) else None
 
@@ -209,7 +217,7 @@ def by_any_axis(group: Group, lanes: int, scan: bool) -> Group | None:
         if isinstance(size := loop.extent, int):
             ideal = max(1, size // min(MOST_PARTS, -(-group.work // PART_WORK)))
             for width in _widths(size, ideal, lanes, innermost=loop is loops[-1]):
-                if tiled := _split(group, PART, width, size, {}, depth):
+                if tiled := split(group, PART, width, size, {}, depth):
                     return tiled
     return None
 

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 from ..builder import Builder
-from ..graph import Op, StepGraph, Tensor, viewed
+from ..graph import VIEWS, Op, StepGraph, Tensor, viewed
 from ..job import Job
 from .rewrite import builder_after, rewrite
+
+LARGEST_COPY = 1 << 16  # elements for each row; a loop over time is better than a copy of a whole cache
 
 
 def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
     """Copies each output to the caller's buffer, and each version of state that is read after it is overwritten.
 
-    A product that reads changing state reads a copy too, so that it can stay outside the state's scan.
+    A product that reads changing state reads a copy too, so that it can stay outside the state's scan. So does
+    an elementwise function that meets the state again after such a product.
     """
     graph = _copy_outputs(graph)
     position = {op: at for at, op in enumerate(graph.ops)}
     written = {op.output.storage for op in graph.ops if op.kind == "write"}
     snapshots: dict[Tensor, Tensor] = {}
+    late = _late_reads(graph, written)
 
     def changes(x: Tensor) -> bool:
         return any(base.storage in written for base in viewed(x))
@@ -30,9 +37,38 @@ def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
             snapshots[op.inputs[0]] = builder.add("copy", inputs[0])
         if op.kind == "product":
             inputs = tuple(builder.add("copy", x) if changes(x) else x for x in inputs)
+        elif op in late:
+            inputs = tuple(
+                builder.add("copy", x) if is_late else x for x, is_late in zip(inputs, late[op], strict=True)
+            )
         return builder.keep(op, inputs)
 
     return rewrite(graph, rule)
+
+
+class _Sources(NamedTuple):
+    """Sets of state tensors, with a bit for each."""
+
+    shown: int = 0  # what a value reads with nothing stored in between
+    behind: int = 0  # what it depends on
+    multiplied: int = 0  # what it depends on through a product
+
+
+def _late_reads(graph: StepGraph, written: set[Tensor]) -> dict[Op, list[bool]]:
+    """The elementwise ops, and which of their inputs, that show state which another input has from a product."""
+    sources = {x: _Sources(1 << bit, 1 << bit) for bit, x in enumerate(written)}
+    late = {}
+    for op in graph.ops:
+        inputs = [sources.get(x, _Sources()) for x in op.inputs]
+        shown, behind, multiplied = (reduce(or_, masks) for masks in zip(_Sources(), *inputs, strict=True))
+        if op.kind == "map" and shown & multiplied and op.output.row_size <= LARGEST_COPY:
+            late[op] = [bool(x.shown & multiplied & ~x.multiplied) for x in inputs]
+        if op.kind == "write":
+            shown = inputs[0].shown
+        elif op.kind not in VIEWS and op.kind not in ("map", "concat", "gather"):
+            shown = 0
+        sources[op.output] = _Sources(shown, behind, behind if op.kind == "product" else multiplied)
+    return late
 
 
 def _copy_outputs(graph: StepGraph) -> StepGraph:

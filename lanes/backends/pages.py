@@ -9,6 +9,7 @@ import numpy as np
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import Slab, StateLayout, element_size
+from lanec.ir.passes.caches import LEVELS
 
 from .base import State
 from .pool import Block, Budget, Memory, Pool, Span
@@ -119,6 +120,10 @@ class PagedState(State):
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self._pool.layout.slabs, self._read)
 
+    def rows(self, name: str) -> int | None:
+        slabs = self._pool.layout.slabs
+        return self._end if (slabs.get(name) or slabs[name + LEVELS]).paged else None
+
     def write(self, name: str, values: np.ndarray) -> None:
         write_maybe_quantised(name, values, self._pool.layout.slabs, self._write)
 
@@ -162,7 +167,7 @@ class PagedState(State):
         slab = self._pool.layout.slabs[name]
         values: np.ndarray = np.zeros(slab.shape, NUMPY_TYPES[slab.dtype])
         if slab.order == "plain":
-            values[...] = self._view(slab, self._dense.span)[2]
+            values[...] = self._view(slab, self._dense.span)[2].reshape(slab.shape)
             return values
         first = self._freed.get(slab.reach or 0, 0)
         pages = ((index, self._view(slab, page.span)[2][0]) for index, page in self._pages.items() if index >= first)
@@ -186,7 +191,9 @@ class PagedState(State):
         self.own_dense()
         span, contents, view = self._view(slab, self._dense.span)
         if slab.order == "plain":
-            view[tuple(map(slice, values.shape))] = values
+            whole = np.array(view).reshape(slab.shape)
+            whole[tuple(map(slice, values.shape))] = values
+            view[...] = whole.reshape(view.shape)
         for index, rows in enumerate(blocks if slab.order != "plain" else ()):
             view[index, : len(rows)] = rows
         memory.write(span, contents)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_right, attempt, lane_for, outcomes, state_of
 from plans import job_for, lifted, planned
-from random_programs import Program
+from random_values import Program
 
 import lanec
 

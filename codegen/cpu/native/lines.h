@@ -1,6 +1,51 @@
-// Routines that generated code calls on one whole axis.
+// Routines that generated code runs on one whole axis.
 #pragma once
+
+// GCC would turn a short loop of vector copies into `rep movs`, or into narrow moves that stall the next load.
+// Before GCC 12, this pragma also reset options of the command line.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#endif
+
 #include "scalars.h"
+
+// Clang would unroll a short loop whole, and then not know that its turns are independent.
+#ifdef __clang__
+#undef LC_SIMD
+#define LC_SIMD LC_PRAGMA(clang loop vectorize(assume_safety) unroll(disable))
+#endif
+
+// The running totals of a fold. Compilers keep an array of scalars in memory, and an array of vectors in registers.
+#ifdef __AVX__
+enum { LC_VECTOR = 8 };
+#else
+enum { LC_VECTOR = 4 };
+#endif
+
+#define LC_TOTALS(type, count, start)                                                                                  \
+    typedef type lc_total;                                                                                             \
+    typedef type lc_totals __attribute__((vector_size(4 * LC_VECTOR), aligned(4), may_alias));                         \
+    enum { LC_VECTORS = (count) / LC_VECTOR };                                                                         \
+    lc_totals totals[LC_VECTORS];                                                                                      \
+    LC_UNROLL for (int v = 0; v < LC_VECTORS; v++) totals[v] = (lc_totals){0} + (type)(start)
+
+// Runs a block for each lane, in which `total` is that lane's.
+#define LC_EACH_TOTAL(lane, ...)                                                                                       \
+    LC_UNROLL for (int v = 0; v < LC_VECTORS; v++) {                                                                   \
+        lc_total held[LC_VECTOR];                                                                                      \
+        *(lc_totals *)held = totals[v];                                                                                \
+        LC_SIMD for (int64_t within = 0; within < LC_VECTOR; within++) {                                               \
+            const int64_t lane = v * LC_VECTOR + within;                                                               \
+            lc_total total = held[within];                                                                             \
+            __VA_ARGS__ held[within] = total;                                                                          \
+        }                                                                                                              \
+        totals[v] = *(lc_totals *)held;                                                                                \
+    }
+
+// Declares an array of the totals.
+#define LC_RESULTS(name)                                                                                               \
+    lc_total name[LC_VECTORS * LC_VECTOR];                                                                             \
+    LC_UNROLL for (int v = 0; v < LC_VECTORS; v++)((lc_totals *)name)[v] = totals[v]
 
 // Whether a later value outranks an earlier one. NaN counts as the largest.
 LC_INLINE int lc_outranks(double later, double earlier) {

@@ -1,0 +1,68 @@
+"""Rearrangements of loops that a C compiler cannot be relied on to make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import permutations
+
+from lanec.ir.affine import Dim, of
+from lanec.ir.kernels.code import ACROSS
+from lanec.ir.kernels.expr import Apply, Choose, Expr, Load, Nest, Position, Substitution, loads, nominal, symbols
+
+LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
+MOST_TOTALS = 64  # that stay in registers
+
+
+def holds_totals(nest: Nest) -> bool:
+    """Whether a nest is a long fold with few enough outputs side by side to keep their totals in registers."""
+    if nest.fn not in ("sum", "max", "min") or nest.numbers != ACROSS or not nest.inner:
+        return False
+    return nominal(nest.inner.extent) >= LANES and nest.loops[-1].extent in range(LANES, MOST_TOTALS + 1, LANES)
+
+
+def update_within(update: Nest, fold: Nest) -> Nest | None:
+    """`update` over the loops of the next nest, if that folds each element just as it is stored."""
+    if update.fn or update.out.dtype != "f32" or not fold.inner or not holds_totals(fold):
+        return None
+    turns = (*fold.loops, fold.inner)
+    folded = {load for load in loads(fold) if load.slot == update.out.slot}
+    in_place = all(load == update.out for load in loads(update) if load.slot == update.out.slot)
+    if not in_place or len(update.loops) != len(turns) or len(turns) > 4 or any(loop.serial for loop in update.loops):
+        return None
+    for order in permutations(update.loops):
+        if all(ours.extent == theirs.extent for ours, theirs in zip(order, turns, strict=True)):
+            names = {ours.symbol.name: of(theirs.symbol) for ours, theirs in zip(order, turns, strict=True)}
+            if folded == {(renamed := Substitution(names).nest(update, turns)).out}:
+                return renamed
+    return None
+
+
+def invariants(expr: Expr, name: str) -> Iterator[Expr]:
+    """The largest parts of `expr` that are always evaluated, and do not change along a loop."""
+    if isinstance(expr, Load | Apply) and name not in symbols(expr):
+        yield expr
+    elif isinstance(expr, Apply):
+        for arg in expr.args:
+            yield from invariants(arg, name)
+
+
+def steady_test(nest: Nest) -> Dim | None:
+    """The test of a choice that comes out the same in all of a nest's turns."""
+    own = {loop.symbol.name for loop in (*nest.loops, *nest.fills, *filter(None, [nest.inner]))}
+    return next((test for test in _tests(nest.value) if own.isdisjoint(symbols(Position(test)))), None)
+
+
+def _tests(expr: Expr) -> Iterator[Dim]:
+    if isinstance(expr, Choose):
+        yield expr.test
+    for arg in expr.args if isinstance(expr, Apply) else ():
+        yield from _tests(arg)
+
+
+def decided(expr: Expr, test: Dim, below: bool) -> Expr:
+    """`expr`, once it is known which way a test goes."""
+    if isinstance(expr, Choose) and expr.test == test:
+        return decided(expr.below if below else expr.above, test, below)
+    if isinstance(expr, Apply):
+        return expr._replace(args=tuple(decided(arg, test, below) for arg in expr.args))
+    return expr
