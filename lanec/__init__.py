@@ -9,17 +9,19 @@ from lanec.ir.errors import Error, Notice
 from lanec.ir.graph import StepGraph
 from lanec.ir.job import PASSES
 from lanec.ir.target import Target, register_target
+from lanec.lanes.adapters import Adapter
 from lanec.lanes.backends.base import OutOfMemory
 from lanec.lanes.engine.engine import Engine
 from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import Program, config_with, load_model, program_for
-from lanec.lanes.options import context_for
+from lanec.lanes.options import DEFAULT_READERS, context_for
 from lanec.lanes.sequence import Sequence
 from lanec.lanes.weights.checkpoint import Weights
 
 __all__ = [
     "PASSES",
+    "Adapter",
     "Engine",
     "Error",
     "Lane",
@@ -51,6 +53,7 @@ def compile(
     optimize: bool = True,
     without: str | Iterable[str] = (),
     capture: str | Iterable[str] = (),
+    prefetch: int | None = DEFAULT_READERS,
     stream: Any = None,
     device_results: bool = False,
     memory: int | str | None = None,
@@ -71,6 +74,7 @@ def compile(
             optimize=optimize,
             without=without,
             capture=capture,
+            prefetch=prefetch,
             stream=stream,
             device_results=device_results,
             memory=memory,

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from lanec.ir.errors import Error
+
 from .backends.base import State
+
+if TYPE_CHECKING:
+    from .lane import Lane
 
 SNAPSHOT_EVERY = 256  # tokens or calls
 MOST_SNAPSHOTS = 8
@@ -31,6 +36,18 @@ class Call(NamedTuple):
     def until(self, pos: int) -> Call:
         kept = min(self.tokens, pos - self.pos)
         return self._replace(args=(self.args[0][:kept], *self.args[1:]), tokens=kept) if kept < self.tokens else self
+
+
+def checked_call(lane: Lane, step: str, args: tuple[np.ndarray, ...], at: int | None, pos: int) -> Call:
+    lane.signature(step)
+    context, written = lane.context, lane.backend.written[step]
+    if at is not None and not 0 <= at <= context - len(args[0]):
+        message = f"{len(args[0])} token(s) at position {at} do not fit the context of {context}"
+        raise Error(
+            f"{message}: they need {at + len(args[0])}" if at >= 0 else message, "raise `context`, or pass fewer"
+        )
+    tokens = len(args[0]) if at == pos else 0
+    return Call(step, args, at, pos, tokens, appends=written == "none" or (written == "paged" and tokens > 0))
 
 
 @dataclass
@@ -103,10 +120,12 @@ class History:
         bare.shed()
         return [replace(stretch, calls=_joined(stretch.calls)) for stretch in bare._stretches]
 
-    def pin(self, state: State, pos: int) -> None:
-        """Adds a snapshot that the calls so far do not lead to."""
-        del self._stretches[: not pos]
-        self._stretches.append(Stretch(state, pos, pinned=True))
+    def load(self, essentials: list[Stretch]) -> None:
+        self._stretches = []
+        for stretch in essentials:
+            self._stretches.append(Stretch(stretch.state, stretch.pos, pinned=stretch.state is not None))
+            for call in stretch.calls:
+                self.record(call)
 
     def _drop(self, index: int) -> None:
         dropped = self._stretches.pop(index)

@@ -15,11 +15,14 @@ import numpy as np
 
 from lanec.ir.errors import Error, Notice, suggest
 from lanec.ir.graph import StepGraph
+from lanec.ir.lora import LOAD_STEP
 from lanec.ir.plan import Signature
 
+from .adapters import Adapter, adapter_files, read_adapter
 from .backends.base import Segment, State, backend_class
 from .history import Call
 from .model import Model
+from .options import readers
 from .sequence import Sequence, decode_batch
 from .text.generation import Generation
 from .text.sampling import Sampling
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from .text.tokenizer import Tokenizer
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
+MOST_ADAPTERS = 8
 Prompt = str | Listed[Mapping[str, Any]] | Iterable[int]
 Result = TypeVar("Result")
 
@@ -44,6 +48,7 @@ class Lane:
             self.backend.limit_state(model.options.memory)
         self.lock = threading.RLock()
         self._running = False
+        self._adapters: dict[tuple[str, ...], Adapter] = {}
         self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
         self.target, self.config = model.target.name, model.config
         self.context, self.threads = model.options.context, model.options.threads
@@ -79,8 +84,34 @@ class Lane:
             raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
         return shapes[0][0]
 
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a saved sequence records of the program, the weights and the config."""
+        from .identity import identity_of
+
+        return identity_of(self.model)
+
     def sequence(self) -> Sequence:
         return Sequence(self)
+
+    def restore(self, path: str | os.PathLike[str]) -> Sequence:
+        """The sequence that `Sequence.save` wrote, on this target or another."""
+        return Sequence.restore(self, path)
+
+    def adapter(self, place: Adapter | str | os.PathLike[str]) -> Adapter:
+        """Reads the LoRA adapter in a folder. The last few stay in memory while their files are unchanged."""
+        if self.model.options.lora_rank is None:
+            raise Error("this lane has no LoRA branches", "compile it with `lora_rank=`, at least the adapter's `r`")
+        signature = self.signature(LOAD_STEP)
+        if isinstance(place, Adapter):
+            if place.signature is not signature and place.signature != signature:
+                raise Error(f"{place!r} was read for a lane of other shapes", "read it with this lane's `adapter`")
+            return place
+        files = adapter_files(place)
+        key = tuple(file.stamp for file in files)
+        adapter = self._adapters.get(key) or read_adapter(*files, signature)
+        self._adapters = dict([*(self._adapters | {key: adapter}).items()][-MOST_ADAPTERS:])
+        return adapter
 
     def decode(self, sequences: Listed[Sequence], tokens: Any) -> Any:
         """One token for each sequence, in one pass. If any fails, none has changed."""
@@ -127,6 +158,11 @@ class Lane:
             on_close=None if sequence else running.close,
             run_ahead=running if self.backend.burst else None,
         )
+
+    def prefetch(self, threads: int | None) -> None:
+        """Resizes the pool that reads experts ahead. With 0 the system is asked to read them, and with none, nothing is."""
+        with self.lock:
+            self.backend.prefetch(readers(threads))
 
     def abort(self) -> None:
         """From another thread, makes the call that is running fail. If none is, nothing happens."""

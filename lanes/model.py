@@ -13,6 +13,7 @@ from lanec.ir.constants import stored_behind
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
+from lanec.ir.lora import with_lora
 from lanec.ir.target import Target
 
 from .options import Options, one_of
@@ -54,13 +55,14 @@ class Model:
 
     @cached_property
     def graphs(self) -> dict[str, StepGraph]:
-        """The steps, each with its captured intermediates after its own outputs."""
+        """The steps, each with its captured intermediates after its own outputs, and with any LoRA branches."""
         if not self.lifted.graphs:
             raise Error(f"`{self.program}` has no step", "add one, such as `step decode(token, pos) { … }`")
-        return {
+        graphs = {
             step: replace(graph, outputs=(*graph.outputs, *(graph.bindings[name] for name in self.captured[step])))
             for step, graph in self.lifted.graphs.items()
         }
+        return with_lora(graphs, self.options.lora_rank) if self.options.lora_rank else graphs
 
     @cached_property
     def sources(self) -> dict[Tensor, Source]:

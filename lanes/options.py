@@ -15,6 +15,7 @@ from lanec.ir.errors import Error, suggest
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
+DEFAULT_READERS, MAX_READERS = 4, 64
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_THREADS = 1024
@@ -31,6 +32,7 @@ class Options:
     cache: str | None  # none: chosen from the weights
     without: tuple[str, ...]  # passes
     capture: tuple[str, ...]  # patterns of names
+    prefetch: int | None = DEFAULT_READERS
     stream: Any = None  # a caller's CUDA stream
     device_results: bool = False
     memory: int | None = None  # bytes, for the state of all sequences
@@ -53,6 +55,10 @@ def byte_size(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise Error(f"`{name}` cannot be {value!r}", 'give a number of bytes, or a size such as "512MiB" or "2GB"')
     return int(value)
+
+
+def readers(prefetch: object) -> int | None:
+    return None if prefetch is None else whole("prefetch", prefetch, 0, MAX_READERS)
 
 
 def one_of(name: str, value: object, choices: Iterable[str]) -> str:

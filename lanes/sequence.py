@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from lanec.ir.errors import Error, suggest
+from lanec.ir.lora import LOAD_STEP
 
 from .arguments import as_arguments, as_array, as_tokens
 from .backends.base import OutOfMemory, Segment, State
-from .history import Call, History
+from .history import Call, History, Stretch, checked_call
 from .options import whole
 from .text.sampling import Sampler
 
 if TYPE_CHECKING:
+    from .adapters import Adapter
     from .lane import Lane
 
 Result = TypeVar("Result")
@@ -75,7 +78,7 @@ class Sequence:
             else:
                 args, at = as_arguments(step, signature.params, values, self.lane.backend.adopt), None
             call = self._call(step, args, at)
-            if at not in (None, self._pos) and self.lane.backend.windowed:
+            if at not in (None, self._pos) and (self.lane.backend.windowed or self._current().floor):
                 self._keep_all_rows()
             results = _advance([self], [call])
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
@@ -106,6 +109,31 @@ class Sequence:
             history = self._open()
             self._pos = whole("pos", pos, 0, self._pos)
             self._undo(history.cut(self._pos))
+
+    def adapt(self, adapter: Adapter | str | os.PathLike[str]) -> None:
+        """Later calls run with this LoRA adapter. State that is already there stays as it is."""
+        with self.lane.lock:
+            _advance([self], [self._call(LOAD_STEP, self.lane.adapter(adapter).factors, None)])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes its state, and the calls that made it, for `Lane.restore`."""
+        from .saving import save_stretches
+
+        with self.lane.lock:
+            save_stretches(path, self.lane, [*self._open().essentials(), Stretch(self._current(), self._pos)])
+
+    @classmethod
+    def restore(cls, lane: Lane, path: str | os.PathLike[str]) -> Self:
+        from .saving import load_stretches
+
+        sequence = cls(lane)
+        with lane.lock:
+            *past, present = load_stretches(path, lane)
+            sequence._open().load(past)
+            sequence._state, sequence._pos = present.state, present.pos
+            sequence._current().frees = not sequence._open().out_of_place
+            sequence.checkpoint()
+        return sequence
 
     def checkpoint(self) -> None:
         """Makes a later rollback to the present position cost no replay."""
@@ -154,15 +182,7 @@ class Sequence:
         return self._history
 
     def _call(self, step: str, args: tuple[np.ndarray, ...], at: int | None) -> Call:
-        self.lane.signature(step)
-        context, written = self.lane.context, self.lane.backend.written[step]
-        if at is not None and not 0 <= at <= context - len(args[0]):
-            message = f"{len(args[0])} token(s) at position {at} do not fit the context of {context}"
-            raise Error(
-                f"{message}: they need {at + len(args[0])}" if at >= 0 else message, "raise `context`, or pass fewer"
-            )
-        tokens = len(args[0]) if at == self._pos else 0
-        return Call(step, args, at, self._pos, tokens, appends=written == "none" or (written == "paged" and tokens > 0))
+        return checked_call(self.lane, step, args, at, self._pos)
 
     def _current(self) -> State:
         history = self._open()

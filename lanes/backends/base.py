@@ -52,6 +52,10 @@ class State(ABC):
     def read(self, name: str) -> np.ndarray:
         """A copy of one tensor."""
 
+    def rows(self, name: str) -> int | None:
+        """How many of a tensor's leading rows may have been written, if that is known."""
+        return None
+
     @abstractmethod
     def write(self, name: str, values: np.ndarray) -> None:
         """Fills the leading rows of one tensor of a new state, with what `read` gave on any target."""
@@ -129,9 +133,17 @@ class Backend(ABC):
         """A copy of an array that already lies on this target's device; anything else as it is."""
         return value
 
+    def to_host(self, value: Any) -> np.ndarray:
+        """An array that `adopt` gave, as NumPy's."""
+        return np.asarray(value)
+
     def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """One result of several passes."""
         return np.concatenate(parts)
+
+    def prefetch(self, threads: int | None) -> None:
+        """Sets how many threads read routed experts from their file, if the weights stay in one."""
+        return
 
     def abort(self) -> None:
         """From another thread, makes the running pass raise soon."""

@@ -68,7 +68,7 @@ def build_or_load(model: Model, builder: Builder) -> Build:
             [sorted(x) if isinstance(x, frozenset) else x for x in vars(model.target).values()],
         ),
         (str(model.program), str(model.program.resolve()), model.config, model.checkpoint.identity),
-        (options.context, options.quant, options.cache, sorted(options.without), options.capture),
+        (options.context, options.quant, options.cache, sorted(options.without), options.capture, options.lora_rank),
     )
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):

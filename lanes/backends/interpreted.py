@@ -30,7 +30,9 @@ class InterpretedState(State):
         return sum(array.nbytes for array in self.arrays.values())
 
     def fork(self) -> Self:
-        return type(self)(dict(self.arrays))
+        other = type(self)(dict(self.arrays))
+        other.floor = self.floor
+        return other
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self.arrays, lambda part: np.array(self.arrays[part]))
@@ -60,7 +62,9 @@ class InterpretedBackend(Backend):
             notices += [notice for graph in self._graphs.values() for notice in self._quantise(graph, model)]
         state = {x.name: x for graph in self._graphs.values() for x in graph.of_role("state")}
         self._start = {name: self._constants[x] for name, x in state.items()}
-        self.signatures = {step: Signature.of(graph, model.captured[step]) for step, graph in self._graphs.items()}
+        self.signatures = {
+            step: Signature.of(graph, model.captured.get(step, ())) for step, graph in self._graphs.items()
+        }
         self.state_names = declared_names(state)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {

@@ -1,4 +1,7 @@
-"""State in memory: a dense block, and pages that are allocated as a sequence grows. Both are copied on write."""
+"""State in memory: a dense block, pages that are allocated as a sequence grows, and a settled block.
+
+Each is copied on write. The settled block holds what decoding only reads, so forks go on sharing it.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ class PagePool:
         self.memory, self.layout, self.budget = memory, layout, Budget()
         self.starts = starts  # the dense block's starting contents, as far as they are not zeros
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
-        self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes else 1
+        self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.settled_bytes else 1
+        self.table_size += bool(layout.settled_bytes)
+        self.settled = Pool(memory, layout.settled_bytes, self.budget, "a sequence's state")
+        self.unsettled = memory.zeros(layout.settled_bytes, "state") if layout.settled_bytes else self.zeros
         self.pages = Pool(memory, layout.page_bytes, self.budget, "pages of state")
         self.dense = Pool(memory, layout.dense_bytes, self.budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
@@ -62,6 +68,7 @@ class PagedState(State):
         self._pool = pool
         self._pages: dict[int, Block] = {}
         self._dense = dense or Block(pool.dense)
+        self._settled: Block | None = None  # none until it is written
         if dense is None:
             pool.memory.copy(self._dense.span.part(0, pool.starts.size), pool.starts)
         self._table: Span | None = None  # the pages' addresses, where kernels can read them
@@ -71,12 +78,22 @@ class PagedState(State):
         self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each reach
 
     def __del__(self) -> None:
-        for block in (self._dense, *self._pages.values()) if hasattr(self, "_freed") else ():
+        for block in self._blocks() if hasattr(self, "_freed") else ():
             block.holders -= 1
+
+    def _blocks(self) -> list[Block]:
+        return [block for block in (self._dense, self._settled, *self._pages.values()) if block]
+
+    def _block_of(self, slab: Slab) -> Span:
+        return self._settled_span() if slab.settled else self._dense.span
+
+    def _settled_span(self) -> Span:
+        return self._settled.span if self._settled else self._pool.unsettled
 
     @property
     def size(self) -> int:
-        return self._pool.dense.size + len(self._pages) * self._pool.pages.size
+        pool = self._pool
+        return pool.dense.size + bool(self._settled) * pool.settled.size + len(self._pages) * pool.pages.size
 
     def addresses(self) -> tuple[int, int]:
         """Of the dense block and of the page table."""
@@ -86,23 +103,31 @@ class PagedState(State):
             self._table = self._table or pool.memory.zeros(8 * pool.table_size, "a page table")
             table = np.full(pool.table_size, pool.zeros.address, np.uint64)
             table[list(self._pages)] = [page.span.address for page in self._pages.values()]
+            if pool.layout.settled_bytes:
+                table[-1] = self._settled_span().address
             pool.memory.write(self._table, table)
             self._stale = False
         assert self._table is not None
         return self._dense.span.address, self._table.address
 
     def fork(self) -> Self:
-        for block in (self._dense, *self._pages.values()):
+        for block in self._blocks():
             block.holders += 1
         other = type(self)(self._pool, self._dense)
         other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
-        other.floor, other.frees = self.floor, self.frees
+        other.floor, other.frees, other._settled = self.floor, self.frees, self._settled
         return other
 
     def own_dense(self) -> None:
         if self._dense.holders > 1:
             shared, self._dense = self._dense, self._dense.owned()
             shared.holders -= shared is not self._dense
+
+    def own_settled(self) -> None:
+        shared, self._stale = self._settled, True
+        self._settled = shared.owned() if shared else Block(self._pool.settled)
+        if shared:
+            shared.holders -= shared is not self._settled
 
     def own_positions(self, first: int, count: int) -> None:
         if self._freed and self.frees:
@@ -167,12 +192,12 @@ class PagedState(State):
         slab = self._pool.layout.slabs[name]
         values: np.ndarray = np.zeros(slab.shape, NUMPY_TYPES[slab.dtype])
         if slab.order == "plain":
-            values[...] = self._view(slab, self._dense.span)[2].reshape(slab.shape)
+            values[...] = self._view(slab, self._block_of(slab))[2].reshape(slab.shape)
             return values
         first = self._freed.get(slab.reach or 0, 0)
         pages = ((index, self._view(slab, page.span)[2][0]) for index, page in self._pages.items() if index >= first)
         seen = values[: self._cut] if slab.paged else values
-        for index, block in pages if slab.paged else enumerate(self._view(slab, self._dense.span)[2]):
+        for index, block in pages if slab.paged else enumerate(self._view(slab, self._block_of(slab))[2]):
             rows = seen[index * KEY_BLOCK : (index + 1) * KEY_BLOCK]
             rows[...] = block[: len(rows)]
         return values
@@ -188,8 +213,8 @@ class PagedState(State):
                     view[0, : len(rows)] = rows
                     memory.write(span, contents)
             return
-        self.own_dense()
-        span, contents, view = self._view(slab, self._dense.span)
+        (self.own_settled if slab.settled else self.own_dense)()
+        span, contents, view = self._view(slab, self._block_of(slab))
         if slab.order == "plain":
             whole = np.array(view).reshape(slab.shape)
             whole[tuple(map(slice, values.shape))] = values

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from lanec.ir.affine import MAX_ROWS, evaluate
 from lanec.ir.errors import Error
@@ -43,6 +46,11 @@ class PlannedBackend(Backend):
     def usage(self) -> Usage:
         return Usage(self.pages.pages.in_use, self.pages.budget.used)
 
+    def to_host(self, value: Any) -> np.ndarray:
+        if isinstance(value, np.ndarray):
+            return value
+        return self.pages.memory.read(value.span).view(value.dtype).reshape(value.shape)
+
     def reserve(self, state: State, pos: int, count: int) -> None:
         _own(self.plan.steps["decode"], state, pos, count)
 
@@ -67,12 +75,14 @@ def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
     assert isinstance(state, PagedState)
     if plan.writes_dense:
         state.own_dense()
+    if plan.writes_settled:
+        state.own_settled()
     if plan.writes_pages:
         state.own_positions(pos, count)
 
 
 def _written(step: StepPlan) -> str:
-    return "any" if step.writes_dense else "paged" if step.writes_pages else "none"
+    return "any" if step.writes_dense or step.writes_settled else "paged" if step.writes_pages else "none"
 
 
 def pass_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:

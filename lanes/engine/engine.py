@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import time
 from collections import Counter
@@ -12,6 +13,8 @@ from typing import Any, Literal, Self
 
 from lanec.ir.errors import Error
 
+from ..adapters import Adapter
+from ..backends.base import OutOfMemory
 from ..lane import Lane, Prompt, sampling_for
 from ..options import whole
 from ..sequence import feed
@@ -78,7 +81,7 @@ class Engine:
         json_schema: Mapping[str, Any] | str | None = None,
         grammar: str | None = None,
         constraint: Constraint | None = None,
-        adapter: Any = None,
+        adapter: Adapter | str | os.PathLike[str] | None = None,
         calls: Iterable[tuple[str, Any]] = (),
         **sampling: Any,
     ) -> Request:
@@ -246,7 +249,7 @@ class Engine:
             self._run(shares[len(shares) // 2 :])
         elif shares[0].guess:
             self._run([Share(shares[0].task, shares[0].known, [], 1)])
-        else:
+        elif not isinstance(error, OutOfMemory):  # the next plan finds it memory, or ends it
             self._fail(shares[0].task, error)
 
     def _take(self, share: Share, logits: Any) -> None:

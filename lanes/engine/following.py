@@ -63,14 +63,16 @@ async def follow_async(request: Request) -> AsyncGenerator[Update, None]:
     changed, seen, loop = asyncio.Event(), Progress(), asyncio.get_running_loop()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(changed.set)
+        if not changed.is_set():  # a reader that is busy elsewhere costs the stepping thread nothing
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(changed.set)
 
     with _listening(request, wake):
         while not seen.finish:
-            changed.clear()
             if (now := request.progress) == seen:
-                await changed.wait()
+                changed.clear()
+                if request.progress == seen:
+                    await changed.wait()
                 continue
             yield request.between(seen, now)
             seen = now

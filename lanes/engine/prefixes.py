@@ -40,13 +40,12 @@ class Prefixes:
                 agreed = max(agreed, common)
                 if common > usable and (pos := prefix.sequence.cheap_rollback(common)) > usable:
                     best, usable = (index, prefix), pos
-        if best is None or not (usable or task.start.calls):
+        if best is None or not (usable or task.start.calls or task.start.adapter):
             return Match(None, agreed)
         if best[0] < len(self._kept):
             self._kept.append(self._kept.pop(best[0]))
         sequence = best[1].sequence.fork()
-        if usable < sequence.pos:
-            sequence.rollback(usable)
+        sequence.rollback(usable)  # which also lets go of pages that a running request has reserved
         return Match(sequence, agreed)
 
     def add(self, task: Task) -> None:

@@ -14,8 +14,8 @@ from .task import Share, Task
 if TYPE_CHECKING:
     from ..lane import Lane
 
-PROMPT_TAIL = 16  # tokens at a prompt's end that a template may spell otherwise on the next turn
-SHORTEST_MARK = 16  # tokens; to save fewer is not worth a pass and a snapshot
+PROMPT_TAIL = 8  # tokens at a prompt's end that a template may spell otherwise on the next turn
+SHORTEST_MARK = 8  # tokens; to save fewer is not worth a pass and a snapshot
 GUESSING_ROWS = 1 + LONGEST_GUESS  # in a pass of more, a row is no longer nearly free
 
 
@@ -80,18 +80,18 @@ class Scheduler:
         """None if the task had to give way itself."""
         while True:
             try:
-                if not hasattr(task, "sequence"):
+                if not task.has_state:
                     self._begin(task)
                 share = task.share(rows)
                 task.sequence.reserve(len(share.known))
                 return share
             except OutOfMemory:
-                if self.prefixes.evict() or any(t.sequence.shed() for t in self.running if hasattr(t, "sequence")):
+                if self.prefixes.evict() or any(t.sequence.shed() for t in self.running if t.has_state):
                     continue
                 if len(self.running) > 1:
                     if self._preempt() is task:
                         return None
-                elif rows > 1 and self._lane.backend.windowed:  # a shorter chunk holds fewer pages at once
+                elif rows > 1 and self._lane.backend.windowed and task.has_state:  # fewer rows hold fewer pages
                     rows //= 2
                     task.sequence.rollback(task.sequence.pos)
                 else:

@@ -20,8 +20,7 @@ MOST_LOGPROBS = 1024
 
 def checked_start(lane: Lane, calls: Iterable[Any], adapter: Any) -> Start:
     """The arguments are copied, since they are used later, and digested, since they decide the state."""
-    if adapter is not None:
-        raise Error("adapters are not supported")
+    adapter = None if adapter is None else lane.adapter(adapter)
     checked, digest = [], hashlib.sha256()
     for call in calls if isinstance(calls, Iterable) else [calls]:
         if not isinstance(call, tuple | list) or len(call) != 2 or not isinstance(call[1], tuple | list):
@@ -34,7 +33,7 @@ def checked_start(lane: Lane, calls: Iterable[Any], adapter: Any) -> Start:
         digest.update(repr((step, [arg.shape for arg in args])).encode())
         for arg in args:
             digest.update(arg.tobytes())
-    return Start(tuple(checked), digest.digest())
+    return Start(adapter, tuple(checked), (adapter and adapter.digest, digest.digest()))
 
 
 def checked_constraint(lane: Lane, json_schema: Any, grammar: str | None, constraint: Any) -> Constraint | None:

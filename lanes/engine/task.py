@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..adapters import Adapter
 from ..sequence import Sequence
 from ..text.answer import Answer
 from ..text.logprobs import token_logprobs
@@ -29,13 +30,16 @@ class Constraint(Protocol):
 
 
 class Start(NamedTuple):
-    """The calls that come before a prompt. Equal keys give equal state."""
+    """What comes before a prompt. Equal keys give equal state."""
 
+    adapter: Adapter | None
     calls: tuple[tuple[str, tuple[Any, ...]], ...]
     key: Hashable
 
     def sequence(self, lane: Lane) -> Sequence:
         sequence = lane.sequence()
+        if self.adapter:
+            sequence.adapt(self.adapter)
         for step, args in self.calls:
             sequence.call(step, *args)
         sequence.checkpoint()
@@ -73,6 +77,10 @@ class Task:
         request.tokens = answer.tokens
         if prompt_logprobs is not None:
             request.prompt_logprobs.append(None)
+
+    @property
+    def has_state(self) -> bool:
+        return hasattr(self, "sequence")
 
     @property
     def pending(self) -> int:

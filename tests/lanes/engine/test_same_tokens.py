@@ -1,0 +1,111 @@
+"""A seeded request gives the tokens of a plain generation, whatever else the engine does."""
+
+import pytest
+from small_lanes import CHUNK, KINDS, alone, drain, run_all, small_lane, tokens
+
+import lanec
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+SAMPLINGS = [
+    {},
+    {"temperature": 1.0, "seed": 1},
+    {"temperature": 0.7, "top_k": 9, "repetition_penalty": 1.3, "seed": 2},
+]
+
+
+def crowd(count):
+    return [(tokens([1, 90, 17, 130, 41][n % 5], n), 30 + 11 * (n % 4), SAMPLINGS[n % 3]) for n in range(count)]
+
+
+def assert_as_alone(lane, jobs, requests):
+    assert [request.error for request in requests] == [None] * len(jobs)
+    assert [request.tokens for request in requests] == [alone(lane, ids, count, **rest) for ids, count, rest in jobs]
+
+
+@every_kind
+def test_in_a_crowd(kind):
+    lane, jobs = small_lane(kind), crowd(12)
+    requests, stats = run_all(lane, jobs, max_batch=8)
+    assert_as_alone(lane, jobs, requests)
+    assert stats["generated_tokens"] == sum(count for _, count, _ in jobs) > 3 * stats["passes"]
+
+
+@every_kind
+@pytest.mark.parametrize("speculate", [None, "lookup"])
+def test_after_preemption(kind, speculate):
+    layout, jobs = small_lane(kind).backend.plan.state, crowd(10)
+    lane = small_lane(kind, memory=3 * layout.dense_bytes + (4 if kind == "windowed" else 8) * layout.page_bytes)
+    requests, stats = run_all(lane, jobs, speculate=speculate)
+    assert_as_alone(small_lane(kind), jobs, requests)
+    assert stats["preemptions"] > 0
+
+
+@every_kind
+def test_on_a_second_turn_whose_template_spells_the_answer_otherwise(kind):
+    lane, first = small_lane(kind), tokens(300)
+    with lanec.Engine(lane) as engine:
+        answer = engine.wait(first, 90, ignore_end=True).tokens
+        exact, respelt = first + answer + tokens(9, 1), first[:-3] + tokens(20, 2)
+        for prompt, least in ((exact, 389), (respelt, 292)):
+            request = engine.wait(prompt, 12, ignore_end=True, **SAMPLINGS[1])
+            assert request.cached_tokens >= least
+            assert request.tokens == alone(lane, prompt, 12, **SAMPLINGS[1])
+
+
+@every_kind
+def test_with_a_shared_beginning(kind):
+    lane = small_lane(kind)
+    jobs = [(tokens(150) + tokens(100, 1 + n), 6, SAMPLINGS[n % 3]) for n in range(4)]
+    requests, _ = run_all(lane, jobs)
+    assert_as_alone(lane, jobs, requests)
+    assert min(request.cached_tokens for request in requests[2:]) >= 150
+    assert run_all(lane, jobs, prefix_cache=False)[1]["cached_tokens"] == 0
+
+
+@every_kind
+@pytest.mark.parametrize("draft", ["lookup", "itself", "another"])
+def test_with_speculation(kind, draft):
+    lane = small_lane(kind)
+    another = small_lane("attention" if kind == "recurrent" else "recurrent")
+    speculate = {"lookup": "lookup", "itself": lane, "another": another}[draft]
+    cold = {"temperature": 0.3, "top_k": 2, "seed": 3}
+    jobs = [(tokens(6, n) * 4, 250, sampling) for n, sampling in enumerate([{}, cold, {}])]
+    requests, stats = run_all(lane, jobs, speculate=speculate)
+    assert_as_alone(lane, jobs, requests)
+    assert stats["accepted_tokens"] < stats["guessed_tokens"]
+    assert draft == "another" or stats["accepted_tokens"] > 0
+
+
+@every_kind
+def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_guesses(kind, monkeypatch):
+    lane, rows = small_lane(kind), []
+    run = lane.backend.run
+    monkeypatch.setattr(lane.backend, "run", lambda step, parts: rows.append(len(parts[0].args[0])) or run(step, parts))
+    draft = small_lane("attention" if kind == "recurrent" else "recurrent")
+    _, stats = run_all(lane, [([1], 400, SAMPLINGS[1])], speculate=draft)
+    assert len(rows) == stats["passes"] <= 400
+    assert sum(rows) <= 400 + 2 * stats["guessed_tokens"]
+    assert 0 < stats["guessed_tokens"] < 40  # it backs off
+
+
+def test_a_long_prompt_does_not_hold_up_decoding():
+    with lanec.Engine(small_lane("attention")) as engine:
+        early = engine.submit([1], 30, ignore_end=True)
+        engine.step()
+        late = engine.submit(tokens(5 * (CHUNK - 1)), 1, ignore_end=True)
+        assert [[update.request for update in engine.step()] for _ in range(5)] == [[early]] * 4 + [[early, late]]
+        drain(engine)
+
+
+def test_a_request_that_can_never_fit_fails_and_the_rest_go_on():
+    lane = small_lane("attention", memory=3 * small_lane("attention").backend.plan.state.page_bytes)
+    requests, _ = run_all(lane, [(tokens(count, count), 20, {}) for count in (30, 200, 90, 50)])
+    assert [request.finish for request in requests] == ["length", "error", "error", "length"]
+    assert isinstance(requests[1].error, lanec.OutOfMemory)
+
+
+def test_on_the_interpreter():
+    lane, jobs = small_lane("hybrid", "numpy"), [(tokens(20) + tokens(3, n), 5, SAMPLINGS[n]) for n in range(3)]
+    requests, stats = run_all(lane, jobs, max_batch=2, speculate=lane)
+    assert_as_alone(lane, jobs, requests)
+    assert stats["prefix_hits"] > 0

@@ -1,0 +1,149 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compiling import compile_text
+from goldens import FOLDER, expected
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from small_lanes import CHUNK, CONTEXT, COUNTER, KINDS, small_lane, state_of, tokens
+
+import lanec
+
+# The first 30 tokens of the `jamba` golden. Every later version must open this file, so it is never made again.
+VERSION_1 = Path(__file__).with_name("saved") / "version-1.safetensors"
+
+
+def saved(lane, ids, path):
+    sequence = lane.sequence()
+    sequence.prefill(ids)
+    sequence.save(path)
+    return sequence
+
+
+def llama_from(folder, **options):
+    return lanec.compile(weights=folder, **{"target": "numpy", "context": CONTEXT, "cache": "f32"} | options)
+
+
+@pytest.fixture(scope="module")
+def llama_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "llama"
+    saved(small_lane("attention"), tokens(9), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [*((kind, {}) for kind in KINDS), ("attention", {"cache": "q8_0"}), ("qwen3_next", {"cache": "f16"})],
+)
+def test_restore_gives_the_same_bits_and_can_roll_back(kind, options, tmp_path):
+    lane, ids = small_lane(kind, **options), tokens(4 * CHUNK + 3)
+    sequence = saved(lane, ids, tmp_path / "s")
+    restored = lane.restore(tmp_path / "s")
+    assert restored.pos == len(ids)
+    assert state_of(restored) == state_of(sequence)
+    for pos in (len(ids), len(ids) - 2, 40, 0):
+        for each in (restored, sequence):
+            each.rollback(pos)
+        np.testing.assert_array_equal(restored.prefill([1, 2, 3]), sequence.prefill([1, 2, 3]))
+
+
+@pytest.mark.parametrize("target", ["cpu", "numpy"])
+def test_version_1_opens_and_continues_as_transformers_does(target):
+    ids, logits = expected("jamba")
+    sequence = small_lane("hybrid", target).restore(VERSION_1)
+    np.testing.assert_allclose(sequence.prefill(ids[30:], all_logits=True), logits[30:], atol=1e-4)
+    sequence.rollback(11)
+    np.testing.assert_allclose(sequence.decode(ids[11]), logits[11], atol=1e-4)
+
+
+@pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])
+def test_other_steps_are_saved_even_once_their_calls_are_forgotten(source, target, tmp_path):
+    lane, other = (compile_text(tmp_path, COUNTER, target=name, context=64) for name in (source, target))
+    sequence = lane.sequence()
+    other.sequence().save(tmp_path / "empty")
+    assert state_of(lane.restore(tmp_path / "empty")) == state_of(sequence)
+    sequence.call("encode", 3)
+    for _ in range(300):
+        sequence.call("tick", 1)
+    sequence.prefill([1, 2, 3])
+    sequence.call("decode", 9, 40)
+    sequence.save(tmp_path / "s")
+    restored = other.restore(tmp_path / "s")
+    assert state_of(restored) == state_of(sequence)
+    restored.rollback(1)
+    assert (restored.state["total"], restored.state["shift"], restored.state["seen"].sum()) == (201, 3, 2)
+
+
+def test_it_opens_with_a_copied_checkpoint_another_target_and_another_context(llama_file, tmp_path):
+    folder = Path(shutil.copytree(FOLDER / "llama", tmp_path / "moved", copy_function=shutil.copyfile))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "9", "_name_or_path": "x"}))
+    ours = small_lane("attention").restore(llama_file).decode(5)
+    np.testing.assert_allclose(llama_from(folder, context=20).restore(llama_file).decode(5), ours, atol=1e-4)
+    with pytest.raises(lanec.Error, match="holds 9 positions, and the context is 8"):
+        llama_from(folder, context=8).restore(llama_file)
+
+
+def test_another_program_other_weights_and_another_config_are_refused_by_name(llama_file, tmp_path):
+    with pytest.raises(lanec.Error, match=r"another program: `llama\.step`, not `mamba\.step`"):
+        small_lane("recurrent").restore(llama_file)
+    with pytest.raises(lanec.Error, match="another config: `rms_norm_eps` was"):
+        llama_from(FOLDER / "llama", config={"rms_norm_eps": 0.5}).restore(llama_file)
+    with pytest.raises(lanec.Error, match="`quant` was None, and is f16"):
+        llama_from(FOLDER / "llama", quant="f16").restore(llama_file)
+    with pytest.raises(lanec.Error, match=r"only this lane has the state `.*lora_A"):
+        llama_from(FOLDER / "llama", lora_rank=2).restore(llama_file)
+
+    weights = Path(shutil.copytree(FOLDER / "llama", tmp_path / "tuned")) / "model.safetensors"
+    with safe_open(weights, "numpy") as file:
+        last = file.offset_keys()[-1]
+    data = bytearray(weights.read_bytes())
+    data[-2] ^= 1
+    weights.write_bytes(data)
+    with pytest.raises(lanec.Error, match=f"other weights than .*tuned: `{last}` differs"):
+        llama_from(weights.parent).restore(llama_file)
+
+
+def test_a_program_may_change_its_comments_and_spaces_but_not_its_statements(tmp_path):
+    def lane(text):
+        return compile_text(tmp_path, text, target="numpy", context=64)
+
+    saved(lane(COUNTER), [1, 2], tmp_path / "s")
+    assert lane("# It counts.\n" + COUNTER.replace(" + ", "+")).restore(tmp_path / "s").pos == 2
+    with pytest.raises(lanec.Error, match="another program"):
+        lane(COUNTER.replace("0.5", "0.25")).restore(tmp_path / "s")
+
+
+def test_damaged_and_foreign_files_are_refused(llama_file, tmp_path):
+    lane, data, path = small_lane("attention"), llama_file.read_bytes(), tmp_path / "bad"
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(0, len(data), 97)]
+    for bad in [b"", data[:-1], data[:100], data + b"x", *flipped]:
+        path.write_bytes(bad)
+        with pytest.raises(lanec.Error, match=r"damaged|not a saved sequence|version"):
+            lane.restore(path)
+    save_file(load_file(llama_file), path, {"format": "lanec-sequence", "version": "2"})
+    refusals = [(path, "has version 2"), (FOLDER / "llama/model.safetensors", "not a saved"), (tmp_path, "no file")]
+    for place, message in [*refusals, (None, "cannot be None")]:
+        with pytest.raises(lanec.Error, match=message):
+            lane.restore(place)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    sequence = saved(small_lane("attention"), [1], tmp_path / "s")
+    old = (tmp_path / "s").read_bytes()
+    sequence.decode(2)
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(lanec.Error, match="No space left"):
+        sequence.save(tmp_path / "s")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("s", old)]
+    for place in (tmp_path, tmp_path / "absent" / "s"):
+        with pytest.raises(lanec.Error, match="cannot write"):
+            sequence.save(place)
