@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
-from lanec.ir.kernels.expr import Loop, Nest, nominal
+from lanec.ir.kernels.expr import Loop, Nest, loads, nominal
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
-from ..printing import FOLDS, STARTS, Lines, scoped
+from ..printing import FOLDS, STARTS, Lines, indented, scoped
 
 GANG = 32  # a shorter fold is not worth sharing among a warp's threads
 
@@ -67,7 +67,7 @@ class TeamPrinter(Expressions):
 
     def _nest(self, nest: Nest) -> Lines:
         if not nest.fn:
-            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)])
+            return self._map(nest)
         if nest.fn == "check":
             low, high = nest.numbers
             fail = f"if (value < {low} || value > {high}) lc_fail(segment, b{nest.out.slot}, value);"
@@ -89,6 +89,23 @@ class TeamPrinter(Expressions):
             store = f"[&](int64_t {place}, int32_t id) {{ {out} = id; }}"
             return self._shared_out(nest.loops, EACH_GANG, [f"lc_top_k(team, (int)({length}), {k}, {value}, {store});"])
         return self._fold(nest, nest.inner)
+
+    def _map(self, nest: Nest) -> Lines:
+        """One that reads global memory goes through `lc_map`, so that its loads overlap."""
+        turns = prod(nominal(loop.extent) for loop in nest.loops)
+        fixed = all(isinstance(loop.extent, int) and not loop.serial for loop in nest.loops)
+        far = any(self.block.buffers[load.slot].space not in ("port", "local") for load in loads(nest))
+        if not (fixed and far and turns > (1 if self._alone else GANG)):
+            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)])
+        indices = [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
+        element, _, value = self.store(nest.out, nest.value).partition(" = ")
+        return [
+            f"lc_map<{turns}>(team, [&](uint32_t turn) {{",
+            *indented([*indices, f"return {value}"]),
+            "}, [&](uint32_t turn, auto value) {",
+            *indented([*indices, f"{element} = value;"]),
+            "});",
+        ]
 
     def _fold(self, nest: Nest, inner: Loop) -> Lines:
         kind, out, fn = VALUE_TYPES[nest.out.dtype], self.element(nest.out), FOLDS[nest.fn]
@@ -121,13 +138,16 @@ class TeamPrinter(Expressions):
             return scoped("", self._in_turn(loops, lines))
         free = [loop for loop in loops if not loop.serial]
         lines = self._in_turn([loop for loop in loops if loop.serial], lines)
-        extents = [f"({self.index(loop.extent)})" for loop in free]
         kind = "uint32_t" if all(isinstance(loop.extent, int) for loop in free) else "int64_t"
-        turn, indices = f"turn{variable(free[-1].symbol) if free else ''}", []
-        for at, loop in enumerate(free):
-            quotient = "".join([turn, *(f" / ({kind}){extent}" for extent in extents[at + 1 :])])
-            indices.append(
-                f"const int64_t {variable(loop.symbol)} = {quotient}{f' % ({kind}){extents[at]}' * (at > 0)};"
-            )
-        total = " * ".join(f"({kind}){extent}" for extent in extents) or "1"
-        return scoped(f"for ({kind} {turn} = {takers[0]}; {turn} < {total}; {turn} += {takers[1]})", indices + lines)
+        turn = f"turn{variable(free[-1].symbol) if free else ''}"
+        total = " * ".join(f"({kind})({self.index(loop.extent)})" for loop in free) or "1"
+        head = f"for ({kind} {turn} = {takers[0]}; {turn} < {total}; {turn} += {takers[1]})"
+        return scoped(head, self._indices(free, turn, kind) + lines)
+
+    def _indices(self, loops: Sequence[Loop], turn: str, kind: str) -> Lines:
+        """Each loop's variable, from one count of their turns."""
+        extents, lines = [f"({kind})({self.index(loop.extent)})" for loop in loops], []
+        for at, loop in enumerate(loops):
+            index = " / ".join([turn, *extents[at + 1 :]]) + f" % {extents[at]}" * (at > 0)
+            lines.append(f"const int64_t {variable(loop.symbol)} = {index};")
+        return lines

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanec.ir.affine import Affine
-from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, StagesCode
+from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, SectionCode, StagesCode
 from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
@@ -18,12 +17,14 @@ from ..expressions import number
 from ..printing import LONGEST_WINDOW, Lines, indented, scoped
 from . import kernels
 from .blocks import TeamPrinter
-from .kernels import BATCH, TILE, Function
+from .kernels import BATCH, TILE, Function, shared_limit
 
 PIPELINE_BYTES = 48 << 10  # the stages of a tensor-core product
 MOST_THREAD_BYTES = 8 << 10  # of tiles that one thread keeps to itself
-STREAMED_ENTRIES = 4
-ATTENTION_LINES = 16
+FEW_TILES = 128  # with fewer, a product leaves processors idle, so each thread block gets more warps
+PLAIN_LINES, TILED_LINES = 16, 64  # that a thread block attends for at once
+MOST_TILED_FEATURES = 128  # more would not fit a warp's registers
+MOST_WIDENED = 512  # features of keys and values together, likewise
 
 
 class Variant(NamedTuple):
@@ -61,6 +62,18 @@ def _visitor(name: str, types: Sequence[str]) -> Lines:
     )
 
 
+def _width(section: SectionCode) -> int:
+    return sum(width for _, _, width in section.members)
+
+
+def _in_halves(keys: Keys, columns: int) -> bool:
+    """Whether an f16 cache lies as the tile does, so that it can be read 16 bytes at a time."""
+    first = keys.direct
+    if first is None or keys.block.buffers[first.slot].element != "f16":
+        return False
+    return all(size % 8 == 0 for size in (first.at[1], keys.stride, columns))
+
+
 class _File:
     def __init__(self, variant: Variant, name: str, arch: int, precise: bool) -> None:
         self.lines: Lines = []
@@ -68,13 +81,14 @@ class _File:
         self._formats, self._arguments = dict(variant.formats), max(1, variant.arguments)
         self._local_bytes = self._thread_bytes = 0
 
-    def _block(self, name: str, block: Block | None, alone: bool = False, body: Lines | None = None) -> Lines:
-        if block and body is None:
+    def _block(self, name: str, block: Block | None, alone: bool = False) -> Lines:
+        body = []
+        if block:
             printer = TeamPrinter(block, self._formats, alone)
             body = printer.body()
             self._local_bytes = max(self._local_bytes, 0 if alone else printer.local_bytes)
             self._thread_bytes = max(self._thread_bytes, printer.local_bytes if alone else 0)
-        return scoped(f"template <class Team> static LC_INLINE void {name}(Team team, const lc_site &site)", body or [])
+        return scoped(f"template <class Team> static LC_INLINE void {name}(Team team, const lc_site &site)", body)
 
     def _function(
         self,
@@ -89,11 +103,14 @@ class _File:
         name, sizes = f"{self._name}_{driver}{suffix}", [aligned(4 * size) for size in tiles.values()]
         offsets = dict(zip((f"AT_{tile}" for tile in (*tiles, "LOCALS")), accumulate(sizes, initial=0), strict=True))
         total, self._local_bytes = sum(sizes) + self._local_bytes, 0
-        on_chip = on_chip and total <= (60 if self._arch < 80 else 96) << 10
+        on_chip = on_chip and total <= shared_limit(self._arch)
         sized = [f"static constexpr int64_t {key} = {value};" for key, value in {**offsets, "BYTES": total}.items()]
         self.lines += _struct(f"{name}_t", [*_constants(THREADS=threads, ON_CHIP=on_chip), *sized, *members])
-        # Asking for two thread blocks a processor stops ptxas from spilling registers to fit more.
-        head = f'extern "C" __global__ void __launch_bounds__({threads}, 2) {name}(const lc_launch<{self._arguments}> launch)'
+        # Naming the thread blocks for a processor stops ptxas from spilling registers to fit more.
+        bounds = f"__launch_bounds__({threads}, {2 if threads <= 256 else 1})"
+        head = (
+            f'extern "C" __global__ void {bounds} {name}(const __grid_constant__ lc_launch<{self._arguments}> launch)'
+        )
         self.lines += ["", *scoped(head, [f"lc_{driver}<{name}_t>(launch);"]), ""]
         return Function(name, threads, total if on_chip else 0, 0 if on_chip else total)
 
@@ -104,36 +121,36 @@ class _File:
         return kernels.Stages(function._replace(parts=code.parts))
 
     def product(self, code: ProductCode) -> kernels.Kernel:
-        sizes = _constants(INPUTS=code.inputs, ITEMS=code.items, CHOICES=code.choices)
-        sizes += self._block("ids", code.ids, alone=True)
+        common = _constants(INPUTS=code.inputs, ITEMS=code.items, CHOICES=code.choices)
+        common += self._block("ids", code.ids, alone=True)
         padded = code.inputs + -code.inputs % 32
-        widths = [sum(width for _, _, width in section.members) for section in code.sections]
-        streamed = []
-        for entries in (1,) if code.choices else (1, STREAMED_ENTRIES):
-            sections, parts = self._sections(code, [1] * len(widths), alone=False)
-            members = [*sizes, *_constants(ENTRIES=entries), *self._block("vector", code.vector), *sections]
-            tiles = {"INPUTS": entries * padded * 36 // 32, "SUMS": max(code.inputs, entries * max(widths))}
-            function = self._function("streamed_product", 256, members, tiles, str(entries))
-            streamed.append(function._replace(parts=parts, together=entries))
-
+        several = [count for count in (2, 4) if 4 * (count + 1) * padded < shared_limit(self._arch)]
+        streamed = [self._streamed(code, common, padded, n) for n in (1, *several[-1:] * (not code.choices))]
         formats = {self._formats[argument] for section in code.sections for argument, _, _ in section.members}
         split = self._precise or "f32" in formats
         half = "bf16" if self._arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
-        sizes += [f"using Half = lc_format_{half};", *_constants(SPLIT=split)]
+        tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(SPLIT=split)])
+        return kernels.Product(code.items, code.choices, 2 * padded * (1 + split), tuple(streamed), tiled)
+
+    def _streamed(self, code: ProductCode, common: Lines, padded: int, entries: int) -> Function:
+        sections, parts = self._sections(code, [1] * len(code.sections), alone=False)
+        members = [*common, *_constants(ENTRIES=entries), *self._block("vector", code.vector), *sections]
+        tiles = {"INPUTS": entries * padded, "SUMS": entries * max(map(_width, code.sections))}
+        wide = parts < FEW_TILES and min(map(_width, code.sections)) >= 32
+        function = self._function("streamed_product", 512 if wide else 256, members, tiles, str(entries))
+        return function._replace(parts=parts, together=entries)
+
+    def _tiled(self, code: ProductCode, common: Lines) -> tuple[Function, ...]:
         together = [max(1, TILE // min(width for _, _, width in section.members)) for section in code.sections]
         sections, parts = self._sections(code, together, alone=True)
-        tiled = []
-        if self._thread_bytes <= MOST_THREAD_BYTES:
-            tiled.append(
-                self._function(
-                    "prepare_inputs", 256, sizes + self._block("vector", code.vector), {"INPUTS": code.inputs}
-                )
-            )
-            tiled += [self._function("group_entries", 256, sizes, {})] if code.choices else []
-            sums = BATCH * max(count * width for count, width in zip(together, widths, strict=True))
-            multiply = self._function("tiled_product", 128, sizes + sections, {"SUMS": sums}, on_chip=False)
-            tiled.append(multiply._replace(shared=PIPELINE_BYTES, parts=parts))
-        return kernels.Product(code.items, code.choices, 2 * padded * (1 + split), tuple(streamed), tuple(tiled))
+        if self._thread_bytes > MOST_THREAD_BYTES:
+            return ()
+        vector = self._block("vector", code.vector)
+        prepare = self._function("prepare_inputs", 256, common + vector, {"INPUTS": code.inputs})
+        group = [self._function("group_entries", 256, common, {})] if code.choices else []
+        sums = BATCH * max(count * _width(section) for count, section in zip(together, code.sections, strict=True))
+        multiply = self._function("tiled_product", 128, common + sections, {"SUMS": sums}, on_chip=False)
+        return (prepare, *group, multiply._replace(shared=PIPELINE_BYTES, parts=parts))
 
     def _sections(self, code: ProductCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
         """Their structs, and the tasks in all, where a task takes `together` tiles."""
@@ -141,8 +158,8 @@ class _File:
         for index, (section, count) in enumerate(zip(code.sections, together, strict=True)):
             offsets = list(accumulate((width for _, _, width in section.members), initial=0))
             members = [
-                f"lc_member<lc_format_{self._formats[argument]}, {argument}, {port}, {outputs}, {width}, {offsets[port]}>"
-                for port, (argument, outputs, width) in enumerate(section.members)
+                f"lc_member<lc_format_{self._formats[arg]}, {arg}, {port}, {outputs}, {width}, {offsets[port]}>"
+                for port, (arg, outputs, width) in enumerate(section.members)
             ]
             sizes = _constants(FIRST=first, PARTS=section.parts, TOGETHER=count, WIDTH=offsets[-1])
             body = [*sizes, *_visitor("members", members), *self._block("epilogue", section.epilogue, alone)]
@@ -164,26 +181,42 @@ class _File:
             *self._block("score", code.score, alone=True),
             *self._block("query", code.query),
             *self._block("result", code.result),
-            *self._keys("keys", code.keys, code.features, KEY_BLOCK),
-            *self._keys("values", code.values, KEY_BLOCK, stride),
         ]
-        functions = {}
-        for run in {1, max(1, ATTENTION_LINES // code.group)}:
-            lines = run * code.group
-            tiles = {"QUERIES": lines * code.features, "MIXED": lines * code.width, "WEIGHTS": 4 * 4 * KEY_BLOCK}
-            tiles |= {"KEYS": KEY_BLOCK * code.features, "VALUES": KEY_BLOCK * stride, "EXTENTS": 3 * run}
-            tiles |= dict.fromkeys(("SINKS", "LARGEST", "TOTALS"), lines)
-            function = self._function("attention", 128, members + _constants(RUN=run), tiles, str(run))
-            functions[run] = function._replace(parts=code.key_heads, together=run)
-        return kernels.Attention(code.items, 4 * code.group * (code.width + 2), functions[1], functions[max(functions)])
+        halves = _in_halves(code.keys, KEY_BLOCK) and _in_halves(code.values, code.width)
+        halves = halves and code.features + code.width <= MOST_WIDENED
+        members += _constants(HALVES=halves, KEYS_APART=code.keys.stride, VALUES_APART=code.values.stride)
+        for name, keys in (("keys", code.keys), ("values", code.values)):
+            members += self._address(name, keys) if halves else self._block(name, keys.block)
+        single = runs = self._attending(code, members, 1, _plain_tiles(code, stride, 1))
+        sizes, tiles = (code.features, code.width), _tensor_core_tiles(code)
+        fits = all(size % 16 == 0 and size <= MOST_TILED_FEATURES for size in sizes) and 2 * code.group <= TILED_LINES
+        if halves and fits and 4 * sum(tiles.values()) + 2048 <= shared_limit(self._arch):
+            runs = self._attending(code, members, TILED_LINES // code.group, tiles, tiled=True)
+        elif (run := PLAIN_LINES // code.group) > 1:
+            runs = self._attending(code, members, run, _plain_tiles(code, stride, run))
+        return kernels.Attention(code.items, 4 * code.group * (code.width + 2), single, runs)
 
-    def _keys(self, name: str, keys: Keys, rows: int, columns: int) -> Lines:
-        """An f16 cache that lies as the tile does is read 16 bytes at a time."""
-        first = keys.direct
-        if first is None or keys.block.buffers[first.slot].element != "f16":
-            return self._block(name, keys.block)
-        if any(isinstance(size % 8, Affine) or size % 8 for size in (first.at[1], keys.stride, columns)):
-            return self._block(name, keys.block)
+    def _attending(
+        self, code: AttentionCode, members: Lines, run: int, tiles: Mapping[str, int], tiled: bool = False
+    ) -> Function:
+        tiles = {**tiles, "EXTENTS": 3 * run, **dict.fromkeys(("SINKS", "LARGEST", "TOTALS"), run * code.group)}
+        suffix = "_tiled" if tiled else str(run)
+        function = self._function("attention", 128, members + _constants(RUN=run, TILED=tiled), tiles, suffix)
+        return function._replace(parts=code.key_heads, together=run)
+
+    def _address(self, name: str, keys: Keys) -> Lines:
+        assert keys.direct is not None
         printer = TeamPrinter(keys.block, self._formats)
-        widen = f"lc_widen<{rows}, {columns}>(team, &{printer.element(first)}, {keys.stride}, b0);"
-        return self._block(name, keys.block, body=[*printer.preamble(), widen])
+        body = [*printer.preamble(), f"return &{printer.element(keys.direct)};"]
+        return scoped(f"static LC_INLINE const uint16_t *{name}(const lc_site &site)", body)
+
+
+def _plain_tiles(code: AttentionCode, value_stride: int, run: int) -> dict[str, int]:
+    tiles = {"QUERIES": run * code.group * code.features, "MIXED": run * code.group * code.width}
+    return tiles | {"WEIGHTS": 4 * 4 * KEY_BLOCK, "KEYS": KEY_BLOCK * code.features, "VALUES": KEY_BLOCK * value_stride}
+
+
+def _tensor_core_tiles(code: AttentionCode) -> dict[str, int]:
+    """The results take the place of the queries. Two stages of padded f16 rows take as much as one of floats."""
+    tiles = {"MIXED": 0, "QUERIES": TILED_LINES * max(code.features, code.width)}
+    return tiles | {"KEYS": code.features * (KEY_BLOCK + 8), "VALUES": KEY_BLOCK * (code.width + 8)}

@@ -6,9 +6,15 @@ from typing import NamedTuple
 
 BATCH, TILE = 64, 128  # entries and outputs in a tile of a tensor-core product
 MOST_STREAMED = 16  # entries, or rows of a gathered product, that are multiplied without tensor cores
-MOST_SHARES = 32  # into which one query's keys are split
+MOST_SHARES = 32  # into which one query's keys are split; a lane merges each
 COUNTERS = 1024  # for each kernel of a wave
 BLOCKS_A_PROCESSOR = 4
+STREAMING_BLOCKS = 2  # for each processor: all of them run at once, and leave room for the next kernel to start
+SHARED_KB = {75: 60, 80: 156, 87: 156, 90: 220, 100: 220, 103: 220, 110: 220}  # the limit, less static variables
+
+
+def shared_limit(arch: int) -> int:
+    return SHARED_KB.get(arch, 94) << 10
 
 
 class Function(NamedTuple):
@@ -56,7 +62,7 @@ class Product(NamedTuple):
         if not self.tiled or entries <= MOST_STREAMED or (rows <= MOST_STREAMED and entries <= 2 * self.choices):
             function = self.streamed[0 if entries == 1 else -1]
             batches = min(_pieces(entries, function.together), BLOCKS_A_PROCESSOR * processors)
-            across = min(function.parts, _pieces(BLOCKS_A_PROCESSOR * processors, batches))
+            across = min(function.parts, max(1, STREAMING_BLOCKS * processors // batches))
             return [[Launch(function, (across, batches, 1))]]
         prepare, *group, multiply = self.tiled
         batches = _pieces(entries, BATCH) + min(self.choices, entries)
@@ -80,7 +86,7 @@ class Attention(NamedTuple):
         entries = rows * self.items
         units = entries * self.single.parts
         if units > 2 * processors and not (one_each and self.items == 1):
-            return [[Launch(self.runs, _grid(_pieces(entries, self.runs.together) * self.runs.parts, processors))]]
+            return [[Launch(self.runs, _grid(units, processors))]]
         shares = min(MOST_SHARES, _pieces(2 * processors, units)) if units <= COUNTERS else 1
         grid = (_grid(units, processors)[0], shares, 1)
         return [[Launch(self.single, grid, (units * shares * self.partial_bytes * (shares > 1),))]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lanec.ir.kernels.code import Block, Code, ProductCode, StagesCode
-from lanec.ir.plan import Launch, Plan
+from lanec.ir.plan import Launch, Plan, StepPlan
 
 from .emit import Variant, emit
 from .kernels import Kernel
@@ -30,6 +30,11 @@ class Program(NamedTuple):
 
     def entry(self, launch: Launch) -> Entry:
         return self.entries[launch.code, launch.args]
+
+    def launches(self, step: StepPlan) -> int:
+        """Of kernels, for one row."""
+        kernels = (self.entry(launch).kernel for wave in step.waves for launch in wave)
+        return sum(len(phase) for kernel in kernels for phase in kernel.launches(1, 1, True))
 
 
 def generate(plan: Plan, codes: Sequence[Code], formats: Sequence[str], arch: int) -> Program:

@@ -29,6 +29,9 @@ class DeviceRows(DeviceArray):
             offset += part.size
         return DeviceRows(memory, span, shape, dtype)
 
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,7 @@ class CudaBuilder:
 class _Ready:
     tables: Tables
     waves: list[list[KernelLaunch]]
+    used: bool = False
     graph: Graph | None = None
     sampling_graph: Graph | None = None
 
@@ -90,6 +92,7 @@ class CudaBackend(PlannedBackend):
             counters=self._flags.address,
         )
         self._aside = Stream(device)  # an abort must not wait behind the work that it stops
+        self._signal(0)  # pins its buffer now: doing that later could wait for the device
         self._work: Span | None = None
         self._frames: dict[Size, _Ready] = {}
 
@@ -104,23 +107,26 @@ class CudaBackend(PlannedBackend):
         program, _ = CudaBuilder(arch).generate(compiled, formats)
         cubin = toolchain.build(program.source, arch)
         files = {"kernels.cubin": cubin.path} | {path.name: path for path in toolchain.NATIVE.glob("*.cuh")}
-        functions = {f.name: f for entry in program.entries.values() for f in entry.kernel.functions}
+        dynamic = {f.name: f.shared for entry in program.entries.values() for f in entry.kernel.functions}
         usage = [
-            {"name": name, "registers": use.registers, "shared": use.shared + (functions[name].shared if name in functions else 0), "spills": use.spills}
-            for name, use in sorted(cubin.kernels.items())
+            {"name": name, "registers": x.registers, "shared": x.shared + dynamic.get(name, 0), "spills": x.spills}
+            for name, x in cubin.kernels.items()
         ]
-        launches = {name: sum(map(len, step.waves)) for name, step in compiled.plan.steps.items()}
-        return write_emitted(folder, "kernels.cu", program.source, files) | {"arch": arch, "launches": launches, "kernels": usage}
+        launches = {name: program.launches(step) for name, step in compiled.plan.steps.items()}
+        facts = {"arch": arch, "launches": launches, "kernels": usage[::-1]}
+        return write_emitted(folder, "kernels.cu", program.source, files) | facts
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         plan = self.plan.steps[step]
         with self._pass():
             ready, work, totals, one_each = self._upload(step, segments)
-            if one_each:
-                ready.graph = ready.graph or Graph(self.device, ready.waves, overlap=True)
+            if one_each or ready.used:  # a graph takes longer to build than one pass's launches do
+                ready.graph = ready.graph or Graph(self.device, ready.waves)
                 ready.graph.launch(self.stream)
-            for launch in () if one_each else (launch for wave in ready.waves for launch in wave):
-                self.stream.launch(launch)
+            else:
+                for launch in chain.from_iterable(ready.waves):
+                    self.stream.launch(launch)
+            ready.used = True
             results, errors = self._download(step, ready.tables, work, totals, len(segments))
         self.check_abort()
         raise_failed_check(plan, errors)
@@ -134,7 +140,7 @@ class CudaBackend(PlannedBackend):
             self._sampler.start(sampler)
             if ready.sampling_graph is None:
                 waves = [*ready.waves, [self._sampler.launch(ready.tables, work.address)]]
-                ready.sampling_graph = Graph(self.device, waves, overlap=True)
+                ready.sampling_graph = Graph(self.device, waves)
             for _ in tokens:
                 ready.sampling_graph.launch(self.stream)
             error = self.stream.receive(work.address + ready.tables.errors, 8)
@@ -227,8 +233,10 @@ class CudaBackend(PlannedBackend):
 
     def abort(self) -> None:
         super().abort()
-        self.device.activate()
-        self._aside.send(self._binding.aborted, np.ones(1, np.int32))
+        self._signal(1)
+
+    def _signal(self, aborted: int) -> None:
+        self._aside.send(self._binding.aborted, np.array([aborted], np.int32))
         self._aside.synchronize()
 
     def recover(self) -> None:

@@ -15,6 +15,8 @@ import numpy as np
 from lanec.codegen.cuda.toolchain import INSTALL, Cubin
 from lanec.ir.errors import Error
 
+from ..backends.base import OutOfMemory
+
 OUT_OF_MEMORY, NOT_READY = 2, 600  # of CUresult
 OLDEST_DRIVER = 13000  # CUDA 13.0, which came with release 580
 NEEDS_DRIVER = "install release 580 or later of NVIDIA's driver, or use the `cpu` target"
@@ -151,7 +153,7 @@ class Device:
         except DriverError as error:
             if error.status != OUT_OF_MEMORY:
                 raise
-        raise Error(
+        raise OutOfMemory(
             f"{self.name} has no room for {purpose}: {_size(nbytes)} needed, {_size(self.free_bytes())} free",
             "use smaller or quantised weights, a shorter context or fewer sequences, or free the device's memory",
         )

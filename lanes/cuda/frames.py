@@ -106,5 +106,5 @@ class Frame:
             elif space in ("constant", "matrix"):
                 number = binding.constants + number if space == "constant" else binding.matrices[number]
             words.append(number)
-        params = struct.pack(f"{len(words)}Q", *words)
+        params = struct.pack(f"{len(words)}Q8x", *words)  # C has no empty array, so there is always one argument
         return KernelLaunch(binding.function(call.function), call.grid, call.function.threads, call.function.shared, params)

@@ -12,18 +12,18 @@ from .streams import Stream
 class Graph:
     """Each kernel runs after all of the wave before it.
 
-    With `overlap`, from sm_90 on, a wave of one kernel may start while the one kernel before it still runs.
+    From sm_90 on, a wave of one kernel may start while the one kernel before it still runs.
     Every kernel must then call `lc_await_previous()` before it touches memory that another writes or reads.
     """
 
-    def __init__(self, device: Device, waves: list[list[KernelLaunch]], overlap: bool) -> None:
+    def __init__(self, device: Device, waves: list[list[KernelLaunch]]) -> None:
         self._device = device
         self._waves = [wave for wave in waves if wave]  # kept, so that their modules stay loaded
         graph = device.call("cuGraphCreate", 0)
         try:
             nodes = [[self._add_node(graph, launch) for launch in wave] for wave in self._waves]
             for before, after in pairwise(nodes):
-                early = overlap and device.capability >= 90 and len(before) == len(after) == 1
+                early = device.capability >= 90 and len(before) == len(after) == 1
                 for source, target in product(before, after):
                     device.call("cuGraphAddDependencies", graph, [source], [target], [_edge(early)], 1)
             self._handle = device.call("cuGraphInstantiate", graph, 0)

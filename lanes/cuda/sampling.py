@@ -16,7 +16,7 @@ from .memory import StreamMemory
 from .tables import Tables
 
 BURST = 16  # steps that the device takes between two looks by the host
-THREADS = 512
+THREADS = 1024
 SETTINGS = struct.Struct("Q4f4i")  # `lc_sampler`, up to its tokens
 
 

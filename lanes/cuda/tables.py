@@ -33,7 +33,7 @@ def port_bytes(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> 
 
 
 class Tables:
-    """Offsets, for at most `capacity` rows in each domain. One upload ends with the errors, and one download starts there."""
+    """Offsets, for up to `capacity` rows in each domain. The upload ends with the errors; the download starts there."""
 
     def __init__(self, plan: StepPlan, capacity: Sequence[int], segments: int, turns: int) -> None:
         carver, self._domains = Carver(), len(capacity)

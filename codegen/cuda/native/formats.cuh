@@ -14,10 +14,10 @@ struct lc_words {
     uint32_t at[4];
 };
 
-LC_INLINE lc_words lc_load_words(const uint8_t *address) {
-    uint4 words = lc_load_streaming(address);
-    return {{words.x, words.y, words.z, words.w}};
-}
+LC_INLINE lc_words lc_words_of(uint4 words) { return {{words.x, words.y, words.z, words.w}}; }
+
+// Through L1, which keeps the other half of a 32-byte sector for the next load.
+LC_INLINE lc_words lc_load_words(const uint8_t *address) { return lc_words_of(__ldg((const uint4 *)address)); }
 
 struct lc_format_f32 : lc_floats<4> {
     template <int INPUTS> static LC_INLINE void fetch(const uint8_t *row, int chunk, float *w) {
@@ -30,7 +30,7 @@ struct lc_format_f32 : lc_floats<4> {
 // The 16-bit formats are also what tensor cores multiply.
 template <class Half> struct lc_halves : lc_floats<2> {
     template <int INPUTS> static LC_INLINE void fetch(const uint8_t *row, int chunk, float *w) {
-        lc_words words = lc_load_words(row + 16 * chunk);
+        lc_words words = lc_words_of(lc_load_streaming(row + 16 * chunk));
 #pragma unroll
         for (int i = 0; i < 4; i++) w[2 * i] = Half::low(words.at[i]), w[2 * i + 1] = Half::high(words.at[i]);
     }
@@ -50,6 +50,16 @@ struct lc_format_bf16 : lc_halves<lc_format_bf16> {
 #if __CUDA_ARCH__ >= 800
     static LC_INLINE void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) { lc_mma_bf16(c, a, b); }
 #endif
+};
+
+// Powers of two that bring a line's largest value near 2^10, well inside f16's range, and back.
+struct lc_range {
+    float down, up;
+
+    LC_INLINE explicit lc_range(float largest) {
+        const int power = min(max((int)(__float_as_uint(largest) >> 23) - 10, 1), 244);
+        down = __int_as_float((254 - power) << 23), up = __int_as_float(power << 23);
+    }
 };
 
 // A block of `WEIGHTS` weights has up to three fields, of A, B and C bytes.

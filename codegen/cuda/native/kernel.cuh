@@ -39,13 +39,20 @@ struct lc_site {
     }
 };
 
-// Every kernel starts here. Gives its rows: none once the call is aborted, which all threads must see alike.
-template <class Launch> LC_INLINE int lc_begin(const Launch &launch) {
+// Waits for the kernel before, and gives this one's rows: none once the call is aborted, which all threads must see
+// alike. No kernel writes either number, so both are read before the wait.
+template <class Launch> LC_INLINE int lc_await_rows(const Launch &launch) {
     __shared__ int rows;
-    lc_allow_next();
-    lc_await_previous();
-    if (threadIdx.x == 0) rows = __ldcg(launch.aborted) ? 0 : __ldcg(launch.count);
+    if (threadIdx.x == 0) rows = __ldcg(launch.count) * !__ldcg(launch.aborted);
     __syncthreads();
+    lc_await_previous();
+    return rows;
+}
+
+// The next kernel may start only after the wait, so that at most two share the device.
+template <class Launch> LC_INLINE int lc_begin(const Launch &launch) {
+    const int rows = lc_await_rows(launch);
+    lc_allow_next();
     return rows;
 }
 
@@ -75,6 +82,14 @@ struct lc_alone {
     LC_INLINE void sync() const {}
     template <class T, class Join> LC_INLINE T fold_gang(T value, Join) const { return value; }
     template <class T, class Join> LC_INLINE T fold(T value, Join) const { return value; }
+};
+
+struct lc_warp {
+    static constexpr int SIZE = 32, GANG = 32;
+    int id;
+    LC_INLINE void sync() const { __syncwarp(); }
+    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const { return lc_across_warp(value, join); }
+    template <class T, class Join> LC_INLINE T fold(T value, Join join) const { return lc_across_warp(value, join); }
 };
 
 template <int THREADS> struct lc_team {

@@ -3,6 +3,22 @@
 #include "formats.cuh"
 #include "kernel.cuh"
 
+// Independent turns of a loop. A thread finds several values before it stores the first: the compiler cannot tell that
+// a store leaves the next load alone, and would wait for each load in turn.
+template <uint32_t TURNS, class Team, class Value, class Store> LC_INLINE void lc_map(Team team, Value value, Store store) {
+    constexpr uint32_t EACH = (TURNS + Team::SIZE - 1) / Team::SIZE, AT_ONCE = EACH < 8 ? EACH : 8;
+#pragma unroll 1
+    for (uint32_t first = team.id; first < TURNS; first += AT_ONCE * Team::SIZE) {
+        auto exists = [&](uint32_t n) { return TURNS % (AT_ONCE * Team::SIZE) == 0 || first + n * Team::SIZE < TURNS; };
+        decltype(value(0)) values[AT_ONCE];
+#pragma unroll
+        for (uint32_t n = 0; n < AT_ONCE; n++) values[n] = value(exists(n) ? first + n * Team::SIZE : first);
+#pragma unroll
+        for (uint32_t n = 0; n < AT_ONCE; n++)
+            if (exists(n)) store(first + n * Team::SIZE, values[n]);
+    }
+}
+
 // Keys that order as the values do. NaN counts as the largest, and the two zeros are equal.
 LC_INLINE int32_t lc_rank(int32_t x) { return x; }
 

@@ -104,22 +104,38 @@ __device__ __forceinline__ void lc_mma_bf16(float (&c)[4], const uint32_t (&a)[4
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
-#else
-// Declared so that a discarded `if constexpr` branch may name it. A call does not link.
-__device__ void lc_mma_bf16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 #endif
 
-// 16 aligned bytes, past L1. The load is not coherent: it is for memory that no overlapping kernel writes.
+// Four 8 x 8 matrices of 16-bit values in shared memory, transposed. Lanes 8j to 8j + 7 give the rows of matrix j, each
+// 16 aligned bytes. With g and t as above, a lane gets M[t, g], M[t+1, g] of each: two `b` operands.
+__device__ __forceinline__ void lc_load_transposed(const void *row, uint32_t (&b)[2][2]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b[0][0]), "=r"(b[0][1]), "=r"(b[1][0]), "=r"(b[1][1])
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))
+                 : "memory");
+}
+
+// 16 aligned bytes that are read once: past L1, and the first to leave L2. The load is not coherent, so it is for
+// memory that no overlapping kernel writes.
 __device__ __forceinline__ uint4 lc_load_streaming(const void *global) {
     uint4 value;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+#if __CUDA_ARCH__ >= 800
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(__cvta_generic_to_global(global)));
+                 : "l"(__cvta_generic_to_global(global)), "l"(policy));
+#else
+    value = __ldg((const uint4 *)global);
+#endif
     return value;
 }
 
-__device__ __forceinline__ void lc_prefetch(const void *global) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+// Starts to bring a range into L2. Its address and its size are multiples of 16.
+__device__ __forceinline__ void lc_prefetch(const void *global, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(global)), "r"(bytes));
+#endif
 }
 
 // The next kernel may start once every block of this one has said so, or has ended.

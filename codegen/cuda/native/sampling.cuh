@@ -3,7 +3,7 @@
 #pragma once
 #include "lines.cuh"
 
-enum { LC_SAMPLER_THREADS = 512, LC_BURST = 16 };
+enum { LC_SAMPLER_THREADS = 1024, LC_BURST = 16 };
 
 // `lanes/cuda/sampling.py` has the same layout.
 struct lc_sampler {
@@ -23,15 +23,14 @@ struct lc_sampling {
 };
 
 // Gumbel noise, from the SplitMix64 hash of a counter.
-LC_INLINE float lc_gumbel(unsigned long long seed, int step, int token) {
-    unsigned long long z = seed + ((unsigned long long)step << 32 | (uint32_t)token) * 0x9e3779b97f4a7c15ull;
+LC_INLINE float lc_gumbel(unsigned long long seed, int draw, int token) {
+    unsigned long long z = seed + ((unsigned long long)draw << 32 | (uint32_t)token) * 0x9e3779b97f4a7c15ull;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
     z = (z ^ z >> 27) * 0x94d049bb133111ebull;
     return -logf(-log1pf(-((float)((z ^ z >> 31) >> 41) + 0.5f) / 8388608.0f));
 }
 
 extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const lc_sampling job) {
-    lc_allow_next();
     lc_await_previous();
     const lc_team<LC_SAMPLER_THREADS> team = {(int)threadIdx.x};
     const lc_sampler &s = *job.sampler;
@@ -52,13 +51,23 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const
         for (int id = team.id; id < size; id += team.SIZE) sum += lc_rank(logits[id]) > floor ? term(logits[id]) : 0.0f;
         return team.fold(sum, [](float a, float b) { return a + b; });
     };
-    // The least rank, from `low` on, above which the terms sum to less than `limit`.
-    auto cut = [&](int64_t low, float limit, auto term) {
-        for (int64_t high = INT32_MAX; low < high;) {
-            const int64_t middle = low + (high - low) / 2;
-            if (sum_above(middle, term) < limit) high = middle;
-            else low = middle + 1;
-        }
+    // A rank from which on there are just the k largest logits, and any that tie with the last.
+    auto top_k_floor = [&](int64_t high) {
+        int32_t own = INT32_MIN;
+#pragma unroll 8
+        for (int id = team.id; id < size; id += team.SIZE) own = max(own, lc_rank(logits[id]));
+        int64_t low = INT32_MIN;
+        auto narrow = [&](int64_t top, auto count_from) {
+            while (low < top) {
+                const int64_t middle = top - (top - low) / 2;
+                const float count = count_from(middle);
+                if (count >= s.top_k) low = middle;
+                if (count <= s.top_k) top = count == s.top_k ? middle : middle - 1;
+            }
+        };
+        // The threads' own maxima give a close floor first, without a sweep over the logits for each try.
+        narrow(high, [&](int64_t rank) { return team.fold(own >= rank ? 1.0f : 0.0f, [](float a, float b) { return a + b; }); });
+        narrow(high, [&](int64_t rank) { return sum_above(rank - 1, [](float) { return 1.0f; }); });
         return low;
     };
 
@@ -69,13 +78,17 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const
     const bool finite = fabsf(peak) < INFINITY;
     if (finite && inverse != 0) {
         auto weight = [&](float logit) { return __expf((logit - peak) * inverse); };
-        int64_t least = INT32_MIN;
-        if (s.top_k > 0 && s.top_k < size) least = cut(least, (float)s.top_k, [](float) { return 1.0f; });
-        if (s.top_p < 1) least = lc_least(cut(least, s.top_p * sum_above(least - 1, weight), weight), lc_rank(peak));
-        token = best_of([&](int id) {
-            const bool kept = lc_rank(logits[id]) >= least && weight(logits[id]) >= s.min_p;
-            return kept ? (logits[id] - peak) * inverse + lc_gumbel(s.seed, step, id) : -INFINITY;
-        });
+        int64_t least = s.top_k > 0 && s.top_k < size ? top_k_floor(lc_rank(peak)) : INT32_MIN;
+        const float nucleus = s.top_p < 1 ? s.top_p * sum_above(least - 1, weight) : 0.0f;
+        // A token is inside top-p if the likelier ones weigh less than the nucleus. A miss leaves only those.
+        for (int draw = step;; draw += LC_BURST) {
+            token = best_of([&](int id) {
+                const bool kept = lc_rank(logits[id]) >= least && weight(logits[id]) >= s.min_p;
+                return kept ? (logits[id] - peak) * inverse + lc_gumbel(s.seed, draw, id) : -INFINITY;
+            });
+            least = (int64_t)lc_rank(logits[token]) + 1;
+            if (s.top_p >= 1 || logits[token] == peak || sum_above(least - 1, weight) < nucleus) break;
+        }
     }
     if (team.id) return;
     job.sampler->tokens[step] = finite ? token : -1;

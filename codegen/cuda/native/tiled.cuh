@@ -48,14 +48,13 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
         team.sync();
         float largest = 0;
         for (int k = team.id; k < K::INPUTS; k += K::THREADS) largest = fmaxf(largest, fabsf(x[k]));
-        largest = team.fold(largest, [](float a, float b) { return fmaxf(a, b); });
-        const int power = min(max((int)(__float_as_uint(largest) >> 23) - 10, 1), 244); // the largest is then near 2^10
-        if (team.id == 0) ((float *)launch.areas[LC_AREA_SCALES])[entry] = __int_as_float(power << 23);
+        const lc_range range(team.fold(largest, [](float a, float b) { return fmaxf(a, b); }));
+        if (team.id == 0) ((float *)launch.areas[LC_AREA_SCALES])[entry] = range.up;
         for (int eight = team.id; eight < EIGHTS; eight += K::THREADS) {
             float values[8];
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * __int_as_float((254 - power) << 23) : 0.0f;
+                values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * range.down : 0.0f;
 #pragma unroll
             for (int piece = 0; piece < PIECES; piece++)
                 ((uint4 *)launch.areas[LC_AREA_INPUTS])[((int64_t)entry * PIECES + piece) * EIGHTS + eight] =

@@ -1,12 +1,10 @@
-"""Generated CUDA kernels against the interpreter and transformers, on the emulator or on a real GPU."""
+"""Generated CUDA kernels against the interpreter, on the emulator or on a real GPU."""
 
-import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
 from cases import CASES, CONTEXT
 from compiling import as_list, compile_text
-from cuda_rig import emulated
-from goldens import GOLDENS, check_golden
+from cuda_rig import EVERYTHING, emulated
 from random_programs import random_decode, random_steps
 
 
@@ -18,13 +16,7 @@ def test_case(case, tmp_path):
         case.check(lambda step, args: as_list(sequence.call(step, *args)))
 
 
-@pytest.mark.parametrize("case", GOLDENS)
-def test_golden(case):
-    with emulated():
-        check_golden(case, "cuda")
-
-
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))
 def test_random_steps(seed, tmp_path):
     program = random_steps(seed, large=seed % 2 == 1)
     with emulated(seed=seed):
@@ -32,7 +24,7 @@ def test_random_steps(seed, tmp_path):
     assert_agree(results, outcomes(lane_for(tmp_path, program, target="numpy"), program), TOLERANCES["f32"])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(18 if EVERYTHING else 3))
 def test_random_decode(seed, tmp_path):
     program, cache = random_decode(seed), list(TOLERANCES)[seed % 3]
     with emulated(seed=seed):

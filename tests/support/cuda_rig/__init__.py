@@ -7,6 +7,7 @@
 It shows neither speed nor the ordering of memory between blocks. Blocks run one after another, so one that spins
 for another hangs. A kernel's fault comes back as the Error of the next wait.
 With LANEC_TEST_GPU=1, `emulated` gives the real device, and None in place of the counters.
+With LANEC_TEST_ALL=1, the tests take every golden, and build every program for every architecture.
 """
 
 import contextlib
@@ -18,22 +19,23 @@ import sys
 from functools import cache
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from lanec.codegen.cuda import toolchain
-from lanec.lanes.cuda.driver import open_device
+from lanec.lanes.cuda.driver import KernelLaunch, open_device
+from lanec.lanes.cuda.driver import Module as LoadedModule
+from lanec.lanes.cuda.streams import Stream
 
 from .building import SANITIZED, driver_library, kernel_library, run_compiler
 
-__all__ = ["REAL_GPU", "SANITIZED", "emulated", "needs_emulator", "needs_nvrtc", "run_sanitized"]
-
 REAL_GPU = os.environ.get("LANEC_TEST_GPU") == "1"
+EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # the others have 99
 
 needs_emulator = pytest.mark.skipif(REAL_GPU, reason="this needs the emulator, not a real GPU")
 needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not installed")
-build_with_nvrtc = toolchain._build_once
 
 
 class Gpu(ctypes.Structure):
@@ -56,7 +58,7 @@ class Gpu(ctypes.Structure):
 
 
 class Kernel(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("sizes", ctypes.c_int * 3))
+    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("sizes", ctypes.c_int * 2))
 
 
 class Module(ctypes.Structure):
@@ -74,10 +76,8 @@ def stand_in():
     return library
 
 
-def build_for_emulator(source, headers, arch, nvrtc):
-    usage = build_with_nvrtc(source, headers, arch).kernels if nvrtc else {}
-    static_shared = {name: used.shared for name, used in usage.items()}
-    path = kernel_library(source, headers, int(arch.partition("_")[2]), static_shared)
+def build_for_emulator(source, headers, arch):
+    path, usage = kernel_library(source, headers, int(arch.partition("_")[2])), {}
     for kernel in Module.in_dll(ctypes.CDLL(str(path)), "rig_module").kernels:
         if not kernel.name:
             break
@@ -86,8 +86,8 @@ def build_for_emulator(source, headers, arch, nvrtc):
 
 
 @contextlib.contextmanager
-def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, nvrtc=False, driver_version=13000):
-    """Gives the process a new GPU for this block. With `nvrtc`, each source must also pass the real compiler."""
+def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_version=13000):
+    """Gives the process a new GPU for this block."""
     if REAL_GPU:
         open_device()
         yield None
@@ -99,10 +99,20 @@ def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, nvrtc=Fals
     gpu = stand_in().rig_new_gpu(ctypes.byref(settings))
     before = stand_in().rig_plug(gpu)
     try:
-        with mock.patch.object(toolchain, "_build_once", lambda *what: build_for_emulator(*what, nvrtc)):
+        with mock.patch.object(toolchain, "_build_once", build_for_emulator):
             yield gpu.contents
     finally:
         stand_in().rig_plug(before)
+
+
+def run_kernel(source, name, values):
+    """Runs one block of 64 threads on some floats, whose address is the kernel's argument, and gives them back."""
+    device, values = open_device(), np.float32(values)
+    stream, memory = Stream(device), device.allocate(values.nbytes, "a test")
+    kernel = LoadedModule(device, toolchain.build(source, device.arch)).kernel(name)
+    stream.send(memory.address, values)
+    stream.launch(KernelLaunch(kernel, (1, 1, 1), 64, 0, memory.address.to_bytes(8, "little")))
+    return stream.receive(memory.address, values.nbytes).result().view(np.float32)
 
 
 def run_sanitized(*pytest_arguments, check=True):

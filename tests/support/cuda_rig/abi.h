@@ -8,7 +8,7 @@ struct uint3 {
 struct RigKernel {
     const char *name;
     void (*run)(const void *params);
-    int params_size, max_threads, static_shared;
+    int params_size, max_threads;
 };
 
 struct RigModule {
@@ -24,6 +24,7 @@ extern "C" {
 [[noreturn]] void rig_fault(const char *format, ...);
 void rig_barrier(const char *file, int line);
 void rig_warp(unsigned mask, RigInstruction *instruction, void *operands, const char *file, int line);
+bool rig_is_shared(const void *address);
 void rig_copy_async(void *shared, const void *global);
 void rig_copy_commit();
 void rig_copy_wait(int pending);

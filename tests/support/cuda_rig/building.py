@@ -17,14 +17,15 @@ HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
 COMMON = ("-std=gnu++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing")
 VECTORS = ("-mavx2", "-mfma", "-mf16c") if all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))) else ()
+# -Og builds in half the time of -O0 or -O1.
 # Without start files, nothing but the `__shared__` variables lies in .bss. A device's integers wrap.
-KERNELS = (*VECTORS, "-O1", "-nostartfiles", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
+KERNELS = (*VECTORS, "-Og", "-nostartfiles", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
 CHECKS = (
     ("-DRIG_SANITIZED", "-g1", "-fsanitize=address,undefined", "-fno-sanitize=shift-base", "-fno-sanitize-recover=all")
     if SANITIZED
     else ("-fsanitize=alignment",)
 )
-KERNEL_HEAD = re.compile(r"__global__\s+(?:void\s+)?(?:__launch_bounds__\s*\(([^{;]*?)\)\s*)?(?:void\s+)?(\w+)\s*\([^(){;]*\)\s*\{")
+KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(([^()]*)\)\s*)?(\w+)\(")
 
 
 @cache
@@ -54,9 +55,7 @@ def driver_library():
     return build_cache.entry(name, lambda path: run_compiler(*flags, HERE / "driver.cpp", "-o", path, "-ldl"))
 
 
-def kernel_library(source, headers, capability, static_shared):
-    """`static_shared` has the sizes that ptxas reported, if it ran."""
-
+def kernel_library(source, headers, capability):
     def make(path):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -65,13 +64,13 @@ def kernel_library(source, headers, capability, static_shared):
                 (folder / file).write_bytes(text)
             arch = f"-D__CUDA_ARCH__={capability}0"
             expanded = run_compiler("-E", "-P", "-nostdinc", arch, "-xc++", "kernels.cu", folder=folder)
-            rows = [f"RIG_KERNEL({name}, {static_shared.get(name, 0)}, {bounds})" for bounds, name in KERNEL_HEAD.findall(expanded)]
+            rows = [f"RIG_KERNEL({name}, {bounds})" for bounds, name in KERNEL_HEAD.findall(expanded)]
             (folder / "main.cpp").write_text(MAIN.format(rows="\n".join(rows), capability=capability))
             run_compiler(*COMMON, *KERNELS, *CHECKS, arch, f"-I{HERE}", "-c", "main.cpp", folder=folder)
             # Linked apart, so that only a sanitized build gets the sanitizers' libraries.
             run_compiler(*COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder)
 
-    key = build_cache.digest(rig_digest(), source, headers, capability, static_shared, KERNELS, CHECKS)
+    key = build_cache.digest(rig_digest(), source, headers, capability, KERNELS, CHECKS)
     return build_cache.entry(f"lanec-rig-kernels-{key}.so", make)
 
 

@@ -24,11 +24,6 @@ constexpr int warpSize = 32;
     struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                                                           \
     inline name##2 make_##name##2(T x, T y) { return {x, y}; }                                                         \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-RIG_VECTORS(char, signed char)
-RIG_VECTORS(uchar, unsigned char)
-RIG_VECTORS(short, short)
-RIG_VECTORS(ushort, unsigned short)
-RIG_VECTORS(int, int)
 RIG_VECTORS(uint, unsigned)
 RIG_VECTORS(float, float)
 
@@ -56,22 +51,7 @@ extern "C" int printf(const char *, ...);
 
 #define __expf(x) expf(x) // libm has functions of its own by these names
 #define __logf(x) logf(x)
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline float __fdividef(float x, float y) { return x / y; }
-inline float __frcp_rn(float x) { return 1 / x; }
-inline float __fmul_rn(float x, float y) { return x * y; }
-inline float __fadd_rn(float x, float y) { return x + y; }
-inline float __fdiv_rn(float x, float y) { return x / y; }
-inline bool isnan(double x) { return __builtin_isnan(x); }
-inline bool isinf(double x) { return __builtin_isinf(x); }
-inline bool isfinite(double x) { return __builtin_isfinite(x); }
-inline bool signbit(double x) { return __builtin_signbit(x); }
 inline void sincospi(double x, double *sine, double *cosine) { sincos(fmod(x, 2) * 3.141592653589793, sine, cosine); }
-inline void sincospif(float x, float *sine, float *cosine) {
-    double s, c;
-    sincospi(x, &s, &c);
-    *sine = s, *cosine = c;
-}
 
 template <class A, class B> inline auto min(A a, B b) {
     decltype(a + b) x = a, y = b;
@@ -87,24 +67,6 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
-inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
-inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
-inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? ~0x7fffffff : (int)x; }
-inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
-inline int __float2int_rd(float x) { return __float2int_rz(floorf(x)); }
-
-inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
-inline int __dp4a(int a, int b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
-    return sum;
-}
-inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
-    return sum;
-}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     unsigned long long bytes = (unsigned long long)high << 32 | low;
     auto pick = [&](int place) { return unsigned(bytes >> 8 * (selector >> 4 * place & 7) & 255) << 8 * place; };
@@ -122,18 +84,9 @@ template <class T> struct RigSame { typedef T Type; };
     }
 RIG_ATOMIC(atomicAdd, old + value)
 RIG_ATOMIC(atomicMin, min(old, value))
-RIG_ATOMIC(atomicMax, max(old, value))
-RIG_ATOMIC(atomicOr, old | value)
-RIG_ATOMIC(atomicAnd, old & value)
-RIG_ATOMIC(atomicExch, value)
-template <class T> inline T atomicCAS(T *address, typename RigSame<T>::Type expected, typename RigSame<T>::Type value) {
-    return *address == expected ? atomicExch(address, value) : *address;
-}
 template <class T> inline T __ldcg(const T *address) { return *address; }
 template <class T> inline T __ldg(const T *address) { return *address; }
 inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __trap() { rig_fault("trap"); }
 
 // Warps and blocks
 
@@ -163,24 +116,7 @@ template <class T, int KIND> inline T rig_shuffle(unsigned mask, T value, int so
         return rig_shuffle<decltype(+value), kind>(mask, value, source, file, line);                                   \
     }
 RIG_SHUFFLE(__shfl_sync, 0, first + (n & (width - 1)))
-RIG_SHUFFLE(__shfl_up_sync, 1, lane - (n & 31) >= first ? lane - (n & 31) : lane)
-RIG_SHUFFLE(__shfl_down_sync, 2, lane + (n & 31) < first + width ? lane + (n & 31) : lane)
 RIG_SHUFFLE(__shfl_xor_sync, 3, (lane ^ (n & 31)) < first + width ? lane ^ (n & 31) : lane)
-
-inline unsigned __ballot_sync(unsigned mask, int predicate, RIG_SITE) {
-    unsigned vote = predicate != 0;
-    auto instruction = [](void *const *lanes, unsigned mask) {
-        unsigned votes = 0;
-        for (int lane = 0; lane < 32; lane++)
-            if (mask >> lane & 1) votes |= *(unsigned *)lanes[lane] << lane;
-        for (int lane = 0; lane < 32; lane++)
-            if (mask >> lane & 1) *(unsigned *)lanes[lane] = votes;
-    };
-    rig_warp(mask, instruction, &vote, file, line);
-    return vote;
-}
-inline int __any_sync(unsigned mask, int predicate, RIG_SITE) { return __ballot_sync(mask, predicate, file, line) != 0; }
-inline int __all_sync(unsigned mask, int predicate, RIG_SITE) { return !__any_sync(mask, !predicate, file, line); }
 
 // The table of kernels
 
@@ -193,9 +129,8 @@ template <class Params> inline void rig_call(void (*kernel)(Params), const void 
     kernel(*(Params *)params);
 }
 constexpr int rig_max_threads(int threads = 1024, int blocks = 0) { return threads; }
-#define RIG_KERNEL(name, static_shared, ...)                                                                           \
-    {#name, [](const void *params) { rig_call(name, params); }, rig_params_size(name), rig_max_threads(__VA_ARGS__),   \
-     static_shared},
+#define RIG_KERNEL(name, ...)                                                                                          \
+    {#name, [](const void *params) { rig_call(name, params); }, rig_params_size(name), rig_max_threads(__VA_ARGS__)},
 
 #ifndef RIG_SANITIZED
 // With no sanitizer's runtime in the process, a misaligned access becomes a fault of the launch.

@@ -16,6 +16,7 @@ enum Result {
 };
 
 constexpr int DEFAULT_SHARED = 48 << 10, MAX_PARAMS = 4096;
+constexpr int STATIC_SHARED = 2 << 10; // what each kernel is taken to declare
 constexpr int POLLS_OF_A_WAIT = 3; // asking once or twice whether work is done does not make it so
 
 struct Stream {
@@ -273,7 +274,7 @@ static Result cuModuleGetFunction(Function **function, Module *module, const cha
     const RigKernel *kernel = module->code->kernels;
     while (kernel->name && strcmp(kernel->name, name)) kernel++;
     REQUIRE(kernel->name, NOT_FOUND, std::string("no kernel ") + name);
-    Function fresh{module->code, kernel, DEFAULT_SHARED - kernel->static_shared};
+    Function fresh{module->code, kernel, DEFAULT_SHARED - STATIC_SHARED};
     current->functions.insert(*function = &module->functions.emplace(name, fresh).first->second);
     return SUCCESS;
 }
@@ -281,7 +282,7 @@ static Result cuModuleGetFunction(Function **function, Module *module, const cha
 static Result cuFuncSetAttribute(Function *function, int attribute, int value) {
     IN_CONTEXT;
     REQUIRE(attribute == 8, INVALID_VALUE, "only MAX_DYNAMIC_SHARED_SIZE_BYTES is emulated");
-    REQUIRE(value + function->kernel->static_shared <= current->gpu.shared_bytes, INVALID_VALUE, "more shared memory than the device has");
+    REQUIRE(value + STATIC_SHARED <= current->gpu.shared_bytes, INVALID_VALUE, "more shared memory than the device has");
     function->max_dynamic_shared = value;
     return SUCCESS;
 }

@@ -241,13 +241,14 @@ extern "C" void rig_warp(unsigned mask, RigInstruction *instruction, void *opera
     run_next(&self.saved);
 }
 
+extern "C" bool rig_is_shared(const void *at) {
+    return (at >= dynamic_shared && (char *)at + 16 <= dynamic_shared + launch->shared) ||
+           (at >= launch->module->shared_start && at < launch->module->shared_end);
+}
+
 extern "C" void rig_copy_async(void *shared, const void *global) {
-    auto is_shared = [](const void *at) {
-        return (at >= dynamic_shared && (char *)at + 16 <= dynamic_shared + launch->shared) ||
-               (at >= launch->module->shared_start && at < launch->module->shared_end);
-    };
     if (((uintptr_t)shared | (uintptr_t)global) % 16) rig_fault("misaligned address in lc_copy_async");
-    if (!is_shared(shared) || is_shared(global)) rig_fault("lc_copy_async must copy from global to shared memory");
+    if (!rig_is_shared(shared) || rig_is_shared(global)) rig_fault("lc_copy_async must copy from global to shared memory");
     Fiber &self = all[threadIdx.x];
     Copy copy{shared, {}, self.groups};
     memcpy(copy.bytes, global, 16);

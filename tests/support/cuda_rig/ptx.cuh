@@ -75,8 +75,31 @@ inline void lc_mma_bf16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&
     rig_warp(~0u, rig_mma<rig_from_bf16>, &mine, file, line);
 }
 
+struct RigRows {
+    const uint16_t *row;
+    uint32_t *fragments;
+};
+
+// "ldmatrix": lanes 8j..8j+7 address matrix j, and lane i gets row i / 4, columns 2 (i % 4) and the next, of its transpose.
+inline void rig_ldmatrix(void *const *lanes, unsigned) {
+    for (int lane = 0; lane < 32; lane++)
+        for (int matrix = 0; matrix < 4; matrix++) {
+            auto at = [&](int column) { return (uint32_t)((RigRows *)lanes[8 * matrix + column])->row[lane / 4]; };
+            ((RigRows *)lanes[lane])->fragments[matrix] = at(2 * (lane % 4)) | at(2 * (lane % 4) + 1) << 16;
+        }
+}
+
+inline void lc_load_transposed(const void *row, uint32_t (&b)[2][2], RIG_SITE) {
+    if ((uintptr_t)row % 16 || !rig_is_shared(row)) rig_fault("ldmatrix needs aligned shared memory, at %s:%d", file, line);
+    RigRows mine{(const uint16_t *)row, (uint32_t *)b};
+    rig_warp(~0u, rig_ldmatrix, &mine, file, line);
+}
+
 inline uint4 lc_load_streaming(const void *global) { return *(const uint4 *)global; }
-inline void lc_prefetch(const void *) {}
+inline void lc_prefetch(const void *global, uint32_t bytes) {
+    if (((uintptr_t)global | bytes) % 16) rig_fault("misaligned range in lc_prefetch");
+    ((const volatile char *)global)[0], ((const volatile char *)global)[bytes - 1]; // for AddressSanitizer
+}
 inline void lc_allow_next() {}
 inline void lc_await_previous() { rig_await_previous(); }
 inline char *lc_dynamic_shared() { return rig_dynamic_shared(); }
