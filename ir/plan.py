@@ -57,6 +57,7 @@ class StepPlan(NamedTuple):
     requirements: tuple[Requirement, ...]
     writes_dense: bool
     writes_pages: bool
+    writes_settled: bool
 
 
 class Plan(NamedTuple):

@@ -79,7 +79,7 @@ class Planner:
                 *traffic,
             )
 
-        written = {self.layout.slabs[x.name].paged for kernel in kernels for x in kernel.writes if x.role == "state"}
+        written = [self.layout.slabs[x.name] for kernel in kernels for x in kernel.writes if x.role == "state"]
         return StepPlan(
             Signature.of(graph, captured),
             counts=scheduler.domains[len(FIXED_DOMAINS) :],  # type: ignore[arg-type]
@@ -94,8 +94,9 @@ class Planner:
                 for op in graph.ops
                 if op.kind == "require"
             ),
-            writes_dense=False in written,
-            writes_pages=True in written,
+            writes_dense=any(not slab.paged and not slab.settled for slab in written),
+            writes_pages=any(slab.paged for slab in written),
+            writes_settled=any(slab.settled for slab in written),
         )
 
     def _number(self, argument: Argument, numbers: Mapping[Tensor, int], multiplied: bool) -> int:

@@ -15,7 +15,7 @@ INLINABLE = VIEWS | {"map", "concat", "gather", "iota", "count"}
 INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
 HEAVIEST = 96  # nodes in one expression, which bounds its depth too
 MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
-LARGE_STATE = 512  # elements
+LARGE = 512  # elements
 
 
 def choose_inlined(
@@ -66,10 +66,11 @@ def size(x: Tensor) -> int:
 
 
 def _repeats(op: Op) -> int:
-    """How often each element may be computed. Scaling a matrix of state again costs less than a second such matrix."""
+    """How often each element may be computed. A large outer product, or scaled state, costs more to store."""
+    if op.label != "mul" or size(op.output) < LARGE or len(op.output.shape) < 2:
+        return 1
     whole = [x for x in op.inputs if size(x) == size(op.output)]
-    scales_state = op.label == "mul" and len(whole) == 1 and under_views(whole[0]).storage.role == "state"
-    return 3 if scales_state and size(op.output) >= LARGE_STATE else 1
+    return 3 if [under_views(x).storage.role for x in whole] in ([], ["state"]) else 1
 
 
 def _turns(op: Op) -> float:

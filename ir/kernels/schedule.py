@@ -134,7 +134,8 @@ class Scheduler:
     def _place(self, x: Tensor) -> Buffer:
         if x.role == "state":
             slab = self._layout.slabs[x.name]
-            return Buffer("page" if slab.paged else "state", slab.element, x.shape, slab=slab._replace(offset=0))
+            space = "page" if slab.paged or slab.settled else "state"
+            return Buffer(space, slab.element, x.shape, slab=slab._replace(offset=0))
         domain, size = 0 if x.rows is None else self.domains.index(x.rows), element_size(x.dtype)
         if x.role == "constant" and (x.op is None or x.op.kind == "literal"):
             return Buffer("constant", x.dtype, x.shape)

@@ -33,7 +33,7 @@ def aligned(size: int) -> int:
 
 
 class Slab(NamedTuple):
-    """One state tensor, within each sequence's dense block or within each of its pages.
+    """One state tensor, within each sequence's dense block, its settled block, or each of its pages.
 
     The first axis is cut into blocks of `KEY_BLOCK` unless `order` is "plain". Within a block, "rows" has whole
     rows one after another, "keys" has the position last, and "values" has it after the head.
@@ -47,6 +47,7 @@ class Slab(NamedTuple):
     offset: int  # bytes
     reach: int | None = None  # if paged: a call at `pos` reads no row before `pos - reach + 1`; none if one may
     strips: Strips | None = None  # if plain
+    settled: int = 0  # if it lies in the settled block: that block's entry in the page table, after the last page's
 
     @property
     def block_size(self) -> int:
@@ -62,13 +63,13 @@ class Slab(NamedTuple):
     def address(self, at: tuple[Dim, ...]) -> tuple[Dim, Dim]:
         """The page, and the element within the slab."""
         if self.order == "plain":
-            return 0, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
+            return self.settled, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
         block, row, depth = at[0] // KEY_BLOCK, at[0] % KEY_BLOCK, self._depth
         inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]))
-        return (block, inside) if self.paged else (0, block * self.block_size + inside)
+        return (block, inside) if self.paged else (self.settled, block * self.block_size + inside)
 
     def view(self, memory: np.ndarray) -> np.ndarray:
-        """This tensor within some bytes: [blocks, KEY_BLOCK, ...], or if plain its own shape, with an axis in strips as two."""
+        """This tensor within some bytes: [blocks, KEY_BLOCK, ...] unless plain. An axis in strips shows as two."""
         end = self.offset + self.size * element_size(self.element)
         elements: np.ndarray = memory[self.offset : end].view(ELEMENTS[self.element])
         if self.strips:
@@ -89,6 +90,7 @@ class StateLayout(NamedTuple):
     slabs: Mapping[str, Slab]
     dense_bytes: int
     page_bytes: int
+    settled_bytes: int = 0
 
 
 def lay_out_state(
@@ -121,15 +123,28 @@ def lay_out_state(
     elements = dict.fromkeys(caches.halves, "f16")
     for levels, scales in caches.quantised.values():
         elements |= {levels: "i8", scales: "f16"}
-    slabs, ends = {}, {False: 0, True: 0}
+    slabs, ends = {}, dict.fromkeys(("dense", "page", "settled"), 0)
+    settled = _settled(steps, [x for x, paged in tensors.items() if not paged])
     reaches = {x: reach for x, reach in find_reaches(steps).items() if tensors[x] and x.row_size}
     for x in sorted(tensors, key=lambda x: reaches.get(x, 0)):
         paged = tensors[x] and x.row_size > 0
         order = orders.get(x, "rows" if paged else "plain")
-        slab = Slab(fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[paged])
+        block = "page" if paged else "settled" if x in settled else "dense"
+        slab = Slab(fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[block])
+        slab = slab._replace(settled=settled.get(x, 0))
         slabs[x] = slab._replace(reach=reaches.get(x), strips=strips.get(x) if order == "plain" else None)
-        ends[paged] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in tensors}, ends[False], ends[True])
+        ends[block] += aligned(slab.size * element_size(slab.element))
+    return StateLayout({x.name: slabs[x] for x in tensors}, *ends.values())
+
+
+def _settled(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], unpaged: Sequence[Tensor]) -> dict[Tensor, int]:
+    """If decoding writes the dense block, what it only reads lies apart, so that forks go on sharing that."""
+    decoding = [(graph, kernels) for graph, kernels in steps if graph.name in POSITIONED_STEPS]
+    written = {x for _, kernels in decoding for kernel in kernels for x in kernel.writes}
+    if written.isdisjoint(unpaged):
+        return {}
+    entry = -(-decoding[0][0].context // KEY_BLOCK)
+    return {x: entry for x in unpaged if x not in written and not x.sources and not x.initial}
 
 
 def _own_row(graph: StepGraph, kernel: Kernel) -> Dim | None:

@@ -48,7 +48,8 @@ def _touched(launch, code):
                 if buffer.space in ("activation", "state", "page"):
                     start = launch.args[buffer.number]
                     size = (buffer.slab.size if buffer.slab else buffer.stride) * element_size(buffer.element)
-                    touched.add(((buffer.space, buffer.domain), start, start + size, load is nest.out))
+                    space = "settled" if buffer.slab and buffer.slab.settled else buffer.space
+                    touched.add(((space, buffer.domain), start, start + size, load is nest.out))
     return touched
 
 
@@ -64,3 +65,12 @@ def assert_no_overlap(compiled):
                     for other, other_start, other_end, other_written in others:
                         apart = memory != other or end <= other_start or other_end <= start
                         assert apart or not (written or other_written), [launch.label for launch in wave]
+
+
+def waves_of(compiled, step):
+    """Each wave as text, with `|` between its kernels."""
+    return [" | ".join(sorted(launch.label for launch in wave)) for wave in compiled.plan.steps[step].waves]
+
+
+def noted(job, stage, outcome):
+    return " ".join(note.text for note in job.notes if (note.stage, note.outcome) == (stage, outcome))
