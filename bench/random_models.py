@@ -24,27 +24,27 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
         "initializer_range": 0.02,
     },
-    # The sizes of LFM2-350M.
+    # LFM2-350M, without its last four layers.
     "lfm2": {
         "vocab_size": 65536,
         "hidden_size": 1024,
         "intermediate_size": 6656,
-        "num_hidden_layers": 16,
+        "num_hidden_layers": 12,
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
-        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        "full_attn_idxs": [2, 5, 8, 10],
     },
     # The published model's heads and pattern of layers, at half its width and with fewer layers and experts.
     "qwen3_next": {
         "vocab_size": 32768,
         "hidden_size": 1024,
         "intermediate_size": 2816,
-        "num_hidden_layers": 12,
+        "num_hidden_layers": 8,
         "num_attention_heads": 8,
         "num_key_value_heads": 2,
         "linear_num_key_heads": 8,
         "linear_num_value_heads": 16,
-        "num_experts": 32,
+        "num_experts": 24,
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 256,
         "shared_expert_intermediate_size": 256,

@@ -16,6 +16,7 @@ from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
 from lanec.lanes.loading import load_model
 from lanec.lanes.model import Model
+from lanec.lanes.options import DEFAULT_READERS
 from lanec.lanes.tools.outline import outline
 from lanec.lanes.weights.checkpoint import KINDS_HINT, overlay, read_json
 
@@ -53,13 +54,19 @@ class Flags:
     without: Annotated[
         list[str] | None, text_option("PASS", f"Switch a pass off: {', '.join(PASSES)}. Repeatable.")
     ] = None
+    memory: Annotated[str | None, text_option("SIZE", "For the state of all sequences, such as 2GB.")] = None
+    prefetch: Annotated[str, text_option("N|off", "Threads that read routed experts ahead.")] = str(DEFAULT_READERS)
+    lora_rank: Annotated[int | None, Option(metavar="N", help="Compile branches for adapters up to this rank.")] = None
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
     def arguments(self) -> dict[str, Any]:
         """For `lanec.compile`."""
-        plain = ("program", "weights", "target", "context", "threads", "quant", "cache", "chunk", "optimize")
-        without = [name for names in self.without or () for name in names.split(",")]
-        return {**{name: getattr(self, name) for name in plain}, "config": self._changes(), "without": without}
+        return {
+            **{name: value for name, value in vars(self).items() if name not in ("settings", "json")},
+            "config": self._changes(),
+            "without": [name for names in self.without or () for name in names.split(",")],
+            "prefetch": _readers(self.prefetch),
+        }
 
     def model(self) -> Model:
         if self.weights is None:
@@ -89,6 +96,12 @@ def _read_config(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         hint = "JSON has double quotes, so put single ones round it for the shell; or use `--set key=value`"
         raise Error(f"`--config` is not valid JSON: {error}", hint) from None
+
+
+def _readers(text: str) -> int | None:
+    if not re.fullmatch("[0-9]{1,10}|off", text):
+        raise Error(f"`--prefetch` cannot be {text!r}", "give a number of threads, or `off`")
+    return None if text == "off" else int(text)
 
 
 def _json_or_text(text: str) -> Any:

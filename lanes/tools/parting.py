@@ -1,9 +1,9 @@
 """Finds where a program parts from a reference that was written another way.
 
-The interpreter's values are compared with the reference's where a layer of the same path begins and ends. A value that
-agrees clears all that it was computed from, so two layers that share a name but not a meaning mislead nobody. The first
-value that differs, and is not cleared, names the layer. Inside it, a value is cleared if the reference computes the same
-numbers anywhere, in any order. The lines that remain are the suspects.
+The interpreter's values are compared with the reference's where a layer of the same path begins and ends. Between those
+places, a value agrees if the reference computes the same numbers anywhere, in any order. A value that agrees clears all
+that it was computed from, so two layers that share a name but not a meaning mislead nobody. The first value that
+differs and is not cleared names the layer, and the lines behind it that are not cleared are the suspects.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .reference import Ends, Reference
 from .traces import Difference, error_of, line_of, result_name
 
 MARGIN = 10  # a fault may be this much smaller where it starts than it is in the logits
+LOOKED_INTO = 6  # values that differ; all that leads up to them is kept in memory
 
 
 def find_parting(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
@@ -40,11 +41,12 @@ def find_parting(model: Model, reference: Reference, tokens: list[int], toleranc
     limit = min(tolerance, compared[logits].error / MARGIN)
     agreeing = [x for x, difference in compared.items() if difference.error <= limit]
     cleared = _behind(graph, agreeing)
+    differing = [x for x in compared if x not in cleared][:LOOKED_INTO]
+    unsure = _behind(graph, differing) - cleared - set(differing)
+    inner = _interpreted(model, tokens, filter(_comparable, unsure))
+    cleared |= _behind(graph, _computed_too(inner, reference, tokens, limit))
     first = next((x for x in compared if x not in cleared), logits)
-
     unsure = _behind(graph, [first]) - cleared
-    inner = _interpreted(model, tokens, {x for x in unsure - {first} if _comparable(x)})
-    unsure -= _behind(graph, _computed_too(inner, reference, tokens, limit))
     lines = grouped((op for op in graph.ops if op.output in unsure), lambda op: str(op.origin))
     suspects = [line_of(ops[0].origin) for ops in sorted(lines, key=_only_prepares)]
     record = compared[first]._replace(name=_name(graph, first)).record()

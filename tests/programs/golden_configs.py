@@ -202,6 +202,7 @@ CASES = {
 }
 # The cases that are also converted to GGUF. The others have an option that the converter does not record.
 CONVERTED = (
+    *("llama", "gpt2", "granitemoe", "mamba"),
     *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
     *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
     *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),

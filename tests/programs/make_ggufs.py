@@ -25,7 +25,10 @@ def write(llama_cpp, case):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(shutil.copytree(GOLDENS / case, Path(scratch, case)))
         config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"architectures": [CLASSES[config["model_type"]]]}))
+        config["architectures"] = [CLASSES[config["model_type"]]]
+        if "n_positions" in config:
+            config["n_ctx"] = config["n_positions"]  # the older name, which the converter reads
+        (folder / "config.json").write_text(json.dumps(config))
         # The converter counts these tokens to trim Gemma's embedding.
         vocabulary = dict.fromkeys(range(config.get("text_config", config)["vocab_size"]))
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
@@ -33,5 +36,6 @@ def write(llama_cpp, case):
 
 
 if __name__ == "__main__":
-    for case in sys.argv[2:] or CONVERTED:
-        write(Path(sys.argv[1]), case)
+    llama_cpp, *cases = sys.argv[1:]  # the converter replaces sys.argv
+    for case in cases or CONVERTED:
+        write(Path(llama_cpp), case)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from goldens import GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
+from goldens import FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
 
-from lanec.lang.sources import BUNDLED, MODEL_TYPE
+from lanec.lang.sources import BUNDLED, MODEL_TYPE, bundled_program
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpu"])
@@ -18,9 +18,21 @@ def test_its_gguf_matches_transformers(case):
     check_golden(case, "cpu", gguf=True, same_bits=True)
 
 
-def test_every_model_type_has_a_golden():
+def test_every_model_type_has_a_golden_and_every_program_a_gguf():
     served = {kind for path in BUNDLED.glob("*.step") for kind in MODEL_TYPE.findall(path.read_text())}
     assert {golden_config(case)["model_type"] for case in GOLDENS} == served
+    programs = [{bundled_program(golden_config(case)["model_type"]) for case in cases} for cases in (GOLDENS, GGUFS)]
+    assert programs[0] == programs[1]
+
+
+def test_the_goldens_stay_small():
+    assert max(path.stat().st_size for path in FOLDER.rglob("*.*")) < 128 << 10
+
+
+def test_the_manual_lists_every_model_type_and_file():
+    page = (BUNDLED.parent / "docs" / "models.md").read_text()
+    for path in BUNDLED.glob("*.step"):
+        assert all(f"`{name}`" in page for name in [path.name, *MODEL_TYPE.findall(path.read_text())]), path
 
 
 def test_decode_step_is_a_llama():
