@@ -6,6 +6,7 @@ import time
 from statistics import median
 
 from .common import Record, options, positive, run, save_result
+from .report import Results, method, table
 
 TARGET_MS = 20
 SHAPE = {
@@ -43,6 +44,15 @@ def in_a_new_process(layers: int) -> Record:
     """The scheduler remembers its results, so each turn starts afresh."""
     program = f"import json; from bench.compile_time import measure; print(json.dumps(measure({layers})))"
     return json.loads(run(sys.executable, "-c", program).stdout)
+
+
+def compile_time_table(results: Results) -> str:
+    records = list(results.get("compile_time", {}).values())
+    rows = [
+        [f"{r['layers']}", f"{r['ms_a_layer']:.1f}", f"{r['source_bytes']:,}", f"{r['row_bytes']:,}"] for r in records
+    ]
+    note = f"Llama layers of SmolLM2's size. The time includes building the parser. {method(records)}"
+    return table(["Layers", "ms in Python for each", "Bytes of C", "Bytes of activations for a row"], rows, note)
 
 
 def main() -> None:

@@ -140,7 +140,8 @@ class Scheduler:
         if x.role == "constant" and (x.op is None or x.op.kind == "literal"):
             return Buffer("constant", x.dtype, x.shape)
         if x.role == "parameter" or x in self._graph.outputs:
-            return Buffer("argument" if x.op is None else "result", x.dtype, x.shape, 0, x.row_size, domain)
+            element = self._graph.stored_as.get((*self._graph.params, *self._graph.outputs).index(x), x.dtype)
+            return Buffer("argument" if x.op is None else "result", element, x.shape, 0, x.row_size, domain)
         packed = domain and x.row_size * size < ALIGNMENT  # short rows along a count stay contiguous
         return Buffer(
             "activation", x.dtype, x.shape, 0, x.row_size if packed else aligned(x.row_size * size) // size, domain

@@ -21,7 +21,14 @@ from .reach import find_reaches
 from .staging import POSITIONED_STEPS, key_position, position
 
 ALIGNMENT = 64  # bytes: a cache line
-ELEMENTS: dict[str, type] = {"f32": np.float32, "i32": np.int32, "bool": np.bool_, "f16": np.float16, "i8": np.int8}
+ELEMENTS: dict[str, type] = {
+    "f32": np.float32,
+    "i32": np.int32,
+    "bool": np.bool_,
+    "f16": np.float16,
+    "bf16": np.uint16,
+    "i8": np.int8,
+}
 
 
 def element_size(element: str) -> int:

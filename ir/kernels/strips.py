@@ -31,15 +31,20 @@ def by_strips(group: Group, carried: frozenset[int]) -> Group | None:
         return None
     *leading, column = kept
     width = next((w for w in WIDTHS if shape[column] % w == 0 and (w <= 32 or w * shape[depth] <= DEEP)), 0)
-    tiled = group if width == shape[column] else width and split(group, STRIP, width, shape[column], {state: column})
+    if not width:
+        return None
+    tiled = group if width == shape[column] else split(group, STRIP, width, shape[column], {state: column})
     if not tiled:
         return None
     strips = _layouts(tiled, width) | {state: Strips(column, width, min(column, depth))}
     digits = {STRIP: shape[column] // width}
     for axis in leading:
         name, size = f"{STRIP}{axis}", shape[axis]
-        if tiled.work >= LEAST_WORK * size and (finer := split(tiled, name, 1, size, {state: axis})):
-            tiled, digits[name] = finer, size
+        shares = [share for share in range(1, size) if size % share == 0 and tiled.work * share >= LEAST_WORK * size]
+        for share in shares[:4]:
+            if finer := split(tiled, name, share, size, {state: axis}):
+                tiled, digits[name] = finer, size // share
+                break
     return _numbered(tiled, digits)._replace(strips=tuple(strips.items()))
 
 

@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, of
 from ..graph import Shape, Tensor
-from .expr import ITEM, PART, ROW, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, walk
+from .expr import ITEM, PART, ROW, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, nominal, walk
 from .kernel import Stage
 from .layout import Strips
 
 MOST_PIECES = 16  # into which one stage's loops are cut at the seams of a concatenation
 SMALL = 32768  # work that one thread does sooner than several could share it
 PART_WORK = 2048
-MOST_PARTS = 256
+MOST_PARTS = 256  # unless each would then have more work than this:
+LARGEST_PART = 16384
 WIDEST_TILE = 512  # outputs of a product
 SMALL_MATRIX = 65536  # weights; such a product may be one tile, if its epilogue needs that
 
@@ -213,9 +214,11 @@ def by_any_axis(group: Group, lanes: int, scan: bool) -> Group | None:
     if group.work <= (PART_WORK if scan else SMALL):
         return group
     loops = max(group.nests, key=lambda nest: nest.work).loops
-    for depth, loop in enumerate(loops):
+    parts = max(min(MOST_PARTS, -(-group.work // PART_WORK)), 0 if scan else group.work // LARGEST_PART)
+    # Large work goes by an axis that is long enough to keep its tiles in the cache, if it has one.
+    for depth, loop in sorted(enumerate(loops), key=lambda x: MOST_PARTS < parts > 8 * nominal(x[1].extent)):
         if isinstance(size := loop.extent, int):
-            ideal = max(1, size // min(MOST_PARTS, -(-group.work // PART_WORK)))
+            ideal = max(1, size // parts)
             for width in _widths(size, ideal, lanes, innermost=loop is loops[-1]):
                 if tiled := split(group, PART, width, size, {}, depth):
                     return tiled
