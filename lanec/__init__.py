@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from lanec.ir.errors import Error, Notice
 from lanec.ir.graph import StepGraph
@@ -18,6 +19,11 @@ from lanec.lanes.loading import Program, config_with, load_model, program_for
 from lanec.lanes.options import DEFAULT_READERS, context_for
 from lanec.lanes.sequence import Sequence
 from lanec.lanes.weights.checkpoint import Weights
+
+if TYPE_CHECKING:
+    from lanec import ops
+    from lanec.lanes.jit.function import jit
+    from lanec.lanes.jit.trace import trace
 
 __all__ = [
     "PASSES",
@@ -34,9 +40,21 @@ __all__ = [
     "Target",
     "Update",
     "compile",
+    "jit",
     "lift",
+    "ops",
     "register_target",
+    "trace",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Tracing needs the parser, which a warm start of a lane does not load."""
+    modules = {"jit": "lanec.lanes.jit.function", "trace": "lanec.lanes.jit.trace", "ops": "lanec.ops"}
+    if name not in modules:
+        raise AttributeError(f"module 'lanec' has no attribute {name!r}")
+    module = import_module(modules[name])
+    return module if name == "ops" else getattr(module, name)
 
 
 def compile(

@@ -1,4 +1,4 @@
-"""Tells whether saved state belongs to a lane. Nothing here depends on paths, file times, the target or lanec's code."""
+"""Tells whether saved state belongs to a lane. Paths, file times, the target and lanec's code play no part."""
 
 from __future__ import annotations
 

@@ -160,7 +160,7 @@ class Lane:
         )
 
     def prefetch(self, threads: int | None) -> None:
-        """Resizes the pool that reads experts ahead. With 0 the system is asked to read them, and with none, nothing is."""
+        """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""
         with self.lock:
             self.backend.prefetch(readers(threads))
 

@@ -76,15 +76,12 @@ def load_model(
 ) -> Model:
     """The options are checked before any weights are fetched."""
     found = automatic_target() if target == "auto" else find_target(str(target))
-    if (stream is not None or device_results) and not found.on_device:
-        raise Error(f"the `{found.name}` target has no streams or device arrays", 'use `target="cuda"`')
+    checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
     off = [checked.one_of("without", name, PASSES) for name in checked.names("without", without)]
     options = checked.Options(
         context=checked.context_for({}, context),
-        threads=checked.default_threads()
-        if threads is None
-        else checked.whole("threads", threads, 1, checked.MAX_THREADS),
+        threads=checked.thread_count(threads),
         chunk=checked.DEFAULT_CHUNK if chunk is None else checked.whole("chunk", chunk, 1, checked.MAX_CHUNK),
         quant=None if quant is None else checked.one_of("quant", quant, FORMATS),
         cache=None if cache is None else checked.one_of("cache", cache, CACHE_FORMATS),

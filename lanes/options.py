@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lanec.ir.errors import Error, suggest
+from lanec.ir.target import Target
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
@@ -55,6 +56,15 @@ def byte_size(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise Error(f"`{name}` cannot be {value!r}", 'give a number of bytes, or a size such as "512MiB" or "2GB"')
     return int(value)
+
+
+def thread_count(threads: object) -> int:
+    return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+def check_device_options(target: Target, stream: object, device_results: object) -> None:
+    if (stream is not None or device_results) and not target.on_device:
+        raise Error(f"the `{target.name}` target has no streams or device arrays", 'use `target="cuda"`')
 
 
 def readers(prefetch: object) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -140,6 +140,10 @@ class Backend(ABC):
     def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """One result of several passes."""
         return np.concatenate(parts)
+
+    def on_buffers(self, step: str) -> Callable[[Sequence[np.ndarray]], None] | None:
+        """If the target can, a quick way to run a step that has no state or row count on its arguments and results."""
+        return None
 
     def prefetch(self, threads: int | None) -> None:
         """Sets how many threads read routed experts from their file, if the weights stay in one."""

@@ -65,7 +65,7 @@ class Engine:
         self._closed = False
         self._entering = threading.Lock()  # guards `_tasks` and `_closed`; never held for long
         self._stepping = threading.Lock()  # guards the scheduler
-        self._scheduler = Scheduler(lane, max_batch, prefix_cache, self._guessers(speculate), self._counts, self._fail)
+        self._scheduler = Scheduler(lane, max_batch, prefix_cache, self._guessers(speculate), self._counts)
         self._stepper = Stepper()
 
     def submit(
@@ -120,7 +120,7 @@ class Engine:
         """Runs one pass, and gives an update for each request that got a token, ended or failed."""
         with self._stepping, self.lane.lock:
             self._reap()
-            if shares := self._scheduler.plan():
+            if shares := self._scheduler.plan(self._fail):
                 self._run(shares)
             del shares  # they may hold forks
             updates, self._updates = self._updates, []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..backends.base import OutOfMemory
-from .prefixes import Prefixes
+from .prefixes import Prefixes, common_length
 from .speculation import LONGEST_GUESS, Guesser
 from .task import Share, Task
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PROMPT_TAIL = 8  # tokens at a prompt's end that a template may spell otherwise on the next turn
 SHORTEST_MARK = 8  # tokens; to save fewer is not worth a pass and a snapshot
+WORTH_A_WAIT = 32  # tokens that a request can reuse if it enters one pass later
 GUESSING_ROWS = 1 + LONGEST_GUESS  # in a pass of more, a row is no longer nearly free
 
 
@@ -29,30 +30,28 @@ class Scheduler:
         prefix_cache: bool,
         new_guesser: Callable[[], Guesser] | None,
         counts: Counter[str],
-        fail: Callable[[Task, Exception], None],
     ) -> None:
         self.waiting: deque[Task] = deque()
         self.running: list[Task] = []  # the oldest first
         self.prefixes = Prefixes(budgeted=lane.model.options.memory is not None)
         self.pass_seconds = float("inf")  # of the fastest recent pass
         self._lane, self._max_batch, self._prefix_cache = lane, min(max_batch, lane.chunk), prefix_cache
-        self._new_guesser, self._counts, self._fail = new_guesser, counts, fail
+        self._new_guesser, self._counts = new_guesser, counts
         self._full = False  # memory ran short, so nobody enters until somebody leaves
 
-    def plan(self) -> list[Share]:
+    def plan(self, fail: Callable[[Task, Exception], None]) -> list[Share]:
         """Each running request gets a row. What is left of the chunk goes to prompts, the oldest first."""
         shares: list[Share] = []
         rows = self._lane.chunk
-        while len(shares) < len(self.running) or (rows > 0 and self._can_admit()):
-            fresh = len(shares) == len(self.running)
-            if fresh:
+        while len(shares) < len(self.running) or (rows > 0 and self._can_admit() and not self._should_wait(shares)):
+            if len(shares) == len(self.running):
                 self.running.append(self.waiting[0])  # first, so that other threads always find it somewhere
                 self.waiting.popleft()
             task = self.running[len(shares)]
             try:
                 share = self._with_memory(task, rows - (len(self.running) - len(shares) - 1))
             except Exception as error:
-                self._fail(task, error)
+                fail(task, error)
                 continue
             if share is not None:
                 shares.append(share)
@@ -65,7 +64,7 @@ class Scheduler:
     def remove(self, task: Task, keep: bool) -> None:
         """With `keep`, its state stays for later requests."""
         if task in self.running:
-            if keep and self._prefix_cache:
+            if keep and self._prefix_cache and task.has_state:
                 self.prefixes.add(task)
             self.running.remove(task)
             self._full = False
@@ -75,6 +74,15 @@ class Scheduler:
 
     def _can_admit(self) -> bool:
         return bool(self.waiting) and len(self.running) < self._max_batch and not (self._full and self.running)
+
+    def _should_wait(self, shares: list[Share]) -> bool:
+        """Whether this pass is about to compute much of what the next request begins with."""
+        task = self.waiting[0]
+        return self._prefix_cache and any(
+            other.start.key == task.start.key
+            and common_length(other.tokens, task.tokens, task.reusable) >= other.sequence.pos + WORTH_A_WAIT
+            for other in (share.task for share in shares if len(share.known) >= WORTH_A_WAIT)
+        )
 
     def _with_memory(self, task: Task, rows: int) -> Share | None:
         """None if the task had to give way itself."""

@@ -1,6 +1,7 @@
 """LoRA branches, held against the interpreter on weights into which the adapter has been merged."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,13 @@ def test_a_branch_gives_the_logits_of_merged_weights(case, target, scales, confi
     restored = lane.restore(tmp_path / "s")
     restored.rollback(10)
     np.testing.assert_array_equal(restored.decode(ids[10]), ours[10])
+
+
+def test_an_adapter_that_peft_wrote_gives_the_logits_of_peft():
+    folder = Path(__file__).with_name("peft")
+    sequence = small_lane("llama_untied_biases", "numpy", lora_rank=RANK, context=48).sequence()
+    sequence.adapt(folder)
+    np.testing.assert_allclose(sequence.prefill(range(20), True), np.load(folder / "logits.npy"), atol=1e-4)
 
 
 def test_requests_in_one_pass_have_their_own_adapters_and_prefixes(tmp_path):

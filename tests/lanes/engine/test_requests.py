@@ -180,6 +180,16 @@ def test_the_queue_is_bounded_and_cancelling_frees_a_place_and_state(engine):
         engine.submit([1])
 
 
+def test_an_engine_that_is_dropped_frees_its_state():
+    lane = small_lane("hybrid")
+    before, engine = lane.backend.usage(), lanec.Engine(lane)
+    engine.submit(tokens(50), 2)
+    drain(engine)
+    assert lane.backend.usage() != before
+    del engine
+    assert lane.backend.usage() == before
+
+
 def test_an_interrupted_step_can_be_made_again(engine, monkeypatch):
     request, run = engine.submit(tokens(9), 9, ignore_end=True), engine.lane.backend.run
 

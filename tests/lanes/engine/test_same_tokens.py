@@ -58,8 +58,16 @@ def test_with_a_shared_beginning(kind):
     jobs = [(tokens(150) + tokens(100, 1 + n), 6, SAMPLINGS[n % 3]) for n in range(4)]
     requests, _ = run_all(lane, jobs)
     assert_as_alone(lane, jobs, requests)
-    assert min(request.cached_tokens for request in requests[2:]) >= 150
+    assert requests[-1].cached_tokens == 150
     assert run_all(lane, jobs, prefix_cache=False)[1]["cached_tokens"] == 0
+
+
+@every_kind
+def test_equal_prompts_that_arrive_together_are_computed_once(kind):
+    lane, jobs = small_lane(kind, chunk=512), [(tokens(100), 4, {"temperature": 1, "seed": n}) for n in range(3)]
+    requests, _ = run_all(lane, jobs)
+    assert_as_alone(lane, jobs, requests)
+    assert min(request.cached_tokens for request in requests[1:]) >= 92
 
 
 @every_kind
@@ -68,8 +76,8 @@ def test_with_speculation(kind, draft):
     lane = small_lane(kind)
     another = small_lane("attention" if kind == "recurrent" else "recurrent")
     speculate = {"lookup": "lookup", "itself": lane, "another": another}[draft]
-    cold = {"temperature": 0.3, "top_k": 2, "seed": 3}
-    jobs = [(tokens(6, n) * 4, 250, sampling) for n, sampling in enumerate([{}, cold, {}])]
+    few = {"logit_bias": {4: 50, 5: 50}}  # so that the text repeats itself
+    jobs = [(tokens(6, n) * 4, 250, sampling) for n, sampling in enumerate([{}, few, few | SAMPLINGS[1]])]
     requests, stats = run_all(lane, jobs, speculate=speculate)
     assert_as_alone(lane, jobs, requests)
     assert stats["accepted_tokens"] < stats["guessed_tokens"]

@@ -1,0 +1,143 @@
+"""Times the engine: a batch against llama.cpp, a second chat turn, and prompt lookup. Run it on an idle machine."""
+
+import json
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import lanec
+
+from . import peer
+from .common import Record, chosen, load_results, options, ratios, run, save_result
+from .random_models import random_model_file
+from .report import Results, method, spread, table
+
+PAGE = Path(__file__).parents[1] / "docs" / "engine.md"
+MODEL = "smollm2-q8_0"
+SEQUENCES, PROMPT, NEW = 16, 64, 64
+HISTORY, ANSWER, FOLLOW_UP = 2000, 32, 24  # tokens
+
+PASSAGE = (
+    "The harbour pilot boards each ship two miles out, where the channel bends north around a bar of gravel. "
+    "She checks the draught against the tide table, asks how the vessel turns at low speed, and then takes the "
+    "bridge. Two tugs meet them at the outer mole. In fog the passage takes three hours, and in winter the "
+    "ladder is often glazed with ice. When the last line is made fast, she signs the log and walks back along the "
+    "quay to wait for the next arrival, which is usually a ferry or a small tanker from the south."
+)
+TASKS = {
+    "copying": f"Repeat this text exactly, word for word.\n\n{PASSAGE}",
+    "not copying": "Write a story about a fox who finds a map.",
+}
+
+
+def random_ids(count: int, *seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(100, 30000, count).tolist()
+
+
+def compared(ours: list[float], theirs: list[float], **more: Any) -> Record:
+    return {"turns": len(ours), "ours": median(ours), "theirs": median(theirs), **ratios(ours, theirs), **more}
+
+
+def batch_speed(lane: lanec.Lane, turn: int) -> float:
+    """Tokens a second, sampling and text included, over passes in which every sequence decodes."""
+    with lanec.Engine(lane, max_batch=SEQUENCES) as engine:
+        requests = [engine.submit(random_ids(PROMPT, turn, n), ignore_end=True) for n in range(SEQUENCES)]
+        while not all(request.tokens for request in requests):
+            engine.step()
+        began = time.perf_counter()
+        made = sum(len(update.tokens) for _ in range(NEW) for update in engine.step())
+        return made / (time.perf_counter() - began)
+
+
+def peer_batch_speed(threads: int, flash_attention: str) -> float:
+    sizes = ["-npp", PROMPT, "-ntg", NEW, "-npl", SEQUENCES, "-c", 256 * SEQUENCES]
+    flags = ["-m", peer.model_file(MODEL), "-t", threads, "-tb", threads, "-fa", flash_attention]
+    printed = run(peer.tool("llama-batched-bench"), *flags, *sizes, "--output-format", "jsonl").stdout
+    return json.loads(next(line for line in printed.splitlines() if line.startswith("{")))["speed_tg"]
+
+
+def batch(turns: int, threads: int) -> dict[str, Record]:
+    lane = lanec.compile(weights=peer.model_file(MODEL), threads=threads, target="cpu")
+    batch_speed(lane, turns)
+    setting = max(("on", "off"), key=partial(peer_batch_speed, threads))
+    pairs = [(batch_speed(lane, turn), peer_batch_speed(threads, setting)) for turn in range(turns)]
+    title = f"SmolLM2-135M Q8_0, {SEQUENCES} sequences: tokens/s, lanec over llama.cpp"
+    return {"batch": compared(*map(list, zip(*pairs, strict=True)), title=title, flash_attention=setting)}
+
+
+def two_turns(lane: lanec.Lane, turn: int) -> tuple[float, float]:
+    """Milliseconds to each turn's first token. As a template may, the second spells all of the answer anew."""
+    first = random_ids(HISTORY, turn)
+    waits = []
+    with lanec.Engine(lane) as engine:
+        for prompt in (first, first[:-1] + random_ids(1 + ANSWER + FOLLOW_UP, turn, 1)):
+            began = time.perf_counter()
+            request = engine.submit(prompt, ANSWER, ignore_end=True)
+            while not request.tokens and engine.busy:
+                engine.step()
+            waits.append(1000 * (time.perf_counter() - began))
+            engine.wait(request)
+    return waits[0], waits[1]
+
+
+def chat(turns: int, threads: int) -> dict[str, Record]:
+    records = {}
+    for name, file in {"SmolLM2-135M": peer.model_file(MODEL), "LFM2-350M, random": random_model_file("lfm2")}.items():
+        lane = lanec.compile(weights=file, threads=threads, target="cpu", context=4096)
+        lane.sequence().prefill(random_ids(FOLLOW_UP, 0))
+        pairs = [two_turns(lane, turn) for turn in range(turns)]
+        title = f"{name}, Q8_0, {HISTORY:,} tokens of history: ms to the first token, first turn over second"
+        records[f"chat, {name}"] = compared(*map(list, zip(*pairs, strict=True)), title=title)
+    return records
+
+
+def decoding(lane: lanec.Lane, prompt: str, speculate: Any) -> tuple[float, list[int]]:
+    with lanec.Engine(lane, speculate=speculate) as engine:
+        request = engine.submit(prompt, 2 * NEW)
+        engine.step()
+        began = time.perf_counter()
+        while engine.busy:
+            engine.step()
+        return (len(request.tokens) - 1) / (time.perf_counter() - began), request.tokens
+
+
+def lookup(turns: int, threads: int) -> dict[str, Record]:
+    lane, records = lanec.compile(weights=peer.model_file(MODEL), threads=threads, target="cpu"), {}
+    for task, prompt in TASKS.items():
+        _, tokens = decoding(lane, prompt, None)
+        runs = [decoding(lane, prompt, speculate) for _ in range(turns) for speculate in ("lookup", None)]
+        if any(made != tokens for _, made in runs):
+            raise SystemExit("error: speculation changed the tokens")
+        speeds, title = [speed for speed, _ in runs], f"SmolLM2-135M Q8_0, {task}: tokens/s, with lookup over without"
+        records[f"lookup, {task}"] = compared(speeds[::2], speeds[1::2], title=title, tokens=len(tokens))
+    return records
+
+
+PARTS = {"batch": batch, "chat": chat, "lookup": lookup}
+
+
+def engine_table(results: Results) -> str:
+    records = list(results.get("engine", {}).values())
+    rows = [[r["title"], f"{r['ours']:,.1f} / {r['theirs']:,.1f}", spread(r)] for r in records]
+    return table(["Measure", "Medians", "Ratio (range)"], rows, method(records))
+
+
+def main() -> None:
+    parser = options(__doc__, turns=5)
+    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
+    arguments = parser.parse_args()
+    for part in chosen(parser, arguments.parts, list(PARTS)):
+        for key, record in PARTS[part](arguments.turns, arguments.threads).items():
+            print("{title}: {ours:.1f} / {theirs:.1f} = {ratio:.2f}x".format(**record), flush=True)
+            save_result("engine", key, record, arguments.threads)
+    before, rest = PAGE.read_text(encoding="utf-8").split("<!-- engine -->")
+    after = rest[rest.index("<!-- /engine -->") :]
+    PAGE.write_text(f"{before}<!-- engine -->\n{engine_table(load_results())}\n{after}", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
