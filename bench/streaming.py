@@ -1,4 +1,4 @@
-"""Expert streaming on Granite: prefetching against none, with the weights evicted from memory and with them resident."""
+"""Expert streaming on Granite: prefetching against none, with the weights evicted from memory and resident."""
 
 import mmap
 import os

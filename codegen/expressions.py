@@ -12,6 +12,8 @@ from lanec.ir.kernels.schedule import FIXED_DOMAINS
 
 VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t"}
 ELEMENT_TYPES = {"f32": "float", "i32": "int32_t", "bool": "uint8_t", "f16": "uint16_t", "i8": "int8_t"}
+ELEMENT_TYPES["bf16"] = "uint16_t"
+HALVES = {"f16": "half", "bf16": "brain"}  # as in `lc_to_half` and `lc_from_half`
 
 # By the function's name, and then by its operands' type where that matters.
 FUNCTIONS = {
@@ -93,10 +95,10 @@ class Expressions:
         return f"b{load.slot}[{self.index(lead * buffer.stride + offset)}]"
 
     def store(self, target: Load, value: Expr) -> str:
-        if self.block.buffers[target.slot].element != "f16":
+        if (element := self.block.buffers[target.slot].element) not in HALVES:
             return f"{self.element(target)} = {self.value(value)};"
-        rounded = value.args[0] if isinstance(value, Apply) and value.fn == "f16" else value
-        return f"{self.element(target)} = lc_to_half({self.value(rounded)});"
+        rounded = value.args[0] if isinstance(value, Apply) and value.fn == element else value
+        return f"{self.element(target)} = lc_to_{HALVES[element]}({self.value(rounded)});"
 
     def value(self, expr: Expr) -> str:
         if isinstance(expr, Const):
@@ -104,8 +106,8 @@ class Expressions:
         if isinstance(expr, Position):
             return f"(int32_t)({self.index(expr.value)})"
         if isinstance(expr, Load):
-            half = self.block.buffers[expr.slot].element == "f16"
-            return f"lc_from_half({self.element(expr)})" if half else self.element(expr)
+            half = HALVES.get(self.block.buffers[expr.slot].element)
+            return f"lc_from_{half}({self.element(expr)})" if half else self.element(expr)
         if isinstance(expr, Choose):
             return f"({self.index(expr.test)} < 0 ? {self.value(expr.below)} : {self.value(expr.above)})"
         return call(expr.fn, expr.dtype, *map(self.value, expr.args))

@@ -129,6 +129,7 @@ class StepGraph:
     outputs: tuple[Tensor, ...]
     context: int
     bindings: Mapping[str, Tensor] = field(default_factory=dict)  # `layer.path.name`: the value bound to that name
+    stored_as: Mapping[int, str] = field(default_factory=dict)  # the parameters, then outputs, that are f16 or bf16
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -28,6 +28,7 @@ class Target:
     cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
     vector_width: int = 16  # tiles of a product's outputs, and of a stage's axis, are multiples of this
     wave_width: int = 16  # the most kernels in a wave
+    half_arrays: bool = False  # whether it reads and writes a caller's f16 and bf16 arrays as they are
     on_device: bool = False  # whether it has memory and streams of its own
     max_elements: int = 2**31 - 1  # in one row of an activation
 
@@ -51,7 +52,7 @@ class Target:
 _registry = {
     target.name: target
     for target in (
-        Target("cpu", "lanec.lanes.backends.cpu:CpuBackend"),
+        Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", half_arrays=True),
         Target("cuda", "lanec.lanes.cuda.backend:CudaBackend", vector_width=4, on_device=True),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend"),
     )

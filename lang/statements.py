@@ -65,6 +65,9 @@ class Runner(Evaluator):
         names = BUILT_IN | self.load(source_of(PRELUDE)).names | given
         self._built_in = Scope({name: value for name, value in names.items() if not name.startswith("_")})
 
+    def built_in(self, name: str) -> Value:
+        return self._built_in.get(name)
+
     def load(self, source: Source) -> Module:
         """Runs a file's top level, once. It sees the built-ins, and nothing of the file that uses it."""
         if source.path not in self._loaded:

@@ -129,8 +129,8 @@ class Toolchain:
         system = (sys.platform, platform.machine(), program.st_size, program.st_mtime_ns)
         return build_cache.digest(self.compiler, self.isa, FLAGS, system, _native_digest())
 
-    def runtime(self) -> Path:
-        return self._library("runtime", '#include "runtime.c"\n')
+    def runtime(self, stages_only: bool = False) -> Path:
+        return self._library("runtime", "#define LC_STAGES_ONLY\n" * stages_only + '#include "runtime.c"\n')
 
     def format(self, name: str) -> Path:
         return self._library(name, format_source(name))

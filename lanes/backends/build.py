@@ -51,6 +51,7 @@ class Build(NamedTuple):
     libraries: Mapping[str, str]  # the names of the cache entries that the builder's jobs made
     weights: Blob
     constants: Blob  # then the dense state's starting contents
+    reused: bool = False  # whether it was found in the cache
 
 
 def contents(blob: Blob) -> np.ndarray:
@@ -72,7 +73,7 @@ def build_or_load(model: Model, builder: Builder) -> Build:
     )
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
-        return found
+        return found._replace(reused=True)
     build = _build(model, builder, key)
     build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
     return build

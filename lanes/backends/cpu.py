@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,15 +20,14 @@ from ..model import Model
 from ..weights.packing import Panels
 from .base import Segment, write_emitted
 from .build import build_or_load, contents
-from .cpu_native import Pool, interface, load
+from .cpu_direct import DirectStep
+from .cpu_native import PAUSED, Pool, interface, load, refused
 from .pages import Memory, Span
 from .planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
 from .streaming import Readers, routes_of
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
-
-PAUSED, DONE = 1, 0
 
 
 class CpuBuilder:
@@ -39,9 +38,11 @@ class CpuBuilder:
 
     def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[str, Mapping[str, Callable[[], Path]]]:
         from lanec.codegen.cpu.emit import emit
+        from lanec.ir.kernels.code import StagesCode
 
         source = emit(compiled.codes)
-        jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": self.toolchain.runtime}
+        runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
+        jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
         return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}  # type: ignore[operator]
 
 
@@ -56,7 +57,7 @@ class CpuBackend(PlannedBackend):
             self.notices = [*self.notices, "the kernels are plain C, without vector instructions, and so are slow"]
 
         folder, self._ffi = cache_folder(), interface()
-        self._pool = Pool(folder / build.libraries["runtime"], model.options.threads)
+        self._runtime, self._threads = folder / build.libraries["runtime"], model.options.threads
         self._libraries = {name: load(folder / file) for name, file in build.libraries.items()}
         start = self._ffi.from_buffer("uint8_t[]", self.weights)
         matrices = [
@@ -71,6 +72,13 @@ class CpuBackend(PlannedBackend):
         if stacks and isinstance(build.weights, str):
             self.readers = Readers(self._pool.library, self.weights, self._matrices, build.matrices, stacks)
         self.prefetch(model.options.prefetch)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self._runtime, self._threads)
+
+    def on_buffers(self, step: str) -> Callable[[Sequence[np.ndarray]], None]:
+        return DirectStep(self.plan.steps[step], self._steps[step], self._runtime, self._threads).run
 
     def prefetch(self, threads: int | None) -> None:
         if self.readers:
@@ -150,9 +158,7 @@ class CpuBackend(PlannedBackend):
         while status == PAUSED and not self.aborting:
             status = runtime.lc_resume(pool)
         self.check_abort()
-        if status != DONE:
-            needed = sum(rows * size for rows, size in zip(totals, plan.row_bytes, strict=True)) / 2**20
-            message = f"the system refused the threads, or the {needed:,.0f} MiB, that this call needs"
-            raise Error(message, "pass fewer rows, or lower `chunk` or `threads`")
+        if status:
+            raise refused(sum(rows * size for rows, size in zip(totals, plan.row_bytes, strict=True)))
         raise_failed_check(plan, [segment.error for segment in table])
         return results

@@ -12,6 +12,7 @@ from cffi import FFI
 from lanec.codegen.cpu.toolchain import NATIVE
 from lanec.ir.errors import Error
 
+PAUSED = 1  # from `lc_run`, which gives 0 when it is done
 ENTRY_POINTS = "const lc_kernel *lc_kernels(void); const lc_format *lc_the_format(void);"
 
 
@@ -28,6 +29,11 @@ def load(path: Path) -> Any:
     except OSError as error:
         hint = "point LANEC_CACHE at a folder from which code may run, or check the compiler with `lanec doctor`"
         raise Error(f"cannot load the compiled kernels: {error}", hint) from None
+
+
+def refused(activation_bytes: int) -> Error:
+    message = f"the system refused the threads, or the {activation_bytes / 2**20:,.0f} MiB, that this call needs"
+    return Error(message, "pass fewer rows, or lower `chunk` or `threads`")
 
 
 class Pool:

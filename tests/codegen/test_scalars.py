@@ -27,7 +27,9 @@ SOURCE = '#include "scalars.h"\n' + "".join(
     f"""
     LC_INLINE float of_{name}(float x, float y) {{ return {call}; }}
     __attribute__((noinline)) static float lone_{name}(float x, float y) {{ return of_{name}(x, y); }}
-    void vector_{name}(float *x, float *y, long n) {{ LC_SIMD for (long i = 0; i < n; i++) x[i] = of_{name}(x[i], y[i]); }}
+    void vector_{name}(float *x, float *y, long n) {{
+        LC_SIMD for (long i = 0; i < n; i++) x[i] = of_{name}(x[i], y[i]);
+    }}
     void scalar_{name}(float *x, float *y, long n) {{ for (long i = 0; i < n; i++) x[i] = lone_{name}(x[i], y[i]); }}
     """
     for name, call in CALLS.items()

@@ -69,15 +69,8 @@ class Driver:
                 programs[key] = self.program(sources[backend.build.libraries["kernels"]], formats)
             return run_pass([*self.runner, programs[key]], formats, backend, step, segments)
 
-        def pool(runtime, threads):
-            made = make_pool(runtime, threads)
-            made.threads = threads
-            return made
-
-        make_pool = cpu.Pool
         patch.setattr(Toolchain, "kernels", kernels)
         patch.setattr(build, "_is_current", lambda build: False)  # a warm start would not show the source
-        patch.setattr(cpu, "Pool", pool)
         patch.setattr(cpu.CpuBackend, "run", run)
 
     def program(self, kernels, formats):
@@ -131,13 +124,14 @@ def run_pass(command, formats, backend, step, segments):
     for index, (dense, page_table) in enumerate(states):
         addresses = list(interface().cast("uintptr_t *", page_table)[0 : backend.pages.table_size])
         pages = image.add(new("char *[]", len(addresses)))
-        distinct = {address: memory(address, layout.page_bytes) for address in set(addresses)}
+        sizes = dict.fromkeys(addresses, layout.page_bytes) | {addresses[-1]: layout.settled_bytes or layout.page_bytes}
+        distinct = {address: memory(address, size) for address, size in sizes.items()}
         for number, address in enumerate(addresses):
             image.link(pages, "char *", number, None, distinct[address])
         own = {field: image.add(np.int32(counts[index])) for field in ("counts", "starts")}
         for field, target in {**own, "dense": memory(dense, layout.dense_bytes), "pages": pages}.items():
             image.link(listed, "lc_segment", index, field, target)
 
-    image.run(command, backend._pool.threads, len(segments))
+    image.run(command, backend._threads, len(segments))
     assert all(segment.error == NO_ERROR for segment in table)
     return results

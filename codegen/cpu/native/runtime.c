@@ -1,9 +1,16 @@
 // Walks a step's plan: lists the rows of a pass, then runs its waves on the pool.
 #define _GNU_SOURCE
+#include "stages.h"
+
+#ifdef LC_STAGES_ONLY // it builds ten times sooner
+#define run_product(at, kernel) abort()
+#define run_attention(at, kernel) abort()
+#define end_requests(readers) abort()
+#else
 #include "attention.h"
 #include "measure.h"
 #include "product.h"
-#include "stages.h"
+#endif
 
 #define PAUSE_SECONDS 0.1
 

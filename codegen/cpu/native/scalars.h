@@ -40,9 +40,13 @@ LC_INLINE uint16_t lc_to_half(float x) {
 
 LC_INLINE float lc_f16(float x) { return lc_from_half(lc_to_half(x)); }
 
-LC_INLINE float lc_bf16(float x) {
-    return x != x ? x : lc_float((lc_bits(x) + 0x7fffu + (lc_bits(x) >> 16 & 1)) & 0xffff0000u);
+LC_INLINE float lc_from_brain(uint16_t brain) { return lc_float((uint32_t)brain << 16); }
+
+LC_INLINE uint16_t lc_to_brain(float x) {
+    return (uint16_t)(x != x ? 0x7fc0u : (lc_bits(x) + 0x7fffu + (lc_bits(x) >> 16 & 1)) >> 16);
 }
+
+LC_INLINE float lc_bf16(float x) { return lc_from_brain(lc_to_brain(x)); }
 
 // Splits e^x into the result, which lies near 1, times 2^*power.
 LC_INLINE float lc_exp_parts(float x, int32_t *power) {

@@ -1,0 +1,1 @@
+"""Runs traces of Python functions."""
