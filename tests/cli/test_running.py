@@ -124,9 +124,8 @@ def test_each_argument_of_compile_is_a_flag_of_each_command():
 
 
 def test_the_manual_has_every_command_and_flag():
-    docs = Path(__file__).parents[2] / "docs"
+    text = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     for name, command in commands().commands.items():
-        text = "".join((docs / page).read_text() for page in ["cli.md", *["serving.md"] * (name == "serve")])
         flags = [[*each.opts, *each.secondary_opts] for each in command.params if each.opts[0].startswith("-")]
         assert f"lanec {name}" in text
         assert [names for names in flags if not any(flag in text for flag in names)] == [], name

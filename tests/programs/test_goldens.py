@@ -19,7 +19,9 @@ def test_its_gguf_matches_transformers(case):
 
 
 def test_every_model_type_has_a_golden_and_every_program_a_gguf():
-    served = {kind for path in BUNDLED.glob("*.step") for kind in MODEL_TYPE.findall(path.read_text())}
+    """Programs with an `encode` step have goldens of another kind."""
+    texts = [path.read_text() for path in BUNDLED.glob("*.step")]
+    served = {kind for text in texts if "step encode(" not in text for kind in MODEL_TYPE.findall(text)}
     assert {golden_config(case)["model_type"] for case in GOLDENS} == served
     programs = [{bundled_program(golden_config(case)["model_type"]) for case in cases} for cases in (GOLDENS, GGUFS)]
     assert programs[0] == programs[1]
@@ -30,9 +32,9 @@ def test_the_goldens_stay_small():
 
 
 def test_the_manual_lists_every_model_type_and_file():
-    page = (BUNDLED.parent / "docs" / "models.md").read_text()
+    pages = "".join(page.read_text() for page in (BUNDLED.parent / "docs").glob("*.md"))
     for path in BUNDLED.glob("*.step"):
-        assert all(f"`{name}`" in page for name in [path.name, *MODEL_TYPE.findall(path.read_text())]), path
+        assert all(f"`{name}`" in pages for name in [path.name, *MODEL_TYPE.findall(path.read_text())]), path
 
 
 def test_decode_step_is_a_llama():
