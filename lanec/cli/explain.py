@@ -103,5 +103,7 @@ def _code(code: dict[str, Any], kernels: int) -> Iterator[str]:
     yield from table(
         ["name", ">registers", ">shared", ">spills"], ([x[c] for c in columns] for x in code.get("kernels", ()))
     )
+    for step, count in code.get("launches", {}).items():
+        yield f"  {step}: {count:,} {'launch' if count == 1 else 'launches'} on {code['arch']}, for one row"
     if code["files"]:
         yield f"  wrote {', '.join(code['files'])}"

@@ -106,7 +106,7 @@ class Sampler:
 
     def sample(self, logits: np.ndarray) -> int:
         """Applies penalties, the bias, the temperature, top-k, top-p and min-p, in order, to a copy of `logits`."""
-        logits = logits[: self._size]
+        logits = np.asarray(logits)[: self._size]
         if self._penalised:
             logits = self._penalise(logits)
         if self._shifts:
