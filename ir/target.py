@@ -12,6 +12,7 @@ from .scalars import SCALARS
 
 ENTRY_POINTS = "lanec.targets"
 FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains", "strips"})
+WGPU_FORMATS = frozenset({"f32", "f16", "bf16", "q8_0", "q4_0"})
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ _registry = {
     for target in (
         Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", half_arrays=True),
         Target("cuda", "lanec.lanes.cuda.backend:CudaBackend", vector_width=4, on_device=True),
+        Target("wgpu", "lanec.lanes.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend"),
     )
 }

@@ -1,0 +1,166 @@
+"""Prints a block of loop nests as the body of a WGSL function that a workgroup's threads run together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from lanec.ir.kernels.code import Block, Buffer
+from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position, nominal
+
+from ..expressions import variable
+from ..printing import FOLDS, STARTS, Lines, scoped
+from .expressions import Expressions, call, memory_of, size_of
+
+THREADS = 64
+LEAST_SHARE = 8  # turns of a fold for each thread that shares it
+SUPPLIED = {"pos": "tables[site.row + POS]", "row": "tables[site.row + INDEX]"}
+SUPPLIED |= {name: f"site.{name}" for name in ("item", "part", "block", "head", "query", "key")}
+
+
+def _counting(name: str, start: object, end: object, step: int, lines: Lines) -> Lines:
+    return scoped(f"for (var {name} = {start}; {name} < ({end}); {name} += {step})", lines)
+
+
+def _is_float(expr: Expr) -> bool:
+    if isinstance(expr, Choose):
+        return _is_float(expr.below)
+    if isinstance(expr, Apply) and expr.fn in ("f32", "i32"):
+        return expr.fn == "f32"
+    return not isinstance(expr, Position) and expr.dtype == "f32"
+
+
+class BlockPrinter(Expressions):
+    def __init__(self, block: Block, alone: bool = False) -> None:
+        super().__init__(block, alone)
+        self.local_words = self._port_words = 0
+
+    @property
+    def narrow(self) -> set[str]:
+        """The memories in which it writes parts of words."""
+        written = (self.block.buffers[nest.out.slot] for nest in self.block.nests if nest.fn != "check")
+        return {memory_of(buffer) for buffer in written if size_of(buffer) < 4}
+
+    def body(self) -> Lines:
+        lines = [f"let {name} = {source};" for name, source in SUPPLIED.items()]
+        lines += [f"let b{slot} = {self._start(buffer)};" for slot, buffer in enumerate(self.block.buffers)]
+        if self.alone and self.local_words:
+            lines.append(f"var own: array<u32, {self.local_words}>;")
+        for index, nest in enumerate(self.block.nests):
+            lines += ["lc_sync();"] * (index > 0 and not self.alone) + self._nest(nest)
+        return lines
+
+    def _start(self, buffer: Buffer) -> str:
+        argument = f"lc_arg({buffer.number})"
+        match buffer.space:
+            case "check" | "matrix":
+                return argument
+            case "local":
+                self.local_words += max(1, buffer.stride)
+                return "AT_LOCALS + " * (not self.alone) + str(self.local_words - max(1, buffer.stride))
+            case "port":
+                self._port_words += buffer.stride
+                return f"site.ports + {self._port_words - buffer.stride}"
+            case "constant" | "page":
+                return f"{argument} / {size_of(buffer)}"
+            case "state":
+                return f"(tables[site.row + DENSE] + {argument}) / {size_of(buffer)}"
+        own = f"tables[site.row + {'OUT' if buffer.space == 'result' else 'CALL'}]"
+        first = f"lc_start(site.row, {buffer.domain})" if buffer.domain else own
+        return f"{argument} / {size_of(buffer)} + {first} * {buffer.stride}"
+
+    def _nest(self, nest: Nest) -> Lines:
+        value = self.value(nest.value)
+        if not nest.fn:
+            return self._shared_out(nest.loops, [self.assign(nest.out, value)])
+        if nest.fn == "check":
+            low, high = max(nest.numbers[0], -(2**31)), min(nest.numbers[1], 2**31 - 1)
+            fail = f"if (value < {low}) || (value > {high}) {{ lc_fail(site.row, b{nest.out.slot}, value); }}"
+            return self._shared_out(nest.loops, [f"let value = i32({value});", fail])
+        if nest.fn == "lookup":
+            table, column = self.block.buffers[nest.numbers[0]].number, variable(nest.fills[0].symbol)
+            weight = f"lc_weight(lc_matrix{table}({value}, {column} / 8), {column} % 8)"
+            return self._shared_out((*nest.loops, *nest.fills), [self.assign(nest.out, weight)])
+        assert nest.inner is not None
+        routine = {"rfft": self._rfft, "top_k": self._top_k, "argmax": self._top_k}.get(nest.fn, self._fold)
+        return routine(nest, nest.inner, value)
+
+    def _rfft(self, nest: Nest, inner: Loop, value: str) -> Lines:
+        """Each bin is summed directly."""
+        length, (part, bin_) = inner.extent, (variable(loop.symbol) for loop in nest.fills)
+        turn = [f"total += {value} * lc_root(phase, {length}, {part});", f"phase = (phase + {bin_}) % {length};"]
+        lines = ["var total = 0.0;", "var phase = 0;", *self._in_turn([inner], turn), self.assign(nest.out, "total")]
+        return self._shared_out((*nest.loops, *nest.fills), lines)
+
+    def _fold(self, nest: Nest, inner: Loop, value: str) -> Lines:
+        kind = nest.out.dtype
+
+        def joined(other: str) -> str:
+            return f"total = {call(FOLDS[nest.fn], kind, 'total', other)};"
+
+        start = f"var total: {kind} = {STARTS.get(f'{nest.fn} {kind}', '0').replace('INFINITY', 'lc_infinity()')};"
+        store = self.assign(nest.out, "total")
+        if nest.fn == "cumsum":
+            return self._shared_out(nest.loops, [start, *self._in_turn([inner], [joined(value), store])])
+        if (gang := self._gang(nest, inner)) == 1:
+            return self._shared_out(nest.loops, [start, *self._in_turn([inner], [joined(value)]), store])
+        gather = _counting("other", 1, gang, 1, [joined(f"bitcast<{kind}>(partials[me + other].x)")])
+        lines = [start, *self._in_shares(inner, gang, [joined(value)]), "partials[me].x = bitcast<u32>(total);"]
+        return self._in_gangs(nest.loops, gang, [*lines, "lc_sync();", *scoped("if leads", [*gather, store])])
+
+    def _top_k(self, nest: Nest, inner: Loop, value: str) -> Lines:
+        """The k largest are found in k sweeps, each for the first value after the one before."""
+        gang, rank = self._gang(nest, inner), f"lc_rank({value})" if _is_float(nest.value) else f"i32({value})"
+        offer = [
+            f"let offer = vec2i({rank}, {variable(inner.symbol)});",
+            "if lc_before(found, offer) { best = lc_first(best, offer); }",
+        ]
+        sweep = ["var best = vec2i(INT32_MIN, INT32_MAX);", *self._in_shares(inner, gang, offer)]
+        store = [self.assign(nest.out, "select(best.y, 0, best.y == INT32_MAX)")]
+        if gang > 1:
+            other = f"bitcast<vec2i>(partials[min(me - me % {gang} + other, THREADS - 1)].xy)"
+            sweep += ["partials[me] = bitcast<vec2u>(best).xyxy;", "lc_sync();"]
+            sweep += [*_counting("other", 0, gang, 1, [f"best = lc_first(best, {other});"]), "lc_sync();"]
+            store = scoped("if leads", store)
+        lines = ["var found = vec2i(INT32_MAX, -1);", *self._in_turn(nest.fills, [*sweep, "found = best;", *store])]
+        return self._in_gangs(nest.loops, gang, lines) if gang > 1 else self._shared_out(nest.loops, lines)
+
+    def _gang(self, nest: Nest, inner: Loop) -> int:
+        """How many threads share each output of a fold. If several do, the workgroup takes all outputs at once."""
+        if self.alone or not all(isinstance(loop.extent, int) for loop in nest.loops):
+            return 1
+        outputs = max(1, prod(nominal(loop.extent) for loop in nest.loops))
+        return max(1, min(THREADS // outputs, nominal(inner.extent) // LEAST_SHARE))
+
+    def _in_gangs(self, loops: Sequence[Loop], gang: int, lines: Lines) -> Lines:
+        """Spare threads repeat the last output's work, so that all reach the same barriers."""
+        outputs = prod(nominal(loop.extent) for loop in loops)
+        own = [f"let turn = min(me / {gang}, {outputs - 1});", f"let leads = me == turn * {gang};"]
+        return scoped("", own + self._indices(loops) + lines)
+
+    def _in_shares(self, loop: Loop, gang: int, lines: Lines) -> Lines:
+        return _counting(variable(loop.symbol), f"me % {gang}" if gang > 1 else 0, self.index(loop.extent), gang, lines)
+
+    def _in_turn(self, loops: Sequence[Loop], lines: Lines) -> Lines:
+        for loop in reversed(loops):
+            lines = self._in_shares(loop, 1, lines)
+        return lines
+
+    def _shared_out(self, loops: Sequence[Loop], lines: Lines) -> Lines:
+        """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
+        if self.alone:
+            return scoped("", self._in_turn(loops, lines))
+        free = [loop for loop in loops if not loop.serial]
+        if any(loop.extent == 0 for loop in free):
+            return []
+        lines = self._indices(free) + self._in_turn([loop for loop in loops if loop.serial], lines)
+        total = " * ".join(f"({self.index(loop.extent)})" for loop in free) or "1"
+        if all(isinstance(loop.extent, int) for loop in free) and prod(nominal(x.extent) for x in free) <= THREADS:
+            return scoped(f"if me < {total}", ["let turn = me;", *lines])
+        return _counting("turn", "me", total, THREADS, lines)
+
+    def _indices(self, loops: Sequence[Loop]) -> Lines:
+        """Each loop's variable, from `turn`, which counts the turns of them all."""
+        extents = [f"u32({self.index(loop.extent)})" for loop in loops]
+        indices = (" / ".join(["u32(turn)", *extents[at + 1 :]]) + f" % {x}" * (at > 0) for at, x in enumerate(extents))
+        return [f"let {variable(loop.symbol)} = i32({index});" for loop, index in zip(loops, indices, strict=True)]
