@@ -56,6 +56,17 @@ def converter_python() -> Path:
     return folder / "bin" / "python"
 
 
+def python_with(*packages: str) -> Path:
+    """The converter's Python, which has torch and transformers, with these peers installed too."""
+    python = converter_python()
+    for package in packages:
+        if not (ready := python.parents[1] / f"{package}-ready").exists():
+            say(f"Installing {package} in {ready.parent}")
+            run(python, "-m", "pip", "install", package)
+            ready.touch()
+    return python
+
+
 def checkpoint(model: str) -> Path:
     from huggingface_hub import snapshot_download
 

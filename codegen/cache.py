@@ -58,7 +58,12 @@ def _stand_in(folder: Path, reason: str | None) -> Path:
     message = f"cannot write to the build cache {folder} ({reason}), so each start compiles again; set LANEC_CACHE"
     warnings.warn(message, Notice, stacklevel=1)
     stand_in, owner = tempfile.mkdtemp(prefix="lanec-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(stand_in, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(stand_in, ignore_errors=True)
+
     return Path(stand_in)
 
 

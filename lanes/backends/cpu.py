@@ -43,7 +43,7 @@ class CpuBuilder:
         source = emit(compiled.codes)
         runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
         jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
-        return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}  # type: ignore[operator]
+        return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
 
 
 class CpuBackend(PlannedBackend):

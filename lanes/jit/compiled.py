@@ -50,9 +50,9 @@ class CompiledTrace:
     def __init__(self, model: TracedModel, inputs: Sequence[ArrayType], results: Sequence[ArrayType]) -> None:
         self.model, self.inputs, self.results = model, inputs, results
         self.backend = backend = backend_class(model.target)(model)
-        planned = isinstance(backend, PlannedBackend)
-        self.from_disk = planned and backend.build.reused  # type: ignore[attr-defined]
-        self.launches = sum(map(len, backend.plan.steps[STEP].waves)) if planned else len(model.graph.ops)  # type: ignore[attr-defined]
+        self.from_disk, self.launches = False, len(model.graph.ops)
+        if isinstance(backend, PlannedBackend):
+            self.from_disk, self.launches = backend.build.reused, sum(map(len, backend.plan.steps[STEP].waves))
         self.direct = backend.on_buffers(STEP)
         self.allocators = [allocator(shape, ARRAY_TYPES[name]) for shape, name in results]
         self._lock = threading.Lock()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple, overload
@@ -33,8 +33,8 @@ class Jitted:
             raise Error(f"`jit` takes a function, not {type(function).__name__}", "pass options by name")
         update_wrapper(self, function)
         self._function, self._where = function, settings(**options)
-        self._entries: dict[Hashable, Entry] = {}
-        self._plain: dict[Hashable, Entry] = {}  # for calls with only arrays and floats, by a key that is quick to make
+        self._entries: dict[object, Entry] = {}
+        self._plain: dict[object, Entry] = {}  # for calls with only arrays and floats, by a key that is quick to make
         self.handle: Handle | None = None  # of the last call
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -86,7 +86,7 @@ def _as_array(x: np.ndarray | float) -> np.ndarray:
     return x if type(x) is ndarray else np.array(x, np.float32)
 
 
-def _keep(entries: dict[Hashable, Entry], key: Hashable, entry: Entry) -> Entry:
+def _keep(entries: dict[object, Entry], key: object, entry: Entry) -> Entry:
     entries[key] = entry
     for oldest in list(entries)[:-MOST_SIGNATURES]:
         entries.pop(oldest, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lanec.ir.errors import Error
@@ -33,7 +33,7 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Rebu
     return leaves, lambda new: whole(iter(new))
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> object:
     """A key that tells `1` from `True`, and a list from a tuple."""
     if isinstance(value, tuple | list | dict):
         return type(value), tuple(map(frozen, value.items() if isinstance(value, dict) else value))

@@ -13,7 +13,7 @@ from .handle import Handle, settings, traced_input, type_of, writable
 
 
 class Trace:
-    """Use it in `with`, or call `begin` and then `end` or `abort`. Nothing runs, and nothing is stored, before its end."""
+    """Use it in `with`, or call `begin` and then `end` or `abort`. Nothing runs or is stored before its end."""
 
     def __init__(
         self, *, target: str = "cpu", threads: int | None = None, stream: Any = None, device_results: bool = False

@@ -96,7 +96,7 @@ def blob_in_cache(name: str, size: int, pieces: Pieces) -> Path:
             file.truncate(max(1, size))
             for offset, piece in pieces():
                 file.seek(offset)
-                file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+                file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
 
     return cache.entry(name, write)
 

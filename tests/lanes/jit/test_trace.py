@@ -111,8 +111,7 @@ def test_begin_end_and_abort():
 def test_each_thread_has_its_own_trace():
     def own():
         with lanec.trace() as t:
-            y = -t.input(Y)
-        return y
+            return -t.input(Y)
 
     with lanec.trace() as t, ThreadPoolExecutor(1) as thread:
         x = t.input(X)

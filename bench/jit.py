@@ -1,0 +1,84 @@
+"""Traced functions against the memory's bandwidth, `torch.compile` and Numba; and what a call and a compile cost."""
+
+import json
+import os
+import sys
+import tempfile
+import timeit
+from statistics import median
+
+import numpy as np
+
+import lanec
+from lanec import ops
+
+from . import peer
+from .common import Record, options, ratios, run, save_result
+from .common import lanec as command
+from .jit_peers import KERNELS, arguments_for, seconds_a_call
+from .report import Results, method, spread, table
+
+OURS = {
+    "norm": lambda x, residual, shift, scale: ops.modulate(ops.rms_norm(x + residual, 1e-6), shift, scale),
+    "swiglu": lambda gate, up: ops.silu(gate) * up,
+    "chain": lambda x, y: (np.maximum((x * 2 + y) * 0.5 - y, 0) + 1) / (abs(x) + 1) - 3,
+}
+COLD = """
+import time, numpy as np, lanec
+from lanec import ops
+x, began = np.ones((64, 64), np.float32), time.perf_counter()
+lanec.jit(lambda x, r, shift, scale: ops.modulate(ops.rms_norm(x + r, 1e-6), shift, scale))(x, x, x[0], x[0])
+print(time.perf_counter() - began)
+"""
+
+
+def cold_seconds() -> float:
+    with tempfile.TemporaryDirectory(dir=peer.HOME) as cache:
+        return float(run("env", f"LANEC_CACHE={cache}", sys.executable, "-c", COLD).stdout)
+
+
+def call_seconds() -> float:
+    function, x = lanec.jit(OURS["norm"]), np.ones((1, 64), np.float32)
+    row = x[0]
+    return min(timeit.repeat(lambda: function(x, x, row, row), number=10_000, repeat=3)) / 10_000
+
+
+def jit_table(results: Results) -> str:
+    records = results.get("jit", {})
+    rows = [
+        [title, f"{r['rate'] / 1e9:.1f}", f"{r['share']:.0%}", spread(r["torch"]), spread(r["numba"])]
+        for name, title in KERNELS.items()
+        if (r := records.get(name))
+    ]
+    costs = records.get("costs", {"call": 0, "cold": 0})
+    note = (
+        f"A cached call takes {costs['call'] * 1e6:.1f} µs, and a first call with an empty cache {costs['cold']:.2f} s."
+    )
+    header = ["Function", "GB/s", "Of the read bandwidth", "Against `torch.compile`", "Against Numba"]
+    return table(header, rows, f"{note} {method(list(records.values()))}")
+
+
+def main() -> None:
+    arguments = options(__doc__, turns=5).parse_args()
+    threads, turns, python = arguments.threads, arguments.turns, peer.python_with("numba")
+    measured: list[Record] = []
+    for _ in range(turns):
+        bandwidth = command("doctor", "--limits", "--threads", threads)["limits"]["bandwidth"]
+        ours = {name: seconds_a_call(lanec.jit(f, threads=threads), arguments_for(name)) for name, f in OURS.items()}
+        theirs = json.loads(run(python, os.path.join(os.path.dirname(__file__), "jit_peers.py"), threads).stdout)
+        measured.append({"bandwidth": bandwidth, "lanec": ours, **theirs})
+    for name in OURS:
+        moved = 3 * arguments_for(name)[0].nbytes  # two arrays are read, and one is written
+        rates = {who: [moved / turn[who][name] for turn in measured] for who in ("lanec", "torch", "numba")}
+        share = median(rate / turn["bandwidth"] for rate, turn in zip(rates["lanec"], measured, strict=True))
+        record: Record = {"turns": turns, "rate": median(rates["lanec"]), "share": share}
+        record |= {who: ratios(rates["lanec"], rates[who]) for who in ("torch", "numba")}
+        print(name, record, flush=True)
+        save_result("jit", name, record, threads)
+    costs = {"call": median(call_seconds() for _ in range(turns)), "cold": median(cold_seconds() for _ in range(turns))}
+    print(costs)
+    save_result("jit", "costs", {**costs, "turns": turns}, threads)
+
+
+if __name__ == "__main__":
+    main()
