@@ -10,16 +10,18 @@ from typing import NamedTuple
 from ..builder import Builder
 from ..graph import VIEWS, Op, StepGraph, Tensor, viewed
 from ..job import Job
-from .rewrite import builder_after, rewrite
+from .caches import SCALES
+from .rewrite import builder_after, rewrite, under_views
 
 LARGEST_COPY = 1 << 16  # elements for each row; a loop over time is better than a copy of a whole cache
+SMALL_STATE = 8192  # elements
 
 
 def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
     """Copies each output to the caller's buffer, and each version of state that is read after it is overwritten.
 
-    A product that reads changing state reads a copy too, so that it can stay outside the state's scan. So does
-    an elementwise function that meets the state again after such a product.
+    A scan holds every reader of its state, so a reader that is better left outside gets a copy too: a product, an
+    elementwise function that meets the state again after a product, and an op that is larger than the state it reads.
     """
     graph = _copy_outputs(graph)
     position = {op: at for at, op in enumerate(graph.ops)}
@@ -35,15 +37,24 @@ def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
         if op.kind == "write" and position[graph.users[op.inputs[0]][-1]] > position[op]:
             job.matched(op.origin, f"`{op.output.storage.name}` is copied first: its old value is read later")
             snapshots[op.inputs[0]] = builder.add("copy", inputs[0])
-        if op.kind == "product":
-            inputs = tuple(builder.add("copy", x) if changes(x) else x for x in inputs)
-        elif op in late:
-            inputs = tuple(
-                builder.add("copy", x) if is_late else x for x, is_late in zip(inputs, late[op], strict=True)
-            )
+        apart = late.get(op) or [_is_better_apart(op, at, graph.context) and changes(x) for at, x in enumerate(inputs)]
+        inputs = tuple(builder.add("copy", x) if copied else x for x, copied in zip(inputs, apart, strict=True))
         return builder.keep(op, inputs)
 
     return rewrite(graph, rule)
+
+
+def _is_better_apart(op: Op, at: int, context: int) -> bool:
+    """A counter in the same scan as a matrix would leave that scan no axis to split along."""
+    if op.kind == "product":
+        return True
+    if op.kind == "attention":
+        return at in (3, 4)  # the position and the length
+    x = op.inputs[at]
+    if op.kind not in ("map", "matvec", "gather", "write") or x.row_size > min(SMALL_STATE, op.output.row_size // 4):
+        return False
+    is_cache = len(x.shape) > 1 and x.shape[0] == context
+    return not is_cache and not under_views(x).storage.name.endswith(SCALES)
 
 
 class _Sources(NamedTuple):

@@ -42,6 +42,10 @@ CACHES = {
         KEYS + PROJECT + "keys[pos, 0] := k[1]; keys[pos, 1] := k[0]; values[pos] := v; " + ATTEND,
         [APPEND] * 2,
     ),
+    "with a length that is state": (
+        KEYS + PROJECT + WRITE + "tensor n[]: i32; n := n + token % 2; y = attention(q, keys, values, pos, length = n)",
+        [APPEND, APPEND, SCAN],
+    ),
     "latent": (
         "tensor rows[context, 1, 64]; rows[pos] := (wk @ x)[none]; "
         "y = attention(stack([wq @ x, wv @ x]), rows, rows[..., :32], pos)",

@@ -25,12 +25,16 @@ MATRICES = {
     "delta rule": (BY_KEY + "old = fade * s; s := old + outer(k, v - vecmat(k, old)); y = vecmat(q, s)", 2),
     "delta rule, in place": (BY_VALUE + "s := fade * s; s := s + outer(v - matvec(s, k), k); y = matvec(s, q)", 2),
     "read before its update": (BY_KEY + "kv = outer(k, v); y = vecmat(q, s + kv / 2); s := fade * s + kv", 2),
+    "running mean": (BY_KEY + "tensor n[]; n := n + 1; s := s + outer(k, v) / n; y = vecmat(q, s) / n", 1),
     "starts from a value": (BY_VALUE[:-2] + " = keys[0, :, none]; s := fade * s + outer(v, k); y = matvec(s, q)", 1),
 }
 CONVOLUTIONS = {
     "shift register": f"tensor s[{C}, 4]; s := concat([s[:, 1:], x[:, none]]); y = silu(sum(s * taps))",
     "past inputs only": f"tensor s[{C}, 3]; seen = concat([s, x[:, none]]); s := seen[:, 1:]; y = sum(seen * taps)",
     "ring": f"tensor s[4, {C}]; s[pos % 4] := x; y = sum(s * transpose(taps)[(arange(4) - pos) % 4], axis = 0)",
+    "ring with a counter": (
+        f"tensor s[4, {C}]; tensor at[]: i32; s[at] := x; at := (at + 1) % 4; y = sum(s * transpose(taps), axis = 0)"
+    ),
     "joined inputs": f"tensor s[{C}, 4]; s := concat([s[:, 1:], concat([flatten(v), x[:256]])[:, none]]); y = sum(s)",
 }
 NO_STRIPS = {
@@ -50,7 +54,7 @@ def program_of(*bodies, more=""):
 def scan_of(folder, body, without=()):
     job = job_for(["dead_rows", *without])  # as in a layer that others follow
     compiled = planned(lifted(folder, program_of(body).text), job)
-    (scan,) = (code for code in compiled.codes if getattr(code, "scan", False))
+    scan = max((code for code in compiled.codes if getattr(code, "scan", False)), key=lambda code: code.work)
     return scan, compiled.plan, job
 
 
