@@ -15,6 +15,7 @@ import numpy as np
 from .affine import Dim
 from .attend import attend
 from .errors import Error
+from .fourier import LONGEST
 from .graph import NUMPY_TYPES, DType, Range, Shape, Tensor, shape_text
 from .scalars import SCALARS
 
@@ -115,6 +116,8 @@ def _rfft(x: Tensor) -> Type:
     size = x.shape[-1]
     if not isinstance(size, int) or size < 1:
         raise Error(f"`rfft` needs a fixed, positive length, not {size}", "reshape the rows into frames of one length")
+    if size > LONGEST:
+        raise Error(f"`rfft` cannot take {size:,} samples at once", f"the limit is {LONGEST:,}: cut them into frames")
     return (*x.shape[:-1], 2, size // 2 + 1), "f32"
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from lanec.ir.fourier import transform_of
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
 from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, nominal, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+from ..fourier import BUFFERS, calls_for
 from ..printing import FOLDS, STARTS, Lines, indented, scoped
 from .loops import LANES, decided, holds_totals, invariants, steady_test, update_within
 
@@ -90,7 +92,7 @@ class BlockPrinter(Expressions):
         return f"{kind} *const b{slot} = {address};"
 
     def _array(self, kind: str, name: str, size: int) -> str:
-        size_bytes = aligned(size * {"double": 8, "lc_complex": 16}.get(kind, 4))
+        size_bytes = aligned(size * (8 if kind == "double" else 4))
         if self._stack_bytes + size_bytes <= STACK_BYTES:
             self._stack_bytes += size_bytes
             return f"{kind} {name}[{max(1, size)}];"
@@ -233,15 +235,18 @@ class BlockPrinter(Expressions):
 
     def _rfft(self, nest: Nest) -> Lines:
         assert nest.inner is not None
-        length, (part, bin_) = nominal(nest.inner.extent), (variable(loop.symbol) for loop in nest.fills)
+        transform, table = transform_of(nominal(nest.inner.extent)), f"b{nest.numbers[0]}"
+        calls, result, spectrum = calls_for(transform, table)
+        (points, signal), (part, bin_) = BUFFERS, (variable(loop.symbol) for loop in nest.fills)
+        sample = f"{signal}[{variable(nest.inner.symbol)}] = {self.value(nest.value)};"
+        store = f"{self.element(nest.out)} = {spectrum}[{part} * {transform.bins} + {bin_}];"
         return [
-            self._array("float", "signal", length),
-            self._array("lc_complex", "spectrum", 3 * length),
-            *self._loops([nest.inner], [f"signal[{variable(nest.inner.symbol)}] = {self.value(nest.value)};"]),
-            f"lc_rfft(signal, {length}, spectrum);",
-            *self._loops(
-                nest.fills, [f"{self.element(nest.out)} = {part} ? spectrum[{bin_}].im : spectrum[{bin_}].re;"]
-            ),
+            *(self._array("float", name, 2 * transform.size + 2) for name in BUFFERS),
+            *self._loops([nest.inner], [sample], simd=True),
+            f"lc_rfft_begin({transform.length}, {transform.size}, {signal}, {points});",
+            *(f"{name}({', '.join(map(str, (*sizes, *pointers)))});" for name, sizes, pointers in calls),
+            f"lc_rfft_end({transform.length}, {transform.size}, {result}, {spectrum}, {table});",
+            *self._loops(nest.fills, [store], simd=True),
         ]
 
     def _lookup(self, nest: Nest) -> Lines:

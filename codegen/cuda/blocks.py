@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
@@ -11,6 +11,7 @@ from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
 from ..printing import FOLDS, STARTS, Lines, indented, scoped
+from . import fourier
 
 GANG = 32  # a shorter fold is not worth sharing among a warp's threads
 
@@ -41,6 +42,14 @@ class TeamPrinter(Expressions):
         lines = self.preamble()
         for index, nest in enumerate(self.block.nests):
             lines += ["team.sync();"] * (index > 0 and not self._alone) + self._nest(nest)
+        return lines
+
+    def library_half(self, line: Callable[..., str]) -> Lines:
+        """One half of a block of `rfft` nests, for a library's transform of the lines in port 0."""
+        lines = [*self.preamble(), "float *line = (float *)site.ports[0];"]
+        for nest in self.block.nests:
+            turn = [line(self, nest, "line", pairs=True), f"line += {2 * fourier.transform_in(nest).points};"]
+            lines += self._shared_out(nest.loops, WHOLE_TEAM, turn)
         return lines
 
     def _declare(self, slot: int, buffer: Buffer) -> str:
@@ -77,13 +86,13 @@ class TeamPrinter(Expressions):
             routine = f"lc_lookup<lc_format_{self._formats[self.block.buffers[table].number]}, {fill.extent}>"
             row = f"{routine}(team, (const uint8_t *)b{table}, {self.value(nest.value)}, &{self.element(nest.out)});"
             return self._shared_out(nest.loops, WHOLE_TEAM, [f"const int64_t {variable(fill.symbol)} = 0;", row])
+        if nest.fn == "rfft":
+            lines, size = fourier.whole_line(self, nest, self.local_bytes)
+            self.local_bytes += aligned(size)
+            return self._shared_out(nest.loops, WHOLE_TEAM, lines)
         assert nest.inner is not None
         length, out = self.index(nest.inner.extent), self.element(nest.out)
         value = f"[&](int64_t {variable(nest.inner.symbol)}) {{ return {self.value(nest.value)}; }}"
-        if nest.fn == "rfft":
-            part, bin_ = (variable(loop.symbol) for loop in nest.fills)
-            line = f"{out} = lc_dft({length}, (int){part}, (int){bin_}, {value});"
-            return self._shared_out((*nest.loops, *nest.fills), EACH_THREAD, [line])
         if nest.fn in ("top_k", "argmax"):
             k, place = (nest.fills[0].extent, variable(nest.fills[0].symbol)) if nest.fills else (1, "")
             store = f"[&](int64_t {place}, int32_t id) {{ {out} = id; }}"

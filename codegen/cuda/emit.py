@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from lanec.ir.affine import bounds
 from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, SectionCode, StagesCode
 from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
@@ -15,11 +17,11 @@ from lanec.ir.kernels.storage import aligned
 
 from ..expressions import number
 from ..printing import LONGEST_WINDOW, Lines, indented, scoped
-from . import kernels
+from . import fourier, kernels
 from .blocks import TeamPrinter
 from .kernels import BATCH, TILE, Function, shared_limit
 
-PIPELINE_BYTES = 48 << 10  # the stages of a tensor-core product
+STAGE_BYTES = 12 << 10  # of one piece, in the pipeline of a tensor-core product
 MOST_THREAD_BYTES = 8 << 10  # of tiles that one thread keeps to itself
 FEW_TILES = 128  # with fewer, a product leaves processors idle, so each thread block gets more warps
 PLAIN_LINES, TILED_LINES = 16, 64  # that a thread block attends for at once
@@ -36,7 +38,7 @@ class Variant(NamedTuple):
 
 
 def emit(variant: Variant, name: str, arch: int, precise: bool) -> tuple[str, kernels.Kernel]:
-    """`precise` asks tensor cores for nearly f32 results, at a half or a third of their rate."""
+    """`precise` asks tensor cores for nearly f32 results, at down to a sixth of their rate."""
     file = _File(variant, name, arch, precise)
     code = variant.code
     if isinstance(code, StagesCode):
@@ -107,9 +109,9 @@ class _File:
         sized = [f"static constexpr int64_t {key} = {value};" for key, value in {**offsets, "BYTES": total}.items()]
         self.lines += _struct(f"{name}_t", [*_constants(THREADS=threads, ON_CHIP=on_chip), *sized, *members])
         # Naming the thread blocks for a processor stops ptxas from spilling registers to fit more.
-        bounds = f"__launch_bounds__({threads}, {2 if threads <= 256 else 1})"
+        limits = f"__launch_bounds__({threads}, {2 if threads <= 256 else 1})"
         head = (
-            f'extern "C" __global__ void {bounds} {name}(const __grid_constant__ lc_launch<{self._arguments}> launch)'
+            f'extern "C" __global__ void {limits} {name}(const __grid_constant__ lc_launch<{self._arguments}> launch)'
         )
         self.lines += ["", *scoped(head, [f"lc_{driver}<{name}_t>(launch);"]), ""]
         return Function(name, threads, total if on_chip else 0, 0 if on_chip else total)
@@ -118,7 +120,19 @@ class _File:
         members = _constants(PARTS=code.parts, SCAN=code.scan) + self._block("stages", code.block)
         widest = max(nest.work for nest in code.block.nests)
         function = self._function("stages", 32 if widest <= 64 else 128 if widest <= 1024 else 256, members, {})
-        return kernels.Stages(function._replace(parts=code.parts))
+        function = function._replace(parts=code.parts)
+        nest = code.block.nests[0]
+        if nest.fn != "rfft" or code.scan or (points := fourier.transform_in(nest).points) == 1:
+            return kernels.Stages(function)
+        lines = sum(prod(bounds(loop.extent)[1] for loop in piece.loops) for piece in code.block.nests)
+
+        def half(suffix: str, line: Callable[..., str]) -> Function:
+            body = TeamPrinter(code.block, self._formats).library_half(line)
+            members = _constants(PARTS=code.parts, FLOATS=2 * lines * points)
+            members += scoped("template <class Team> static LC_INLINE void lines(Team team, const lc_site &site)", body)
+            return self._function("lines", function.threads, members, {}, suffix)._replace(parts=code.parts)
+
+        return kernels.Fourier(function, half("_in", fourier.line_begin), half("_out", fourier.line_end), lines, points)
 
     def product(self, code: ProductCode) -> kernels.Kernel:
         common = _constants(INPUTS=code.inputs, ITEMS=code.items, CHOICES=code.choices)
@@ -129,8 +143,9 @@ class _File:
         formats = {self._formats[argument] for section in code.sections for argument, _, _ in section.members}
         split = self._precise or "f32" in formats
         half = "bf16" if self._arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
-        tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(SPLIT=split)])
-        return kernels.Product(code.items, code.choices, 2 * padded * (1 + split), tuple(streamed), tiled)
+        pieces = 3 if self._precise and half == "bf16" else 1 + split
+        tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(PIECES=pieces)], pieces)
+        return kernels.Product(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled)
 
     def _streamed(self, code: ProductCode, common: Lines, padded: int, entries: int) -> Function:
         sections, parts = self._sections(code, [1] * len(code.sections), alone=False)
@@ -140,7 +155,7 @@ class _File:
         function = self._function("streamed_product", 512 if wide else 256, members, tiles, str(entries))
         return function._replace(parts=parts, together=entries)
 
-    def _tiled(self, code: ProductCode, common: Lines) -> tuple[Function, ...]:
+    def _tiled(self, code: ProductCode, common: Lines, pieces: int) -> tuple[Function, ...]:
         together = [max(1, TILE // min(width for _, _, width in section.members)) for section in code.sections]
         sections, parts = self._sections(code, together, alone=True)
         if self._thread_bytes > MOST_THREAD_BYTES:
@@ -150,7 +165,7 @@ class _File:
         group = [self._function("group_entries", 256, common, {})] if code.choices else []
         sums = BATCH * max(count * _width(section) for count, section in zip(together, code.sections, strict=True))
         multiply = self._function("tiled_product", 128, common + sections, {"SUMS": sums}, on_chip=False)
-        return (prepare, *group, multiply._replace(shared=PIPELINE_BYTES, parts=parts))
+        return (prepare, *group, multiply._replace(shared=STAGE_BYTES * max(4, 2 * pieces), parts=parts))
 
     def _sections(self, code: ProductCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
         """Their structs, and the tasks in all, where a task takes `together` tiles."""

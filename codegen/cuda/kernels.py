@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     function: Function
     grid: tuple[int, int, int]
     areas: tuple[int, ...] = ()  # the bytes of the areas after the first, which a kernel's launches share
+    transform: tuple[int, int] | None = None  # then a library transforms the second area: its lines, and their points
 
 
 class Stages(NamedTuple):
@@ -43,6 +44,31 @@ class Stages(NamedTuple):
 
     def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
         return [[Launch(self.function, _grid(rows * self.function.parts, processors))]]
+
+
+class Fourier(NamedTuple):
+    """An `rfft` that is a kernel of its own, so that a library can take its complex transforms."""
+
+    whole: Function
+    before: Function
+    after: Function
+    lines: int  # for each task
+    points: int
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return (self.whole, self.before, self.after)
+
+    def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
+        return Stages(self.whole).launches(rows, processors, one_each)
+
+    def through_library(self, rows: int, processors: int) -> list[list[Launch]]:
+        tasks = rows * self.whole.parts
+        grid, areas = _grid(tasks, processors), (8 * tasks * self.lines * self.points,)
+        return [
+            [Launch(self.before, grid, areas, (tasks * self.lines, self.points))],
+            [Launch(self.after, grid, areas)],
+        ]
 
 
 class Product(NamedTuple):
@@ -92,7 +118,7 @@ class Attention(NamedTuple):
         return [[Launch(self.single, grid, (units * shares * self.partial_bytes * (shares > 1),))]]
 
 
-Kernel = Stages | Product | Attention
+Kernel = Stages | Fourier | Product | Attention
 
 
 def _pieces(total: int, size: int) -> int:

@@ -9,7 +9,7 @@ from lanec.ir.kernels.code import Block, Code, ProductCode, StagesCode
 from lanec.ir.plan import Launch, Plan, StepPlan
 
 from .emit import Variant, emit
-from .kernels import Kernel
+from .kernels import Fourier, Kernel, Product
 
 HEADERS = ("attention", "sampling", "stages", "tiled")
 
@@ -30,6 +30,16 @@ class Program(NamedTuple):
 
     def entry(self, launch: Launch) -> Entry:
         return self.entries[launch.code, launch.args]
+
+    def notices(self, plan: Plan) -> list[str]:
+        launches = (launch for step in plan.steps.values() for wave in step.waves for launch in wave)
+        slow = (x for x in launches if isinstance(kernel := self.entry(x).kernel, Product) and not kernel.tiled)
+        reason = "what follows this product needs too many of its outputs at once, so it does without tensor cores"
+        return list(dict.fromkeys(f"{launch.origin}: {reason}" for launch in slow))
+
+    def transforms(self, step: StepPlan) -> bool:
+        """Whether a library could take some of its FFTs."""
+        return any(isinstance(self.entry(launch).kernel, Fourier) for wave in step.waves for launch in wave)
 
     def launches(self, step: StepPlan) -> int:
         """Of kernels, for one row."""

@@ -40,7 +40,7 @@ def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
 
     def merge(latest: list[Kernel], kernel: Kernel) -> Kernel | None:
         products = [other for other in latest if isinstance(other, Product)]
-        if not products or not isinstance(kernel, Stages) or kernel.scan:
+        if not products or not isinstance(kernel, Stages) or kernel.scan or kernel.apart:
             return None
         first, what = products[0], f"`{kernel.stages[0].op.label}`"
         sections = [product.sections[0] for product in products]
@@ -78,7 +78,7 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         return not any(x in stage.reads for stage in product.all_stages() if stage is not product.vector)
 
     for kernel in reversed(list(flatten(kernels))):
-        if not isinstance(kernel, Stages) or kernel.scan or kernel.stages[0].out.role != "activation":
+        if not isinstance(kernel, Stages) or kernel.scan or kernel.apart or kernel.stages[0].out.role != "activation":
             continue
         (stage,) = kernel.stages
         found = [
@@ -169,7 +169,7 @@ def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
 
     def merge(latest: list[Kernel], kernel: Kernel) -> Kernel | None:
         links = [other for other in (*latest, kernel) if isinstance(other, Stages)]
-        if len(links) <= len(latest) or links[-1].scan:
+        if len(links) <= len(latest) or links[-1].scan or any(link.apart and not link.scan for link in links):
             return None
         scans = [other for other in links if other.scan]
         stages = tuple(stage for other in links for stage in other.stages)

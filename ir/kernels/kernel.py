@@ -73,6 +73,11 @@ class Stages(Kernel):
     def all_stages(self) -> Iterable[Stage]:
         return self.stages
 
+    @property
+    def apart(self) -> bool:
+        """Whether it joins no other kernel: an FFT costs too much to repeat, and a target may hand it to a library."""
+        return any(stage.nest.fn == "rfft" for stage in self.stages)
+
 
 class Member(NamedTuple):
     op: Op  # a `product`

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
-from ..builder import check_shape
+from ..builder import Builder, check_shape
 from ..errors import Error
+from ..fourier import transform_of
 from ..graph import DType, Op, Shape, StepGraph, Tensor, viewed
 from ..job import Job
 from ..passes.rewrite import made_by, under_views
@@ -153,7 +154,8 @@ class _Stager:
             space, inner = _Space(shape[:-2]), loop_over("#r", x.shape[-1])
             fills = (loop_over("#c", 2), loop_over("#f", shape[-1]))
             value, at = reader.read(x, (*space.at, of(inner.symbol))), (*space.at, *(of(f.symbol) for f in fills))
-            rest = {"fn": "rfft", "inner": inner, "fills": fills}
+            table = Builder().literal(transform_of(x.shape[-1]).table(), "f32")
+            rest = {"fn": "rfft", "inner": inner, "fills": fills, "numbers": (reader.slot(table),)}
         elif op.kind == "lookup":
             space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
             value, at = (

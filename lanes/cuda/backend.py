@@ -30,6 +30,7 @@ from ..weights.packing import Panels
 from .arrays import DeviceRows
 from .dlpack import from_dlpack, is_device_array
 from .driver import KernelLaunch, Module, open_device
+from .fourier import find_transforms
 from .frames import Binding, Frame, Size
 from .graphs import Graph
 from .memory import StreamMemory
@@ -59,6 +60,7 @@ class CudaBuilder:
 class _Ready:
     tables: Tables
     waves: list[list[KernelLaunch]]
+    transforms: Mapping[int, Callable[[], None]]  # a library's launches, which no graph of ours can hold
     used: bool = False
     graph: Graph | None = None
     sampling_graph: Graph | None = None
@@ -77,11 +79,18 @@ class CudaBackend(PlannedBackend):
         build = build_or_load(model, CudaBuilder(arch))
         with progress("Building kernels"):
             self._module = module = Module(device, toolchain.build(build.generated.source, arch))
+        self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
+        self.stream.synchronize()  # or these zeros could land on an abort
         with progress("Uploading weights"):
             self._weights = memory.holding(contents(build.weights), "the weights")
         constants = memory.holding(contents(build.constants), "the constants")
         self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
-        self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
+        self.notices = [*self.notices, *build.generated.notices(build.plan)]
+        transforming = {name for name, step in self.plan.steps.items() if build.generated.transforms(step)}
+        transforms, notices = find_transforms(self.stream.handle) if transforming else (None, [])
+        self.notices += notices
+        if transforms and "decode" in transforming:
+            self.burst = 0
         self._binding = Binding(
             build.generated,
             cache(lambda function: module.kernel(function.name, function.shared)),
@@ -90,6 +99,7 @@ class CudaBackend(PlannedBackend):
             constants.address,
             aborted=self._flags.address + self._flags.size - 4,
             counters=self._flags.address,
+            transforms=transforms,
         )
         self._aside = Stream(device)  # an abort must not wait behind the work that it stops
         self._signal(0)  # pins its buffer now: doing that later could wait for the device
@@ -120,12 +130,14 @@ class CudaBackend(PlannedBackend):
         plan = self.plan.steps[step]
         with self._pass():
             ready, work, totals, one_each = self._upload(step, segments)
-            if one_each or ready.used:  # a graph takes longer to build than one pass's launches do
+            if (one_each or ready.used) and not ready.transforms:  # a graph takes longer to build than one pass
                 ready.graph = ready.graph or Graph(self.device, ready.waves)
                 ready.graph.launch(self.stream)
             else:
-                for launch in chain.from_iterable(ready.waves):
+                for number, launch in enumerate(chain.from_iterable(ready.waves)):
                     self.stream.launch(launch)
+                    if number in ready.transforms:
+                        ready.transforms[number]()
             ready.used = True
             results, errors = self._download(step, ready.tables, work, totals, len(segments))
         self.check_abort()
@@ -175,7 +187,9 @@ class CudaBackend(PlannedBackend):
         positions = np.array([segment.pos or 0 for segment in segments])
         image = ready.tables.image(work.address, counts, np.array(addresses, np.uint64), positions, turns)
         on_device = []
-        for offset, parts in zip(ready.tables.io, zip(*(segment.args for segment in segments), strict=True), strict=False):
+        for offset, parts in zip(
+            ready.tables.io, zip(*(segment.args for segment in segments), strict=True), strict=False
+        ):
             for part in parts:
                 if isinstance(part, DeviceRows):
                     on_device.append((work.part(offset, part.span.size), part.span))
@@ -194,21 +208,27 @@ class CudaBackend(PlannedBackend):
             if self._work is None or frame.bytes > self._work.size:
                 self._frames.clear()  # their addresses were in the old memory
                 self._work = None
-                self._work = self._memory.allocate(frame.bytes, f"a pass of {max(size.capacity):,} rows (lower `chunk`)")
-            ready = _Ready(frame.tables, frame.launches(self._work.address))
+                self._work = self._memory.allocate(
+                    frame.bytes, f"a pass of {max(size.capacity):,} rows (lower `chunk`)"
+                )
+            ready = _Ready(frame.tables, frame.launches(self._work.address), frame.transforms(self._work.address))
             if len(self._frames) >= MOST_FRAMES:
                 del self._frames[next(iter(self._frames))]
         self._frames[size] = ready
         return ready, self._work
 
-    def _download(self, step: str, tables: Tables, work: Span, totals: list[int], segments: int) -> tuple[list[Any], list[int]]:
+    def _download(
+        self, step: str, tables: Tables, work: Span, totals: list[int], segments: int
+    ) -> tuple[list[Any], list[int]]:
         plan = self.plan.steps[step]
         places, end = [], tables.errors + 8 * segments
         for port, offset in zip(plan.signature.results, tables.io[len(plan.signature.params) :], strict=True):
             shape, dtype = pass_shape(plan, port, totals, WANTED), np.dtype(NUMPY_TYPES[port.dtype])
             places.append((work.part(offset, prod(shape) * dtype.itemsize), shape, dtype))
             end = end if self._device_results else offset + places[-1][0].size
-        results: list[Any] = [DeviceRows.copied(self._memory, [x], *rest) for x, *rest in places if self._device_results]
+        results: list[Any] = [
+            DeviceRows.copied(self._memory, [x], *rest) for x, *rest in places if self._device_results
+        ]
         first = work.address + tables.errors
         data = self._memory.read(work.part(tables.errors, end - tables.errors))
         for span, shape, dtype in () if self._device_results else places:
@@ -241,6 +261,7 @@ class CudaBackend(PlannedBackend):
 
     def recover(self) -> None:
         self._memory.clear(self._flags)  # behind the aborted work, which may have left counters half way
+        self.stream.synchronize()
         super().recover()
 
     def synchronize(self) -> None:

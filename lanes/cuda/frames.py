@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from lanec.codegen.cuda import kernels
@@ -13,6 +13,7 @@ from lanec.ir.plan import Launch, StepPlan
 
 from ..backends.planned import TURN
 from .driver import Kernel, KernelLaunch
+from .fourier import Transforms
 from .tables import ROW, Carver, Tables
 
 AREAS = 6  # in `lc_launch`
@@ -36,6 +37,7 @@ class Binding(NamedTuple):
     constants: int
     aborted: int
     counters: int
+    transforms: Transforms | None
 
 
 class _Placed(NamedTuple):
@@ -77,6 +79,8 @@ class Frame:
             return []
         kernel = self._binding.program.entry(launch).kernel
         phases = kernel.launches(rows, self._binding.processors, looped or self._size.one_each)
+        if isinstance(kernel, kernels.Fourier) and self._binding.transforms:
+            phases = kernel.through_library(rows, self._binding.processors)
         common = [carver.take(size) for size in phases[0][0].areas]
 
         def placed(call: kernels.Launch) -> _Placed:
@@ -88,6 +92,13 @@ class Frame:
     def launches(self, base: int) -> list[list[KernelLaunch]]:
         """By wave, for working memory at `base`."""
         return [[self._bound(placed, base) for placed in wave] for wave in self._waves]
+
+    def transforms(self, base: int) -> dict[int, Callable[[], None]]:
+        """What a library queues after some launches, by their number among all."""
+        library, launches = self._binding.transforms, enumerate(chain.from_iterable(self._waves))
+        return {
+            n: library.bind(base + x.areas[1], x.call.transform) for n, x in launches if library and x.call.transform
+        }
 
     def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
         launch, turn, slot, call, offsets = placed
@@ -107,4 +118,6 @@ class Frame:
                 number = binding.constants + number if space == "constant" else binding.matrices[number]
             words.append(number)
         params = struct.pack(f"{len(words)}Q8x", *words)  # C has no empty array, so there is always one argument
-        return KernelLaunch(binding.function(call.function), call.grid, call.function.threads, call.function.shared, params)
+        return KernelLaunch(
+            binding.function(call.function), call.grid, call.function.threads, call.function.shared, params
+        )

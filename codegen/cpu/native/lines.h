@@ -15,6 +15,8 @@
 #define LC_SIMD LC_PRAGMA(clang loop vectorize(assume_safety) unroll(disable))
 #endif
 
+#include "fourier.h"
+
 // The running totals of a fold. Compilers keep an array of scalars in memory, and an array of vectors in registers.
 #ifdef __AVX__
 enum { LC_VECTOR = 8 };
@@ -62,44 +64,6 @@ LC_INLINE void lc_top_k(double *values, int32_t *ids, int64_t k, int64_t id, dou
     }
     values[at] = value;
     ids[at] = (int32_t)id;
-}
-
-typedef struct {
-    double re, im;
-} lc_complex;
-
-// The transform of x[0], x[stride], ..., n values in all, by the least prime factor of n at each level.
-// roots[i * stride] is e^(-2 pi i / n). `spare` holds n values. A prime length p costs p * p steps.
-__attribute__((unused)) static void lc_fft(const float *x, int64_t n, int64_t stride, const lc_complex *roots,
-                                           lc_complex *out, lc_complex *spare) {
-    if (n == 1) {
-        out[0] = (lc_complex){x[0], 0};
-        return;
-    }
-    int64_t radix = 2;
-    while (n % radix) radix = radix * radix > n ? n : radix + 1;
-    int64_t rest = n / radix;
-    for (int64_t r = 0; r < radix; r++)
-        lc_fft(x + r * stride, rest, stride * radix, roots, spare + r * rest, out + r * rest);
-    for (int64_t k = 0; k < n; k++) {
-        lc_complex sum = {0, 0};
-        for (int64_t r = 0, turn = 0; r < radix; r++, turn = turn + k < n ? turn + k : turn + k - n) {
-            lc_complex a = spare[r * rest + k % rest], w = roots[turn * stride];
-            sum.re += a.re * w.re - a.im * w.im;
-            sum.im += a.re * w.im + a.im * w.re;
-        }
-        out[k] = sum;
-    }
-}
-
-// `work` holds 3 n values, and the spectrum is left in the first n.
-__attribute__((unused)) static void lc_rfft(const float *x, int64_t n, lc_complex *work) {
-    lc_complex *roots = work + 2 * n;
-    for (int64_t i = 0; i < n; i++) {
-        double angle = -6.283185307179586 * (double)i / (double)n;
-        roots[i] = (lc_complex){cos(angle), sin(angle)};
-    }
-    lc_fft(x, n, 1, roots, work, work + n);
 }
 
 LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, float *out) {

@@ -1,6 +1,7 @@
 // Routines that generated code calls on one whole axis.
 #pragma once
 #include "formats.cuh"
+#include "fourier.cuh"
 #include "kernel.cuh"
 
 // Independent turns of a loop. A thread finds several values before it stores the first: the compiler cannot tell that
@@ -47,17 +48,6 @@ LC_INLINE void lc_top_k(Team team, int length, int k, Value value, Store store) 
                                  [](int32_t a, int32_t b) { return lc_minimum_i32(a, b); });
         if (team.id % Team::GANG == 0) store(place, last.id < length ? last.id : 0);
     }
-}
-
-// The real (part 0) or imaginary part of one bin of a transform, summed directly.
-template <class Value> LC_INLINE float lc_dft(int length, int part, int bin, Value value) {
-    double sum = 0;
-    for (int i = 0; i < length; i++) {
-        double sine, cosine;
-        sincospi(-2.0 * (double)((int64_t)i * bin % length) / length, &sine, &cosine);
-        sum += value(i) * (part ? sine : cosine);
-    }
-    return (float)sum;
 }
 
 template <class Format, int INPUTS, class Team>
