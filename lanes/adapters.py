@@ -26,8 +26,9 @@ from .weights.source import Source
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-VARIANTS = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens", "target_parameters")
-CHANGES_BASE = ("pissa", "olora", "corda", "loftq")  # initialisations after which PEFT runs other base weights
+# Any other `use_…` or `…_config` that is set names a variant, so those that PEFT has yet to add are refused too.
+VARIANT = re.compile(r"use_(?!rslora$).*|(?!eva_|megatron_).*_config|layer_replication|alora_.*|target_parameters")
+KEEP_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal")  # other initialisations rewrite the weights
 MERGE = "merge it into the weights with PEFT's `merge_and_unload`"
 
 
@@ -83,10 +84,10 @@ def read_adapter(config_file: File, weights: File, signature: Signature) -> Adap
 def _check_variant(config: Mapping[str, Any], folder: Path) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise Error(f"{folder} is a {config['peft_type']} adapter, not a LoRA one", MERGE)
-    for key in filter(config.get, VARIANTS):
+    for key in filter(config.get, filter(VARIANT.fullmatch, config)):
         raise Error(f"{folder} sets `{key}`, which plain LoRA branches cannot follow", MERGE)
-    if (start := str(config.get("init_lora_weights")).lower()).startswith(CHANGES_BASE):
-        raise Error(f"{folder} has `init_lora_weights={start}`, and so belongs to changed base weights", MERGE)
+    if (start := str(config.get("init_lora_weights")).lower()) not in KEEP_BASE:
+        raise Error(f"{folder} has `init_lora_weights={start}`, and so may belong to changed base weights", MERGE)
 
 
 def _pairs(tensors: Mapping[str, Source], folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:

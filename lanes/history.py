@@ -106,6 +106,10 @@ class History:
         self._snapshots &= not spare
         return bool(spare)
 
+    def has_run(self, step: str) -> bool:
+        """The calls before a pinned snapshot are forgotten, so they may have been any."""
+        return any(stretch.pinned or any(call.step == step for call in stretch.calls) for stretch in self._stretches)
+
     def last_snapshot(self, pos: int) -> int:
         """The position of the last snapshot that is not past `pos`."""
         return max(stretch.pos for stretch in self._stretches if stretch.pos <= pos)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,43 +24,66 @@ from .weights.source import Source
 WORDS = re.compile(r"\"[^\"\n]*\"|#[^\n]*|\w+|\S")  # strings, comments, and the rest without its spaces
 SAME = "restore it with the program, weights and config that saved it"
 
-Identity = dict[str, Any]  # plain JSON
+
+class Identity:
+    """The program's files are read at once, since they may be edited while the lane runs. The rest waits."""
+
+    def __init__(self, model: Model, files: Mapping[str, str | None]) -> None:
+        self._model = model
+        self._files = {path: digest for path, digest in files.items() if digest}
+        self._program = _program_digest(model.program, map(Path, self._files))
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "program": {"name": self._model.program.name, "digest": self._program},
+            "weights": {"quant": self._model.options.quant, "tensors": self._weights},
+            "config": self._config,
+        }
+
+    def check(self, saved: Mapping[str, Any], path: Path) -> None:
+        model = self._model
+        if saved["program"]["digest"] != self._program:
+            theirs, name = saved["program"]["name"], model.program.name
+            which = f"a version of `{name}` with other statements" if theirs == name else f"`{theirs}`, not `{name}`"
+            raise Error(f"{path} was saved from another program: {which}", SAME)
+        theirs, ours = saved["weights"]["tensors"], self._weights
+        # A later lanec may present a file's tensors under other names.
+        if sorted(theirs.values()) != sorted(ours.values()) or any(ours.get(n, d) != d for n, d in theirs.items()):
+            name = next(name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name))
+            raise Error(f"{path} was saved with other weights than {model.checkpoint.label}: `{name}` differs", SAME)
+        if (quant := saved["weights"]["quant"]) != model.options.quant:
+            raise Error(f"{path} was saved with other weights: `quant` was {quant}, and is {model.options.quant}", SAME)
+        for keys, value in saved["config"]:
+            entry: Any = model.config
+            for key in keys:
+                entry = entry.get(key) if isinstance(entry, Mapping) else None
+            if (now := _plain(entry)) != value:
+                message = f"{path} was saved with another config: `{'.'.join(keys)}` was {value}, and is {now}"
+                raise Error(message, SAME)
+
+    @cached_property
+    def _weights(self) -> dict[str, str]:
+        return _weight_digests(self._model)
+
+    @cached_property
+    def _config(self) -> list[list[Any]]:
+        """The entries that the program reads, absent ones too; all of them, if its files have changed since."""
+        from lanec.lang.lifter import lift
+
+        model, read = self._model, dict[tuple[str, ...], Any]()
+        with suppress(Error):
+            lifted = lift(model.program, _Watched(model.config, (), read), model.options.context)
+            if self._files.items() <= lifted.sources.items():
+                return [[list(keys), value] for keys, value in read.items()]
+        return [[[key], _plain(value)] for key, value in model.config.items()]
 
 
-def identity_of(model: Model) -> Identity:
-    return {
-        "program": {"name": model.program.name, "digest": _program_digest(model)},
-        "weights": {"quant": model.options.quant, "tensors": _weight_digests(model)},
-        "config": _config_read(model),
-    }
-
-
-def check_identity(saved: Identity, model: Model, ours: Identity, path: Path) -> None:
-    if saved["program"]["digest"] != ours["program"]["digest"]:
-        theirs, name = saved["program"]["name"], ours["program"]["name"]
-        which = f"a version of `{name}` with other statements" if theirs == name else f"`{theirs}`, not `{name}`"
-        raise Error(f"{path} was saved from another program: {which}", SAME)
-    theirs, tensors = saved["weights"]["tensors"], ours["weights"]["tensors"]
-    if sorted(theirs.values()) != sorted(tensors.values()) or any(tensors.get(n, d) != d for n, d in theirs.items()):
-        name = next(name for name in (*tensors, *theirs) if tensors.get(name) != theirs.get(name))
-        raise Error(f"{path} was saved with other weights than {model.checkpoint.label}: `{name}` differs", SAME)
-    if (quant := saved["weights"]["quant"]) != model.options.quant:
-        raise Error(f"{path} was saved with other weights: `quant` was {quant}, and is {model.options.quant}", SAME)
-    for keys, value in saved["config"]:
-        entry: Any = model.config
-        for key in keys:
-            entry = entry.get(key) if isinstance(entry, Mapping) else None
-        if (now := _plain(entry)) != value:
-            raise Error(f"{path} was saved with another config: `{'.'.join(keys)}` was {value}, and is {now}", SAME)
-
-
-def _program_digest(model: Model) -> str:
+def _program_digest(program: Path, files: Iterable[Path]) -> str:
     """A bundled program is known by its name, since its text may improve; any other by its words."""
-    if (main := source_of(model.program).path).parent == BUNDLED:
+    if (main := source_of(program).path).parent == BUNDLED:
         return f"bundled {main.name}"
-    paths = (Path(path) for path, digest in model.lifted.sources.items() if digest)
-    texts = (Files().read(source_of(path)) for path in paths if path.parent != BUNDLED and path != PRELUDE)
-    words = [[word for word in WORDS.findall(text) if not word.startswith("#")] for text in texts]
+    own = (path for path in files if path.parent != BUNDLED and path != PRELUDE and path.is_file())
+    words = [[word for word in WORDS.findall(Files().read(source_of(path))) if word[0] != "#"] for path in own]
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()
 
 
@@ -81,15 +106,6 @@ def _digest(source: Source) -> str:
     for stretch in source.stretches():
         digest.update(np.ascontiguousarray(source.blocks(*stretch)).reshape(-1).data)
     return digest.hexdigest()[:16]
-
-
-def _config_read(model: Model) -> list[list[Any]]:
-    """The entries that the program reads, absent ones too. No other can change what its state means."""
-    from lanec.lang.lifter import lift
-
-    read: dict[tuple[str, ...], Any] = {}
-    lift(model.program, _Watched(model.config, (), read), model.options.context)
-    return [[list(keys), value] for keys, value in read.items()]
 
 
 class _Watched(dict[str, Any]):

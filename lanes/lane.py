@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Listed
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -20,14 +20,22 @@ from lanec.ir.plan import Signature
 
 from .adapters import Adapter, adapter_files, read_adapter
 from .backends.base import Segment, State, backend_class
+from .batched import call_batch
 from .history import Call
+from .identity import Identity
 from .model import Model
 from .options import readers
 from .sequence import Sequence, decode_batch
+from .tasks import embedding
+from .tasks.beams import Search, SearchedGeneration
+from .tasks.opening import open_prompt, reads_source
 from .text.generation import Generation
 from .text.sampling import Sampling
 
 if TYPE_CHECKING:
+    from .tasks.images import Picture
+    from .tasks.audio import Audio, Recording
+    from .tasks.transcription import Transcription
     from .text.tokenizer import Tokenizer
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
@@ -46,6 +54,7 @@ class Lane:
         self.backend = backend_class(model.target)(model)
         if model.options.memory is not None:
             self.backend.limit_state(model.options.memory)
+        self.identity = Identity(model, self.backend.files)
         self.lock = threading.RLock()
         self._running = False
         self._adapters: dict[tuple[str, ...], Adapter] = {}
@@ -84,13 +93,6 @@ class Lane:
             raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
         return shapes[0][0]
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What a saved sequence records of the program, the weights and the config."""
-        from .identity import identity_of
-
-        return identity_of(self.model)
-
     def sequence(self) -> Sequence:
         return Sequence(self)
 
@@ -117,12 +119,26 @@ class Lane:
         """One token for each sequence, in one pass. If any fails, none has changed."""
         return decode_batch(self, sequences, tokens)
 
+    def call(self, step: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """Runs a step for each tuple of arguments, as if on a new sequence, packed into passes of `chunk` rows."""
+        return call_batch(self, step, calls)
+
+    def embed(self, texts: str | Iterable[embedding.Text], *, truncate: bool = False) -> np.ndarray:
+        """A vector for one string, or a row for each of several. `truncate` cuts a text that is too long."""
+        one = isinstance(texts, str)
+        vectors = embedding.embed(self, embedding.text_ids(self, [str(texts)] if one else texts, truncate))
+        return vectors[0] if one else vectors
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[embedding.Ranked]:
+        """Each document's place in the list and its score, the best first."""
+        return embedding.rerank(self, embedding.pair_ids(self, query, documents, truncate))
+
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through."""
         if isinstance(prompt, str):
             if not raw and self.tokenizer.has_template:
                 return self.tokenizer.chat([{"role": "user", "content": prompt}])
-            return self.tokenizer.encode(prompt)
+            return self.tokenizer.frame([prompt])[0].ids if reads_source(self) else self.tokenizer.encode(prompt)
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text, a list of messages, or token ids")
         items: list[Any] = list(prompt)
@@ -137,17 +153,23 @@ class Lane:
         stop: str | Iterable[str] | None = None,
         ignore_end: bool = False,
         sequence: Sequence | None = None,
+        images: Picture | Iterable[Picture] | None = None,
+        beams: int = 1,
+        length_penalty: float = 1.0,
         **sampling: Any,
     ) -> Generation:
         """An iterator of text pieces. `sampling` has the fields of `Sampling`; `sequence` is one to continue."""
         from .text.vocabulary import end_ids
 
         self.vocab_size  # noqa: B018  it refuses a program that gives no logits
-        settings, ids = sampling_for("generate", sampling), self.encode(prompt, raw)
+        settings = sampling_for("generate", sampling)
+        search = Search.checked(beams, length_penalty, settings, stop)
+        opening = open_prompt(self, prompt, raw, images, begun=sequence is not None and sequence.begun)
         running = sequence or self.sequence()
-        return Generation(
+        kind = partial(SearchedGeneration, search, running is sequence) if search else Generation
+        return kind(
             running,
-            ids,
+            opening.tokens,
             self.context,
             self.optional_tokenizer,
             settings,
@@ -157,7 +179,17 @@ class Lane:
             ignore_end=ignore_end,
             on_close=None if sequence else running.close,
             run_ahead=running if self.backend.burst else None,
+            on_start=partial(opening.run_calls, running),
+            source_tokens=opening.source_tokens,
         )
+
+    def transcribe(self, audio: Audio | Recording, **options: Any) -> Transcription:
+        """An iterator of timed segments. `docs/speech.md` describes the options."""
+        from .tasks.transcription import OPTIONS, Transcription
+
+        for name in options.keys() - OPTIONS:
+            raise Error(f"`transcribe` has no option `{name}`", suggest(name, OPTIONS, f"it has {', '.join(OPTIONS)}"))
+        return Transcription(self, audio, **options)
 
     def prefetch(self, threads: int | None) -> None:
         """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""

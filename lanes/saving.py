@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lanec.ir.errors import Error
-from lanec.ir.graph import NUMPY_TYPES, Tensor
 
 from .arguments import as_arguments, as_tokens
 from .backends.base import State
 from .history import Call, Stretch, checked_call
-from .identity import check_identity
 from .saved_file import as_path, damaged, read_file, write_file
 
 if TYPE_CHECKING:
@@ -30,26 +28,28 @@ def save_stretches(place: object, lane: Lane, stretches: list[Stretch]) -> None:
         record: dict[str, Any] = {"pos": stretch.pos, "floor": None, "calls": []}
         if state := stretch.state:
             record["floor"] = state.floor
-            tensors |= {f"{number}/state/{x.name}": _written_rows(state, x, lane.context) for x in _declared(lane)}
+            tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.backend.state_names}
         for index, call in enumerate(stretch.calls):
             record["calls"].append({"step": call.step, "at": call.at, "args": len(call.args)})
             tensors |= {f"{number}/call/{index}/{n}": lane.backend.to_host(arg) for n, arg in enumerate(call.args)}
         records.append(record)
-    write_file(path, {**lane.identity, "stretches": records}, tensors)
+    write_file(path, {**lane.identity.record(), "context": lane.context, "stretches": records}, tensors)
 
 
 def load_stretches(place: object, lane: Lane) -> list[Stretch]:
     path = as_path(place)
     manifest, tensors = read_file(path)
     try:
-        check_identity(manifest, lane.model, lane.identity, path)
+        lane.identity.check(manifest, path)
         if (pos := manifest["stretches"][-1]["pos"]) > lane.context:
             raise Error(f"{path} holds {pos:,} positions, and the context is {lane.context:,}", "raise `context`")
         stretches = []
         for number, record in enumerate(manifest["stretches"]):
             stretch = Stretch(None, int(record["pos"]), _calls(lane, record, tensors, f"{number}/call/"))
             if record["floor"] is not None:
-                stretch.state = _state(lane, tensors, f"{number}/state/", path)
+                prefix = f"{number}/state/"
+                saved = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+                stretch.state = _state(lane, saved, manifest["context"], path)
                 stretch.state.floor = int(record["floor"])
             stretches.append(stretch)
     except (LookupError, TypeError, ValueError) as fault:
@@ -57,36 +57,34 @@ def load_stretches(place: object, lane: Lane) -> list[Stretch]:
     return stretches
 
 
-def _declared(lane: Lane) -> list[Tensor]:
-    state = {x.name: x for graph in lane.model.graphs.values() for x in graph.declared if x.role == "state"}
-    return [state[name] for name in lane.backend.state_names]
-
-
-def _grows(x: Tensor, context: int) -> bool:
-    return x.shape[:1] == (context,) and not x.initial and not x.sources
-
-
-def _written_rows(state: State, x: Tensor, context: int) -> np.ndarray:
-    values = state.read(x.name)
-    if not _grows(x, context):
+def _written_rows(state: State, name: str, context: int) -> np.ndarray:
+    values = state.read(name)
+    if values.shape[:1] != (context,):
         return values
-    values = values[: state.rows(x.name)]
+    values = values[: state.rows(name)]
     written = values.view(f"u{values.itemsize}").any(axis=tuple(range(1, values.ndim)))  # by bits, for -0.0
     return values[: np.flatnonzero(written).max(initial=-1) + 1].copy()
 
 
-def _state(lane: Lane, tensors: Mapping[str, np.ndarray], prefix: str, path: Path) -> State:
-    saved = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+def _state(lane: Lane, saved: Mapping[str, np.ndarray], context: int, path: Path) -> State:
+    """`context` is that of the lane that saved it."""
     hint = "restore it with the `context` and `lora_rank` that saved it"
     for name in sorted(saved.keys() ^ set(lane.backend.state_names)):
         raise Error(f"only {path if name in saved else 'this lane'} has the state `{name}`", hint)
     state = lane.backend.new_state()
-    for x in _declared(lane):
-        values = saved[x.name]
-        shorter = _grows(x, lane.context) and values.shape[1:] == x.shape[1:] and values.shape[:1] <= (lane.context,)
-        if values.dtype != NUMPY_TYPES[x.dtype] or not (shorter or values.shape == x.shape):
-            raise Error(f"`{x.name}` is {values.dtype}{list(values.shape)} in {path}, and {x.type} here", hint)
-        state.write(x.name, values)
+    starts_at_zero = {name for name in saved if state.rows(name) == 0}
+    for name, values in saved.items():
+        start = state.read(name)
+        fits = values.shape == start.shape
+        if not fits and values.ndim and values.shape[1:] == start.shape[1:] and start.ndim and len(values) < len(start):
+            fits = len(start) in (context, lane.context)
+            if name not in starts_at_zero and start.any():  # the rows that were left out are zeros, and these are not
+                fits = len(start) == context
+                values = np.pad(values, [(0, len(start) - len(values)), *[(0, 0)] * (values.ndim - 1)])
+        if not fits or values.dtype != start.dtype:
+            theirs, ours = (f"{x.dtype}{list(x.shape)}" for x in (saved[name], start))
+            raise Error(f"`{name}` is {theirs} in {path}, and {ours} here", hint)
+        state.write(name, values)
     return state
 
 

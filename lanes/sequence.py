@@ -45,6 +45,11 @@ class Sequence:
         return self._pos
 
     @property
+    def begun(self) -> bool:
+        """Whether it has consumed a token, or run `encode`."""
+        return self._pos > 0 or self._open().has_run("encode")
+
+    @property
     def state(self) -> Mapping[str, np.ndarray]:
         """A copy of each state tensor, by its path."""
         return _StateView(self)

@@ -78,6 +78,7 @@ class Backend(ABC):
     signatures: Mapping[str, Signature]
     state_names: Sequence[str]
     notices: Sequence[str]
+    files: Mapping[str, str | None] = {}  # the digest of each file that the program was read from
     written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
     snapshot_bytes: int  # what a sequence must copy to keep a fork of its state that is not paged
     windowed = False  # whether it frees rows behind a window

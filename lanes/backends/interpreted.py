@@ -65,6 +65,7 @@ class InterpretedBackend(Backend):
         self.signatures = {
             step: Signature.of(graph, model.captured.get(step, ())) for step, graph in self._graphs.items()
         }
+        self.files = model.lifted.sources
         self.state_names = declared_names(state)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {

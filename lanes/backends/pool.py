@@ -46,7 +46,11 @@ class Memory:
         self.read(span)[:] = data.view(np.uint8)
 
     def clear(self, span: Span) -> None:
-        self.read(span)[:] = 0
+        contents = self.read(span)
+        if span.size > SLAB_BYTES and self.release(span):  # it may never be touched again, so let the system do it
+            contents[: mmap.PAGESIZE] = contents[-mmap.PAGESIZE :] = 0
+        else:
+            contents[:] = 0
 
     def copy(self, to: Span, source: Span) -> None:
         self.write(to, self.read(source))
@@ -54,12 +58,13 @@ class Memory:
     def can_release(self, span: Span) -> bool:
         return sys.platform == "linux" and isinstance(span.owner, np.ndarray) and span.size >= 2 * mmap.PAGESIZE
 
-    def release(self, span: Span) -> None:
-        """Lets the system take back the memory behind a span, which stays valid but loses its contents."""
-        if self.can_release(span):
-            start = span.address + -span.address % mmap.PAGESIZE
-            size = (span.address + span.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
-            _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    def release(self, span: Span) -> bool:
+        """Lets the system take back a span's whole pages, which then read as zeros. Tells whether it did."""
+        if not self.can_release(span):
+            return False
+        start = span.address + -span.address % mmap.PAGESIZE
+        size = (span.address + span.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        return not _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 @cache
@@ -108,7 +113,7 @@ class Pool:
         return span
 
     def give_back(self, span: Span) -> None:
-        if len(self._spare) * self.size > MOST_SPARE_BYTES:
+        if (len(self._spare) + 1) * self.size > MOST_SPARE_BYTES:
             self.memory.release(span)
         self._spare.append(span)
 

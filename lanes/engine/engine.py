@@ -18,6 +18,8 @@ from ..backends.base import OutOfMemory
 from ..lane import Lane, Prompt, sampling_for
 from ..options import whole
 from ..sequence import feed
+from ..tasks.images import Picture
+from ..tasks.opening import open_prompt
 from ..text.answer import Answer
 from ..text.vocabulary import end_ids
 from .following import Stepper, follow, follow_async
@@ -63,7 +65,7 @@ class Engine:
         self._cancelled: list[Task] = []
         self._ids = itertools.count()
         self._closed = False
-        self._entering = threading.Lock()  # guards `_tasks` and `_closed`; never held for long
+        self._entering = threading.RLock()  # guards `_tasks` and `_closed`; never held for long
         self._stepping = threading.Lock()  # guards the scheduler
         self._scheduler = Scheduler(lane, max_batch, prefix_cache, self._guessers(speculate), self._counts)
         self._stepper = Stepper()
@@ -83,14 +85,19 @@ class Engine:
         constraint: Constraint | None = None,
         adapter: Adapter | str | os.PathLike[str] | None = None,
         calls: Iterable[tuple[str, Any]] = (),
+        images: Picture | Iterable[Picture] | None = None,
         **sampling: Any,
     ) -> Request:
         """Checks a request, and queues it. `sampling` is as for `Lane.generate`."""
         lane = self.lane
         self._check_room()
         settings = sampling_for("submit", sampling)
+        start = checked_start(lane, calls, adapter)
+        opening = open_prompt(lane, prompt, raw, images, begun=any(step == "encode" for step, _ in start.calls))
+        if opening.source_tokens and prompt_logprobs is not None:
+            raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
         answer = Answer(
-            lane.encode(prompt, raw),
+            opening.tokens,
             0,
             lane.context,
             lane.optional_tokenizer,
@@ -99,12 +106,13 @@ class Engine:
             stop=stop,
             end_tokens=end_ids(lane.config),
             ignore_end=ignore_end,
+            source_tokens=opening.source_tokens,
         )
         check_ids(lane, answer.prompt)
         task = Task(
-            Request(next(self._ids), len(answer.prompt)),
+            Request(next(self._ids), answer.prompt_tokens),
             answer,
-            checked_start(lane, calls, adapter),
+            checked_start(lane, start.calls + opening.calls, start.adapter) if opening.calls else start,
             checked_constraint(lane, json_schema, grammar, constraint),
             None if logprobs is None else whole("logprobs", logprobs, 0, MOST_LOGPROBS),
             None if prompt_logprobs is None else whole("prompt_logprobs", prompt_logprobs, 0, MOST_LOGPROBS),
@@ -138,7 +146,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether any request is unfinished."""
-        return bool(self._tasks)
+        with self._entering:
+            return bool(self._tasks)
 
     def updates(self, request: Request | Prompt, *args: Any, **options: Any) -> Generator[Update, None, None]:
         """Follows a request, or submits one, while a background thread steps. Leaving the loop cancels it."""
@@ -277,8 +286,8 @@ class Engine:
 
     def _end(self, task: Task, piece: str, finish: Finish) -> Update:
         self._scheduler.remove(task, keep=finish != "error")
-        update = task.request.publish(piece, finish)
-        with self._entering:
+        with self._entering:  # whoever sees it finished must also see it gone
+            update = task.request.publish(piece, finish)
             del self._tasks[task.request]
         return update
 

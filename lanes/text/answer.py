@@ -34,8 +34,11 @@ class Answer:
         stop: str | Iterable[str] | None,
         end_tokens: Iterable[int],
         ignore_end: bool,
+        source_tokens: int = 0,
     ) -> None:
+        """If an encoder has read `source_tokens`, the text starts afresh in place of continuing the prompt's."""
         self.prompt = checked_prompt(prompt, used, context)
+        self.prompt_tokens = source_tokens or len(self.prompt)
         if max_tokens is not None:
             check_whole("max_tokens", max_tokens)
         stops = stop_strings(stop)
@@ -48,7 +51,7 @@ class Answer:
         room = context - used - len(self.prompt)
         self._most = room if max_tokens is None else min(room, max_tokens)
         self._limit: Finish = "length" if self._most == max_tokens else "context"
-        self._stream = TextStream(tokenizer, self.prompt, stops) if tokenizer else None
+        self._stream = TextStream(tokenizer, () if source_tokens else self.prompt, stops) if tokenizer else None
 
     @property
     def left(self) -> int:

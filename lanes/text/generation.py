@@ -62,7 +62,10 @@ class Generation:
         ignore_end: bool = False,
         on_close: Callable[[], object] | None = None,
         run_ahead: RunsAhead | None = None,
+        on_start: Callable[[], object] = lambda: None,
+        source_tokens: int = 0,
     ) -> None:
+        self._on_start = on_start
         self._run_ahead = None if sampling and sampling.shifts else run_ahead
         self._chosen: list[int] = []  # by the device, and not yet taken
         self._closer = weakref.finalize(self, on_close or (lambda: None))
@@ -77,12 +80,13 @@ class Generation:
                 stop=stop,
                 end_tokens=end_tokens,
                 ignore_end=ignore_end,
+                source_tokens=source_tokens,
             )
         except BaseException:
             self.close()
             raise
         self.tokens = self._answer.tokens
-        self.prompt_tokens = len(self._answer.prompt)
+        self.prompt_tokens = self._answer.prompt_tokens
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0  # of `decode_steps` steps, each with its sampling
         self.decode_steps = 0
@@ -140,9 +144,13 @@ class Generation:
             self.decode_seconds += time.perf_counter() - began
             self.decode_steps += 1
         else:
-            token = self._sampler.sample(self._sequence.prefill(self._answer.prompt))
+            self._on_start()
+            token = self._first_token(self._sequence.prefill(self._answer.prompt))
             self.prefill_seconds = time.perf_counter() - began
         return token
+
+    def _first_token(self, logits: np.ndarray) -> int:
+        return self._sampler.sample(logits)
 
     def _decode(self) -> int:
         if self._run_ahead and not self._chosen:

@@ -104,6 +104,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(tmp_path):
         (factors() | {"lm_head.weight": np.ones((2, 2), "f")}, {}, r"lm_head\.weight`, which is not a LoRA factor"),
         (factors(), {"use_dora": True}, "use_dora"),
         (factors(), {"init_lora_weights": "pissa_niter_4"}, "changed base weights"),
+        (factors(), {"arrow_config": {"top_k": 2}}, "arrow_config"),
         (factors(), {"peft_type": "IA3"}, "IA3"),
         (factors(), {"alpha_pattern": {"(": 1}}, "alpha_pattern"),
     ]

@@ -118,6 +118,27 @@ def test_a_program_may_change_its_comments_and_spaces_but_not_its_statements(tmp
         lane(COUNTER.replace("0.5", "0.25")).restore(tmp_path / "s")
 
 
+def test_a_lane_saves_as_the_program_that_it_was_compiled_from(tmp_path):
+    program = tmp_path / "counter.step"
+    lanes = []
+    for text in (COUNTER, COUNTER, COUNTER.replace("0.5", "0.25")):
+        program.write_text(text)
+        lanes.append(lanec.compile(program, weights="random", target="numpy", context=64))
+    saved(lanes[0], [1, 2], tmp_path / "s")
+    assert lanes[1].restore(tmp_path / "s").pos == 2
+    with pytest.raises(lanec.Error, match=r"a version of `counter\.step` with other statements"):
+        lanes[2].restore(tmp_path / "s")
+
+
+def test_rows_that_do_not_start_as_zeros_come_back_as_they_were(tmp_path):
+    text = "tensor free[context] = 1\nstep decode(token, pos) {\n free[context - 1 - pos] := 0\n return free\n}"
+    lane, wider = (compile_text(tmp_path, text, target="numpy", context=context) for context in (4, 6))
+    saved(lane, [0, 0], tmp_path / "s")
+    assert lane.restore(tmp_path / "s").state["free"].tolist() == [1, 1, 0, 0]
+    with pytest.raises(lanec.Error, match="the `context` and `lora_rank` that saved it"):
+        wider.restore(tmp_path / "s")
+
+
 def test_damaged_and_foreign_files_are_refused(llama_file, tmp_path):
     lane, data, path = small_lane("attention"), llama_file.read_bytes(), tmp_path / "bad"
     flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(0, len(data), 97)]

@@ -8,6 +8,7 @@ from compiling import compile_text
 from small_lanes import COUNTER, KINDS, small_lane, state_of, tokens
 
 import lanec
+from lanec.lanes.backends.pool import SLAB_BYTES, Memory
 from lanec.lanes.options import byte_size
 
 UNWINDOWED = ["attention", "recurrent", "hybrid"]
@@ -73,6 +74,14 @@ def test_reused_memory_leaves_no_trace(kind):
     for sequence in [straight(lane, tokens(200, seed)) for seed in range(3)]:
         sequence.close()
     assert state_of(straight(lane, [5, 6])) == first
+
+
+def test_a_large_block_is_cleared_to_its_edges():
+    memory = Memory()
+    whole = memory.zeros(SLAB_BYTES + 20000, "a test")
+    memory.read(whole)[:] = 1
+    memory.clear(whole.part(100, SLAB_BYTES + 9000))
+    assert np.flatnonzero(np.diff(memory.read(whole))).tolist() == [99, SLAB_BYTES + 9099]
 
 
 def test_rollback_keeps_the_calls_before_it_and_forgets_those_after(counter):

@@ -1,5 +1,6 @@
 """A seeded request gives the tokens of a plain generation, whatever else the engine does."""
 
+import numpy as np
 import pytest
 from small_lanes import CHUNK, KINDS, alone, drain, run_all, small_lane, tokens
 
@@ -94,6 +95,30 @@ def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_guesses(kin
     assert len(rows) == stats["passes"] <= 400
     assert sum(rows) <= 400 + 2 * stats["guessed_tokens"]
     assert 0 < stats["guessed_tokens"] < 40  # it backs off
+
+
+@every_kind
+def test_all_at_once_under_a_tight_budget_with_cancellations(kind):
+    layout, random = small_lane(kind).backend.plan.state, np.random.default_rng(7)
+    limit = 5 * layout.dense_bytes + 11 * layout.page_bytes
+    lane, texts, jobs = small_lane(kind, memory=limit), [[1]], {}
+    with lanec.Engine(lane, max_batch=5, speculate="lookup") as engine:
+        while len(jobs) < 150 or engine.busy:
+            if len(jobs) < 150 and random.random() < 0.2:
+                earlier = texts[random.integers(len(texts))][: random.integers(400)][:150]
+                prompt = earlier + tokens(random.integers(1, 50), len(jobs))
+                options = SAMPLINGS[len(jobs) % 3] | {"logit_bias": {4: 50, 5: 50} if len(jobs) % 2 else None}
+                jobs[engine.submit(prompt, int(random.integers(1, 50)), ignore_end=True, **options)] = prompt, options
+            if jobs and random.random() < 0.05:
+                engine.cancel(random.choice(list(jobs)[-6:]))
+            texts += [jobs[u.request][0] + u.request.tokens for u in engine.step() if u.finish]
+            assert engine.stats()["state_bytes"] <= limit
+        stats = engine.stats()
+    assert lane.backend.usage() == (0, 0)
+    assert {request.finish for request in jobs} == {"length", "cancelled"}
+    assert min(stats["prefix_hits"], stats["accepted_tokens"]) > 0
+    for request, (prompt, options) in jobs.items():
+        assert request.tokens == alone(small_lane(kind), prompt, len(request.tokens), **options)
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():
