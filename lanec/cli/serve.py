@@ -1,0 +1,68 @@
+"""`lanec serve`."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from lanec.ir.errors import Error
+from lanec.lanes.lane import Lane
+
+from .flags import Flags, count_option, text_option
+from .output import json_text, say, write
+
+NEEDED = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
+
+
+def serve(
+    flags: Flags,
+    host: Annotated[str, text_option("ADDRESS", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    name: Annotated[str | None, text_option("TEXT", "The model's name for clients. By default, `--weights`.")] = None,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="LANEC_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, text_option("NAME=FOLDER", "Offer a LoRA adapter as a model. Repeatable.")
+    ] = None,
+    max_batch: Annotated[int, count_option("The most requests that run at once.", 1)] = 32,
+    max_queue: Annotated[int, count_option("The most requests that wait; the next gets a 429.", 1)] = 1024,
+    max_body: Annotated[int, count_option("The most bytes in a request; a larger one gets a 413.", 1)] = 4 << 20,
+    prefix_cache: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
+    speculate: Annotated[
+        str | None, text_option("lookup|W", "Guess tokens from the prompt, or with a draft model's weights.")
+    ] = None,
+    drain: Annotated[
+        int, Option(metavar="SECONDS", min=0, max=86400, help="After SIGTERM, how long requests may go on.")
+    ] = 25,
+) -> None:
+    """Serve OpenAI's chat and completion API over HTTP."""
+    if missing := [module for module in NEEDED if find_spec(module) is None]:
+        raise Error(f"`lanec serve` needs {', '.join(missing)}", "install the `serve` extra: `lanec[serve]`")
+    from lanec.lanes.serving import process
+    from lanec.lanes.serving.settings import Settings
+
+    settings = Settings(name, _named(adapter or []), api_key, max_body, max_batch, max_queue, prefix_cache, speculate)
+    with process.bind(host, port) as bound:
+        app = settings.app(Lane(flags.model()))
+        url = process.url_of(bound)
+
+        def announce() -> None:
+            say(f"serving {app.name} at {url}/v1")
+            if flags.json:
+                write(json_text({"url": url, "model": app.name}) + "\n")
+
+        with app.engine:
+            process.run(app, bound, drain, announce)
+
+
+def _named(adapters: list[str]) -> dict[str, str]:
+    folders: dict[str, str] = {}
+    for given in adapters:
+        name, _, folder = given.partition("=")
+        if not name or not folder:
+            raise Error(f"`--adapter {given}` is not NAME=FOLDER", "for example, `--adapter legal=./legal-lora`")
+        if name in folders:
+            raise Error(f"two adapters are named `{name}`", "rename one of them")
+        folders[name] = folder
+    return folders

@@ -1,0 +1,172 @@
+"""Splits an answer, as it comes, into text and tool calls."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from .call_syntax import ID, Syntax, Tags, common_end
+from .refusals import Json
+
+WORD = r"[\w.-]"
+
+
+class Pattern(NamedTuple):
+    whole: re.Pattern[str]
+    begun: re.Pattern[str]  # matches an ending of the text that may yet become `whole`
+
+
+def atoms(literal: str) -> list[str]:
+    """Models are loose about whitespace, so it is ignored."""
+    return [r"\w*" if letter == ID else re.escape(letter) for letter in literal if not letter.isspace()]
+
+
+def whole(steps: list[str]) -> str:
+    return r"\s*".join(steps)
+
+
+def begun(steps: list[str]) -> re.Pattern[str]:
+    return re.compile(steps[0] + "".join(rf"\s*+(?:{step}|\Z)" for step in steps[1:]) + r"\s*+\Z")
+
+
+def call_head(before: str, syntax: Syntax, names: list[str]) -> Pattern:
+    """Up to the arguments. Only a tool that was offered can be called."""
+    name = f"(?P<name>{'|'.join(map(re.escape, names))})(?!{WORD})"
+    steps = [*atoms(before), name, *atoms(syntax.middle), r"(?=\S)" if syntax.tags else r"(?=\{)"]
+    return Pattern(re.compile(whole(steps)), begun([*atoms(before), f"{WORD}++", *atoms(syntax.middle)]))
+
+
+class CallReader:
+    """Gives the `delta`s of a chat stream. Text that only looks like the start of a call stays text."""
+
+    def __init__(self, syntax: Syntax, schemas: Mapping[str, Json]) -> None:
+        self.calls = 0
+        self._syntax, self._schemas = syntax, schemas
+        self._first = call_head(syntax.opening, syntax, list(schemas))
+        again = common_end(syntax.opening, syntax.between or syntax.opening)
+        self._next = call_head(again if again.strip() else syntax.between or syntax.opening, syntax, list(schemas))
+        self._state: Callable[[], bool] = self._text  # each returns whether to go on
+        self._held = ""
+        self._deltas: list[Json] = []
+        self._schema: Json = {}
+        self._depth, self._quoted, self._escaped = 0, False, False
+
+    @property
+    def complete(self) -> bool:
+        """Whether there were calls, and the last has all its arguments."""
+        return self._state == self._after_call
+
+    def read(self, text: str, last: bool) -> list[Json]:
+        self._held += text
+        while self._state():
+            pass
+        if last and self._state == self._text:
+            self._say(self._take(len(self._held)))
+        elif last and self.complete:
+            self._say_remark(self._take(len(self._held)))
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _text(self) -> bool:
+        found = self._first.whole.search(self._held)
+        start = found or self._first.begun.search(self._held)
+        settled = self._held[: start.start() if start else None].rstrip()
+        if found:
+            self._say(settled)
+            self._begin(found)
+        else:
+            self._say(self._take(len(settled)))
+        return bool(found)
+
+    def _after_call(self) -> bool:
+        if found := self._next.whole.search(self._held):
+            self._say_remark(self._held[: found.start()])
+            self._begin(found)
+        return bool(found)
+
+    def _begin(self, head: re.Match[str]) -> None:
+        self._take(head.end())
+        self._schema, self._depth = self._schemas[head["name"]], 0
+        self._state = self._tagged_arguments if self._syntax.tags else self._json_arguments
+        # Some templates take only ids of nine letters and digits.
+        call = {"index": self.calls, "id": f"c{secrets.token_hex(4)}", "type": "function"}
+        self._deltas.append({"tool_calls": [call | {"function": {"name": head["name"], "arguments": ""}}]})
+        self.calls += 1
+
+    def _json_arguments(self) -> bool:
+        for place, letter in enumerate(self._held):
+            if self._quoted:
+                self._quoted = self._escaped or letter != '"'
+                self._escaped = not self._escaped and letter == "\\"
+                continue
+            self._quoted = letter == '"'
+            self._depth += (letter == "{") - (letter == "}")
+            if not self._depth:
+                self._argue(self._take(place + 1))
+                self._state = self._after_call
+                return True
+        self._argue(self._take(len(self._held)))
+        return False
+
+    def _tagged_arguments(self) -> bool:
+        tags = self._syntax.tags
+        assert tags is not None
+        before_key, after_key, after_value = (whole(atoms(tag)) for tag in tags)
+        text = self._held = self._held.lstrip()
+        if found := re.match(f"{before_key}(.+?){after_key}(.*?){after_value}", text, re.DOTALL):
+            self._take(found.end())
+            key = found[1].strip()
+            self._argue(
+                f"{', ' if self._depth else '{'}{json.dumps(key)}: {as_json(found[2], tags, self._schema, key)}"
+            )
+            self._depth = 1
+        elif not text or re.match(before_key, text) or begun(atoms(tags.before_key)).match(text):
+            return False
+        else:
+            self._argue("}" if self._depth else "{}")
+            self._state = self._after_call
+        return True
+
+    def _take(self, count: int) -> str:
+        taken, self._held = self._held[:count], self._held[count:]
+        return taken
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._deltas.append({"content": text})
+
+    def _say_remark(self, text: str) -> None:
+        """What follows the closing of a call is text again."""
+        if closing := re.search(whole(atoms(self._syntax.closing)), text):
+            self._say(text[closing.end() :].rstrip())
+
+    def _argue(self, text: str) -> None:
+        if text:
+            self._deltas.append({"tool_calls": [{"index": self.calls - 1, "function": {"arguments": text}}]})
+
+
+def as_json(text: str, tags: Tags, schema: Json, key: str) -> str:
+    """Between tags a string has no quotes, so only the schema tells "7" from 7."""
+    text = text.removeprefix(tags.after_key[len(tags.after_key.rstrip()) :])
+    text = text.removesuffix(tags.after_value.removesuffix(tags.after_value.lstrip()))
+    properties = schema.get("properties")
+    try:
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        spelt = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        return json.dumps(text, ensure_ascii=False)
+    kinds = kinds_of(properties.get(key) if isinstance(properties, dict) else None)
+    is_text = "string" in kinds and not (value is None and "null" in kinds)
+    return json.dumps(text, ensure_ascii=False) if is_text else spelt
+
+
+def kinds_of(schema: object) -> list[object]:
+    match schema:
+        case {"type": kind}:
+            return kind if isinstance(kind, list) else [kind]
+        case {"anyOf": list(options)}:
+            return [kind for option in options for kind in kinds_of(option)]
+    return []

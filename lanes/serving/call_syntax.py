@@ -1,0 +1,145 @@
+"""Learns how a model writes tool calls, by having its chat template write some."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import resources
+from itertools import takewhile
+from typing import TYPE_CHECKING, NamedTuple
+
+from lanec.ir.errors import Error
+
+from .refusals import Json
+
+if TYPE_CHECKING:
+    from ..text.tokenizer import Tokenizer
+
+ID = "\0"  # stands for a call's id, where the model writes one
+PIECE = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|.", re.DOTALL)  # a tag is never cut in two
+
+NAME, ANSWER, ARGUMENTS = "probe_tool", "probe_answer", {"probe_a": "probe_text", "probe_b": 731}
+IDS = ("probeid01", "probeid02")
+QUESTION = {"role": "user", "content": "probe_question"}
+PROPERTIES = {key: {"type": kind, "description": "x"} for key, kind in (("probe_a", "string"), ("probe_b", "integer"))}
+FUNCTION = {"name": NAME, "description": "x", "parameters": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+class Tags(NamedTuple):
+    """Around each argument, where they are not one JSON object."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """Two calls are: opening NAME middle ARGUMENTS between NAME middle ARGUMENTS closing."""
+
+    opening: str
+    middle: str
+    between: str | None  # None if a turn holds one call at most
+    closing: str
+    tags: Tags | None = None
+
+    def write(self, calls: Sequence[Json]) -> str:
+        spelt = (call["name"] + self.middle + json.dumps(call["arguments"], ensure_ascii=False) for call in calls)
+        return self.opening + (self.between or self.closing + self.opening).join(spelt) + self.closing
+
+
+PLAIN = Syntax(
+    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    syntax: Syntax = PLAIN
+    lists_tools: bool = False  # whether the template does; if not, a system message has to
+    writes_calls: bool = False  # whether the template writes earlier calls; if not, they go in as text
+    lead: str = ""  # between the prompt and an answer, such as an empty thought
+
+
+def find_dialect(tokenizer: Tokenizer) -> Dialect:
+    try:
+        prompt = tokenizer.render([QUESTION], TOOLS)
+        answered = tokenizer.render([QUESTION, {"role": "assistant", "content": ANSWER}], TOOLS, answer=False)
+    except Error:
+        return Dialect()
+    before, _, after = answered.partition(ANSWER)
+    lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
+    if NAME not in prompt:
+        return Dialect(lead=lead)
+    for count in (2, 1):
+        with contextlib.suppress(Error):
+            turn = tokenizer.render([QUESTION, _calling(count)], TOOLS, answer=False)
+            shared = common_start(turn, before)
+            calls = turn[len(shared) :].lstrip()
+            if syntax := _syntax_of(_without_ending(calls, after, tokenizer), count):
+                return Dialect(syntax, True, True, turn.removesuffix(calls)[len(prompt) :] * shared.startswith(prompt))
+    for row in json.loads(resources.files("lanec.programs").joinpath("toolcalls.json").read_bytes()):
+        if row.pop("marker") in prompt:
+            return Dialect(Syntax(**row), True, False, lead)
+    return Dialect(lead=lead)
+
+
+def _calling(count: int) -> Json:
+    calls = [{"id": id, "type": "function", "function": {"name": NAME, "arguments": ARGUMENTS}} for id in IDS[:count]]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _without_ending(turn: str, usual: str, tokenizer: Tokenizer) -> str:
+    turn = turn.removesuffix(common_end(turn, usual))
+    for token in tokenizer.end_tokens:
+        if end := tokenizer.spell(token, None).decode(errors="replace"):
+            turn = turn.partition(end)[0]
+    return re.sub("|".join(IDS), ID, turn)
+
+
+def _syntax_of(turn: str, count: int) -> Syntax | None:
+    opening, *calls = turn.split(NAME)
+    syntaxes = [_json_call(call) or _tagged_call(call) for call in calls]
+    if len(calls) != count or not opening:
+        return None
+    first, last = syntaxes[0], syntaxes[-1]
+    if first is None or last is None or first.middle != last.middle:
+        return None
+    return replace(last, opening=opening, between=first.closing if count > 1 else None, closing=last.closing.rstrip())
+
+
+def _json_call(text: str) -> Syntax | None:
+    found = re.search(r"\s*".join(map(re.escape, json.dumps(ARGUMENTS).split())), text)
+    return Syntax("", text[: found.start()], None, text[found.end() :]) if found else None
+
+
+def _tagged_call(text: str) -> Syntax | None:
+    parts = re.split("|".join(f"{key}|{value}" for key, value in ARGUMENTS.items()), text)
+    if len(parts) != 5:
+        return None
+    head, after_key, joint, after_second_key, tail = parts
+    before_key = common_end(head, joint)
+    tags = Tags(before_key, after_key, joint.removesuffix(before_key))
+    if (
+        after_key != after_second_key
+        or not tail.startswith(tags.after_value)
+        or not all(">" in tag or "<" in tag for tag in tags)
+    ):
+        return None
+    return Syntax("", head.removesuffix(before_key), None, tail.removeprefix(tags.after_value), tags)
+
+
+def common_start(a: str, b: str) -> str:
+    return "".join(_shared(PIECE.findall(a), PIECE.findall(b)))
+
+
+def common_end(a: str, b: str) -> str:
+    return "".join(_shared(PIECE.findall(a)[::-1], PIECE.findall(b)[::-1])[::-1])
+
+
+def _shared(a: list[str], b: list[str]) -> list[str]:
+    return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]

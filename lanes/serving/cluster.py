@@ -1,0 +1,169 @@
+"""The same application on Ray Serve: a gateway, and replicas that each keep their own conversations.
+
+`serve run lanec.lanes.serving.cluster:build weights=W replicas=2`
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import inspect
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from lanec.ir.errors import Error, suggest
+
+try:
+    from ray import serve
+    from ray.exceptions import RayActorError
+    from ray.serve.config import RequestRouterConfig
+except ImportError:
+    raise Error("serving on a cluster needs Ray Serve", "install the `ray` extra: `lanec[ray]`") from None
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from ..lane import Lane
+from ..loading import load_model
+from ..options import whole
+from .app import path_of
+from .refusals import Refusal
+from .settings import Settings
+from .wire import Lock, departure, event, parse_object, read_body, refused
+
+ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
+ATTEMPTS = 4
+
+
+def build(arguments: Mapping[str, Any]) -> Any:
+    """Takes `replicas`, Ray's `num_cpus` and `num_gpus` for each, `Settings`, and the arguments of `lanec.compile`."""
+    given = {"api_key": os.environ.get("LANEC_API_KEY") or None} | {key: _value(key, v) for key, v in arguments.items()}
+    replicas = whole("replicas", given.pop("replicas", 1), 1, 1 << 16)
+    resources = {"num_cpus": given.pop("num_cpus", given.get("threads", 1)), "num_gpus": given.pop("num_gpus", 0)}
+    settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
+    for key in given.keys() - (known := inspect.signature(load_model).parameters.keys()):
+        raise Error(f"`{key}` is not a setting", suggest(key, [*known, "replicas", *vars(settings)]))
+    if "weights" not in given:
+        raise Error("a deployment needs `weights`", "give a Hugging Face id, or a path that every node has")
+    # A replica takes one request too many, so that it is the one to say that its queue is full.
+    held = settings.max_batch + settings.max_queue + 1
+    replica = serve.deployment(
+        Replica,
+        num_replicas=replicas,
+        ray_actor_options=resources,
+        max_ongoing_requests=held,
+        request_router_config=RequestRouterConfig(request_router_class=ROUTER),
+    )
+    # Replicas that share a node must not each take all of its cores.
+    compiling = {"program": None, "threads": max(1, int(resources["num_cpus"]))} | given
+    gateway = serve.deployment(
+        serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, max_ongoing_requests=held * replicas
+    )
+    return gateway.bind(replica.bind(compiling, settings), settings)
+
+
+def _value(key: str, value: Any) -> Any:
+    """`serve run` gives every value as text."""
+    if isinstance(value, str) and key not in ("api_key", "name", "program", "weights"):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+class Replica:
+    def __init__(self, compiling: Mapping[str, Any], settings: Settings) -> None:
+        self._app = settings.app(Lane(load_model(**compiling)))
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        """The ASGI messages of one response. To the application, a cancelled call is a client that left."""
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        task = asyncio.create_task(self._app(scope, inbox.get, outbox.put))
+        task.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while message := await outbox.get():
+                if "headers" in message:
+                    name = serve.get_replica_context().replica_id.unique_id
+                    message["headers"] = [*message["headers"], (b"x-lanec-replica", name.encode())]
+                yield message
+            task.result()
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+
+class Gateway:
+    def __init__(self, replicas: Any, settings: Settings) -> None:
+        self._replicas, self._lock, self._max_body = replicas, Lock(settings.api_key), settings.max_body
+
+    def __serve_build_asgi_app__(self) -> Any:
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                with suppress(ClientDisconnect):
+                    await self._serve(Request(scope, receive), send)
+
+        return app
+
+    async def _serve(self, request: Request, send: Send) -> None:
+        try:
+            if path_of(request.scope) != "/health":
+                self._lock.check(request)
+            body = await read_body(request, self._max_body)
+        except Refusal as refusal:
+            await refused(refusal)(request.scope, request.receive, send)
+            return
+        tasks = [asyncio.create_task(work) for work in (self._relay(request, body, send), departure(request.receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _relay(self, request: Request, body: bytes, send: Send) -> None:
+        """If its replica dies, a request goes to another, unless the client has had a part of the answer."""
+        scope = {key: request.scope[key] for key in ("type", "method", "headers")} | {"path": path_of(request.scope)}
+        key = request.headers.get("x-session-id") or await asyncio.to_thread(conversation_key, body)
+        lost = Refusal("the replica that had this request has died", "send the request again", status=503)
+        for _ in range(ATTEMPTS):
+            head, begun = None, False
+            messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
+            try:
+                async for message in messages:
+                    if head is None:
+                        head = message
+                        continue
+                    if not begun:
+                        begun = True
+                        await send(head)
+                    await send(message)
+                    if not message.get("more_body"):
+                        return
+            except RayActorError:
+                if begun:
+                    await send({"type": "http.response.body", "body": event(lost.body)})
+                    return
+            except asyncio.CancelledError:
+                messages.cancel()
+                raise
+        await refused(lost)(request.scope, request.receive, send)
+
+
+def conversation_key(body: bytes) -> str:
+    """The same for each turn of a conversation: it covers the messages up to the user's first."""
+    try:
+        given = parse_object(body)
+    except Refusal:
+        given = {}
+    messages, prompt = given.get("messages"), given.get("prompt")
+    opening: object = prompt[:PROMPT_START] if isinstance(prompt, str | list) else None
+    if isinstance(messages, list):
+        users = (place for place, one in enumerate(messages) if isinstance(one, dict) and one.get("role") == "user")
+        opening = messages[: next(users, 0) + 1]
+    identity = [given.get("model"), given.get("prompt_cache_key") or opening]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,76 @@
+"""A request's messages and tools, as the chat template needs them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .call_syntax import Dialect
+from .fields import Function, Message
+from .refusals import Json, Refusal
+from .wire import parse_object
+
+if TYPE_CHECKING:
+    from ..text.tokenizer import Tokenizer
+
+INSTRUCTIONS = """You can call these tools:
+{tools}
+
+To call one, reply in this form:
+{example}"""
+
+
+def conversation_text(
+    tokenizer: Tokenizer, dialect: Dialect, messages: Sequence[Message], functions: Sequence[Function]
+) -> str:
+    turns = [_turn(message, index) for index, message in enumerate(messages)]
+    if not dialect.writes_calls:
+        turns = [_with_calls_as_text(turn, dialect) for turn in turns]
+    tools = [{"type": "function", "function": function.model_dump(exclude={"strict"})} for function in functions]
+    if not dialect.lists_tools:
+        turns = _with_results_from_user(turns)
+        return tokenizer.render(_with_instructions(turns, tools, dialect) if tools else turns)
+    return tokenizer.render(turns, tools or None)
+
+
+def _turn(message: Message, index: int) -> Json:
+    turn = message.model_dump(exclude_none=True) | {"content": message.content or ""}
+    turn["role"] = "system" if message.role == "developer" else message.role
+    for call in turn["tool_calls"]:  # templates take the arguments as an object
+        try:
+            call["function"]["arguments"] = parse_object(call["function"]["arguments"] or "{}", "`arguments`")
+        except Refusal as refusal:
+            raise Refusal(f"in a call of message {index}, {refusal}", param=f"messages[{index}].tool_calls") from None
+    return {key: value for key, value in turn.items() if value != []}
+
+
+def _with_calls_as_text(turn: Json, dialect: Dialect) -> Json:
+    if "tool_calls" not in turn:
+        return turn
+    calls = dialect.syntax.write([call["function"] for call in turn["tool_calls"]])
+    return {"role": turn["role"], "content": "\n".join(filter(None, (turn["content"], calls)))}
+
+
+def _with_results_from_user(turns: list[Json]) -> list[Json]:
+    """Results join the user's turn, since some templates insist that two roles alternate."""
+    joined: list[Json] = []
+    after_result = False
+    for turn in turns:
+        is_result = turn["role"] == "tool"
+        if is_result:
+            turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+        if after_result and turn["role"] == "user":
+            joined[-1]["content"] += "\n" + turn["content"]
+        else:
+            joined.append(turn)
+        after_result = is_result
+    return joined
+
+
+def _with_instructions(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
+    """They join the first message, since some templates have no system role."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = dialect.syntax.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
+    instructions = INSTRUCTIONS.format(tools=listed, example=example)
+    return [turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}, *turns[1:]]

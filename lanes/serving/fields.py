@@ -1,0 +1,205 @@
+"""The fields of a request. One that is not here cannot be honoured, and is refused."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from lanec.ir.errors import suggest
+
+from .refusals import Json, Refusal
+
+MAX_CHOICES = 128  # `n`, times the number of prompts
+MAX_TOP_LOGPROBS = 20
+MAX_TOOLS = 128
+MAX_STOPS, LONGEST_STOP = 16, 1024
+
+Count = Annotated[int, Field(ge=0)]
+Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f'a part of type {kind!r} cannot be read; give {{"type": "text", "text": "..."}}')
+    return "\n".join(part["text"] for part in content)
+
+
+def as_prompts(value: Any) -> list[Any]:
+    def is_one(prompt: Any) -> bool:
+        return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+
+    if is_one(value):
+        return [value]
+    if isinstance(value, list) and all(map(is_one, value)):
+        return value
+    raise ValueError("it must be a string, a list of token ids, or a list of either")
+
+
+def as_tool_choice(value: Any) -> Json:
+    match value:
+        case "none" | "auto" | "required":
+            return {"mode": value}
+        case {"type": "function", "function": {"name": str(name)}}:
+            return {"mode": "required", "name": name}
+    raise ValueError('it must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def without_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as faults:
+            fault = faults.errors(include_input=False, include_url=False)[0]
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in fault["loc"])[1:]
+        if fault["type"] == "extra_forbidden":
+            hint = suggest(name, cls.model_fields, "leave it out")
+            raise Refusal(f"`{name}` is not supported", hint, param=name, code="unsupported_parameter")
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise Refusal(f"`{name}` cannot be used: {cause[:1].lower()}{cause[1:]}", param=name)
+
+
+class Record(Fields):
+    """Part of a conversation. Clients send back what they received, with notes of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Called(Record):
+    name: str
+    arguments: str
+
+
+class Call(Record):
+    id: str
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Record):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | None, BeforeValidator(as_text)] = None
+    name: str | None = None
+    tool_calls: list[Call] = []
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+    @model_validator(mode="after")
+    def has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("it has no `content`")
+        return self
+
+
+class Function(Fields):
+    name: ToolName
+    description: str = ""
+    parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolChoice(Fields):
+    mode: str = "auto"
+    name: str | None = None
+
+
+class NamedSchema(Fields):
+    name: str = ""
+    description: str = ""
+    shape: Json = Field({"type": "object"}, alias="schema")
+    strict: bool = True  # a schema is enforced either way
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def has_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type `json_schema` and the field `json_schema` go together")
+        return self
+
+    @property
+    def shape(self) -> Json | None:
+        return None if self.type == "text" else (self.json_schema or NamedSchema.read({})).shape
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Shared(Fields):
+    """The sampler checks the ranges of its own settings."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_list)] = []
+    seed: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], float] = {}
+    response_format: ResponseFormat = ResponseFormat()
+    # Not OpenAI's, but spelt as other servers spell them.
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+    grammar: str | None = None
+    # Labels, which ask for nothing.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: Json = {}
+
+
+class CompletionFields(Shared):
+    prompt: Annotated[list[Any], BeforeValidator(as_prompts)]
+    max_tokens: Count | None = 16
+    logprobs: Top | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+
+class ChatFields(Shared):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Top = 0
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_tool_choice)] = ToolChoice()
+    parallel_tool_calls: bool = True
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] = ["text"]
+    service_tier: Literal["auto", "default"] = "auto"

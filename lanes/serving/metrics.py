@@ -1,0 +1,50 @@
+"""Prometheus metrics. The engine's are read when they are scraped, so a token costs nothing here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..engine.engine import COUNTS
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class EngineStats(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self._engine.stats().items():
+            family = CounterMetricFamily if name in COUNTS else GaugeMetricFamily
+            yield family(f"lanec_{name}", f"`{name}` of Engine.stats().", value)
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(EngineStats(engine))
+        ProcessCollector(registry=registry)
+        self.open = Gauge("lanec_http_open", "POST requests that have not ended.", registry=registry)
+        self.responses = Counter(
+            "lanec_http_responses", "Requests that have ended.", ["path", "status"], registry=registry
+        )
+        self.first_token = Histogram(
+            "lanec_first_token_seconds",
+            "From a request's arrival to a choice's first token.",
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self.duration = Histogram(
+            "lanec_completion_seconds",
+            "From a request's arrival to the end of its answer.",
+            buckets=SECONDS,
+            registry=registry,
+        )

@@ -1,0 +1,165 @@
+"""Turns a request's fields into work for the engine. It tokenises and compiles grammars, so it runs in a thread."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from lanec.ir.errors import Error, Notice, suggest
+
+from ..text.constraints import Constraint, constraint_for
+from .call_grammar import call_grammar
+from .call_reader import CallReader
+from .call_syntax import PLAIN, Dialect, find_dialect
+from .conversation import conversation_text
+from .fields import MAX_CHOICES, ChatFields, CompletionFields, Function, Shared
+from .refusals import Json, Refusal
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+
+
+@dataclass
+class Order:
+    fields: Shared
+    model: str
+    prompts: list[list[int]]
+    options: dict[str, Any]  # of `Engine.submit`, the same for every choice
+    constraint: Constraint | None
+    call_reader: Callable[[], CallReader] | None = None
+
+    @property
+    def choices(self) -> range:
+        return range(len(self.prompts) * self.fields.n)
+
+    def prompt(self, choice: int) -> list[int]:
+        return self.prompts[choice // self.fields.n]
+
+    def options_of(self, choice: int) -> dict[str, Any]:
+        seed = None if self.fields.seed is None else (self.fields.seed + choice % self.fields.n) % 2**64
+        return self.options | {"seed": seed, "constraint": self.constraint and self.constraint.copy()}
+
+
+class Orders:
+    def __init__(self, lane: Lane, name: str, adapters: Mapping[str, Any], max_queue: int) -> None:
+        if name in adapters:
+            raise Error(f"the model and an adapter are both named `{name}`", "rename one of them")
+        self.models = {name: None, **adapters}
+        self._name = name
+        self._lane, self._tokenizer = lane, lane.tokenizer
+        self._max_choices = min(MAX_CHOICES, max_queue)
+
+    def chat(self, body: Json) -> Order:
+        fields = ChatFields.read(body)
+        if not self._tokenizer.has_template:
+            raise Refusal("this model has no chat template", "use /v1/completions", param="messages")
+        if fields.top_logprobs and not fields.logprobs:
+            raise Refusal("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
+        limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
+        if len(limits) > 1:
+            raise Refusal("`max_tokens` and `max_completion_tokens` differ", "give one of them", param="max_tokens")
+        offered, callable_ = _functions(fields)
+        dialect = self._dialect
+        if offered and not dialect.lists_tools:
+            message = "the chat template has no tool calls that can be read, so the prompt describes the tools"
+            warnings.warn(message, Notice, stacklevel=2)
+        try:
+            text = conversation_text(self._tokenizer, dialect, fields.messages, offered)
+            prompt = self._tokenizer.encode(text + dialect.lead * (fields.tool_choice.mode == "required"))
+        except Error as error:
+            raise Refusal(error.diagnostic.message, param=getattr(error, "param", "messages")) from None
+        options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}
+        order = self._order(fields, [prompt], "messages", options)
+        if callable_:
+            self._allow_calls(order, fields, callable_)
+        return order
+
+    def completion(self, body: Json) -> Order:
+        fields = CompletionFields.read(body)
+        if len(fields.prompt) > self._max_choices:
+            raise Refusal(
+                f"`prompt` has {len(fields.prompt)} prompts, over the limit of {self._max_choices}", param="prompt"
+            )
+        prompts = [self._lane.encode(given, raw=True) if isinstance(given, str) else given for given in fields.prompt]
+        echoed = fields.logprobs if fields.echo else None
+        options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
+        return self._order(fields, prompts, "prompt", options)
+
+    def known(self, model: str) -> str:
+        if model not in self.models:
+            hint = suggest(model, self.models, "/v1/models lists them")
+            raise Refusal(f"there is no model `{model}`", hint, status=404, param="model", code="model_not_found")
+        return model
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return find_dialect(self._tokenizer)
+
+    def _order(self, fields: Shared, prompts: list[list[int]], source: str, options: dict[str, Any]) -> Order:
+        if (count := fields.n * len(prompts)) > self._max_choices:
+            raise Refusal(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
+        for prompt in prompts:
+            self._check_prompt(prompt, source)
+        # With one model there is no choice to make, so any name will do.
+        model = self.known(fields.model) if fields.model and len(self.models) > 1 else self._name
+        options |= fields.model_dump(include=SAMPLING) | {
+            "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()},
+            "stop": fields.stop,
+            "ignore_end": fields.ignore_eos,
+            "adapter": self.models[model],
+        }
+        if fields.response_format.shape is not None and fields.grammar is not None:
+            raise Refusal("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
+        constraint = None
+        if fields.grammar is not None:
+            constraint = self._constraint("grammar", grammar=fields.grammar)
+        elif fields.response_format.shape is not None:
+            constraint = self._constraint("response_format", json_schema=fields.response_format.shape)
+        return Order(fields, model, prompts, options, constraint)
+
+    def _check_prompt(self, prompt: list[int], source: str) -> None:
+        context, size = self._lane.context, self._tokenizer.size
+        if len(prompt) > context:
+            message = f"the prompt has {len(prompt)} tokens, but the context holds {context}"
+            raise Refusal(message, "shorten it, or raise `--context`", param=source, code="context_length_exceeded")
+        if not prompt:
+            raise Refusal("the prompt is empty", "give at least one token to continue from", param=source)
+        if min(prompt) < 0 or max(prompt) >= size:
+            raise Refusal("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
+
+    def _allow_calls(self, order: Order, fields: ChatFields, functions: list[Function]) -> None:
+        if fields.grammar is not None:
+            raise Refusal("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
+        syntax, shape = self._dialect.syntax, fields.response_format.shape
+        required = fields.tool_choice.mode == "required"
+        several = fields.parallel_tool_calls and fields.tool_choice.name is None
+        if required or not several or shape is not None or any(function.strict for function in functions):
+            syntax = PLAIN if syntax.tags else syntax  # only JSON can be held to a schema
+            grammar = call_grammar(syntax, functions, self._tokenizer, required=required, several=several, shape=shape)
+            order.constraint = self._constraint("tools", grammar=grammar)
+        order.call_reader = partial(CallReader, syntax, {function.name: function.parameters for function in functions})
+
+    def _constraint(self, field: str, **rule: Any) -> Constraint:
+        try:
+            return constraint_for(self._tokenizer, self._tokenizer.size, **rule)
+        except Error as error:
+            cause = error.diagnostic.message.removeprefix(f"`{next(iter(rule))}` ")
+            raise Refusal(f"`{field}` {cause}", error.diagnostic.hint, param=field) from None
+
+
+def _functions(fields: ChatFields) -> tuple[list[Function], list[Function]]:
+    """Those that the prompt lists, and those that may be called."""
+    functions, choice = [tool.function for tool in fields.tools], fields.tool_choice
+    if len({function.name for function in functions}) < len(functions):
+        raise Refusal("two of `tools` have the same name", param="tools")
+    if choice.mode == "none":
+        return [], []
+    chosen = [function for function in functions if choice.name in (None, function.name)]
+    if choice.mode == "required" and not chosen:
+        raise Refusal("`tool_choice` asks for a tool that is not in `tools`", param="tool_choice")
+    return functions, chosen

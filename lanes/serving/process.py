@@ -1,0 +1,74 @@
+"""Runs the application on a socket until a signal, and then lets its requests finish."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from lanec.ir.errors import Error
+
+from .app import App
+
+LAST_WORDS = 5  # seconds, for requests that were cut short to say so
+KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that they are the ones to close it
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the address before a model is loaded. Connections are refused until the server listens."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as fault:
+        raise Error(f"`{host}` is not an address to listen on: {fault}", "give `--host` such as 127.0.0.1") from None
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as fault:
+        bound.close()
+        raise cannot_listen(host, port, fault) from None
+    return bound
+
+
+def cannot_listen(host: str, port: int, fault: OSError) -> Error:
+    return Error(f"cannot listen on {host}, port {port}: {fault.strerror}", "choose another `--port` or `--host`")
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: App, drain: float) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=int(drain) + LAST_WORDS,
+        )
+        super().__init__(config)
+        self._engine, self._drain = app.engine, drain
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain, self._engine.close)
+        await super().shutdown(sockets)
+
+
+def run(app: App, bound: socket.socket, drain: float, on_ready: Callable[[], object]) -> None:
+    server = Server(app, drain)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises a signal again when it has drained
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    try:
+        bound.listen(server.config.backlog)
+    except OSError as fault:
+        raise cannot_listen(*bound.getsockname()[:2], fault) from None
+    on_ready()
+    server.run([bound])

@@ -1,0 +1,39 @@
+"""Errors, in the shape that OpenAI's clients read."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from lanec.ir.errors import Error
+
+Json = dict[str, Any]
+LONGEST_MESSAGE = 1000  # characters; a message may quote its input
+KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class Refusal(Error):
+    def __init__(
+        self, message: str, hint: str = "", *, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message, hint)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(self.status, {})
+
+    @property
+    def body(self) -> Json:
+        message = "; ".join(filter(None, (self.diagnostic.message[:LONGEST_MESSAGE], self.diagnostic.hint)))
+        kind = KINDS.get(self.status, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_refusal(error: Error, status: int = 400, param: str | None = None) -> Refusal:
+    """Without `param`, it is the name that the message begins with, if any."""
+    if isinstance(error, Refusal):
+        return error
+    named = re.match(r"`(\w+)", error.diagnostic.message)
+    param = param or (named[1] if named else None)
+    return Refusal(error.diagnostic.message, error.diagnostic.hint, status=status, param=param)

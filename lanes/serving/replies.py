@@ -1,0 +1,208 @@
+"""Writes the engine's updates as OpenAI's choices, whole or in chunks."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..text.stream import TextStream
+from .fields import ChatFields, CompletionFields
+from .orders import Order
+from .refusals import Json
+
+if TYPE_CHECKING:
+    from ..engine.request import Request, Update
+    from ..text.logprobs import TokenLogprobs
+    from ..text.tokenizer import Tokenizer
+
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+REASONS = {None: None, "stop": "stop", "length": "length", "context": "length"}
+
+
+class Scored(NamedTuple):
+    """A token, with the characters that it completes."""
+
+    scores: TokenLogprobs | None
+    token: int
+    previous: int | None
+    start: int
+    stop: int
+
+
+class Scores:
+    """Keeps log-probabilities in step with the text, so that they give away nothing of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], offset: int = 0) -> None:
+        self._stream = TextStream(tokenizer, prompt)
+        self._previous = prompt[-1] if prompt else None
+        self._spelt = self._released = offset
+        self._held: deque[Scored] = deque()
+
+    def place(self, token: int, scores: TokenLogprobs | None) -> Scored:
+        start, previous = self._spelt, self._previous
+        self._spelt, self._previous = start + len(self._stream.push(token)), token
+        return Scored(scores, token, previous, start, self._spelt)
+
+    def release(self, update: Update) -> list[Scored]:
+        self._held += [self.place(scores.token, scores) for scores in update.logprobs]
+        self._released += len(update.text)
+        if update.finish:
+            return [one for one in self._held if one.start < self._released or self._spelt <= self._released]
+        ready = []
+        while self._held and self._held[0].start < self._released >= self._held[0].stop:
+            ready.append(self._held.popleft())
+        return ready
+
+
+class Choice:
+    def __init__(self, order: Order, index: int, tokenizer: Tokenizer) -> None:
+        self._order, self._index, self._tokenizer = order, index, tokenizer
+        self._scores = None if order.options["logprobs"] is None else Scores(tokenizer, order.prompt(index))
+        self._begun = False
+
+    def chunks(self, update: Update) -> list[Json]:
+        raise NotImplementedError
+
+    def whole(self, update: Update) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, reason: str | None = None, logprobs: Json | None = None, **content: object) -> Json:
+        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+
+class ChatChoice(Choice):
+    def __init__(self, order: Order, index: int, tokenizer: Tokenizer) -> None:
+        super().__init__(order, index, tokenizer)
+        self._reader = order.call_reader() if order.call_reader else None
+
+    def chunks(self, update: Update) -> list[Json]:
+        chunks = [] if self._begun else [self._choice(delta={"role": "assistant", "content": ""})]
+        self._begun = True
+        deltas, logprobs = self._deltas(update), self._logprobs(update)
+        if logprobs and logprobs["content"]:
+            chunks.append(self._choice(delta=deltas.pop(0) if deltas else {}, logprobs=logprobs))
+        chunks += [self._choice(delta=delta) for delta in deltas]
+        return [*chunks, self._choice(self._reason(update), delta={})] if update.finish else chunks
+
+    def whole(self, update: Update) -> Json:
+        deltas = self._deltas(update)
+        calls: list[Json] = []
+        for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
+            if (index := part.pop("index")) == len(calls):
+                calls.append(part)
+            else:
+                calls[index]["function"]["arguments"] += part["function"]["arguments"]
+        message: Json = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
+        if calls:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return self._choice(self._reason(update), self._logprobs(update), message=message)
+
+    def _deltas(self, update: Update) -> list[Json]:
+        if self._reader:
+            return self._reader.read(update.text, last=update.finish is not None)
+        return [{"content": update.text}] if update.text else []
+
+    def _reason(self, update: Update) -> str | None:
+        called = update.finish == "stop" and self._reader and self._reader.complete
+        return "tool_calls" if called else REASONS[update.finish]
+
+    def _logprobs(self, update: Update) -> Json | None:
+        if self._scores is None:
+            return None
+        content = []
+        for scores, token, previous, *_ in self._scores.release(update):
+            assert scores is not None
+            top = [self._entry(other, previous, logprob) for other, logprob in scores.top]
+            content.append(self._entry(token, previous, scores.logprob) | {"top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token: int, previous: int | None, logprob: float) -> Json:
+        spelt = self._tokenizer.spell(token, previous)
+        return {"token": shown(spelt), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(spelt)}
+
+
+class TextChoice(Choice):
+    def chunks(self, update: Update) -> list[Json]:
+        choice = self.whole(update)
+        return [choice] if choice["text"] or update.finish or (choice["logprobs"] or {}).get("tokens") else []
+
+    def whole(self, update: Update) -> Json:
+        text, scored = ("", []) if self._begun else self._echo(update.request)
+        self._begun = True
+        logprobs = self._logprobs(scored + self._scores.release(update)) if self._scores else None
+        return self._choice(REASONS[update.finish], logprobs, text=text + update.text)
+
+    def _echo(self, request: Request) -> tuple[str, list[Scored]]:
+        fields, tokenizer, prompt = self._order.fields, self._tokenizer, self._order.prompt(self._index)
+        if not (isinstance(fields, CompletionFields) and fields.echo):
+            return "", []
+        given = fields.prompt[self._index // fields.n]
+        text = given if isinstance(given, str) else tokenizer.decode(prompt)
+        if self._scores is None:
+            return text, []
+        self._scores, echoed = Scores(tokenizer, prompt, len(text)), Scores(tokenizer, ())
+        # A start token that the tokenizer added has no place in the text.
+        added = int(prompt[0] == tokenizer.start_token and not text.startswith(tokenizer.decode(prompt[:1])))
+        placed = map(echoed.place, prompt[added:], request.prompt_logprobs[added:])
+        return text, [*[Scored(None, prompt[0], None, 0, 0)] * added, *placed]
+
+    def _logprobs(self, scored: list[Scored]) -> Json:
+        tokens = [shown(self._tokenizer.spell(one.token, one.previous)) for one in scored]
+        return {
+            "tokens": tokens,
+            "token_logprobs": [one.scores and max(LEAST_LOGPROB, one.scores.logprob) for one in scored],
+            "top_logprobs": [one.scores and self._top(one.scores, one.previous) for one in scored],
+            "text_offset": [one.start for one in scored],
+        }
+
+    def _top(self, scores: TokenLogprobs, previous: int | None) -> dict[str, float]:
+        """The token that was taken is always among them."""
+        top: dict[str, float] = {}
+        for token, logprob in (*scores.top, (scores.token, scores.logprob)):
+            top.setdefault(shown(self._tokenizer.spell(token, previous)), max(LEAST_LOGPROB, logprob))
+        return top
+
+
+def shown(spelt: bytes) -> str:
+    try:
+        return spelt.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+
+class Reply:
+    def __init__(self, order: Order, tokenizer: Tokenizer) -> None:
+        chat = isinstance(order.fields, ChatFields)
+        self._order = order
+        self._choices = [(ChatChoice if chat else TextChoice)(order, index, tokenizer) for index in order.choices]
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": "chat.completion" + ".chunk" * order.fields.stream if chat else "text_completion",
+            "created": int(time.time()),
+            "model": order.model,
+        }
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        choices = [choice.whole(update) for choice, update in zip(self._choices, updates, strict=True)]
+        return self._head | {"choices": choices, "usage": self._usage([update.request for update in updates])}
+
+    def chunks(self, index: int, update: Update) -> list[Json]:
+        usage = {"usage": None} if self._order.fields.stream_options.include_usage else {}
+        return [{**self._head, "choices": [choice], **usage} for choice in self._choices[index].chunks(update)]
+
+    def last_chunks(self, requests: Sequence[Request]) -> list[Json]:
+        wanted = self._order.fields.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage(requests)}] if wanted else []
+
+    def _usage(self, requests: Sequence[Request]) -> Json:
+        firsts = requests[:: self._order.fields.n]  # a prompt counts once, however many choices it has
+        prompt, completion = sum(one.prompt_tokens for one in firsts), sum(len(one.tokens) for one in requests)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in firsts)},
+        }

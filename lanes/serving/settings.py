@@ -1,0 +1,45 @@
+"""Builds the application from plain values, as a command line or a cluster's config gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..engine.engine import Engine
+from ..lane import Lane
+from ..loading import load_model
+from .app import App
+from .wire import MAX_BODY
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # folders, by name
+    api_key: str | None = field(default=None, repr=False)
+    max_body: int = MAX_BODY
+    max_batch: int = 32
+    max_queue: int = 1024
+    prefix_cache: bool = True
+    speculate: str | None = None  # "lookup", or the weights of a draft model
+
+    def app(self, lane: Lane) -> App:
+        adapters: dict[str, Any] = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
+        engine = Engine(
+            lane,
+            max_batch=self.max_batch,
+            max_queue=self.max_queue,
+            prefix_cache=self.prefix_cache,
+            speculate=self._guesser(lane),
+        )
+        return App(engine, name=self.name, adapters=adapters, api_key=self.api_key, max_body=self.max_body)
+
+    def _guesser(self, lane: Lane) -> Literal["lookup"] | Lane | None:
+        if self.speculate is None:
+            return None
+        if self.speculate == "lookup":
+            return "lookup"
+        return Lane(
+            load_model(None, weights=self.speculate, target=lane.target, context=lane.context, threads=lane.threads)
+        )

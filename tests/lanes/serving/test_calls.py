@@ -1,0 +1,127 @@
+"""Tool calls in each family of syntax: learnt from a template, read in any pieces, and forced by a grammar."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from tiny_tokenizers import CONTROL, byte_level_metadata
+
+from lanec.lanes.serving.call_grammar import call_grammar
+from lanec.lanes.serving.call_reader import CallReader
+from lanec.lanes.serving.call_syntax import PLAIN, find_dialect
+from lanec.lanes.serving.conversation import conversation_text
+from lanec.lanes.serving.fields import Function, Message
+from lanec.lanes.text.constraints import constraint_for
+from lanec.lanes.text.tokenizer import load_tokenizer
+
+EACH = "{% for c in m.tool_calls %}{% set f = c.function %}"
+END = "{% endfor %}"
+WAYS = {
+    "wrapped": EACH + "<call>\n{{ f | tojson }}\n</call>" + END,
+    "listed": "[CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}",
+    "with ids": EACH + "[CALLS]{{ f.name }}[ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}" + END,
+    "fenced": EACH + "<run>{{ f.name }}\n```json\n{{ f.arguments | tojson }}\n```</run>" + END,
+    "bare": "{% if m.tool_calls[1:] %}{{ raise_exception('one') }}{% endif %}{{ m.tool_calls[0].function | tojson }}",
+    "tagged": EACH + "<call>\n<fn={{ f.name }}>\n{% for k, v in f.arguments.items() %}<arg={{ k }}>\n"
+    "{{ v if v is string else v | tojson }}\n</arg>\n" + END + "</fn>\n</call>" + END,
+}
+SHAPE = {"properties": {"text": {"type": "string"}, "code": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+SCHEMAS = {"get": SHAPE, "get_all": {}}
+CALLS = [("get", {"text": ' a "}\\ é\n', "code": "7", "n": 7, "deep": {"a": [{}]}}), ("get_all", {})]
+ON = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
+FUNCTIONS = [Function(name="get", parameters=ON, strict=True), Function(name="get_all")]
+USER = {"role": "user", "content": "hi"}
+
+
+def tokenizer_for(calls="", tools="{{ tools | tojson }}"):
+    turn = "{{ m.role }}:{% if m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+    template = tools + "{% for m in messages %}" + turn + "{% if m.tool_calls %}" + calls + "{% endif %}</s>" + END
+    metadata = byte_level_metadata() | {
+        "tokenizer.chat_template": template + "{% if add_generation_prompt %}assistant:{% endif %}"
+    }
+    metadata["tokenizer.ggml.tokens"][-2:] = ["<call>", "</call>", "[CALLS]", "<think>"]
+    metadata["tokenizer.ggml.token_type"][-2:] = [CONTROL] * 4
+    return load_tokenizer(None, metadata, {})
+
+
+def written(tokenizer, calls):
+    calls = [{"id": "abc123xyz", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    text = tokenizer.render([{"role": "assistant", "content": "", "tool_calls": calls}], answer=False)
+    return text.partition("</think>")[2].removesuffix("</s>")
+
+
+def read(syntax, text, longest):
+    reader, chance, content, calls = CallReader(syntax, SCHEMAS), random.Random(0), "", {}
+    while text:
+        cut = chance.randint(1, longest)
+        piece, text = text[:cut], text[cut:]
+        for delta in reader.read(piece, last=not text):
+            content += delta.get("content", "")
+            for part in delta.get("tool_calls", ()):
+                calls.setdefault(part["index"], [part["function"].get("name"), ""])[1] += part["function"]["arguments"]
+    assert reader.complete == bool(calls)
+    return content, [(name, json.loads(arguments)) for name, arguments in calls.values()]
+
+
+@pytest.mark.parametrize("longest", [1, 5, 1000])
+@pytest.mark.parametrize("way", WAYS)
+def test_what_a_template_writes_is_read_back(way, longest):
+    tokenizer = tokenizer_for(WAYS[way])
+    dialect = find_dialect(tokenizer)
+    assert (dialect.writes_calls, dialect.lead) == (True, "<think></think>")
+    calls = CALLS[:1] if way == "bare" else CALLS
+    assert read(dialect.syntax, f"Wait < 1.\n{written(tokenizer, calls)} Done.", longest) == ("Wait < 1. Done.", calls)
+    for text in (written(tokenizer, [("other", {})]), f"a {dialect.syntax.opening}ge", "\n two  words \n"):
+        assert read(dialect.syntax, text, longest) == (text, [])
+
+
+def test_whitespace_in_a_call_is_free():
+    assert read(PLAIN, '<tool_call>{ "name":"get",\n "arguments":{"n":1} }</tool_call>', 1) == ("", [("get", {"n": 1})])
+
+
+def answer(tokenizer, grammar, seed, start=""):
+    constraint = constraint_for(tokenizer, tokenizer.size, grammar=grammar)
+    chance, ids = np.random.default_rng(seed), tokenizer.encode(start, special=False)
+    for token in ids:
+        assert constraint.mask(np.zeros(tokenizer.size, np.float32))[token] == 0
+        constraint.accept(token)
+    while not constraint.finished:
+        ids.append(int(constraint.mask(chance.standard_normal(tokenizer.size, np.float32)).argmax()))
+        constraint.accept(ids[-1])
+    return tokenizer.decode(ids).removesuffix("</s>")
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "tagged"])
+def test_a_grammar_makes_any_model_call_rightly(way):
+    tokenizer = tokenizer_for(WAYS[way])
+    syntax, allowed = find_dialect(tokenizer).syntax, [("get", {"on": True}), ("get", {"on": False}), ("get_all", {})]
+
+    def grammar(required=False, several=False, shape=None):
+        return call_grammar(syntax, FUNCTIONS, tokenizer, required=required, several=several, shape=shape)
+
+    for seed in range(4):
+        content, calls = read(syntax, answer(tokenizer, grammar(required=True, several=True), seed), 3)
+        assert not content and calls and all(call in allowed for call in calls)
+        content, [call] = read(syntax, answer(tokenizer, grammar(), seed, f"<think>So {syntax.opening}"), 3)
+        assert content == "<think>So" and call in allowed
+    assert answer(tokenizer, grammar(), 0, "<think>No call.</s>") == "<think>No call."
+    assert answer(tokenizer, grammar(shape={"const": 17}), 0, "1") == "17"
+
+
+def history(tokenizer):
+    call = {"id": "1", "function": {"name": "get", "arguments": '{"on":true}'}}
+    messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "lit"}, USER]
+    return conversation_text(tokenizer, find_dialect(tokenizer), list(map(Message.read, messages)), FUNCTIONS)
+
+
+def test_a_template_that_knows_no_tools_has_them_described():
+    text = history(tokenizer_for(tools=""))
+    assert text.startswith("user:You can call these tools:") and '"name": "get_all"' in text
+    assert '<tool_call>\n{"name": "get", "arguments": {"on": true}}\n</tool_call></s>' in text
+    assert text.endswith("user:<tool_response>\nlit\n</tool_response>\nhi</s>assistant:")
+
+
+def test_a_template_that_only_names_its_marker_is_looked_up():
+    text = history(tokenizer_for(tools="Use <|tool_call|>: {{ tools | tojson }}"))
+    assert '<|tool_call|>[{"name": "get", "arguments": {"on": true}}]</s>tool:lit</s>' in text
