@@ -105,7 +105,7 @@ class TeamPrinter(Expressions):
         fixed = all(isinstance(loop.extent, int) and not loop.serial for loop in nest.loops)
         far = any(self.block.buffers[load.slot].space not in ("port", "local") for load in loads(nest))
         if not (fixed and far and turns > (1 if self._alone else GANG)):
-            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)])
+            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)], unroll=2)
         indices = [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
         element, _, value = self.store(nest.out, nest.value).partition(" = ")
         return [
@@ -132,7 +132,7 @@ class TeamPrinter(Expressions):
         else:
             takers, fold, lanes = WHOLE_TEAM, "fold", EACH_THREAD
         join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
-        lines = [start, *self._shared_out([inner], lanes, turn), f"total = team.{fold}(total, {join});"]
+        lines = [start, *self._shared_out([inner], lanes, turn, unroll=8), f"total = team.{fold}(total, {join});"]
         return self._shared_out(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
 
     def _in_turn(self, loops: Sequence[Loop], lines: Lines) -> Lines:
@@ -141,7 +141,7 @@ class TeamPrinter(Expressions):
             lines = scoped(f"for (int64_t {name} = 0; {name} < {self.index(loop.extent)}; {name}++)", lines)
         return lines
 
-    def _shared_out(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines) -> Lines:
+    def _shared_out(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines, unroll: int = 1) -> Lines:
         """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
         if self._alone or takers == WHOLE_TEAM:
             return scoped("", self._in_turn(loops, lines))
@@ -150,8 +150,11 @@ class TeamPrinter(Expressions):
         kind = "uint32_t" if all(isinstance(loop.extent, int) for loop in free) else "int64_t"
         turn = f"turn{variable(free[-1].symbol) if free else ''}"
         total = " * ".join(f"({kind})({self.index(loop.extent)})" for loop in free) or "1"
-        head = f"for ({kind} {turn} = {takers[0]}; {turn} < {total}; {turn} += {takers[1]})"
-        return scoped(head, self._indices(free, turn, kind) + lines)
+        # Counting rounds, not turns, gives the compiler a fixed number of them to unroll.
+        first, (taker, count) = f"first_{turn}", takers
+        guard = f"if (const {kind} {turn} = {first} + {taker}; ({total}) % ({count}) == 0 || {turn} < {total})"
+        head = f"for ({kind} {first} = 0; {first} < {total}; {first} += {count})"
+        return [f"#pragma unroll {unroll}", *scoped(f"{head} {guard}", self._indices(free, turn, kind) + lines)]
 
     def _indices(self, loops: Sequence[Loop], turn: str, kind: str) -> Lines:
         """Each loop's variable, from one count of their turns."""

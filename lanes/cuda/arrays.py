@@ -35,8 +35,12 @@ class DeviceRows(DeviceArray):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: tuple[int, EllipsisType]) -> DeviceRows:
-        """One row, as `rows[i, ...]`."""
-        size = self.span.size // len(self)
+    def __getitem__(self, index: tuple[int | slice, EllipsisType]) -> DeviceRows:
+        """One row, as `rows[i, ...]`, or a run of them, as `rows[i:j, ...]`."""
+        size = self.span.size // max(1, len(self))
+        if isinstance(index[0], slice):
+            run = range(len(self))[index[0]]
+            span = self.span.part(run.start * size, len(run) * size)
+            return DeviceRows(self._memory, span, (len(run), *self.shape[1:]), self.dtype)
         row = self.span.part(range(len(self))[index[0]] * size, size)
         return DeviceRows(self._memory, row, self.shape[1:], self.dtype)

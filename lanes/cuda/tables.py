@@ -46,7 +46,9 @@ class Tables:
         self.io += [carver.take(port_bytes(plan, port, capacity, WANTED)) for port in plan.signature.results]
         self.size = carver.used
 
-    def image(self, base: int, counts: np.ndarray, addresses: np.ndarray, positions: np.ndarray, turns: Sequence[int]) -> np.ndarray:
+    def image(
+        self, base: int, counts: np.ndarray, addresses: np.ndarray, positions: np.ndarray, turns: Sequence[int]
+    ) -> np.ndarray:
         """All that is uploaded but the arguments. `counts`, `addresses` and `positions` have a row for each segment."""
         image = np.zeros(self.uploaded, np.uint8)
 

@@ -74,7 +74,8 @@ template <int TILE, class K> LC_INLINE void lc_attend_lines(lc_run<K> &run, int 
     lc_dot_keys(run, lines, dots);
 #pragma unroll
     for (int t = 0; t < TILE; t++) {
-        const float score = run.score(lines[t], run.extents()[lines[t] / K::GROUP], block * LC_KEY_BLOCK + lane, dots[t]);
+        const float score =
+            run.score(lines[t], run.extents()[lines[t] / K::GROUP], block * LC_KEY_BLOCK + lane, dots[t]);
         const float old = run.largest()[lines[t]];
         largest[t] = fmaxf(old, lc_warp_max(score));
         const float weight = __expf(score - lc_shift(largest[t]));

@@ -58,7 +58,8 @@ template <class K> struct lc_run {
         __syncthreads();
         lc_extent all = {0, INT32_MAX, 0};
         for (int i = 0; i < count; i++)
-            if (const lc_extent seen = extents()[i]; seen.end) all = {0, min(all.first, seen.first), max(all.end, seen.end)};
+            if (const lc_extent seen = extents()[i]; seen.end)
+                all = {0, min(all.first, seen.first), max(all.end, seen.end)};
         return all.end ? all : lc_extent{};
     }
 

@@ -10,8 +10,10 @@ template <int ROWS, int COLUMNS> struct lc_half_tile {
     uint16_t at[ROWS][COLUMNS + 8];
 
     template <int THREADS> LC_INLINE void load(const uint16_t *from, int stride) {
-        for (int i = 8 * threadIdx.x; i < ROWS * COLUMNS; i += 8 * THREADS)
-            lc_copy_async(&at[i / COLUMNS][i % COLUMNS], from + i / COLUMNS * stride + i % COLUMNS);
+#pragma unroll
+        for (int first = 0; first < ROWS * COLUMNS; first += 8 * THREADS)
+            if (const int i = first + 8 * threadIdx.x; i < ROWS * COLUMNS)
+                lc_copy_async(&at[i / COLUMNS][i % COLUMNS], from + i / COLUMNS * stride + i % COLUMNS);
     }
 
     // c[16][COLUMNS] += a[16][ROWS] times this tile.
@@ -94,8 +96,9 @@ template <class K> LC_INLINE void lc_attend_tiled(lc_run<K> &run, int from, int 
     auto load = [&](int block) {
         if (block < end) {
             run.visit_block(block);
-            keys[block % 2].template load<K::THREADS>(K::keys(run.site), K::KEYS_APART);
-            values[block % 2].template load<K::THREADS>(K::values(run.site), K::VALUES_APART);
+            const uint16_t *k = K::keys(run.site), *v = K::values(run.site);
+            keys[block % 2].template load<K::THREADS>(k, K::KEYS_APART);
+            values[block % 2].template load<K::THREADS>(v, K::VALUES_APART);
         }
         lc_copy_commit();
     };

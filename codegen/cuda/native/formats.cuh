@@ -66,7 +66,9 @@ struct lc_range {
 template <int WEIGHTS, int A, int B, int C = 0> struct lc_blocks {
     static constexpr int CHUNK = 32;
     static LC_INLINE constexpr int span(int inputs, int bytes) { return lc_round_up(inputs / WEIGHTS * bytes, 16); }
-    static LC_INLINE constexpr int64_t row_bytes(int inputs) { return span(inputs, A) + span(inputs, B) + span(inputs, C); }
+    static LC_INLINE constexpr int64_t row_bytes(int inputs) {
+        return span(inputs, A) + span(inputs, B) + span(inputs, C);
+    }
 
     // The fields of the block that holds a chunk.
     struct block {
@@ -75,7 +77,8 @@ template <int WEIGHTS, int A, int B, int C = 0> struct lc_blocks {
 
     static LC_INLINE block find(const uint8_t *row, int inputs, int chunk) {
         int index = chunk / (WEIGHTS / 32);
-        return {row + index * A, row + span(inputs, A) + index * B, row + span(inputs, A) + span(inputs, B) + index * C};
+        return {row + index * A, row + span(inputs, A) + index * B,
+                row + span(inputs, A) + span(inputs, B) + index * C};
     }
 };
 
@@ -85,7 +88,8 @@ LC_INLINE float lc_half_at(const uint8_t *address) { return lc_from_half(*(const
 LC_INLINE void lc_spread(uint32_t levels, float bias, float scale, float minimum, float *w) {
 #pragma unroll
     for (int b = 0; b < 4; b++)
-        w[b] = fmaf(__uint_as_float(__byte_perm(levels, 0x4b000000u, 0x7650 + b)) - (8388608.0f + bias), scale, minimum);
+        w[b] =
+            fmaf(__uint_as_float(__byte_perm(levels, 0x4b000000u, 0x7650 + b)) - (8388608.0f + bias), scale, minimum);
 }
 
 // Sixteen bytes hold the first 16 weights in their low halves, and the rest in their high halves.
@@ -105,7 +109,8 @@ LC_INLINE void lc_listed(const uint8_t *bytes, lc_words table, float bias, float
 #pragma unroll
     for (int i = 0; i < 32; i++) {
         uint32_t nibble = words.at[i / 4 % 4] >> (8 * (i % 4) + 4 * (i / 16)) & 15;
-        uint32_t low = __byte_perm(table.at[0], table.at[1], nibble & 7), high = __byte_perm(table.at[2], table.at[3], nibble & 7);
+        uint32_t low = __byte_perm(table.at[0], table.at[1], nibble & 7),
+                 high = __byte_perm(table.at[2], table.at[3], nibble & 7);
         w[i] = scale * ((float)((nibble < 8 ? low : high) & 255) - bias);
     }
 }
@@ -117,7 +122,8 @@ struct lc_format_q8_0 : lc_blocks<32, 2, 32> {
         block at = find(row, INPUTS, chunk);
         lc_words halves[2] = {lc_load_words(at.b), lc_load_words(at.b + 16)};
 #pragma unroll
-        for (int j = 0; j < 8; j++) lc_spread(halves[j / 4].at[j % 4] ^ 0x80808080u, 128, lc_half_at(at.a), 0, w + 4 * j);
+        for (int j = 0; j < 8; j++)
+            lc_spread(halves[j / 4].at[j % 4] ^ 0x80808080u, 128, lc_half_at(at.a), 0, w + 4 * j);
     }
 };
 
@@ -159,7 +165,8 @@ struct lc_format_iq4_nl : lc_blocks<32, 2, 16> {
 struct lc_format_mxfp4 : lc_blocks<32, 1, 16> {
     LC_FETCH { // the E2M1 values doubled, plus 16; the scale is 2^(e - 128)
         block at = find(row, INPUTS, chunk);
-        lc_listed(at.b, {{0x13121110u, 0x1c181614u, 0x0d0e0f10u, 0x04080a0cu}}, 16, 0.5f * __uint_as_float((uint32_t)*at.a << 23), w);
+        lc_listed(at.b, {{0x13121110u, 0x1c181614u, 0x0d0e0f10u, 0x04080a0cu}}, 16,
+                  0.5f * __uint_as_float((uint32_t)*at.a << 23), w);
     }
 };
 
@@ -202,7 +209,8 @@ struct lc_format_q6_k : lc_blocks<256, 192, 16, 2> {
             float scale = lc_half_at(at.c) * (float)(int8_t)at.b[2 * g + half];
 #pragma unroll
             for (int j = 0; j < 4; j++) {
-                uint32_t levels = (low.at[j] >> 4 * (g % 4 / 2) & 0x0f0f0f0fu) | (high.at[j] >> 2 * (g % 4) & 0x03030303u) << 4;
+                uint32_t levels =
+                    (low.at[j] >> 4 * (g % 4 / 2) & 0x0f0f0f0fu) | (high.at[j] >> 2 * (g % 4) & 0x03030303u) << 4;
                 lc_spread(levels, 32, scale, 0, w + 16 * half + 4 * j);
             }
         }

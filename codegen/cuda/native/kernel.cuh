@@ -64,7 +64,8 @@ template <class K, class Launch> LC_INLINE char *lc_memory(const Launch &launch)
 
 // Records a failed check. The earliest call's earliest check wins, whichever thread comes first.
 LC_INLINE void lc_fail(const lc_row *row, int64_t check, int32_t value) {
-    atomicMin(row->error, (unsigned long long)lc_least(row->turn, 4094) << 52 | (unsigned long long)check << 32 | (uint32_t)value);
+    atomicMin(row->error,
+              (unsigned long long)lc_least(row->turn, 4094) << 52 | (unsigned long long)check << 32 | (uint32_t)value);
 }
 
 template <class T, class Join> LC_INLINE T lc_across_warp(T value, Join join) {
@@ -73,8 +74,12 @@ template <class T, class Join> LC_INLINE T lc_across_warp(T value, Join join) {
     return value;
 }
 
-LC_INLINE float lc_warp_sum(float x) { return lc_across_warp(x, [](float a, float b) { return a + b; }); }
-LC_INLINE float lc_warp_max(float x) { return lc_across_warp(x, [](float a, float b) { return fmaxf(a, b); }); }
+LC_INLINE float lc_warp_sum(float x) {
+    return lc_across_warp(x, [](float a, float b) { return a + b; });
+}
+LC_INLINE float lc_warp_max(float x) {
+    return lc_across_warp(x, [](float a, float b) { return fmaxf(a, b); });
+}
 
 // A team has `SIZE` threads, in gangs of `GANG` that can fold a value among themselves.
 struct lc_alone {
@@ -88,7 +93,9 @@ struct lc_warp {
     static constexpr int SIZE = 32, GANG = 32;
     int id;
     LC_INLINE void sync() const { __syncwarp(); }
-    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const { return lc_across_warp(value, join); }
+    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const {
+        return lc_across_warp(value, join);
+    }
     template <class T, class Join> LC_INLINE T fold(T value, Join join) const { return lc_across_warp(value, join); }
 };
 
@@ -96,7 +103,9 @@ template <int THREADS> struct lc_team {
     static constexpr int SIZE = THREADS, GANG = 32;
     int id;
     LC_INLINE void sync() const { __syncthreads(); }
-    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const { return lc_across_warp(value, join); }
+    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const {
+        return lc_across_warp(value, join);
+    }
 
     // Every thread gets the result.
     template <class T, class Join> LC_INLINE T fold(T value, Join join) const {

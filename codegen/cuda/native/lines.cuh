@@ -6,7 +6,8 @@
 
 // Independent turns of a loop. A thread finds several values before it stores the first: the compiler cannot tell that
 // a store leaves the next load alone, and would wait for each load in turn.
-template <uint32_t TURNS, class Team, class Value, class Store> LC_INLINE void lc_map(Team team, Value value, Store store) {
+template <uint32_t TURNS, class Team, class Value, class Store>
+LC_INLINE void lc_map(Team team, Value value, Store store) {
     constexpr uint32_t EACH = (TURNS + Team::SIZE - 1) / Team::SIZE, AT_ONCE = EACH < 8 ? EACH : 8;
 #pragma unroll 1
     for (uint32_t first = team.id; first < TURNS; first += AT_ONCE * Team::SIZE) {

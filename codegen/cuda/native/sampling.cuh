@@ -30,7 +30,7 @@ LC_INLINE float lc_gumbel(unsigned long long seed, int draw, int token) {
     return -logf(-log1pf(-((float)((z ^ z >> 31) >> 41) + 0.5f) / 8388608.0f));
 }
 
-extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const lc_sampling job) {
+extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS, 1) lc_sample(const lc_sampling job) {
     lc_await_previous();
     const lc_team<LC_SAMPLER_THREADS> team = {(int)threadIdx.x};
     const lc_sampler &s = *job.sampler;
@@ -66,7 +66,9 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS) lc_sample(const
             }
         };
         // The threads' own maxima give a close floor first, without a sweep over the logits for each try.
-        narrow(high, [&](int64_t rank) { return team.fold(own >= rank ? 1.0f : 0.0f, [](float a, float b) { return a + b; }); });
+        narrow(high, [&](int64_t rank) {
+            return team.fold(own >= rank ? 1.0f : 0.0f, [](float a, float b) { return a + b; });
+        });
         narrow(high, [&](int64_t rank) { return sum_above(rank - 1, [](float) { return 1.0f; }); });
         return low;
     };

@@ -56,7 +56,9 @@ LC_INLINE int lc_swizzled(int four) { return four ^ (four >> 3 & 7); }
 // Pads the entries' inputs with zeros and swizzles them, in place: eight float4s all belong to one warp.
 template <class K> LC_INLINE void lc_arrange_inputs(float4 *x, int count) {
     constexpr int FOURS = lc_round_up(K::INPUTS, 32) / 4;
+#pragma unroll 1
     for (int e = 0; e < K::ENTRIES; e++, x += FOURS) {
+#pragma unroll 1
         for (int four = threadIdx.x; four < lc_round_up(FOURS, 32); four += K::THREADS) {
             const int left = e < count ? K::INPUTS - 4 * four : 0;
             const float4 v = left > 0 ? x[four] : float4{};

@@ -2,7 +2,7 @@
 //
 // One kernel prepares every entry's input as 16-bit floats, scaled by a power of two so that none overflows. For a
 // gathered product, another groups the entries by their matrix. The last multiplies batches of 64 entries by tiles
-// of 128 outputs. With K::SPLIT, each operand is the sum of two 16-bit floats, which comes close to f32.
+// of 128 outputs. Each operand is the sum of K::PIECES 16-bit floats; two f16 or three bf16 come close to f32.
 #pragma once
 #include "streamed.cuh"
 
@@ -34,7 +34,7 @@ template <class Half> LC_INLINE uint4 lc_take_halves(float *values) {
 
 // Writes inputs[entry][piece][padded inputs].
 template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &launch) {
-    constexpr int EIGHTS = lc_round_up(K::INPUTS, LC_DEPTH) / 8, PIECES = 1 + K::SPLIT;
+    constexpr int EIGHTS = lc_round_up(K::INPUTS, LC_DEPTH) / 8, PIECES = K::PIECES;
     const int entries = lc_begin(launch) * K::ITEMS;
     const lc_team<K::THREADS> team = {(int)threadIdx.x};
     char *const memory = lc_memory<K>(launch);
@@ -53,8 +53,7 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
         for (int eight = team.id; eight < EIGHTS; eight += K::THREADS) {
             float values[8];
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * range.down : 0.0f;
+            for (int i = 0; i < 8; i++) values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * range.down : 0.0f;
 #pragma unroll
             for (int piece = 0; piece < PIECES; piece++)
                 ((uint4 *)launch.areas[LC_AREA_INPUTS])[((int64_t)entry * PIECES + piece) * EIGHTS + eight] =
@@ -103,7 +102,8 @@ template <int PIECES> struct lc_stage {
 
 // Adds one stage to a warp's 64 entries by 32 outputs. A lane takes eight consecutive inputs of both operands,
 // where the instruction's layout has others; that only reorders the terms of each sum.
-template <class Half> LC_INLINE void lc_multiply_stage(const uint4 (*inputs)[4], const uint4 (*weights)[4], float (&sums)[4][4][4]) {
+template <class Half>
+LC_INLINE void lc_multiply_stage(const uint4 (*inputs)[4], const uint4 (*weights)[4], float (&sums)[4][4][4]) {
     const int group = threadIdx.x % 32 / 4, word = threadIdx.x % 4;
     uint4 w[4];
 #pragma unroll
@@ -123,9 +123,10 @@ template <class Half> LC_INLINE void lc_multiply_stage(const uint4 (*inputs)[4],
 
 // out[entry of the batch][out_stride] for `columns` outputs, at most LC_TILE, whose rows start at `matrix`.
 template <class K, class Format, class Launch>
-LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint8_t *matrix, int columns, float *out, int out_stride) {
+LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint8_t *matrix, int columns, float *out,
+                                int out_stride) {
     using Half = typename K::Half;
-    constexpr int PIECES = 1 + K::SPLIT, STAGES = K::SPLIT ? 2 : 4, STEPS = lc_pieces(K::INPUTS, LC_DEPTH);
+    constexpr int PIECES = K::PIECES, STAGES = PIECES > 1 ? 2 : 4, STEPS = lc_pieces(K::INPUTS, LC_DEPTH);
     constexpr bool EXACT = lc_same<Format, Half>::value; // the weights need no conversion, and lose nothing
     constexpr int64_t ROW_BYTES = Format::row_bytes(K::INPUTS);
     lc_stage<PIECES> *const stages = (lc_stage<PIECES> *)lc_dynamic_shared();
@@ -133,7 +134,8 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint
     const uint4 *inputs[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        inputs[i] = (const uint4 *)launch.areas[LC_AREA_INPUTS] + (int64_t)lc_entry_of<K>(launch, batch, line + 32 * i) * PIECES * 4 * STEPS + word;
+        inputs[i] = (const uint4 *)launch.areas[LC_AREA_INPUTS] +
+                    (int64_t)lc_entry_of<K>(launch, batch, line + 32 * i) * PIECES * 4 * STEPS + word;
 
     auto load = [&](int step) {
         lc_stage<PIECES> &stage = stages[step % STAGES];
@@ -143,14 +145,17 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint
         if constexpr (EXACT) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                lc_copy_async(&stage.weights[0][line + 32 * i][word], matrix + min(line + 32 * i, columns - 1) * ROW_BYTES + 64 * step + 16 * word);
+                lc_copy_async(&stage.weights[0][line + 32 * i][word],
+                              matrix + min(line + 32 * i, columns - 1) * ROW_BYTES + 64 * step + 16 * word);
         } else {
             float w[LC_DEPTH];
 #pragma unroll
             for (int i = 0; i < LC_DEPTH / Format::CHUNK; i++)
-                Format::template fetch<K::INPUTS>(matrix + min(id, columns - 1) * ROW_BYTES, step * (LC_DEPTH / Format::CHUNK) + i, w + i * Format::CHUNK);
+                Format::template fetch<K::INPUTS>(matrix + min(id, columns - 1) * ROW_BYTES,
+                                                  step * (LC_DEPTH / Format::CHUNK) + i, w + i * Format::CHUNK);
 #pragma unroll
-            for (int i = 0; i < 4 * PIECES; i++) stage.weights[i / 4][id][i % 4] = lc_take_halves<Half>(w + 8 * (i % 4));
+            for (int i = 0; i < 4 * PIECES; i++)
+                stage.weights[i / 4][id][i % 4] = lc_take_halves<Half>(w + 8 * (i % 4));
         }
     };
 
@@ -163,18 +168,22 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint
         lc_copy_commit();
         if (step < 0 || id / 32 * 32 >= columns) continue;
         const lc_stage<PIECES> &stage = stages[step % STAGES];
-        lc_multiply_stage<Half>(stage.inputs[0], stage.weights[0], sums);
-        if constexpr (K::SPLIT) lc_multiply_stage<Half>(stage.inputs[1], stage.weights[0], sums);
-        if constexpr (K::SPLIT && !EXACT) lc_multiply_stage<Half>(stage.inputs[0], stage.weights[1], sums);
+#pragma unroll 1
+        for (int w = 0; w < (EXACT ? 1 : PIECES); w++) // the product of two late pieces is too small to count
+            for (int i = 0; i + w < PIECES; i++) lc_multiply_stage<Half>(stage.inputs[i], stage.weights[w], sums);
     }
+    float scales[8]; // all are loaded before the first store, which the compiler would not move them past
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        scales[i] = ((const float *)launch.areas[LC_AREA_SCALES])[lc_entry_of<K>(launch, batch, 8 * i + line % 8)];
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const int index = 8 * i + line % 8;
-        const float scale = ((const float *)launch.areas[LC_AREA_SCALES])[lc_entry_of<K>(launch, batch, index)];
 #pragma unroll
         for (int j = 0; j < 8; j++) {
             const int column = id / 32 * 32 + 8 * (j / 2) + 2 * word + j % 2;
-            if (index < batch.count && column < columns) out[index * out_stride + column] = scale * sums[i / 2][j / 2][2 * (i % 2) + j % 2];
+            if (index < batch.count && column < columns)
+                out[index * out_stride + column] = scales[i] * sums[i / 2][j / 2][2 * (i % 2) + j % 2];
         }
     }
 }
@@ -189,18 +198,22 @@ template <class K, class Launch> LC_INLINE void lc_tiled_product(const Launch &l
     lc_site site = {launch.args};
     for (int64_t task = blockIdx.x; task < (int64_t)batches * K::PARTS; task += gridDim.x) {
         const int index = (int)(task % batches); // thread blocks that run together share their weights
-        const lc_batch batch = K::CHOICES ? listed[1 + index] : lc_batch{index * LC_BATCH, min((int)LC_BATCH, entries - index * LC_BATCH), 0};
+        const lc_batch batch = K::CHOICES
+                                   ? listed[1 + index]
+                                   : lc_batch{index * LC_BATCH, min((int)LC_BATCH, entries - index * LC_BATCH), 0};
         K::sections([&](auto section) {
             using Section = decltype(section);
             constexpr int TOGETHER = Section::TOGETHER, STRIDE = TOGETHER * Section::WIDTH;
-            const int first = ((int)(task / batches) - Section::FIRST) * TOGETHER, parts = min(TOGETHER, Section::PARTS - first);
+            const int first = ((int)(task / batches) - Section::FIRST) * TOGETHER,
+                      parts = min(TOGETHER, Section::PARTS - first);
             if (first < 0 || parts <= 0) return;
             Section::members([&](auto member) {
                 using Member = decltype(member);
                 const int start = first * Member::WIDTH, columns = min(parts * Member::WIDTH, Member::OUTPUTS - start);
                 for (int done = 0; done < columns; done += LC_TILE)
-                    lc_multiply_tile<K, typename Member::Format>(launch, batch, Member::template row<K::INPUTS>(site, batch.choice, start + done),
-                                                                 min((int)LC_TILE, columns - done), sums + TOGETHER * Member::OFFSET + done, STRIDE);
+                    lc_multiply_tile<K, typename Member::Format>(
+                        launch, batch, Member::template row<K::INPUTS>(site, batch.choice, start + done),
+                        min((int)LC_TILE, columns - done), sums + TOGETHER * Member::OFFSET + done, STRIDE);
             });
             __syncthreads();
             for (int tile = threadIdx.x; tile < batch.count * parts; tile += LC_TILED_THREADS) {
@@ -208,7 +221,8 @@ template <class K, class Launch> LC_INLINE void lc_tiled_product(const Launch &l
                 site.part = first + tile % parts;
                 Section::members([&](auto member) {
                     using Member = decltype(member);
-                    site.ports[Member::PORT] = sums + tile / parts * STRIDE + TOGETHER * Member::OFFSET + tile % parts * Member::WIDTH;
+                    site.ports[Member::PORT] =
+                        sums + tile / parts * STRIDE + TOGETHER * Member::OFFSET + tile % parts * Member::WIDTH;
                 });
                 Section::epilogue(lc_alone{}, site);
             }

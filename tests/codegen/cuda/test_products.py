@@ -15,7 +15,7 @@ KINDS = {"w": FORMATS, "experts": ROUTED, "odd": FLOATS, "long": ("bf16", "q4_0"
 BLOCKS = {(role, format): random_blocks(format, *SHAPES[role]) for role in SHAPES for format in KINDS[role]}
 VALUES = {name: values_of(blocks, name[1]) for name, blocks in BLOCKS.items()}
 
-# Of the sum of the terms' sizes. Tensor cores take 16-bit operands, or with f32 caches a pair of them.
+# Of the sum of the terms' sizes. Tensor cores take 16-bit operands, or with f32 caches a sum of them.
 STREAMED, SPLIT, HALF = 3e-7, 2**-17, {"f16": 2**-12, "bf16": 2**-9}
 A_CACHE = """
 tensor keys[context, 1, 8]
@@ -95,7 +95,7 @@ def test_tensor_cores_take_single_halves_beside_a_narrow_cache(arch, tmp_path):
     x = inputs(19) * 7e4
     with emulated(arch):
         lane = lane_with(tmp_path, steps, cache="f16")
-        assert "SPLIT = 1" not in lane.backend.build.generated.source
+        assert lane.backend.build.generated.source.count("PIECES = 1") == 2 * len(NARROW)
         for format in NARROW:
             share = HALF["bf16" if format == "bf16" else "f16"]
             check(lane.sequence().call(f"by_{format}", x), x, "w", share, [format])

@@ -50,7 +50,13 @@ def rig_digest():
 
 def driver_library():
     # Its copies stay calls, so that AddressSanitizer sees them.
-    flags = (*COMMON, "-O2", "-fno-builtin-memcpy", "-fno-builtin-memset", "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions")
+    flags = (
+        *COMMON,
+        "-O2",
+        "-fno-builtin-memcpy",
+        "-fno-builtin-memset",
+        "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions",
+    )
     name = f"lanec-rig-driver-{rig_digest()}.so"
     return build_cache.entry(name, lambda path: run_compiler(*flags, HERE / "driver.cpp", "-o", path, "-ldl"))
 
@@ -68,7 +74,9 @@ def kernel_library(source, headers, capability):
             (folder / "main.cpp").write_text(MAIN.format(rows="\n".join(rows), capability=capability))
             run_compiler(*COMMON, *KERNELS, *CHECKS, arch, f"-I{HERE}", "-c", "main.cpp", folder=folder)
             # Linked apart, so that only a sanitized build gets the sanitizers' libraries.
-            run_compiler(*COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder)
+            run_compiler(
+                *COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder
+            )
 
     key = build_cache.digest(rig_digest(), source, headers, capability, KERNELS, CHECKS)
     return build_cache.entry(f"lanec-rig-kernels-{key}.so", make)

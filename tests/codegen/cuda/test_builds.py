@@ -1,0 +1,79 @@
+"""The real compiler builds the programs for each architecture, and says what the kernels use."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from cuda_rig import EVERYTHING, SHARED_KB, needs_nvrtc
+from goldens import FOLDER, GOLDENS, golden_config
+
+import lanec
+from bench.gpu_shapes import SHAPES
+from lanec.codegen.cuda import toolchain
+from lanec.lanes.loading import load_model
+from lanec.lanes.tools.explain import explain
+
+pytestmark = needs_nvrtc
+
+ARCHS = ("sm_75", "sm_80", "sm_90", "sm_120")
+PROGRAMS = {golden_config(case)["model_type"]: case for case in reversed(GOLDENS)}
+LLAMAS = [("1b", "bf16", "sm_90"), ("8b", "q4_k", "sm_75")]
+MATRIX = [("granitemoe", "sm_80"), ("mamba2", "sm_120")]
+if EVERYTHING:
+    LLAMAS += [("8b", "bf16", "sm_90"), ("1b", "q8_0", "sm_80"), ("1b", "q6_k", "sm_120"), ("1b", "q4_0", "sm_90")]
+    MATRIX = [(name, arch) for name in PROGRAMS for arch in ARCHS]
+
+
+def built(arch, *program, **options):
+    code = explain(load_model(*program, target="cuda", **options), arch=arch)["code"]
+    assert [x for x in code["kernels"] if x["spills"] or not x["registers"]] == []
+    assert max(x["shared"] for x in code["kernels"]) <= SHARED_KB.get(int(arch[3:]), 99) << 10
+    return code
+
+
+@pytest.mark.parametrize(("name", "arch"), MATRIX)
+def test_a_bundled_program_builds_without_spills(name, arch):
+    built(arch, weights=FOLDER / PROGRAMS[name])
+
+
+@pytest.mark.parametrize(("shape", "format", "arch"), LLAMAS)
+def test_a_full_size_llama_has_no_spills_and_five_launches_a_layer(shape, format, arch):
+    code = built(arch, weights="random", config=SHAPES[shape], quant=format)
+    assert code["launches"]["decode"] <= 5 * SHAPES[shape]["num_hidden_layers"] + 5
+    assert any(x["name"].endswith("attention_tiled") for x in code["kernels"]) or arch == "sm_75"
+
+
+def test_explain_needs_no_gpu(tmp_path):
+    program = tmp_path / "small.step"
+    program.write_text("tensor w[64, 64]\nstep run(x[64]: f32) { return tanh(w @ x) }\n")
+    command = [sys.executable, "-m", "lanec", "explain", program, "--weights", "random", "--target", "cuda"]
+    command += ["--arch", "sm_90", "--emit", tmp_path / "out"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert all(word in text for word in ("registers", "shared", "spills", "streamed_product1", "1 launch", "sm_90"))
+    code = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)["code"]
+    assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})
+    assert Path(tmp_path / "out" / "kernels.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def test_spills_are_seen():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) crowded(float *x) {
+        float kept[64];
+        _Pragma("unroll") for (int i = 0; i < 64; i++) kept[i] = ((volatile float *)x)[i];
+        _Pragma("unroll") for (int i = 0; i < 64; i++) ((volatile float *)x)[i] = kept[63 - i];
+    }"""
+    assert toolchain.build(source, "sm_90").kernels["crowded"].spills > 0
+
+
+def test_a_cubin_is_built_once(monkeypatch):
+    source = 'extern "C" __global__ void once(int *x) { *x = 7; }'
+    first = toolchain.build(source, "sm_80")
+    monkeypatch.setattr(toolchain, "_compile", lambda *_: pytest.fail("it was built again"))
+    assert toolchain.build(source, "sm_80") == first
+
+
+@pytest.mark.parametrize(("arch", "words"), [("sm_70", "sm_75 or later"), ("hopper", "choose from sm_75")])
+def test_other_architectures_are_refused(arch, words):
+    with pytest.raises(lanec.Error, match=words):
+        toolchain.build("", arch)

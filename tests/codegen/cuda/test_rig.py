@@ -1,0 +1,69 @@
+"""The emulator catches the faults that it is there to catch."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compiling import compile_text
+from cuda_rig import emulated, needs_emulator, run_kernel, run_sanitized
+
+import lanec
+from lanec.codegen.cuda import toolchain
+
+pytestmark = needs_emulator
+HERE = Path(__file__).parent
+
+SOURCE = """#include "ptx.cuh"
+struct job { float *x; };
+template <bool WAIT> __device__ void copy(float *x) {
+    __shared__ __align__(16) float tile[256];
+    lc_copy_async(tile + 4 * threadIdx.x, x + 4 * threadIdx.x);
+    lc_copy_commit();
+    if (WAIT) lc_copy_wait<0>();
+    x[4 * threadIdx.x] = tile[4 * threadIdx.x] + 1;
+}
+extern "C" __global__ void waits(job j) { copy<true>(j.x); }
+extern "C" __global__ void hasty(job j) { copy<false>(j.x); }
+extern "C" __global__ void misaligned(job j) { j.x[0] = ((float4 *)(j.x + 1))->y; }
+extern "C" __global__ void divergent(job j) { if (threadIdx.x % 2) __syncthreads(); }
+extern "C" __global__ void lonely(job j) { if (threadIdx.x) j.x[0] = __shfl_xor_sync(~0u, 1, 1); }
+"""
+
+
+def test_a_copy_lands_only_when_it_is_awaited():
+    with emulated():
+        assert (run_kernel(SOURCE, "waits", np.ones(256))[::4] == 2).all()
+        assert np.isnan(run_kernel(SOURCE, "hasty", np.ones(256))[::4]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("misaligned", "misaligned address"), ("divergent", "divergent barrier"), ("lonely", "deadlock")],
+)
+def test_a_fault_is_named(name, words):
+    with emulated(), pytest.raises(lanec.Error, match=f"{name}.*{words}"):
+        run_kernel(SOURCE, name, np.ones(256))
+
+
+@pytest.mark.parametrize("barriers", [True, False])
+def test_generated_code_goes_wrong_without_its_barriers(barriers, tmp_path, monkeypatch):
+    def planted(source, arch, build=toolchain.build):
+        assert "team.sync();" in source
+        return build(source if barriers else source.replace("team.sync();", ""), arch)
+
+    monkeypatch.setattr(toolchain, "build", planted)
+    x = np.random.default_rng(0).normal(size=500).astype(np.float32)
+    with emulated():
+        lane = compile_text(tmp_path, "step run(x[500]: f32) { return softmax(x) }", target="cuda")
+        assert np.allclose(lane.sequence().call("run", x), np.exp(x) / np.exp(x).sum()) == barriers
+
+
+def test_the_sanitizer_catches_a_planted_overflow():
+    done = run_sanitized(HERE / "planted_overflow.py", check=False)
+    assert done.returncode and "heap-buffer-overflow" in done.stderr
+
+
+def test_kernels_are_clean_under_the_sanitizers():
+    chosen = "grouped or q8_0 or (test_products and not single_halves and not w-67) or (transformers and llama)"
+    files = [HERE / f"test_{name}.py" for name in ("attention", "products", "models")]
+    run_sanitized(*files, "-k", f"({chosen}) and not shares and not llama_")
