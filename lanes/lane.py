@@ -33,8 +33,8 @@ from .text.generation import Generation
 from .text.sampling import Sampling
 
 if TYPE_CHECKING:
-    from .tasks.images import Picture
     from .tasks.audio import Audio, Recording
+    from .tasks.images import Picture
     from .tasks.transcription import Transcription
     from .text.tokenizer import Tokenizer
 

@@ -4,12 +4,31 @@ from typing import Annotated, Any
 
 import typer
 
-from . import bench, check, diff, doctor, explain, graph, perplexity, profile, run, verify
+from . import (
+    bench,
+    check,
+    diff,
+    doctor,
+    embed,
+    explain,
+    graph,
+    perplexity,
+    profile,
+    rerank,
+    run,
+    serve,
+    transcribe,
+    verify,
+)
 from .flags import with_flags
 from .output import write
 
 COMMANDS = (
     run.run,
+    serve.serve,
+    embed.embed,
+    rerank.rerank,
+    transcribe.transcribe,
     check.check,
     graph.graph,
     explain.explain,

@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from typer import Option
 
 from lanec.ir.errors import Error
 from lanec.lanes.lane import Lane
+from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.generation import Generation
 from lanec.lanes.text.sampling import Sampling
 from lanec.lanes.tools.chat import Chat, opening
@@ -38,10 +39,14 @@ def run(
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, text_option("TEXT", "Stop before this text. Repeatable.")] = None,
     ignore_end: Annotated[bool, Option("--ignore-end", help="Go on past end tokens.")] = False,
+    beams: Annotated[int, count_option("Search with this many beams.", 1)] = 1,
+    length_penalty: Annotated[float, Option(metavar="P", help="Higher values make beams prefer long answers.")] = 1.0,
+    image: Annotated[list[str] | None, text_option("PATH", "An image that the prompt is about. Repeatable.")] = None,
 ) -> None:
     """Generate text from a prompt, a pipe or a chat."""
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
     options = {"max_tokens": max_tokens, "stop": stop or None, "ignore_end": ignore_end, **asdict(sampling)}
+    options |= {"beams": beams, "length_penalty": length_penalty}
     if prompt is not None and tokens is not None:
         raise Error("both `--prompt` and `--tokens` are given", "give one of them")
     if system is not None and (raw or tokens is not None):
@@ -51,10 +56,15 @@ def run(
     given: Any = ids or (_piped() if prompt is None else prompt)
     if given is None and flags.json:
         raise Error("`--json` needs a prompt: a chat has no single result", PROMPT_HINT)
-    lane = Lane(model)
+    if given is None and image:
+        raise Error("`--image` needs a prompt: a chat takes no images", PROMPT_HINT)
+    options["images"] = [read_image(path) for path in image] if image else None
+    lane = Lane(replace(model, program=vision_program(model.program)) if image else model)
     if given is None:
         _chat(Chat(lane, system, raw), options)
         return
+    if system is not None and image:
+        given = [*[{"type": "image"}] * len(image), {"type": "text", "text": given}]
     generation = lane.generate(given if system is None else opening(given, system), raw=raw, **options)
     if flags.json:
         list(generation)

@@ -8,6 +8,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Encoding
+
 from lanec.ir.errors import Error
 
 from .folder import read_folder
@@ -47,23 +49,22 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With `special`, the ids begin with one start token if the model wants it, even where the text spells it."""
-        if not isinstance(text, str):
-            raise Error(f"text must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as fault:
-            raise Error(
-                f"the text is not valid Unicode: character {fault.start} is a lone surrogate",
-                "it was probably read in the wrong encoding; give it as UTF-8",
-            ) from None
-        try:
-            # Unlike `encode`, the batch call lets other threads run.
-            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        except Exception as fault:  # the package raises nothing narrower
-            raise Error(f"the tokenizer cannot encode this text: {fault}", "give token ids instead") from None
+        ids: list[int] = self._encodings([checked_text(text)], special=False)[0].ids
         if special and self._vocabulary.add_start and self.start_token is not None and ids[:1] != [self.start_token]:
             ids.insert(0, self.start_token)
         return ids
+
+    def frame(self, texts: Iterable[str], first: str | None = None) -> list[Encoding]:
+        """Each text as an encoder reads it, with all of its special tokens; with `first`, as the second of a pair."""
+        checked = list(map(checked_text, texts))
+        return self._encodings(checked if first is None else [(checked_text(first), text) for text in checked], True)
+
+    def _encodings(self, texts: Sequence[str | tuple[str, str]], special: bool) -> list[Encoding]:
+        try:
+            # Unlike `encode`, the batch call lets other threads run.
+            return self._backend.encode_batch_fast(texts, add_special_tokens=special)
+        except Exception as fault:  # the package raises nothing narrower
+            raise Error(f"the tokenizer cannot encode this text: {fault}", "give token ids instead") from None
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and bytes that are not UTF-8 become U+FFFD."""
@@ -106,6 +107,19 @@ class Tokenizer:
 
     def _piece(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise Error(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as fault:
+        raise Error(
+            f"the text is not valid Unicode: character {fault.start} is a lone surrogate",
+            "it was probably read in the wrong encoding; give it as UTF-8",
+        ) from None
+    return text
 
 
 def find_tokenizer(

@@ -10,6 +10,7 @@ from typing import Any
 from lanec.ir.errors import Error, Notice
 
 from ..lane import Lane
+from ..tasks.opening import reads_source
 from ..text.generation import Generation
 
 Message = dict[str, str]
@@ -44,6 +45,8 @@ class Chat:
         if len(ids) >= self.lane.context:
             message = f"the conversation has {len(ids):,} tokens, and the context holds {self.lane.context:,}"
             raise Error(message, "clear it, or raise `context`")
+        if reads_source(self.lane):  # each line is a source of its own
+            self._sequence, self._consumed = self.lane.sequence(), []
         # The last token always runs, for its logits.
         pairs = list(zip(self._consumed, ids[:-1], strict=False))
         kept = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))

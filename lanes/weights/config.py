@@ -11,6 +11,7 @@ from typing import Any
 from lanec.ir.errors import Error
 
 from .files import File
+from .pooling import read_pooling
 
 MAX_JSON_BYTES = 256 << 20
 MAX_NESTING = 64
@@ -18,11 +19,18 @@ MAX_NESTING = 64
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The object in a JSON file, in UTF-8, -16 or -32. `Infinity` and `NaN` are numbers."""
+    content = _json_value(path)
+    if not isinstance(content, dict):
+        raise Error(f"{path} does not hold a JSON object", 'it should look like {"key": value, ...}')
+    return content
+
+
+def _json_value(path: str | os.PathLike[str]) -> Any:
     file = File(Path(path))
     if file.size > MAX_JSON_BYTES:
         raise Error(f"{path} has {file.size:,} bytes, too many for JSON", f"the limit is {MAX_JSON_BYTES:,}")
     try:
-        content = json.loads(file.read(0, file.size), object_hook=_tagged_float)
+        return json.loads(file.read(0, file.size), object_hook=_tagged_float)
     except json.JSONDecodeError as error:
         place = f"{path}:{error.lineno}:{error.colno}"
         hint = "correct it there; JSON has double quotes, and no comments or trailing commas"
@@ -33,17 +41,16 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise _too_deep(str(path)) from None
     except ValueError as error:
         raise file.damaged(str(error)) from None
-    if not isinstance(content, dict):
-        raise Error(f"{path} does not hold a JSON object", 'it should look like {"key": value, ...}')
-    return content
 
 
 def folder_config(folder: Path) -> dict[str, Any]:
-    """config.json, with preprocessor_config.json as its `preprocessor`. Either may be absent."""
+    """config.json, with preprocessor_config.json as its `preprocessor`, and its `pooling`. Any may be absent."""
     main, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
     config = read_json(main) if os.path.lexists(main) else {}
     if os.path.lexists(preprocessor):
         config["preprocessor"] = read_json(preprocessor)
+    if pooling := read_pooling(folder, _json_value):
+        config["pooling"] = pooling
     return _copied(config, str(main))
 
 

@@ -13,10 +13,11 @@ from lanec.ir.errors import Error, Notice, suggest
 
 from .config import read_json
 from .layout import INDEX_SUFFIX, file_names, gguf_parts, main_file, read_index
+from .pooling import MODULE_FILES, MODULES
 
 NAME = r"\w[\w.-]{0,95}"
 REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
+CONFIG_FILES = ("config.json", "preprocessor_config.json", MODULES)
 TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -39,7 +40,8 @@ class Repository:
     def weights(self) -> Path:
         """The main file of the weights, with everything that goes with it in place."""
         cached = self._cached_weights()
-        if cached is not None and (cached.suffix == ".gguf" or self._settled(*CONFIG_FILES, *TEXT_FILES)):
+        modules = MODULE_FILES if cached and cached.with_name(MODULES).exists() else ()
+        if cached is not None and (cached.suffix == ".gguf" or self._settled(*CONFIG_FILES, *TEXT_FILES, *modules)):
             return cached
         try:
             return self._download_weights()
@@ -127,6 +129,7 @@ class Repository:
             return list_repo_files(self.id)
 
     def _download(self, names: tuple[str, ...], listing: list[str]) -> Path:
+        names += MODULE_FILES * (MODULES in names and MODULES in listing)
         with self._reporting():
             from huggingface_hub import hf_hub_download, snapshot_download
 

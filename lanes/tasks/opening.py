@@ -1,0 +1,60 @@
+"""What a prompt becomes: the calls that come before decoding, and the tokens that `decode` consumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lanec.ir.errors import Error
+
+from ..text.answer import checked_prompt
+
+if TYPE_CHECKING:
+    from ..lane import Lane, Prompt
+    from ..sequence import Sequence
+    from .images import Picture
+
+START_KEYS = ("decoder_start_token_id", "bos_token_id")
+
+
+class Opening(NamedTuple):
+    tokens: list[int]
+    calls: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    source_tokens: int = 0  # those that go to `encode`
+
+    def run_calls(self, sequence: Sequence) -> None:
+        for step, args in self.calls:
+            sequence.call(step, *args)
+
+
+def reads_source(lane: Lane) -> bool:
+    """Whether it has an `encode(tokens[T])` that leaves state for its `decode`."""
+    if not {"encode", "decode"} <= set(lane.steps) or lane.backend.written["encode"] == "none":
+        return False
+    match lane.signature("encode").params:
+        case [param]:
+            return param.dtype == "i32" and len(param.shape) == 1 and not isinstance(param.shape[0], int)
+    return False
+
+
+def open_prompt(
+    lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture] | None, begun: bool
+) -> Opening:
+    """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`."""
+    if images is not None:
+        from .images import with_images
+
+        return Opening(*with_images(lane, prompt, raw, images))
+    if not reads_source(lane) or (begun and not isinstance(prompt, str)):
+        return Opening(lane.encode(prompt, raw))
+    if begun:
+        raise Error("this model reads a text prompt into a new sequence", "to continue one, give the decoder's ids")
+    source = checked_prompt(lane.encode(prompt, raw), 0, lane.context)
+    return Opening([_start_token(lane)], (("encode", (source,)),), len(source))
+
+
+def _start_token(lane: Lane) -> int:
+    for key in START_KEYS:
+        if isinstance(token := lane.config.get(key), int):
+            return token
+    raise Error("the config does not say which token starts decoding", "set `decoder_start_token_id`")

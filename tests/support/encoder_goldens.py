@@ -1,0 +1,76 @@
+"""Tiny BERT, T5 and vision checkpoints, with what transformers gives for them."""
+
+import warnings
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import lanec
+
+FOLDER = Path(__file__).parents[1] / "programs" / "encoder_goldens"
+
+
+def expected(case):
+    with np.load(FOLDER / case / "expected.npz") as arrays:
+        return dict(arrays)
+
+
+def new_lane(case, target, **options):
+    """Any notice is an error: a slow path, or a weight that is never read."""
+    program = case if case.endswith("_vision") else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lanec.Notice)
+        return lanec.compile(program, weights=FOLDER / case, target=target, **{"cache": "f32"} | options)
+
+
+shared_lane = cache(new_lane)
+
+
+def assert_close(actual, wanted, tolerance=1e-4):
+    np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance)
+
+
+def hidden_states():
+    """Of each of BERT's texts, without transformers' padding."""
+    golden = expected("bert")
+    return [rows[:length] for rows, length in zip(golden["hidden"], golden["lengths"], strict=True)]
+
+
+def unit(vector):
+    return vector / np.linalg.norm(vector)
+
+
+def check_embeddings(lane):
+    assert_close(lane.embed(expected("bert")["texts"].tolist()), [unit(x.mean(0)) for x in hidden_states()], 1e-5)
+
+
+def check_scores(lane):
+    golden = expected("bert_scores")
+    ranked = lane.rerank(str(golden["query"]), golden["texts"].tolist())
+    assert [one.document for one in ranked] == np.argsort(-golden["logits"]).tolist()
+    assert_close([one.score for one in sorted(ranked)], 1 / (1 + np.exp(-golden["logits"])), 1e-5)
+
+
+def check_translation(lane, case):
+    golden = expected(case)
+    with lane.sequence() as sequence:
+        sequence.call("encode", golden["source"])
+        decoded = [sequence.decode(token) for token in golden["tokens"][:3]]
+        assert_close([*decoded, *sequence.prefill(golden["tokens"][3:], all_logits=True)], golden["logits"])
+
+
+def pictures(case="qwen3_5_vision"):
+    return [array for name, array in expected(case).items() if name.startswith("picture")]
+
+
+def check_vision(lane, case):
+    from lanec.lanes.tasks.opening import open_prompt
+
+    golden = expected(case)
+    opening = open_prompt(lane, golden["prompt"], False, pictures(case), begun=False)
+    assert opening.tokens == golden["tokens"].tolist()
+    with lane.sequence() as sequence:
+        opening.run_calls(sequence)
+        parts = np.split(golden["tokens"], [9])  # the cut lies inside the first image
+        assert_close(np.concatenate([sequence.prefill(part, all_logits=True) for part in parts]), golden["logits"])
