@@ -21,6 +21,11 @@ EACH_GANG = ("team.id / Team::GANG", "Team::SIZE / Team::GANG")
 WHOLE_TEAM = ("0", "1")
 
 
+def _independent(loops: Sequence[Loop]) -> bool:
+    """Whether they have fixed extents, and may run in any order."""
+    return all(isinstance(loop.extent, int) and not loop.serial for loop in loops)
+
+
 class TeamPrinter(Expressions):
     """`formats` has the format of the matrix in each launch argument. One thread `alone` keeps its tiles to itself."""
 
@@ -102,11 +107,10 @@ class TeamPrinter(Expressions):
     def _map(self, nest: Nest) -> Lines:
         """One that reads global memory goes through `lc_map`, so that its loads overlap."""
         turns = prod(nominal(loop.extent) for loop in nest.loops)
-        fixed = all(isinstance(loop.extent, int) and not loop.serial for loop in nest.loops)
         far = any(self.block.buffers[load.slot].space not in ("port", "local") for load in loads(nest))
-        if not (fixed and far and turns > (1 if self._alone else GANG)):
+        if not (_independent(nest.loops) and far and turns > (1 if self._alone else GANG)):
             return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)], unroll=2)
-        indices = [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
+        indices = self._all_indices(nest)
         element, _, value = self.store(nest.out, nest.value).partition(" = ")
         return [
             f"lc_map<{turns}>(team, [&](uint32_t turn) {{",
@@ -118,20 +122,30 @@ class TeamPrinter(Expressions):
 
     def _fold(self, nest: Nest, inner: Loop) -> Lines:
         kind, out, fn = VALUE_TYPES[nest.out.dtype], self.element(nest.out), FOLDS[nest.fn]
-        start = f"{kind} total = {STARTS.get(f'{nest.fn} {nest.out.dtype}', '0')};"
+        first = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        start = f"{kind} total = {first};"
         turn = [f"total = {call(fn, nest.out.dtype, 'total', self.value(nest.value))};"]
         if nest.fn == "cumsum":
             return self._shared_out(
                 nest.loops, EACH_THREAD, [start, *self._in_turn([inner], [*turn, f"{out} = total;"])]
             )
-        outputs = prod(nominal(loop.extent) for loop in nest.loops)
-        if self._alone or nominal(inner.extent) < GANG or (nest.numbers == ACROSS and outputs >= GANG):
+        join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
+        if self._alone or nominal(inner.extent) < GANG:
             return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
+        if nest.numbers == ACROSS and _independent((*nest.loops, inner)):
+            outputs, indices = prod(nominal(loop.extent) for loop in nest.loops), self._all_indices(nest)
+            head = f"lc_fold_across<{outputs}, {inner.extent}>(team, ({kind})({first}), "
+            return [
+                f"{head}[&](uint32_t turn, int64_t {variable(inner.symbol)}) {{",
+                *indented([*indices, f"return {self.value(nest.value)};"]),
+                f"}}, {join}, [&](uint32_t turn, {kind} total) {{",
+                *indented([*indices, f"{out} = total;"]),
+                "});",
+            ]
         if nest.loops:
             takers, fold, lanes = EACH_GANG, "fold_gang", ("team.id % Team::GANG", "Team::GANG")
         else:
             takers, fold, lanes = WHOLE_TEAM, "fold", EACH_THREAD
-        join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
         lines = [start, *self._shared_out([inner], lanes, turn, unroll=8), f"total = team.{fold}(total, {join});"]
         return self._shared_out(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
 
@@ -155,6 +169,9 @@ class TeamPrinter(Expressions):
         guard = f"if (const {kind} {turn} = {first} + {taker}; ({total}) % ({count}) == 0 || {turn} < {total})"
         head = f"for ({kind} {first} = 0; {first} < {total}; {first} += {count})"
         return [f"#pragma unroll {unroll}", *scoped(f"{head} {guard}", self._indices(free, turn, kind) + lines)]
+
+    def _all_indices(self, nest: Nest) -> Lines:
+        return [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
 
     def _indices(self, loops: Sequence[Loop], turn: str, kind: str) -> Lines:
         """Each loop's variable, from one count of their turns."""

@@ -2,68 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanec.codegen.cache import digest
-from lanec.codegen.cuda import kernels, rows, toolchain
-from lanec.codegen.cuda.program import Program, generate
+from lanec.codegen.cuda import kernels, toolchain
 from lanec.ir.graph import NUMPY_TYPES
+from lanec.ir.plan import StepPlan
 
-from ..backends.base import Segment, write_emitted
+from ..backends.base import Segment
 from ..backends.build import build_or_load, contents
 from ..backends.pages import Span
-from ..backends.planned import CALLS, NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
+from ..backends.planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
 from ..model import Model
 from ..progress import progress
 from ..text.generation import StepAheadError
 from ..text.sampling import Sampler
-from ..weights.packing import Panels
 from .arrays import DeviceRows
+from .builder import CudaBuilder
 from .dlpack import from_dlpack, is_device_array
-from .driver import KernelLaunch, Module, open_device
+from .driver import Module, open_device
 from .fourier import find_transforms
-from .frames import Binding, Frame, Size
+from .frames import Binding
 from .graphs import Graph
 from .memory import StreamMemory
 from .sampling import BURST, DeviceSampler
 from .streams import Stream
-from .tables import Tables
+from .workspace import Ready, Workspace, size_of, turns_of
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
 
 DEFAULT_ARCH = "sm_90"
-MOST_FRAMES = 32
-ROW_STEP = 64  # above this, capacities are multiples of it; below, powers of two
-
-
-class CudaBuilder:
-    def __init__(self, arch: str) -> None:
-        self.arch = arch
-        self.identity = digest("cuda", arch)
-        self.panels: Panels = rows
-
-    def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[Program, Mapping[str, Callable[[], Path]]]:
-        return generate(compiled.plan, compiled.codes, formats, int("".join(filter(str.isdigit, self.arch)))), {}
-
-
-@dataclass
-class _Ready:
-    tables: Tables
-    waves: list[list[KernelLaunch]]
-    transforms: Mapping[int, Callable[[], None]]  # a library's launches, which no graph of ours can hold
-    used: bool = False
-    graph: Graph | None = None
-    sampling_graph: Graph | None = None
 
 
 class CudaBackend(PlannedBackend):
@@ -103,8 +78,7 @@ class CudaBackend(PlannedBackend):
         )
         self._aside = Stream(device)  # an abort must not wait behind the work that it stops
         self._signal(0)  # pins its buffer now: doing that later could wait for the device
-        self._work: Span | None = None
-        self._frames: dict[Size, _Ready] = {}
+        self._workspace = Workspace(memory, self._binding)
 
     @classmethod
     def describe(cls) -> str:
@@ -113,33 +87,14 @@ class CudaBackend(PlannedBackend):
 
     @classmethod
     def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
-        arch = toolchain.choose_arch(arch or DEFAULT_ARCH)
-        program, _ = CudaBuilder(arch).generate(compiled, formats)
-        cubin = toolchain.build(program.source, arch)
-        files = {"kernels.cubin": cubin.path} | {path.name: path for path in toolchain.NATIVE.glob("*.cuh")}
-        dynamic = {f.name: f.shared for entry in program.entries.values() for f in entry.kernel.functions}
-        usage = [
-            {"name": name, "registers": x.registers, "shared": x.shared + dynamic.get(name, 0), "spills": x.spills}
-            for name, x in cubin.kernels.items()
-        ]
-        launches = {name: program.launches(step) for name, step in compiled.plan.steps.items()}
-        facts = {"arch": arch, "launches": launches, "kernels": usage[::-1]}
-        return write_emitted(folder, "kernels.cu", program.source, files) | facts
+        return CudaBuilder(toolchain.choose_arch(arch or DEFAULT_ARCH)).emit(compiled, formats, folder)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         plan = self.plan.steps[step]
         with self._pass():
-            ready, work, totals, one_each = self._upload(step, segments)
-            if (one_each or ready.used) and not ready.transforms:  # a graph takes longer to build than one pass
-                ready.graph = ready.graph or Graph(self.device, ready.waves)
-                ready.graph.launch(self.stream)
-            else:
-                for number, launch in enumerate(chain.from_iterable(ready.waves)):
-                    self.stream.launch(launch)
-                    if number in ready.transforms:
-                        ready.transforms[number]()
-            ready.used = True
-            results, errors = self._download(step, ready.tables, work, totals, len(segments))
+            ready, counts = self._upload(step, segments)
+            ready.launch(self.stream)
+            results, errors = self._download(plan, ready, counts)
         self.check_abort()
         raise_failed_check(plan, errors)
         return results
@@ -148,14 +103,14 @@ class CudaBackend(PlannedBackend):
         (tokens,) = segment.args
         with self._pass():
             self.prepare("decode", segment)  # the pages of all the steps
-            ready, work, _, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
+            ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
             self._sampler.start(sampler)
             if ready.sampling_graph is None:
-                waves = [*ready.waves, [self._sampler.launch(ready.tables, work.address)]]
+                waves = [*ready.waves, [self._sampler.launch(ready.tables, ready.work.address)]]
                 ready.sampling_graph = Graph(self.device, waves)
             for _ in tokens:
                 ready.sampling_graph.launch(self.stream)
-            error = self.stream.receive(work.address + ready.tables.errors, 8)
+            error = self.stream.receive(ready.work.address + ready.tables.errors, 8)
             chosen = self._sampler.chosen(len(tokens))
         self.check_abort()
         if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
@@ -175,65 +130,41 @@ class CudaBackend(PlannedBackend):
             self.abort()
             raise
 
-    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[_Ready, Span, list[int], bool]:
+    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, np.ndarray]:
+        """Sends a pass's tables and arguments. Gives also each segment's rows in each domain."""
         plan = self.plan.steps[step]
         rows, addresses = zip(*(self.prepare(step, segment) for segment in segments), strict=True)
-        counts = np.array(rows)
-        totals, one_each = counts.sum(axis=0).tolist(), step == "decode" and bool((counts == 1).all())
-        turns = [int((counts[:, CALLS] > turn).sum()) for turn in range(counts[:, CALLS].max() if plan.loops else 0)]
-        capacity = tuple(map(_bucket, totals))
-        size = Size(step, capacity, _bucket(len(segments)), tuple(map(_bucket, turns) if one_each else turns), one_each)
-        ready, work = self._ready(size)
-        positions = np.array([segment.pos or 0 for segment in segments])
-        image = ready.tables.image(work.address, counts, np.array(addresses, np.uint64), positions, turns)
-        on_device = []
-        for offset, parts in zip(
-            ready.tables.io, zip(*(segment.args for segment in segments), strict=True), strict=False
-        ):
+        counts, positions = np.array(rows), np.array([segment.pos or 0 for segment in segments])
+        turns = turns_of(plan, counts)
+        ready = self._workspace.ready(plan, size_of(step, counts, turns))
+        image = ready.tables.image(ready.work.address, counts, np.array(addresses, np.uint64), positions, turns)
+        columns, on_device = zip(*(segment.args for segment in segments), strict=True), []
+        for offset, parts in zip(ready.tables.io, columns, strict=False):
             for part in parts:
                 if isinstance(part, DeviceRows):
-                    on_device.append((work.part(offset, part.span.size), part.span))
+                    on_device.append((ready.work.part(offset, part.span.size), part.span))
                 else:
                     image[offset : offset + part.nbytes] = part.reshape(-1).view(np.uint8)
                 offset += part.nbytes
-        self.stream.send(work.address, image)
+        self.stream.send(ready.work.address, image)
         for to, source in on_device:
             self._memory.copy(to, source)
-        return ready, work, totals, one_each
+        return ready, counts
 
-    def _ready(self, size: Size) -> tuple[_Ready, Span]:
-        ready = self._frames.pop(size, None)
-        if ready is None or self._work is None:
-            frame = Frame(self.plan.steps[size.step], size, self._binding)
-            if self._work is None or frame.bytes > self._work.size:
-                self._frames.clear()  # their addresses were in the old memory
-                self._work = None
-                self._work = self._memory.allocate(
-                    frame.bytes, f"a pass of {max(size.capacity):,} rows (lower `chunk`)"
-                )
-            ready = _Ready(frame.tables, frame.launches(self._work.address), frame.transforms(self._work.address))
-            if len(self._frames) >= MOST_FRAMES:
-                del self._frames[next(iter(self._frames))]
-        self._frames[size] = ready
-        return ready, self._work
-
-    def _download(
-        self, step: str, tables: Tables, work: Span, totals: list[int], segments: int
-    ) -> tuple[list[Any], list[int]]:
-        plan = self.plan.steps[step]
-        places, end = [], tables.errors + 8 * segments
-        for port, offset in zip(plan.signature.results, tables.io[len(plan.signature.params) :], strict=True):
+    def _download(self, plan: StepPlan, ready: Ready, counts: np.ndarray) -> tuple[list[Any], list[int]]:
+        """The results, and each segment's error. Those for the host lie behind the errors, and come in one copy."""
+        errors, totals, places = ready.work.part(ready.tables.errors, 8 * len(counts)), counts.sum(axis=0).tolist(), []
+        for port, offset in zip(plan.signature.results, ready.tables.io[len(plan.signature.params) :], strict=True):
             shape, dtype = pass_shape(plan, port, totals, WANTED), np.dtype(NUMPY_TYPES[port.dtype])
-            places.append((work.part(offset, prod(shape) * dtype.itemsize), shape, dtype))
-            end = end if self._device_results else offset + places[-1][0].size
-        results: list[Any] = [
-            DeviceRows.copied(self._memory, [x], *rest) for x, *rest in places if self._device_results
-        ]
-        first = work.address + tables.errors
-        data = self._memory.read(work.part(tables.errors, end - tables.errors))
-        for span, shape, dtype in () if self._device_results else places:
-            results.append(data[span.address - first :][: span.size].view(dtype).reshape(shape))
-        return results, data[: 8 * segments].view(np.uint64).tolist()
+            places.append((ready.work.part(offset, prod(shape) * dtype.itemsize), shape, dtype))
+        if self._device_results or not places:
+            results: list[Any] = [DeviceRows.copied(self._memory, [x], shape, dtype) for x, shape, dtype in places]
+            data = self._memory.read(errors)
+        else:
+            last = places[-1][0]
+            data = self._memory.read(errors.part(0, last.address + last.size - errors.address))
+            results = [data[x.address - errors.address :][: x.size].view(dtype).reshape(to) for x, to, dtype in places]
+        return results, data[: errors.size].view(np.uint64).tolist()
 
     def adopt(self, value: Any) -> Any:
         if not is_device_array(value):
@@ -267,7 +198,3 @@ class CudaBackend(PlannedBackend):
     def synchronize(self) -> None:
         self.device.activate()
         self.stream.synchronize()
-
-
-def _bucket(rows: int) -> int:
-    return 1 << (rows - 1).bit_length() if 0 < rows < ROW_STEP else rows + -rows % ROW_STEP

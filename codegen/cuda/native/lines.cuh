@@ -21,6 +21,36 @@ LC_INLINE void lc_map(Team team, Value value, Store store) {
     }
 }
 
+template <class T, int THREADS> LC_INLINE T *lc_one_for_each_thread() {
+    __shared__ T values[THREADS];
+    return values;
+}
+
+// Folds along a strided axis. Neighbouring threads take neighbouring outputs, and if there are more threads than
+// outputs, they share out the axis too.
+template <uint32_t OUTPUTS, uint32_t LENGTH, int THREADS, class T, class Value, class Join, class Store>
+LC_INLINE void lc_fold_across(lc_team<THREADS> team, T start, Value value, Join join, Store store) {
+    constexpr uint32_t ACROSS = lc_least(OUTPUTS, THREADS), SHARES = THREADS / ACROSS;
+    const uint32_t share = team.id / ACROSS;
+    for (uint32_t first = 0; first < OUTPUTS; first += ACROSS) {
+        const uint32_t turn = first + team.id % ACROSS;
+        T total = start;
+        if (turn < OUTPUTS && share < SHARES) {
+#pragma unroll 16
+            for (uint32_t at = 0; at < LENGTH; at += SHARES)
+                if (LENGTH % SHARES == 0 || at + share < LENGTH) total = join(total, value(turn, at + share));
+        }
+        if constexpr (SHARES > 1) {
+            T *const totals = lc_one_for_each_thread<T, THREADS>();
+            totals[team.id] = total;
+            team.sync();
+            for (uint32_t other = 1; other < SHARES && !share; other++) total = join(total, totals[other * ACROSS + turn]);
+            team.sync();
+        }
+        if (turn < OUTPUTS && !share) store(turn, total);
+    }
+}
+
 // Keys that order as the values do. NaN counts as the largest, and the two zeros are equal.
 LC_INLINE int32_t lc_rank(int32_t x) { return x; }
 

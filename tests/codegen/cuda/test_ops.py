@@ -1,5 +1,6 @@
 """Generated CUDA kernels against the interpreter, on the emulator or on a real GPU."""
 
+import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
 from cases import CASES, CONTEXT
@@ -14,6 +15,18 @@ def test_case(case, tmp_path):
         lane = compile_text(tmp_path, case.text, case.weights, context=CONTEXT, cache="f32", target="cuda")
         sequence = lane.sequence()
         case.check(lambda step, args: as_list(sequence.call(step, *args)))
+
+
+def test_folds_along_a_strided_axis(tmp_path):
+    shapes = [(70, 32), (33, 40), (40, 300)]
+    params = ", ".join(f"x{n}{list(shape)}: f32" for n, shape in enumerate(shapes))
+    text = f"step run({params}) {{ return sum(x0, axis = 0), max(x1, axis = 0), sum(x2, axis = 0) }}"
+    xs = [np.random.default_rng(0).normal(-5, 1, shape).astype(np.float32) for shape in shapes]
+    with emulated():
+        lane = compile_text(tmp_path, text, target="cuda")
+        assert lane.backend.build.generated.source.count("lc_fold_across") == 3
+        for got, x, fold in zip(lane.sequence().call("run", *xs), xs, (np.sum, np.max, np.sum), strict=True):
+            np.testing.assert_allclose(got, fold(x.astype(np.float64), axis=0), rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))
