@@ -9,18 +9,18 @@ from typing import NamedTuple
 from .builder import Builder
 from .errors import Error
 from .graph import Op, Range, StepGraph, Tensor, fixed_sizes
-from .passes.rewrite import made_by, rewrite
+from .passes.rewrite import made_by, rewrite, swap_last
 
 LOAD_STEP = "load_lora"  # it has a parameter for each factor, under the factor's name and `PARAMETER`
 PARAMETER = ".new"
-ENDINGS = (".lora_A.weight", ".lora_B.weight")  # as PEFT names them
+DOWN, UP = ".lora_down", ".lora_up"  # they follow a module's path
 
 
 class Branch(NamedTuple):
-    """`up @ (down @ x)` is added to the product. Both start as zeros, which add nothing."""
+    """`(down @ x) @ up` is added to the product. Both start as zeros, which add nothing."""
 
     down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    up: Tensor  # [rank, outputs], so that vector lanes run along the long axis
 
 
 def with_lora(graphs: Mapping[str, StepGraph], rank: int) -> dict[str, StepGraph]:
@@ -35,7 +35,8 @@ def with_lora(graphs: Mapping[str, StepGraph], rank: int) -> dict[str, StepGraph
         if op.kind != "matvec" or (branch := branches.get(_matrix(op))) is None:
             return None
         low = builder.add("matvec", branch.down, inputs[1])
-        return builder.map("add", builder.add("matvec", *inputs), builder.add("matvec", branch.up, low))
+        change = builder.add("matvec", swap_last(builder, branch.up), low)
+        return builder.map("add", builder.add("matvec", *inputs), change)
 
     adapted = {step: rewrite(replace(g, declared=(*g.declared, *factors)), rule) for step, g in graphs.items()}
     return adapted | {LOAD_STEP: _loader(factors, next(iter(graphs.values())).context)}
@@ -69,9 +70,10 @@ def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]
 
 
 def _branch(weight: Tensor, shape: tuple[int, ...], rank: int) -> Branch:
-    shapes = ((rank, shape[1]), (shape[0], rank))
-    pairs = zip(ENDINGS, shapes, strict=True)
-    return Branch(*(Tensor(_module(weight) + end, size, "f32", "state", origin=weight.origin) for end, size in pairs))
+    def factor(ending: str, width: int) -> Tensor:
+        return Tensor(_module(weight) + ending, (rank, width), "f32", "state", origin=weight.origin)
+
+    return Branch(factor(DOWN, shape[1]), factor(UP, shape[0]))
 
 
 def _loader(factors: tuple[Tensor, ...], context: int) -> StepGraph:

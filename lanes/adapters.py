@@ -15,7 +15,7 @@ import numpy as np
 
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import fixed_sizes
-from lanec.ir.lora import ENDINGS, PARAMETER
+from lanec.ir.lora import DOWN, PARAMETER, UP
 from lanec.ir.plan import Signature
 
 from .weights.config import read_json
@@ -25,7 +25,7 @@ from .weights.safetensors_file import read_safetensors
 from .weights.source import Source
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
+PREFIX, ENDINGS = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
 # Any other `use_…` or `…_config` that is set names a variant, so those that PEFT has yet to add are refused too.
 VARIANT = re.compile(r"use_(?!rslora$).*|(?!eva_|megatron_).*_config|layer_replication|alora_.*|target_parameters")
 KEEP_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal")  # other initialisations rewrite the weights
@@ -60,13 +60,13 @@ def read_adapter(config_file: File, weights: File, signature: Signature) -> Adap
     _check_variant(config, folder)
     ports = ((port.name.removesuffix(PARAMETER), fixed_sizes(port.shape)) for port in signature.params)
     factors: dict[str, np.ndarray] = {name: np.zeros(shape, np.float32) for name, shape in ports}
-    modules = [name.removesuffix(ENDINGS[0]) for name in factors if name.endswith(ENDINGS[0])]
+    modules = [name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)]
     for module, (down, up) in _pairs(read_safetensors(weights)[0], folder).items():
-        ours = next((name for name in spellings(module) if name + ENDINGS[0] in factors), None)
+        ours = next((name for name in spellings(module) if name + DOWN in factors), None)
         if ours is None:
             hint = suggest(module, modules, f"only matrices that plain products read have one; {MERGE}")
             raise Error(f"{folder} adapts `{module}`, and the program has no branch for it", hint)
-        our_down, our_up = (factors[ours + ending] for ending in ENDINGS)
+        our_down, our_up = factors[ours + DOWN], factors[ours + UP].T
         rank = len(down)
         if (down.shape, up.shape) != ((rank, our_down.shape[1]), (len(our_up), rank)) or not rank:
             message = f"`{module}` in {folder} has the factors {list(up.shape)} and {list(down.shape)}"

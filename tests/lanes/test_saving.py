@@ -95,7 +95,7 @@ def test_another_program_other_weights_and_another_config_are_refused_by_name(ll
         llama_from(FOLDER / "llama", config={"rms_norm_eps": 0.5}).restore(llama_file)
     with pytest.raises(lanec.Error, match="`quant` was None, and is f16"):
         llama_from(FOLDER / "llama", quant="f16").restore(llama_file)
-    with pytest.raises(lanec.Error, match=r"only this lane has the state `.*lora_A"):
+    with pytest.raises(lanec.Error, match=r"only this lane has the state `.*lora_down"):
         llama_from(FOLDER / "llama", lora_rank=2).restore(llama_file)
 
     weights = Path(shutil.copytree(FOLDER / "llama", tmp_path / "tuned")) / "model.safetensors"
