@@ -1,12 +1,16 @@
 """The server's life: its key, its end, and a long mixed load."""
 
+import json
 import socket
 
+import numpy as np
 import openai
 import pytest
+from safetensors.numpy import load_file, save_file
 
+import lanec
 from bench import soak
-from bench.tiny_chat import CONTEXT, serving
+from bench.tiny_chat import CONTEXT, WIDTH, serving, write_checkpoint
 from lanec.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -45,6 +49,29 @@ def test_requests_that_outlast_the_drain_are_told(tiny_chat):
         with pytest.raises(openai.APIError, match="stopped before the answer was complete"):
             list(stream)
         assert server.process.wait(60) == 0
+
+
+def test_the_model_field_chooses_an_adapter(tiny_chat, reference, tmp_path):
+    module, merged = "model.layers.0.mlp.down_proj", write_checkpoint(tmp_path / "merged")
+    up, down = np.random.default_rng(0).standard_normal((2, WIDTH, 1), np.float32)
+    weights = load_file(merged / "model.safetensors")
+    save_file(weights | {f"{module}.weight": weights[f"{module}.weight"] + up @ down.T}, merged / "model.safetensors")
+    factors = {f"base_model.model.{module}.lora_{side}.weight": x for side, x in (("A", down.T.copy()), ("B", up))}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 1}))
+    lanes = {"base": reference, "legal": lanec.compile(weights=merged, target="numpy")}
+    expected = {name: "".join(lane.generate("a", 12)) for name, lane in lanes.items()}
+    assert expected["base"] != expected["legal"]
+
+    flags = ("--name", "base", "--lora-rank", 1, "--adapter", f"legal={tmp_path}", "--speculate", "lookup")
+    with serving("--weights", tiny_chat, "--threads", 1, *flags) as server:
+        client, fields = client_of(server), {"messages": [{"role": "user", "content": "a"}], "temperature": 0}
+        replies = [
+            client.chat.completions.create(model=one.id, max_tokens=12, **fields) for one in client.models.list()
+        ]
+        assert {reply.model: reply.choices[0].message.content for reply in replies} == expected
+        with pytest.raises(openai.NotFoundError, match="did you mean `legal`"):
+            client.chat.completions.create(model="legl", **fields)
 
 
 def test_a_short_soak_leaks_no_page(tiny_chat, tmp_path):

@@ -122,3 +122,17 @@ def test_bad_settings_are_named(name, values):
     for value in values:
         with pytest.raises(Error, match=f"`{name}`"):
             Sampling(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1, 0]),
+        ({"logit_bias": {0: -100, 2: 2.5}, "presence_penalty": 2}, [2, 1, 2, 2, 2, 2]),
+    ],
+)
+def test_shifts_count_the_output_and_not_the_prompt(settings, expected):
+    sampler, logits = Sampler(Sampling(**settings), prompt=[0, 0]), np.array([3, 2, 0], np.float32)
+    assert [sampler.sample(logits) for _ in expected] == expected
+    assert logits.tolist() == [3, 2, 0]
