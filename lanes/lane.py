@@ -126,12 +126,12 @@ class Lane:
     def embed(self, texts: str | Iterable[embedding.Text], *, truncate: bool = False) -> np.ndarray:
         """A vector for one string, or a row for each of several. `truncate` cuts a text that is too long."""
         one = isinstance(texts, str)
-        vectors = embedding.embed(self, embedding.text_ids(self, [str(texts)] if one else texts, truncate))
+        vectors = embedding.embed(self, [str(texts)] if one else texts, truncate)
         return vectors[0] if one else vectors
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[embedding.Ranked]:
         """Each document's place in the list and its score, the best first."""
-        return embedding.rerank(self, embedding.pair_ids(self, query, documents, truncate))
+        return embedding.ranked(self.call("score", embedding.pair_ids(self, query, documents, truncate)))
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through."""

@@ -1,5 +1,6 @@
 """`lanec serve`."""
 
+from contextlib import closing
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -36,7 +37,7 @@ def serve(
         int, Option(metavar="SECONDS", min=0, max=86400, help="After SIGTERM, how long requests may go on.")
     ] = 25,
 ) -> None:
-    """Serve OpenAI's chat and completion API over HTTP."""
+    """Serve a model through OpenAI's API, over HTTP."""
     if missing := [module for module in NEEDED if find_spec(module) is None]:
         raise Error(f"`lanec serve` needs {', '.join(missing)}", "install the `serve` extra: `lanec[serve]`")
     from lanec.lanes.serving import process
@@ -52,7 +53,7 @@ def serve(
             if flags.json:
                 write(json_text({"url": url, "model": app.name}) + "\n")
 
-        with app.engine:
+        with closing(app):
             process.run(app, bound, drain, announce)
 
 

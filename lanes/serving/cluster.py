@@ -30,8 +30,8 @@ from starlette.types import Message, Receive, Scope, Send
 from ..lane import Lane
 from ..loading import load_model
 from ..options import whole
-from .app import path_of
 from .refusals import Refusal
+from .service import path_of
 from .settings import Settings
 from .wire import Lock, departure, event, parse_object, read_body, refused
 

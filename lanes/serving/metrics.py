@@ -28,9 +28,10 @@ class EngineStats(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None = None) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(EngineStats(engine))
+        if engine:
+            registry.register(EngineStats(engine))
         ProcessCollector(registry=registry)
         self.open = Gauge("lanec_http_open", "POST requests that have not ended.", registry=registry)
         self.responses = Counter(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error, Notice, suggest
+from lanec.ir.errors import Error, Notice
 
 from ..text.constraints import Constraint, constraint_for
 from .call_grammar import call_grammar
@@ -16,7 +16,7 @@ from .call_reader import CallReader
 from .call_syntax import PLAIN, Dialect, find_dialect
 from .conversation import conversation_text
 from .fields import MAX_CHOICES, ChatFields, CompletionFields, Function, Shared
-from .refusals import Json, Refusal
+from .refusals import Json, Refusal, known_model
 
 if TYPE_CHECKING:
     from ..lane import Lane
@@ -90,12 +90,6 @@ class Orders:
         options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
         return self._order(fields, prompts, "prompt", options)
 
-    def known(self, model: str) -> str:
-        if model not in self.models:
-            hint = suggest(model, self.models, "/v1/models lists them")
-            raise Refusal(f"there is no model `{model}`", hint, status=404, param="model", code="model_not_found")
-        return model
-
     @cached_property
     def _dialect(self) -> Dialect:
         return find_dialect(self._tokenizer)
@@ -106,7 +100,7 @@ class Orders:
         for prompt in prompts:
             self._check_prompt(prompt, source)
         # With one model there is no choice to make, so any name will do.
-        model = self.known(fields.model) if fields.model and len(self.models) > 1 else self._name
+        model = known_model(fields.model, self.models) if fields.model and len(self.models) > 1 else self._name
         options |= fields.model_dump(include=SAMPLING) | {
             "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()},
             "stop": fields.stop,

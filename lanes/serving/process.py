@@ -11,7 +11,7 @@ import uvicorn
 
 from lanec.ir.errors import Error
 
-from .app import App
+from .service import Service
 
 LAST_WORDS = 5  # seconds, for requests that were cut short to say so
 KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that they are the ones to close it
@@ -43,7 +43,7 @@ def url_of(bound: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: App, drain: float) -> None:
+    def __init__(self, app: Service, drain: float) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -55,14 +55,14 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(drain) + LAST_WORDS,
         )
         super().__init__(config)
-        self._engine, self._drain = app.engine, drain
+        self._app, self._drain = app, drain
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain, self._engine.close)
+        asyncio.get_running_loop().call_later(self._drain, self._app.close)
         await super().shutdown(sockets)
 
 
-def run(app: App, bound: socket.socket, drain: float, on_ready: Callable[[], object]) -> None:
+def run(app: Service, bound: socket.socket, drain: float, on_ready: Callable[[], object]) -> None:
     server = Server(app, drain)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises a signal again when it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, suggest
 
 Json = dict[str, Any]
 LONGEST_MESSAGE = 1000  # characters; a message may quote its input
@@ -28,6 +29,13 @@ class Refusal(Error):
         message = "; ".join(filter(None, (self.diagnostic.message[:LONGEST_MESSAGE], self.diagnostic.hint)))
         kind = KINDS.get(self.status, "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def known_model(model: str, models: Collection[str]) -> str:
+    if model not in models:
+        hint = suggest(model, models, "/v1/models lists them")
+        raise Refusal(f"there is no model `{model}`", hint, status=404, param="model", code="model_not_found")
+    return model
 
 
 def as_refusal(error: Error, status: int = 400, param: str | None = None) -> Refusal:

@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lanec.ir.errors import Error
+
 from ..engine.engine import Engine
 from ..lane import Lane
 from ..loading import load_model
 from .app import App
+from .encoder_app import EncoderApp
+from .service import Service
 from .wire import MAX_BODY
 
 
@@ -24,7 +28,11 @@ class Settings:
     prefix_cache: bool = True
     speculate: str | None = None  # "lookup", or the weights of a draft model
 
-    def app(self, lane: Lane) -> App:
+    def app(self, lane: Lane) -> Service:
+        if "decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps):
+            if self.adapters or self.speculate:
+                raise Error("an encoder is served without adapters or speculation", "leave them out")
+            return EncoderApp(lane, self.name, self.api_key, self.max_body, self.max_queue)
         adapters: dict[str, Any] = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
         engine = Engine(
             lane,

@@ -33,26 +33,24 @@ class Pair(NamedTuple):
     types: list[int]  # 0 in the first text, 1 in the second
 
 
-def embed(lane: Lane, texts: Sequence[list[int]]) -> np.ndarray:
-    """A row for each text that `text_ids` gave."""
-    vectors = lane.call("embed", [(ids,) for ids in texts])
-    return np.array(vectors, np.float32).reshape(len(texts), _width(lane, "embed"))
+def embed(lane: Lane, texts: Iterable[Text], truncate: bool) -> np.ndarray:
+    vectors = lane.call("embed", [(ids,) for ids in text_ids(lane, texts, truncate)])
+    return np.array(vectors, np.float32).reshape(-1, result_width(lane, "embed"))
 
 
-def rerank(lane: Lane, pairs: Sequence[Pair]) -> list[Ranked]:
-    """The best first. With two labels, the score is the probability of the second."""
-    labels = _width(lane, "score")
-    if labels > 2:
-        raise Error(f"this model gives {labels} labels, not a relevance", 'read them with `lane.call("score", …)`')
-    scores = np.array(lane.call("score", pairs), np.float64).reshape(len(pairs), labels)
-    if labels == 2:
+def ranked(results: Sequence[np.ndarray]) -> list[Ranked]:
+    """The results of `score`, the best first. With two labels, the score is the probability of the second."""
+    if not results:
+        return []
+    scores = np.array(results, np.float64)
+    if scores.shape[1] == 2:
         scores = np.exp(-np.logaddexp(0, scores[:, :1] - scores[:, 1:]))
     return sorted((Ranked(*entry) for entry in enumerate(scores[:, 0].tolist())), key=lambda one: -one.score)
 
 
 def text_ids(lane: Lane, texts: Iterable[Text], truncate: bool) -> list[list[int]]:
     """Strings get the tokenizer's special tokens. Ids pass as they are, and are never cut."""
-    _width(lane, "embed")
+    result_width(lane, "embed")
     given, limit = _listed("texts", texts), most_tokens(lane)
     strings = {number: text for number, text in enumerate(given) if isinstance(text, str)}
     framed = _framed(lane, "text", strings, None, truncate)
@@ -64,7 +62,8 @@ def text_ids(lane: Lane, texts: Iterable[Text], truncate: bool) -> list[list[int
 
 
 def pair_ids(lane: Lane, query: str, documents: Iterable[str], truncate: bool) -> list[Pair]:
-    _width(lane, "score")
+    if (labels := result_width(lane, "score")) > 2:
+        raise Error(f"this model gives {labels} labels, not a relevance", 'read them with `lane.call("score", …)`')
     given = _listed("documents", documents)
     if not all(isinstance(text, str) for text in (query, *given)):
         raise Error("the query and the documents must be strings")
@@ -83,7 +82,7 @@ def _pooling(lane: Lane) -> Mapping[str, Any]:
     return pooling if isinstance(pooling, Mapping) else {}
 
 
-def _width(lane: Lane, step: str) -> int:
+def result_width(lane: Lane, step: str) -> int:
     if step not in lane.steps:
         other, use = ("score", "`rerank`") if step == "embed" else ("embed", "`embed`")
         hint = f"it is made for {use}" if other in lane.steps else "use an encoder, such as a BERT checkpoint"

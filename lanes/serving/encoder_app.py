@@ -1,0 +1,132 @@
+"""The ASGI application of an encoder: OpenAI's /v1/embeddings, and /v1/rerank."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ..engine.request import QueueFull
+from ..tasks.embedding import most_tokens, pair_ids, ranked, result_width, text_ids
+from .fields import Fields, as_prompts
+from .metrics import Metrics
+from .refusals import Json, Refusal
+from .service import Service
+from .shared_passes import Arguments, SharedPasses
+from .wire import MAX_BODY, departure, json_response, parse_object, read_body
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+MAX_TEXTS = 2048  # in one request
+
+
+def as_document(value: Any) -> Any:
+    return value.get("text") if isinstance(value, dict) else value
+
+
+class EmbeddingFields(Fields):
+    input: Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS), BeforeValidator(as_prompts)]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
+    user: str | None = None
+
+
+class RerankFields(Fields):
+    query: str
+    documents: Annotated[list[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
+    model: str | None = None
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = False
+    truncate: bool = False
+
+
+class EncoderApp(Service):
+    """Serves the `embed` and `score` steps of a lane, whichever it has."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        name: str | None = None,
+        api_key: str | None = None,
+        max_body: int = MAX_BODY,
+        max_queue: int = 1024,
+    ) -> None:
+        super().__init__(
+            name or lane.model.checkpoint.label, most_tokens(lane), Metrics(), api_key, max_body, max_queue
+        )
+        lane.tokenizer  # noqa: B018  without one, it is refused before it listens
+        self._lane, self._open = lane, 0
+        self._passes = {step: SharedPasses(lane, step) for step in ("embed", "score") if step in lane.steps}
+        for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
+            if step in self._passes:
+                self._routes[path] = ("POST", partial(self._handle, answer))
+
+    def close(self) -> None:
+        for passes in self._passes.values():
+            passes.close()
+
+    async def _handle(self, answer: Callable[[Json], Awaitable[Json]], request: HttpRequest) -> Response:
+        body = await read_body(request, self._max_body)
+        if self._open >= self.max_queue:
+            raise QueueFull("too many requests are open")
+
+        async def respond() -> Response:
+            return await asyncio.to_thread(json_response, await answer(await asyncio.to_thread(parse_object, body)))
+
+        self._open += 1
+        work, left = asyncio.create_task(respond()), asyncio.create_task(departure(request.receive))
+        try:
+            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            return work.result()
+        finally:
+            self._open -= 1
+            work.cancel()
+            left.cancel()
+
+    async def _embed(self, body: Json) -> Json:
+        fields, width = EmbeddingFields.read(body), result_width(self._lane, "embed")
+        if fields.dimensions not in (None, width):
+            raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
+        calls = [(ids,) for ids in await asyncio.to_thread(text_ids, self._lane, fields.input, fields.truncate)]
+        vectors = [np.asarray(vector, "<f4") for vector in await self._run("embed", calls)]
+        spell = np.ndarray.tolist if fields.encoding_format == "float" else _base64
+        data = [{"object": "embedding", "index": index, "embedding": spell(x)} for index, x in enumerate(vectors)]
+        return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
+
+    async def _rerank(self, body: Json) -> Json:
+        fields = RerankFields.read(body)
+        calls = await asyncio.to_thread(pair_ids, self._lane, fields.query, fields.documents, fields.truncate)
+        results = [
+            {"index": index, "relevance_score": score}
+            | ({"document": {"text": fields.documents[index]}} if fields.return_documents else {})
+            for index, score in ranked(await self._run("score", calls))[: fields.top_n]
+        ]
+        return {"results": results, "model": self.name, "usage": _usage(calls)}
+
+    async def _run(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
+        results = await self._passes[step].run(calls)
+        if not np.isfinite(np.array(results)).all():  # JSON has no way to spell them
+            raise Refusal("the model gave numbers that are not finite", "check its weights", status=500)
+        return results
+
+
+def _base64(vector: np.ndarray) -> str:
+    return base64.b64encode(vector.tobytes()).decode()
+
+
+def _usage(calls: Sequence[Arguments]) -> Json:
+    tokens = sum(len(call[0]) for call in calls)
+    return {"prompt_tokens": tokens, "total_tokens": tokens}

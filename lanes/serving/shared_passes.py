@@ -1,0 +1,85 @@
+"""Packs the calls of concurrent requests into the same passes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lanec.ir.errors import Error
+
+from .refusals import Refusal
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+Arguments = tuple[Any, ...]  # tokens first
+
+
+class Job(NamedTuple):
+    calls: deque[Arguments]  # those still to run
+    results: list[Any]
+    done: asyncio.Future[None]
+
+
+class SharedPasses:
+    """Requests take turns to put a call into each pass, so a short one never waits for all of a long one."""
+
+    def __init__(self, lane: Lane, step: str) -> None:
+        self._lane, self._step = lane, step
+        self._jobs: deque[Job] = deque()
+        self._worker: asyncio.Task[None] | None = None
+        self._closed = False
+
+    async def run(self, calls: Sequence[Arguments]) -> list[Any]:
+        """Each call's result. If it is cancelled, the rest of its calls never run."""
+        job = Job(deque(calls), [], asyncio.get_running_loop().create_future())
+        if calls:
+            self._jobs.append(job)
+            if self._worker is None or self._worker.done():
+                self._worker = asyncio.create_task(self._work())
+            await job.done
+        return job.results
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def _work(self) -> None:
+        while taken := self._take():
+            await self._run_pass(taken)
+            for job, _ in taken:
+                if not job.calls and not job.done.done():
+                    job.done.set_result(None)
+
+    def _take(self) -> list[tuple[Job, Arguments]]:
+        taken: list[tuple[Job, Arguments]] = []
+        rows = 0
+        while self._jobs:
+            job = self._jobs[0]
+            if job.done.done() or not job.calls:
+                self._jobs.popleft()
+                continue
+            rows += len(job.calls[0][0])
+            if taken and rows > self._lane.chunk:
+                break
+            taken.append((job, job.calls.popleft()))
+            self._jobs.rotate(-1)
+        return taken
+
+    async def _run_pass(self, taken: list[tuple[Job, Arguments]]) -> None:
+        try:
+            if self._closed:
+                raise Refusal("the server is shutting down", "send the request again", status=503)
+            results = await asyncio.to_thread(self._lane.call, self._step, [call for _, call in taken])
+        except Exception as error:
+            if isinstance(error, Error) and taken[1:]:  # only the request that caused it fails
+                for one in taken:
+                    await self._run_pass([one])
+                return
+            for job, _ in taken:
+                if not job.done.done():
+                    job.done.set_exception(error)
+        else:
+            for (job, _), result in zip(taken, results, strict=True):
+                job.results.append(result)

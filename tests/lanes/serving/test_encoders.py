@@ -1,0 +1,118 @@
+"""Embeddings, reranking and translation over HTTP."""
+
+import asyncio
+import json
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import numpy as np
+import openai
+import pytest
+from encoder_goldens import FOLDER, assert_close, expected, hidden_states, shared_lane, unit
+
+import lanec
+from bench.tiny_chat import serving
+from lanec.lanes.serving.shared_passes import SharedPasses
+
+TEXTS = expected("bert")["texts"].tolist()
+VECTORS = [unit(rows.mean(0)) for rows in hidden_states()]
+
+
+def served(case):
+    return serving("--weights", FOLDER / case, "--target", "numpy", "--cache", "f32", "--name", case)
+
+
+def client_of(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def post(server, path, **body):
+    try:
+        response = build_opener(ProxyHandler({})).open(Request(server.url + path, json.dumps(body).encode()))
+    except HTTPError as refusal:
+        response = refusal
+    with response:
+        return response.status, json.load(response)
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with served("bert") as server:
+        yield server
+
+
+@pytest.mark.parametrize("format", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_the_openai_client_gets_embeddings(embedder, format):
+    with client_of(embedder) as client:
+        reply = client.embeddings.create(model="bert", input=TEXTS, **format)
+        assert_close([one.embedding for one in reply.data], VECTORS)
+        assert reply.usage.prompt_tokens == expected("bert")["lengths"].sum()
+        for given in (TEXTS[3], [2, 5, 3], [[2, 5, 3]]):
+            assert_close(client.embeddings.create(model="bert", input=given, **format).data[0].embedding, VECTORS[3])
+        assert [model.id for model in client.models.list()] == ["bert"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"input": "a " * 60}, "62 tokens, but the model takes 48"),
+        ({"input": []}, "at least one id"),
+        ({"input": [""] * 2049}, "2048"),
+        ({"input": [[2, 99]]}, "99"),
+        ({"input": "a", "dimensions": 8}, "can only be 32"),
+        ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
+        ({"inputs": "a"}, "input"),
+    ],
+)
+def test_refusals(embedder, body, words):
+    status, reply = post(embedder, "/v1/embeddings", **body)
+    assert status == 400 and words in reply["error"]["message"]
+
+
+def test_a_text_is_cut_on_request_and_other_paths_are_absent(embedder):
+    assert post(embedder, "/v1/embeddings", input="a " * 60, truncate=True)[1]["usage"]["total_tokens"] == 48
+    for path in ("/v1/completions", "/v1/rerank"):
+        status, reply = post(embedder, path, prompt="a")
+        assert status == 404 and "/v1/embeddings" in reply["error"]["message"]
+
+
+def test_rerank():
+    golden = expected("bert_scores")
+    documents, best = [{"text": TEXTS[0]}, *TEXTS[1:]], np.argsort(-golden["logits"])[:3]
+    with served("bert_scores") as server:
+        body = {"query": str(golden["query"]), "top_n": 3, "return_documents": True}
+        results = post(server, "/v1/rerank", documents=documents, **body)[1]["results"]
+        assert post(server, "/v1/rerank", documents=[], **body)[1]["results"] == []
+    assert [(one["index"], one["document"]["text"]) for one in results] == [(index, TEXTS[index]) for index in best]
+    assert_close([one["relevance_score"] for one in results], 1 / (1 + np.exp(-golden["logits"][best])))
+
+
+def test_a_completion_of_an_encoder_and_decoder():
+    answer = json.loads((FOLDER / "t5_flan" / "answers.json").read_text())[0]
+    with served("t5_flan") as server, client_of(server) as client:
+        reply = client.completions.create(model="t5_flan", prompt=answer["prompt"], max_tokens=12, temperature=0)
+    assert reply.choices[0].text == answer["text"]
+    assert reply.usage.prompt_tokens == len(shared_lane("t5_flan", "numpy").encode(answer["prompt"]))
+
+
+def test_requests_share_passes_and_fail_or_leave_alone(monkeypatch):
+    lane, passes = shared_lane("bert", "numpy"), []
+    call, text = lane.call, ([2, 5, 3],)
+    monkeypatch.setattr(lane, "chunk", 12)
+    monkeypatch.setattr(lane, "call", lambda step, calls: passes.append(len(calls)) or call(step, calls))
+
+    async def requests():
+        shared = SharedPasses(lane, "embed")
+        endless = asyncio.create_task(shared.run([text] * 1000))
+        short, bad = await asyncio.gather(shared.run([text] * 2), shared.run([([2, 99, 3],)]), return_exceptions=True)
+        endless.cancel()
+        await shared.run([text])
+        shared.close()
+        with pytest.raises(lanec.Error, match="shutting down"):
+            await shared.run([text])
+        return short, bad
+
+    short, bad = asyncio.run(requests())
+    assert_close(short, [VECTORS[3]] * 2)
+    assert isinstance(bad, lanec.Error)
+    assert passes[0] == 4 and sum(passes) < 30

@@ -1,0 +1,28 @@
+"""The encoder and vision programs on the emulated GPU."""
+
+import pytest
+from cuda_rig import EVERYTHING, emulated
+from encoder_goldens import assert_close, check_embeddings, check_translation, check_vision, hidden_states, new_lane
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    with emulated():
+        yield
+
+
+def test_bert_packs_texts_and_leaves_their_rows_on_the_device():
+    lane = new_lane("bert", "cuda", device_results=True)
+    check_embeddings(lane)
+    results = lane.call("encode", [([2, 3],), ([2, 5, 3],)])
+    assert_close(results[1].numpy(), hidden_states()[3])
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
+def test_t5():
+    check_translation(new_lane("t5_flan", "cuda"), "t5_flan")
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
+def test_vision():
+    check_vision(new_lane("qwen3_5_vision", "cuda"), "qwen3_5_vision")
