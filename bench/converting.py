@@ -27,5 +27,5 @@ def convert(llama_cpp: Path, checkpoint: Path, outfile: Path, encoding: str) -> 
 
 
 def needs_no_mtp(checkpoint: Path) -> bool:
-    """The converter expects models with gated delta layers to carry layers for drafting, and only they take the flag."""
+    """The converter expects layers for drafting in models with gated delta layers, and only they take the flag."""
     return "linear_num_key_heads" in (checkpoint / "config.json").read_text()

@@ -37,7 +37,7 @@ def verify(
 ) -> bool:
     """Hold a lane against the interpreter or transformers, and name the first line that differs."""
     from lanec.lanes.tools.reference import Transformers
-    from lanec.lanes.tools.verify import verify, with_small_context
+    from lanec.lanes.tools.verify import verify, with_context_for
 
     outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
     if reference is not None and not outside:
@@ -46,7 +46,7 @@ def verify(
     # A narrow cache needs a tolerance that would hide a small fault in the program.
     model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
     if flags.context is None:
-        model = with_small_context(model, len(ids) if ids else length)
+        model = with_context_for(model, len(ids) if ids else length)
     other = None
     if outside:
         theirs = model if reference is None else replace(flags, weights=reference).model()

@@ -12,7 +12,7 @@ from lanec.ir.errors import Origin
 from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
 from lanec.ir.ops import PRIMITIVES
 
-from .folding import folded_path, grouped, pattern
+from .folding import NUMBER, folded_path, grouped, pattern
 
 
 class Use(NamedTuple):
@@ -56,13 +56,29 @@ class Statement:
 
 def folded_statements(graph: StepGraph) -> list[Statement]:
     """Each stands for all like it. An input that does not come earlier in the list is from the turn before."""
-    groups = grouped(_statements(graph), lambda statement: statement.key)
+    statements = _statements(graph)
+    groups = grouped(statements, lambda statement: statement.key)
     first = {statement: group[0] for group in groups for statement in group}
     for group in groups:
         group[0].paths = [statement.origin.path for statement in group]
         group[0].inputs = list(dict.fromkeys(first[x] for statement in group for x in statement.inputs))
         group[0].returned = any(statement.returned for statement in group)
-    return [group[0] for group in groups]
+    return _in_order(statements, first)
+
+
+def _in_order(statements: list[Statement], first: dict[Statement, Statement]) -> list[Statement]:
+    """A branch that only later layers take stands before the statement at which it joins the others."""
+    order: list[Statement] = []
+    for _, layer in groupby(statements, lambda statement: NUMBER.split(statement.origin.path)[:2]):
+        branch: list[Statement] = []
+        for statement in layer:
+            if first[statement] is statement:
+                branch.append(statement)
+            elif branch and first[statement] in order:
+                at = order.index(first[statement])
+                order[at:at], branch = branch, []
+        order += branch
+    return order
 
 
 def _statements(graph: StepGraph) -> list[Statement]:

@@ -22,7 +22,6 @@ from .traces import Trace, decoded, differences, every_row, prefilled, result_na
 from .workload import random_tokens
 
 LENGTH = 36  # tokens: more than a page
-CONTEXT = 64
 # A last bit that differs can round a cached value the other way. Compiled products with quantised weights round
 # their inputs to 8 bits, which the interpreter does not.
 CACHE_TOLERANCES = {"f32": 1e-4, "f16": 5e-3, "q8_0": 5e-2}
@@ -46,9 +45,9 @@ def default_tolerance(model: Model) -> float:
     return QUANTISED_TOLERANCE if quantised else CACHE_TOLERANCES[model.cache_format]
 
 
-def with_small_context(model: Model, tokens: int) -> Model:
-    """The interpreter copies a whole cache for each write."""
-    return replace(model, options=replace(model.options, context=min(model.options.context, max(CONTEXT, tokens))))
+def with_context_for(model: Model, tokens: int) -> Model:
+    """The interpreter copies a whole cache for each write, and transformers may scale RoPE by the length."""
+    return replace(model, options=replace(model.options, context=min(model.options.context, tokens)))
 
 
 def verify(
@@ -66,7 +65,7 @@ def verify(
     lane = Lane(model)  # as users run it: capturing changes what is fused
     ids = list(tokens or random_tokens(lane, min(whole("length", length, 1, 1 << 24), lane.context), seed))
     checks = _checks(lane)
-    ours = {way: way(lane, ids) for way in (prefilled, every_row, decoded)}
+    ours: dict[Way, Trace] = {way: way(lane, ids) for way in (prefilled, every_row, decoded)}
     ways = {check.expected for check in checks if not check.own}
     if reference is None:
         with progress("Interpreting"):

@@ -68,6 +68,12 @@ def test_a_drawing_folds_the_layers(cli, tmp_path):
     assert "self_attn.keys [64, 2, 8] · cache" in many
 
 
+def test_a_hybrid_is_drawn_in_the_order_of_a_layer(cli, tmp_path):
+    texts = drawn(cli, tmp_path, "--weights", FOLDER / "qwen3_next")
+    parts = ["input_layernorm", "linear_attn", "self_attn", "post_attention_layernorm", "model.norm"]
+    assert parts == sorted(parts, key=lambda part: next(i for i, text in enumerate(texts) if part in text))
+
+
 def test_names_stay_text_in_a_drawing(cli, program, tmp_path):
     text = "layer f(name, x) {\n  tensor w[2]\n  return w * x # <!--\n}\nstep decode(t, p) { return f('<a>&', t) }"
     assert "<a>&.w [2]" in drawn(cli, tmp_path, program(text))

@@ -138,7 +138,7 @@ def test_the_cost_of_a_format_is_not_blamed_on_the_program(cli, reference):
 
 
 def test_an_authored_prefill_is_held_against_decode(cli, tmp_path):
-    planted(tmp_path, "prefill.step", "pos + arange(T)", "pos + arange(T) + 1")
+    planted(tmp_path, "prefill.step", "pos + arange(T)", "pos + arange(T) // 2")
     result = cli.json("verify", tmp_path / "prefill.step", *LLAMA, "--target", "numpy", status=1)
     assert [check["name"] for check in result["checks"] if not check["ok"]] == ["authored prefill against decode"]
     assert result["mismatch"]["name"] == "model.layers.0.self_attn.keys"
