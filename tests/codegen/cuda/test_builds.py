@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from cuda_rig import EVERYTHING, SHARED_KB, needs_nvrtc
+from encoder_goldens import FOLDER as ENCODERS
 from goldens import FOLDER, GOLDENS, golden_config
 
 import lanec
@@ -18,16 +19,27 @@ from lanec.lanes.tools.explain import explain
 pytestmark = needs_nvrtc
 
 ARCHS = ("sm_75", "sm_80", "sm_90", "sm_120")
-PROGRAMS = {golden_config(case)["model_type"]: case for case in reversed(GOLDENS)}
+ROOT = Path(__file__).parents[3]
+PROGRAMS = {
+    **{golden_config(case)["model_type"]: {"weights": FOLDER / case} for case in reversed(GOLDENS)},
+    **{name: {"program": name, "weights": FOLDER / "llama"} for name in ("decode", "prefill")},
+    **{name: {"weights": ENCODERS / name} for name in ("bert", "t5")},
+    **{name: {"program": name, "weights": ENCODERS / name} for name in ("qwen3_5_vision", "qwen3_5_moe_vision")},
+    "whisper": {"weights": ROOT / "tests/lanes/speech/golden"},
+    **{
+        path.stem: {"program": path, "weights": "random", "config": {"block": 100, "taps": 301}}
+        for path in sorted((ROOT / "examples").glob("*.step"))
+    },
+}
 LLAMAS = [("1b", "bf16", "sm_90"), ("8b", "q4_k", "sm_75")]
-MATRIX = [("granitemoe", "sm_80"), ("mamba2", "sm_120")]
+MATRIX = [("granitemoe", "sm_80"), ("mamba2", "sm_120"), ("filter", "sm_75")]
 if EVERYTHING:
     LLAMAS += [("8b", "bf16", "sm_90"), ("1b", "q8_0", "sm_80"), ("1b", "q6_k", "sm_120"), ("1b", "q4_0", "sm_90")]
     MATRIX = [(name, arch) for name in PROGRAMS for arch in ARCHS]
 
 
-def built(arch, *program, **options):
-    code = explain(load_model(*program, target="cuda", **options), arch=arch)["code"]
+def built(arch, **options):
+    code = explain(load_model(target="cuda", **options), arch=arch)["code"]
     assert [x for x in code["kernels"] if x["spills"] or not x["registers"]] == []
     assert max(x["shared"] for x in code["kernels"]) <= SHARED_KB.get(int(arch[3:]), 99) << 10
     return code
@@ -35,7 +47,7 @@ def built(arch, *program, **options):
 
 @pytest.mark.parametrize(("name", "arch"), MATRIX)
 def test_a_bundled_program_builds_without_spills(name, arch):
-    built(arch, weights=FOLDER / PROGRAMS[name])
+    built(arch, **PROGRAMS[name])
 
 
 @pytest.mark.parametrize(("shape", "format", "arch"), LLAMAS)
@@ -54,7 +66,7 @@ def test_explain_needs_no_gpu(tmp_path):
     assert all(word in text for word in ("registers", "shared", "spills", "streamed_product1", "1 launch", "sm_90"))
     code = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)["code"]
     assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})
-    assert Path(tmp_path / "out" / "kernels.cubin").read_bytes().startswith(b"\x7fELF")
+    assert (tmp_path / "out" / "kernels.cubin").read_bytes().startswith(b"\x7fELF")
 
 
 def test_spills_are_seen():

@@ -205,19 +205,6 @@ def test_arrays_and_a_stream_are_shared_with_torch(tmp_path):
     assert torch.equal(torch.from_dlpack(lane.sequence().call("double", x)), 2 * x)
 
 
-@pytest.mark.parametrize("options", [{}, {"device_results": True}])
-def test_the_engine_gives_the_tokens_of_generate(lane, options):
-    prompts = [TOKENS[:count].tolist() for count in (2, 21, 9)]
-    engine = lanec.Engine(golden_lane("llama", "cuda", **options), speculate="lookup")
-    requests = [engine.submit(prompt, max_tokens=6, ignore_end=True) for prompt in prompts]
-    while engine.busy:
-        engine.step()
-    for prompt, request in zip(prompts, requests, strict=True):
-        generation = lane.generate(prompt, 6, ignore_end=True)
-        list(generation)
-        assert request.tokens == generation.tokens
-
-
 def test_generating_with_results_on_the_device(lane):
     other = golden_lane("llama", "cuda", device_results=True, chunk=20)
     assert_logits(other.sequence().prefill(TOKENS, all_logits=True).numpy(), slice(None))

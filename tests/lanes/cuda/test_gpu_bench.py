@@ -17,7 +17,7 @@ def test_a_lane_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(gpu_speed, "PROMPT", 3)
     with emulated():
         lane = golden_lane("llama", "cuda")
-        gpu_speed.measure(lane, "f32", decode=3, prefill=20, repeats=1)
+        gpu_speed.measure(lane, "bf16", decode=3, prefill=20, repeats=1)
     record = {key: value for line in capsys.readouterr().out.splitlines() for key, value in json.loads(line).items()}
     assert record["bytes_per_token"] == sum(m.size for m in set(lane.backend.build.matrices)) - padding(lane)
     assert min(record[key] for key in ("decode", "prefill", "sampled", "batch", "bandwidth")) > 0
@@ -25,7 +25,7 @@ def test_a_lane_is_measured(monkeypatch, capsys):
 
 def padding(lane):
     """Of each layer's down matrix, whose 48 inputs are stored as 64."""
-    return lane.config["num_hidden_layers"] * lane.config["hidden_size"] * 16 * 4
+    return lane.config["num_hidden_layers"] * lane.config["hidden_size"] * 16 * 2
 
 
 def test_the_shapes_have_the_published_sizes():
