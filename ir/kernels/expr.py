@@ -66,9 +66,9 @@ class Nest(NamedTuple):
     """`out[loops] = fn?(value)`.
 
     With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` fold it over `inner`. `top_k` and
-    `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of a table. Its table,
-    or `rfft`'s, is operand `numbers[0]`. `check` stores nothing, and fails the call unless `value` lies between its two
-    `numbers`.
+    `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of a table. That
+    table, or `rfft`'s, is operand `numbers[0]`. `check` stores nothing, and fails the call unless `value` lies between
+    its two `numbers`.
     """
 
     loops: tuple[Loop, ...]

@@ -12,7 +12,7 @@ from lanec.lanes.lane import Lane
 from .flags import Flags, count_option, text_option
 from .output import json_text, say, write
 
-NEEDED = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
+NEEDED = ("llguidance", "prometheus_client", "pydantic", "python_multipart", "starlette", "uvicorn")
 
 
 def serve(

@@ -11,9 +11,11 @@ from lanec.ir.errors import Error
 from ..engine.engine import Engine
 from ..lane import Lane
 from ..loading import load_model
+from ..tasks.transcription import transcribes
 from .app import App
 from .encoder_app import EncoderApp
 from .service import Service
+from .speech_app import SpeechApp
 from .wire import MAX_BODY
 
 
@@ -29,6 +31,10 @@ class Settings:
     speculate: str | None = None  # "lookup", or the weights of a draft model
 
     def app(self, lane: Lane) -> Service:
+        if transcribes(lane):
+            if self.adapters or self.speculate:
+                raise Error("a speech model is served without adapters or speculation", "leave them out")
+            return SpeechApp(lane, self.name, self.api_key, self.max_body, self.max_queue)
         if "decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps):
             if self.adapters or self.speculate:
                 raise Error("an encoder is served without adapters or speculation", "leave them out")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lanec.ir.constants import stored_behind
 from lanec.ir.errors import Error
 from lanec.ir.formats import FORMATS, Format
 from lanec.ir.graph import VIEWS, Op, Tensor
@@ -90,7 +91,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         )
         source = None
     name = source.format if source else "f32"
-    if quant:
+    if quant and any(stored_behind([tensor])):  # a matrix that the program computes, such as a filter bank, stays exact
         inputs = tensor.shape[-1]
         fitting = (x for x in (quant, FORMATS[quant].fallback) if x and inputs % FORMATS[x].block == 0)
         name = next(fitting, name)

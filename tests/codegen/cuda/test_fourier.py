@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import REAL_GPU, emulated, needs_emulator
+from cuda_rig import EVERYTHING, REAL_GPU, emulated, needs_emulator
+from tiny_whisper import WHISPER, check_logits, chirps
 from transforms import LENGTHS, PLACES, assert_spectrum, check_lengths, check_places, lengths_program, signals
 
 import lanec
@@ -117,3 +118,14 @@ def test_a_library_that_does_not_work_is_reported(tmp_path, monkeypatch):
         install(monkeypatch, refuse)
         with pytest.raises(lanec.Error, match="pyvkfft failed: VkFFT error 3002"):
             compile_text(tmp_path, TEXT, target="cuda").sequence().call("spectra", signals(1, max(LENGTHS)))
+
+
+@pytest.mark.skipif(not (REAL_GPU or EVERYTHING), reason="slow on the emulator: LANEC_TEST_ALL=1 runs it")
+@pytest.mark.filterwarnings("ignore:.*pyvkfft cannot use CUDA")
+def test_whisper_matches_transformers():
+    with emulated():
+        lane = lanec.compile(weights=WHISPER, target="cuda", cache="f32")
+        check_logits(lane, tolerance=2e-3)  # tensor cores multiply pairs of halves
+        options = {"language": "en", "timestamps": False}
+        reference = lanec.compile(weights=WHISPER, target="numpy", cache="f32")
+        assert len({x.transcribe(chirps(1.3, 2), **options).result().text for x in (lane, reference)}) == 1

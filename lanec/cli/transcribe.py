@@ -1,0 +1,47 @@
+"""`lanec transcribe`."""
+
+import sys
+import time
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lanec.ir.errors import Error
+from lanec.lanes.lane import Lane
+from lanec.lanes.options import one_of
+
+from .flags import Flags, text_option
+from .output import json_text, say, write
+
+
+def transcribe(
+    flags: Flags,
+    audio: Annotated[str | None, Argument(metavar="AUDIO", help="A WAV, FLAC, MP3 or Ogg file; - for a pipe.")] = None,
+    format: Annotated[str, text_option("NAME", "text, srt, vtt or json.", "--format")] = "text",
+    language: Annotated[str | None, text_option("CODE", "Such as en. By default, it is detected.")] = None,
+    task: Annotated[str, text_option("NAME", "transcribe, or translate.")] = "transcribe",
+    prompt: Annotated[str, text_option("TEXT", "Names and spellings to expect.")] = "",
+    timestamps: Annotated[bool, Option(help="Let the model time its segments. Without, each is a window.")] = True,
+) -> None:
+    """Turn speech into text or subtitles."""
+    from lanec.lanes.tasks.audio import open_recording
+    from lanec.lanes.tasks.transcript import WRITERS
+
+    if audio is None:  # the one argument is the audio
+        audio, flags = flags.program, replace(flags, program=None)
+    if audio is None or (audio == "-" and (sys.stdin is None or sys.stdin.isatty())):
+        raise Error("there is no audio to transcribe", "name a file, or give `-` and pipe one in")
+    format = one_of("--format", format, [*WRITERS, "json"])
+    if flags.json and format in ("srt", "vtt"):
+        raise Error(f"`--json` contradicts `--format {format}`", "give one of them")
+    with open_recording(sys.stdin.buffer if audio == "-" else audio) as recording:  # before the model: it is quicker
+        lane, began = Lane(flags.model()), time.perf_counter()
+        heard = lane.transcribe(recording, language=language, task=task, prompt=prompt, timestamps=timestamps)
+        if flags.json or format == "json":
+            write(json_text(heard.result().as_dict()) + "\n")
+        else:
+            for piece in WRITERS[format](heard):
+                write(piece)
+    found = f"language: {heard.language}" if heard.language else "no speech was heard"
+    say(f"{heard.duration:,.1f} s of audio in {time.perf_counter() - began:,.1f} s; {found}")

@@ -1,0 +1,162 @@
+"""The ASGI application of a speech model: `/v1/audio/transcriptions` and `/v1/audio/translations`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import IO, TYPE_CHECKING, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from lanec.ir.errors import Error
+
+from ..engine.request import QueueFull
+from ..tasks.audio import Recording
+from ..tasks.transcript import Transcript
+from .fields import Fields
+from .metrics import Metrics
+from .refusals import Refusal, as_refusal, known_model
+from .service import Service
+from .wire import MAX_BODY, departure, json_response, read_body
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
+LONGEST_HOURS = 8  # a few bytes of FLAC can hold minutes
+AT_ONCE = 4  # recordings, whose windows take turns
+MOST_FIELDS = 32
+
+
+class TranscriptionFields(Fields):
+    model: str = ""
+    language: str = ""
+    prompt: str = ""
+    response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
+    temperature: float = Field(0, strict=False)
+    stream: Literal["false"] = "false"
+    timestamp_granularities: Literal["segment"] = "segment"
+
+    @field_validator("temperature")
+    @classmethod
+    def greedy(cls, temperature: float) -> float:
+        if temperature:
+            raise ValueError("it must be 0, since transcription takes the likeliest tokens")
+        return temperature
+
+
+class _Upload(Recording):
+    """`check` is called before each block, and raises to end the work."""
+
+    def __init__(self, file: IO[bytes], check: Callable[[], None]) -> None:
+        try:
+            super().__init__(file, "`file`")
+        except Error as error:
+            raise as_refusal(error, param="file") from None
+        self._check = check
+
+    def blocks(self, rate: int) -> Iterator[np.ndarray]:
+        samples = 0
+        for block in super().blocks(rate):
+            self._check()
+            if (samples := samples + len(block)) > LONGEST_HOURS * 3600 * rate:
+                raise Refusal(f"`file` lasts over {LONGEST_HOURS} hours", "send it in parts", status=413, param="file")
+            yield block
+
+
+class SpeechApp(Service):
+    def __init__(
+        self,
+        lane: Lane,
+        name: str | None = None,
+        api_key: str | None = None,
+        max_body: int = MAX_BODY,
+        max_queue: int = 1024,
+    ) -> None:
+        max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
+        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), api_key, max_body, max_queue)
+        lane.transcribe(np.zeros(0))  # a checkpoint that lacks a file is refused before the server listens
+        self._lane, self._open, self._closed = lane, 0, False
+        self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
+        for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
+            self._routes[f"/v1/audio/{path}"] = ("POST", partial(self._answer, task))
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def _answer(self, task: str, request: Request) -> Response:
+        if self._open >= self.max_queue:
+            raise QueueFull("too many recordings are open")
+        self._open += 1
+        try:
+            form = await self._form(request)
+            try:
+                file, fields = self._read(form)
+                transcript = await self._transcribe(file, fields, task, request)
+            finally:
+                await form.close()
+        finally:
+            self._open -= 1
+        return _response(transcript, fields.response_format, task)
+
+    async def _form(self, request: Request) -> FormData:
+        """A large file waits on disk."""
+
+        async def body() -> AsyncGenerator[bytes]:
+            yield await read_body(request, self._max_body)
+
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise Refusal("the body must be multipart/form-data", "with curl, give `-F file=@speech.wav`")
+        try:
+            return await MultiPartParser(request.headers, body(), max_files=1, max_fields=MOST_FIELDS).parse()
+        except (MultiPartException, ValueError) as fault:
+            raise Refusal(f"the form cannot be read: {getattr(fault, 'message', fault)}") from None
+
+    def _read(self, form: FormData) -> tuple[IO[bytes], TranscriptionFields]:
+        if not isinstance(file := form.get("file"), UploadFile) or not file.size:
+            raise Refusal("`file` is missing or empty", "upload the audio under that name", param="file")
+        fields = TranscriptionFields()
+        for name, value in form.multi_items():  # one at a time, since a list repeats its name
+            if name != "file":
+                given = TranscriptionFields.read({name.removesuffix("[]"): value})
+                fields = fields.model_copy(update=given.model_dump(exclude_unset=True))
+        if fields.model:
+            known_model(fields.model, [self.name])
+        return file.file, fields
+
+    async def _transcribe(
+        self, file: IO[bytes], fields: TranscriptionFields, task: str, request: Request
+    ) -> Transcript:
+        def check() -> None:
+            if left.done():
+                raise ClientDisconnect
+            if self._closed:
+                raise Refusal("the server stopped before the answer was complete", "send it again", status=503)
+
+        def work() -> Transcript:
+            options = {"language": fields.language or None, "prompt": fields.prompt, "task": task}
+            return self._lane.transcribe(_Upload(file, check), **options).result()
+
+        left = asyncio.create_task(departure(request.receive))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            left.cancel()
+
+
+def _response(transcript: Transcript, format: str, task: str) -> Response:
+    match format:
+        case "json":
+            return json_response({"text": transcript.text})
+        case "verbose_json":
+            return json_response({"task": task, **transcript.as_dict()})
+        case "vtt":
+            return Response(transcript.vtt(), media_type="text/vtt")
+    return Response(transcript.srt() if format == "srt" else transcript.text + "\n", media_type="text/plain")

@@ -1,0 +1,113 @@
+"""Tokens with timestamps among them: which may come next, and how they fall into segments.
+
+The ids come from a checkpoint's generation config, and the rules are those that transformers gives its keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanec.ir.errors import Error
+
+from ..options import one_of, whole
+
+UNILINGUAL = "en"  # what `is_multilingual: false` means
+
+
+class Cut(NamedTuple):
+    """Times count timestamps from the start of a window. No `end` means the window's."""
+
+    start: int
+    end: int | None
+    tokens: list[int]
+
+
+class TimedTokens:
+    """Text comes before the end token, then markers, then the timestamps."""
+
+    def __init__(self, settings: Mapping[str, Any], vocab_size: int) -> None:
+        self._settings, self._most = settings, vocab_size - 1
+        self.start = self._id("decoder_start_token_id")
+        self.end = self._id("eos_token_id")
+        self.no_timestamps = self._id("no_timestamps_token_id")
+        self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
+        self.languages = {name.strip("<|>"): token for name, token in self._named("lang_to_id").items()}
+        self.tasks = self._named("task_to_id")
+        self._never, self._not_first = self._ids("suppress_tokens"), self._ids("begin_suppress_tokens")
+        latest = settings.get("max_initial_timestamp_index")
+        self._latest_first = self._most if latest is None else whole("max_initial_timestamp_index", latest, 0, 1 << 30)
+
+    def _id(self, key: str) -> int:
+        if self._settings.get(key) is None:
+            raise Error(f"the generation config has no `{key}`", "put the model's generation_config.json beside it")
+        return whole(key, self._settings[key], 0, self._most)
+
+    def _ids(self, key: str) -> np.ndarray:
+        given = self._settings.get(key) or []
+        tokens = [whole(key, token, 0, 1 << 30) for token in (given if isinstance(given, list) else [given])]
+        return np.array([token for token in tokens if token <= self._most], np.intp)
+
+    def _named(self, key: str) -> dict[str, int]:
+        given = self._settings.get(key) if self._settings.get("is_multilingual", True) else None
+        if not isinstance(given or {}, dict):
+            raise Error(f"the generation config's `{key}` is not an object", "it maps names to token ids")
+        return {name: whole(key, token, 0, self._most) for name, token in (given or {}).items()}
+
+    def check_language(self, language: str | None) -> str | None:
+        """None if it must be detected."""
+        if language is None:
+            return None if self.languages else UNILINGUAL
+        return one_of("language", language, self.languages or [UNILINGUAL])
+
+    def likeliest_language(self, logits: np.ndarray) -> str:
+        return max(self.languages, key=lambda language: logits[self.languages[language]])
+
+    def earlier_text(self, tokens: Sequence[int]) -> list[int]:
+        """What stands before the start token."""
+        return [self._id("prev_sot_token_id"), *tokens] if tokens else []
+
+    def orders(self, language: str, task: str, timestamps: bool) -> list[int]:
+        """What follows the start token."""
+        chosen = (self.languages.get(language), self.tasks.get(task), None if timestamps else self.no_timestamps)
+        return [token for token in chosen if token is not None]
+
+    def restrict(self, logits: np.ndarray, before: Sequence[int], timestamps: bool) -> None:
+        """Gives -inf to the tokens that cannot follow `before`."""
+        logits[self._never] = -np.inf
+        if not before:
+            logits[self._not_first] = -np.inf
+        if not timestamps:
+            return
+        logits[self.no_timestamps] = -np.inf
+        others, times = logits[: self.first_timestamp], logits[self.first_timestamp :]
+        if not before:
+            others[:] = times[self._latest_first + 1 :] = -np.inf
+            return
+        latest = max(before) - self.first_timestamp
+        if before[-1] < self.first_timestamp:  # within a segment, which must have a length
+            times[: latest + 1] = -np.inf
+        elif len(before) > 1 and before[-2] < self.first_timestamp:  # after one, where the next may start at once
+            others[: self.end] = times[:latest] = -np.inf
+        else:
+            times[:] = -np.inf
+        if log_sum_exp(times) > others.max():
+            others[:] = -np.inf
+
+    def cut(self, tokens: list[int]) -> tuple[list[Cut], int | None]:
+        """A window's segments, and the time at which to go on, if the window's end broke one off."""
+        times = [token - self.first_timestamp for token in tokens]
+        seams = [at for at in range(1, len(tokens)) if min(times[at - 1 : at + 1]) >= 0]
+        if not seams:
+            return [Cut(0, next((time for time in reversed(times) if time >= 0), 0) or None, tokens)], None
+        finished = times[-2] < 0 <= times[-1]
+        ends = [*seams, len(tokens)] if finished else seams
+        cuts = [Cut(max(0, times[a]), times[b - 1], tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+        return cuts, None if finished else cuts[-1].end
+
+
+def log_sum_exp(logits: np.ndarray) -> float:
+    largest = float(logits.max(initial=-np.inf))
+    return largest + float(np.log(np.exp(logits - largest).sum())) if np.isfinite(largest) else largest
