@@ -55,7 +55,8 @@ class WgpuBackend(PlannedBackend):
         self.device = device = open_device()
         build = build_or_load(model, WgpuBuilder(device.limits))
         self._heap, constants = Heap(device), contents(build.constants)
-        self.bind(build, self._heap, Span(constants, constants.ctypes.data, len(constants)), model.options.context)
+        on_host = Span(constants, constants.ctypes.data, len(constants))
+        self.bind(build._replace(weights=""), self._heap, on_host, model.options.context)
         if device.software:
             notice = f"{device.name} is a software adapter, which is far slower than `--target cpu`"
             self.notices = [*self.notices, notice]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -44,14 +45,25 @@ def _open() -> Device:
         import wgpu
     except ImportError:
         raise Error("the `wgpu` package is not installed", "install it with `pip install 'lanec[wgpu]'`") from None
-    adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
+    with _quietly():
+        adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
     if not adapters:
-        hint = (
-            "install your GPU's Vulkan driver (`mesa-vulkan-drivers` and `libvulkan1` on Debian), or use `--target cpu`"
-        )
+        hint = "install a Vulkan driver (`mesa-vulkan-drivers` and `libvulkan1` on Debian), or use `--target cpu`"
         raise Error("wgpu finds no Vulkan or Metal adapter", hint)
     ranks = {kind: rank for rank, kind in enumerate(KINDS)}
     return Device(min(adapters, key=lambda x: ranks.get(x.info["adapter_type"], ranks["Unknown"])), wgpu)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Mesa looks for a Wayland display, and prints errors if there is no folder to look in."""
+    unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ["XDG_RUNTIME_DIR"]
 
 
 def whole_words(size: int) -> int:

@@ -11,27 +11,43 @@ from random_programs import random_decode, random_steps
 
 pytestmark = pytest.mark.usefixtures("device")
 EVERYTHING = os.environ.get("LANEC_TEST_WGPU") == "all"
+CHOSEN = (
+    "integer arithmetic",
+    "comparisons and logic",
+    "top_k and take_along",
+    "rfft",
+    "reductions across rows",
+    "joining rows",
+    "a cache with a window and a score",
+    "a block of keys that is wholly masked",
+    "a score that indexes outside its table",
+    "starting values",
+    "writes of rows",
+    "a failed call leaves the state as it was",
+)
+BY_NAME = {case.name: case for case in CASES}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(case, tmp_path):
+@pytest.mark.parametrize("name", BY_NAME if EVERYTHING else CHOSEN)
+def test_case(name, tmp_path):
+    case = BY_NAME[name]
     sequence = compile_text(tmp_path, case.text, case.weights, context=CONTEXT, cache="f32", target="wgpu").sequence()
     case.check(lambda step, args: as_list(sequence.call(step, *args)))
 
 
-@pytest.mark.parametrize("name", GOLDENS if EVERYTHING else ["llama"])
+@pytest.mark.parametrize("name", GOLDENS if EVERYTHING else ["jamba", "llama"])
 def test_golden(name):
     check_golden(name, "wgpu")
 
 
-@pytest.mark.parametrize("seed", range(4 if EVERYTHING else 0))
+@pytest.mark.parametrize("seed", range(4 if EVERYTHING else 1))
 def test_random_steps(seed, tmp_path):
     program = random_steps(seed, large=seed % 2 == 1)
     expected = outcomes(lane_for(tmp_path, program, target="numpy"), program)
     assert_agree(outcomes(lane_for(tmp_path, program, target="wgpu"), program), expected, TOLERANCES["f32"])
 
 
-@pytest.mark.parametrize("seed", range(6 if EVERYTHING else 0))
+@pytest.mark.parametrize("seed", range(6 if EVERYTHING else 1))
 def test_random_decode(seed, tmp_path):
     program, cache = random_decode(seed), list(TOLERANCES)[seed % 3]
     lane = lane_for(tmp_path, program, cache, target="wgpu")
