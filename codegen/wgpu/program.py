@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lanec.ir.errors import Error
 
-from ..cuda.program import Argument
-from ..cuda.program import _arguments as arguments_of
+from ..arguments import Argument, arguments_of
 from .emit import Kernel, emit
 from .matrices import Matrix
 

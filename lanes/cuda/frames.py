@@ -12,9 +12,9 @@ from lanec.codegen.cuda.program import Program
 from lanec.ir.plan import Launch, StepPlan
 
 from ..backends.planned import TURN
+from ..backends.tables import ROW, Carver, Tables
 from .driver import Kernel, KernelLaunch
 from .fourier import Transforms
-from .tables import ROW, Carver, Tables
 
 AREAS = 6  # in `lc_launch`
 

@@ -10,10 +10,10 @@ from lanec.ir.graph import fixed_sizes
 from lanec.ir.plan import StepPlan
 
 from ..backends.planned import COUNTS
+from ..backends.tables import Tables
 from ..text.sampling import Sampler
 from .driver import Kernel, KernelLaunch
 from .memory import StreamMemory
-from .tables import Tables
 
 BURST = 16  # steps that the device takes between two looks by the host
 THREADS = 1024

@@ -160,7 +160,7 @@ class WgpuBackend(PlannedBackend):
             raise_failed_check(plan, [place % len(plan.checks) << 32 | int(~value)])
 
     def _download(self, plan: StepPlan, frame: Frame, totals: Sequence[int]) -> list[np.ndarray]:
-        first, results = frame.tables.uploaded, []
+        first, results = frame.tables.uploaded, list[np.ndarray]()
         data = self.device.read(self._buffers["work"], first, frame.tables.size - first)
         for port, offset in zip(plan.signature.results, frame.tables.io[len(plan.signature.params) :], strict=True):
             shape = pass_shape(plan, port, totals, WANTED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,7 +43,7 @@ def open_device() -> Device:
 @cache
 def _open() -> Device:
     try:
-        import wgpu
+        wgpu = importlib.import_module("wgpu")
     except ImportError:
         raise Error("the `wgpu` package is not installed", "install it with `pip install 'lanec[wgpu]'`") from None
     with _quietly():

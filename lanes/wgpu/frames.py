@@ -11,7 +11,7 @@ from lanec.codegen.wgpu.program import Entry
 from lanec.ir.plan import Launch, StepPlan
 
 from ..backends.planned import CALLS, TURN
-from ..cuda.tables import ROW, Carver, Tables
+from ..backends.tables import ROW, Carver, Tables
 from .device import LAUNCH_BYTES, Dispatch
 
 MOST_WORKGROUPS = 65535  # in one dispatch, on any adapter

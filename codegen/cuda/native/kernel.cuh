@@ -6,7 +6,7 @@ enum { LC_CALLS, LC_WANTED, LC_TURN };
 enum { LC_KEY_BLOCK = 32, LC_PORTS = 8, LC_AREAS = 6 };
 constexpr unsigned LC_WARP = 0xffffffffu;
 
-// A row carries its sequence's addresses, to save a dependent load. `lanes/cuda/tables.py` has the same layout.
+// A row carries its sequence's addresses, to save a dependent load. `lanes/backends/tables.py` has the same layout.
 struct lc_row {
     char *dense;
     char *const *pages;

@@ -10,10 +10,10 @@ import numpy as np
 from lanec.ir.graph import NUMPY_TYPES, Port
 from lanec.ir.plan import StepPlan
 
-from ..backends.planned import CALLS, COUNTS, NO_ERROR, TURN, WANTED, pass_shape
+from .planned import CALLS, COUNTS, NO_ERROR, TURN, WANTED, pass_shape
 
 ALIGNMENT = 256
-ROW = np.dtype(  # `lc_row` in kernel.cuh
+ROW = np.dtype(  # as kernel.cuh and kernel.wgsl read it
     [(name, np.uint64) for name in ("dense", "pages", "counts", "starts", "error")]
     + [(name, np.int32) for name in ("call", "index", "pos", "out", "segment", "turn")]
 )

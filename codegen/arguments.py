@@ -1,0 +1,30 @@
+"""What each argument of a launch is, for the targets whose host works out the addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lanec.ir.kernels.code import Block, Code, ProductCode, StagesCode
+
+
+class Argument(NamedTuple):
+    space: str  # as in `Buffer`
+    domain: int
+
+
+def arguments_of(code: Code) -> tuple[Argument, ...]:
+    buffers = (x for block in _blocks(code) if block for x in block.buffers if x.space not in ("port", "local"))
+    found = {buffer.number: Argument(buffer.space, buffer.domain) for buffer in buffers}
+    for section in code.sections if isinstance(code, ProductCode) else ():
+        found |= {number: Argument("matrix", 0) for number, _, _ in section.members}
+    return tuple(found[number] for number in range(len(found)))
+
+
+def _blocks(code: Code) -> Iterator[Block | None]:
+    if isinstance(code, StagesCode):
+        yield code.block
+    elif isinstance(code, ProductCode):
+        yield from (code.vector, code.ids, *(section.epilogue for section in code.sections))
+    else:
+        yield from (code.extent, code.query, code.keys.block, code.values.block, code.score, code.result)
