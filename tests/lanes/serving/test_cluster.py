@@ -1,0 +1,88 @@
+"""Two replicas on a local Ray."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import openai
+import pytest
+
+from bench.tiny_chat import CONTEXT
+
+pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the `ray` extra")
+REPLICA = "x-lanec-replica"
+LONG = {"max_tokens": CONTEXT - 300, "n": 4, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture
+def cluster(tiny_chat):
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:  # a socket's path must be short
+        command = [sys.executable, Path(__file__).with_name("local_ray.py"), home, tiny_chat]
+        env = dict(os.environ)
+        if env.pop("PYTHONDONTWRITEBYTECODE", None):  # a dozen processes import Ray, and its agent has only 15 seconds
+            env.setdefault("PYTHONPYCACHEPREFIX", f"{home}/bytecode")
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as driver:
+            url = next((line.split()[1] for line in driver.stdout if line.startswith("ready ")), None)
+            assert url, "Ray did not start"
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="123", max_retries=0, timeout=180)
+            yield client, lambda replica: print(replica, file=driver.stdin, flush=True)
+            driver.communicate(timeout=120)
+
+
+def ask(client, topic, *later, **fields):
+    """Gives the replica, and the reply."""
+    messages = [{"role": "user", "content": f"{topic} " + "x" * 200}, *later]
+    raw = client.chat.completions.with_raw_response.create(model="", messages=messages, **{"max_tokens": 4} | fields)
+    return raw.headers[REPLICA], raw.parse()
+
+
+def gauge(client, session, name):
+    page = client.get(str(client.base_url.join("/metrics")), cast_to=str, options={"headers": session})
+    return next(float(line.split()[1]) for line in page.splitlines() if line.startswith(f"{name} "))
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.1)
+    raise AssertionError("it did not happen in two minutes")
+
+
+def test_conversations_stay_put_and_outlive_a_replica(cluster):
+    client, kill = cluster
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="12").models.list()
+    for status, fields in ((413, {"user": "x" * 20000}), (400, {"n": 0})):
+        with pytest.raises(openai.APIStatusError) as refusal:
+            ask(client, 0, **fields)
+        assert refusal.value.status_code == status
+
+    homes = {topic: ask(client, topic)[0] for topic in range(24)}
+    assert len(set(homes.values())) == 2
+    for topic, home in homes.items():
+        replica, reply = ask(client, topic, {"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
+        assert replica == home and reply.usage.prompt_tokens_details.cached_tokens >= 128
+
+    session = {"x-session-id": "one"}
+    victim, stream = ask(client, 0, stream=True, extra_headers=session, **LONG | {"n": 64})
+    stream.close()
+    wait_until(lambda: gauge(client, session, "lanec_http_open") == gauge(client, session, "lanec_running") == 0)
+    assert gauge(client, session, "lanec_generated_tokens_total") < 32 * LONG["max_tokens"]
+
+    _, doomed = ask(client, 0, stream=True, extra_headers=session, **LONG | {"n": 30})
+    with ThreadPoolExecutor(4) as pool:
+        moved = [pool.submit(ask, client, 0, extra_headers=session, **LONG | {"n": 1}) for _ in range(2)]
+        wait_until(lambda: gauge(client, session, "lanec_http_open") == 3)
+        load = pool.map(lambda topic: ask(client, topic), homes)
+        kill(victim)
+        with pytest.raises(openai.APIError, match="has died"):
+            list(doomed)
+        for replica, reply in (future.result() for future in moved):
+            assert replica != victim and reply.usage.completion_tokens == LONG["max_tokens"]
+        assert all(reply.choices[0].finish_reason for _, reply in load)
