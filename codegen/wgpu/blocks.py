@@ -88,7 +88,8 @@ class BlockPrinter(Expressions):
     def _rfft(self, nest: Nest, inner: Loop, value: str) -> Lines:
         """Each bin is summed directly."""
         length, (part, bin_) = inner.extent, (variable(loop.symbol) for loop in nest.fills)
-        turn = [f"total += {value} * lc_root(phase, {length}, {part});", f"phase = (phase + {bin_}) % {length};"]
+        root = f"lc_root(b{nest.numbers[0]}, phase, {length}, {part})"
+        turn = [f"total += {value} * {root};", f"phase = (phase + {bin_}) % {length};"]
         lines = ["var total = 0.0;", "var phase = 0;", *self._in_turn([inner], turn), self.assign(nest.out, "total")]
         return self._shared_out((*nest.loops, *nest.fills), lines)
 

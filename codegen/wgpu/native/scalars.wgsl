@@ -122,8 +122,8 @@ fn lc_rank(x: f32) -> i32 {
 fn lc_before(a: vec2i, b: vec2i) -> bool { return a.x > b.x || (a.x == b.x && a.y < b.y); }
 fn lc_first(a: vec2i, b: vec2i) -> vec2i { return select(b, a, lc_before(a, b)); }
 
-// The real (part 0) or imaginary part of e^(-2 pi i phase / length).
-fn lc_root(phase: i32, length: i32, part: i32) -> f32 {
-    let angle = -6.283185307 * f32(select(phase, phase - length, phase > length / 2)) / f32(length);
-    return select(sin(angle), cos(angle), part == 0);
+// The real (part 0) or imaginary part of e^(-2 pi i phase / samples). An `rfft`'s table starts with those of its bins.
+fn lc_root(table: i32, phase: i32, samples: i32, part: i32) -> f32 {
+    let root = bitcast<f32>(constants[table + part * (samples / 2 + 1) + min(phase, samples - phase)]);
+    return select(root, -root, part == 1 && 2 * phase > samples);
 }

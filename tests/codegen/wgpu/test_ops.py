@@ -1,16 +1,23 @@
-"""Generated WGSL against the table of cases, the interpreter and transformers. LANEC_TEST_WGPU=all runs every one."""
+"""Generated WGSL against the table of cases, the interpreter and transformers. LANEC_TEST_ALL=1 runs every one."""
 
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
 from cases import CASES, CONTEXT
 from compiling import as_list, compile_text
-from goldens import GOLDENS, check_golden
+from encoder_goldens import check_embeddings, check_translation, check_vision, new_lane
+from goldens import GOLDENS, check_golden, golden_lane
 from random_programs import random_decode, random_steps
+from tiny_whisper import WHISPER, check_logits
+
+import lanec
 
 pytestmark = pytest.mark.usefixtures("device")
-EVERYTHING = os.environ.get("LANEC_TEST_WGPU") == "all"
+EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
+on_request = pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
 CHOSEN = (
     "integer arithmetic",
     "comparisons and logic",
@@ -38,6 +45,26 @@ def test_case(name, tmp_path):
 @pytest.mark.parametrize("name", GOLDENS if EVERYTHING else ["jamba", "llama"])
 def test_golden(name):
     check_golden(name, "wgpu")
+
+
+@on_request
+def test_encoders():
+    check_embeddings(new_lane("bert", "wgpu"))
+    check_translation(new_lane("t5_flan", "wgpu"), "t5_flan")
+    check_vision(new_lane("qwen3_5_vision", "wgpu"), "qwen3_5_vision")
+
+
+@on_request
+def test_whisper():
+    check_logits(lanec.compile(weights=WHISPER, target="wgpu", cache="f32"))
+
+
+@on_request
+def test_an_adapter_gives_the_logits_of_peft():
+    folder = Path(__file__).parents[2] / "lanes" / "peft"
+    sequence = golden_lane("llama_untied_biases", "wgpu", lora_rank=4).sequence()
+    sequence.adapt(folder)
+    np.testing.assert_allclose(sequence.prefill(range(20), True), np.load(folder / "logits.npy"), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4 if EVERYTHING else 1))
