@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import warnings
 from dataclasses import dataclass
@@ -38,8 +39,7 @@ class Cubin:
 @cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError):
         raise Error("the `cuda` target needs cuda-bindings and NVRTC, which are not both installed", INSTALL) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import os
 import threading
 import weakref
@@ -39,10 +40,9 @@ _devices: dict[bytes, Device] = {}  # by UUID
 @cache
 def bindings() -> Any:
     try:
-        from cuda.bindings import driver
+        return importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise Error("the `cuda` target needs cuda-bindings, which is not installed", INSTALL) from None
-    return driver
 
 
 class DriverError(Error):
@@ -94,7 +94,6 @@ class Device:
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.arch = f"sm_{self.capability}"
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         # Bytes a second, by the data sheet: two transfers a cycle, of a clock in kHz and a bus in bits.
         self.bandwidth = 2 * attribute("MEMORY_CLOCK_RATE") * 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         self._context = _call("cuDevicePrimaryCtxRetain", handle)
@@ -188,7 +187,7 @@ class Pinned:
 
     def __init__(self, device: Device, size: int) -> None:
         self.address = int(device.call("cuMemHostAlloc", max(size, 1), 0))
-        memory = (ctypes.c_uint8 * size).from_address(self.address)
+        memory: Any = (ctypes.c_uint8 * size).from_address(self.address)
         device.release_with(memory, "cuMemFreeHost", self.address, when_idle=True)
         self.array = np.frombuffer(memory, np.uint8)
 

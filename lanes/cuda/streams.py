@@ -31,9 +31,9 @@ def _wait(device: Device, query: str, handle: object) -> None:
 class Event:
     """The point that a stream's queue had reached when this was made."""
 
-    def __init__(self, stream: Stream, timed: bool = False) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._device = stream.device
-        self.handle = self._device.call("cuEventCreate", 0 if timed else DISABLE_TIMING)
+        self.handle = self._device.call("cuEventCreate", DISABLE_TIMING)
         self._device.release_with(self, "cuEventDestroy", self.handle)
         self._device.call("cuEventRecord", self.handle, stream.handle)
 
@@ -42,12 +42,6 @@ class Event:
 
     def wait(self) -> None:
         _wait(self._device, "cuEventQuery", self.handle)
-
-    def seconds_since(self, other: Event) -> float:
-        """By the device's clock. Waits for both."""
-        other.wait()
-        self.wait()
-        return self._device.call("cuEventElapsedTime", other.handle, self.handle) / 1e3
 
 
 class Download:
@@ -154,9 +148,6 @@ class Stream:
         self.device.call(
             "cuLaunchKernel", launch.kernel.handle, *shape, launch.shared, self.handle, launch.arguments, 0
         )
-
-    def record(self) -> Event:
-        return Event(self, timed=True)
 
     def follow(self, other: Stream) -> None:
         """Work that is queued here from now on runs after all that `other` has queued so far."""

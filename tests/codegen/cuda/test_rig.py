@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import emulated, needs_emulator, run_kernel, run_sanitized
+from cuda_rig import EVERYTHING, emulated, needs_emulator, run_kernel, run_sanitized
 
 import lanec
 from lanec.codegen.cuda import toolchain
@@ -64,6 +64,10 @@ def test_the_sanitizer_catches_a_planted_overflow():
 
 
 def test_kernels_are_clean_under_the_sanitizers():
-    chosen = "grouped or q8_0 or (test_products and not single_halves and not w-67) or (transformers and llama)"
-    files = [HERE / f"test_{name}.py" for name in ("attention", "products", "models")]
-    run_sanitized(*files, "-k", f"({chosen}) and not shares and not llama_")
+    attention, products = (f"{HERE}/test_{name}.py" for name in ("attention", "products"))
+    llama = f"{HERE}/test_models.py::test_a_checkpoint_matches_transformers[llama]"
+    chosen = "grouped or q8_0 or (test_products and not single_halves and not w-67)"
+    if EVERYTHING:
+        run_sanitized(attention, products, llama, HERE / "test_ops.py")
+    else:
+        run_sanitized(attention, products, "-k", f"({chosen}) and not shares")

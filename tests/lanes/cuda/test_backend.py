@@ -14,7 +14,7 @@ from goldens import expected, golden_lane
 import lanec
 from lanec.lanes.backends.base import Segment
 from lanec.lanes.cuda.driver import open_device
-from lanec.lanes.cuda.streams import STAGE_BYTES, STAGES, Stream
+from lanec.lanes.cuda.streams import STAGE_BYTES, STAGES, Event, Stream
 
 TOKENS, LOGITS = expected("llama")
 COUNTER = """
@@ -176,7 +176,7 @@ def test_work_goes_to_the_callers_stream(gpu, tmp_path):
     theirs = Stream(open_device())
     lane = compile_text(tmp_path, COUNTER, target="cuda", stream=theirs.handle)
     lane.sequence().reserve(1)  # queues the clearing of its state
-    event = theirs.record()
+    event = Event(theirs)
     assert not event.done()
     lane.synchronize()
     assert event.done()

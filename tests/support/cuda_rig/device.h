@@ -47,7 +47,6 @@ static Result cuDeviceGetAttribute(int *value, int attribute, int) {
     case 37: return give(value, 256);     // its bus, in bits
     case 75: return give<int>(value, plugged->gpu.capability / 10);
     case 76: return give<int>(value, plugged->gpu.capability % 10);
-    case 97: return give<int>(value, plugged->gpu.shared_bytes);
     }
     return refuse(INVALID_VALUE, "this attribute is not emulated");
 }
@@ -77,7 +76,7 @@ extern "C" Result cuGetProcAddress_v2(const char *name, void **address, int vers
         ENTRY(cuDevicePrimaryCtxRetain, 0), ENTRY(cuCtxSetCurrent, 0), ENTRY(cuCtxPushCurrent, 4000),
         ENTRY(cuCtxPopCurrent, 4000), ENTRY(cuCtxSynchronize, 0), ENTRY(cuStreamCreate, 0), ENTRY(cuStreamDestroy, 4000),
         ENTRY(cuStreamQuery, 0), ENTRY(cuStreamWaitEvent, 0), ENTRY(cuEventCreate, 0), ENTRY(cuEventRecord, 0),
-        ENTRY(cuEventQuery, 0), ENTRY(cuEventElapsedTime, 0), ENTRY(cuMemAlloc, 3020), ENTRY(cuMemFree, 3020),
+        ENTRY(cuEventQuery, 0), ENTRY(cuMemAlloc, 3020), ENTRY(cuMemFree, 3020),
         ENTRY(cuMemHostAlloc, 0), ENTRY(cuMemFreeHost, 0), ENTRY(cuMemGetInfo, 3020), ENTRY(cuMemsetD8Async, 3020),
         ENTRY(cuModuleLoadData, 0), ENTRY(cuModuleUnload, 0), ENTRY(cuModuleGetFunction, 0), ENTRY(cuFuncSetAttribute, 0),
         ENTRY(cuLaunchKernel, 0), ENTRY(cuGraphCreate, 0), ENTRY(cuGraphAddKernelNode, 12000),

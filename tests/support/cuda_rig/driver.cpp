@@ -26,7 +26,6 @@ struct Stream {
 };
 
 struct Event {
-    bool timed;
     std::shared_ptr<Stream> stream;
     long position = 0;
     int polls = 0;
@@ -143,32 +142,21 @@ static Result cuStreamWaitEvent(void *handle, Event *event, unsigned) {
     return enqueue(*stream, [then = *event] { run_until(*then.stream, then.position); });
 }
 
-static Result cuEventCreate(Event **event, unsigned flags) {
+static Result cuEventCreate(Event **event, unsigned) {
     IN_CONTEXT;
-    *event = new Event{!(flags & 2), std::make_shared<Stream>()};
+    *event = new Event{std::make_shared<Stream>()};
     return SUCCESS;
 }
 
 static Result cuEventRecord(Event *event, void *handle) {
     ON_STREAM(handle);
-    *event = {event->timed, stream, stream->queued};
+    *event = {stream, stream->queued};
     return SUCCESS;
 }
 
 static Result cuEventQuery(Event *event) {
     IN_CONTEXT;
     return poll(*event->stream, event->position, event->polls);
-}
-
-// There is no clock: each piece of queued work counts as a millisecond.
-static Result cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
-    IN_CONTEXT;
-    for (Event *event : {start, end}) {
-        REQUIRE(event->timed, INVALID_HANDLE, "the event was made without timing");
-        REQUIRE(event->stream->done >= event->position, NOT_READY, "the event has not happened");
-    }
-    *milliseconds = end->position - start->position;
-    return SUCCESS;
 }
 
 template <class Object> static Result destroy(Object *object) {
