@@ -40,7 +40,7 @@ class TranscriptionFields(Fields):
     language: str = ""
     prompt: str = ""
     response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
-    temperature: float = Field(0, strict=False)
+    temperature: float = Field(default=0, strict=False)
     stream: Literal["false"] = "false"
     timestamp_granularities: Literal["segment"] = "segment"
 
