@@ -56,7 +56,7 @@ def read_backend(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeni
         except Exception as fault:  # the package raises nothing narrower
             raise Error(f"cannot read {whole}: {fault}", FETCH_AGAIN) from None
     if not (vocab.is_file() and merges.is_file()):
-        return None
+        return read_word_pieces(folder / "vocab.txt", settings)
     try:
         backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
     except Exception as fault:
@@ -64,6 +64,22 @@ def read_backend(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeni
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     return backend
+
+
+def read_word_pieces(vocab: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer | None:
+    """Other kinds of tokenizer also have a vocab.txt, but split text in other ways."""
+    if not vocab.is_file() or settings.get("tokenizer_class") not in (None, "BertTokenizer", "BertTokenizerFast"):
+        return None
+    try:
+        pieces = tokenizers.BertWordPieceTokenizer(
+            str(vocab),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        )
+    except Exception as fault:
+        raise Error(f"cannot read {vocab}: {fault}", FETCH_AGAIN) from None
+    return tokenizers.Tokenizer.from_str(pieces.to_str())
 
 
 def special_names(settings: Mapping[str, Any]) -> dict[str, str]:

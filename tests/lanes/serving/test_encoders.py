@@ -87,6 +87,7 @@ def test_rerank():
     assert_close([one["relevance_score"] for one in results], 1 / (1 + np.exp(-golden["logits"][best])))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 def test_a_completion_of_an_encoder_and_decoder():
     answer = json.loads((FOLDER / "t5_flan" / "answers.json").read_text())[0]
     with served("t5_flan") as server, client_of(server) as client:

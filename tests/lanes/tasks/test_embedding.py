@@ -128,6 +128,13 @@ def test_pooling_comes_from_the_checkpoint(tmp_path, file, content, words):
         assert_close(lanec.compile(weights=folder, target="numpy").embed(TEXTS[0]), unit(hidden_states()[0][0]))
 
 
+def test_an_old_checkpoint_has_only_a_list_of_word_pieces(tmp_path):
+    folder = shutil.copytree(FOLDER / "bert", tmp_path / "bert")
+    (folder / "vocab.txt").write_text("\n".join(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]))
+    (folder / "tokenizer.json").unlink()
+    check_embeddings(lanec.compile(weights=folder, target="numpy"))
+
+
 def test_the_embed_command(tmp_path, capsys, monkeypatch):
     command, wanted = ["embed", "--weights", str(FOLDER / "bert"), "--target", "numpy"], hidden_states()
     wanted = [unit(rows.mean(0)) for rows in wanted]
