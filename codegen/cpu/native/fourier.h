@@ -62,7 +62,8 @@ LC_INLINE void lc_butterfly(int radix, int64_t groups, int64_t stride, int64_t g
 
 LC_INLINE void lc_fft_pass(int radix, int64_t groups, int64_t stride, const float *x, float *y, const float *factors) {
     if (stride == 1) {
-        LC_SIMD for (int64_t group = 0; group < groups; group++) lc_butterfly(radix, groups, 1, group, 0, x, y, factors);
+        LC_SIMD for (int64_t group = 0; group < groups; group++)
+            lc_butterfly(radix, groups, 1, group, 0, x, y, factors);
         return;
     }
     for (int64_t group = 0; group < groups; group++)
@@ -82,7 +83,8 @@ LC_INLINE void lc_fft_weigh(int64_t count, int64_t size, int conjugate, float *x
 // A real signal as complex points, and then zeros.
 LC_INLINE void lc_rfft_begin(int64_t length, int64_t size, const float *signal, float *x) {
     const int64_t odd = length % 2, points = odd ? length : length / 2;
-    LC_SIMD for (int64_t i = 0; i < points; i++) x[i] = signal[odd ? i : 2 * i], x[size + i] = odd ? 0 : signal[2 * i + 1];
+    LC_SIMD for (int64_t i = 0; i < points; i++)
+        x[i] = signal[odd ? i : 2 * i], x[size + i] = odd ? 0 : signal[2 * i + 1];
     LC_SIMD for (int64_t i = points; i < size; i++) x[i] = x[size + i] = 0;
 }
 
