@@ -67,7 +67,8 @@ def test_an_adapter_gives_the_logits_of_peft():
     np.testing.assert_allclose(sequence.prefill(range(20), True), np.load(folder / "logits.npy"), atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(4 if EVERYTHING else 1))
+@on_request
+@pytest.mark.parametrize("seed", range(4))
 def test_random_steps(seed, tmp_path):
     program = random_steps(seed, large=seed % 2 == 1)
     expected = outcomes(lane_for(tmp_path, program, target="numpy"), program)
