@@ -33,8 +33,11 @@ fn lc_find_scores(site: Site, first: i32, end: i32) {
             total += lc_tile(head * FEATURES + feature) * lc_tile(AT_BLOCK + feature * KEY_BLOCK + key);
         }
         lc_set_tile(AT_SCORES + pair, total * lc_scaling());
-        let own = site.part * GROUP + head;
-        lc_score(Site(site.row, site.item, site.part, 0, own, site.query, site.block * KEY_BLOCK + key, AT_SCORES + pair));
+        var own = site;
+        own.head = site.part * GROUP + head;
+        own.key = site.block * KEY_BLOCK + key;
+        own.ports = AT_SCORES + pair;
+        lc_score(own);
     }
 }
 
