@@ -24,7 +24,7 @@ def onnxruntime_work(peer: Any, job: Job, tokenizer: Tokenizer) -> Work:
 
     def work(texts: list[str]) -> list[Any]:
         ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
-        order, vectors = sorted(range(len(ids)), key=lambda index: len(ids[index])), {}
+        order, vectors = sorted(range(len(ids)), key=lambda index: len(ids[index])), dict[int, Any]()
         for start in range(0, len(order), job["batch"]):
             some = order[start : start + job["batch"]]
             tokens = np.zeros((len(some), len(ids[some[-1]])), whole)
@@ -51,7 +51,7 @@ def ctranslate2_work(peer: Any, job: Job, tokenizer: Tokenizer) -> Work:
     return work
 
 
-def convert(job: Job) -> None:
+def convert(job: Job) -> Job:
     partial = Path(job["model"]).with_suffix(".partial")
     if job["peer"] == "ctranslate2":
         converter = importlib.import_module("ctranslate2.converters").TransformersConverter(job["convert"])
@@ -59,7 +59,7 @@ def convert(job: Job) -> None:
     else:
         fused = importlib.import_module("onnxruntime.transformers.optimizer").optimize_model(job["convert"], "bert")
         fused.save_model_to_file(str(partial))
-    partial.rename(job["model"])
+    return {"model": str(partial.rename(job["model"]))}
 
 
 def turn(job: Job) -> Job:

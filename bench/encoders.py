@@ -82,7 +82,7 @@ def translation_race(mode: str, precision: str, threads: int, most: int) -> Race
         return [request.tokens for request in requests]
 
     model = converted("ctranslate2", lane.model.checkpoint.folder, "ctranslate2-t5-small")
-    job = {"peer": "ctranslate2", "model": model, "compute_type": compute_type, "texts": texts}
+    job: Record = {"peer": "ctranslate2", "model": model, "compute_type": compute_type, "texts": texts}
     job |= {"batch": batch, "beams": beams, "tokens": TOKENS}
     settings = {name: {"environment": environment} for name, environment in LIBRARIES.items()}
     return Race(lane, together if batch > 1 else one_by_one, job, settings)
@@ -98,7 +98,7 @@ def likeness(ours: np.ndarray, theirs: np.ndarray) -> str:
 
 
 def measure(race: Race, turns: int, threads: int) -> Record:
-    job = race.job | {"threads": threads, "tokenizer": f"{race.lane.model.checkpoint.folder}/tokenizer.json"}
+    job: Record = race.job | {"threads": threads, "tokenizer": f"{race.lane.model.checkpoint.folder}/tokenizer.json"}
     best = min(race.settings, key=lambda name: peer_turn(job | race.settings[name])["seconds"])
     count, results, ours, theirs = len(job["texts"]), race.ours(), [], []
     for _ in range(turns):

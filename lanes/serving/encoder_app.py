@@ -67,9 +67,10 @@ class EncoderApp(Service):
         )
         lane.tokenizer  # noqa: B018  without one, it is refused before it listens
         self._lane, self._open = lane, 0
-        self._passes = {step: SharedPasses(lane, step) for step in ("embed", "score") if step in lane.steps}
+        self._passes: dict[str, SharedPasses] = {}
         for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
-            if step in self._passes:
+            if step in lane.steps:
+                self._passes[step] = SharedPasses(lane, step)
                 self._routes[path] = ("POST", partial(self._handle, answer))
 
     def close(self) -> None:
@@ -102,7 +103,7 @@ class EncoderApp(Service):
             raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
         calls = [(ids,) for ids in await asyncio.to_thread(text_ids, self._lane, fields.input, fields.truncate)]
         vectors = [np.asarray(vector, "<f4") for vector in await self._run("embed", calls)]
-        spell = np.ndarray.tolist if fields.encoding_format == "float" else _base64
+        spell = partial(_spelt, fields.encoding_format)
         data = [{"object": "embedding", "index": index, "embedding": spell(x)} for index, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
 
@@ -123,8 +124,8 @@ class EncoderApp(Service):
         return results
 
 
-def _base64(vector: np.ndarray) -> str:
-    return base64.b64encode(vector.tobytes()).decode()
+def _spelt(format: str, vector: np.ndarray) -> object:
+    return vector.tolist() if format == "float" else base64.b64encode(vector.tobytes()).decode()
 
 
 def _usage(calls: Sequence[Arguments]) -> Json:

@@ -61,7 +61,7 @@ def with_images(
 def read_image(picture: Picture) -> Image:
     """As RGB, upright, and over white where it is transparent."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise Error("images need pillow", "install the `image` extra: `lanec[image]`") from None
     name = f"`{os.fspath(picture)}`" if isinstance(picture, str | os.PathLike) else "an image"
@@ -76,7 +76,7 @@ def read_image(picture: Picture) -> Image:
         return image.convert("RGB")
     except Error:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Error(f"cannot read {name}: its format is unknown", f"give one of {', '.join(FORMATS)}") from None
     except Exception as fault:  # each of pillow's decoders has its own
         cause = getattr(fault, "strerror", None) or fault

@@ -14,6 +14,7 @@ from lanec.ir.errors import Error, Notice
 from ..lane import Lane
 from ..options import MAX_CONTEXT, whole
 from ..progress import progress
+from ..tasks.opening import reads_source
 from ..text.tokenizer import Tokenizer
 
 LOGITS_AT_ONCE = 1 << 22
@@ -25,6 +26,8 @@ def perplexity(
 ) -> dict[str, Any]:
     """The text is cut into disjoint windows, each run from an empty sequence. The second half of each is scored."""
     whole("window", window, 3, MAX_CONTEXT)
+    if reads_source(lane):
+        raise Error("this model writes from a source, so a text alone has no perplexity", "use a language model")
     lanes = [lane] if reference is None else [lane, reference]
     if len({_vocabulary(each) for each in lanes}) > 1:
         message = f"the weights give {_vocabulary(lane):,} logits, and the reference {_vocabulary(lanes[1]):,}"

@@ -9,6 +9,7 @@ from encoder_goldens import FOLDER, check_translation, expected, new_lane, share
 import lanec
 from lanec.cli import main
 from lanec.lanes.tools.chat import Chat
+from lanec.lanes.tools.perplexity import perplexity
 
 CASES = ["t5", "t5_flan"]
 
@@ -113,6 +114,11 @@ def test_more_beams_than_tokens_and_no_room():
 def test_a_config_without_a_start_token_is_refused():
     with pytest.raises(lanec.Error, match="decoder_start_token_id"):
         new_lane("t5", "numpy", config={"decoder_start_token_id": None}).generate("a")
+
+
+def test_perplexity_needs_a_language_model():
+    with pytest.raises(lanec.Error, match="writes from a source"):
+        perplexity(shared_lane("t5", "numpy"), "a b c d e", 4)
 
 
 def test_the_run_command_searches(capsys):
