@@ -25,6 +25,7 @@ def test_an_encoder_matches_transformers(case):
             (check_translation if case == "t5" else check_vision)(lane, case)
 
 
+@pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
 def test_an_authored_prefill_on_the_oldest_architecture():
     tokens, logits = expected("llama")
     with emulated("sm_75"):
