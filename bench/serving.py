@@ -72,7 +72,7 @@ def soaked(requests: int) -> dict[str, Record]:
     with tempfile.TemporaryDirectory() as folder:
         weights = write_checkpoint(Path(folder))
         for name, flags in {"off": ["--no-prefix-cache"], "on": ["--memory", "8MB"]}.items():
-            with serving("--weights", weights, *soak.FLAGS, *flags) as server:
+            with serving("--weights", weights, *soak.FLAGS, "--max-queue", 80, *flags) as server:
                 records[name] = soak.soak(server, requests, SOAK_CLIENTS, SOAK_ROUNDS)
     if any(records["off"]["pages"]):
         sys.exit(f"error: pages leaked: {records['off']['pages']}")

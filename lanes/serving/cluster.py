@@ -20,7 +20,6 @@ from lanec.ir.errors import Error, suggest
 try:
     from ray import serve
     from ray.exceptions import RayActorError
-    from ray.serve.config import RequestRouterConfig
 except ImportError:
     raise Error("serving on a cluster needs Ray Serve", "install the `ray` extra: `lanec[ray]`") from None
 
@@ -42,7 +41,8 @@ ATTEMPTS = 4
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """Takes `replicas`, Ray's `num_cpus` and `num_gpus` for each, `Settings`, and the arguments of `lanec.compile`."""
-    given = {"api_key": os.environ.get("LANEC_API_KEY") or None} | {key: _value(key, v) for key, v in arguments.items()}
+    given = {key: _value(key, value) for key, value in arguments.items()}
+    given.setdefault("api_key", os.environ.get("LANEC_API_KEY") or None)
     replicas = whole("replicas", given.pop("replicas", 1), 1, 1 << 16)
     resources = {"num_cpus": given.pop("num_cpus", given.get("threads", 1)), "num_gpus": given.pop("num_gpus", 0)}
     settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
@@ -57,7 +57,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         num_replicas=replicas,
         ray_actor_options=resources,
         max_ongoing_requests=held,
-        request_router_config=RequestRouterConfig(request_router_class=ROUTER),
+        request_router_config={"request_router_class": ROUTER},
     )
     # Replicas that share a node must not each take all of its cores.
     compiling = {"program": None, "threads": max(1, int(resources["num_cpus"]))} | given

@@ -35,7 +35,7 @@ def conversation_text(
 
 
 def _turn(message: Message, index: int) -> Json:
-    turn = message.model_dump(exclude_none=True) | {"content": message.content or ""}
+    turn: Json = message.model_dump(exclude_none=True) | {"content": message.content or ""}
     turn["role"] = "system" if message.role == "developer" else message.role
     for call in turn["tool_calls"]:  # templates take the arguments as an object
         try:

@@ -69,6 +69,7 @@ def run(app: Service, bound: socket.socket, drain: float, on_ready: Callable[[],
     try:
         bound.listen(server.config.backlog)
     except OSError as fault:
-        raise cannot_listen(*bound.getsockname()[:2], fault) from None
+        host, port = bound.getsockname()[:2]
+        raise cannot_listen(host, port, fault) from None
     on_ready()
     server.run([bound])

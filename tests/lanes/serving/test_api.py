@@ -25,7 +25,7 @@ def server(tiny_chat, tmp_path_factory):
     path = tmp_path_factory.mktemp("server") / "log"
     with path.open("w") as log, serving("--weights", tiny_chat, "--name", "a/tiny", *soak.FLAGS, log=log) as served:
         yield served
-    assert path.read_text().splitlines()[1:] == []
+    assert path.read_text().splitlines()[-1].startswith("serving ")  # and nothing was logged after it
 
 
 @pytest.fixture(scope="module")

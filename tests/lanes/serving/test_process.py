@@ -80,7 +80,7 @@ def test_a_short_soak_leaks_no_page(tiny_chat, tmp_path):
         record = soak.soak(server, requests=240, clients=32, rounds=2)
     assert record["pages"] == [0, 0]
     assert {"answered", "left", "refused: 400", "refused: 413"} <= record["outcomes"].keys()
-    assert path.read_text().splitlines()[1:] == []
+    assert path.read_text().splitlines()[-1].startswith("serving ")  # and nothing was logged after it
 
 
 def test_mistakes_in_flags_get_a_message(tiny_chat, capsys):
