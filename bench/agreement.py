@@ -11,7 +11,7 @@ from lanec.lanes.tools.reference import Transformers
 
 from . import peer
 from .common import Record, chosen, options, run, save_result
-from .report import Results, distinct, machine, table
+from .tables import Results, distinct, machine, table
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 PROMPT = "Why is the sky blue?"

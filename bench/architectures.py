@@ -5,8 +5,8 @@ from pathlib import Path
 from .common import PHASES, PREFILL, chosen, lanec, options, save_result, say
 from .race import race
 from .random_models import random_model_file
-from .report import Results, method, spread, table
 from .rows import Row
+from .tables import Results, method, spread, table
 
 TITLES = {"mamba2": "Mamba-2", "lfm2": "LFM2", "qwen3_next": "Qwen3-Next"}
 RECURRENT = ("scan", "window")  # how the label of a kernel that carries state starts

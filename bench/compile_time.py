@@ -6,7 +6,7 @@ import time
 from statistics import median
 
 from .common import Record, options, positive, run, save_result
-from .report import Results, method, table
+from .tables import Results, method, table
 
 TARGET_MS = 20
 SHAPE = {

@@ -10,7 +10,7 @@ import lanec
 from .agreement import find_torch
 from .common import Record, chosen, options, save_result
 from .encoder_texts import EMBEDDER, TRANSLATOR, paragraphs, translations
-from .report import Results, distinct, table
+from .tables import Results, distinct, table
 
 TOKENS, BEAMS = 40, 4
 QUERY = "How are exceptions handled?"

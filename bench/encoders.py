@@ -15,7 +15,7 @@ import lanec
 from .common import Record, chosen, options, positive, ratios, run, save_result, say
 from .encoder_texts import EMBEDDER, TRANSLATOR, paragraphs, translations
 from .peer import HOME, python_with
-from .report import Results, distinct, method, spread, table
+from .tables import Results, distinct, method, spread, table
 
 TOKENS = 24  # of each translation: neither side stops at the end token, so both do the same work
 PRECISIONS = {"f32": (None, "float32"), "q8_0": ("q8_0", "int8")}  # lanec's name, and CTranslate2's

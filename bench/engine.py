@@ -3,7 +3,6 @@
 import json
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -12,11 +11,10 @@ import numpy as np
 import lanec
 
 from . import peer
-from .common import Record, chosen, load_results, options, ratios, run, save_result
+from .common import Record, chosen, options, ratios, run, save_result
 from .random_models import random_model_file
-from .report import Results, method, spread, table
+from .tables import Results, method, spread, table
 
-PAGE = Path(__file__).parents[1] / "docs" / "engine.md"
 MODEL = "smollm2-q8_0"
 SEQUENCES, PROMPT, NEW = 16, 64, 64
 HISTORY, ANSWER, FOLLOW_UP = 2000, 32, 24  # tokens
@@ -134,9 +132,6 @@ def main() -> None:
         for key, record in PARTS[part](arguments.turns, arguments.threads).items():
             print("{title}: {ours:.1f} / {theirs:.1f} = {ratio:.2f}x".format(**record), flush=True)
             save_result("engine", key, record, arguments.threads)
-    before, rest = PAGE.read_text(encoding="utf-8").split("<!-- engine -->")
-    after = rest[rest.index("<!-- /engine -->") :]
-    PAGE.write_text(f"{before}<!-- engine -->\n{engine_table(load_results())}\n{after}", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from . import peer
 from .common import Record, options, ratios, run, save_result
 from .common import lanec as command
 from .jit_peers import KERNELS, arguments_for, seconds_a_call
-from .report import Results, method, spread, table
+from .tables import Results, method, spread, table
 
 OURS = {
     "norm": lambda x, residual, shift, scale: ops.modulate(ops.rms_norm(x + residual, 1e-6), shift, scale),

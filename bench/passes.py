@@ -7,6 +7,14 @@ import lanec
 from . import peer
 from .common import PHASES, Record, chosen, lanec_speed, options, ratios, save_result
 from .rows import ROWS
+from .tables import Results, method, spread, table
+
+
+def passes_table(results: Results) -> str:
+    records = results.get("passes", {})
+    rows = [[f"`{name}`", *(spread(record[phase]) for phase in PHASES)] for name, record in records.items()]
+    note = f"Speed with every pass, over speed without this one. {method(list(records.values()))}"
+    return table(["Pass", "Prefill (range)", "Decode (range)"], rows, note)
 
 
 def main() -> None:

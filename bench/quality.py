@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 from . import peer
 from .common import chosen, lanec, options, positive, run, save_result
 from .rows import ROWS
+from .tables import Results, distinct, table
 
 WINDOW = 512
 
@@ -28,6 +29,17 @@ def peer_perplexity(model: Path, text: Path, windows: int, threads: int) -> floa
     if found is None:
         sys.exit(f"{done.stderr[-4000:]}\nerror: llama-perplexity gave no estimate")
     return float(found[1])
+
+
+def perplexity_table(results: Results) -> str:
+    records = results.get("perplexity", {})
+    rows = [
+        [row.title, f"{r['lanec']:.3f}", f"{r['peer']:.3f}", f"{r['lanec'] / r['peer'] - 1:+.2%}", f"{r['tokens']:,}"]
+        for name, row in ROWS.items()
+        if (r := records.get(name))
+    ]
+    note = f"The text is the language reference of Python {distinct(r['python'] for r in records.values())}."
+    return table(["Model", "lanec", "llama.cpp", "Difference", "Tokens"], rows, note)
 
 
 def main() -> None:

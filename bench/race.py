@@ -7,6 +7,7 @@ from typing import NamedTuple
 from . import peer
 from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, lanec_speed, options, ratios, run, save_result, say
 from .rows import ROWS, Row
+from .tables import Results, method, spread, table
 
 
 class Setting(NamedTuple):
@@ -60,6 +61,39 @@ def race(row: Row, turns: int, threads: int, depth: int) -> Record:
         )
         print(f"{row.title}, {phase}: {summary.format(**record[phase])}", flush=True)
     return record
+
+
+def races(results: Results, deep: bool) -> list[Record]:
+    records = [record for record in results.get("race", {}).values() if bool(record["depth"]) == deep]
+    return sorted(records, key=lambda record: (list(ROWS).index(record["row"]), record["depth"]))
+
+
+def speed_cells(phase: Record) -> list[str]:
+    setting = phase["peer_setting"]
+    peer = f"{setting['file'].partition('-')[2]}, flash attention {setting['flash_attention']}"
+    return [f"{phase['lanec']:.1f}", f"{phase['peer']:.1f}", spread(phase), f"{phase['share']:.0%}", peer]
+
+
+def race_table(results: Results) -> str:
+    records = races(results, deep=False)
+    if not records:
+        return table([], [], "")
+    header = ["Model", "Phase", "lanec", "llama.cpp", "Ratio (range)", "Of the limit", "llama.cpp's best setting"]
+    rows = [[ROWS[r["row"]].title, phase, *speed_cells(r[phase])] for phase in PHASES for r in records]
+    limit = {name: median(r["limits"][name] for r in records) / 1e9 for name in ("bandwidth", "f32", "int8")}
+    limits = "It reads {bandwidth:.1f} GB/s, and does {f32:.0f} G f32 or {int8:.0f} G int8 multiply-adds a second."
+    return table(header, rows, f"Tokens a second. {method(records)} {limits.format(**limit)}")
+
+
+def depth_table(results: Results) -> str:
+    records = races(results, deep=True)
+    rows = []
+    for record in records:
+        empty = results["race"].get(f"{record['row']}@0")
+        cells = [*speed_cells(record["decode"])[:3], f"{empty['decode']['ratio']:.2f}×" if empty else ""]
+        rows.append([ROWS[record["row"]].title, f"{record['depth']:,}", *cells])
+    header = ["Model", "Context", "lanec", "llama.cpp", "Ratio (range)", "Ratio from an empty context"]
+    return table(header, rows, f"Decoded tokens a second. {method(records)}")
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import lanec
 
 from . import peer, soak
-from .common import Record, chosen, load_results, options, positive, ratios, save_result, say
-from .report import DOCS, method, spread, table
+from .common import Record, chosen, options, positive, ratios, save_result, say
+from .tables import Results, method, spread, table
 from .tiny_chat import serving, write_checkpoint
 
 CLIENTS, PROMPT = 16, 16  # and tokens
@@ -79,13 +79,15 @@ def soaked(requests: int) -> dict[str, Record]:
     return records
 
 
-def throughput_table(records: dict[str, Record]) -> str:
+def throughput_table(results: Results) -> str:
+    records = results.get("serving-throughput", {})
     rows = [[name, f"{r['engine']:.0f}", f"{r['http']:.0f}", spread(r)] for name, r in records.items()]
     header = ["Sampling", "The engine alone", "Streamed over HTTP", "Ratio (range)"]
     return table(header, rows, f"Tokens a second. {method(list(records.values()))}")
 
 
-def soak_table(records: dict[str, Record]) -> str:
+def soak_table(results: Results) -> str:
+    records = results.get("serving-soak", {})
     rows = [
         [
             name,
@@ -99,16 +101,6 @@ def soak_table(records: dict[str, Record]) -> str:
     return table(
         header, rows, f"Pages and memory are read when the server falls idle, after each of {SOAK_ROUNDS} rounds."
     )
-
-
-def rewrite_tables() -> None:
-    path, results = DOCS / "serving.md", load_results()
-    page = path.read_text(encoding="utf-8")
-    for part, make in {"throughput": throughput_table, "soak": soak_table}.items():
-        before, opening, rest = page.partition(f"<!-- {part} -->")
-        _, closing, after = rest.partition(f"<!-- /{part} -->")
-        page = f"{before}{opening}\n{make(results.get(f'serving-{part}', {}))}\n{closing}{after}"
-    path.write_text(page, encoding="utf-8")
 
 
 def main() -> None:
@@ -128,8 +120,6 @@ def main() -> None:
             print(f"{part}, {key}: {json.dumps(record)}", flush=True)
             if arguments.weights is None:
                 save_result(f"serving-{part}", key, record, threads)
-    if arguments.weights is None:
-        rewrite_tables()
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from lanec.lanes.tasks.framing import Framing, Tape
 
 from .common import Record, chosen, options, ratios, save_result, say
 from .peer import HOME, python_with
-from .report import Results, distinct, method, spread, table
 from .spoken import MODELS, RATE, SENTENCES, spoken
+from .tables import Results, distinct, method, spread, table
 
 PRECISIONS = {"f32": (None, "float32"), "q8_0": ("q8_0", "int8")}  # lanec's name, and CTranslate2's
 ROWS = [f"{model}-{precision}" for model in MODELS for precision in PRECISIONS]

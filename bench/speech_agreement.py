@@ -9,8 +9,8 @@ import lanec
 
 from .agreement import find_torch
 from .common import Record, chosen, options, save_result
-from .report import Results, distinct, table
 from .spoken import MODELS, RATE, SENTENCES, spoken
+from .tables import Results, distinct, table
 
 GERMAN = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen mit den Kindern in den Park."
 CASES: dict[str, tuple[str, str, dict[str, Any]]] = {

@@ -6,7 +6,7 @@ from statistics import median
 from . import peer
 from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, options, ratios, save_result
 from .random_models import random_model_file
-from .report import Results, method, spread, table
+from .tables import Results, method, spread, table
 
 RESPELT = Path(__file__).with_name("respelt")
 MODELS = {"llama": lambda: peer.model_file("smollm2-q8_0"), "mamba2": lambda: random_model_file("mamba2")}

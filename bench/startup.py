@@ -10,6 +10,7 @@ from statistics import median
 from . import peer
 from .common import LANEC, Record, options, save_result
 from .rows import CHECKPOINTS
+from .tables import Results, method, table
 
 TARGET_SECONDS = {"cold": 15.0, "warm": 1.5}
 PROMPT = "Why is the sky blue?"
@@ -30,6 +31,16 @@ def first_token(command: list[str], cache: str) -> tuple[float, int]:
             log.seek(0)
             sys.exit(f"{log.read()}\nerror: `lanec run` failed, or printed nothing")
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def startup_table(results: Results) -> str:
+    records = results.get("startup", {})
+    rows = []
+    for kind, record in records.items():
+        seconds = [f"{record['seconds']:.2f} s", f"{record['target_seconds']:g} s"]
+        rows.append([kind, *seconds, *(f"{record[key] / 1e6:.0f} MB" for key in ("bytes", "target_bytes"))])
+    note = f"{method(list(records.values()))} Memory is the highest of the turns."
+    return table(["Build cache", "To the first token", "Target", "Peak memory", "Target"], rows, note)
 
 
 def main() -> None:

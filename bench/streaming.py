@@ -16,6 +16,7 @@ from lanec.lanes.options import DEFAULT_READERS
 
 from . import peer
 from .common import PHASES, Record, options, ratios, save_result
+from .tables import Results, method, spread, table
 
 PROMPT, STEPS = 64, 16  # tokens; a longer run would soon have read every expert
 
@@ -59,6 +60,21 @@ def compare(lane: lanec.Lane, phase: str, cold: bool, turns: int) -> Record:
         sys.exit("error: prefetching changed the logits")
     record = {"with": median(speeds), "without": median(plain_speeds), **ratios(list(speeds), list(plain_speeds))}
     return {**record, "faults_with": median(faults), "faults_without": median(plain_faults), "turns": turns}
+
+
+def streaming_table(results: Results) -> str:
+    records = results.get("streaming", {})
+    rows = [
+        [
+            name,
+            "{with:.1f} / {without:.1f}".format(**r),
+            spread(r),
+            "{faults_with:,.0f} / {faults_without:,.0f}".format(**r),
+        ]
+        for name, r in records.items()
+    ]
+    header = ["Weights", "Tokens a second, with / without", "Ratio (range)", "Major faults, with / without"]
+    return table(header, rows, method(list(records.values())))
 
 
 def main() -> None:

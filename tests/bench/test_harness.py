@@ -9,7 +9,8 @@ import pytest
 
 from bench import common, peer, quality, race, report, startup
 
-PAGE = "".join(f"prose\n<!-- {name} -->\nold\n<!-- /{name} -->\n" for name in report.TABLES)
+TABLES = ("race", "depth", "perplexity", "passes", "startup")
+PAGE = "".join(f"prose\n<!-- {name} -->\nold\n<!-- /{name} -->\n" for name in TABLES)
 
 
 @pytest.fixture
