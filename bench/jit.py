@@ -5,7 +5,9 @@ import os
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from .common import lanec as command
 from .jit_peers import KERNELS, arguments_for, seconds_a_call
 from .tables import Results, method, spread, table
 
-OURS = {
+OURS: dict[str, Callable[..., Any]] = {
     "norm": lambda x, residual, shift, scale: ops.modulate(ops.rms_norm(x + residual, 1e-6), shift, scale),
     "swiglu": lambda gate, up: ops.silu(gate) * up,
     "chain": lambda x, y: (np.maximum((x * 2 + y) * 0.5 - y, 0) + 1) / (abs(x) + 1) - 3,

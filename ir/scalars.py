@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .graph import DType
@@ -26,6 +25,13 @@ class Scalar(NamedTuple):
 def _to_i32(x: np.ndarray) -> np.ndarray:
     """Truncates toward zero. Values out of range saturate, and NaN gives 0."""
     return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
+
+
+def bf16_bits(x: np.ndarray) -> np.ndarray:
+    """Rounds to the nearest, ties to even. ml_dtypes could, but importing it takes longer than a warm start may."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    with np.errstate(over="ignore"):
+        return np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -57,7 +63,7 @@ SCALARS: dict[str, Scalar] = {
     "ceil": Scalar(1, FLOAT, np.ceil),
     "round": Scalar(1, FLOAT, np.rint),
     "f16": Scalar(1, FLOAT, lambda x: x.astype(np.float16)),
-    "bf16": Scalar(1, FLOAT, lambda x: x.astype(ml_dtypes.bfloat16)),
+    "bf16": Scalar(1, FLOAT, lambda x: (bf16_bits(x).astype(np.uint32) << 16).view(np.float32)),
     "eq": Scalar(2, ANY, np.equal, "bool"),
     "ne": Scalar(2, ANY, np.not_equal, "bool"),
     "lt": Scalar(2, NUMBER, np.less, "bool"),

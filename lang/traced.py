@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
 from math import prod
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
 from lanec.ir.errors import Error
-from lanec.ir.graph import NUMPY_TYPES, DType, Tensor, fixed_sizes
+from lanec.ir.graph import DType, Tensor, fixed_sizes
 
 from . import indexing
 from .library import Builtin
@@ -18,22 +19,28 @@ from .operators import binary, unary
 from .recording import Recording, current, python_origin
 from .values import Value
 
-HALVES = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
-ARRAY_TYPES = {**{name: np.dtype(kind) for name, kind in NUMPY_TYPES.items()}, **HALVES}
+HALVES = ("f16", "bf16")
+ARRAY_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
 WEAK = "weak"  # the precision of a Python float, which takes that of whatever it meets
 SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
+@cache
+def numpy_type(name: str) -> np.dtype:
+    """ml_dtypes is slow to import, so only those who use bf16 wait for it."""
+    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bf16" else ARRAY_TYPES[name])
+
+
 def type_name(dtype: Any) -> str:
     """The type in which arrays of a NumPy type are traced: a key of `ARRAY_TYPES`."""
-    if isinstance(dtype, str) and dtype in ARRAY_TYPES:
-        return dtype
+    if isinstance(dtype, str) and dtype in (*ARRAY_TYPES, "bfloat16"):
+        return dtype.replace("bfloat", "bf")
     try:
         kind = np.dtype(dtype)
     except TypeError:
         raise Error(f"{dtype!r} is not a type", f"use one of {', '.join(ARRAY_TYPES)}", python_origin()) from None
-    exact = next((name for name, known in ARRAY_TYPES.items() if known == kind), None)
+    exact = next((name for name, known in ARRAY_TYPES.items() if known == kind.name), None)
     if name := exact or {"f": "f32", "i": "i32", "u": "i32"}.get(kind.kind):
         return name
     raise Error(f"cannot trace {kind} values", f"convert them to one of {', '.join(ARRAY_TYPES)}", python_origin())
@@ -48,7 +55,7 @@ def converted(array: np.ndarray, name: str) -> np.ndarray:
     if name == "i32" and array.dtype != np.int32 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
         raise Error(f"these {array.dtype} values do not fit in 32 bits", "make them floats", python_origin())
     with np.errstate(over="ignore"):
-        return np.asarray(array, ARRAY_TYPES[name], order="C")
+        return np.asarray(array, numpy_type(name), order="C")
 
 
 def apply(name: str, function: Callable[..., Value], *args: Any, precision: str = "", **keywords: Any) -> Any:
@@ -148,7 +155,7 @@ class Traced:
 
     @property
     def dtype(self) -> np.dtype:
-        return ARRAY_TYPES[self.type]
+        return numpy_type(self.type)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -169,7 +169,7 @@ def _constants(compiled: Compiled, model: Model) -> Iterator[tuple[int, np.ndarr
 
     for x, offset in compiled.constants:
         yield offset, fresh()[x]
-    for x in compiled.state:
+    for x in sorted(compiled.state, key=lambda x: compiled.plan.state.slabs[x.name].offset):
         if x.initial or x.sources:
             slab, value = compiled.plan.state.slabs[x.name], fresh()[x]
             memory = np.zeros(slab.size * element_size(slab.element), np.uint8)

@@ -6,10 +6,10 @@ import contextlib
 import ctypes
 import math
 import weakref
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -20,12 +20,11 @@ from .streams import Stream
 
 CUDA, CUDA_MANAGED = 2, 13  # of DLDeviceType
 LEGACY_STREAM, NO_ORDERING = 1, -1  # both protocols forbid the handle 0, and write 1 for it
-TYPE_CODES = {  # of DLDataTypeCode
-    **{np.dtype(f"int{bits}"): 0 for bits in (8, 16, 32, 64)},
-    **{np.dtype(f"uint{bits}"): 1 for bits in (8, 16, 32, 64)},
-    **{np.dtype(f"float{bits}"): 2 for bits in (16, 32, 64)},
-    np.dtype(ml_dtypes.bfloat16): 4,
-    np.dtype(np.bool_): 6,
+TYPE_CODES = {  # of DLDataTypeCode, with the bits
+    **{f"{kind}{bits}": (code, bits) for code, kind in enumerate(("int", "uint")) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
 }
 
 
@@ -114,7 +113,7 @@ class DeviceArray:
         capsule = np.asarray(SimpleNamespace(__array_interface__=view, owner=self)).__dlpack__()
         tensor = _tensor_in(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.code = TYPE_CODES[self.dtype]
+        tensor.code = TYPE_CODES[self.dtype.name][0]
         return capsule
 
 
@@ -134,11 +133,12 @@ def from_dlpack(value: Any, stream: Stream) -> DeviceArray:
     except (BufferError, RuntimeError) as error:
         raise Error(f"the array cannot be shared: {error}", "pass a plain, detached copy of it") from None
     tensor = _tensor_in(capsule)
-    dtypes = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in TYPE_CODES.items()}
-    if (dtype := dtypes.get((tensor.code, tensor.bits, tensor.lanes))) is None:
+    names = {(*code, 1): name for name, code in TYPE_CODES.items()}
+    if (name := names.get((tensor.code, tensor.bits, tensor.lanes))) is None:
         raise Error(
             f"the array has DLPack's type {tensor.code} of {tensor.bits} bits", "convert it to float32 or int32"
         )
+    dtype = np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)  # it is slow to import
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
     if tensor.strides and math.prod(shape):
         for axis, size in enumerate(shape):

@@ -19,7 +19,7 @@ from lanec.ir.pipeline import compile_steps
 from lanec.ir.target import Target
 from lanec.lang.lifter import Lifted
 from lanec.lang.recording import STEP
-from lanec.lang.traced import ARRAY_TYPES, computed_as, converted
+from lanec.lang.traced import computed_as, converted, numpy_type
 
 from ..backends.base import Segment, backend_class
 from ..backends.planned import PlannedBackend
@@ -54,7 +54,7 @@ class CompiledTrace:
         if isinstance(backend, PlannedBackend):
             self.from_disk, self.launches = backend.build.reused, sum(map(len, backend.plan.steps[STEP].waves))
         self.direct = backend.on_buffers(STEP)
-        self.allocators = [allocator(shape, ARRAY_TYPES[name]) for shape, name in results]
+        self.allocators = [allocator(shape, numpy_type(name)) for shape, name in results]
         self._lock = threading.Lock()
         for notice in backend.notices:
             warnings.warn(notice, Notice, stacklevel=1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lanec.ir.errors import Error
 from lanec.lang.recording import Recording, current
-from lanec.lang.traced import ARRAY_TYPES, Traced, apply
+from lanec.lang.traced import Traced, apply, numpy_type
 
 from .handle import Handle, is_array, readable, settings, traced_input, type_of
 from .structure import Rebuild, flatten, frozen
@@ -46,7 +46,7 @@ class Jitted:
             return self._function(*args, **keywords)
         else:
             arrays, entry = self._entry(args, keywords)
-            if not keywords and all(type(x) is float or (type(x) is ndarray and x.dtype in _EXACT) for x in args):
+            if not keywords and all(map(_is_plain, args)):
                 _keep(self._plain, key, entry)
             self.handle, rebuild = entry
             results = entry.handle.execute(arrays)
@@ -79,7 +79,8 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
 
-_EXACT = frozenset(ARRAY_TYPES.values())
+def _is_plain(x: object) -> bool:
+    return type(x) is float or (type(x) is ndarray and x.dtype == numpy_type(type_of(x).name))
 
 
 def _as_array(x: np.ndarray | float) -> np.ndarray:

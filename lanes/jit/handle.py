@@ -12,7 +12,7 @@ import numpy as np
 from lanec.ir.errors import Error, Notice
 from lanec.ir.target import Target, find_target
 from lanec.lang.recording import CONTEXT, Recording, python_origin, signature_of
-from lanec.lang.traced import ARRAY_TYPES, HALVES, WEAK, Traced, as_numpy, cast, computed_as, converted, type_name
+from lanec.lang.traced import HALVES, WEAK, Traced, as_numpy, cast, computed_as, converted, numpy_type, type_name
 
 from .. import options as checked
 from ..loading import automatic_target
@@ -134,7 +134,7 @@ class Handle:
     def _writes_itself(self, index: int, buffers: dict[int, np.ndarray], args: Sequence[np.ndarray]) -> bool:
         """Otherwise the result is copied, once nothing can fail or read the buffer any more."""
         compiled, buffer = self._compiled, buffers[index]
-        plain = buffer.flags.c_contiguous and buffer.dtype == ARRAY_TYPES[compiled.results[index].name]
+        plain = buffer.flags.c_contiguous and buffer.dtype == numpy_type(compiled.results[index].name)
         if not plain or compiled.can_fail or sum(np.may_share_memory(buffer, x) for x in buffers.values()) > 1:
             return False
         return all(

@@ -20,7 +20,7 @@ from .recipes import Recipe
 
 PAGE = 4096  # each matrix starts on one
 HUGE_PAGE = 2 << 20
-Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # offsets, and what lies there
+Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # rising offsets, and what lies there
 
 
 class Panels(Protocol):
@@ -86,17 +86,31 @@ def anonymous(size: int) -> np.ndarray:
 def blob_in_memory(size: int, pieces: Pieces) -> np.ndarray:
     memory = anonymous(size)
     for offset, piece in pieces():
-        memory[offset : offset + piece.nbytes] = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+        memory[offset : offset + piece.nbytes] = _bytes_of(piece)
     return memory
+
+
+def _bytes_of(piece: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
 
 
 def blob_in_cache(name: str, size: int, pieces: Pieces) -> Path:
     def write(path: Path) -> None:
+        """Whole huge pages at a time, which Linux then keeps, and maps, as such."""
+        page, start = np.zeros(HUGE_PAGE, np.uint8), 0
         with path.open("wb") as file:
-            file.truncate(max(1, size))
             for offset, piece in pieces():
-                file.seek(offset)
-                file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+                data = _bytes_of(piece)
+                assert offset >= start or not len(data)
+                while len(data):
+                    if offset >= start + HUGE_PAGE:
+                        file.write(page.data)
+                        page[:], start = 0, file.seek(offset - offset % HUGE_PAGE)
+                    count = min(len(data), start + HUGE_PAGE - offset)
+                    page[offset - start :][:count] = data[:count]
+                    offset, data = offset + count, data[count:]
+            file.write(page[: size - start].data)
+            file.truncate(max(1, size))
 
     return cache.entry(name, write)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from lanec.ir.errors import Error
 from lanec.ir.formats import FORMATS, Format
+from lanec.ir.scalars import bf16_bits
 
 from .scale_search import ENCODERS
 
@@ -75,9 +76,7 @@ def _traits(format: str) -> Format:
 
 def _encode_floats(values: np.ndarray, format: str) -> np.ndarray:
     if format == "bf16":
-        import ml_dtypes
-
-        return values.astype(ml_dtypes.bfloat16).view(np.uint8)
+        return bf16_bits(values).view(np.uint8)
     try:
         with np.errstate(over="raise"):
             return values.astype(np.float16).view(np.uint8)

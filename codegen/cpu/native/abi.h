@@ -20,11 +20,12 @@ typedef struct {
 
 // A weight format's kernels. A panel holds 16 rows of a matrix, interleaved.
 typedef struct {
-    // Stores one of `count` inputs among their groups. A float format has none, and takes x[count][x_stride].
-    void (*quantise)(const float *x, int32_t inputs, int32_t index, int32_t count, void *groups);
-    // out[count][out_stride] = x times n panels.
-    void (*multiply)(const uint8_t *panels, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x,
-                     int64_t x_stride, int32_t count, float *out, int32_t out_stride);
+    int32_t input_bytes; // what `prepare` makes of each 32 inputs
+    // Stores one of `count` rows as `multiply` wants them. `x` is padded with zeros to a multiple of 32.
+    void (*prepare)(const float *x, int32_t inputs, int32_t index, int32_t count, void *rows);
+    // out[count][out_stride] = the rows times n panels.
+    void (*multiply)(const uint8_t *panels, int64_t panel_bytes, int32_t n, int32_t inputs, const void *rows,
+                     int32_t count, float *out, int32_t out_stride);
     void (*read_row)(const uint8_t *panel, int32_t lane, int32_t inputs, float *out);
 } lc_format;
 

@@ -18,14 +18,11 @@ static void keep(vf value) {
 
 static void read_memory(worker *self) {
     const probe *job = self->pool->context;
-    int64_t share = job->bytes / self->pool->threads / job->streams / 64 * 64;
+    int64_t share = job->bytes / self->pool->threads / job->streams / 4096 * 4096 - 4096 / job->streams; // staggered
     const char *start = job->memory + share * job->streams * self->id;
     vi seen = vi_splat(0);
     for (const char *line = start; line < start + share; line += 64) {
-        for (int32_t stream = 0; stream < job->streams; stream++) {
-            __builtin_prefetch(line + stream * share + 2048);
-            seen = vi_or(seen, vi_load(line + stream * share));
-        }
+        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * share));
     }
     keep(vf_from_int(seen));
 }
@@ -33,7 +30,7 @@ static void read_memory(worker *self) {
 static void multiply_floats(worker *self) {
     const probe *job = self->pool->context;
     vf sums[CHAINS], x = vf_splat(*(const float *)job->memory);
-    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_splat((float)i);
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_load((const float *)job->memory + 16 * i); // so no lanes are known equal
     for (int32_t turn = 0; turn < TURNS; turn++)
         LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_fma(x, x, sums[i]);
     LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(sums[i]);
@@ -42,9 +39,12 @@ static void multiply_floats(worker *self) {
 static void multiply_bytes(worker *self) {
     const int8_t *inputs = (const int8_t *)((const probe *)self->pool->context)->memory;
     vi sums[CHAINS], w = vi_load(inputs);
-    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_splat(i);
-    for (int32_t turn = 0; turn < TURNS; turn++)
-        LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + 4 * (turn % 64 + 8 * i));
+    LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_load(inputs + 64 * i);
+    for (int32_t turn = 0; turn < TURNS; turn += 8) {
+        __asm__ volatile("" ::: "memory"); // or the products would be computed once
+        LC_UNROLL for (int step = 0; step < 8; step++)
+            LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + 32 * i + 4 * step);
+    }
     LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(vf_from_int(sums[i]));
 }
 
@@ -60,7 +60,7 @@ static double best_rate(lc_pool *pool, void (*job)(worker *), probe *context, do
 
 int32_t lc_measure(lc_pool *pool, const char *memory, int64_t bytes, double *rates) {
     probe context = {memory, bytes, 1};
-    for (rates[0] = 0; context.streams <= 4; context.streams *= 2)
+    for (rates[0] = 0; context.streams <= 8; context.streams *= 2)
         rates[0] = fmax(rates[0], best_rate(pool, read_memory, &context, (double)bytes));
     double vectors = (double)pool->threads * TURNS * CHAINS;
     rates[1] = best_rate(pool, multiply_floats, &context, vectors * 16);

@@ -120,19 +120,28 @@ static void barrier(lc_pool *pool) {
     pthread_mutex_unlock(&pool->lock);
 }
 
-// Each thread works through its own stretch of the tasks, and then helps with the others'. -1 when none is left.
-static int64_t next_task(worker *self, int64_t total) {
+typedef struct {
+    int64_t first, end;
+} tasks;
+
+// Each thread works through its own stretch of the tasks, and then helps with the others'. It takes up to `most` at
+// once, and fewer as a stretch runs out. None when none is left.
+static tasks next_tasks(worker *self, int64_t total, int32_t most) {
     int32_t threads = self->pool->threads;
     for (; self->tried < threads; self->tried++) {
         int32_t owner = self->id + self->tried - (self->id + self->tried >= threads ? threads : 0);
         int64_t first = lc_pieces(total * owner, threads), count = lc_pieces(total * (owner + 1), threads) - first;
         atomic_int *taken = &self->pool->workers[owner].taken[self->parity][self->slot];
-        if (atomic_load_explicit(taken, memory_order_relaxed) >= count) continue;
-        int64_t task = atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
-        if (task < count) return first + task;
+        int64_t left = count - atomic_load_explicit(taken, memory_order_relaxed);
+        if (left <= 0) continue;
+        int32_t wanted = (int32_t)lc_least(most, lc_pieces(left * (self->tried ? 2 : 3), 4));
+        int64_t task = atomic_fetch_add_explicit(taken, wanted, memory_order_relaxed);
+        if (task < count) return (tasks){first + task, first + lc_least(task + wanted, count)};
     }
-    return -1;
+    return (tasks){-1, -1};
 }
+
+static int64_t next_task(worker *self, int64_t total) { return next_tasks(self, total, 1).first; }
 
 // Every thread calls this as a wave starts. No other thread looks at the next wave's counts until the barrier.
 static void begin_wave(worker *self) {

@@ -4,9 +4,10 @@
 // one tile of outputs. A thread prepares a batch's input once, and keeps it while its tasks stay in that batch.
 #pragma once
 #include "experts.h"
-#include "levels.h"
+#include "vector.h"
 
 enum { BATCH_BYTES = 192 << 10, FEWEST_ENTRIES = 48, MOST_ENTRIES = 192, MOST_FORMS = 32 };
+enum { MOST_WEIGHTS = 4 << 20, MOST_SUMS = 32 << 10 }; // in the tiles that a thread takes together
 
 typedef struct {
     int32_t first, count, choice;
@@ -22,8 +23,7 @@ typedef struct {
     launch *at;
     const lc_product *kernel;
     int32_t *order; // the entries, grouped by their choice of matrix; unused if there is no choice
-    float *floats;
-    int64_t float_stride; // 0 if no matrix wants floats
+    float *input; // of one entry
     form forms[MOST_FORMS];
     int32_t form_count;
     float *sums;
@@ -77,18 +77,17 @@ static void request_experts(const launch *at, const batch *batches, int32_t coun
 
 static void prepare(const product *p, batch entries) {
     int32_t inputs = p->kernel->inputs;
+    memset(p->input + inputs, 0, sizeof(float) * (size_t)(lc_round_up(inputs, 32) - inputs));
     for (int32_t i = 0; i < entries.count; i++) {
-        float *x = p->floats + i * p->float_stride;
         visit(p, entries.first + i);
-        p->at->site.ports[0] = x;
+        p->at->site.ports[0] = p->input;
         p->kernel->vector(&p->at->site);
-        x[inputs] = 0;
         for (const form *f = p->forms; f < p->forms + p->form_count; f++)
-            f->format->quantise(x, inputs, i, entries.count, f->data);
+            f->format->prepare(p->input, inputs, i, entries.count, f->data);
     }
 }
 
-// The index of a quantised format's form, or the count of forms if it has none yet.
+// The index of a format's form, or the count of forms if it has none yet.
 LC_INLINE int32_t form_of(const product *p, const lc_format *format) {
     int32_t index = 0;
     while (index < p->form_count && p->forms[index].format != format) index++;
@@ -101,61 +100,61 @@ static int32_t tile_width(const lc_section *section) {
     return width;
 }
 
-static void run_tile(const product *p, batch entries, const lc_section *section, int64_t part) {
+// `count` tiles side by side, from tile `part` on.
+static void run_tiles(const product *p, batch entries, const lc_section *section, int64_t part, int32_t count) {
     lc_site *site = &p->at->site;
-    int32_t stride = tile_width(section), offsets[LC_PORTS], offset = 0;
+    int32_t stride = count * tile_width(section), offsets[LC_PORTS], offset = 0;
     for (int m = 0; m < section->count; m++) {
         lc_member member = section->members[m];
         const lc_matrix *matrix = &site->step->matrices[site->args[member.arg]];
         int64_t first = part * member.width;
-        int64_t panels = lc_pieces(lc_least(member.width, member.outputs - first), LC_PANEL);
+        int64_t panels = lc_pieces(lc_least(count * member.width, member.outputs - first), LC_PANEL);
         const uint8_t *w = matrix->data + entries.choice * matrix->stack_bytes + first / LC_PANEL * matrix->panel_bytes;
         if (site->step->readers && entries.choice < matrix->expert_count)
             await_expert(site->step->readers, &matrix->experts[entries.choice]);
-        const lc_format *format = matrix->format;
-        const void *x = format->quantise ? p->forms[form_of(p, format)].data : p->floats;
-        format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs, x, p->float_stride, entries.count,
-                         p->sums + offset, stride);
+        matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs,
+                                 p->forms[form_of(p, matrix->format)].data, entries.count, p->sums + offset, stride);
         offsets[m] = offset;
-        offset += (int32_t)lc_round_up(member.width, LC_PANEL);
+        offset += count * (int32_t)lc_round_up(member.width, LC_PANEL);
     }
-    site->part = part;
     for (int32_t i = 0; i < entries.count; i++) {
         visit(p, entries.first + i);
-        for (int m = 0; m < section->count; m++) site->ports[m] = p->sums + i * stride + offsets[m];
-        section->epilogue(site);
+        for (int32_t tile = 0; tile < count; tile++) {
+            site->part = part + tile;
+            for (int m = 0; m < section->count; m++)
+                site->ports[m] = p->sums + i * stride + offsets[m] + tile * section->members[m].width;
+            section->epilogue(site);
+        }
     }
 }
 
 static void run_product(launch *at, const lc_product *kernel) {
     product p = {at, kernel};
     int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->threads, parts = 0, widest = 0;
-    // An odd number of cache lines between rows keeps them out of each other's cache sets.
-    int64_t padded = (lc_pieces(kernel->inputs + 1, 16) | 1) * 16;
-    int64_t group_bytes = kernel->inputs / 32 * (int64_t)sizeof(lc_group);
+    int64_t groups = lc_pieces(kernel->inputs, 32), entry_bytes = 0;
     for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {
         parts += section->parts;
         widest = (int32_t)lc_most(widest, tile_width(section));
         for (int m = 0; m < section->count; m++) {
             const lc_format *format = at->site.step->matrices[at->site.args[section->members[m].arg]].format;
-            if (!format->quantise) p.float_stride = padded;
-            else if (form_of(&p, format) == p.form_count) p.forms[p.form_count++].format = format;
+            if (form_of(&p, format) < p.form_count) continue;
+            p.forms[p.form_count++].format = format;
+            entry_bytes += groups * format->input_bytes;
         }
     }
-    int64_t entry_bytes = 4 * p.float_stride + p.form_count * group_bytes;
     int64_t fitting = BATCH_BYTES / entry_bytes / 24 * 24; // `cut` must not round past it
     int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, fitting));
-    int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0;
-    int64_t locals = carve(&used, at->locals), floats = carve(&used, 4 * (padded + held * p.float_stride));
-    int64_t groups = carve(&used, p.form_count * held * group_bytes);
-    int64_t sums = carve(&used, 4 * held * widest), order = carve(&used, 4 * (2 * sorted + kernel->choices));
+    int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0, forms[MOST_FORMS];
+    int32_t together = (int32_t)lc_most(1, lc_least(MOST_WEIGHTS / kernel->inputs, MOST_SUMS / held) / widest);
+    int64_t locals = carve(&used, at->locals), input = carve(&used, 4 * 32 * groups);
+    for (int32_t f = 0; f < p.form_count; f++) forms[f] = carve(&used, held * groups * p.forms[f].format->input_bytes);
+    int64_t sums = carve(&used, 4 * held * widest * together), order = carve(&used, 4 * (2 * sorted + kernel->choices));
     int64_t list = carve(&used, (int64_t)sizeof(batch) * (entries / 8 + 1 + kernel->choices));
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals;
-    p.floats = (float *)(base + floats), p.sums = (float *)(base + sums), p.order = (int32_t *)(base + order);
-    for (int32_t index = 0; index < p.form_count; index++)
-        p.forms[index].data = base + groups + index * held * group_bytes;
+    p.input = (float *)(base + input), p.sums = (float *)(base + sums), p.order = (int32_t *)(base + order);
+    for (int32_t f = 0; f < p.form_count; f++) p.forms[f].data = base + forms[f];
 
     batch *batches = (batch *)(base + list);
     int32_t count = (int32_t)lc_pieces(entries, most);
@@ -164,11 +163,15 @@ static void run_product(launch *at, const lc_product *kernel) {
     else count = cut(batches, 0, entries, 0, count);
     if (kernel->choices && at->site.step->readers) request_experts(at, batches, count, entries, kernel->choices);
 
-    for (int64_t task, prepared = -1; (task = next_task(at->self, (int64_t)count * parts)) >= 0;) {
-        if (task / parts != prepared) prepare(&p, batches[prepared = task / parts]);
-        const lc_section *section = kernel->sections;
-        int64_t part = task % parts;
-        for (; part >= section->parts; section++) part -= section->parts;
-        run_tile(&p, batches[prepared], section, part);
+    int64_t prepared = -1;
+    for (tasks own; (own = next_tasks(at->self, (int64_t)count * parts, together)).first >= 0;) {
+        for (int32_t tiles; own.first < own.end; own.first += tiles) {
+            if (own.first / parts != prepared) prepare(&p, batches[prepared = own.first / parts]);
+            const lc_section *section = kernel->sections;
+            int64_t part = own.first % parts;
+            for (; part >= section->parts; section++) part -= section->parts;
+            tiles = (int32_t)lc_least(own.end - own.first, section->parts - part);
+            run_tiles(&p, batches[prepared], section, part, tiles);
+        }
     }
 }

@@ -24,11 +24,10 @@
 #define vi_total_times(sums, factors) sums
 #endif
 
-enum { AHEAD = 2048 };     // bytes to prefetch
 enum { MOST_GROUPS = 32 }; // that are unpacked at once, so that they stay in the first cache
 
 // Inputs lie in tiles of [groups][rows], so that a tile is read from front to back. Only the last has fewer rows.
-static void quantise(const float *x, int32_t inputs, int32_t index, int32_t count, void *groups) {
+static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count, void *groups) {
     int32_t first = index / LC_LEVEL_ROWS * LC_LEVEL_ROWS, rows = (int32_t)lc_least(LC_LEVEL_ROWS, count - first);
     lc_group *out = (lc_group *)groups + (int64_t)first * (inputs / 32) + (index - first);
     for (; inputs > 0; inputs -= 32, x += 32, out += rows) {
@@ -84,19 +83,28 @@ LC_INLINE void add_group(const int rows, vf *sums, const void *w, int g, const l
     }
 }
 
-// Few rows: the weights are unpacked in registers, as they stream from memory.
-LC_INLINE void stream(const int rows, const uint8_t *w, int64_t panel_bytes, const lc_group *x, float *out,
-                      int32_t out_stride) {
-    vf sums[LC_LEVEL_ROWS];
-    LC_UNROLL for (int r = 0; r < rows; r++) sums[r] = vf_splat(0);
+// Few rows: the weights are unpacked in registers, as they stream from memory. The streams lie `apart` panels apart.
+LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint8_t *w, int64_t panel_bytes,
+                      const lc_group *x, float *out, int32_t out_stride) {
+    vf sums[LC_STREAMS][2];
+    for (int32_t s = 0; s < streams; s++) sums[s][0] = sums[s][1] = vf_splat(0);
     for (const uint8_t *end = w + panel_bytes; w < end; w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++, x += rows) {
-            LC_UNROLL for (int line = 0; line < GROUP_BYTES; line += 64)
-                __builtin_prefetch(w + AHEAD + g * GROUP_BYTES + line);
-            add_group(rows, sums, w, g, x);
+            for (int32_t s = 0; s < streams; s++) {
+                __asm__ volatile("" ::: "memory"); // else the inputs are loaded once, and spilt
+                add_group(rows, sums[s], w + s * apart * panel_bytes, g, x);
+            }
         }
     }
-    LC_UNROLL for (int r = 0; r < rows; r++) vf_store(out + r * out_stride, sums[r]);
+    for (int32_t s = 0; s < streams; s++)
+        LC_UNROLL for (int r = 0; r < rows; r++) vf_store(out + r * out_stride + s * apart * LC_PANEL, sums[s][r]);
+}
+
+LC_INLINE void stream_panels(const int rows, const uint8_t *w, int64_t panel_bytes, int32_t n, const lc_group *x,
+                             float *out, int32_t out_stride) {
+    const int32_t apart = (int32_t)lc_pieces(n, LC_STREAMS);
+    for (int32_t panel = 0; panel < apart; panel++, w += panel_bytes, out += LC_PANEL)
+        stream(rows, (int32_t)lc_pieces(n - panel, apart), apart, w, panel_bytes, x, out, out_stride);
 }
 
 // Some groups of one panel, and the bytes that the next such stretch will read.
@@ -141,15 +149,10 @@ static void sweep(const stretch *w, const lc_group *x, int32_t groups, int32_t c
     }
 }
 
-static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int64_t x_stride,
-                     int32_t count, float *out, int32_t out_stride) {
-    if (count <= 2) {
-        for (; n > 0; n--, w += panel_bytes, out += LC_PANEL) {
-            if (count == 1) stream(1, w, panel_bytes, x, out, out_stride);
-            else stream(2, w, panel_bytes, x, out, out_stride);
-        }
-        return;
-    }
+static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int32_t count,
+                     float *out, int32_t out_stride) {
+    if (count == 1) return stream_panels(1, w, panel_bytes, n, x, out, out_stride);
+    if (count == 2) return stream_panels(2, w, panel_bytes, n, x, out, out_stride);
     const int32_t groups = inputs / 32, size = (int32_t)lc_even_piece(groups, MOST_GROUPS, GROUPS);
     stretch part;
     for (part.first = 0; part.first < groups; part.first += size) {
@@ -178,6 +181,6 @@ static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out)
 }
 
 const lc_format *lc_the_format(void) {
-    static const lc_format format = {quantise, multiply, read_row};
+    static const lc_format format = {sizeof(lc_group), prepare, multiply, read_row};
     return &format;
 }
