@@ -6,6 +6,8 @@ import numpy as np
 
 from lanec.ir.formats import Format
 
+from .reordering import REORDERED
+
 PANEL = 16  # rows
 STACK_ALIGNMENT = 4096  # experts start on page boundaries
 UNITS = {0: np.uint32, 1: np.uint8, 2: np.uint16, 4: np.uint32}
@@ -22,6 +24,7 @@ def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
     padding = (-rows.shape[0] % PANEL, -rows.shape[1] % block)
     rows = np.pad(rows, [(0, size) for size in padding]) if any(padding) else np.ascontiguousarray(rows)
     blocks = rows.reshape(len(rows) // PANEL, PANEL, -1, block)
+    blocks = REORDERED.get(format.name, np.asarray)(blocks)
     panels = np.empty((len(blocks), blocks.shape[2], PANEL * block), np.uint8)
     start = 0
     for size, unit in format.fields:

@@ -154,6 +154,7 @@ def _packing_digest() -> str:
         "ir/formats.py",
         "ir/ops.py",
         "codegen/cpu/panels.py",
+        "codegen/cpu/reordering.py",
         "codegen/cuda/rows.py",
     )
 

@@ -9,7 +9,7 @@ typedef struct {
     int weights, bytes; // in one row's block
     int bias;           // what each level has added to it: 0, 8, 16 or 32; or LC_SIGNED
     int halves;         // whether each 16 weights have a scale of their own, rather than each 32
-    int minimums;       // whether a weight is scale * level + minimum
+    int minimums;       // if not 0, a weight is scale * level + minimums * minimum
 } lc_traits;
 
 enum { LC_SIGNED = -1 };
@@ -54,8 +54,8 @@ LC_INLINE vi five_bits(const uint8_t *block, int offset, int j) {
 }
 
 // Five-bit levels are centred, so that their sums fit 16 bits. The minimum makes up for it.
-LC_INLINE lc_quad centred(vi levels, vf scale, vf minimum) {
-    return (lc_quad){levels, scale, vf_fma(scale, vf_splat(16), minimum)};
+LC_INLINE lc_quad centred(vi levels, vf scale, vf minimum, int sign) {
+    return (lc_quad){levels, scale, vf_fma(scale, vf_splat(16.0f * sign), minimum)};
 }
 
 static const lc_traits traits_q8_0 = {32, 34, LC_SIGNED};
@@ -80,37 +80,37 @@ LC_INLINE lc_quad unpack_q5_0(const uint8_t *block, int g, int j) {
 
 static const lc_traits traits_q5_1 = {32, 24, 16, .minimums = 1};
 LC_INLINE lc_quad unpack_q5_1(const uint8_t *block, int g, int j) {
-    return centred(five_bits(block, 4, j), half_at(block, 0), half_at(block, 2));
+    return centred(five_bits(block, 4, j), half_at(block, 0), half_at(block, 2), 1);
 }
 
-// The 6-bit scale (which = 0) or minimum (1) of a group, from the 12 bytes that hold all 16, times its f16 factor.
+// K-quants are read as `reordering.py` has left them.
+
+// The 6-bit scale (which = 0) or minimum (1) of a group, times its f16 factor.
 LC_INLINE vf six_bit_factor(const uint8_t *block, int g, int which) {
-    vi first = vi_load_unsigned(field(block, 4 + 4 * which + g % 4));
-    vi last = vi_load_unsigned(field(block, 12 + g % 4));
-    vi value = g < 4 ? bits_of(first, 0, 6, 0) : vi_or(bits_of(last, 4 * which, 4, 0), bits_of(first, 6, 2, 4));
-    vf factor = half_at(block, 2 * which);
-    return vf_mul(vf_from_int(value), which ? vf_mul(factor, vf_splat(-1)) : factor);
+    const int index = 8 * which + g;
+    vi value = index < 15 ? vi_and(vi_right(word_at(block, 4 + index / 5 * 4), index % 5 * 6), vi_splat(63)) : vi_splat(0);
+    if (index == 15)
+        LC_UNROLL for (int i = 0; i < 3; i++) value = vi_or(value, vi_left(vi_right(word_at(block, 4 + 4 * i), 30), 2 * i));
+    return vf_mul(vf_from_int(value), half_at(block, 2 * which));
 }
 
-static const lc_traits traits_q4_k = {256, 144, 0, .minimums = 1};
+static const lc_traits traits_q4_k = {256, 144, 0, .minimums = -1};
 LC_INLINE lc_quad unpack_q4_k(const uint8_t *block, int g, int j) {
-    vi levels = bits_of(word_at(block, 16 + 32 * (g / 2) + 4 * j), 4 * (g % 2), 4, 0);
-    return (lc_quad){levels, six_bit_factor(block, g, 0), six_bit_factor(block, g, 1)};
+    return (lc_quad){nibbles(block, 16 + 16 * g, j), six_bit_factor(block, g, 0), six_bit_factor(block, g, 1)};
 }
 
-static const lc_traits traits_q5_k = {256, 176, 16, .minimums = 1};
+static const lc_traits traits_q5_k = {256, 176, 16, .minimums = -1};
 LC_INLINE lc_quad unpack_q5_k(const uint8_t *block, int g, int j) {
-    vi low = bits_of(word_at(block, 48 + 32 * (g / 2) + 4 * j), 4 * (g % 2), 4, 0);
-    vi levels = vi_or(low, bits_of(word_at(block, 16 + 4 * j), g, 1, 4));
-    return centred(levels, six_bit_factor(block, g, 0), six_bit_factor(block, g, 1));
+    return centred(five_bits(block, 16 + 20 * g, j), six_bit_factor(block, g, 0), six_bit_factor(block, g, 1), -1);
 }
 
 static const lc_traits traits_q6_k = {256, 210, 32, .halves = 1};
 LC_INLINE lc_quad unpack_q6_k(const uint8_t *block, int g, int j) {
-    vi low = bits_of(word_at(block, 64 * (g / 4) + 32 * (g % 2) + 4 * j), 4 * (g % 4 / 2), 4, 0);
-    vi high = bits_of(word_at(block, 128 + 32 * (g / 4) + 4 * j), 2 * (g % 4), 2, 4);
-    vf scale = vf_mul(vf_from_int(vi_load_signed(field(block, 192 + 2 * g + j / 4))), half_at(block, 208));
-    return (lc_quad){vi_or(low, high), scale};
+    const int half = 2 * g + j / 4, words = 18 + 12 * half;
+    vi levels = j % 4 < 3 ? bits_of(word_at(block, words + 4 * (j % 4)), 0, 6, 0) : vi_splat(0);
+    if (j % 4 == 3)
+        LC_UNROLL for (int i = 0; i < 3; i++) levels = vi_or(levels, bits_of(word_at(block, words + 4 * i), 6, 2, 2 * i));
+    return (lc_quad){levels, vf_mul(vf_from_int(vi_load_signed(field(block, 2 + half))), half_at(block, 0))};
 }
 
 static const lc_traits traits_iq4_nl = {32, 18, LC_SIGNED};

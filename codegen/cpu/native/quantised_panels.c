@@ -33,6 +33,7 @@ static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count
     for (; inputs > 0; inputs -= 32, x += 32, out += rows) {
         if (SHORT) lc_quantise_short(x, out);
         else lc_quantise(x, out, BIAS, TRAITS.halves);
+        if (TRAITS.minimums < 0) out->sum = -out->sum;
     }
 }
 
@@ -175,8 +176,9 @@ static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out)
         vi_store(levels, quad.levels);
         vf_store(scales, quad.scale);
         vf_store(minimums, quad.minimum);
+        float minimum = (float)TRAITS.minimums * minimums[lane];
         for (int b = 0; b < 4; b++)
-            out[k + b] = scales[lane] * (float)(levels[4 * lane + b] - (WIDE ? 0 : TRAITS.bias)) + minimums[lane];
+            out[k + b] = scales[lane] * (float)(levels[4 * lane + b] - (WIDE ? 0 : TRAITS.bias)) + minimum;
     }
 }
 

@@ -3,21 +3,38 @@
 #include "pool.h"
 
 enum { TASK_WORK = 4096 }; // less is not worth a task of its own
+enum { MOST_TASKS = 16 };  // that a thread takes at once
+enum { SCAN_PARTS = 16, SCAN_ROWS = 16 };
+
+// A task is one part of all of a sequence's rows, in order. A thread takes some parts through a few rows at a time,
+// so that what they all read of those rows is still in the cache.
+static void run_scan(launch *at, const lc_stages *kernel) {
+    lc_site *site = &at->site;
+    for (tasks own; (own = next_tasks(at->self, (int64_t)at->segments * kernel->parts, SCAN_PARTS)).first >= 0;) {
+        for (int32_t done = 0, more = 1; more; done += SCAN_ROWS) {
+            more = 0;
+            for (int64_t task = own.first; task < own.end; task++) {
+                const lc_segment *segment = at->rows[0].segment + task / kernel->parts;
+                const lc_row *rows = at->rows + segment->starts[LC_CALLS];
+                int64_t count = segment->counts[LC_CALLS];
+                site->part = task % kernel->parts, more |= done + SCAN_ROWS < count;
+                for (int64_t row = done; row < lc_least(done + SCAN_ROWS, count); row++)
+                    site->row = rows + row, kernel->block(site);
+            }
+        }
+    }
+}
 
 static void run_stages(launch *at, const lc_stages *kernel) {
     lc_site *site = &at->site;
     if (!(site->locals = scratch(at->self, at->locals))) return;
-    // A scan's task is one part of all of a sequence's rows, in order.
-    int64_t size = lc_pieces(TASK_WORK, kernel->work + 16);
-    int64_t stretches = kernel->scan ? at->segments : lc_pieces(at->count, size);
-    for (int64_t task; (task = next_task(at->self, stretches * kernel->parts)) >= 0;) {
-        int64_t stretch = task / kernel->parts, first = stretch * size, end = lc_least(first + size, at->count);
-        if (kernel->scan) {
-            const lc_segment *segment = at->rows[0].segment + stretch;
-            first = segment->starts[LC_CALLS];
-            end = first + segment->counts[LC_CALLS];
+    if (kernel->scan) return run_scan(at, kernel);
+    int64_t size = lc_pieces(TASK_WORK, kernel->work + 16), total = lc_pieces(at->count, size) * kernel->parts;
+    for (tasks own; (own = next_tasks(at->self, total, MOST_TASKS)).first >= 0;) {
+        for (int64_t task = own.first; task < own.end; task++) {
+            int64_t first = task / kernel->parts * size, end = lc_least(first + size, at->count);
+            site->part = task % kernel->parts;
+            for (site->row = at->rows + first; site->row < at->rows + end; site->row++) kernel->block(site);
         }
-        site->part = task % kernel->parts;
-        for (site->row = at->rows + first; site->row < at->rows + end; site->row++) kernel->block(site);
     }
 }
