@@ -28,15 +28,18 @@ OURS: dict[str, Callable[..., Any]] = {
 COLD = """
 import time, numpy as np, lanec
 from lanec import ops
-x, began = np.ones((64, 64), np.float32), time.perf_counter()
-lanec.jit(lambda x, r, shift, scale: ops.modulate(ops.rms_norm(x + r, 1e-6), shift, scale))(x, x, x[0], x[0])
-print(time.perf_counter() - began)
+x = np.ones((64, 64), np.float32)
+for norm in (ops.layer_norm, ops.rms_norm):
+    began = time.perf_counter()
+    lanec.jit(lambda x, r, shift, scale: ops.modulate(norm(x + r, 1e-6), shift, scale))(x, x, x[0], x[0])
+    print(time.perf_counter() - began)
 """
 
 
-def cold_seconds() -> float:
+def cold_seconds() -> list[float]:
+    """With an empty cache: a process's first function, which also builds the parser and the runtime, and its second."""
     with tempfile.TemporaryDirectory(dir=peer.HOME) as cache:
-        return float(run("env", f"LANEC_CACHE={cache}", sys.executable, "-c", COLD).stdout)
+        return list(map(float, run("env", f"LANEC_CACHE={cache}", sys.executable, "-c", COLD).stdout.split()))
 
 
 def call_seconds() -> float:
@@ -52,9 +55,10 @@ def jit_table(results: Results) -> str:
         for name, title in KERNELS.items()
         if (r := records.get(name))
     ]
-    costs = records.get("costs", {"call": 0, "cold": 0})
+    costs = records.get("costs", {"call": 0, "cold": 0, "first": 0})
     note = (
-        f"A cached call takes {costs['call'] * 1e6:.1f} µs, and a first call with an empty cache {costs['cold']:.2f} s."
+        f"A cached call takes {costs['call'] * 1e6:.1f} µs, and compiling a new function {costs['cold']:.2f} s. "
+        f"The very first, which also builds the parser and the runtime, takes {costs['first']:.2f} s."
     )
     header = ["Function", "GB/s", "Of the read bandwidth", "Against `torch.compile`", "Against Numba"]
     return table(header, rows, f"{note} {method(list(records.values()))}")
@@ -77,7 +81,8 @@ def main() -> None:
         record |= {who: ratios(rates["lanec"], rates[who]) for who in ("torch", "numba")}
         print(name, record, flush=True)
         save_result("jit", name, record, threads)
-    costs = {"call": median(call_seconds() for _ in range(turns)), "cold": median(cold_seconds() for _ in range(turns))}
+    first, cold = map(median, zip(*(cold_seconds() for _ in range(turns)), strict=True))
+    costs = {"call": median(call_seconds() for _ in range(turns)), "cold": cold, "first": first}
     print(costs)
     save_result("jit", "costs", {**costs, "turns": turns}, threads)
 

@@ -13,7 +13,7 @@ from lanec.ir.kernels.storage import aligned
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
 from ..fourier import BUFFERS, calls_for
 from ..printing import FOLDS, STARTS, Lines, indented, scoped
-from .loops import LANES, decided, holds_totals, invariants, steady_test, update_within
+from .loops import LANES, bypasses_cache, decided, holds_totals, invariants, steady_test, update_within
 
 MOST_BRANCHES = 3  # nested choices that leave a nest; each may double its code
 STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's scratch memory
@@ -125,6 +125,8 @@ class BlockPrinter(Expressions):
         ]
 
     def _nest(self, nest: Nest) -> Lines:
+        if not nest.fn and bypasses_cache(nest, self.block):
+            return self._streamed(nest)
         if not nest.fn:
             return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
         if nest.fn in ("sum", "max", "min"):
@@ -138,6 +140,24 @@ class BlockPrinter(Expressions):
             "lookup": self._lookup,
         }[nest.fn]
         return self._loops(nest.loops, routine(nest))
+
+    def _streamed(self, nest: Nest) -> Lines:
+        *outer, last = nest.loops
+        name, out, size = variable(last.symbol), self.element(nest.out), self.index(last.extent)
+        kind, store = ELEMENT_TYPES[self.block.buffers[nest.out.slot].element], self.store(nest.out, nest.value)
+        each = [f"const int64_t {name} = from + lane;", store.replace(out, "piece[lane]", 1)]
+        whole = [
+            f"{kind} piece[LC_PIECE];",
+            *scoped("LC_SIMD for (int64_t lane = 0; lane < LC_PIECE; lane++)", each),
+            f"const int64_t {name} = from;",
+            f"lc_stream(&{out}, piece, sizeof piece);",
+        ]
+        lines = [
+            "int64_t from = 0;",
+            *scoped(f"for (; from + LC_PIECE <= {size}; from += LC_PIECE)", whole),
+            *scoped(f"for (int64_t {name} = from; {name} < {size}; {name}++)", [store]),
+        ]
+        return self._loops(outer, lines)
 
     def _loops(self, loops: Sequence[Loop], lines: Lines, simd: bool = False) -> Lines:
         if not loops:

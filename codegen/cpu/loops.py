@@ -6,11 +6,24 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from lanec.ir.affine import Dim, of
-from lanec.ir.kernels.code import ACROSS
-from lanec.ir.kernels.expr import Apply, Choose, Expr, Load, Nest, Position, Substitution, loads, nominal, symbols
+from lanec.ir.kernels.code import ACROSS, Block
+from lanec.ir.kernels.expr import (
+    Apply,
+    Choose,
+    Expr,
+    Load,
+    Nest,
+    Position,
+    Substitution,
+    coefficient,
+    loads,
+    nominal,
+    symbols,
+)
 
 LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
 MOST_TOTALS = 64  # that stay in registers
+LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would keep
 
 
 def holds_totals(nest: Nest) -> bool:
@@ -66,3 +79,13 @@ def decided(expr: Expr, test: Dim, below: bool) -> Expr:
     if isinstance(expr, Apply):
         return expr._replace(args=tuple(decided(arg, test, below) for arg in expr.args))
     return expr
+
+
+def bypasses_cache(nest: Nest, block: Block) -> bool:
+    """Whether a nest fills long runs of a large result, whose old contents then need not be read from memory."""
+    buffer = block.buffers[nest.out.slot]
+    if buffer.space != "result" or buffer.stride < LARGE_RESULT or not nest.loops or nest.loops[-1].serial:
+        return False
+    read = any(load.slot == nest.out.slot for other in block.nests for load in loads(other))
+    last = nest.loops[-1]
+    return not read and coefficient(nest.out.at[1], last.symbol.name) == 1 and nominal(last.extent) >= 16 * LANES

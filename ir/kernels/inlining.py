@@ -31,7 +31,8 @@ def choose_inlined(
     inlined = set()
     for op in reversed(ops):
         x = op.output
-        if x in free or (fuse and op.kind in INLINABLE and demand[x] <= size(x) * _repeats(op)):
+        once = demand[x] <= size(x) * _repeats(op) or (demand[x] < inf and _shifts_an_argument(op))
+        if x in free or (fuse and op.kind in INLINABLE and once):
             inlined.add(x)
         turns = demand[x] if x in inlined else _turns(op)
         for operand in op.inputs:
@@ -71,6 +72,14 @@ def _repeats(op: Op) -> int:
         return 1
     whole = [x for x in op.inputs if size(x) == size(op.output)]
     return 3 if [under_views(x).storage.role for x in whole] in ([], ["state"]) else 1
+
+
+def _shifts_an_argument(op: Op) -> bool:
+    """Such as `1 + scale`: under a broadcast, one more instruction costs less than one more kernel."""
+    if op.label not in ("add", "sub", "mul", "neg"):
+        return False
+    bases = [under_views(x) for x in op.inputs if x.role != "constant" or size(x) > 1]
+    return len(bases) == 1 and bases[0].role == "parameter" and bases[0].dtype == "f32"
 
 
 def _turns(op: Op) -> float:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..graph import Tensor
-from .kernel import Kernel, TimeLoop
+from .kernel import Kernel, Stages, TimeLoop
 
 LOOK_AHEAD = 16  # how many levels early a kernel may run; results that wait longer would cost memory
+HEAVY = 1 << 20  # work whose results would not stay in the cache until the next level
 
 Merge = Callable[[list[Kernel], Kernel], Kernel | None]
 
@@ -38,11 +39,13 @@ def levels(kernels: Sequence[Kernel], merge: Merge | None = None) -> list[list[K
     """Puts each kernel in the earliest level that it may have. Kernels in one level are independent.
 
     `merge` may join a kernel with the latest ones that it waits for. That cannot make a cycle, however far
-    apart they were, since everything else that it waits for lies in an earlier level.
+    apart they were, since everything else that it waits for lies in an earlier level. Failing that, heavy stages that nothing
+    else waits for yet may move down to the kernel's level, and join it there.
     """
     placed: dict[int, Kernel] = {}
     level: dict[int, int] = {}
     joined: dict[int, int] = {}
+    awaited: set[int] = set()
     top = 0
 
     def home(index: int) -> int:
@@ -54,7 +57,14 @@ def levels(kernels: Sequence[Kernel], merge: Merge | None = None) -> list[list[K
         before = sorted({home(earlier) for earlier in after})
         last = max((level[earlier] for earlier in before), default=-1)
         latest = [earlier for earlier in before if level[earlier] == last]
-        if merge and latest and (merged := merge([placed[earlier] for earlier in latest], kernel)):
+        heavy = [earlier for earlier in latest if earlier not in awaited and _is_heavy(placed[earlier])]
+        merged = merge([placed[earlier] for earlier in latest], kernel) if merge and latest else None
+        if merge and not merged and len(heavy) == 1 < len(latest) and (merged := merge([placed[heavy[0]]], kernel)):
+            latest, level[heavy[0]], top = heavy, last + 1, max(top, last + 1)
+        awaited.update(set(before) - set(latest) if merged else before)
+        if merged:
+            if not awaited.isdisjoint(latest):
+                awaited.add(latest[0])
             for other in latest[1:]:
                 del placed[other]
             joined |= dict.fromkeys([index, *latest[1:]], latest[0])
@@ -66,6 +76,10 @@ def levels(kernels: Sequence[Kernel], merge: Merge | None = None) -> list[list[K
     for index, kernel in placed.items():
         result[level[index]].append(kernel)
     return [members for members in result if members]
+
+
+def _is_heavy(kernel: Kernel) -> bool:
+    return isinstance(kernel, Stages) and not kernel.scan and sum(stage.nest.work for stage in kernel.stages) > HEAVY
 
 
 def merge_into_producers(kernels: Sequence[Kernel], merge: Merge) -> list[Kernel]:

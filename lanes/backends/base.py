@@ -33,6 +33,10 @@ class Usage(NamedTuple):
     bytes: int = 0
 
 
+class NotContiguous(Exception):
+    """From what `Backend.on_buffers` gives, before anything has run."""
+
+
 class State(ABC):
     """One sequence's state tensors."""
 
@@ -142,7 +146,7 @@ class Backend(ABC):
         """One result of several passes."""
         return np.concatenate(parts)
 
-    def on_buffers(self, step: str) -> Callable[[Sequence[np.ndarray]], None] | None:
+    def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None] | None:
         """If the target can, a quick way to run a step that has no state or row count on its arguments and results."""
         return None
 

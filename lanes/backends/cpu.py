@@ -77,7 +77,7 @@ class CpuBackend(PlannedBackend):
     def _pool(self) -> Pool:
         return Pool(self._runtime, self._threads)
 
-    def on_buffers(self, step: str) -> Callable[[Sequence[np.ndarray]], None]:
+    def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None]:
         return DirectStep(self.plan.steps[step], self._steps[step], self._runtime, self._threads).run
 
     def prefetch(self, threads: int | None) -> None:

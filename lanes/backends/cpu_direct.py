@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lanec.ir.errors import Error
 from lanec.ir.plan import StepPlan
 
+from .base import NotContiguous
 from .cpu_native import PAUSED, Pool, interface, refused
-from .planned import NO_ERROR, raise_failed_check
+from .planned import raise_failed_check
 
+REFUSED, NOT_CONTIGUOUS = -1, -2
 SMALL_BYTES = 128 << 10  # one thread moves this much sooner than it could wake another
 
 
@@ -39,24 +42,37 @@ class DirectStep:
         ffi = interface()
         launches = [launch for wave in plan.waves for launch in wave]
         work = sum(x.row_bytes + 1024 * x.key_bytes + sum(macs for *_, macs in x.matrices) for x in launches)
-        self._plan, self._step, self._pool = plan, step, _shared_pool(runtime, threads if work > SMALL_BYTES else 1)
+        self._plan, self._pool = plan, _shared_pool(runtime, threads if work > SMALL_BYTES else 1)
         domains, ports = len(plan.row_bytes), len(plan.signature.params) + len(plan.signature.results)
-        self._counts = ffi.new("int32_t[]", [1] * 2 * domains)  # and room for the starts
-        self._segment = ffi.new("lc_segment *", (ffi.NULL, ffi.NULL, self._counts, self._counts + domains, 0, NO_ERROR))
-        self._io, self._ports = ffi.new("char *[]", ports), slice(0, ports)
-        self._address, self._run = ffi.from_buffer, self._pool.library.lc_run
+        counts, io = ffi.new("int32_t[]", [1] * 2 * domains), ffi.new("char *[]", ports)  # counts, and room for starts
+        self._segment = ffi.new("lc_segment *", (ffi.NULL, ffi.NULL, counts, counts + domains))
+        self._call = ffi.new("lc_direct *", (self._pool.handle, step, self._segment, io, ports, *_headers()))
+        self._kept, self._run = (step, counts, io), self._pool.library.lc_run_arrays
 
-    def run(self, arrays: Sequence[np.ndarray]) -> None:
-        """Raises `ValueError`, before anything has run, for an array that is not contiguous."""
-        pool, segment = self._pool, self._segment
-        with pool.lock:
-            self._io[self._ports] = list(map(self._address, arrays))
-            segment.error = NO_ERROR
-            status = self._run(pool.handle, self._step, segment, 1, self._io)
-            while status == PAUSED:
-                status = pool.library.lc_resume(pool.handle)
-            error = segment.error
-        if status:
+    def run(self, arrays: tuple[np.ndarray, ...]) -> None:
+        """Takes its arguments and then its results, of the right types and shapes: nothing here checks them."""
+        with self._pool.lock:
+            if status := self._run(self._call, id(arrays)):
+                self._finish(status)
+
+    def _finish(self, status: int) -> None:
+        while status == PAUSED:
+            status = self._pool.library.lc_resume(self._pool.handle)
+        if status == NOT_CONTIGUOUS:
+            raise NotContiguous
+        if status == REFUSED:
             raise refused(sum(self._plan.row_bytes))
-        if error != NO_ERROR:
-            raise_failed_check(self._plan, [error])
+        raise_failed_check(self._plan, [self._segment.error])
+
+
+@cache
+def _headers() -> tuple[int, int]:
+    """Where `native/arrays.h` finds a tuple's items and an array's fields, once a probe has shown them to be there."""
+    ffi, probe, headers = interface(), (np.empty(1),), (tuple.__basicsize__, object.__basicsize__)
+    if sys.implementation.name == "cpython":
+        item, data = (
+            ffi.cast("uintptr_t *", id(x) + size)[0] for x, size in zip((probe, *probe), headers, strict=True)
+        )
+        if (item, data) == (id(probe[0]), probe[0].ctypes.data):
+            return headers
+    raise Error("traces on the `cpu` target need the objects of CPython and NumPy 2", 'use `target="numpy"`')

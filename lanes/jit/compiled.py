@@ -72,7 +72,7 @@ class CompiledTrace:
         """On arrays of the inputs' types, or on the device's own."""
         if self.direct:
             results = [allocate() for allocate in self.allocators]
-            self.direct([*args, *results])
+            self.direct((*args, *results))
             return results
         wide = tuple(_retyped(x, computed_as(name)) for x, (_, name) in zip(args, self.inputs, strict=True))
         with self._lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from operator import call
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +16,7 @@ from lanec.lang.recording import CONTEXT, Recording, python_origin, signature_of
 from lanec.lang.traced import HALVES, WEAK, Traced, as_numpy, cast, computed_as, converted, numpy_type, type_name
 
 from .. import options as checked
+from ..backends.base import NotContiguous
 from ..loading import automatic_target
 from .compiled import ArrayType, compiled_trace
 
@@ -98,10 +100,13 @@ class Handle:
 
     def execute_alike(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         """For NumPy arrays that are known to have the traced shapes and types."""
-        began = perf_counter()
+        began, compiled = perf_counter(), self._compiled
+        if not compiled.direct:
+            return self.execute(arrays)
+        results = [*map(call, compiled.allocators)]
         try:
-            results = self._compiled.run(arrays)
-        except ValueError:  # one is not contiguous
+            compiled.direct((*arrays, *results))
+        except NotContiguous:
             return self.execute(arrays)
         self.last_seconds = perf_counter() - began
         return results
@@ -123,7 +128,7 @@ class Handle:
                 buffers[index] if index in buffers and self._writes_itself(index, buffers, args) else allocate()
                 for index, allocate in enumerate(compiled.allocators)
             ]
-            compiled.direct([*args, *results])
+            compiled.direct((*args, *results))
         else:
             results = compiled.run(args)
         for index, buffer in buffers.items():

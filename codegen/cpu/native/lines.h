@@ -69,3 +69,25 @@ LC_INLINE void lc_top_k(double *values, int32_t *ids, int64_t k, int64_t id, dou
 LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, float *out) {
     table->format->read_row(table->data + row / LC_PANEL * table->panel_bytes, row % LC_PANEL, inputs, out);
 }
+
+enum { LC_PIECE = 32 }; // elements
+
+// Stores past the caches where it can. The locked instruction of the next barrier orders these stores.
+LC_INLINE void lc_stream(void *to, const void *from, size_t bytes) {
+#ifdef __SSE__
+    typedef float four __attribute__((vector_size(16), may_alias));
+    if (!((uintptr_t)to % 16)) {
+        LC_UNROLL for (size_t at = 0; at < bytes; at += 16) {
+            four value;
+            memcpy(&value, (const char *)from + at, 16);
+#ifdef __clang__
+            __builtin_nontemporal_store(value, (four *)((char *)to + at));
+#else
+            __builtin_ia32_movntps((float *)((char *)to + at), value);
+#endif
+        }
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}

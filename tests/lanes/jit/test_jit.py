@@ -39,15 +39,35 @@ def test_the_usual_patterns_are_one_launch_each():
     big, other = RANDOM.normal(size=(2, 3, 700, 640)).astype(np.float32)
     shift, scale = RANDOM.normal(size=(2, 3, 1, 640)).astype(np.float32)
     total = big + other
-    normed = total / np.sqrt((total**2).mean(-1, keepdims=True) + 1e-6) * (1 + scale) + shift
+    unit = total / np.sqrt((total**2).mean(-1, keepdims=True) + 1e-6)
     for function, args, expected in [
-        (norm, (big, other, shift, scale), normed),
+        (norm, (big, other, shift, scale), unit * (1 + scale) + shift),
+        (norm, (big, other, shift[0, 0], scale[0, 0]), unit * (1 + scale[0]) + shift[0]),
         (lambda gate, up: ops.silu(gate) * up, (big, other), big / (1 + np.exp(-big)) * other),
         (chain, (big, other), chain(big, other)),
     ]:
         jitted = lanec.jit(function)
         assert_same(jitted(*args), expected)
         assert jitted.handle.launches == 1
+
+
+def test_small_work_beside_a_large_chain_does_not_split_it():
+    x, gain = RANDOM.normal(size=(2000, 640)).astype(np.float32), RANDOM.normal(size=640).astype(np.float32)
+
+    def f(x, gain):
+        doubled = x + x
+        return doubled / abs(doubled).max(1, keepdims=True) * np.exp(gain)
+
+    jitted = lanec.jit(f)
+    assert_same(jitted(x, gain), f(x, gain))
+    assert jitted.handle.launches == 2
+
+
+def test_a_result_larger_than_the_caches_is_whole_at_any_alignment():
+    x = RANDOM.random((4300, 1001), np.float32)
+    doubled, half = lanec.jit(lambda x: (x * 2, ops.f16(x)))(x)
+    np.testing.assert_array_equal(doubled, x * 2)
+    np.testing.assert_array_equal(half, np.float16(x))
 
 
 def test_every_ufunc():
