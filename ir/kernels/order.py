@@ -39,8 +39,8 @@ def levels(kernels: Sequence[Kernel], merge: Merge | None = None) -> list[list[K
     """Puts each kernel in the earliest level that it may have. Kernels in one level are independent.
 
     `merge` may join a kernel with the latest ones that it waits for. That cannot make a cycle, however far
-    apart they were, since everything else that it waits for lies in an earlier level. Failing that, heavy stages that nothing
-    else waits for yet may move down to the kernel's level, and join it there.
+    apart they were, since everything else that it waits for lies in an earlier level. Failing that, heavy stages
+    that nothing else waits for yet may move down to the kernel's level, and join it there.
     """
     placed: dict[int, Kernel] = {}
     level: dict[int, int] = {}
