@@ -39,12 +39,10 @@ def lanec(*arguments: object) -> Record:
     return json.loads(run(LANEC, *arguments, "--json").stdout)
 
 
-def lanec_speed(model: Path, threads: int, depth: int = 0, without: str | None = None) -> Record:
+def lanec_speed(model: Path, threads: int, depth: int = 0) -> Record:
     """One turn of lanec. At a depth, only decoding is measured."""
     sizes = ["--prefill", 0 if depth else PREFILL, "--decode", DECODE, "--depth", depth, "--repeat", 1]
-    return lanec(
-        "bench", "--weights", model, "--threads", threads, *sizes, *(["--without", without] if without else [])
-    )
+    return lanec("bench", "--weights", model, "--threads", threads, *sizes)
 
 
 def ratios(ours: list[float], theirs: list[float]) -> Record:

@@ -1,38 +1,51 @@
 """What each compiler pass is worth on SmolLM2 in 16 bits: the speed without it, against the whole pipeline."""
 
-from statistics import median
+import time
 
 import lanec
 
 from . import peer
-from .common import PHASES, Record, chosen, lanec_speed, options, ratios, save_result
+from .common import PHASES, Record, chosen, options, ratios, save_result
 from .rows import ROWS
 from .tables import Results, method, spread, table
+
+PROMPT, STEPS = 128, 16  # tokens; turns are short, so that both sides meet the same machine
 
 
 def passes_table(results: Results) -> str:
     records = results.get("passes", {})
-    rows = [[f"`{name}`", *(spread(record[phase]) for phase in PHASES)] for name, record in records.items()]
+    rows = [[f"`{name}`", *(spread(r[phase]) for phase in PHASES)] for name, r in records.items() if "decode" in r]
+    idle = ", ".join(f"`{name}`" for name, record in records.items() if "decode" not in record)
     note = f"Speed with every pass, over speed without this one. {method(list(records.values()))}"
-    return table(["Pass", "Prefill (range)", "Decode (range)"], rows, note)
+    return table(["Pass", "Prefill (range)", "Decode (range)"], rows, f"{note} The plan is the same without {idle}.")
+
+
+def speeds(lane: lanec.Lane) -> dict[str, float]:
+    sequence, began = lane.sequence(), time.perf_counter()
+    sequence.prefill(range(PROMPT))
+    middle = time.perf_counter()
+    for token in range(STEPS):
+        sequence.decode(token)
+    return {"prefill": PROMPT / (middle - began), "decode": STEPS / (time.perf_counter() - middle)}
 
 
 def main() -> None:
-    parser = options(__doc__, turns=3)
-    parser.add_argument("passes", nargs="*", help=f"default: {' '.join(lanec.PASSES)}")
+    parser = options(__doc__, turns=7)
+    parser.add_argument("passes", nargs="*", help=f"default: {' '.join(lanec.PASSES)} all")
     arguments = parser.parse_args()
-    names = chosen(parser, arguments.passes, list(lanec.PASSES))
+    names = chosen(parser, arguments.passes, [*lanec.PASSES, "all"])
     model = peer.model_file(ROWS["smollm2-16bit"].files[0])
+    whole = lanec.compile(weights=model, target="cpu", threads=arguments.threads)
     for name in names:
-        whole, without = [], []
-        for _ in range(arguments.turns):
-            whole.append(lanec_speed(model, arguments.threads))
-            without.append(lanec_speed(model, arguments.threads, without=name))
+        off = lanec.PASSES if name == "all" else name
+        lane = lanec.compile(weights=model, target="cpu", threads=arguments.threads, without=off)
         record: Record = {"turns": arguments.turns}
-        for phase in PHASES:
-            on, off = [turn[phase] for turn in whole], [turn[phase] for turn in without]
-            record[phase] = {"with": median(on), "without": median(off), **ratios(on, off)}
-            print(f"{name}, {phase}: worth {record[phase]['ratio']:.2f}x", flush=True)
+        builds = [(x.backend.build.generated, x.backend.plan) for x in (whole, lane)]  # type: ignore[attr-defined]
+        if builds[0] != builds[1]:
+            turns = [(speeds(whole), speeds(lane)) for _ in range(arguments.turns + 1)][1:]
+            for phase in PHASES:
+                record[phase] = ratios(*([turn[side][phase] for turn in turns] for side in (0, 1)))
+        print(name, record, flush=True)
         save_result("passes", name, record, arguments.threads)
 
 

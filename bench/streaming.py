@@ -15,10 +15,10 @@ from lanec.codegen.cache import cache_folder
 from lanec.lanes.options import DEFAULT_READERS
 
 from . import peer
-from .common import PHASES, Record, options, ratios, save_result
+from .common import Record, options, ratios, save_result
 from .tables import Results, method, spread, table
 
-PROMPT, STEPS = 64, 16  # tokens; a longer run would soon have read every expert
+TOKENS = {"one token": 1, "16 tokens": 16, "a prompt of 64": 64}  # the last is one pass
 
 
 def evict(lane: lanec.Lane) -> bool:
@@ -39,11 +39,11 @@ def evict(lane: lanec.Lane) -> bool:
 
 def turn(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
     """Tokens a second, major faults, and the last logits."""
-    tokens = np.random.default_rng(0).integers(0, 40_000, PROMPT if phase == "prefill" else STEPS)
+    tokens = np.random.default_rng(0).integers(0, 40_000, TOKENS[phase])
     if cold and not evict(lane):
         sys.exit("error: the build cache's file system keeps its pages in memory; point LANEC_CACHE at a disk")
     sequence, faults, began = lane.sequence(), resource.getrusage(resource.RUSAGE_SELF).ru_majflt, time.perf_counter()
-    logits = sequence.prefill(tokens) if phase == "prefill" else [sequence.decode(token) for token in tokens][-1]
+    logits = sequence.prefill(tokens) if "prompt" in phase else [sequence.decode(token) for token in tokens][-1]
     seconds = time.perf_counter() - began
     return len(tokens) / seconds, resource.getrusage(resource.RUSAGE_SELF).ru_majflt - faults, logits.tobytes()
 
@@ -78,12 +78,12 @@ def streaming_table(results: Results) -> str:
 
 
 def main() -> None:
-    arguments = options(__doc__, turns=7).parse_args()
+    arguments = options(__doc__, turns=5).parse_args()
     lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
     for cold in (True, False):
-        for phase in PHASES:
+        for phase in list(TOKENS)[0 if cold else 1 :]:
             name = f"{phase}, {'evicted' if cold else 'resident'}"
-            record = compare(lane, phase, cold, arguments.turns * (1 if cold else 2))
+            record = compare(lane, phase, cold, arguments.turns * (1 if cold else 4))
             summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
             print(f"{name}: {summary.format(**record)}", flush=True)
             save_result("streaming", name, record, arguments.threads)

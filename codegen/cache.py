@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import hashlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -106,13 +107,22 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
     return path
 
 
+def ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
 def _fingerprint(path: Path, sync: bool = False) -> bytes:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        if sync and size > SAMPLES * SAMPLE_BYTES:  # samples would not show what a power cut had lost
-            os.fsync(file.fileno())
-        step = max(SAMPLE_BYTES, size // SAMPLES)
-        samples = b"".join(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in range(0, size, step))
+        if size <= SAMPLES * SAMPLE_BYTES:
+            samples = file.read()
+        else:
+            if sync:  # samples would not show what a power cut had lost
+                os.fsync(file.fileno())
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+                ask_for_huge_pages(mapping)  # a plain read would leave small pages, which no huge one can replace
+                samples = b"".join(mapping[start : start + SAMPLE_BYTES] for start in range(0, size, size // SAMPLES))
     return f"{size} {hashlib.sha256(samples).hexdigest()}".encode()
 
 

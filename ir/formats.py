@@ -12,7 +12,6 @@ class Format:
     size: int  # bytes in a block
     # How a block is cut up to interleave the rows of a panel: for each field, its bytes and its unit's. A unit of 0
     # is a word with a bit for each of 32 weights, which is packed with the bit of weight 4 j + b as bit j of byte b.
-    # A K-quant's are those of its block as `codegen/cpu/reordering.py` leaves it.
     fields: tuple[tuple[int, int], ...] = ()
     fallback: str = ""  # what `quant` uses for rows that this format's block does not divide
 
@@ -36,9 +35,9 @@ FORMATS = {
         Format("q4_1", 32, 20, ((4, 2), (16, 4))),
         Format("q5_0", 32, 22, ((2, 2), (4, 0), (16, 4))),
         Format("q5_1", 32, 24, ((4, 2), (4, 0), (16, 4))),
-        Format("q4_k", 256, 144, ((4, 2), (140, 4)), "q5_0"),
-        Format("q5_k", 256, 176, ((4, 2), (172, 4)), "q5_1"),
-        Format("q6_k", 256, 210, ((2, 2), (16, 1), (192, 4)), "q8_0"),
+        Format("q4_k", 256, 144, ((4, 2), (12, 1), (128, 4)), "q5_0"),
+        Format("q5_k", 256, 176, ((4, 2), (12, 1), (160, 4)), "q5_1"),
+        Format("q6_k", 256, 210, ((192, 4), (16, 1), (2, 2)), "q8_0"),
         Format("iq4_nl", 32, 18, ((2, 2), (16, 4))),
         Format("mxfp4", 32, 17, ((1, 1), (16, 4))),
     )

@@ -23,11 +23,11 @@ def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
     block = _block_bytes(format)
     padding = (-rows.shape[0] % PANEL, -rows.shape[1] % block)
     rows = np.pad(rows, [(0, size) for size in padding]) if any(padding) else np.ascontiguousarray(rows)
-    blocks = rows.reshape(len(rows) // PANEL, PANEL, -1, block)
-    blocks = REORDERED.get(format.name, np.asarray)(blocks)
+    reorder, fields = REORDERED.get(format.name, (np.asarray, format.fields))
+    blocks = reorder(rows.reshape(len(rows) // PANEL, PANEL, -1, block))
     panels = np.empty((len(blocks), blocks.shape[2], PANEL * block), np.uint8)
     start = 0
-    for size, unit in format.fields:
+    for size, unit in fields:
         field = blocks[..., start : start + size]
         units = (field if unit else _spread_bits(field)).view(UNITS[unit])
         place = panels[..., PANEL * start : PANEL * (start + size)].view(UNITS[unit])

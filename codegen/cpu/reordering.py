@@ -71,4 +71,9 @@ def _q6_k(blocks: np.ndarray) -> np.ndarray:
     return _joined(blocks, blocks[..., 208:], blocks[..., 192:208], _six_bit_fields(halves))
 
 
-REORDERED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"q4_k": _q4_k, "q5_k": _q5_k, "q6_k": _q6_k}
+# With the fields of the result, as in `Format`.
+REORDERED: dict[str, tuple[Callable[[np.ndarray], np.ndarray], tuple[tuple[int, int], ...]]] = {
+    "q4_k": (_q4_k, ((4, 2), (140, 4))),
+    "q5_k": (_q5_k, ((4, 2), (172, 4))),
+    "q6_k": (_q6_k, ((2, 2), (16, 1), (192, 4))),
+}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -79,7 +78,7 @@ def anonymous(size: int) -> np.ndarray:
         mapping = mmap.mmap(-1, size + -size % HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise Error(f"cannot allocate {size / 2**20:,.0f} MiB", "lower `context`, or use smaller weights") from None
-    _ask_for_huge_pages(mapping)
+    cache.ask_for_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8, size)
 
 
@@ -118,10 +117,5 @@ def blob_in_cache(name: str, size: int, pieces: Pieces) -> Path:
 def mapped(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    _ask_for_huge_pages(mapping)
+    cache.ask_for_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
-
-
-def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # not every system has them
-        mapping.madvise(mmap.MADV_HUGEPAGE)

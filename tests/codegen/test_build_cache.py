@@ -173,7 +173,7 @@ def test_no_compiler(cold, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(lanec.Error, match="needs a C compiler") as caught:
         result()
-    assert "pip install ziglang" in caught.value.hint
+    assert "pip install ziglang" in str(caught.value)
 
 
 @pytest.mark.parametrize(

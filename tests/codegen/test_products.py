@@ -65,10 +65,11 @@ def assert_same_bits(results, others, rows):
 
 
 def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, check, compile_lane):
-    x = inputs(211)
+    slow = machine.startswith("neon") and machine not in ON_HOST  # qemu emulates each float; tiles have up to 5 rows
+    x = inputs(13 if slow else 211)
     whole = call("products", x)
     check(whole, x)
-    for count in (*range(1, 14), 17, 49):
+    for count in range(1, 6) if slow else (*range(1, 14), 17, 49):
         assert_same_bits(call("products", x[count : 2 * count]), whole, slice(count, 2 * count))
     for threads in (1, 3) if machine in ON_HOST else ():  # the drivers are the same everywhere, and emulation is slow
         assert_same_bits(compile_lane(threads).sequence().call("products", x), whole, ...)

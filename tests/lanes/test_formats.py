@@ -56,7 +56,7 @@ def test_quant_converts_the_matrices_of_products_once(quant, stored, tmp_path, m
     np.testing.assert_array_equal(scaled, ARRAYS["gain"] * X)
 
     # Another context needs another plan, and the same weights.
-    monkeypatch.setattr(packing, "to_panels", lambda *_: pytest.fail("the weights were packed again"))
+    monkeypatch.setattr(packing, "panels_of", lambda *_: pytest.fail("the weights were packed again"))
     again = compile_text(tmp_path, PROGRAM, stored, target="cpu", quant=quant, context=77)
     np.testing.assert_array_equal(again.sequence().call("f", X, 4)[0], products[0])
 
@@ -89,16 +89,14 @@ def test_a_view_keeps_the_format_unless_it_cuts_blocks(view, format, tmp_path):
 
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
-def test_a_tied_embedding_shares_the_packed_head(quant, tmp_path):
+def test_a_tied_embedding_shares_the_packed_head_unless_that_is_converted(quant, tmp_path):
     text = "tensor w[64, 128]\nstep f(id) { return w[id], matvec(w, w[id]) }"
     blocks = random_blocks("q8_0", 64, 128)
-    lane = lane_of(tmp_path, text, {"w": ("q8_0", blocks)}, quant=quant)
-    (place,) = set(lane.backend.build.matrices)
-    assert place.format == (quant or "q8_0")
-    matrix = values_of(quantise(values_of(blocks, "q8_0"), quant), quant) if quant else values_of(blocks, "q8_0")
+    lane, table = lane_of(tmp_path, text, {"w": ("q8_0", blocks)}, quant=quant), values_of(blocks, "q8_0")
+    assert sorted(place.format for place in set(lane.backend.build.matrices)) == [quant] * bool(quant) + ["q8_0"]
     row, logits = lane.sequence().call("f", 37)
-    np.testing.assert_array_equal(row, matrix[37])
-    assert_product(logits, row, matrix, place.format)
+    np.testing.assert_array_equal(row, table[37])
+    assert_product(logits, row, values_of(quantise(table, quant), quant) if quant else table, quant or "q8_0")
 
 
 def test_experts_start_on_pages(tmp_path):

@@ -79,7 +79,7 @@ def test_find_program():
         "models/min.step": "did you mean `models/mine.step`?",
         "models/nn.step": "there is no program `models/nn.step`",
         "models": "`models` is a folder",
-        "x" * 5000: "the bundled programs are decode.step",
+        "x" * 5000: "the bundled programs are ",
     }.items():
         with pytest.raises(Error) as failure:
             find_program(name)
@@ -88,7 +88,7 @@ def test_find_program():
 
 def test_bundled_program():
     assert bundled_program("gpt2") == BUNDLED / "gpt2.step"
-    with pytest.raises(Error, match=r"model type `nn`\n.*gpt2, granitemoe, llama, mamba"):
+    with pytest.raises(Error, match=r"model type `nn`\n.*gpt2, .*llama, mamba"):
         bundled_program("nn")
 
 

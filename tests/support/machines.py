@@ -16,6 +16,7 @@ SETS = {isa.name: isa for isa in toolchain.INSTRUCTION_SETS}
 ON_HOST = [isa.name for isa in toolchain.host_instruction_sets()]
 SANITISERS = {"asan": "address,undefined", "tsan": "thread"}
 MACHINES = [*SETS, *SANITISERS]
+ARM_LIBRARIES = "/usr/aarch64-linux-gnu"  # zig could link musl instead, but takes minutes to build it
 SAME_FLOATS = ("avx512", "neon")  # these differ from their faster kin only in dot products of bytes
 
 
@@ -33,12 +34,14 @@ def use_machine(name, patch):
     elif name in SANITISERS:
         _sanitised(name).install(patch)
     elif name.startswith("neon"):
-        if not (qemu := shutil.which("qemu-aarch64")):
-            pytest.skip("qemu-user is not installed")
+        if not (qemu := shutil.which("qemu-aarch64")) or not Path(ARM_LIBRARIES, "lib/libc.so.6").exists():
+            pytest.skip("qemu-user or libc6-arm64-cross is not installed")
         core = "neoverse-n1" if name == "neondot" else "cortex-a53"  # the second has no dot product
-        Driver(Toolchain((*zig(), "-target", "aarch64-linux-musl"), SETS[name]), (), (qemu, "-cpu", core)).install(
-            patch
-        )
+        Driver(
+            Toolchain((*zig(), "-target", "aarch64-linux-gnu.2.28"), SETS[name]),
+            (),
+            (qemu, "-L", ARM_LIBRARIES, "-cpu", core),
+        ).install(patch)
     elif "avx2" not in ON_HOST:
         pytest.skip(f"this CPU can neither run nor emulate {name}")
     elif not Path("/usr/include/simde/x86/avx512.h").exists():

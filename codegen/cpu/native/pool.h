@@ -191,9 +191,10 @@ static int start_threads(lc_pool *pool) {
     pool->threads = started;
     pthread_mutex_unlock(&pool->lock);
     pool->owner = getpid();
-    if (started < wanted) stop_threads(pool);
+    if (started == wanted) return 1;
+    stop_threads(pool);
     pool->threads = wanted;
-    return started == wanted;
+    return 0;
 }
 
 // Runs a job on every thread, the caller's too. Gives 0 if the threads cannot start.
