@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from .collector import collector_paused
 from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job
@@ -99,6 +100,7 @@ def fuse(graph: StepGraph, job: Job) -> list[Kernel]:
     return kernels
 
 
+@collector_paused()
 def compile_steps(
     graphs: Mapping[str, StepGraph], cache: str, job: Job, captured: Mapping[str, tuple[str, ...]] | None = None
 ) -> Compiled:

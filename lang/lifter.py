@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lanec.ir.builder import NOWHERE, assign_roles
+from lanec.ir.collector import collector_paused
 from lanec.ir.errors import Error, Span
 from lanec.ir.graph import StepGraph
 
@@ -27,6 +28,7 @@ class Lifted:
     named: set[str]  # the paths of all declared tensors
 
 
+@collector_paused()
 def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
     runner = Runner({"config": Config("config", config), "context": context})
     try:
