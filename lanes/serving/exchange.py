@@ -87,6 +87,7 @@ class Exchange:
                         self._metrics.first_token.observe(loop.time() - self._began)
                         first = False
                     if self._order.fields.stream:
+                        await write(send, self._reply.opening())
                         await write(send, await self._spell(lambda: self._reply.chunks(index, update)))  # noqa: B023
                         loop.call_later(TICK - loop.time() % TICK, due.set)
                     if not request.finish:

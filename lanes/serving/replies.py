@@ -63,6 +63,9 @@ class Choice:
         self._scores = None if order.options["logprobs"] is None else Scores(tokenizer, order.prompt(index))
         self._begun = False
 
+    def opening(self) -> list[Json]:
+        return []
+
     def chunks(self, update: Update) -> list[Json]:
         raise NotImplementedError
 
@@ -78,10 +81,11 @@ class ChatChoice(Choice):
         super().__init__(order, index, tokenizer)
         self._reader = order.call_reader() if order.call_reader else None
 
+    def opening(self) -> list[Json]:
+        return [self._choice(delta={"role": "assistant", "content": ""})]
+
     def chunks(self, update: Update) -> list[Json]:
-        chunks = [] if self._begun else [self._choice(delta={"role": "assistant", "content": ""})]
-        self._begun = True
-        deltas, logprobs = self._deltas(update), self._logprobs(update)
+        chunks, deltas, logprobs = list[Json](), self._deltas(update), self._logprobs(update)
         if logprobs and logprobs["content"]:
             chunks.append(self._choice(delta=deltas.pop(0) if deltas else {}, logprobs=logprobs))
         chunks += [self._choice(delta=delta) for delta in deltas]
@@ -178,6 +182,7 @@ class Reply:
         chat = isinstance(order.fields, ChatFields)
         self._order = order
         self._choices = [(ChatChoice if chat else TextChoice)(order, index, tokenizer) for index in order.choices]
+        self._unopened = self._choices
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": "chat.completion" + ".chunk" * order.fields.stream if chat else "text_completion",
@@ -189,9 +194,17 @@ class Reply:
         choices = [choice.whole(update) for choice, update in zip(self._choices, updates, strict=True)]
         return self._head | {"choices": choices, "usage": self._usage([update.request for update in updates])}
 
+    def opening(self) -> list[Json]:
+        """The first time, a chunk for each choice. OpenAI's client needs them to appear in order."""
+        unopened, self._unopened = self._unopened, []
+        return self._wrapped([chunk for choice in unopened for chunk in choice.opening()])
+
     def chunks(self, index: int, update: Update) -> list[Json]:
+        return self._wrapped(self._choices[index].chunks(update))
+
+    def _wrapped(self, choices: list[Json]) -> list[Json]:
         usage = {"usage": None} if self._order.fields.stream_options.include_usage else {}
-        return [{**self._head, "choices": [choice], **usage} for choice in self._choices[index].chunks(update)]
+        return [{**self._head, "choices": [choice], **usage} for choice in choices]
 
     def last_chunks(self, requests: Sequence[Request]) -> list[Json]:
         wanted = self._order.fields.stream_options.include_usage

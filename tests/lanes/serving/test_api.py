@@ -171,6 +171,12 @@ def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
 
 
+def test_a_streams_choices_open_in_order(client):
+    chunks = [chunk.choices[0] for chunk in chat(client, n=5, max_tokens=2, stream=True)]
+    assert [(chunk.index, chunk.delta.role) for chunk in chunks[:5]] == [(index, "assistant") for index in range(5)]
+    assert not any(chunk.delta.role for chunk in chunks[5:])
+
+
 @pytest.mark.parametrize("ask", [chat, streamed])
 def test_tool_calls(client, reference, ask):
     script = scripted(reference, " sky", "<call>", *WORDS[:2], "</call>")
