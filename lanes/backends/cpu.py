@@ -24,7 +24,7 @@ from .cpu_direct import DirectStep
 from .cpu_native import PAUSED, Pool, interface, load, refused
 from .pages import Memory, Span
 from .planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
-from .streaming import Readers, routes_of
+from .streaming import Readers, Route, routes_of
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -66,8 +66,10 @@ class CpuBackend(PlannedBackend):
         ]
         self._matrices = self._ffi.new("lc_matrix[]", matrices)
         self._kept: list[Any] = []  # the runtime holds pointers into these
-        self._steps = {name: self._step(step) for name, step in self.plan.steps.items()}
-        stacks = {number for step in self.plan.steps.values() for number in routes_of(step)[0]}
+        routes = {name: routes_of(step) for name, step in self.plan.steps.items()}
+        self._steps = {name: self._step(step, *routes[name]) for name, step in self.plan.steps.items()}
+        self._routed_steps = [self._steps[name] for name, (own, _) in routes.items() if own]
+        stacks = {number for own, _ in routes.values() for number in own}
         self.readers = None
         if stacks and isinstance(build.weights, str):
             self.readers = Readers(self._pool.library, self.weights, self._matrices, build.matrices, stacks)
@@ -83,9 +85,8 @@ class CpuBackend(PlannedBackend):
     def prefetch(self, threads: int | None) -> None:
         if self.readers:
             self.readers.resize(threads or 0)
-            for name, step in self._steps.items():
-                wanted = threads is not None and routes_of(self.plan.steps[name])[0]
-                step.readers = self.readers.handle if wanted else self._ffi.NULL
+            for step in self._routed_steps:
+                step.readers = self._ffi.NULL if threads is None else self.readers.handle
 
     @classmethod
     def describe(cls) -> str:
@@ -107,10 +108,9 @@ class CpuBackend(PlannedBackend):
             files |= {path.name: path for path in NATIVE.glob("*.[ch]")}
         return write_emitted(folder, "kernels.c", emit(compiled.codes), files)
 
-    def _step(self, plan: StepPlan) -> Any:
+    def _step(self, plan: StepPlan, stacks: list[int], routes: Sequence[Route]) -> Any:
         loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}
         waves, launches, args = [], list[tuple[int, ...]](), list[int]()
-        stacks, routes = routes_of(plan)
         for index, wave in enumerate(plan.waves):
             waves.append((len(launches), len(launches) + len(wave), *loops.get(index, (-1, -1))))
             for launch in wave:
