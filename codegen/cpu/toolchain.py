@@ -17,6 +17,7 @@ from pathlib import Path
 from lanec.ir.errors import Error, suggest
 from lanec.ir.formats import FORMATS
 
+from .. import SHARED_HEADERS
 from .. import cache as build_cache
 
 NATIVE = Path(__file__).parent / "native"
@@ -108,9 +109,13 @@ def format_source(name: str) -> str:
     return f'#define FORMAT {name}\n#include "{kind}_panels.c"\n'
 
 
+def native_files() -> list[Path]:
+    return [*NATIVE.glob("*.[ch]"), *SHARED_HEADERS.glob("*.h")]
+
+
 @cache
 def _native_digest() -> str:
-    return build_cache.files_digest(NATIVE.iterdir())
+    return build_cache.files_digest(native_files())
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,7 @@ class Toolchain:
         return self.isa.machine
 
     def build(self, source: str, output: Path, flags: Sequence[str]) -> None:
-        options = (*FLAGS, *self.isa.layer, *self._machine_flags(), *flags, f"-I{NATIVE}")
+        options = (*FLAGS, *self.isa.layer, *self._machine_flags(), *flags, f"-I{NATIVE}", f"-I{SHARED_HEADERS}")
         command = [*self.compiler, *options, "-x", "c", "-", "-o", str(output), "-lm"]
         # zig keeps a cache of its own, by default in a home folder that may be read-only.
         zig_cache = str(build_cache.cache_folder() / "zig")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from lanec.ir.errors import Error, Notice
 
+from .. import SHARED_HEADERS
 from .. import cache as build_cache
 
 NATIVE = Path(__file__).parent / "native"
@@ -89,11 +90,15 @@ def choose_arch(device_arch: str) -> str:
     return older[-1].replace("sm_", "compute_")
 
 
+def native_files() -> list[Path]:
+    return sorted([*NATIVE.glob("*.cuh"), *SHARED_HEADERS.glob("*.h")])
+
+
 def build(source: str, arch: str) -> Cubin:
-    """`source` may include the files of native/ by their names, and nothing else."""
+    """`source` may include `native_files` by their names, and nothing else."""
     if f"sm_{_number(arch)}" not in known_archs():
         raise _unknown(arch)
-    headers = {path.name: path.read_bytes() for path in sorted(NATIVE.glob("*.cuh"))}
+    headers = {path.name: path.read_bytes() for path in native_files()}
     return _build_once(source, headers, arch)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lanec.codegen.cache import cache_folder
 from lanec.codegen.cpu import panels
-from lanec.codegen.cpu.toolchain import NATIVE, Toolchain
+from lanec.codegen.cpu.toolchain import Toolchain, native_files
 from lanec.ir.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import StepPlan
@@ -105,7 +105,7 @@ class CpuBackend(PlannedBackend):
         files = {}
         if folder is not None:
             files = {f"{name}.so": job() for name, job in CpuBuilder().generate(compiled, formats)[1].items()}
-            files |= {path.name: path for path in NATIVE.glob("*.[ch]")}
+            files |= {path.name: path for path in native_files()}
         return write_emitted(folder, "kernels.c", emit(compiled.codes), files)
 
     def _step(self, plan: StepPlan, stacks: list[int], routes: Sequence[Route]) -> Any:

@@ -6,6 +6,8 @@
 
 #include "kernel.h"
 
+#include "arithmetic.h"
+
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define lc_fma __builtin_fmaf
 #else
@@ -105,44 +107,6 @@ LC_INLINE float lc_erf(float x) {
                      0.254829592f);
     return t < 1.0f ? 1.128379167f * x * s : copysignf(1.0f - p * u * lc_decay(-t), x);
 }
-
-// NaN wins, as in NumPy.
-LC_INLINE float lc_maximum_f32(float a, float b) { return (a > b) | (a != a) ? a : b; }
-LC_INLINE float lc_minimum_f32(float a, float b) { return (a < b) | (a != a) ? a : b; }
-LC_INLINE int32_t lc_maximum_i32(int32_t a, int32_t b) { return a > b ? a : b; }
-LC_INLINE int32_t lc_minimum_i32(int32_t a, int32_t b) { return a < b ? a : b; }
-
-LC_INLINE float lc_mod_f32(float a, float b) {
-    float rest = fmodf(a, b);
-    return rest == 0.0f ? copysignf(0.0f, b) : (rest < 0.0f) != (b < 0.0f) ? rest + b : rest;
-}
-
-LC_INLINE float lc_floordiv_f32(float a, float b) {
-    float rest = fmodf(a, b);
-    return b == 0.0f ? a / b : rintf((a - rest) / b) - (float)(rest != 0.0f && (rest < 0.0f) != (b < 0.0f));
-}
-
-// Integers wrap. Division by zero gives 0 here; a check beside it fails the call.
-LC_INLINE int32_t lc_add_i32(int32_t a, int32_t b) { return (int32_t)((uint32_t)a + (uint32_t)b); }
-LC_INLINE int32_t lc_sub_i32(int32_t a, int32_t b) { return (int32_t)((uint32_t)a - (uint32_t)b); }
-LC_INLINE int32_t lc_mul_i32(int32_t a, int32_t b) { return (int32_t)((uint32_t)a * (uint32_t)b); }
-LC_INLINE int32_t lc_abs_i32(int32_t a) { return a < 0 ? lc_sub_i32(0, a) : a; }
-LC_INLINE int64_t lc_floordiv(int64_t a, int64_t b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
-LC_INLINE int64_t lc_mod(int64_t a, int64_t b) { return b ? a - lc_floordiv(a, b) * b : 0; }
-
-LC_INLINE int32_t lc_pow_i32(int32_t base, int32_t exponent) {
-    int32_t result = exponent >= 0;
-    for (; exponent > 0; exponent >>= 1, base = lc_mul_i32(base, base))
-        if (exponent & 1) result = lc_mul_i32(result, base);
-    return result;
-}
-
-LC_INLINE int32_t lc_to_i32(float x) {
-    int32_t inside = (int32_t)(fabsf(x) < 0x1p31f ? x : 0.0f);
-    return x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : inside;
-}
-
-LC_INLINE int64_t lc_clamp(int64_t index, int64_t size) { return lc_most(0, lc_least(index, size - 1)); }
 
 // Records a failed check. The earliest call's earliest check wins, whichever thread comes first.
 __attribute__((unused, cold)) static void lc_fail(const lc_row *row, int64_t check, int32_t value) {
