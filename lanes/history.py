@@ -39,15 +39,14 @@ class Call(NamedTuple):
 
 
 def checked_call(lane: Lane, step: str, args: tuple[np.ndarray, ...], at: int | None, pos: int) -> Call:
-    lane.signature(step)
-    context, written = lane.context, lane.backend.written[step]
-    if at is not None and not 0 <= at <= context - len(args[0]):
-        message = f"{len(args[0])} token(s) at position {at} do not fit the context of {context}"
-        raise Error(
-            f"{message}: they need {at + len(args[0])}" if at >= 0 else message, "raise `context`, or pass fewer"
-        )
-    tokens = len(args[0]) if at == pos else 0
-    return Call(step, args, at, pos, tokens, appends=written == "none" or (written == "paged" and tokens > 0))
+    if type(step) is not str or step not in lane.backend.written:
+        lane.signature(step)  # it refuses a step that the program lacks
+    written, count = lane.backend.written[step], 0 if at is None else len(args[0])
+    if at is not None and not 0 <= at <= lane.context - count:
+        message = f"{count} token(s) at position {at} do not fit the context of {lane.context}"
+        raise Error(f"{message}: they need {at + count}" if at >= 0 else message, "raise `context`, or pass fewer")
+    tokens = count if at == pos else 0
+    return Call(step, args, at, pos, tokens, written == "none" or (written == "paged" and tokens > 0))
 
 
 @dataclass
@@ -77,7 +76,8 @@ class History:
         last = self._stretches[-1]
         last.calls.append(call)
         self.out_of_place |= call.at is not None and not call.tokens
-        last.cost += call.cost
+        if not call.appends:
+            last.cost += call.cost
 
     def snapshot_if_due(self, state: State, pos: int) -> None:
         last = self._stretches[-1]

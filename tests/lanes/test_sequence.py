@@ -187,7 +187,8 @@ def test_beside_full_layers_the_windowed_part_of_old_pages_is_released(tmp_path)
     np.testing.assert_allclose(logits, oracle.sequence().prefill(ids, all_logits=True)[33:], atol=1e-4)
     slab = lane.backend.plan.state.slabs["near.keys"]
     shared, released, recent = (
-        np.count_nonzero(slab.view(lane.backend.pages.memory.read(sequence._state._pages[index].span))) / slab.size
+        np.count_nonzero(slab.view(lane.backend.pages.memory.read(sequence._timeline.state._pages[index].span)))
+        / slab.size
         for index in (0, 2, 5)
     )
     assert released < 0.25 < 0.99 < min(shared, recent)
