@@ -18,11 +18,11 @@ from lanec.ir.graph import fixed_sizes
 from lanec.ir.lora import DOWN, PARAMETER, UP
 from lanec.ir.plan import Signature
 
-from .weights.config import read_json
 from .weights.files import File
 from .weights.names import spellings
 from .weights.safetensors_file import read_safetensors
 from .weights.source import Source
+from .weights.text_files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX, ENDINGS = "base_model.model.", (".lora_A.weight", ".lora_B.weight")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import os
 import re
@@ -10,19 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanec.ir.errors import Error, suggest
+from lanec.ir.text import decode_text
 
 from .limits import MAX_FILE_BYTES
 
 BUNDLED = Path(__file__).resolve().parent.with_name("programs")  # beside this folder, in a checkout and installed
 PRELUDE = Path(__file__).resolve().with_name("prelude.step")
 MODEL_TYPE = re.compile(r"^# model_type: (\S+)$", re.MULTILINE)
-# UTF-32's marks start like UTF-16's, so they come first.
-ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Source(NamedTuple):
@@ -84,11 +77,7 @@ class Files:
         if len(data) > MAX_FILE_BYTES:
             raise Error(f"`{source.shown}` is too large for a program", f"the limit is {MAX_FILE_BYTES:,} bytes")
         self.digests[str(source.path)] = hashlib.sha256(data).hexdigest()
-        encoding = next((name for mark, name in ENCODINGS.items() if data.startswith(mark)), "utf-8-sig")
-        text = data.decode(encoding, errors="replace")
-        if "\0" in text:
-            raise Error(f"`{source.shown}` is not a text file", "a program is text, saved as UTF-8")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        return decode_text(data, f"`{source.shown}`", errors="replace")
 
     def find_used(self, name: str, user: Source) -> Source:
         """The file that `use name` means in `user`: the one beside it, else the bundled one."""

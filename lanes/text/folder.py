@@ -9,13 +9,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from lanec.ir.errors import Error
-
-from ..weights.config import read_json
-from .vocabulary import Vocabulary, end_ids
+from ..weights.files import DOWNLOAD_AGAIN
+from ..weights.text_files import bundled, optional_json, read_json, read_text
+from .vocabulary import Vocabulary, end_ids, refusing
 
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-FETCH_AGAIN = "the file is damaged, or is a Git LFS pointer: download it again"
 
 
 def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
@@ -28,15 +26,13 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
     backend.no_padding()
     names = special_names(optional_json(folder / "special_tokens_map.json")) | special_names(settings)
     generation = optional_json(folder / "generation_config.json")
-    try:
+    with refusing(f"the added or special tokens in {folder} are malformed", DOWNLOAD_AGAIN):
         register_added(backend, folder, settings)
-    except (AttributeError, KeyError, TypeError, ValueError) as fault:
-        raise Error(f"the list of added tokens in {folder} is malformed: {fault!r}", FETCH_AGAIN) from None
-    named = {name: token for name, text in names.items() if (token := backend.token_to_id(text)) is not None}
-    added = backend.get_added_tokens_decoder()
-    backend.add_special_tokens([names[name] for name, token in named.items() if token not in added])
+        named = {name: token for name, text in names.items() if (token := backend.token_to_id(text)) is not None}
+        added = backend.get_added_tokens_decoder()
+        backend.add_special_tokens([names[name] for name, token in named.items() if token not in added])
+        prepended = prepended_token(backend)
 
-    prepended = prepended_token(backend)
     starts = (prepended, named.get("bos_token"), generation.get("bos_token_id"), config.get("bos_token_id"))
     start_token = next((token for token in starts if isinstance(token, int) and token >= 0), None)
     ends = end_ids(generation) | end_ids({"eos_token_id": named.get("eos_token")})
@@ -44,23 +40,16 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
     return Vocabulary(backend, start_token, add_start, ends, read_template(folder, settings), names)
 
 
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
-
-
 def read_backend(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer | None:
     whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
     if whole.is_file():
-        try:
-            return tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
-        except Exception as fault:  # the package raises nothing narrower
-            raise Error(f"cannot read {whole}: {fault}", FETCH_AGAIN) from None
+        with refusing(f"cannot read {whole}", DOWNLOAD_AGAIN):
+            return tokenizers.Tokenizer.from_str(read_text(whole))
     if not (vocab.is_file() and merges.is_file()):
         return read_word_pieces(folder / "vocab.txt", settings)
-    try:
-        backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
-    except Exception as fault:
-        raise Error(f"cannot read {vocab} with {merges.name}: {fault}", FETCH_AGAIN) from None
+    pairs = [line.partition(" ")[::2] for line in read_lines(merges) if line and not line.startswith("#version")]
+    with refusing(f"cannot read {vocab} with {merges.name}", DOWNLOAD_AGAIN):
+        backend = tokenizers.Tokenizer(models.BPE(read_json(vocab), pairs))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     return backend
@@ -68,18 +57,22 @@ def read_backend(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeni
 
 def read_word_pieces(vocab: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer | None:
     """Other kinds of tokenizer also have a vocab.txt, but split text in other ways."""
-    if not vocab.is_file() or settings.get("tokenizer_class") not in (None, "BertTokenizer", "BertTokenizerFast"):
+    classes = bundled("pretokenizers.json")["word_piece_classes"]
+    if not vocab.is_file() or settings.get("tokenizer_class") not in (None, *classes):
         return None
-    try:
+    with refusing(f"cannot read {vocab}", DOWNLOAD_AGAIN):
         pieces = tokenizers.BertWordPieceTokenizer(
-            str(vocab),
+            {piece: token for token, piece in enumerate(read_lines(vocab))},
             lowercase=settings.get("do_lower_case", True),
             strip_accents=settings.get("strip_accents"),
             handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         )
-    except Exception as fault:
-        raise Error(f"cannot read {vocab}: {fault}", FETCH_AGAIN) from None
-    return tokenizers.Tokenizer.from_str(pieces.to_str())
+        return tokenizers.Tokenizer.from_str(pieces.to_str())
+
+
+def read_lines(path: Path) -> list[str]:
+    """Not `splitlines`: a token may be one of Unicode's other line ends."""
+    return [line.rstrip(" \t") for line in read_text(path).rstrip(" \t\n").split("\n")]
 
 
 def special_names(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -111,10 +104,7 @@ def prepended_token(backend: tokenizers.Tokenizer) -> int | None:
 def read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     path = folder / "chat_template.jinja"
     if path.is_file():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as fault:
-            raise Error(f"cannot read {path}: {fault}", FETCH_AGAIN) from None
+        return read_text(path)
     template = optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(template, list):
         template = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from importlib import resources
 from typing import Any
 
 import tokenizers
@@ -14,10 +12,12 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from lanec.ir.errors import Error, Notice
 
-from .vocabulary import Vocabulary
+from ..weights.text_files import bundled
+from .vocabulary import Vocabulary, refusing
 
 PREFIX = "tokenizer.ggml."
 SPACE = "▁"  # SentencePiece's spelling of a space
+LONGEST_PIECE = 512  # characters that SentencePiece can merge; the search for merges is quadratic in this
 TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
@@ -36,32 +36,29 @@ def read_metadata(metadata: Mapping[str, Any]) -> Vocabulary | None:
     fields = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     if "tokens" not in fields:
         return None
-    try:
+    with refusing(f"the GGUF file's `{PREFIX}*` keys are malformed", "convert the checkpoint again"):
         return build(fields, metadata.get("tokenizer.chat_template"))
-    except (Error, Notice):
-        raise
-    except Exception as fault:  # the tokenizers package raises nothing narrower
-        cause = f"it has no `{PREFIX}{fault.args[0]}`" if isinstance(fault, KeyError) else fault
-        raise Error(f"the GGUF file's tokenizer is malformed: {cause}", "convert the checkpoint again") from None
 
 
 def build(fields: Mapping[str, Any], template: object) -> Vocabulary:
-    table = json.loads(resources.files("lanec.programs").joinpath("pretokenizers.json").read_bytes())
+    table = bundled("pretokenizers.json")
     kinds = fields.get("token_type", [Kind.NORMAL] * len(fields["tokens"]))
     texts = without_padding(fields["tokens"], kinds)
     roles = {role: fields.get(f"{role}_token_id", -1) for role in (*TEMPLATE_NAMES, "eot", "eom")}
     roles = {role: token for role, token in roles.items() if 0 <= token < len(texts)}
-    if fields["model"] == "gpt2":
+    algorithm = table["gguf_kinds"].get(fields["model"])
+    if algorithm == "byte_level":
         rules = pretokenizer_rules(table["pretokenizers"], fields.get("pre"))
         backend = byte_level(texts, fields["merges"], rules)
         add_start = rules.get("add_start", False)
-    elif fields["model"] == "llama":
+    elif algorithm == "sentencepiece":
         unknown = texts[roles["unknown"]] if "unknown" in roles else None
         backend = sentencepiece(texts, fields["scores"], unknown, fields.get("add_space_prefix", True))
         add_start = True
     else:
+        known = " and ".join(f"`{kind}`" for kind in table["gguf_kinds"])
         raise Error(
-            f"the GGUF file's tokenizer is of the kind `{fields['model']}`; only `gpt2` and `llama` can be read",
+            f"the GGUF file's tokenizer is of the kind `{fields['model']}`; only {known} can be read",
             "give token ids (`--tokens 1,2,3`), or use the original checkpoint with its tokenizer.json",
         )
 
@@ -126,6 +123,7 @@ def sentencepiece(
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(ids, key=lambda text: -scores[ids[text]])
+        if len(text) <= LONGEST_PIECE
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     ]

@@ -14,7 +14,7 @@ from lanec.ir.errors import Error
 
 from .folder import read_folder
 from .metadata import read_metadata
-from .vocabulary import Vocabulary, end_ids
+from .vocabulary import Vocabulary, end_ids, refusing
 
 Tools = Sequence[Mapping[str, Any]] | None
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -42,6 +42,8 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         self.size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+        while self._backend.id_to_token(self.size) is not None:  # two tokens with one spelling count as one above
+            self.size += 1
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
         self.has_template = vocabulary.template is not None
@@ -60,11 +62,9 @@ class Tokenizer:
         return self._encodings(checked if first is None else [(checked_text(first), text) for text in checked], True)
 
     def _encodings(self, texts: Sequence[str | tuple[str, str]], special: bool) -> list[Encoding]:
-        try:
+        with refusing("the tokenizer cannot encode this text", "give token ids instead"):
             # Unlike `encode`, the batch call lets other threads run.
             return self._backend.encode_batch_fast(texts, add_special_tokens=special)
-        except Exception as fault:  # the package raises nothing narrower
-            raise Error(f"the tokenizer cannot encode this text: {fault}", "give token ids instead") from None
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and bytes that are not UTF-8 become U+FFFD."""
@@ -90,8 +90,9 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         # Other decoders add or drop a space between neighbours, and at the start of the text.
         before = [] if previous is None or self._piece(previous) is None else [previous]
-        known = self._backend.decode(before, skip_special_tokens=False)
-        return self._backend.decode([*before, token], skip_special_tokens=False)[len(known) :].encode()
+        with refusing(f"the tokenizer cannot decode token {token}", "its `decoder` is damaged: download it again"):
+            known = self._backend.decode(before, skip_special_tokens=False)
+            return self._backend.decode([*before, token], skip_special_tokens=False)[len(known) :].encode()
 
     def chat(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""

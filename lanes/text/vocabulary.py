@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, Notice
 
 if TYPE_CHECKING:
     import tokenizers
@@ -29,3 +30,16 @@ def end_ids(config: Mapping[str, Any]) -> frozenset[int]:
     if not all(isinstance(token, int) for token in ids):
         raise Error(f"`eos_token_id` is {value!r}", "it must be a token id or a list of them")
     return frozenset(ids)
+
+
+@contextmanager
+def refusing(what: str, hint: str) -> Iterator[None]:
+    """For work with the tokenizers package. It raises a bare `Exception`, or a Rust panic, which is not even that."""
+    try:
+        yield
+    except (Error, Notice):
+        raise
+    except BaseException as fault:
+        if not isinstance(fault, Exception) and type(fault).__name__ != "PanicException":
+            raise
+        raise Error(f"{what}: {f'it has no {fault}' if isinstance(fault, KeyError) else fault}", hint) from None

@@ -14,7 +14,7 @@ import numpy as np
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import Tensor
 
-from .config import folder_config, overlay, read_json
+from .config import folder_config, overlay
 from .files import DOWNLOAD_AGAIN, File
 from .gguf_file import MAGIC, read_gguf
 from .gguf_mapping import present
@@ -24,6 +24,7 @@ from .names import Catalogue
 from .random_weights import random_source
 from .safetensors_file import read_safetensors
 from .source import InMemory, Source
+from .text_files import read_json
 
 __all__ = ["Checkpoint", "Source", "Weights", "open_checkpoint", "overlay", "read_config", "read_json"]
 

@@ -1,8 +1,7 @@
-"""A checkpoint's JSON files, and changes laid over its config."""
+"""A folder's config, and changes laid over it."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,48 +9,18 @@ from typing import Any
 
 from lanec.ir.errors import Error
 
-from .files import File
 from .pooling import read_pooling
-
-MAX_JSON_BYTES = 256 << 20
-MAX_NESTING = 64
-
-
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The object in a JSON file, in UTF-8, -16 or -32. `Infinity` and `NaN` are numbers."""
-    content = _json_value(path)
-    if not isinstance(content, dict):
-        raise Error(f"{path} does not hold a JSON object", 'it should look like {"key": value, ...}')
-    return content
-
-
-def _json_value(path: str | os.PathLike[str]) -> Any:
-    file = File(Path(path))
-    if file.size > MAX_JSON_BYTES:
-        raise Error(f"{path} has {file.size:,} bytes, too many for JSON", f"the limit is {MAX_JSON_BYTES:,}")
-    try:
-        return json.loads(file.read(0, file.size), object_hook=_tagged_float)
-    except json.JSONDecodeError as error:
-        place = f"{path}:{error.lineno}:{error.colno}"
-        hint = "correct it there; JSON has double quotes, and no comments or trailing commas"
-        raise Error(f"{place}: not valid JSON: {error.msg}", hint) from None
-    except UnicodeDecodeError as error:
-        raise Error(f"{path} is not UTF-8 text, at byte {error.start}", "save it as UTF-8") from None
-    except RecursionError:
-        raise _too_deep(str(path)) from None
-    except ValueError as error:
-        raise file.damaged(str(error)) from None
+from .text_files import MAX_NESTING, optional_json, read_json, too_deep
 
 
 def folder_config(folder: Path) -> dict[str, Any]:
     """config.json, with preprocessor_config.json as its `preprocessor`, and its `pooling`. Any may be absent."""
-    main, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
-    config = read_json(main) if os.path.lexists(main) else {}
+    config, preprocessor = optional_json(folder / "config.json"), folder / "preprocessor_config.json"
     if os.path.lexists(preprocessor):
         config["preprocessor"] = read_json(preprocessor)
-    if pooling := read_pooling(folder, _json_value):
+    if pooling := read_pooling(folder):
         config["pooling"] = pooling
-    return _copied(config, str(main))
+    return config
 
 
 def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -81,7 +50,7 @@ def _reach(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
     """The part that holds a dotted key's last name, made where it is absent or null, and that name."""
     *path, last = dotted.split(".")
     if len(path) > MAX_NESTING:
-        raise _too_deep("a config key")
+        raise too_deep("a config key")
     for name in path:
         if config.get(name) is None:
             config[name] = {}
@@ -93,20 +62,9 @@ def _reach(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
 
 def _copied(value: Any, what: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
-        raise _too_deep(what)
+        raise too_deep(what)
     if isinstance(value, Mapping):
         return {key: _copied(item, what, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_copied(item, what, depth + 1) for item in value]
     return value
-
-
-def _too_deep(what: str) -> Error:
-    return Error(f"{what} is nested too deeply", f"the limit is {MAX_NESTING} levels")
-
-
-def _tagged_float(part: dict[str, Any]) -> Any:
-    """transformers writes what JSON has no number for as {"__float__": "Infinity"}."""
-    if len(part) == 1 and part.get("__float__") in ("Infinity", "-Infinity", "NaN"):
-        return float(part["__float__"])
-    return part

@@ -14,8 +14,8 @@ from lanec.ir.errors import Error
 
 from .config import overlay
 from .gguf_file import Gguf
-from .names import bundled
 from .source import Source
+from .text_files import bundled
 from .views import Joined, Mapped, NewAxis, Reshaped, Transposed, Unpaired
 
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from lanec.ir.errors import Error, Notice, suggest
 
-from .config import read_json
 from .layout import INDEX_SUFFIX, file_names, gguf_parts, main_file, read_index
 from .pooling import MODULE_FILES, MODULES
+from .text_files import read_json
 
 NAME = r"\w[\w.-]{0,95}"
 REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)

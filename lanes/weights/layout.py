@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from lanec.ir.errors import Error
 
-from .config import read_json
+from .files import DOWNLOAD_AGAIN
+from .text_files import read_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -58,7 +59,7 @@ def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor, relative to the index."""
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
-        raise Error(f"{path} has no `weight_map` from tensors to files", "download or copy the file again")
+        raise Error(f"{path} has no `weight_map` from tensors to files", DOWNLOAD_AGAIN)
     for name in set(places.values()):
         # By name, not by real path: the files of a Hugging Face snapshot are links that lead out of it.
         if any(form.anchor or ".." in form.parts for form in (PurePosixPath(name), PureWindowsPath(name))):

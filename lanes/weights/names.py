@@ -4,26 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import count, takewhile
-from pathlib import Path
 from typing import Any
 
-import lanec.programs
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import Tensor, shape_text
 
-from .config import read_json
 from .source import Source, same_bytes
+from .text_files import bundled
 from .views import Stacked, as_floats
 
 CONFIG_HINT = "check that the program and the config are this checkpoint's"
-
-
-@cache
-def bundled(name: str) -> dict[str, Any]:
-    """A JSON file among the bundled programs."""
-    return read_json(Path(lanec.programs.__file__).with_name(name))
 
 
 def spellings(name: str) -> Iterator[str]:

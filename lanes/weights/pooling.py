@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lanec.ir.errors import Error
+
+from .text_files import optional_json, parse_json, read_json, read_text
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
 MODULE_FILES = (SETTINGS, "1_Pooling/config.json")  # what a download needs besides
 OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
 
-def read_pooling(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any] | None:
-    """None for other checkpoints. `read` gives a JSON file's value."""
+def read_pooling(folder: Path) -> dict[str, Any] | None:
+    """None for other checkpoints."""
     if not os.path.lexists(folder / MODULES):
         return None
+    modules = parse_json(read_text(folder / MODULES), str(folder / MODULES))
+    settings = optional_json(folder / SETTINGS)
     try:
-        paths = {module["type"].rpartition(".")[2]: module["path"] for module in read(folder / MODULES)}
-        settings = read(folder / SETTINGS) if os.path.lexists(folder / SETTINGS) else {}
+        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
         return {
-            "mode": _mode(read(folder / paths["Pooling"] / "config.json")) if "Pooling" in paths else None,
+            "mode": _mode(read_json(folder / paths["Pooling"] / "config.json")) if "Pooling" in paths else None,
             "normalize": "Normalize" in paths,
             "max_tokens": settings.get("max_seq_length"),
             "lower_case": bool(settings.get("do_lower_case")),

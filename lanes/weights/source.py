@@ -59,7 +59,7 @@ class Source(ABC):
     def stretches(self) -> Iterator[tuple[int, int]]:
         """Ranges that cover the first axis, each of a modest size."""
         count = self.shape[0] if len(self.shape) > 1 else 1
-        step = max(1, STRETCH // max(1, self.entry_size))
+        step = max(1, STRETCH // self.entry_size if self.entry_size else count)
         return ((start, min(start + step, count)) for start in range(0, count, step))
 
     @abstractmethod

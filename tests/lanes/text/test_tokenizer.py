@@ -104,7 +104,7 @@ def test_every_listed_pretokenizer_keeps_all_of_the_text():
     ("fields", "cause"),
     [
         ({"model": "rwkv"}, "kind `rwkv`"),
-        ({"model": "llama"}, "no `tokenizer.ggml.scores`"),
+        ({"model": "llama"}, "`tokenizer.ggml.*no 'scores'"),
         ({"merges": ["no such"]}, "malformed"),
         ({"token_type": [1]}, "1 token types"),
         ({"tokens": 3}, "malformed"),
