@@ -29,6 +29,8 @@ PREFIX, ENDINGS = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
 # Any other `use_…` or `…_config` that is set names a variant, so those that PEFT has yet to add are refused too.
 VARIANT = re.compile(r"use_(?!rslora$).*|(?!eva_|megatron_).*_config|layer_replication|alora_.*|target_parameters")
 KEEP_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal")  # other initialisations rewrite the weights
+MAX_ALPHA = 1e30
+MAX_REPEATS, MAX_CHOICES = 4, 8  # in a key of `alpha_pattern`
 MERGE = "merge it into the weights with PEFT's `merge_and_unload`"
 
 
@@ -109,8 +111,20 @@ def _scale(config: Mapping[str, Any], module: str, rank: int, folder: Path) -> f
     """A key of `alpha_pattern` is a regular expression for the end of a module's path. The first that fits decides."""
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
-        fitting = (alpha for key, alpha in patterns if re.fullmatch(rf"(?:.*\.)?(?:{key})", module))
+        fitting = (alpha for key, alpha in patterns if _ends_with(module, key))
         alpha = float(next(fitting, config.get("lora_alpha", 8)))
-    except (AttributeError, TypeError, ValueError, re.error) as fault:
-        raise Error(f"`lora_alpha` or `alpha_pattern` in {folder / CONFIG} cannot be read: {fault}") from None
+        if not abs(alpha) <= MAX_ALPHA:
+            raise ValueError(f"{alpha} is out of range")
+    except (AttributeError, OverflowError, TypeError, ValueError, re.error) as fault:
+        message = f"`lora_alpha` or `alpha_pattern` in {folder / CONFIG} cannot be read: {fault}"
+        raise Error(message, f"correct it there, or {MERGE}") from None
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _ends_with(module: str, pattern: str) -> bool:
+    """Python's matcher has no time limit, so a pattern that could make it backtrack for long is not tried."""
+    repeats, choices = sum(map(pattern.count, "*+{")), pattern.count("?") + pattern.count("(")
+    if repeats > MAX_REPEATS or choices > MAX_CHOICES or re.search(r"\)[*+{]", pattern):
+        limits = f"{MAX_REPEATS} of `*+{{`, none after a group, and {MAX_CHOICES} of `(?`"
+        raise ValueError(f"`{pattern[:80]}` is too involved; the limits are {limits}")
+    return re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module) is not None

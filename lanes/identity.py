@@ -57,9 +57,9 @@ class Identity:
             entry: Any = model.config
             for key in keys:
                 entry = entry.get(key) if isinstance(entry, Mapping) else None
-            if (now := _plain(entry)) != value:
-                message = f"{path} was saved with another config: `{'.'.join(keys)}` was {value}, and is {now}"
-                raise Error(message, SAME)
+            if (now := _plain(entry)) != value and repr(now) != repr(value):  # NaN is not equal to itself
+                name = ".".join(map(str, keys))
+                raise Error(f"{path} was saved with another config: `{name}` was {value}, and is {now}", SAME)
 
     @cached_property
     def _weights(self) -> dict[str, str]:

@@ -15,7 +15,18 @@ import numpy as np
 
 from lanec.ir.errors import Error
 
+from .weights.text_files import parse_json
+
 FORMAT, VERSION = "lanec-sequence", "1"
+# What a manifest holds. A list has any number of its one item, a tuple one of each, and the key `str` is any key.
+CALL = {"step": str, "at": int | None, "args": int}
+MANIFEST = {
+    "program": {"name": str, "digest": str},
+    "weights": {"quant": str | None, "tensors": {str: str}},
+    "config": [([str | int], object)],
+    "context": int,
+    "stretches": [{"pos": int, "floor": int | None, "calls": [CALL]}],
+}
 
 
 def as_path(place: object) -> Path:
@@ -59,11 +70,15 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  it is no mapping
     except OSError as error:
         raise Error(f"cannot read {path}: {error}", "check its permissions") from None
-    except (SafetensorError, TypeError, AttributeError) as fault:
+    except (SafetensorError, TypeError, AttributeError, ValueError) as fault:
         raise damaged(path, f"it is cut short, or is not a saved sequence ({fault})") from None
     if _checksum(metadata.get("manifest", ""), tensors) != metadata.get("sha256"):
         raise damaged(path, "its checksum does not match")
-    return json.loads(metadata["manifest"]), tensors
+    manifest = parse_json(metadata.get("manifest", ""), f"the manifest of {path}")
+    for key, form in MANIFEST.items():
+        if not _has_form(manifest, {key: form}):
+            raise damaged(path, f"its manifest has no valid `{key}`")
+    return manifest, tensors
 
 
 def damaged(path: Path, cause: str) -> Error:
@@ -76,6 +91,19 @@ def _check_version(metadata: Mapping[str, str], path: Path) -> None:
     if metadata.get("version") != VERSION:
         message = f"{path} has version {metadata.get('version')} of the format, and this lanec reads version {VERSION}"
         raise Error(message, "upgrade lanec")
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, dict):
+        return isinstance(value, dict) and all(
+            _has_form(list(value.values()), [part]) if key is str else key in value and _has_form(value[key], part)
+            for key, part in form.items()
+        )
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+    if isinstance(form, tuple):
+        return isinstance(value, list) and len(value) == len(form) and all(map(_has_form, value, form))
+    return isinstance(value, form) and (form is object or not isinstance(value, bool))
 
 
 def _checksum(manifest: str, tensors: Mapping[str, np.ndarray]) -> str:

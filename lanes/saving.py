@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,21 +40,30 @@ def save_stretches(place: object, lane: Lane, stretches: list[Stretch]) -> None:
 def load_stretches(place: object, lane: Lane) -> list[Stretch]:
     path = as_path(place)
     manifest, tensors = read_file(path)
-    try:
-        lane.identity.check(manifest, path)
-        if (pos := manifest["stretches"][-1]["pos"]) > lane.context:
-            raise Error(f"{path} holds {pos:,} positions, and the context is {lane.context:,}", "raise `context`")
-        stretches = []
-        for number, record in enumerate(manifest["stretches"]):
-            stretch = Stretch(None, int(record["pos"]), _calls(lane, record, tensors, f"{number}/call/"))
-            if record["floor"] is not None:
-                prefix = f"{number}/state/"
-                saved = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-                stretch.state = _state(lane, saved, manifest["context"], path)
-                stretch.state.floor = int(record["floor"])
-            stretches.append(stretch)
-    except (LookupError, TypeError, ValueError) as fault:
-        raise damaged(path, f"its manifest cannot be followed ({fault!r})") from None
+    lane.identity.check(manifest, path)
+    records = manifest["stretches"]
+    if len(records) < 2 or records[-1]["calls"] or any(record["floor"] is None for record in records[1:]):
+        raise damaged(path, "it lacks its past or its present state")
+    if (pos := records[-1]["pos"]) > lane.context:
+        raise Error(f"{path} holds {pos:,} positions, and the context is {lane.context:,}", "raise `context`")
+    states: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, values in tensors.items():
+        number, _, declared = name.partition("/state/")
+        states[number][declared] = values
+
+    stretches, pos = [], 0
+    for index, record in enumerate(records):
+        floor = record["floor"]
+        if record["pos"] != pos or not 0 <= (floor or 0) <= pos:
+            raise damaged(path, f"the positions of stretch {index} do not follow from the {pos:,} tokens before it")
+        stretch = Stretch(None, pos)
+        if floor is not None:
+            stretch.state = _state(lane, states[str(index)], manifest["context"], path)
+            stretch.state.floor = floor
+        for call in record["calls"]:
+            stretch.calls.append(_call(lane, call, tensors, f"{index}/call/{len(stretch.calls)}/", pos, path))
+            pos += stretch.calls[-1].tokens
+        stretches.append(stretch)
     return stretches
 
 
@@ -88,12 +98,17 @@ def _state(lane: Lane, saved: Mapping[str, np.ndarray], context: int, path: Path
     return state
 
 
-def _calls(lane: Lane, record: Mapping[str, Any], tensors: Mapping[str, np.ndarray], prefix: str) -> list[Call]:
-    calls, pos = [], int(record["pos"])
-    for index, call in enumerate(record["calls"]):
-        step, at = call["step"], call["at"]
-        args = tuple(tensors[f"{prefix}{index}/{number}"] for number in range(call["args"]))
-        args = as_arguments(step, lane.signature(step).params, args) if at is None else (as_tokens(args[0]),)
-        calls.append(checked_call(lane, step, args, at, pos))
-        pos += calls[-1].tokens
-    return calls
+def _call(
+    lane: Lane, record: Mapping[str, Any], tensors: Mapping[str, np.ndarray], prefix: str, pos: int, path: Path
+) -> Call:
+    """Kernels trust a call's shapes and position, so it passes the checks that a caller's would."""
+    step, at = record["step"], record["at"]
+    try:
+        params = lane.signature(step).params
+        args = tuple(tensors[f"{prefix}{number}"] for number in range(record["args"]))
+        if (at is not None) != (step in ("decode", "prefill")) or (at is not None and len(args) != 1):
+            raise damaged(path, f"a call of `{step}` has the wrong position or arguments")
+        args = as_arguments(step, params, args) if at is None else (as_tokens(args[0]),)
+    except KeyError as missing:
+        raise damaged(path, f"it has no tensor {missing}") from None
+    return checked_call(lane, step, args, at, pos)

@@ -17,7 +17,7 @@ from lanec.ir.errors import Error
 
 from ..options import one_of, whole
 from ..sequence import Sequence
-from ..text.folder import optional_json
+from ..weights.text_files import optional_json
 from .audio import Audio, Recording, open_recording
 from .framing import Framing, Tape, Window
 from .timed_tokens import TimedTokens, log_sum_exp

@@ -91,8 +91,11 @@ def _encode_blocks(values: np.ndarray, format: str) -> np.ndarray:
         return ENCODERS[format](values)
     import gguf
 
-    with np.errstate(all="ignore"):  # the inverse of a tiny scale overflows, but that scale is stored as 0
-        return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
+    try:
+        with np.errstate(all="ignore"):  # the inverse of a tiny scale overflows, but that scale is stored as 0
+            return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
+    except NotImplementedError:
+        raise Error(f"{format} weights can be read, but not made", "choose another `quant`") from None
 
 
 def _out_of_range(values: np.ndarray, format: str) -> Error:

@@ -56,9 +56,8 @@ def parse_json(text: str, what: str) -> Any:
         raise Error(f"{what} is damaged: a number has thousands of digits", "correct it there") from None
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
-        level = [
-            x for part in level for x in (part.values() if type(part) is dict else part) if type(x) in (dict, list)
-        ]
+        items = (item for part in level for item in (part.values() if type(part) is dict else part))
+        level = [item for item in items if type(item) in (dict, list)]
     if level:
         raise too_deep(what)
     return value
