@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from lanec.ir.errors import Error, Notice
 from lanec.ir.graph import StepGraph
@@ -16,9 +17,8 @@ from lanec.lanes.engine.engine import Engine
 from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import Program, config_with, load_model, program_for
-from lanec.lanes.options import DEFAULT_READERS, context_for
+from lanec.lanes.options import context_for
 from lanec.lanes.sequence import Sequence
-from lanec.lanes.weights.checkpoint import Weights
 
 if TYPE_CHECKING:
     from lanec import ops
@@ -47,6 +47,8 @@ __all__ = [
     "trace",
 ]
 
+Arguments = ParamSpec("Arguments")
+
 
 def __getattr__(name: str) -> Any:
     """Tracing needs the parser, which a warm start of a lane does not load."""
@@ -57,48 +59,20 @@ def __getattr__(name: str) -> Any:
     return module if name == "ops" else getattr(module, name)
 
 
-def compile(
-    program: Program = None,
-    *,
-    weights: Weights,
-    config: Mapping[str, Any] | None = None,
-    target: str = "auto",
-    context: int | None = None,
-    threads: int | None = None,
-    quant: str | None = None,
-    cache: str | None = None,
-    chunk: int | None = None,
-    optimize: bool = True,
-    without: str | Iterable[str] = (),
-    capture: str | Iterable[str] = (),
-    prefetch: int | None = DEFAULT_READERS,
-    stream: Any = None,
-    device_results: bool = False,
-    memory: int | str | None = None,
-    lora_rank: int | None = None,
-) -> Lane:
+def _with_arguments_of(load: Callable[Arguments, object]) -> Callable[[Callable[..., Lane]], Callable[Arguments, Lane]]:
+    """Editors, type checkers and `help` then show those arguments."""
+
+    def signed(function: Any) -> Any:
+        function.__signature__ = inspect.signature(load).replace(return_annotation="Lane")
+        return function
+
+    return signed
+
+
+@_with_arguments_of(load_model)
+def compile(*arguments: Any, **options: Any) -> Lane:
     """Compiles a program and binds it to weights. `docs/api.md` describes each argument."""
-    return Lane(
-        load_model(
-            program,
-            weights=weights,
-            config=config,
-            target=target,
-            context=context,
-            threads=threads,
-            quant=quant,
-            cache=cache,
-            chunk=chunk,
-            optimize=optimize,
-            without=without,
-            capture=capture,
-            prefetch=prefetch,
-            stream=stream,
-            device_results=device_results,
-            memory=memory,
-            lora_rank=lora_rank,
-        )
-    )
+    return Lane(load_model(*arguments, **options))
 
 
 def lift(program: Program, config: Mapping[str, Any] | None = None, context: int | None = None) -> dict[str, StepGraph]:
