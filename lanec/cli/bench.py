@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from lanec.lanes.lane import Lane
-
-from .flags import Flags, count_option
-from .output import counted, show, size, table
+from .flags import Flags, count_option, decoder
+from .layout import counted, size, table
+from .output import show
 
 Prefill = Annotated[int, count_option("Tokens to prefill; 0 skips it.")]
 Decode = Annotated[int, count_option("Tokens to decode; 0 skips it.")]
@@ -23,7 +22,7 @@ def bench(
     """Measure tokens a second, in prefill and decoding."""
     from lanec.lanes.tools.bench import bench
 
-    show(bench(Lane(flags.model()), prefill, decode, depth, repeat), flags.json, _lines)
+    show(bench(decoder(flags.model()), prefill, decode, depth, repeat), flags.json, _lines)
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .flags import Flags
-from .output import counted, json_text, show, table
+from .layout import as_written, counted, table
+from .output import show
 
 
 def check(flags: Flags) -> None:
@@ -24,5 +25,5 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     if result["defaults"]:
         yield "Defaults taken:"
         yield from table(
-            ["", "", ""], ([x["place"], x["key"], f"?? {json_text(x['value'])}"] for x in result["defaults"])
+            ["", "", ""], ([x["place"], x["key"], f"?? {as_written(x['value'])}"] for x in result["defaults"])
         )

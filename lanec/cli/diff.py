@@ -1,6 +1,5 @@
 """`lanec diff`."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
@@ -9,8 +8,9 @@ from typer import Argument
 
 from lanec.ir.errors import Error
 
-from .flags import Flags, text_option
-from .output import json_text, show, table, times
+from .flags import Flags, kind_of, text_option
+from .layout import as_written, table, times
+from .output import show
 
 TITLES = {
     "options": "Options",
@@ -27,7 +27,7 @@ SIGNS = {"added": "+", "removed": "-", "changed": "~"}
 
 def diff(
     flags: Flags,
-    other: Annotated[str | None, Argument(metavar="[OTHER]", help="The second program, checkpoint or config.")] = None,
+    other: Annotated[str | None, Argument(metavar="OTHER", help="The second program, checkpoint or config.")] = None,
     other_weights: Annotated[str | None, text_option("W", "In place of --weights, for the second.")] = None,
     other_config: Annotated[str | None, text_option("FILE|JSON", "In place of --config, for the second.")] = None,
     other_set: Annotated[list[str] | None, text_option("KEY=VALUE", "After --set, for the second. Repeatable.")] = None,
@@ -50,18 +50,9 @@ def diff(
 def _with_argument(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
     if argument is None:
         return flags
-    if (kind := _kind(argument)) in flags:
+    if (kind := kind_of(argument)) in flags:
         raise Error(f"`{argument}` and a flag both give one side its {kind}", "drop one of them")
     return {**flags, kind: argument}
-
-
-def _kind(argument: str) -> str:
-    name = argument.lower()
-    if name.endswith((".gguf", ".safetensors", ".index.json")) or os.path.isdir(argument):
-        return "weights"
-    if name.endswith(".json"):
-        return "config"
-    return "program" if name.endswith(".step") or os.path.isfile(argument) or "/" not in name else "weights"
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
@@ -82,5 +73,5 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _values(section: str, change: dict[str, Any]) -> str:
     sides = {"added": ["second"], "removed": ["first"], "changed": ["first", "second"]}[change["change"]]
-    spell = json_text if section == "config" else lambda x: f"{x:,}" if isinstance(x, int) else str(x)
+    spell = as_written if section == "config" else lambda x: f"{x:,}" if isinstance(x, int) else str(x)
     return " → ".join(spell(change[side]) for side in sides)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from .flags import Flags
-from .output import show, size, table
+from .layout import size, table
+from .output import show
 
 
 def doctor(

@@ -1,5 +1,6 @@
 """`lanec explain`."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from .flags import Flags, text_option
-from .output import counted, show, size, table, times
+from .layout import counted, size, table, times
+from .output import show
 
 SHOWN_MATCHES = 4
 
@@ -23,7 +25,7 @@ def explain(
     """Show what each pass did, and the kernels, waves and memory."""
     from lanec.lanes.tools.explain import explain
 
-    result = explain(flags.outline(), emit and emit.expanduser(), arch)
+    result = explain(flags.outline(), emit and Path(os.path.expanduser(emit)), arch)
     show(result, flags.json, partial(_lines, most=None if everything else SHOWN_MATCHES))
 
 

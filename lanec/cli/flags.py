@@ -1,8 +1,11 @@
 """The flags that every command has: the arguments of `lanec.compile`, `--set` and `--json`."""
 
+import difflib
 import inspect
 import json
+import os
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +14,17 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
+from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
 from lanec.lanes.model import Model
-from lanec.lanes.options import DEFAULT_READERS
+from lanec.lanes.options import DEFAULT_CHUNK, DEFAULT_READERS
 from lanec.lanes.tools.outline import outline
 from lanec.lanes.weights.checkpoint import KINDS_HINT, overlay, read_json
 
-Tokens = Annotated[str | None, Option(metavar="1,2,3", help="Token ids.")]
+OTHER_USES = {"embed": "embed", "score": "rerank"}  # by a step that the program has
 
 
 def text_option(metavar: str, help: str, *names: str) -> Any:
@@ -35,26 +39,36 @@ def count_option(help: str, least: int = 0, *names: str) -> Any:
 class Flags:
     program: Annotated[
         str | None,
-        Argument(metavar="[PROGRAM]", help="A .step file or a bundled name. By default, the one for the model_type."),
+        Argument(metavar="PROGRAM", help="A .step file or a bundled name. By default, the one for the model_type."),
     ] = None
     weights: Annotated[
         str | None, text_option("W", "A folder, a .safetensors or .gguf file, a Hugging Face id, or `random`.")
     ] = None
-    config: Annotated[str | None, text_option("FILE|JSON", "Laid over the checkpoint's config.")] = None
+    config: Annotated[str | None, text_option("FILE|JSON", "Keys that replace those of the checkpoint's config.")] = (
+        None
+    )
     settings: Annotated[
-        list[str] | None, text_option("KEY=VALUE", "Laid over the config: JSON, else text. Repeatable.", "--set")
+        list[str] | None, text_option("KEY=VALUE", "Set one config key, to JSON or else text. Repeatable.", "--set")
     ] = None
-    target: Annotated[str, text_option("NAME", "One of the targets that `lanec doctor` lists.")] = "auto"
-    context: Annotated[int | None, Option(metavar="N", help="The most positions in a sequence.")] = None
+    target: Annotated[str, text_option("NAME", "cpu, cuda, wgpu, numpy, or another that `lanec doctor` lists.")] = (
+        "auto"
+    )
+    context: Annotated[
+        int | None, Option(metavar="N", help="The most tokens in a sequence. By default, the config's limit.")
+    ] = None
     threads: Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")] = None
     quant: Annotated[str | None, text_option("FORMAT", f"Convert the matrices: {', '.join(FORMATS)}.")] = None
-    cache: Annotated[str | None, text_option("FORMAT", f"Of attention's caches: {', '.join(CACHE_FORMATS)}.")] = None
-    chunk: Annotated[int | None, Option(metavar="N", help="The most rows in one pass.")] = None
+    cache: Annotated[str | None, text_option("FORMAT", f"Store attention's caches as {', '.join(CACHE_FORMATS)}.")] = (
+        None
+    )
+    chunk: Annotated[
+        int | None, Option(metavar="N", help=f"The most tokens in one pass: {DEFAULT_CHUNK} by default.")
+    ] = None
     optimize: Annotated[bool, Option(help="Run the optional passes.")] = True
     without: Annotated[
         list[str] | None, text_option("PASS", f"Switch a pass off: {', '.join(PASSES)}. Repeatable.")
     ] = None
-    memory: Annotated[str | None, text_option("SIZE", "For the state of all sequences, such as 2GB.")] = None
+    memory: Annotated[str | None, text_option("SIZE", "A budget for the state of all sequences, such as 2GB.")] = None
     prefetch: Annotated[str, text_option("N|off", "Threads that read routed experts ahead.")] = str(DEFAULT_READERS)
     lora_rank: Annotated[int | None, Option(metavar="N", help="Compile branches for adapters up to this rank.")] = None
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
@@ -64,18 +78,34 @@ class Flags:
         return {
             **{name: value for name, value in vars(self).items() if name not in ("settings", "json")},
             "config": self._changes(),
-            "without": [name for names in self.without or () for name in names.split(",")],
+            "without": [name for names in self.without or () for name in names.replace(",", " ").split()],
             "prefetch": _readers(self.prefetch),
         }
 
     def model(self) -> Model:
         if self.weights is None:
-            raise Error("this command needs `--weights`", KINDS_HINT)
-        return load_model(**self.arguments())
+            misplaced = self.program is not None and kind_of(self.program) == "weights"
+            hint = f"the bare argument is a program, so write `--weights {self.program}`" if misplaced else KINDS_HINT
+            raise Error("this command needs `--weights`", hint)
+        return self._built(load_model)
 
     def outline(self) -> Model:
         """For the commands that run nothing."""
-        return outline(**self.arguments())
+        return self._built(outline)
+
+    def refuse_text_as_program(self, flag: str) -> None:
+        text = self.program or ""
+        if " " in text and not text.endswith(".step") and not os.path.exists(text):
+            raise Error(f"there is no program `{text}`", f"the bare argument is a program; give text with `{flag}`")
+
+    def _built(self, load: Callable[..., Model]) -> Model:
+        model = load(**self.arguments())
+        known = list(model.checkpoint.config)
+        for key in (setting.partition("=")[0].partition(".")[0].strip() for setting in self.settings or ()):
+            if key not in known and (nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.9)):
+                message = f"`--set` adds `{key}`, which the checkpoint's config lacks; did you mean `{nearest[0]}`?"
+                warnings.warn(message, Notice, stacklevel=1)
+        return model
 
     def _changes(self) -> dict[str, Any]:
         changes = {} if self.config is None else _read_config(self.config)
@@ -83,14 +113,36 @@ class Flags:
             key, equals, value = setting.partition("=")
             if not equals or not all(key.strip().split(".")):
                 raise Error(f"`--set {setting}` is not KEY=VALUE", "for example, `--set num_hidden_layers=2`")
-            changes = overlay(changes, {key.strip(): _json_or_text(value)})
+            changes = overlay(changes, {key.strip(): _json_or_text(value.strip())})
         return changes
 
 
+def kind_of(argument: str) -> str:
+    """Whether a bare argument looks like a `program`, `weights` or a `config`."""
+    name = argument.lower()
+    if name.endswith((".gguf", ".safetensors", ".index.json")) or os.path.isdir(argument):
+        return "weights"
+    if name.endswith(".json"):
+        return "config"
+    return "program" if name.endswith(".step") or os.path.isfile(argument) or "/" not in name else "weights"
+
+
+def decoder(model: Model) -> Lane:
+    """A lane for the commands that run `decode`."""
+    lane = Lane(model)
+    for step, command in OTHER_USES.items():
+        if step in lane.steps and "decode" not in lane.steps:
+            raise Error("this model is an encoder: its program has no step `decode`", f"use `lanec {command}`")
+    return lane
+
+
 def _read_config(text: str) -> dict[str, Any]:
+    text = text.removeprefix("\ufeff")  # as in `--config "$(cat config.json)"`
+    if not text.strip():
+        raise Error("`--config` is empty", "give a JSON file, or a JSON object")
     if not text.lstrip().startswith("{"):
-        path = Path(text).expanduser()
-        return read_json(path / "config.json" if text and path.is_dir() else path)
+        path = Path(os.path.expanduser(text))
+        return read_json(path / "config.json" if path.is_dir() else path)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -105,9 +157,11 @@ def _readers(text: str) -> int | None:
 
 
 def _json_or_text(text: str) -> Any:
-    """Python's spellings count too: as text, `False` would be true."""
+    """Python's spellings count too, and capitals: as text, `False` would be true."""
+    if text == "None":
+        return None
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except (ValueError, RecursionError):
         return text
 

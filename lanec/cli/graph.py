@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from lanec.lang.sources import source_of
 
 from .flags import Flags, text_option
-from .output import save, say, show, table
+from .layout import table
+from .output import save, say, show
 
 
 def graph(

@@ -7,13 +7,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any, TextIO
 
 from lanec.ir.errors import Error
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports the two signals
+WRITE_SECONDS = 1 / 30
 PLAIN = {"┌": "-", "─": "-", "├": "|", "│": "|", "→": "->", "×": "x", "…": "...", "±": "+-"}
 
 
@@ -38,6 +40,21 @@ def write(text: str) -> None:
         if isinstance(error, BrokenPipeError):
             sys.exit(PIPE_CLOSED)
         raise Error(f"cannot write the output: {error.strerror}", "send it somewhere else") from None
+
+
+def stream(pieces: Iterable[str]) -> None:
+    """Writes them as one line. Quick ones are joined: each write wakes a reader, which takes a core from the model."""
+    held, due = "", 0.0
+    try:
+        for piece in pieces:
+            held += piece
+            if (now := monotonic()) >= due:
+                text, held, due = held, "", now + WRITE_SECONDS
+                write(text)
+    except (Error, KeyboardInterrupt):
+        write(held + "\n" * (due > 0))  # so that what follows starts a line
+        raise
+    write(held + "\n")
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -85,34 +102,6 @@ def _finite(value: Any) -> Any:
 
 def save(path: Path, content: bytes) -> None:
     try:
-        path.expanduser().write_bytes(content)
+        Path(os.path.expanduser(path)).write_bytes(content)
     except OSError as error:
         raise Error(f"cannot write `{path}`: {error.strerror}", "name a file in a folder that can be written") from None
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Indented columns. A heading that starts with `>` aligns right; headings that are all empty are left out."""
-    headings = [heading.removeprefix(">") for heading in header]
-    cells = [[str(cell) for cell in row] for row in rows]
-    cells = [headings] * bool(cells and any(headings)) + cells
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in header]
-    return [
-        "  " + "  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
-
-
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def times(count: int) -> str:
-    return f"×{count}" if count > 1 else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from lanec.lanes.lane import Lane
-from lanec.lanes.tools.plain_text import read_text_file
 
-from .flags import Flags, count_option, text_option
-from .output import counted, show
+from .flags import Flags, count_option, decoder, text_option
+from .inputs import given_text
+from .layout import counted
+from .output import show
 
 
 def perplexity(
     flags: Flags,
-    file: Annotated[Path, text_option("TEXT", "The text to score.", "--file", "-f")],
+    file: Annotated[str | None, text_option("PATH", "The text. By default, a pipe is read.", "--file", "-f")] = None,
     window: Annotated[int, count_option("Tokens in a window. Its second half is scored.", 3)] = 512,
     windows: Annotated[int | None, count_option("The most windows. By default, all.", 1)] = None,
     reference: Annotated[
@@ -25,8 +25,8 @@ def perplexity(
     """Score a text, and measure what quantising costs."""
     from lanec.lanes.tools.perplexity import perplexity
 
-    text = read_text_file(file)
-    lane, exact = Lane(flags.model()), None
+    text = given_text(file, "text", "give `--file PATH`, or pipe it in")
+    lane, exact = decoder(flags.model()), None
     if reference is not None or flags.quant is not None:
         weights = flags.weights if reference is None else reference
         exact = Lane(replace(flags, weights=weights, quant=None, cache=None).model())

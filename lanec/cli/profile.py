@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from lanec.ir.errors import Error
-from lanec.lanes.lane import Lane
 
 from .bench import Decode, Depth, Prefill
 from .doctor import limits_text
-from .flags import Flags, Tokens, parse_tokens, text_option
-from .output import counted, save, show, size, table, times
+from .flags import Flags, decoder, parse_tokens, text_option
+from .layout import counted, size, table, times
+from .output import save, show
 
 
 def profile(
@@ -24,12 +24,13 @@ def profile(
     capture: Annotated[
         list[str] | None, text_option("NAME", "Capture a step's intermediates; `*` matches anything. Repeatable.")
     ] = None,
-    tokens: Tokens = None,
+    tokens: Annotated[str | None, text_option("1,2,3", "Capture the step of the last of these token ids.")] = None,
     out: Annotated[Path | None, text_option("FILE.npz", "Save what is captured.", "--out", "-o")] = None,
 ) -> None:
     """Show time and bytes by kernel and source line."""
     from lanec.lanes.tools import capture as capturing
-    from lanec.lanes.tools.profile import has_timers, profile
+    from lanec.lanes.tools.explain import is_interpreted
+    from lanec.lanes.tools.profile import profile
 
     if not capture and (out is not None or tokens is not None):
         raise Error("`--out` and `--tokens` go with `--capture`", "add `--capture NAME`, or `--capture '*'` for all")
@@ -40,8 +41,8 @@ def profile(
         result["captured"] = {name: capturing.summary(array) for name, array in arrays.items()}
         if out is not None:
             save(out, _archive(arrays))
-    if not capture or (has_timers(model) and (prefill or decode)):
-        result |= profile(Lane(model), prefill, decode, depth)  # capturing changes what is fused, so on its own lane
+    if not capture or (not is_interpreted(model) and (prefill or decode)):
+        result |= profile(decoder(model), prefill, decode, depth)  # on its own lane: capturing changes what is fused
     show(result, flags.json, _lines)
 
 
@@ -77,6 +78,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _phase(name: str, phase: dict[str, Any], limits: dict[str, float] | None) -> Iterator[str]:
     def numbers(row: dict[str, Any]) -> list[str]:
+        if row["seconds"] is None:
+            return ["", "", size(row["bytes"]), "", "", ""]
         seconds = row["seconds"] or float("inf")
         share = f"{row['bytes'] / seconds / limits['bandwidth']:.0%}" if limits else ""
         rates = [f"{row['bytes'] / seconds / 1e9:.1f}", share, f"{row['macs'] / seconds / 1e9:.1f}"]

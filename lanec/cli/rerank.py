@@ -4,8 +4,8 @@ from typing import Annotated
 
 from lanec.lanes.lane import Lane
 
-from .embed import Lines, Truncate, given_texts
 from .flags import Flags, count_option, text_option
+from .inputs import Lines, Truncate, given_lines
 from .output import json_text, write
 
 
@@ -18,8 +18,9 @@ def rerank(
     truncate: Truncate = False,
 ) -> None:
     """Order documents by how well they answer a query."""
+    flags.refuse_text_as_program("--document")
     model = flags.model()
-    documents = given_texts(document, file, "--document")
+    documents = given_lines(document, file, "--document")
     ranked = Lane(model).rerank(query, documents, truncate=truncate)[:top]
     if flags.json:
         results = [{"index": index, "score": score, "document": documents[index]} for index, score in ranked]

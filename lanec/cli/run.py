@@ -8,26 +8,27 @@ from typing import Annotated, Any
 from typer import Option
 
 from lanec.ir.errors import Error
-from lanec.lanes.lane import Lane
 from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.generation import Generation
 from lanec.lanes.text.sampling import Sampling
 from lanec.lanes.tools.chat import Chat, opening
-from lanec.lanes.tools.plain_text import read_text
 
-from .flags import Flags, Tokens, count_option, parse_tokens, text_option
-from .output import counted, json_text, say, write
+from .flags import Flags, count_option, decoder, parse_tokens, text_option
+from .inputs import given_text, is_typed
+from .layout import counted
+from .output import json_text, say, stream, write
 
-PROMPT_HINT = "give `--prompt TEXT` or `--tokens 1,2,3`, or pipe text in"
+PROMPT_HINT = "give `--prompt TEXT`, `--file PATH` or `--tokens 1,2,3`, or pipe text in"
 CUT_SHORT = {"length": "stopped at the limit of `-n`", "context": "stopped because the context is full"}
 
 
 def run(
     flags: Flags,
     prompt: Annotated[
-        str | None, text_option("TEXT", "Without it, a pipe is read or a chat starts.", "--prompt", "-p")
+        str | None, text_option("TEXT", "With no prompt, a pipe is read or a chat starts.", "--prompt", "-p")
     ] = None,
-    tokens: Tokens = None,
+    file: Annotated[str | None, text_option("PATH", "A file that holds the prompt.", "--file", "-f")] = None,
+    tokens: Annotated[str | None, text_option("1,2,3", "Token ids, in place of a prompt.")] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     system: Annotated[str | None, text_option("TEXT", "A system message, for the chat template.")] = None,
     max_tokens: Annotated[int, count_option("The most new tokens.", 0, "-n", "--max-tokens")] = 512,
@@ -47,19 +48,24 @@ def run(
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
     options = {"max_tokens": max_tokens, "stop": stop or None, "ignore_end": ignore_end, **asdict(sampling)}
     options |= {"beams": beams, "length_penalty": length_penalty}
-    if prompt is not None and tokens is not None:
-        raise Error("both `--prompt` and `--tokens` are given", "give one of them")
+    flags.refuse_text_as_program("--prompt")
+    sources = [flag for flag, x in (("--prompt", prompt), ("--file", file), ("--tokens", tokens)) if x is not None]
+    if len(sources) > 1:
+        raise Error(f"both `{sources[0]}` and `{sources[1]}` are given", "give one of them")
+    if temperature == 0 and beams == 1 and (top_k or top_p != 1 or min_p):
+        say("note: `--top-k`, `--top-p` and `--min-p` change nothing unless `--temperature` is above 0")
     if system is not None and (raw or tokens is not None):
         raise Error("`--system` needs the chat template, which `--raw` and `--tokens` leave out", "drop one of them")
-    ids = None if tokens is None else parse_tokens(tokens)
+    given: Any = prompt if tokens is None else parse_tokens(tokens)
     model = flags.model()
-    given: Any = ids or (_piped() if prompt is None else prompt)
+    if given is None and not is_typed(file):
+        given = given_text(file, "prompt", PROMPT_HINT)
     if given is None and flags.json:
         raise Error("`--json` needs a prompt: a chat has no single result", PROMPT_HINT)
     if given is None and image:
         raise Error("`--image` needs a prompt: a chat takes no images", PROMPT_HINT)
     options["images"] = [read_image(path) for path in image] if image else None
-    lane = Lane(replace(model, program=vision_program(model.program)) if image else model)
+    lane = decoder(replace(model, program=vision_program(model.program)) if image else model)
     if given is None:
         _chat(Chat(lane, system, raw), options)
         return
@@ -73,24 +79,9 @@ def run(
         list(generation)
         write(",".join(map(str, generation.tokens)) + "\n")
     else:
-        _stream(generation)
+        with generation:
+            stream(generation)
     _report(generation)
-
-
-def _piped() -> str | None:
-    """None on a terminal."""
-    if sys.stdin is not None and sys.stdin.isatty():
-        return None
-    if sys.stdin is None or not (text := read_text(sys.stdin.buffer, "the piped prompt")):
-        raise Error("there is no prompt", PROMPT_HINT)
-    return text
-
-
-def _stream(generation: Generation) -> None:
-    with generation:
-        for piece in generation:
-            write(piece)
-    write("\n")
 
 
 def _record(generation: Generation) -> dict[str, Any]:
@@ -117,10 +108,10 @@ def _chat(chat: Chat, options: dict[str, Any]) -> None:
         elif line.strip():
             try:
                 with chat.answer(line, **options) as generation:
-                    _stream(generation)
+                    stream(generation)
                 _report(generation)
             except KeyboardInterrupt:
-                write("\n")
+                say("")
             except Error as error:
                 say(f"error: {error}")
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from lanec.ir.errors import Error
+from lanec.lanes.extras import install_hint
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, count_option, text_option
@@ -39,7 +40,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API, over HTTP."""
     if missing := [module for module in NEEDED if find_spec(module) is None]:
-        raise Error(f"`lanec serve` needs {', '.join(missing)}", "install the `serve` extra: `lanec[serve]`")
+        raise Error(f"`lanec serve` needs {', '.join(missing)}", install_hint("serve"))
     from lanec.lanes.serving import process
     from lanec.lanes.serving.settings import Settings
 

@@ -20,9 +20,9 @@ def transcribe(
     audio: Annotated[str | None, Argument(metavar="AUDIO", help="A WAV, FLAC, MP3 or Ogg file; - for a pipe.")] = None,
     format: Annotated[str, text_option("NAME", "text, srt, vtt or json.", "--format")] = "text",
     language: Annotated[str | None, text_option("CODE", "Such as en. By default, it is detected.")] = None,
-    task: Annotated[str, text_option("NAME", "transcribe, or translate.")] = "transcribe",
+    task: Annotated[str, text_option("NAME", "transcribe, or translate (into English).")] = "transcribe",
     prompt: Annotated[str, text_option("TEXT", "Names and spellings to expect.")] = "",
-    timestamps: Annotated[bool, Option(help="Let the model time its segments. Without, each is a window.")] = True,
+    timestamps: Annotated[bool, Option(help="Let the model time its segments; else each window is one.")] = True,
 ) -> None:
     """Turn speech into text or subtitles."""
     from lanec.lanes.tasks.audio import open_recording
@@ -30,6 +30,8 @@ def transcribe(
 
     if audio is None:  # the one argument is the audio
         audio, flags = flags.program, replace(flags, program=None)
+    elif flags.program and flags.program.lower().endswith((".wav", ".flac", ".mp3", ".ogg")):
+        raise Error("`lanec transcribe` takes one recording", "run it once for each")
     if audio is None or (audio == "-" and (sys.stdin is None or sys.stdin.isatty())):
         raise Error("there is no audio to transcribe", "name a file, or give `-` and pipe one in")
     format = one_of("--format", format, [*WRITERS, "json"])

@@ -10,8 +10,9 @@ from lanec.ir.errors import Error
 from lanec.lanes.options import one_of
 from lanec.lanes.progress import progress
 
-from .flags import Flags, Tokens, count_option, parse_tokens, text_option
-from .output import counted, show, table
+from .flags import Flags, count_option, parse_tokens, text_option
+from .layout import counted, table
+from .output import show
 
 SHOWN_SUSPECTS = 8
 CAUSES = {
@@ -28,14 +29,17 @@ def verify(
     reference: Annotated[
         str | None, text_option("W", "The checkpoint for transformers, where it cannot load --weights.")
     ] = None,
-    tokens: Tokens = None,
-    length: Annotated[int, count_option("Seeded tokens to run, without --tokens.", 1, "-n", "--length")] = 36,
-    seed: Annotated[int, count_option("Of those tokens.")] = 0,
+    tokens: Annotated[str | None, text_option("1,2,3", "The token ids to run.")] = None,
+    length: Annotated[int, count_option("Without --tokens, run this many random ones.", 1, "-n", "--length")] = 36,
+    seed: Annotated[int, count_option("The seed of those random tokens.")] = 0,
     tolerance: Annotated[
         float | None, Option(metavar="X", help="Relative to a tensor's largest value. The default goes by the formats.")
     ] = None,
 ) -> bool:
-    """Hold a lane against the interpreter or transformers, and name the first line that differs."""
+    """Compare results with the interpreter or transformers.
+
+    On a mismatch, it names the first line that differs.
+    """
     from lanec.lanes.tools.reference import Transformers
     from lanec.lanes.tools.verify import verify, with_context_for
 

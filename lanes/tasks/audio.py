@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import os
 import shutil
@@ -15,6 +14,7 @@ import numpy as np
 
 from lanec.ir.errors import Error
 
+from ..extras import imported
 from ..options import whole
 
 Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray
@@ -45,7 +45,7 @@ class Recording:
 
     @contextmanager
     def _opened(self, source: IO[bytes]) -> Iterator[Any]:
-        soundfile = _library("soundfile")
+        soundfile = imported("soundfile", "audio", "reading an audio file")
         source.seek(0)
         try:
             with soundfile.SoundFile(_Nameless(source)) as file:
@@ -84,16 +84,9 @@ def _resampled(blocks: Iterable[np.ndarray], given: int, wanted: int) -> Iterato
     if given == wanted:
         yield from blocks
         return
-    stream = _library("soxr").ResampleStream(given, wanted, 1)
+    stream = imported("soxr", "audio", "resampling audio").ResampleStream(given, wanted, 1)
     yield from map(stream.resample_chunk, blocks)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError) as fault:
-        raise Error(f"reading this audio needs {name}: {fault}", "install the `audio` extra: `lanec[audio]`") from None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 from lanec.ir.errors import Error
 from lanec.lang.sources import BUNDLED
 
+from ..extras import install_hint
 from ..options import whole
 from ..text.answer import checked_prompt
 
@@ -63,7 +64,7 @@ def read_image(picture: Picture) -> Image:
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
-        raise Error("images need pillow", "install the `image` extra: `lanec[image]`") from None
+        raise Error("images need pillow", install_hint("image")) from None
     name = f"`{os.fspath(picture)}`" if isinstance(picture, str | os.PathLike) else "an image"
     try:
         with warnings.catch_warnings():
@@ -79,8 +80,9 @@ def read_image(picture: Picture) -> Image:
     except UnidentifiedImageError:
         raise Error(f"cannot read {name}: its format is unknown", f"give one of {', '.join(FORMATS)}") from None
     except Exception as fault:  # each of pillow's decoders has its own
-        cause = getattr(fault, "strerror", None) or fault
-        raise Error(f"cannot read {name}: {cause}", "check the file, or save it again as PNG or JPEG") from None
+        if cause := getattr(fault, "strerror", None):
+            raise Error(f"cannot read {name}: {cause}", "check the path and its permissions") from None
+        raise Error(f"cannot read {name}: {fault}", "check the file, or save it again as PNG or JPEG") from None
 
 
 def _opened(picture: Picture) -> Image:

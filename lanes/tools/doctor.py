@@ -20,13 +20,13 @@ from lanec.ir.target import find_target, target_names
 from ..backends.base import backend_class
 from ..backends.cpu_native import load
 from ..loading import automatic_target
-from ..options import MAX_THREADS, default_threads, whole
+from ..options import thread_count
 from .limits import measure_limits
 
 
 def examine(target: str = "auto", threads: int | None = None, limits: bool = False) -> dict[str, Any]:
     """`ok` says whether `target` can run here."""
-    threads = default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+    threads = thread_count(threads)
     wanted = (automatic_target() if target == "auto" else find_target(target)).name
     compiler = _tried(_build_and_load)
     targets = {name: _tried(partial(_describe, name)) for name in target_names()}

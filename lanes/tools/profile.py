@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, Notice
 from lanec.ir.plan import Launch
 
-from ..backends.base import backend_class
 from ..backends.cpu import CpuBackend
 from ..lane import Lane
-from ..model import Model
 from ..progress import progress
 from .costs import Costs, macs, runs_for_each_token, weight_bytes
 from .folding import grouped, located, site
@@ -23,20 +22,21 @@ from .workload import Workload
 
 class Timed(NamedTuple):
     launch: Launch
-    seconds: float
+    seconds: float | None
     bytes: float
     macs: float
 
 
-def has_timers(model: Model) -> bool:
-    return hasattr(backend_class(model.target), "time_launches")
-
-
 def profile(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0) -> dict[str, Any]:
-    """Decoding's figures are for one token, and prefill's for all. The lane's timers stay on afterwards."""
-    costs = Costs.of(lane)
-    if costs is None or not has_timers(lane.model):
+    """Decoding's figures are for one token, and prefill's for all. The lane's timers stay on afterwards.
+
+    A target without timers gives the seconds of each phase, and none for its kernels and lines.
+    """
+    if (costs := Costs.of(lane)) is None:
         raise Error(f"the `{lane.target}` target cannot time its kernels", "use `--target cpu`, or `lanec bench`")
+    if not hasattr(lane.backend, "time_launches"):
+        message = f"the `{lane.target}` target cannot time single kernels, so only the totals have a time"
+        warnings.warn(message, Notice, stacklevel=2)
     with progress("Warming up"):
         work = Workload.warmed(lane, prefill, decode, depth)
     with work.start:
@@ -49,13 +49,14 @@ def profile(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0) ->
 def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, Any]:
     tokens, step = work.phases()[phase], costs.prefill_step if phase == "prefill" else "decode"
     runs, chunk = (1, lane.chunk) if phase == "prefill" else (tokens, 1)
-    timers = lane.backend.time_launches(step)  # type: ignore[attr-defined]
+    timers = lane.backend.time_launches(step) if hasattr(lane.backend, "time_launches") else None
     with work.start.fork() as sequence, _native_calls(lane) as native:
         began = time.perf_counter()
         work.run(phase, sequence)
         seconds = (time.perf_counter() - began) / runs
     timed = []
-    for launch, spent in zip(costs.steps[step], timers.tolist(), strict=True):
+    for index, launch in enumerate(costs.steps[step]):
+        spent = None if timers is None else float(timers[index]) / runs
         first = 0 if phase == "decode" or runs_for_each_token(launch, step) else tokens - 1
         passes = [range(start, min(start + chunk, tokens)) for start in range(first, tokens, chunk)]
         moved = sum(
@@ -64,9 +65,9 @@ def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, An
             + launch.key_bytes * (work.start.pos + rows.stop)
             for rows in passes
         )
-        timed.append(Timed(launch, spent / runs, moved / runs, macs(launch) * (tokens - first) / runs))
+        timed.append(Timed(launch, spent, moved / runs, macs(launch) * (tokens - first) / runs))
     result = {**_total(timed), "seconds": seconds, "tokens": tokens, "speed": tokens / runs / seconds}
-    if native:
+    if native and timers is not None:
         result["waiting_seconds"] = (sum(native) - float(timers.sum())) / runs
         result["python_seconds"] = seconds - sum(native) / runs
     kernels = [
@@ -81,11 +82,12 @@ def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, An
 
 
 def _total(timed: list[Timed]) -> dict[str, Any]:
-    return {name: sum(getattr(x, name) for x in timed) for name in ("seconds", "bytes", "macs")}
+    columns = {name: [getattr(x, name) for x in timed] for name in ("seconds", "bytes", "macs")}
+    return {name: None if None in column else sum(column) for name, column in columns.items()}
 
 
 def _slowest_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(rows, key=lambda row: -row["seconds"])
+    return sorted(rows, key=lambda row: (-(row["seconds"] or 0), -row["bytes"]))
 
 
 class _TimedLibrary:

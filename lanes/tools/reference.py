@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import numpy as np
 
 from lanec.ir.errors import Error, Notice
 
+from ..extras import imported
 from ..weights.checkpoint import Checkpoint
 
 SHOWN_MISSING = 4
@@ -46,7 +46,7 @@ class Transformers:
         if checkpoint.folder is None:
             hint = "name the Hugging Face checkpoint that has the same weights, with `--reference`"
             raise Error(f"transformers cannot load {checkpoint.label}", hint)
-        self.torch, transformers = _imported("torch"), _imported("transformers")
+        self.torch, transformers = (imported(name, "verify", "this comparison") for name in ("torch", "transformers"))
         kind = config.get("model_type")
         if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
             message = f"transformers {transformers.__version__} has no model_type `{kind}`"
@@ -115,11 +115,3 @@ class Transformers:
         elif isinstance(value, tuple | list):
             for item in value:
                 yield from self._arrays(item)
-
-
-def _imported(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        hint = "install the `verify` extra: `pip install 'lanec[verify]'`, or in a checkout `uv sync --extra verify`"
-        raise Error(f"verifying against transformers needs {name}: {error}", hint) from None

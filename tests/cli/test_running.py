@@ -67,12 +67,21 @@ def test_sampling_flags_reach_the_sampler(cli, lane):
     assert wanted != generated(lane, [5, 6]).tokens
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_piped_prompt(cli, lane, monkeypatch, encoding):
-    pipe(monkeypatch, "café\r\nhello\r\n".encode(encoding))
-    result = cli.json("run", *TEXT_MODEL, "-n", 6)
-    assert result["tokens"] == generated(lane, "café\nhello").tokens
-    assert result["prompt_tokens"] == len(lane.encode("café\nhello"))
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *("café\r\nhello\r\n".encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+        "cafe\u0301\rhello".encode(),
+        "café\nhello\n\n \t\n".encode(),
+    ],
+)
+def test_a_prompt_reads_the_same_however_it_was_saved(cli, lane, monkeypatch, tmp_path, saved):
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    for flags in ([], ["--file", "-"], ["--file", tmp_path / "prompt.txt"]):
+        pipe(monkeypatch, saved)
+        result = cli.json("run", *TEXT_MODEL, "-n", 6, *flags)
+        assert result["tokens"] == generated(lane, "café\nhello").tokens
+        assert result["prompt_tokens"] == len(lane.encode("café\nhello"))
 
 
 def test_a_chat_remembers_until_it_is_cleared(cli, lane, monkeypatch):
@@ -87,7 +96,14 @@ def test_a_chat_remembers_until_it_is_cleared(cli, lane, monkeypatch):
     ("arguments", "words"),
     [
         (["run", "--prompt", "a"], "needs `--weights`"),
+        (["run", "model.gguf", "--prompt", "a"], "write `--weights model.gguf`"),
+        (["run", *GOLDEN, "Why is it so?"], "give text with `--prompt`"),
         (["run", *GOLDEN, "--prompt", "a", "--tokens", "1"], "both"),
+        (["run", *GOLDEN, "--file", os.devnull], "there is no prompt in"),
+        (["transcribe", "a.wav", "b.wav", *GOLDEN], "one recording"),
+        (["check", *GOLDEN, "--config", "~no such user/c.json"], "c.json"),
+        (["check", *GOLDEN, "--config", ""], "`--config` is empty"),
+        (["graph", *GOLDEN, "--svg", "~no such user/g.svg"], "cannot write"),
         (["run", *GOLDEN, "--tokens", "1,x"], "`x`, which is not a token id"),
         (["run", *GOLDEN, "--tokens", "1,900"], "900"),
         (["run", *GOLDEN, "--tokens", listed([1] * 60)], "48"),
@@ -114,6 +130,18 @@ def test_a_chat_remembers_until_it_is_cleared(cli, lane, monkeypatch):
 def test_a_mistake_gets_a_message(cli, arguments, words):
     message = cli.refuses(*arguments)
     assert "error: " in message and words in message
+
+
+def test_flags_that_change_nothing_get_a_note(cli):
+    notes = cli("run", *GOLDEN, "--tokens", 1, "-n", 1, "--top-p", 0.5, "--set", "hiden_size=8").err
+    assert "unless `--temperature`" in notes and "did you mean `hidden_size`" in notes
+    assert "note" not in cli("run", *GOLDEN, "--tokens", 1, "-n", 1, "--top-p", 0.5, "--temperature", 1).err
+
+
+def test_settings_are_read_as_people_type_them():
+    flags = Flags(config='\ufeff{"a": 1}\r', settings=["b=FALSE", "c = silu", "d=None"], without=["pack, fold,"])
+    assert flags.arguments()["config"] == {"a": 1, "b": False, "c": "silu", "d": None}
+    assert flags.arguments()["without"] == ["pack", "fold"]
 
 
 def test_each_argument_of_compile_is_a_flag_of_each_command():
@@ -159,6 +187,16 @@ def test_profile_accounts_for_all_the_time(cli, small_probe):
         assert sum(row["seconds"] for row in phase["lines"]) == pytest.approx(kernels)
         assert any("attention(" in row["source"] and row["line"].startswith("nn.step:") for row in phase["lines"])
     assert result["decode"]["macs"] == 2 * (32 * 96 + 3 * 32 * 48) + 67 * 32
+
+
+def test_a_target_without_timers_still_has_totals_and_bytes(cli, small_probe, monkeypatch):
+    arguments = ("profile", *GOLDEN, "--prefill", 0, "--decode", 2)
+    timed = cli.json(*arguments)["decode"]
+    monkeypatch.delattr("lanec.lanes.backends.cpu.CpuBackend.time_launches")
+    untimed = cli.json(*arguments)["decode"]
+    assert untimed["seconds"] > 0 and {row["seconds"] for row in untimed["lines"]} == {None}
+    assert {x["line"]: x["bytes"] for x in untimed["lines"]} == {x["line"]: x["bytes"] for x in timed["lines"]}
+    assert "only the totals have a time" in cli(*arguments).err
 
 
 def test_a_captured_hidden_state_leads_to_the_logits(cli, tmp_path):
