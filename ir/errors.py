@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 SHOWN_CALLS = 8
 SHOWN_COLUMNS = 160
+# A message may quote a user's text. Control characters would act on a terminal, and a lone surrogate has no UTF-8.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Span(NamedTuple):
@@ -75,7 +78,7 @@ class Diagnostic:
                 lines.append(f"{margin}├─ in layer `{self.origin.path}`")
         if self.hint:
             lines.append(f"{margin}= {self.hint}")
-        return "\n".join(lines)
+        return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
 
 
 class Error(Exception):

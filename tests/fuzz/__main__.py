@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED", help="run the one case that a fault named, without caps")
     options = parser.parse_args()
 
+    sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.insert(0, str(ROOT / "tests" / "support"))
     case = importlib.import_module(f"tests.fuzz.{options.subject}").case
     if options.replay is not None:

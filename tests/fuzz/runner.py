@@ -129,7 +129,7 @@ class Worker:
 
 
 def fuzz(case, seeds, minutes=math.inf, seconds=10.0, memory=2 << 30):
-    """Tries `seeds` for `minutes` of CPU time, a case in `seconds` and `memory` bytes. Prints each new kind of fault."""
+    """Tries `seeds` for `minutes` of CPU time, a case in `seconds` and `memory` bytes. Prints new kinds of fault."""
     tally = Tally()
     with tempfile.TemporaryDirectory(prefix="lanec-fuzz-") as folder:
         worker = Worker(case, folder, seconds, memory)

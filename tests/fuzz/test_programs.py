@@ -1,0 +1,9 @@
+"""A short seeded run of the fuzzer of programs."""
+
+from tests.fuzz.programs import case
+from tests.fuzz.runner import REFUSAL, RESULT, replay
+
+
+def test_each_program_gives_a_plan_or_an_error():
+    outcomes = replay(case, range(500))
+    assert min(outcomes[RESULT], outcomes[REFUSAL]) > 50
