@@ -27,14 +27,19 @@ class Emitter(Builder):
     def spend(self, work: int) -> None:
         self.work += work
         if self.work > MAX_WORK:
-            hint = f"the limit is {MAX_WORK:,} operations; loops and calls are unrolled, so compute with tensors"
-            raise Error("this program takes too much work to unroll", hint)
+            raise _too_much_work()
+
+    def foresee(self, work: float, ops: float) -> None:
+        """Refuses now what is still to come."""
+        if ops > MAX_OPS:
+            raise _too_many_ops()
+        if work > MAX_WORK:
+            raise _too_much_work()
 
     def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
         self.spend(OP_WORK + len(inputs))
         if len(self.ops) >= MAX_OPS:
-            hint = f"the limit is {MAX_OPS:,}; loops are unrolled, so act on whole tensors"
-            raise Error("this step has too many ops", hint)
+            raise _too_many_ops()
         output = super().add(kind, *inputs, **attrs)
         if output.rows is not None:
             self.checked_count(output.rows)
@@ -187,3 +192,12 @@ def _not_numeric(value: Value) -> Error:
     if value is None:
         hint = "a function without `return` gives `none`"
     return Error(f"expected a tensor or a number, but got {describe(value)}", hint)
+
+
+def _too_much_work() -> Error:
+    hint = f"the limit is {MAX_WORK:,} operations; loops and calls are unrolled, so compute with tensors"
+    return Error("this program takes too much work to unroll", hint)
+
+
+def _too_many_ops() -> Error:
+    return Error("this step has too many ops", f"the limit is {MAX_OPS:,}; loops are unrolled, so act on whole tensors")

@@ -16,9 +16,9 @@ from .emitter import Emitter
 from .library import Builtin
 from .limits import MAX_DEPTH
 from .operators import binary, decides, unary
-from .scope import UNBOUND, Declared, Frame, Function
+from .scope import UNBOUND, Declared, Frame, Function, recursion
 from .storage import Storage
-from .values import NUMBERS, RUN_TIME, Config, Routine, Value, check_string, describe, list_size, text_of, truth
+from .values import NUMBERS, RUN_TIME, Config, Routine, Value, check_string, describe, text_of, truth
 
 CALL_WORK = 8
 
@@ -211,7 +211,6 @@ class Evaluator(ABC):
             entry = value.read(name)
             if entry is None:
                 raise MissingKey(value, name, frame)
-            self.emitter.spend(list_size(entry) if isinstance(entry, tuple) else 0)
             return entry
         if name == "shape" and isinstance(value, (*NUMBERS, Affine)):
             return ()
@@ -233,7 +232,3 @@ class Evaluator(ABC):
             raise Error(f"cannot index {describe(value)}", 'tensors and lists take indices, and `config` a "key"')
         x = b.tensor(value)
         return indexing.read(b, x, items, x.storage.name if x.storage.op is None else name)
-
-
-def recursion(name: str) -> Error:
-    return Error(f"`{name}` calls itself", "functions are inlined, so there is no recursion; use a `for` loop")

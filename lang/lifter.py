@@ -14,9 +14,9 @@ from lanec.ir.graph import StepGraph
 
 from .expressions import MissingKey
 from .sources import source_of
-from .statements import Runner, check_initial
+from .statements import Runner
 from .steps import assemble, check_run_time_size, run_step
-from .storage import Storage
+from .storage import Storage, check_initial
 from .values import Config
 
 
@@ -37,7 +37,7 @@ def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
         cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
-    return Lifted(graphs, runner.files.digests, list(runner.defaults), set(runner.storage.tensors))
+    return Lifted(graphs, runner.modules.files.digests, list(runner.defaults), set(runner.storage.tensors))
 
 
 def _graphs(runner: Runner, path: Path, context: int) -> dict[str, StepGraph]:

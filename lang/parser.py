@@ -9,29 +9,18 @@ from typing import Any, TypeVar
 
 from lark import Lark, Transformer, UnexpectedToken, v_args
 
-from lanec.ir.errors import Error, Span
+from lanec.ir.errors import Span
 
 from . import syntax as s
 from .limits import MAX_INTEGER_BITS, MAX_NESTING, MAX_STRING
 from .syntax import Node, joined, mistake, spelling
 from .tokens import Page, Word, too_deep, words
+from .unexpected import unexpected
 
 N = TypeVar("N", bound=Node)
 
 CONSTANTS = {"true": True, "false": False, "none": None}
 FIELD = re.compile(r"\{([^{}]*)\}|\{")
-# What a syntax error says could have come, in this order.
-EXPECTED = {"COMMA": "`,`", "RPAR": "`)`", "RSQB": "`]`", "LBRACE": "`{`", "ELSE": "`else`"}
-EXPECTED_ALONE = {"IN": "`in`", "LPAR": "`(`", "LSQB": "`[`"}
-HABITS = {
-    "def": "a function starts with `fn`",
-    "elif": "write `else if`",
-    "import": 'another file is brought in with `use "file.step"`',
-    "is": "compare with `==` or `!=`, as in `x == none`",
-    "lambda": "define the function with `fn`, and pass its name",
-    "let": "a name is bound with `x = …` alone",
-    "while": "loops run at compile time: `for i in range(n) { … }`",
-}
 
 
 def parse(text: str, file: str) -> list[Node]:
@@ -54,52 +43,9 @@ def _parse(page: Page, start: str) -> Any:
         try:
             result = parser.feed_token(word)
         except UnexpectedToken:
-            raise _unexpected(word, previous, parser.accepts()) from None
+            raise unexpected(word, previous, parser.accepts()) from None
         previous = word
     return result
-
-
-def _unexpected(word: Word, previous: Word, accepted: set[str]) -> Error:
-    found = {"NEWLINE": "the end of the line", "$END": "the end of the text"}.get(word.type)
-    message = f"expected {_in_words(accepted)}, but found {found or f'`{spelling(word.span)}`'}"
-    return mistake(word.span, message, _way_out(word, previous, accepted))
-
-
-def _in_words(accepted: set[str]) -> str:
-    if "RETURN" in accepted:
-        return "a statement"
-    if "NUMBER" in accepted:
-        return "a value"
-    if "NAME" in accepted:
-        return "a name"
-    options = [text for kind, text in EXPECTED.items() if kind in accepted]
-    if "NEWLINE" in accepted:
-        options = ["the end of the line"]
-    if "STAR" in accepted:
-        options.insert(0, "an operator")
-    elif "NEWLINE" not in accepted and "RPAR" not in accepted:
-        options += [text for kind, text in EXPECTED_ALONE.items() if kind in accepted]
-    return " or ".join(options)
-
-
-def _way_out(word: Word, previous: Word, accepted: set[str]) -> str:
-    if habit := HABITS.get(previous.value) or HABITS.get(word.value):
-        return habit
-    if word == "=" and previous.value in ("+", "-", "*", "/"):
-        return f"write `x = x {previous} …`, or `x := x {previous} …` for a declared tensor"
-    if word.type == "FROM" and "NEWLINE" in accepted:
-        return "`from` and `= …` exclude each other, and only a `tensor` takes them"
-    if word.type == "FOR" and "RSQB" in accepted:
-        return "build a list in a loop: `xs = xs + [x]`"
-    if word.type == "NEWLINE" and "NUMBER" in accepted:
-        return "a line continues only inside `( )` or `[ ]`"
-    if "LBRACE" in accepted:
-        return "compare with `==`" if word == "=" else "a block stands between `{` and `}`"
-    if accepted == {"LSQB"}:
-        return "a tensor has its sizes in brackets: `tensor t[4, 8]`, or `tensor t[]` for a scalar"
-    if "RETURN" in accepted:
-        return "a statement is a binding, a write, a call, or starts with a word such as `tensor`, `fn` or `for`"
-    return "look for something missing or left over just before this"
 
 
 def _nodes(children: tuple[Any, ...]) -> list[Any]:

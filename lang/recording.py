@@ -57,7 +57,7 @@ class Recording:
         if current.recording:
             raise Error("a trace is already open in this thread", "end or abort it first", python_origin())
         self._runner = Runner({})
-        self._frame = Frame(Scope({}))
+        self._frame = Frame(Scope())
         self.emitter = self._runner.emitter
         self.params: list[Tensor] = []
         self.names: dict[str, None] = {}  # of what the user called, in order

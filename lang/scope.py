@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
-from lanec.ir.errors import Call, Span
+from lanec.ir.errors import Call, Error, Span
 from lanec.ir.graph import Tensor
 
-from .syntax import Define
+from .limits import MAX_CALL_DEPTH
+from .pace import Pace
+from .syntax import Define, Name, Param
 from .values import Routine, Value
 
 UNBOUND = object()
@@ -22,28 +26,56 @@ class Declared(NamedTuple):
     span: Span
 
 
-@dataclass(slots=True)
 class Scope:
-    names: dict[str, Value]
-    outer: Scope | None = None
+    """The names of a file or of one run of a function. It keeps what a `Capture` still sees, so that none is a copy."""
+
+    __slots__ = ("_captures", "_outer", "_replaced", "names")
+
+    def __init__(self, outer: Capture | None = None) -> None:
+        self.names: dict[str, Value] = {}  # only `bind` changes these
+        self._outer, self._captures = outer, 0
+        self._replaced: dict[str, list[tuple[int, Value]]] = {}  # older values, each with the last capture to see it
+
+    def bind(self, name: str, value: Value) -> None:
+        if self._captures:
+            older = self._replaced.setdefault(name, [])
+            if not older or older[-1][0] < self._captures:
+                older.append((self._captures, self.names.get(name, UNBOUND)))
+        self.names[name] = value
+
+    def capture(self) -> Capture:
+        self._captures += 1
+        return Capture(self, self._captures)
 
     def get(self, name: str) -> Value:
-        scope: Scope | None = self
-        while scope is not None:
-            if name in scope.names:
-                return scope.names[name]
-            scope = scope.outer
-        return UNBOUND
+        value, outer = self.names.get(name, UNBOUND), self._outer
+        while value is UNBOUND and outer:
+            scope, number = outer
+            older = scope._replaced.get(name)
+            if older and older[-1][0] >= number:
+                value = older[bisect_left(older, number, key=itemgetter(0))][1]
+            else:
+                value = scope.names.get(name, UNBOUND)
+            outer = scope._outer
+        return value
 
     def visible(self) -> Iterator[str]:
-        scope: Scope | None = self
-        while scope is not None:
-            yield from scope.names
-            scope = scope.outer
+        yield from self.names
+        if self._outer:
+            yield from (name for name in self._outer.scope.visible() if self.get(name) is not UNBOUND)
 
-    def frozen(self) -> Scope:
-        """The names as they are now. Outer scopes are frozen already."""
-        return Scope(dict(self.names), self.outer)
+
+class Capture(NamedTuple):
+    """A scope as it was at one time."""
+
+    scope: Scope
+    number: int
+
+
+def capture_of(names: Mapping[str, Value]) -> Capture:
+    scope = Scope()
+    scope.names.update(names)
+    return scope.capture()
 
 
 @dataclass(eq=False)
@@ -51,7 +83,7 @@ class Function(Routine):
     """A `fn`, a `layer` or a `step`."""
 
     node: Define
-    scope: Scope  # the names bound above it
+    above: Capture  # the names bound above it
     in_prelude: bool
 
 
@@ -66,6 +98,29 @@ class Frame:
     path: str = ""
     in_prelude: bool = False  # ops and errors here take the place of the program's call
     statement: str = ""  # what the running statement binds or writes
+    loop: Pace | None = None  # the innermost that is running
 
     def path_to(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path and name else self.path or name
+
+    def enter(self, function: Function, site: Span) -> Frame:
+        """The frame for a call from this one."""
+        calls = self.calls if function.in_prelude else (*self.calls, Call(function.name, site))
+        # `apply(f, x)` may run inside another `apply`. The same function from the same place is recursion.
+        outer: Frame | None = self
+        while outer and not function.in_prelude:
+            if outer.function is function and outer.calls[-1:] == calls[-1:]:
+                raise recursion(function.name)
+            outer = outer.caller
+        if len(calls) > MAX_CALL_DEPTH:
+            raise Error("calls nest too deeply here", f"the limit is {MAX_CALL_DEPTH} levels")
+        return Frame(Scope(function.above), function, self, calls, self.path, function.in_prelude, self.statement)
+
+    def row_count_name(self, param: Param) -> str | None:
+        """The unbound name that leads a step parameter's shape, if one does."""
+        first = param.dims[0] if param.dims else None
+        return first.name if isinstance(first, Name) and self.scope.get(first.name) is UNBOUND else None
+
+
+def recursion(name: str) -> Error:
+    return Error(f"`{name}` calls itself", "functions are inlined, so there is no recursion; use a `for` loop")

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lanec.ir.builder import check_shape
-from lanec.ir.errors import Call, Error, Span
+from lanec.ir.errors import Error, Span
 from lanec.ir.graph import DType, Tensor
 
 from . import indexing
 from . import syntax as s
-from .expressions import Evaluator, recursion
+from .expressions import Evaluator
 from .library import BUILT_IN
-from .limits import MAX_CALL_DEPTH, MAX_USE_DEPTH
-from .parser import parse
-from .scope import UNBOUND, Declared, Frame, Function, Scope
-from .sources import PRELUDE, Files, Source, source_of
-from .storage import source_names
+from .modules import Module, Modules, parsed, top_level_names
+from .pace import Pace
+from .scope import UNBOUND, Declared, Frame, Function, Scope, capture_of
+from .sources import PRELUDE, Source, source_of
+from .storage import check_initial, source_names
 from .values import RUN_TIME, Value, check_string, counted, describe, integer, text_of, truth
 
 PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16
 TURN_WORK = 3
-
-_parsed = lru_cache(maxsize=16)(parse)
+USE_WORK = 200  # looking for a file is slow
 
 
 class Returned(NamedTuple):
@@ -34,21 +31,13 @@ class Returned(NamedTuple):
     span: Span
 
 
-class Module(NamedTuple):
-    source: Source
-    names: dict[str, Value]
-    steps: dict[str, Function]
-
-
 class Runner(Evaluator):
     def __init__(self, given: dict[str, Value]) -> None:
         """`given` has the built-in names that differ from one lift to the next."""
         super().__init__()
-        self.files = Files()
+        self.modules = Modules()
         self.bindings: dict[str, Tensor] = {}
         self.in_step = False
-        self._loading: list[Module] = []
-        self._loaded: dict[Path, Module] = {}
         self._actions: dict[type, Callable[[Any, Frame], Returned | None]] = {
             s.Use: self._use,
             s.Bind: self._bind,
@@ -61,24 +50,24 @@ class Runner(Evaluator):
             s.Perform: self._perform,
             s.Define: self._define,
         }
-        self._built_in = Scope(BUILT_IN)
-        names = BUILT_IN | self.load(source_of(PRELUDE)).names | given
-        self._built_in = Scope({name: value for name, value in names.items() if not name.startswith("_")})
+        self._built_in = capture_of(BUILT_IN)
+        names = BUILT_IN | self.load(source_of(PRELUDE)).scope.names | given
+        self._built_in = capture_of({name: value for name, value in names.items() if not name.startswith("_")})
 
     def built_in(self, name: str) -> Value:
-        return self._built_in.get(name)
+        return self._built_in.scope.get(name)
 
     def load(self, source: Source) -> Module:
         """Runs a file's top level, once. It sees the built-ins, and nothing of the file that uses it."""
-        if source.path not in self._loaded:
-            text = self.files.read(source)
+        if source.path not in self.modules.loaded:
+            text = self.modules.files.read(source)
             self.emitter.spend(PARSE_WORK * len(text))
-            body = _parsed(text, source.shown)
-            self.definitions |= {node.name: node.span for node in _named(body)}
-            self._loading.append(Module(source, {}, {}))
-            self.run(body, Frame(Scope(self._loading[-1].names, self._built_in), in_prelude=source.path == PRELUDE))
-            self._loaded[source.path] = self._loading.pop()
-        return self._loaded[source.path]
+            body = parsed(text, source.shown)
+            self.definitions |= {node.name: node.span for node in top_level_names(body)}
+            module = Module(source, Scope(self._built_in), {})
+            with self.modules.running(module):
+                self.run(body, Frame(module.scope, in_prelude=source.path == PRELUDE))
+        return self.modules.loaded[source.path]
 
     def run(self, body: list[s.Node], frame: Frame) -> Returned | None:
         self.depth += 1
@@ -92,57 +81,36 @@ class Runner(Evaluator):
         return returned
 
     def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
-        frame = self._enter(function, site, caller)
-        names = frame.scope.names
+        frame = caller.enter(function, site)
+        self.emitter.work += len(frame.calls) // 4 + len(function.params)
         for param in function.node.params:
             if param.name in arguments:
-                names[param.name] = arguments[param.name]
+                value = arguments[param.name]
             else:
                 assert param.default
-                names[param.name] = self.evaluate(param.default, frame)
-            if count := row_count_name(param, frame):  # a step, called as a function
-                shape = self.emitter.tensor(names[param.name]).shape
-                names[count] = shape[0] if shape else 1
+                value = self.evaluate(param.default, frame)
+            frame.scope.bind(param.name, value)
+            if count := frame.row_count_name(param):  # a step, called as a function
+                shape = self.emitter.tensor(value).shape
+                frame.scope.bind(count, shape[0] if shape else 1)
         if function.node.kind == "layer":
             self.place(site, caller)
-            frame.path = frame.path_to(_layer_name(function, names[function.params[0]]))
+            frame.path = frame.path_to(_layer_name(function, frame.scope.get(function.params[0])))
             check_string(len(frame.path))
         returned = self.run(function.node.body, frame)
         if returned and function.node.kind == "layer" and type(returned.value) is Tensor:
             self.bindings[frame.path_to("return")] = returned.value  # a keyword, so no variable has this name
         return returned.value if returned else None
 
-    def _enter(self, function: Function, site: Span, caller: Frame) -> Frame:
-        calls = caller.calls if function.in_prelude else (*caller.calls, Call(function.name, site))
-        # `apply(f, x)` may run inside another `apply`. The same function from the same place is recursion.
-        outer: Frame | None = caller
-        while outer and not function.in_prelude:
-            if outer.function is function and outer.calls[-1:] == calls[-1:]:
-                raise recursion(function.name)
-            outer = outer.caller
-        if len(calls) > MAX_CALL_DEPTH:
-            raise Error("calls nest too deeply here", f"the limit is {MAX_CALL_DEPTH} levels")
-        self.emitter.work += len(calls) // 4 + len(function.params)
-        scope = Scope({}, function.scope)
-        return Frame(scope, function, caller, calls, caller.path, function.in_prelude, caller.statement)
-
     def _use(self, node: s.Use, frame: Frame) -> None:
         name = self.placed(node.file, frame)
         if frame.function:
             raise Error("`use` cannot stand inside a function or a step", "move it to the top of the file")
-        user = self._loading[-1]
-        source = self.files.find_used(name, user.source)
-        if any(module.source.path == source.path for module in self._loading):
-            circle = " uses ".join(f"`{module.source.shown}`" for module in self._loading)
-            raise Error(f"{circle} uses `{source.shown}`, in a circle", "move what they share into another file")
-        if len(self._loading) > MAX_USE_DEPTH:
-            raise Error("`use` nests too deeply here", f"the limit is {MAX_USE_DEPTH} files")
         self.depth += 1
-        used = self.load(source)
+        used = self.load(self.modules.find_used(name))
         self.depth -= 1
-        self.emitter.work += 200 + len(used.names) // 16  # looking for a file is slow
-        user.names.update(used.names)
-        user.steps.update(used.steps)
+        self.emitter.work += USE_WORK + len(used.scope.names) // 2
+        self.modules.current.take_in(used)
 
     def _bind(self, node: s.Bind, frame: Frame) -> None:
         self._refuse_declared(node.targets, frame)
@@ -159,7 +127,7 @@ class Runner(Evaluator):
             hint = "take a tensor apart with `split` or indices" if type(value) is Tensor else "give one name to each"
             raise Error(f"cannot bind {counted(len(targets), 'name')} to {describe(value)}", hint)
         for target, item in zip(targets, values, strict=True):
-            frame.scope.names[target.name] = item
+            frame.scope.bind(target.name, item)
         return values
 
     def _refuse_declared(self, targets: list[s.Name], frame: Frame) -> None:
@@ -167,7 +135,7 @@ class Runner(Evaluator):
             declared = frame.scope.get(target.name)
             if type(declared) is Declared:
                 self.place(target.span, frame)
-                paged = declared.tensor.shape[:1] == (self._built_in.get("context"),)
+                paged = declared.tensor.shape[:1] == (self.built_in("context"),)
                 index = "[pos]" if paged and frame.scope.get("pos") is not UNBOUND else ""
                 file = "" if declared.span.file == target.span.file else f" of {declared.span.file}"
                 raise Error(
@@ -203,7 +171,7 @@ class Runner(Evaluator):
         if node.initial:
             tensor.initial = indexing.stored(self.emitter, self.placed(node.initial, frame), tensor, shape)
             check_initial(tensor)
-        frame.scope.names[node.name] = Declared(self.storage.declare(tensor, origin), node.span)
+        frame.scope.bind(node.name, Declared(self.storage.declare(tensor, origin), node.span))
 
     def declared_type(self, node: s.Name | None, default: DType, frame: Frame) -> DType:
         if node is None:
@@ -219,12 +187,16 @@ class Runner(Evaluator):
         if not isinstance(items, tuple):
             hint = "loops run at compile time, over `range(n)` or a list"
             raise Error(f"cannot loop over {describe(items)}", hint)
+        outer = frame.loop
+        pace = frame.loop = Pace(self.emitter, node, len(items), outer)
         for item in items:
             self.place(node.span, frame)
+            pace.check()
             self.emitter.spend(TURN_WORK)
             self._assign(node.targets, item, frame)
             if returned := self.run(node.body, frame):
                 return returned
+        frame.loop = outer
         return None
 
     def _branch(self, node: s.Branch, frame: Frame) -> Returned | None:
@@ -256,35 +228,18 @@ class Runner(Evaluator):
 
     def _define(self, node: s.Define, frame: Frame) -> None:
         self.place(node.span, frame)
-        self.emitter.spend(4 + len(node.params) + len(frame.scope.names) // 8)
+        self.emitter.spend(4 + len(node.params))
         params = tuple(param.name for param in node.params)
         optional = frozenset(param.name for param in node.params if param.default)
-        function = Function(node.name, params, optional, node, frame.scope.frozen(), frame.in_prelude)
+        function = Function(node.name, params, optional, node, frame.scope.capture(), frame.in_prelude)
         if node.kind == "step":
             if frame.function:
                 raise Error("a step cannot stand inside a function or a step", "move it to the top level")
-            self._loading[-1].steps[node.name] = function
+            self.modules.current.steps[node.name] = function
             hidden = frame.scope.get(node.name)
             if hidden is not UNBOUND and not (isinstance(hidden, Function) and hidden.node.kind == "step"):
                 return  # `step embed` leaves the tensor `embed` to later steps
-        frame.scope.names[node.name] = function
-
-
-def row_count_name(param: s.Param, frame: Frame) -> str | None:
-    """The unbound name that leads a step parameter's shape, if one does."""
-    first = param.dims[0] if param.dims else None
-    return first.name if isinstance(first, s.Name) and frame.scope.get(first.name) is UNBOUND else None
-
-
-def check_initial(tensor: Tensor) -> None:
-    if tensor.initial and tensor.initial.role != "constant":
-        message = f"the starting value of `{tensor.name}` depends on state or on a step's parameter"
-        raise Error(message, "`= …` takes a constant; write anything else with `:=`", tensor.origin)
-
-
-def _named(body: list[s.Node]) -> list[s.Name | s.Define | s.Declare]:
-    bound = [target for node in body if isinstance(node, s.Bind) for target in node.targets]
-    return [*bound, *(node for node in body if isinstance(node, s.Define | s.Declare))]
+        frame.scope.bind(node.name, function)
 
 
 def _layer_name(layer: Function, name: Value) -> str:

@@ -12,7 +12,7 @@ from lanec.ir.ops import PRIMITIVES
 
 from . import syntax as s
 from .scope import UNBOUND, Frame, Function, Scope
-from .statements import Runner, row_count_name
+from .statements import Runner
 from .values import size_of
 
 # The steps that lanes call: how each is written, and its parameters' types and ranks.
@@ -36,7 +36,7 @@ class Draft:
 
 def run_step(runner: Runner, step: Function) -> Draft:
     b = runner.emitter
-    frame = Frame(Scope({}, step.scope), step)
+    frame = Frame(Scope(step.above), step)
     params = [_parameter(runner, param, frame) for param in step.node.params]
     runner.place(step.node.span, frame)
     _check_known(step.name, params)
@@ -49,8 +49,8 @@ def run_step(runner: Runner, step: Function) -> Draft:
 
 
 def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
-    if count := row_count_name(param, frame):
-        frame.scope.names[count] = affine.of(affine.Symbol(count))
+    if count := frame.row_count_name(param):
+        frame.scope.bind(count, affine.of(affine.Symbol(count)))
     for size in (param.dims or [])[1:]:
         if isinstance(size, s.Name) and frame.scope.get(size.name) is UNBOUND:
             runner.place(size.span, frame)
@@ -61,7 +61,7 @@ def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
     runner.place(param.span, frame)
     check_shape(shape, MAX_RUNTIME_ELEMENTS)
     tensor = Tensor(param.name, shape, dtype, "parameter", origin=runner.emitter.origin)
-    frame.scope.names[param.name] = tensor
+    frame.scope.bind(param.name, tensor)
     return tensor
 
 

@@ -95,3 +95,9 @@ def _same_recipe(first: Tensor, second: Tensor) -> bool:
             return False
         pending += zip(x.op.inputs, y.op.inputs, strict=True)
     return True
+
+
+def check_initial(tensor: Tensor) -> None:
+    if tensor.initial and tensor.initial.role != "constant":
+        message = f"the starting value of `{tensor.name}` depends on state or on a step's parameter"
+        raise Error(message, "`= …` takes a constant; write anything else with `:=`", tensor.origin)

@@ -7,7 +7,7 @@ A value is `None`, a `bool`, `int`, `float` or `str`, a `tuple` (a list), a `Con
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,10 +64,13 @@ class Config:
 
     path: str
     entries: Mapping[str, Any]
+    _read: dict[str, Value] = field(default_factory=dict)  # Each layer may read a list that has an item for each layer.
 
     def read(self, key: str) -> Value:
         """`None` where the key is absent or null."""
-        return _from_config(self.entries.get(key), f"{self.path}.{key}", 0)
+        if key not in self._read:
+            self._read[key] = _from_config(self.entries.get(key), f"{self.path}.{key}", 0)
+        return self._read[key]
 
     def missing(self, key: str) -> Error:
         path = f"{self.path}.{key}"
@@ -84,7 +87,9 @@ def _from_config(entry: Any, path: str, depth: int) -> Value:
         return Config(path, entry)
     if isinstance(entry, list | tuple):
         check_list(len(entry), depth + 1)
-        return tuple(_from_config(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(entry))
+        items = tuple(_from_config(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(entry))
+        list_size(items)
+        return items
     if isinstance(entry, int):
         return checked_integer(entry)
     if entry is None or isinstance(entry, float | str):

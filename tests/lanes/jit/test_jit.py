@@ -114,7 +114,7 @@ def test_every_function():
 
 
 def test_ops_has_the_languages_names_and_works_outside_a_trace():
-    assert set(Runner({})._built_in.visible()) <= set(dir(ops))
+    assert set(Runner({})._built_in.scope.visible()) <= set(dir(ops))
 
     def f(x, y):
         q = ops.rope(ops.unflatten(x, [4, 10]), ops.arange(6), ops.exp(-ops.f32(ops.arange(5))))

@@ -1,0 +1,53 @@
+"""Refuses a runaway loop by its pace, long before it would reach a limit."""
+
+from __future__ import annotations
+
+import math
+
+from . import syntax as s
+from .emitter import Emitter
+
+STRETCH = 100_000  # the work over which a pace is measured
+STRETCHES = 3  # Only the cheapest counts, so a costly start proves nothing.
+MARGIN = 4  # for turns that keep getting cheaper, as in `for j in range(n - i)`
+
+
+class Pace:
+    """One run of a loop."""
+
+    def __init__(self, emitter: Emitter, node: s.Loop, turns: int, outer: Pace | None) -> None:
+        """`outer` is the loop around this one, in the same function."""
+        self._emitter, self._node, self._turns, self._outer = emitter, node, turns, outer
+        self._done, self._stretches = -1, 0
+        self._mark = (0, emitter.work, len(emitter.ops))  # where this stretch began
+        self._work = self._ops = math.inf  # for a turn
+
+    def check(self) -> None:
+        """Call before each turn."""
+        b = self._emitter
+        self._done += 1
+        done, work, ops = self._mark
+        if b.work - work < STRETCH:
+            return
+        self._work = min(self._work, (b.work - work) / (self._done - done))
+        self._ops = min(self._ops, (len(b.ops) - ops) / (self._done - done))
+        self._mark = (self._done, b.work, len(b.ops))
+        self._stretches += 1
+        if self._stretches >= STRETCHES:
+            turns = self._turns_left() / MARGIN
+            b.foresee(self._work * turns, self._ops * turns)
+
+    def _turns_left(self) -> int:
+        """With those of the later runs that the loops around it are sure to start."""
+        if _may_return(self._node.body):
+            return 0
+        outer = self._outer
+        runs = max(0, outer._turns_left() - 1) if outer and self._node in outer._node.body else 0
+        return self._turns - self._done + runs * self._turns
+
+
+def _may_return(body: list[s.Node]) -> bool:
+    blocks = [node.body for node in body if isinstance(node, s.Loop)]
+    for branch in (node for node in body if isinstance(node, s.Branch)):
+        blocks += [branch.otherwise, *(block for _, block in branch.arms)]
+    return any(isinstance(node, s.Return) for node in body) or any(map(_may_return, blocks))
