@@ -7,7 +7,7 @@ from math import prod
 
 from lanec.ir.fourier import transform_of
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
-from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, nominal, symbols
+from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, nominal, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
@@ -29,8 +29,8 @@ SUPPLIED = {
 }
 
 
-def _each_total(lane: str, lines: Lines) -> Lines:
-    return [f"LC_EACH_TOTAL({lane}, {{", *indented(lines), "})"]
+def _each_total(chain: str, lane: str, lines: Lines) -> Lines:
+    return [f"LC_EACH_TOTAL({chain}, {lane}, {{", *indented(lines), "})"]
 
 
 class BlockPrinter(Expressions):
@@ -191,11 +191,11 @@ class BlockPrinter(Expressions):
         index = f"const int64_t {variable(nest.inner.symbol)} = from + lane;"
         joined = call(FOLDS[nest.fn], nest.out.dtype, "lanes[lane]", "lanes[lane + half]")
         lines = [
-            f"LC_TOTALS({kind}, {LANES}, {start});",
+            f"LC_TOTALS({kind}, {LANES}, {start}, 1);",
             f"const int64_t length = {self.index(length)};",
             "int64_t from = 0;",
             f"for (; from + {LANES} <= length; from += {LANES})",
-            *indented(_each_total("lane", [index, self._folded(nest, "total")])),
+            *indented(_each_total("0", "lane", [index, self._folded(nest, "total")])),
             "LC_RESULTS(lanes);",
             *scoped("for (int64_t lane = 0; lane < length - from; lane++)", [index, self._folded(nest, "lanes[lane]")]),
             f"LC_UNROLL for (int half = {LANES // 2}; half; half /= 2)",
@@ -205,27 +205,50 @@ class BlockPrinter(Expressions):
         return self._loops(nest.loops, lines)
 
     def _fold_across(self, nest: Nest, update: Nest | None = None) -> Lines:
-        """Each lane of the last loop has its total in a register. `update` stores the elements that are folded."""
+        """Each lane of the last loop has its total in a register. `update` stores the elements that are folded.
+
+        A C compiler must assume that those stores change any other buffer, so what is steady is read out for it.
+        """
         assert nest.inner is not None
         *outer, last = nest.loops
+        lane, term, length = variable(last.symbol), variable(nest.inner.symbol), nest.inner.extent
         values = [update.value, nest.value] if update else [nest.value]
-        steady = dict.fromkeys(part for value in values for part in invariants(value, last.symbol.name))
-        turn = [f"const __auto_type steady{number} = {self.value(part)};" for number, part in enumerate(steady)]
-        self._named = {part: f"steady{number}" for number, part in enumerate(steady)}
+        before = self._hoisted(values, nest.inner, last) if isinstance(length, int) else []
+        turn = [f"const int64_t {term} = from + chain;", *self._hoisted(values, last)]
         each = []
         if update:
             each.append(f"const float fresh = {self.element(update.out)} = {self._contracted(update.value)};")
             self._named[update.out] = "fresh"
-        turn += _each_total(variable(last.symbol), [*each, self._folded(nest, "total")])
+        turn += _each_total("chain", lane, [*each, self._folded(nest, "total")])
         self._named = {}
-        start = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        start, dtype = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0"), nest.out.dtype
+        most_chains = 2 if isinstance(length, int) and length % 2 == 0 else 1
+        joined = call(FOLDS[nest.fn], dtype, f"lanes[{lane}]", f"lanes[{lane} + {last.extent}]")
         lines = [
-            f"LC_TOTALS({VALUE_TYPES[nest.out.dtype]}, {last.extent}, {start});",
-            *self._loops([nest.inner], turn),
+            *before,
+            f"LC_TOTALS({VALUE_TYPES[dtype]}, {last.extent}, {start}, {most_chains});",
+            f"for (int64_t from = 0; from < {self.index(length)}; from += LC_CHAINS)",
+            *indented(scoped("LC_UNROLL for (int chain = 0; chain < LC_CHAINS; chain++)", turn)),
             "LC_RESULTS(lanes);",
-            *self._loops([last], [f"{self.element(nest.out)} = lanes[{variable(last.symbol)}];"], simd=True),
+            *self._loops([last], [f"{self.element(nest.out)} = LC_CHAINS > 1 ? {joined} : lanes[{lane}];"], simd=True),
         ]
         return self._loops(outer, lines)
+
+    def _hoisted(self, values: Sequence[Expr], along: Loop, lanes: Loop | None = None) -> Lines:
+        """Names the parts of `values` that are steady along a loop. One that varies by lane gets an array."""
+        lines = []
+        for part in (part for value in values for part in invariants(value, along.symbol.name)):
+            if part in self._named:
+                continue
+            kind, name, value = VALUE_TYPES[dtype_of(part)], f"steady{len(self._named)}", self.value(part)
+            if lanes and lanes.symbol.name in symbols(part):
+                lines.append(f"{kind} {name}[{lanes.extent}];")
+                name += f"[{variable(lanes.symbol)}]"
+                lines += self._loops([lanes], [f"{name} = {value};"], simd=True)
+            else:
+                lines.append(f"const {kind} {name} = {value};")
+            self._named[part] = name
+        return lines
 
     def _contracted(self, value: Expr) -> str:
         """`a * b + c` as one instruction."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..affine import Affine, Dim, Opaque, Symbol, bounds, leaves, of, rebuild
 from ..graph import DType
+from ..scalars import SCALARS
 
 # The indices that a kernel's driver supplies. `#` keeps them apart from a program's row counts.
 POS = "#pos"  # the position, in `decode` and `prefill`
@@ -83,6 +84,12 @@ class Nest(NamedTuple):
     def work(self) -> int:
         extents = [loop.extent for loop in (*self.loops, *((self.inner,) if self.inner else self.fills))]
         return prod(map(nominal, extents))
+
+
+def dtype_of(expr: Expr) -> DType:
+    if isinstance(expr, Apply):
+        return SCALARS[expr.fn].gives or expr.dtype
+    return "i32" if isinstance(expr, Position) else dtype_of(expr.below) if isinstance(expr, Choose) else expr.dtype
 
 
 def nominal(size: Dim) -> int:

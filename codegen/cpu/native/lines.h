@@ -18,36 +18,40 @@
 #include "fourier.h"
 
 // The running totals of a fold. Compilers keep an array of scalars in memory, and an array of vectors in registers.
-#ifdef __AVX__
+#if defined(__AVX512F__)
+enum { LC_VECTOR = 16 };
+#elif defined(__AVX__)
 enum { LC_VECTOR = 8 };
 #else
 enum { LC_VECTOR = 4 };
 #endif
 
-#define LC_TOTALS(type, count, start)                                                                                  \
+// With fewer than four vectors of totals, each step would wait for the last. So a fold that allows it gets a second
+// chain of them, and its terms go to the two in turn.
+#define LC_TOTALS(type, count, start, most_chains)                                                                     \
     typedef type lc_total;                                                                                             \
     typedef type lc_totals __attribute__((vector_size(4 * LC_VECTOR), aligned(4), may_alias));                         \
-    enum { LC_VECTORS = (count) / LC_VECTOR };                                                                         \
-    lc_totals totals[LC_VECTORS];                                                                                      \
-    LC_UNROLL for (int v = 0; v < LC_VECTORS; v++) totals[v] = (lc_totals){0} + (type)(start)
+    enum { LC_VECTORS = (count) / LC_VECTOR, LC_CHAINS = LC_VECTORS < 4 ? (most_chains) : 1 };                         \
+    lc_totals totals[LC_CHAINS * LC_VECTORS];                                                                          \
+    LC_UNROLL for (int v = 0; v < LC_CHAINS * LC_VECTORS; v++) totals[v] = (lc_totals){0} + (type)(start)
 
-// Runs a block for each lane, in which `total` is that lane's.
-#define LC_EACH_TOTAL(lane, ...)                                                                                       \
+// Runs a block for each lane, in which `total` is that lane's in one chain.
+#define LC_EACH_TOTAL(chain, lane, ...)                                                                                \
     LC_UNROLL for (int v = 0; v < LC_VECTORS; v++) {                                                                   \
         lc_total held[LC_VECTOR];                                                                                      \
-        *(lc_totals *)held = totals[v];                                                                                \
+        *(lc_totals *)held = totals[chain * LC_VECTORS + v];                                                           \
         LC_SIMD for (int64_t within = 0; within < LC_VECTOR; within++) {                                               \
             const int64_t lane = v * LC_VECTOR + within;                                                               \
             lc_total total = held[within];                                                                             \
             __VA_ARGS__ held[within] = total;                                                                          \
         }                                                                                                              \
-        totals[v] = *(lc_totals *)held;                                                                                \
+        totals[chain * LC_VECTORS + v] = *(lc_totals *)held;                                                           \
     }
 
-// Declares an array of the totals.
+// Declares an array of the totals, one chain after the other.
 #define LC_RESULTS(name)                                                                                               \
-    lc_total name[LC_VECTORS * LC_VECTOR];                                                                             \
-    LC_UNROLL for (int v = 0; v < LC_VECTORS; v++)((lc_totals *)name)[v] = totals[v]
+    lc_total name[LC_CHAINS * LC_VECTORS * LC_VECTOR];                                                                 \
+    LC_UNROLL for (int v = 0; v < LC_CHAINS * LC_VECTORS; v++)((lc_totals *)name)[v] = totals[v]
 
 // Whether a later value outranks an earlier one. NaN counts as the largest.
 LC_INLINE int lc_outranks(double later, double earlier) {
