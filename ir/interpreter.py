@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .affine import Affine, Symbol, evaluate, leaves
+from .constants import ingredients
 from .errors import Error
 from .graph import NUMPY_TYPES, Op, Port, Range, Score, StepGraph, Tensor
 from .ops import PRIMITIVES
@@ -29,7 +30,7 @@ class Constants:
         pending = [wanted]
         while pending:
             tensor = pending[-1]
-            needs = tensor.op.inputs if tensor.op else (tensor.initial,) if tensor.initial else ()
+            needs = ingredients(tensor)
             missing = [x for x in needs if x not in self._values]
             if missing:
                 pending += missing

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..builder import Builder, check_shape
+from ..constants import stored_behind
 from ..errors import Error
 from ..fourier import transform_of
 from ..graph import DType, Op, Shape, StepGraph, Tensor, viewed
+from ..interpreter import Constants
 from ..job import Job
 from ..passes.rewrite import made_by, under_views
 from .expr import (
@@ -128,6 +130,9 @@ class _Stager:
             low, high = 0, bounds(ranking.inputs[0].shape[ranking.attrs["axis"]])[1] - 1
         elif isinstance(value := self.reader(op.output).read(x, _Space(x.shape).at), Position):
             low, high = bounds(value.value)
+        elif x.role == "constant" and x.row_size and not any(stored_behind([x])):
+            values = Constants(_no_weights)[x]
+            low, high = int(values.min()), int(values.max())
         else:
             return False
         return not x.row_size or (op.attrs["low"] <= low and high <= op.attrs["high"])
@@ -261,6 +266,10 @@ class _Stager:
         self.inlined |= choose_inlined(body.ops, [body.result], pair, (), self.job)
         kernels = [*self.kernels(body.ops), self.copy(op, body.result, old)]
         return tuple(stage for kernel in kernels for stage in kernel.all_stages())
+
+
+def _no_weights(x: Tensor) -> NoReturn:
+    raise AssertionError(f"a plan must not depend on the values of `{x.name}`")
 
 
 def _temporary(op: Op, purpose: str, shape: Shape, dtype: DType) -> Tensor:
