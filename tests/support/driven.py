@@ -1,18 +1,23 @@
 """Runs a CPU lane's passes in `codegen/native/driver.c`, built for another CPU or with a sanitiser."""
 
 import subprocess
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from guards import leave_gaps, permits
 
 from lanec.codegen import cache
+from lanec.codegen.cpu.emit import emit
 from lanec.codegen.cpu.toolchain import NATIVE, Toolchain, format_source
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.lanes.backends import build, cpu
 from lanec.lanes.backends.cpu_native import interface
-from lanec.lanes.backends.planned import NO_ERROR, WANTED, pass_shape
+from lanec.lanes.backends.planned import NO_ERROR, WANTED, pass_shape, raise_failed_check
+from lanec.lanes.backends.streaming import routes_of
 
 SUPPORT = Path(__file__).parents[1] / "codegen" / "native"
 TO_KERNELS, TO_FORMAT = -1, -2
@@ -52,26 +57,31 @@ class Driver:
     flags: tuple = ()
     runner: tuple = ()
     runtime: Path = NATIVE / "runtime.c"
+    guarded: bool = False  # whether its runtime reads permits
+    arguments: tuple = ()
 
     def install(self, patch):
         """From now on, lanes are planned as usual, and their passes run in the driver."""
-        sources, programs, build_kernels = {}, {}, Toolchain.kernels
+        codes, programs, generate, own_digest = {}, {}, cpu.CpuBuilder.generate, build._own_digest
 
-        def kernels(toolchain, source):
-            path = build_kernels(toolchain, source)
-            sources[path.name] = source
-            return path
+        def generate_for_driver(builder, compiled, formats):
+            source, jobs = generate(builder, compiled, formats)
+            codes[source] = compiled.codes
+            return source, jobs | {"kernels": partial(builder.toolchain.kernels, emit([]))}  # they never run here
 
         def run(backend, step, segments):
-            key = tuple(backend.build.libraries.values())
-            formats = sorted({matrix.format for matrix in backend.build.matrices})
-            if key not in programs:
-                programs[key] = self.program(sources[backend.build.libraries["kernels"]], formats)
-            return run_pass([*self.runner, programs[key]], formats, backend, step, segments)
+            source, formats = backend.build.generated, sorted({matrix.format for matrix in backend.build.matrices})
+            if (key := (source, *formats)) not in programs:
+                programs[key] = self.program(source, formats)
+            command = [*self.runner, programs[key], *self.arguments]
+            return run_pass(command, formats, backend, step, segments, codes[source] if self.guarded else None)
 
-        patch.setattr(Toolchain, "kernels", kernels)
-        patch.setattr(build, "_is_current", lambda build: False)  # a warm start would not show the source
+        patch.setattr(cpu.CpuBuilder, "generate", generate_for_driver)
+        patch.setattr(build, "_is_current", lambda build: False)  # a warm start would not show the codes
+        patch.setattr(build, "_own_digest", lambda: (own_digest(), "driven", self.guarded))
         patch.setattr(cpu.CpuBackend, "run", run)
+        if self.guarded:
+            leave_gaps(patch)
 
     def program(self, kernels, formats):
         sources = [self.runtime.read_text(), (SUPPORT / "driver.c").read_text(), kernels]
@@ -88,50 +98,68 @@ class Driver:
         return str(cache.entry(name, lambda path: self.toolchain.build(source, path, flags)))
 
 
-def run_pass(command, formats, backend, step, segments):
-    plan, layout, new, image = backend.plan.steps[step], backend.plan.state, interface().new, Image()
+def run_pass(command, formats, backend, step, segments, codes):
+    plan, new, image = backend.plan.steps[step], interface().new, Image()
     counts, states = zip(*(backend.prepare(step, segment) for segment in segments), strict=True)
     totals = [sum(column) for column in zip(*counts, strict=True)]
     args = [np.concatenate(parts, axis=None) for parts in zip(*(x.args for x in segments), strict=True)]
     results = [np.empty(pass_shape(plan, x, totals, WANTED), NUMPY_TYPES[x.dtype]) for x in plan.signature.results]
-    params, local = len(plan.signature.params), backend._steps[step]
+    params, local, places = len(plan.signature.params), backend._steps[step], backend.build.matrices
 
     table = new("lc_segment[]", [{"pos": x.pos or 0, "error": NO_ERROR} for x in segments])
     head = image.add(new("lc_step *", {"wave_count": local.wave_count, "domains": local.domains}))
     listed, io = image.add(table), image.add(new("char *[]", params + len(results)))
+    stacks, _ = routes_of(plan)
+    experts = {number: places[number].size // max(1, places[number].stack_bytes) for number in stacks}
+    fields = [
+        {"panel_bytes": m.panel_bytes, "stack_bytes": m.stack_bytes, "expert_count": experts.get(number, 0)}
+        for number, m in enumerate(places)
+    ]
+    matrices, permitted = image.add(new("lc_matrix[]", fields)), image.add(b"")
     for index, array in [*enumerate(args), *enumerate(results, params)]:
         image.link(io, "char *", index, None, image.add(array.reshape(-1)))
+    for index, place in enumerate(places):
+        image.link(matrices, "lc_matrix", index, "data", image.add(backend.weights[place.offset :][: place.size]))
+        image.link(matrices, "lc_matrix", index, "format", TO_FORMAT, formats.index(place.format))
 
     launches = [launch for wave in plan.waves for launch in wave]
     lengths = {"waves": len(plan.waves), "launches": len(launches), "row_bytes": len(plan.row_bytes)}
-    for field, length in {**lengths, "args": sum(len(launch.args) for launch in launches)}.items():
-        image.link(head, "lc_step", 0, field, image.add(getattr(local, field)[0:length]))
-    places, weights = backend.build.matrices, image.add(backend.weights)
-    matrices = image.add(new("lc_matrix[]", [(interface().NULL,) * 2 + (m.panel_bytes, m.stack_bytes) for m in places]))
-    for index, place in enumerate(places):
-        image.link(matrices, "lc_matrix", index, "data", weights, place.offset)
-        image.link(matrices, "lc_matrix", index, "format", TO_FORMAT, formats.index(place.format))
-    for field, target in {
-        "kernels": TO_KERNELS,
-        "matrices": matrices,
-        "constants": image.add(backend._constants),
-    }.items():
+    lengths |= {"args": sum(len(launch.args) for launch in launches), "routed": len(stacks)}
+    tables = {field: image.add(getattr(local, field)[0:length]) for field, length in lengths.items()}
+    tables |= {"kernels": TO_KERNELS, "matrices": matrices, "constants": image.add(backend._constants)}
+    for field, target in tables.items():
         image.link(head, "lc_step", 0, field, target)
 
-    def memory(address, size):
-        return image.add(interface().cast("char *", address)[0:size])
-
-    for index, (dense, page_table) in enumerate(states):
-        addresses = list(interface().cast("uintptr_t *", page_table)[0 : backend.pages.table_size])
-        pages = image.add(new("char *[]", len(addresses)))
-        sizes = dict.fromkeys(addresses, layout.page_bytes) | {addresses[-1]: layout.settled_bytes or layout.page_bytes}
-        distinct = {address: memory(address, size) for address, size in sizes.items()}
-        for number, address in enumerate(addresses):
-            image.link(pages, "char *", number, None, distinct[address])
+    blocks = defaultdict(list, constant=[(tables["constants"], len(backend._constants))])
+    for index, state in enumerate(states):
         own = {field: image.add(np.int32(counts[index])) for field in ("counts", "starts")}
-        for field, target in {**own, "dense": memory(dense, layout.dense_bytes), "pages": pages}.items():
+        for field, target in (own | _add_state(image, backend, *state, blocks)).items():
             image.link(listed, "lc_segment", index, field, target)
+    if codes is not None:
+        records = permits(plan, codes, totals, blocks)
+        rows = [(launch, domain, 0, *rest) for launch, domain, _, *rest in records]
+        image.buffers[permitted] = np.int64([*rows, [0] * 7]).reshape(-1).view("u1")
+        image.links += [(permitted, 56 * at + 16, x[2], 0) for at, x in enumerate(records) if x[2] is not None]
 
     image.run(command, backend._threads, len(segments))
-    assert all(segment.error == NO_ERROR for segment in table)
+    raise_failed_check(plan, [segment.error for segment in table])
     return results
+
+
+def _add_state(image, backend, dense, page_table, blocks):
+    """A sequence's memory, which is also listed in `blocks`."""
+
+    def memory(kind, address, size):
+        blocks[kind].append((image.add(interface().cast("char *", address)[0:size]), size))
+        return blocks[kind][-1][0]
+
+    layout = backend.plan.state
+    addresses = list(interface().cast("uintptr_t *", page_table)[0 : backend.pages.table_size])
+    pages = image.add(interface().new("char *[]", len(addresses)))
+    kinds = dict.fromkeys(addresses, ("page", layout.page_bytes))
+    if layout.settled_bytes:
+        kinds[addresses[-1]] = ("settled", layout.settled_bytes)
+    distinct = {address: memory(kind, address, size) for address, (kind, size) in kinds.items()}
+    for number, address in enumerate(addresses):
+        image.link(pages, "char *", number, None, distinct[address])
+    return {"dense": memory("state", dense, layout.dense_bytes), "pages": pages}

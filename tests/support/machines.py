@@ -14,7 +14,7 @@ from lanec.codegen.cpu.toolchain import Toolchain
 
 SETS = {isa.name: isa for isa in toolchain.INSTRUCTION_SETS}
 ON_HOST = [isa.name for isa in toolchain.host_instruction_sets()]
-SANITISERS = {"asan": "address,undefined", "tsan": "thread"}
+SANITISERS = {"asan": ("address,undefined,float-cast-overflow", "guarded"), "tsan": ("thread", "jostled")}
 MACHINES = [*SETS, *SANITISERS]
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"  # zig could link musl instead, but takes minutes to build it
 SAME_FLOATS = ("avx512", "neon")  # these differ from their faster kin only in dot products of bytes
@@ -32,7 +32,7 @@ def use_machine(name, patch):
     if name in ON_HOST:
         patch.setenv("LANEC_ISA", name)
     elif name in SANITISERS:
-        _sanitised(name).install(patch)
+        sanitised(name).install(patch)
     elif name.startswith("neon"):
         if not (qemu := shutil.which("qemu-aarch64")) or not Path(ARM_LIBRARIES, "lib/libc.so.6").exists():
             pytest.skip("qemu-user or libc6-arm64-cross is not installed")
@@ -52,10 +52,10 @@ def use_machine(name, patch):
         patch.setattr(toolchain, "INSTRUCTION_SETS", (emulated,))
 
 
-def _sanitised(name):
-    host, flags = Toolchain.for_host(), (f"-fsanitize={SANITISERS[name]}", "-fno-sanitize-recover=all", "-Og")
-    runtime = SUPPORT / "guarded_runtime.c" if name == "asan" else toolchain.NATIVE / "runtime.c"
-    driver = Driver(host, flags, (), runtime)
+def sanitised(name):
+    checks, runtime = SANITISERS[name]
+    flags = (f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-Og")
+    driver = Driver(Toolchain.for_host(), flags, (), SUPPORT / f"{runtime}_runtime.c", guarded=name == "asan")
     try:
         subprocess.run([driver._build("int main(void) { return 0; }", "")], check=True, capture_output=True)
     except (toolchain.Error, subprocess.CalledProcessError):

@@ -13,7 +13,9 @@
 #include "product.h"
 #endif
 
+#ifndef PAUSE_SECONDS
 #define PAUSE_SECONDS 0.1
+#endif
 
 typedef struct {
     int32_t wave, turn;

@@ -1,10 +1,14 @@
 // Runs one pass outside Python: under qemu, or under a sanitiser. `support/driven.py` writes its input.
 //
 // In: the threads, the segments and the number of buffers; each buffer's size and bytes; then links, each of which
-// stores a pointer in a buffer. The first three buffers are the step, the segments and the table of arguments.
+// stores a pointer in a buffer. The first five buffers are the step, the segments, the table of arguments, the
+// matrices, and the permits that guarded_runtime.c reads.
 // Out: the bytes of every buffer. Each has an allocation of its own, so that a sanitiser knows where it ends.
+// With an argument, the pool first goes through what a lane's life may bring: see `rehearse`.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "kernel.h"
 
@@ -19,12 +23,42 @@ static int64_t number(void) {
     return value;
 }
 
-int main(void) {
+const void *permits;
+
+// A whole pass that is timed, and one that is dropped at a pause, both with readers of experts. The threads fall asleep
+// after each, and memory is put back as it was. The readers stay on for the real pass.
+static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_t count, int64_t segments) {
+    lc_step *step = buffers[0];
+    lc_matrix *matrices = buffers[3];
+    for (lc_matrix *m = matrices; m < matrices + sizes[3] / sizeof *m; m++)
+        if (m->expert_count && lc_register_stack(m, m->expert_count)) exit(2);
+    step->readers = lc_readers_new();
+    void *originals[count];
+    for (int64_t i = 0; i < count; i++) originals[i] = memcpy(malloc(sizes[i]), buffers[i], sizes[i]);
+    double seconds[step->wave_count ? step->waves[step->wave_count - 1].end : 1];
+    memset(seconds, 0, sizeof seconds);
+    for (int dropped = 0; dropped < 2; dropped++) {
+        lc_readers_resize(step->readers, 1 + dropped);
+        step->seconds = dropped ? NULL : seconds;
+        int status = lc_run(pool, step, buffers[1], segments, buffers[2]);
+        for (int waves = 0; status == 1 && (!dropped || waves < step->wave_count / 2); waves++) status = lc_resume(pool);
+        if (status < 0) exit(2);
+        lc_readers_counts(step->readers);
+        usleep(5000);
+        for (int64_t i = 0; i < count; i++) // readers may still be at the weights
+            if (memcmp(buffers[i], originals[i], sizes[i])) memcpy(buffers[i], originals[i], sizes[i]);
+    }
+    for (int64_t i = 0; i < count; i++) free(originals[i]);
+}
+
+int main(int words, char **command) {
     int64_t threads = number(), segments = number(), count = number(), sizes[count];
+    int64_t unit = words > 1 ? sysconf(_SC_PAGESIZE) : 1; // readers touch whole pages
     void *buffers[count];
     for (int64_t i = 0; i < count; i++) {
         sizes[i] = number();
-        if (posix_memalign(&buffers[i], 64, sizes[i]) || fread(buffers[i], 1, sizes[i], stdin) != sizes[i]) return 2;
+        if (posix_memalign(&buffers[i], lc_most(64, unit), lc_round_up(sizes[i], unit))) return 2;
+        if (fread(buffers[i], 1, sizes[i], stdin) != sizes[i]) return 2;
     }
     for (int64_t links = number(); links > 0; links--) {
         int64_t buffer = number(), place = number(), target = number(), offset = number();
@@ -34,8 +68,12 @@ int main(void) {
         else *pointer = (char *)buffers[target] + offset;
     }
     lc_pool *pool = lc_pool_new(threads);
+    permits = buffers[4];
+    if (words > 1) rehearse(pool, buffers, sizes, count, segments);
     int status = lc_run(pool, buffers[0], buffers[1], segments, buffers[2]);
     while (status == 1) status = lc_resume(pool);
+    lc_readers *readers = ((lc_step *)buffers[0])->readers;
+    if (readers) lc_readers_free(readers, buffers[3], sizes[3] / sizeof(lc_matrix));
     lc_pool_free(pool);
     for (int64_t i = 0; i < count; i++) {
         fwrite(buffers[i], 1, sizes[i], stdout);

@@ -1,4 +1,5 @@
-// The runtime, with a gap that AddressSanitizer watches after each piece of a thread's scratch memory.
+// The runtime, for AddressSanitizer. It is shown a gap after each piece of a thread's scratch memory, and a launch may
+// touch only its own buffers among the activations, the state and the constants.
 #define _GNU_SOURCE
 #include <sanitizer/asan_interface.h>
 #include <string.h>
@@ -38,4 +39,43 @@ static char *guarded_scratch(worker *self, int64_t used, int carved) {
 #undef scratch
 #define scratch(self, used) guarded_scratch(self, used, 1)
 #define carve guarded_carve
+#include "attention.h"
+#include "product.h"
+
+// `support/guards.py` writes these. The list ends with a record of no rows.
+typedef struct {
+    int64_t launch; // -1 for an arena, which is closed but for the running launch's buffers
+    int64_t domain; // of activations; -1 if `base` is given
+    char *base;
+    int64_t offset, rows, stride, bytes;
+} permit;
+
+extern const void *permits;
+
+static void set_guards(const launch *at, int64_t number, int closed) {
+    for (const permit *p = permits; p->rows; p++) {
+        for (int64_t row = 0; row < p->rows && p->launch == number; row++) {
+            char *start = (p->domain < 0 ? p->base : at->site.arenas[p->domain].base) + p->offset + row * p->stride;
+            if (closed) ASAN_POISON_MEMORY_REGION(start, p->bytes);
+            else ASAN_UNPOISON_MEMORY_REGION(start, p->bytes);
+        }
+    }
+}
+
+static void guard(const launch *at, int running) {
+    static int begun;
+    barrier(at->self->pool);
+    if (at->self->id == 0) {
+        for (const permit *p = permits; p->rows && !begun; p++) // NaN, as in scratch memory
+            if (p->launch < 0 && p->domain >= 0) memset(at->site.arenas[p->domain].base, 0xff, p->bytes);
+        begun = 1;
+        set_guards(at, -1, running);
+        if (running) set_guards(at, at->entry - at->site.step->launches, 0);
+    }
+    barrier(at->self->pool);
+}
+
+#define run_stages(at, kernel) (guard(at, 1), run_stages(at, kernel), guard(at, 0))
+#define run_product(at, kernel) (guard(at, 1), run_product(at, kernel), guard(at, 0))
+#define run_attention(at, kernel) (guard(at, 1), run_attention(at, kernel), guard(at, 0))
 #include "runtime.c"
