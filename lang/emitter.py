@@ -12,7 +12,7 @@ from lanec.ir.builder import Builder
 from lanec.ir.errors import Error
 from lanec.ir.graph import DType, Range, Shape, Tensor, shape_text
 
-from .limits import MAX_OPS, MAX_ROW_COUNT_TEXT, MAX_WORK
+from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
 
 I32_MIN, I32_MAX = -(2**31), 2**31 - 1
@@ -51,6 +51,8 @@ class Emitter(Builder):
         if length > MAX_ROW_COUNT_TEXT:
             hint = f"its formula may have {MAX_ROW_COUNT_TEXT} characters; derive it in fewer steps"
             raise Error("this row count is too involved", hint)
+        if not is_countable(count):
+            raise Error(f"the row count `{count}` can grow too large", f"the limit is {MAX_ROW_COUNT_BITS} bits")
         return count
 
     def checked_list(self, items: Iterable[Value]) -> tuple[Value, ...]:
@@ -160,6 +162,10 @@ class Emitter(Builder):
 
     def check_index(self, index: Tensor, size: Dim, name: str) -> None:
         self._check_index(index, size, name)
+
+
+def is_countable(count: Dim) -> bool:
+    return max(map(abs, bounds(count))).bit_length() <= MAX_ROW_COUNT_BITS
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:

@@ -11,5 +11,6 @@ MAX_STRING = 1_000  # characters in a string, a name or a path
 MAX_SOURCES = 64  # names after one `from`
 MAX_INTEGER_BITS = 128
 MAX_ROW_COUNT_TEXT = 400  # characters in the formula of a row count
+MAX_ROW_COUNT_BITS = 63  # of its value, at the most rows that a call can pass
 MAX_OPS = 250_000  # in one step
 MAX_WORK = 10_000_000  # a unit is about one name or operator evaluated

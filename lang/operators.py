@@ -12,7 +12,7 @@ from lanec.ir.affine import Affine, Dim, bounds
 from lanec.ir.errors import Error
 from lanec.ir.graph import Tensor
 
-from .emitter import I32_MAX, Emitter, wrapped
+from .emitter import I32_MAX, Emitter, is_countable, wrapped
 from .limits import MAX_INTEGER_BITS
 from .products import matmul
 from .values import (
@@ -80,7 +80,7 @@ def _arithmetic(b: Emitter, symbol: str, x: Value, y: Value) -> Value:
         return _on_numbers(symbol, x, y)
     if isinstance(x, int | Affine) and isinstance(y, int | Affine):
         count = _on_counts(symbol, x, y)
-        if count is not None:
+        if count is not None and is_countable(count):
             return b.checked_count(count)
     if not _has_tensor_result(x, y):
         return _on_sequences(b, symbol, x, y)

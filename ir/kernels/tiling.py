@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, of
@@ -170,9 +171,10 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
 
     nests = list(group.nests)
     pending = {index: {access.slot for access in _accesses(nest, group)} for index, nest in enumerate(nests)}
+    heaviest = iter(sorted(pending, key=lambda index: -nests[index].work))
     while pending:
-        linked = (index for index, slots in pending.items() if not slots.isdisjoint(axes))
-        index = next(linked, max(pending, key=lambda index: nests[index].work))
+        linked = (index for index, slots in pending.items() if any(slot in axes for slot in slots))
+        index = next(chain(linked, (index for index in heaviest if index in pending)))
         del pending[index]
         if not (tiled := cut(nests[index])):
             return None

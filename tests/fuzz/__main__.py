@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import itertools
+import signal
 import sys
 
 from tests.fuzz.runner import ROOT, attempt, fuzz
@@ -26,6 +27,7 @@ def main():
     if options.replay is not None:
         print(f"passed, as one of the {attempt(case, options.replay)}")
         return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A run that is stopped still gives its counts.
     seeds = itertools.count(options.seed * CASES_A_RUN)
     tally = fuzz(case, seeds, options.minutes, options.seconds, int(options.memory * 2**30))
     print(tally)

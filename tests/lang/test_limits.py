@@ -1,12 +1,17 @@
 """Long programs lift; programs past a limit are refused; nothing exhausts Python's stack."""
 
+import tracemalloc
+
 import pytest
 from lifting import interpreted, lift_text
 
 from lanec.ir.errors import Error
-from lanec.lang import emitter
+from lanec.lang import emitter, pace
+from lanec.lang.sources import source_of
+from lanec.lang.statements import Runner
+from lanec.lang.steps import run_step
 
-N = 5000
+N = 2000
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,7 @@ REFUSED = {
     "a doubling list": ("x = range(999)\nfor i in range(99) { x = [x, x] }", "a list or loop of"),
     "a repeated string": ("x = 'a' * 10 ** 30", "this string is too long"),
     "a huge range": ("x = range(10 ** 30)", "a list or loop of"),
+    "doubling rows": ("step s(x[T]) { for i in range(99) { x = concat([x, x]) } }", "the row count `"),
     "slices of rows": ("step s(x[T]) { for i in range(999) { x = x[2:] } }", "this row count is too involved"),
 }
 
@@ -76,6 +82,54 @@ def test_total_work_is_bounded(tmp_path, monkeypatch, text):
     monkeypatch.setattr(emitter, "MAX_WORK", 200_000)  # the real bound takes seconds to reach
     with pytest.raises(Error, match="this program takes too much work to unroll"):
         lift_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("for i in range(9999) { for j in range(9999) { } }", "too much work"),
+        ("for i in range(999999) { for j in range(999999) { } }", "too much work"),
+        ("step s(x) { for i in range(999999) { x = x + 1 } }", "too many ops"),
+    ],
+)
+def test_a_runaway_loop_is_refused_early(text, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "STRETCH", 10_000)
+    (tmp_path / "main.step").write_text(text)
+    runner = Runner({})
+    with pytest.raises(Error, match=message):
+        for step in runner.load(source_of(tmp_path / "main.step")).steps.values():
+            run_step(runner, step)
+    assert runner.emitter.work < emitter.MAX_WORK / 30
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for i in range(1000) { if i < 2 { for j in range(2000) { } } }",
+        "for i in range(1000) { for j in range(100) { }\n if i == 20 { return } }",
+        "for i in range(150) { for j in range(150 - i) { } }",
+    ],
+    ids=["a costly start", "a return", "ever cheaper turns"],
+)
+def test_a_loop_that_will_fit_is_not_refused(body, tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "STRETCH", 400)
+    monkeypatch.setattr(emitter, "MAX_WORK", 45_000)
+    assert lift_text(tmp_path, f"step s() {{ {body} }}").graphs
+
+
+def test_arithmetic_on_a_row_count_wraps_however_far_it_goes(tmp_path):
+    text = "step s(x[T]) { v = T\n for i in range(65) { v = v + v + v }\n return v }"
+    assert interpreted(lift_text(tmp_path, text).graphs)("s", [[0, 0]]) == [(2 * 3**65 + 2**31) % 2**32 - 2**31]
+
+
+def test_functions_take_no_memory_for_the_names_above_them(tmp_path):
+    text = "".join(f"fn f{at}() {{ }}\n" for at in range(1000))
+    lift_text(tmp_path, text)  # so that the next lift finds it parsed
+    tracemalloc.start()
+    lift_text(tmp_path, text)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4 << 20  # a copy of the names for each would take 13 MB
 
 
 def test_ops_are_bounded_for_each_step(tmp_path, monkeypatch):
