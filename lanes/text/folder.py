@@ -9,6 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
+from lanec.ir.errors import Error
+
 from ..weights.files import DOWNLOAD_AGAIN
 from ..weights.text_files import bundled, optional_json, read_json, read_text
 from .vocabulary import Vocabulary, end_ids, refusing
@@ -72,7 +74,9 @@ def read_word_pieces(vocab: Path, settings: Mapping[str, Any]) -> tokenizers.Tok
 
 def read_lines(path: Path) -> list[str]:
     """Not `splitlines`: a token may be one of Unicode's other line ends."""
-    return [line.rstrip(" \t") for line in read_text(path).rstrip(" \t\n").split("\n")]
+    if not (text := read_text(path).rstrip(" \t\n")):
+        raise Error(f"{path} is empty", DOWNLOAD_AGAIN)
+    return [line.rstrip(" \t") for line in text.split("\n")]
 
 
 def special_names(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -103,8 +107,8 @@ def prepended_token(backend: tokenizers.Tokenizer) -> int | None:
 
 def read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     path = folder / "chat_template.jinja"
-    if path.is_file():
-        return read_text(path)
+    if path.is_file() and (text := read_text(path)):
+        return text
     template = optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(template, list):
         template = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}

@@ -107,6 +107,9 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(tmp_path):
         (factors(), {"arrow_config": {"top_k": 2}}, "arrow_config"),
         (factors(), {"peft_type": "IA3"}, "IA3"),
         (factors(), {"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        (factors(), {"alpha_pattern": {"(.*)*x": 1}}, "too involved"),
+        (factors(), {"lora_alpha": 10**400}, "lora_alpha"),
+        (factors(), {"lora_alpha": float("nan")}, "nan is out of range"),
     ]
     for number, (tensors, config, message) in enumerate(cases):
         with pytest.raises(lanec.Error, match=message):

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from small_lanes import CHUNK, CONTEXT, COUNTER, KINDS, small_lane, state_of, tokens
 
 import lanec
+from tests.fuzz.saved_sequences import write
 
 # The first 30 tokens of the `jamba` golden. Every later version must open this file, so it is never made again.
 VERSION_1 = Path(__file__).with_name("saved") / "version-1.safetensors"
@@ -151,6 +152,36 @@ def test_damaged_and_foreign_files_are_refused(llama_file, tmp_path):
     for place, message in [*refusals, (None, "cannot be None")]:
         with pytest.raises(lanec.Error, match=message):
             lane.restore(place)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda saved: saved["weights"].update(tensors=None), "no valid `weights`"),
+        (lambda saved: saved["stretches"][0].update(pos="0"), "no valid `stretches`"),
+        (lambda saved: saved.update(config=json.loads("[" * 99 + "]" * 99)), "nested too deeply"),
+        (lambda saved: saved["stretches"].pop(0), "lacks its past"),
+        (lambda saved: saved["stretches"][1].update(floor=None), "present state"),
+        (lambda saved: saved["stretches"][1].update(pos=-1), "do not follow from the 2 tokens"),
+        (lambda saved: saved["stretches"][1].update(floor=3), "do not follow"),
+        (lambda saved: saved["stretches"][0]["calls"][0].update(at=0), "`tick` has the wrong position"),
+        (lambda saved: saved["stretches"][0]["calls"][1].update(at=None), "`decode` has the wrong position"),
+        (lambda saved: saved["stretches"][0]["calls"][0].update(args=2**62), "no tensor '0/call/0/1'"),
+    ],
+)
+def test_a_manifest_with_a_right_checksum_is_still_checked(tmp_path, change, message):
+    lane, path = compile_text(tmp_path, COUNTER, target="numpy", context=8), tmp_path / "s"
+    sequence = lane.sequence()
+    sequence.call("tick", 1)
+    sequence.prefill([1, 2])
+    sequence.save(path)
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    manifest = json.loads(metadata["manifest"])
+    change(manifest)
+    write(path, metadata, json.dumps(manifest), load_file(path))
+    with pytest.raises(lanec.Error, match=message):
+        lane.restore(path)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -261,3 +261,57 @@ def test_both_routes_match_a_real_tokenizer(model, pre):
             ids = original.encode(text).ids
             assert tokenizer.encode(text) == ids
             assert tokenizer.decode(ids) == original.decode(ids, skip_special_tokens=False)
+
+
+SAVED = {
+    "a BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16 with CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "CR and no last newline": lambda text: text.rstrip("\n").replace("\n", "\r").encode(),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("kind", ["whole", "merges", "word pieces"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, backend, kind, how):
+    if kind == "whole":
+        backend.save(str(tmp_path / "tokenizer.json"))
+    elif kind == "merges":
+        backend.model.save(str(tmp_path))
+    else:
+        (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n\u2028\nhe\n##llo\n", "utf-8")
+    (tmp_path / "chat_template.jinja").write_text("{# é #}\n{{ messages[0].content }}\nhe\n", "utf-8")
+    clean = load_tokenizer(tmp_path, None, {})
+    assert clean.chat(HELLO) == ([1, 4, 5, 4] if kind == "word pieces" else backend.encode("hello\nhe").ids)
+    for path in tmp_path.iterdir():
+        path.write_bytes(SAVED[how](path.read_text("utf-8")))
+    again = load_tokenizer(tmp_path, None, {})
+    assert (again.size, again.chat(HELLO)) == (clean.size, clean.chat(HELLO))
+
+
+def test_an_empty_file_is_not_taken_for_an_empty_list_or_template(tmp_path, backend):
+    backend.model.save(str(tmp_path))
+    (tmp_path / "chat_template.jinja").touch()
+    assert not load_tokenizer(tmp_path, None, {}).has_template
+    (tmp_path / "merges.txt").write_text("\n")
+    with pytest.raises(Error, match=r"merges\.txt is empty"):
+        load_tokenizer(tmp_path, None, {})
+
+
+def test_a_panic_or_a_lone_surrogate_is_a_refusal(folder, backend):
+    whole = json.loads(backend.to_str())
+    whole["model"]["continuing_subword_prefix"] = "longer than a token"
+    write(folder, tokenizer_config={"bos_token": "\ud800"})
+    with pytest.raises(Error, match="special tokens"):
+        load_tokenizer(folder, None, {})
+    write(folder, tokenizer=whole, tokenizer_config={})
+    with pytest.raises(Error, match=r"cannot read .*tokenizer\.json"):
+        load_tokenizer(folder, None, {})
+
+
+def test_a_huge_token_and_a_repeated_one_leave_the_rest_usable():
+    metadata = sentencepiece_metadata()
+    texts = metadata["tokenizer.ggml.tokens"]
+    texts[texts.index("▁▁")], texts[texts.index("d")] = "a" * 2_000_000, "c"
+    tokenizer = load_tokenizer(None, metadata, {})
+    assert tokenizer.size == len(texts)
+    assert tokenizer.decode(tokenizer.encode("ow", special=False)) == "ow"

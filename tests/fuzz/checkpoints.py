@@ -1,0 +1,101 @@
+"""A checkpoint with one damaged file is opened, compiled for the interpreter, run and saved."""
+
+import json
+import shutil
+import warnings
+from functools import cache
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+import lanec
+from lanec.lanes.weights.checkpoint import open_checkpoint
+
+from .damage import damage_safetensors, damage_text_file, damaged_gguf
+
+TESTS = Path(__file__).parents[1]
+FIXTURES, GOLDENS = TESTS / "lanes/weights/fixtures", TESTS / "programs/goldens"
+ENCODERS = TESTS / "programs/encoder_goldens"
+FOLDERS = sorted(path.parent for path in GOLDENS.glob("*/config.json"))
+GGUFS = sorted([*GOLDENS.glob("*.gguf"), *FIXTURES.glob("*-q8_0.gguf")])
+PARTS = sorted(FIXTURES.glob("llama-split-*"))
+
+
+@cache
+def config_entries():
+    """Of all models together, so that a config may gain a key that it lacks."""
+    configs = (json.loads((folder / "config.json").read_text()) for folder in FOLDERS)
+    return {key: value for config in configs for key, value in config.items()} | {"quantization_config": {"bits": 4}}
+
+
+def copied(folder, scratch):
+    return Path(shutil.copytree(folder, scratch / "model", copy_function=shutil.copyfile))
+
+
+def config(random, scratch):
+    folder = copied(random.choice(FOLDERS), scratch)
+    damage_text_file(random, folder / "config.json", config_entries())
+    return folder
+
+
+def encoder(random, scratch):
+    folder = copied(ENCODERS / random.choice(["bert", "bert", "bert_scores", "t5"]), scratch)
+    damage_text_file(random, random.choice(sorted(folder.rglob("*.json"))))
+    return folder
+
+
+def safetensors(random, scratch):
+    folder = copied(random.choice(FOLDERS), scratch)
+    damage_safetensors(random, folder / "model.safetensors")
+    return folder
+
+
+def shards(random, scratch):
+    folder = copied(GOLDENS / "llama", scratch)
+    tensors = {name: source.values() for name, source in open_checkpoint(folder).tensors.items()}
+    places = {name: f"{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: x for name, x in tensors.items() if places[name] == file}, folder / file)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places}))
+    if random.random() < 0.7:
+        damage_text_file(random, index)
+    else:
+        damage_safetensors(random, folder / "1.safetensors")
+    return folder
+
+
+def gguf(random, scratch):
+    (scratch / "model.gguf").write_bytes(damaged_gguf(random, random.choice(GGUFS)))
+    return scratch / "model.gguf"
+
+
+def split_gguf(random, scratch):
+    bad = random.choice(PARTS)
+    for part in PARTS:
+        whole = random.choice(PARTS) if random.random() < 0.03 else part
+        (scratch / part.name).write_bytes(damaged_gguf(random, part) if part is bad else whole.read_bytes())
+    return scratch / random.choice(PARTS).name
+
+
+def case(random, scratch):
+    (make,) = random.choices([config, encoder, safetensors, shards, gguf, split_gguf], [6, 2, 2, 1, 6, 1])
+    weights = make(random, scratch)
+    checkpoint = open_checkpoint(weights)
+    dict(checkpoint.metadata or {})
+    for source in checkpoint.tensors.values():
+        assert source.values().shape == source.shape
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        lane = lanec.compile(weights=weights, target="numpy", context=random.choice([16, 16, None]))
+        if "embed" in lane.steps:
+            lane.embed("a b")
+        elif "score" in lane.steps:
+            lane.rerank("a", ["b"])
+        else:
+            sequence = lane.sequence()
+            list(lane.generate([1], 2, sequence=sequence))
+            if make is not config and random.random() < 0.9:
+                return
+            sequence.save(scratch / "saved")
+            lane.restore(scratch / "saved")
