@@ -16,9 +16,10 @@ from lanec.lanes.backends.base import OutOfMemory
 from lanec.lanes.engine.engine import Engine
 from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
-from lanec.lanes.loading import Program, config_with, load_model, program_for
+from lanec.lanes.loading import Program, load_model, program_for
 from lanec.lanes.options import context_for
 from lanec.lanes.sequence import Sequence
+from lanec.lanes.weights.config import overlay
 
 if TYPE_CHECKING:
     from lanec import ops
@@ -79,5 +80,5 @@ def lift(program: Program, config: Mapping[str, Any] | None = None, context: int
     """A program's steps, by name. It needs no weights."""
     from lanec.lang import lifter
 
-    settings = config_with({}, config)
+    settings = overlay({}, config)
     return lifter.lift(program_for(program, settings), settings, context_for(settings, context)).graphs

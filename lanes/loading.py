@@ -34,12 +34,6 @@ def program_for(program: Program, config: Mapping[str, Any]) -> Path:
     return bundled_program(config["model_type"])
 
 
-def config_with(base: Mapping[str, Any], changes: object) -> dict[str, Any]:
-    if changes is not None and not isinstance(changes, Mapping):
-        raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
-    return overlay(base, changes or {})
-
-
 def automatic_target() -> Target:
     """CUDA where it works, else the CPU. A machine that has NVIDIA's driver is told why it is not used."""
     try:
@@ -94,6 +88,6 @@ def load_model(
         lora_rank=None if lora_rank is None else checked.whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
     )
     checkpoint = open_checkpoint(weights)
-    merged = config_with(checkpoint.config, config)
+    merged = overlay(checkpoint.config, config)
     options = replace(options, context=checked.context_for(merged, context))
     return Model(path or program_for(None, merged), merged, checkpoint, found, options)

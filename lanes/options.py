@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import math
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from lanec.ir.errors import Error, suggest
 from lanec.ir.target import Target
+
+from .cores import MAX_THREADS, default_threads
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
 DEFAULT_READERS, MAX_READERS = 4, 64
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
-MAX_THREADS = 1024
 MAX_LORA_RANK = 512
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
 
@@ -96,33 +94,3 @@ def context_for(config: Mapping[str, Any], context: object) -> int:
             if isinstance(limit, int | float) and not isinstance(limit, bool) and limit >= 1:
                 return int(min(limit, MAX_CONTEXT))
     return DEFAULT_CONTEXT
-
-
-def default_threads(root: Path = Path("/")) -> int:
-    """One for each core that this process may use, within its cgroup's quota. Hyperthreads share their core's units."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    siblings = (
-        _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
-    )
-    return max(1, min(len(set(siblings)), math.floor(min([MAX_THREADS, *_quotas(root)]))))
-
-
-def _quotas(root: Path) -> Iterable[float]:
-    """In cores, for this process's cgroups and all above them, in both versions of the interface."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            words = _text(folder / "cpu.max").split()
-            words = words or [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield int(words[0]) / int(words[1])
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..loading import Program, config_with, load_model
+from ..loading import Program, load_model
 from ..model import Model
 from ..weights.checkpoint import Weights, read_config
+from ..weights.config import overlay
 from ..weights.layout import file_names
 
 
@@ -23,7 +24,7 @@ def outline(
     if weights is not None and _has_headers(weights):
         return load_model(program, weights=weights, config=config, **options)
     base = {} if weights is None else read_config(weights)
-    return load_model(program, weights="random", config=config_with(base, config), **options)
+    return load_model(program, weights="random", config=overlay(base, config), **options)
 
 
 def _has_headers(weights: Weights) -> bool:

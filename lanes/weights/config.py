@@ -26,7 +26,7 @@ def folder_config(folder: Path) -> dict[str, Any]:
 def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
     """A copy of `config` with `changes` merged in, part by part. The key `a.b` reaches `b` inside `a`."""
     if changes is not None and not isinstance(changes, Mapping):
-        raise Error(f"`config` must be a mapping, not {type(changes).__name__}", 'for example {"hidden_size": 64}')
+        raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
     merged = _copied(config, "the config")
     _merge(merged, _copied(changes or {}, "the config"))
     return merged

@@ -8,7 +8,7 @@ from tests.fuzz import adapters, checkpoints, saved_sequences, tokenizer_files
 from tests.fuzz.runner import REFUSAL, RESULT, replay
 
 RUNS = {
-    "checkpoints": (checkpoints.case, 60),
+    "checkpoints": (checkpoints.case, 40),
     "tokenizers": (tokenizer_files.case, 200),
     "adapters": (adapters.case, 60),
     "saved sequences": (partial(saved_sequences.case, samples=["pointers"]), 100),

@@ -12,7 +12,7 @@ from compiling import compile_text
 from goldens import expected, golden_lane
 
 import lanec
-from lanec.lanes.options import default_threads
+from lanec.lanes.cores import default_threads
 
 TOKENS, LOGITS = expected("llama")
 # A pass over all of its rows would take minutes, in many short waves.

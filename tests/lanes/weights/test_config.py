@@ -60,7 +60,7 @@ def test_overlay_merges_deeply_and_copies():
 def test_overlay_refuses_what_it_cannot_merge():
     with pytest.raises(Error, match="`size` has no keys"):
         overlay({"size": 3}, {"size.x": 1})
-    with pytest.raises(Error, match="must be a mapping"):
+    with pytest.raises(Error, match="give a mapping"):
         overlay({}, "size=3")
     loop = {}
     loop["again"] = loop
