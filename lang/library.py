@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from . import attention, elementwise, products, reductions, shapes
+from .sources import PRELUDE
 from .values import Routine, Value
 
 
@@ -60,3 +62,9 @@ BUILT_IN: dict[str, Value] = {
     "pi": math.pi,
     **{name: _builtin(name, run) for name, run in _FUNCTIONS.items()},
 }
+
+
+def function_names() -> list[str]:
+    """Of the built-ins that a program can call, the prelude's too. It does not load the parser."""
+    composed = re.findall(r"^fn (\w+)", PRELUDE.read_text(encoding="utf-8"), re.MULTILINE)
+    return [name for name in (*_FUNCTIONS, *composed) if not name.startswith("_")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from .handle import Handle, is_array, readable, settings, traced_input, type_of
 from .structure import Rebuild, flatten, frozen
 
 MOST_SIGNATURES = 256  # for each function; the oldest is then forgotten
-ndarray = np.ndarray
+UNTRACED = frozenset({int, bool, str, type(None)})
+ndarray = np.ndarray  # saves a look-up for each argument of each call
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -34,20 +36,23 @@ class Jitted:
         update_wrapper(self, function)
         self._function, self._where = function, settings(**options)
         self._entries: dict[object, Entry] = {}
-        self._plain: dict[object, Entry] = {}  # for calls with only arrays and floats, by a key that is quick to make
+        # For calls with only arrays and scalars, by a key that is quick to make: the entry, and whether all are arrays.
+        self._plain: dict[object, tuple[Entry, bool]] = {}
         self.handle: Handle | None = None  # of the last call
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        key = tuple([(x.shape, x.dtype) if type(x) is ndarray else type(x) for x in args])
-        if not keywords and (entry := self._plain.get(key)):
-            self.handle, rebuild = entry
-            results = entry[0].execute_alike(list(map(_as_array, args)) if float in key else args)
-        elif current.recording:
+        if current.slot:
             return self._function(*args, **keywords)
+        values = (*args, *keywords.values()) if keywords else args
+        key = (*[(x.shape, x.dtype) if type(x) is ndarray else _kind(x) for x in values], *keywords)
+        if plain := self._plain.get(key):
+            (handle, rebuild), only_arrays = plain
+            self.handle = handle
+            results = handle.execute_alike(values if only_arrays else _arrays_among(values))
         else:
             arrays, entry = self._entry(args, keywords)
-            if not keywords and all(map(_is_plain, args)):
-                _keep(self._plain, key, entry)
+            if all(map(_is_plain, values)):
+                _keep(self._plain, key, (entry, all(type(x) is ndarray for x in values)))
             self.handle, rebuild = entry
             results = entry.handle.execute(arrays)
         return rebuild(results) if rebuild else results[0]
@@ -69,9 +74,8 @@ class Jitted:
             returned = self._function(*args, **keywords)
             leaves, rebuild = flatten(returned, lambda x: isinstance(x, ndarray | Traced))
             outputs = [apply("", lambda _, value: value, x) for x in leaves]  # an array becomes a constant
-            return Entry(
-                Handle(recording, inputs, outputs, self._where), None if is_array(returned) and leaves else rebuild
-            )
+            handle = Handle(recording, inputs, outputs, self._where)
+            return Entry(handle, None if is_array(returned) and leaves else rebuild)
         finally:
             recording.close()
 
@@ -80,14 +84,18 @@ class Jitted:
 
 
 def _is_plain(x: object) -> bool:
-    return type(x) is float or (type(x) is ndarray and x.dtype == numpy_type(type_of(x).name))
+    return x.dtype == numpy_type(type_of(x).name) if type(x) is ndarray else type(x) is float or type(x) in UNTRACED
 
 
-def _as_array(x: np.ndarray | float) -> np.ndarray:
-    return x if type(x) is ndarray else np.array(x, np.float32)
+def _kind(x: object) -> object:
+    return (type(x), x) if type(x) in UNTRACED else type(x)
 
 
-def _keep(entries: dict[object, Entry], key: object, entry: Entry) -> Entry:
+def _arrays_among(values: tuple[Any, ...]) -> list[np.ndarray]:
+    return [x if type(x) is ndarray else np.array(x, np.float32) for x in values if type(x) not in UNTRACED]
+
+
+def _keep(entries: dict[object, T], key: object, entry: T) -> T:
     entries[key] = entry
     for oldest in list(entries)[:-MOST_SIGNATURES]:
         entries.pop(oldest, None)

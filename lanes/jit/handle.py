@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from operator import call
 from time import perf_counter
 from typing import Any
@@ -47,7 +48,13 @@ def readable(value: Any) -> Any:
 
 
 def type_of(array: Any) -> ArrayType:
-    return ArrayType(tuple(map(int, array.shape)), type_name(str(array.dtype).rpartition(".")[2]))
+    return ArrayType(tuple(map(int, array.shape)), _name_of(array.dtype))
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    """Any library's type. NumPy takes microseconds to spell one."""
+    return type_name(str(dtype).rpartition(".")[2])
 
 
 def traced_input(recording: Recording, value: Any) -> Traced:
@@ -82,9 +89,11 @@ class Handle:
         self.compile_seconds = perf_counter() - began
         self.last_seconds: float | None = None
         self._stores = stores
+        self._plain = None if stores else [(x.shape, x.dtype) for x in inputs]  # arrays that need no more checks
 
     def __call__(self, *arrays: Any) -> Any:
-        results = self.execute(arrays)
+        alike = [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] == self._plain
+        results = self.execute_alike(arrays) if alike else self.execute(arrays)
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def execute(self, arrays: Sequence[Any]) -> list[Any]:

@@ -17,9 +17,9 @@ from lanec.ir.affine import evaluate
 from lanec.ir.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.interpreter import Constants, interpret, row_counts
-from lanec.lang.library import BUILT_IN
+from lanec.lang.library import BUILT_IN, function_names
 from lanec.lang.lifter import lift
-from lanec.lang.sources import BUNDLED, PRELUDE, bundled_program
+from lanec.lang.sources import BUNDLED, bundled_program
 from tests.fuzz.runner import ROOT
 
 MOST_OPS, MOST_ELEMENTS = 1500, 10**5  # in a program that is planned, and in a tensor that is interpreted
@@ -38,7 +38,7 @@ VALUES = [
 STRINGS = ['""', '"/"', '"."', '"{*}"', '"{config}"', '"{"', '"a.{*}.{*}"', '"*/ \\"', '"%s %n"', '"é"', '"%0"']
 MARKS = [*"()[]{},:=\n.\"'#", ":=", "...", "??", "if", "else", "fn", "for", "in", "return", "tensor", "step", "not"]
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "@", "<", ">=", "==", "!=", "and", "or", "in", "??"]
-FUNCTIONS = [*BUILT_IN, *re.findall(r"^fn (\w+)", PRELUDE.read_text(), re.MULTILINE)]
+FUNCTIONS = function_names()
 SIZES = ["0", "1", "1", "2", "3", "4", "4", "17", "65536", "2147483647"]
 SETTINGS = [
     *(0, 1, 2, 3, 7, -1, 10**5, 2**31, 2**64, 10**400, 0.0, 0.5, 2.0, -1.5, 1e308, math.inf, math.nan, True, False),

@@ -21,6 +21,7 @@ SAVED = {
     "no last newline": TEXT.rstrip().encode(),
     "UTF-16 LE": ("\ufeff" + TEXT).encode("utf-16-le"),
     "UTF-16 BE with CRLF": ("\ufeff" + TEXT.replace("\n", "\r\n")).encode("utf-16-be"),
+    "UTF-16 without a BOM": TEXT.encode("utf-16-le"),
     "Latin-1 in comments": TEXT.encode("latin-1"),
     "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
 }

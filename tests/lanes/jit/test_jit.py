@@ -236,3 +236,20 @@ def test_jitted_functions_nest_are_methods_and_are_shared_by_threads():
         results = list(threads.map(lambda n: layer.apply(X + n), range(40)))
     assert_same(results, [2 * (X + n) + 1 for n in range(40)])
     assert Layer.apply.handle.launches == 1
+
+
+def test_repeated_calls_tell_keywords_and_scalars_apart():
+    f = lanec.jit(lambda x, a=1.0, b=0: x * a - (b if type(b) is int else 9), target="numpy")
+    calls = [((), {"a": 2.0}), ((), {"b": 2}), ((), {"b": True}), ((), {"b": 1}), ((3.0, 2), {}), ((3, 2), {})]
+    calls += [((), {"b": 2, "a": Y}), ((Y,), {"b": 3})]
+    for args, keywords in calls * 2:
+        assert_same(f(X, *args, **keywords), f.__wrapped__(X, *args, **keywords))
+
+
+def test_a_call_inside_a_trace_is_traced_even_if_it_is_cached():
+    f = lanec.jit(lambda x: ops.exp(x), target="numpy")
+    f(X)
+    with lanec.trace(target="numpy") as t:
+        y = f(X)
+    assert len(t.outputs) == 1
+    assert_same(y.numpy(), np.exp(X))
