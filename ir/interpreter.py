@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,8 @@ class Constants:
             if missing:
                 pending += missing
             elif pending.pop() not in self._values:
-                self._values[tensor] = self._compute(tensor, [self._values[x] for x in needs])
+                with _memory_for(tensor):
+                    self._values[tensor] = self._compute(tensor, [self._values[x] for x in needs])
         return self._values[wanted]
 
     def stand_in(self, tensor: Tensor, value: Array) -> Tensor:
@@ -86,16 +88,28 @@ def interpret(
         if op.output.role == "constant" and not PRIMITIVES[op.kind].effect:
             continue
         inputs = [value(x) for x in op.inputs]
-        if op.kind == "write":
-            inputs[0] = inputs[0].copy()
-        result = values[op.output] = apply(op, inputs, counts)
+        with _memory_for(op.output):
+            if op.kind == "write":
+                inputs[0] = inputs[0].copy()
+            result = values[op.output] = apply(op, inputs, counts)
         if op.kind == "write":
             written[op.output.storage.name] = result
         if watch:
             watch(op.output, result)
-    outputs = [np.array(value(x)) for x in graph.outputs]
+    outputs = []
+    for x in graph.outputs:
+        with _memory_for(x):
+            outputs.append(np.array(value(x)))
     state.update(written)
     return outputs
+
+
+@contextmanager
+def _memory_for(tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise Error(f"there is no memory for a tensor {tensor.type}", "make it smaller", tensor.origin) from None
 
 
 def apply(op: Op, inputs: Sequence[Array], counts: Mapping[str, int]) -> Array:

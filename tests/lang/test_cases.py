@@ -6,8 +6,7 @@ import pytest
 from cases import CASES
 from lifting import interpreted, lift_text
 
-from lanec.lang.library import BUILT_IN
-from lanec.lang.sources import PRELUDE
+from lanec.lang.library import function_names
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -26,5 +25,4 @@ def test_case(case, tmp_path):
 
 def test_every_built_in_has_a_case():
     used = {word for case in CASES for word in re.findall(r"\w+", case.text)}
-    names = {*BUILT_IN, *re.findall(r"^fn (\w+)", PRELUDE.read_text(), re.MULTILINE)}
-    assert {name for name in names if not name.startswith("_")} <= used
+    assert {"inf", "pi", *function_names()} <= used

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 from lifting import interpreted, lift_text
 
@@ -150,3 +151,9 @@ def test_use_nests_only_so_deep(tmp_path):
 def test_a_config_that_is_not_json(tmp_path):
     with pytest.raises(Error, match=r"`config\.a` is a Python `set`"):
         lift_text(tmp_path, "x = config.a", {"a": {1}})
+
+
+def test_a_tensor_that_memory_cannot_hold(tmp_path):
+    text = "step s(x[T]) { return x[:, none] + zeros([2147483647]) }"  # a petabyte
+    with pytest.raises(Error, match=r"no memory for a tensor f32\[T, 2147483647\]\n.*main.step:1"):
+        interpreted(lift_text(tmp_path, text).graphs)("s", [np.zeros(2**17, np.int32)])

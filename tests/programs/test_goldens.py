@@ -1,10 +1,14 @@
 """The bundled programs give transformers' logits on the checkpoints that make_goldens.py wrote."""
 
+import json
+import re
+
 import numpy as np
 import pytest
+from gguf import GGUFReader
 from goldens import FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
 
-from lanec.lang.sources import BUNDLED, MODEL_TYPE, bundled_program
+from lanec.lang.sources import BUNDLED, MODEL_TYPE
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpu"])
@@ -18,23 +22,29 @@ def test_its_gguf_matches_transformers(case):
     check_golden(case, "cpu", gguf=True, same_bits=True)
 
 
-def test_every_model_type_has_a_golden_and_every_program_a_gguf():
+def test_every_model_type_has_a_golden():
     """Programs with an `encode` step have goldens of another kind."""
     texts = [path.read_text() for path in BUNDLED.glob("*.step")]
     served = {kind for text in texts if "step encode(" not in text for kind in MODEL_TYPE.findall(text)}
     assert {golden_config(case)["model_type"] for case in GOLDENS} == served
-    programs = [{bundled_program(golden_config(case)["model_type"]) for case in cases} for cases in (GOLDENS, GGUFS)]
-    assert programs[0] == programs[1]
+
+
+def test_every_gguf_architecture_has_a_golden():
+    rules = json.loads((BUNDLED / "gguf.json").read_text())["architectures"]
+    stored = {GGUFReader(FOLDER / f"{case}.gguf").fields["general.architecture"].contents() for case in GGUFS}
+    assert set(rules) - stored == {"gemma"}  # whose program is not bundled
 
 
 def test_the_goldens_stay_small():
     assert max(path.stat().st_size for path in FOLDER.rglob("*.*")) < 128 << 10
 
 
-def test_the_manual_lists_every_model_type_and_file():
-    pages = "".join(page.read_text() for page in (BUNDLED.parent / "docs").glob("*.md"))
-    for path in BUNDLED.glob("*.step"):
-        assert all(f"`{name}`" in pages for name in [path.name, *MODEL_TYPE.findall(path.read_text())]), path
+def test_the_manuals_table_names_each_models_program():
+    page = (BUNDLED.parent / "docs" / "models.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\|[^|]*\| (`.*`) \| `(\w+\.step)` \|", page, re.MULTILINE)
+    assert rows
+    for kinds, file in rows:
+        assert re.findall(r"`(\w+)`", kinds) == MODEL_TYPE.findall((BUNDLED / file).read_text())
 
 
 def test_decode_step_is_a_llama():
