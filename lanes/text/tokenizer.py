@@ -17,6 +17,7 @@ from .metadata import read_metadata
 from .vocabulary import Vocabulary, end_ids, refusing
 
 Tools = Sequence[Mapping[str, Any]] | None
+MAX_SIZE = 1 << 22  # ids; a grammar lists them all
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 MARKER = re.compile(r"<.+>|\[.+\]")  # other added tokens are plain text, such as runs of spaces
 
@@ -44,6 +45,8 @@ class Tokenizer:
         self.size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
         while self._backend.id_to_token(self.size) is not None:  # two tokens with one spelling count as one above
             self.size += 1
+        if self.size > MAX_SIZE:
+            raise Error(f"the tokenizer has the id {self.size - 1:,}", f"ids must be below {MAX_SIZE:,}")
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
         self.has_template = vocabulary.template is not None

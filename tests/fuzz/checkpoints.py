@@ -6,6 +6,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import save_file
 
 import lanec
@@ -18,6 +19,8 @@ FIXTURES, GOLDENS = TESTS / "lanes/weights/fixtures", TESTS / "programs/goldens"
 ENCODERS = TESTS / "programs/encoder_goldens"
 FOLDERS = sorted(path.parent for path in GOLDENS.glob("*/config.json"))
 GGUFS = sorted([*GOLDENS.glob("*.gguf"), *FIXTURES.glob("*-q8_0.gguf")])
+WITH_SIDE_FILES = [ENCODERS / name for name in ("bert", "bert_scores", "t5", "qwen3_5_vision")]
+WITH_SIDE_FILES += [FIXTURES / "llama", TESTS / "lanes/speech/golden"]
 PARTS = sorted(FIXTURES.glob("llama-split-*"))
 
 
@@ -29,7 +32,7 @@ def config_entries():
 
 
 def copied(folder, scratch):
-    return Path(shutil.copytree(folder, scratch / "model", copy_function=shutil.copyfile))
+    return Path(shutil.copytree(folder, scratch / folder.name, copy_function=shutil.copyfile))
 
 
 def config(random, scratch):
@@ -38,8 +41,9 @@ def config(random, scratch):
     return folder
 
 
-def encoder(random, scratch):
-    folder = copied(ENCODERS / random.choice(["bert", "bert", "bert_scores", "t5"]), scratch)
+def side_files(random, scratch):
+    """Of models that read more than `config.json`."""
+    folder = copied(random.choice(WITH_SIDE_FILES), scratch)
     damage_text_file(random, random.choice(sorted(folder.rglob("*.json"))))
     return folder
 
@@ -78,24 +82,32 @@ def split_gguf(random, scratch):
     return scratch / random.choice(PARTS).name
 
 
+def use(lane, random, scratch):
+    if "embed" in lane.steps:
+        lane.embed("a b")
+    elif "score" in lane.steps:
+        lane.rerank("a", ["b"])
+    elif "level" in lane.steps:
+        lane.transcribe(np.sin(np.arange(4000, dtype=np.float32)), rate=16000).result()
+    elif "see" in lane.steps:
+        list(lane.generate([64, 66, 65], 1, images=np.zeros((8, 8, 3), np.uint8)))
+    else:
+        sequence = lane.sequence()
+        list(lane.generate("a" if lane.optional_tokenizer else [1], 2, sequence=sequence))
+        if random.random() < 0.3:
+            sequence.save(scratch / "saved")
+            lane.restore(scratch / "saved")
+
+
 def case(random, scratch):
-    (make,) = random.choices([config, encoder, safetensors, shards, gguf, split_gguf], [6, 2, 2, 1, 6, 1])
+    (make,) = random.choices([config, side_files, safetensors, shards, gguf, split_gguf], [5, 5, 2, 1, 5, 1])
     weights = make(random, scratch)
     checkpoint = open_checkpoint(weights)
     dict(checkpoint.metadata or {})
     for source in checkpoint.tensors.values():
         assert source.values().shape == source.shape
+    program = "qwen3_5_vision" if weights.name == "qwen3_5_vision" else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        lane = lanec.compile(weights=weights, target="numpy", context=random.choice([16, 16, None]))
-        if "embed" in lane.steps:
-            lane.embed("a b")
-        elif "score" in lane.steps:
-            lane.rerank("a", ["b"])
-        else:
-            sequence = lane.sequence()
-            list(lane.generate([1], 2, sequence=sequence))
-            if make is not config and random.random() < 0.9:
-                return
-            sequence.save(scratch / "saved")
-            lane.restore(scratch / "saved")
+        lane = lanec.compile(program, weights=weights, target="numpy", context=random.choice([24, 24, None]))
+        use(lane, random, scratch)

@@ -308,6 +308,14 @@ def test_a_panic_or_a_lone_surrogate_is_a_refusal(folder, backend):
         load_tokenizer(folder, None, {})
 
 
+def test_an_absurd_id_is_refused(folder, backend):
+    whole = json.loads(backend.to_str())
+    whole["model"]["vocab"]["<s>"] = 2**31
+    write(folder, tokenizer=whole)
+    with pytest.raises(Error, match="has the id 2,147,483,648"):
+        load_tokenizer(folder, None, {})
+
+
 def test_a_huge_token_and_a_repeated_one_leave_the_rest_usable():
     metadata = sentencepiece_metadata()
     texts = metadata["tokenizer.ggml.tokens"]
