@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lanec.ir.kernels.code import Block, Code, ProductCode, StagesCode
+from lanec.ir.plan import Launch, StepPlan
 
 
 class Argument(NamedTuple):
     space: str  # as in `Buffer`
     domain: int
+
+
+def launches_in(steps: Iterable[StepPlan]) -> Iterator[Launch]:
+    return (launch for step in steps for wave in step.waves for launch in wave)
+
+
+def matrices_in(launch: Launch, arguments: Iterable[Argument]) -> dict[int, int]:
+    """The number of each matrix that a launch passes, by argument."""
+    return {at: launch.args[at] for at, argument in enumerate(arguments) if argument.space == "matrix"}
 
 
 def arguments_of(code: Code) -> tuple[Argument, ...]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Mapping
+
+import numpy as np
 
 from lanec.ir.affine import Atom, Dim, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block
@@ -11,8 +14,8 @@ from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
 from lanec.ir.kernels.schedule import FIXED_DOMAINS
 
 VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t"}
-ELEMENT_TYPES = {"f32": "float", "i32": "int32_t", "bool": "uint8_t", "f16": "uint16_t", "i8": "int8_t"}
-ELEMENT_TYPES["bf16"] = "uint16_t"
+ELEMENT_TYPES = {"f32": "float", "i32": "int32_t", "bool": "uint8_t", "i8": "int8_t"}
+ELEMENT_TYPES |= {"f16": "uint16_t", "bf16": "uint16_t"}
 HALVES = {"f16": "half", "bf16": "brain"}  # as in `lc_to_half` and `lc_from_half`
 
 # By the function's name, and then by its operands' type where that matters.
@@ -46,8 +49,18 @@ FUNCTIONS = {
 }
 
 
-def call(fn: str, dtype: str, *args: str) -> str:
-    return FUNCTIONS.get(f"{fn} {dtype}", FUNCTIONS[fn]).format(*args)
+def call(fn: str, dtype: str, *args: str, functions: Mapping[str, str] = FUNCTIONS) -> str:
+    return functions.get(f"{fn} {dtype}", functions[fn]).format(*args)
+
+
+def bits_of(value: float) -> int:
+    """Of the nearest f32, which may be infinite."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
+
+
+def float_of(bits: int) -> float:
+    return struct.unpack("f", struct.pack("I", bits))[0]
 
 
 def number(value: float) -> str:
@@ -102,7 +115,7 @@ class Expressions:
 
     def value(self, expr: Expr) -> str:
         if isinstance(expr, Const):
-            return number(struct.unpack("f", struct.pack("I", expr.bits))[0]) if expr.dtype == "f32" else str(expr.bits)
+            return number(float_of(expr.bits)) if expr.dtype == "f32" else str(expr.bits)
         if isinstance(expr, Position):
             return f"(int32_t)({self.index(expr.value)})"
         if isinstance(expr, Load):

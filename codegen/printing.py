@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
+
+from lanec.ir.kernels.expr import Loop, nominal
 
 LONGEST_WINDOW = 2**40
 FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
@@ -17,3 +20,17 @@ def indented(lines: Sequence[str]) -> Lines:
 
 def scoped(head: str, lines: Sequence[str]) -> Lines:
     return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def is_fixed(loops: Sequence[Loop]) -> bool:
+    return all(isinstance(loop.extent, int) for loop in loops)
+
+
+def turns_of(loops: Sequence[Loop]) -> int:
+    """Of all of them together; an estimate unless they are fixed."""
+    return prod(nominal(loop.extent) for loop in loops)
+
+
+def unflattened(turn: str, extents: Sequence[str]) -> list[str]:
+    """Each loop's index, from one count of their turns. Neighbouring turns differ in the last loop."""
+    return [" / ".join([turn, *extents[at + 1 :]]) + f" % {extent}" * (at > 0) for at, extent in enumerate(extents)]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 
 from lanec.ir.kernels.code import ACROSS, Block, Buffer
 from lanec.ir.kernels.expr import Loop, Nest, loads, nominal
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
-from ..printing import FOLDS, STARTS, Lines, indented, scoped
+from ..printing import FOLDS, STARTS, Lines, indented, is_fixed, scoped, turns_of, unflattened
 from . import fourier
 
 GANG = 32  # a shorter fold is not worth sharing among a warp's threads
@@ -23,7 +22,7 @@ WHOLE_TEAM = ("0", "1")
 
 def _independent(loops: Sequence[Loop]) -> bool:
     """Whether they have fixed extents, and may run in any order."""
-    return all(isinstance(loop.extent, int) and not loop.serial for loop in loops)
+    return is_fixed(loops) and not any(loop.serial for loop in loops)
 
 
 class TeamPrinter(Expressions):
@@ -106,7 +105,7 @@ class TeamPrinter(Expressions):
 
     def _map(self, nest: Nest) -> Lines:
         """One that reads global memory goes through `lc_map`, so that its loads overlap."""
-        turns = prod(nominal(loop.extent) for loop in nest.loops)
+        turns = turns_of(nest.loops)
         far = any(self.block.buffers[load.slot].space not in ("port", "local") for load in loads(nest))
         if not (_independent(nest.loops) and far and turns > (1 if self._alone else GANG)):
             return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)], unroll=2)
@@ -133,7 +132,7 @@ class TeamPrinter(Expressions):
         if self._alone or nominal(inner.extent) < GANG:
             return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
         if nest.numbers == ACROSS and _independent((*nest.loops, inner)):
-            outputs, indices = prod(nominal(loop.extent) for loop in nest.loops), self._all_indices(nest)
+            outputs, indices = turns_of(nest.loops), self._all_indices(nest)
             head = f"lc_fold_across<{outputs}, {inner.extent}>(team, ({kind})({first}), "
             return [
                 f"{head}[&](uint32_t turn, int64_t {variable(inner.symbol)}) {{",
@@ -161,7 +160,7 @@ class TeamPrinter(Expressions):
             return scoped("", self._in_turn(loops, lines))
         free = [loop for loop in loops if not loop.serial]
         lines = self._in_turn([loop for loop in loops if loop.serial], lines)
-        kind = "uint32_t" if all(isinstance(loop.extent, int) for loop in free) else "int64_t"
+        kind = "uint32_t" if is_fixed(free) else "int64_t"
         turn = f"turn{variable(free[-1].symbol) if free else ''}"
         total = " * ".join(f"({kind})({self.index(loop.extent)})" for loop in free) or "1"
         # Counting rounds, not turns, gives the compiler a fixed number of them to unroll.
@@ -174,9 +173,5 @@ class TeamPrinter(Expressions):
         return [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
 
     def _indices(self, loops: Sequence[Loop], turn: str, kind: str) -> Lines:
-        """Each loop's variable, from one count of their turns."""
-        extents, lines = [f"({kind})({self.index(loop.extent)})" for loop in loops], []
-        for at, loop in enumerate(loops):
-            index = " / ".join([turn, *extents[at + 1 :]]) + f" % {extents[at]}" * (at > 0)
-            lines.append(f"const int64_t {variable(loop.symbol)} = {index};")
-        return lines
+        indices = unflattened(turn, [f"({kind})({self.index(loop.extent)})" for loop in loops])
+        return [f"const int64_t {variable(loop.symbol)} = {x};" for loop, x in zip(loops, indices, strict=True)]

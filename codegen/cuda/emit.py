@@ -7,15 +7,13 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from lanec.ir.affine import bounds
 from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, SectionCode, StagesCode
 from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
 
-from ..expressions import number
+from ..expressions import bits_of, float_of, number
 from ..printing import LONGEST_WINDOW, Lines, indented, scoped
 from . import fourier, kernels
 from .blocks import TeamPrinter
@@ -185,13 +183,11 @@ class _File:
 
     def attention(self, code: AttentionCode) -> kernels.Kernel:
         stride = nominal(code.values.block.buffers[0].shape[1])
-        with np.errstate(over="ignore"):
-            scale = number(float(np.float32(code.scale)))
         members = [
             *_constants(ITEMS=code.items, KEY_HEADS=code.key_heads, GROUP=code.group, FEATURES=code.features),
             *_constants(WIDTH=code.width, VALUE_STRIDE=stride, CAUSAL=code.causal, SHARED=code.shared),
             f"static constexpr int64_t WINDOW = {min(code.window or 0, LONGEST_WINDOW)};",
-            f"static LC_INLINE float scale() {{ return {scale}; }}",
+            f"static LC_INLINE float scale() {{ return {number(float_of(bits_of(code.scale)))}; }}",
             *self._block("extent", code.extent, alone=True),
             *self._block("score", code.score, alone=True),
             *self._block("query", code.query),

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position, nominal
 
 from ..expressions import variable
-from ..printing import FOLDS, STARTS, Lines, scoped
+from ..printing import FOLDS, STARTS, Lines, is_fixed, scoped, turns_of, unflattened
 from .expressions import Expressions, call, memory_of, size_of
 
 THREADS = 64
@@ -128,14 +127,14 @@ class BlockPrinter(Expressions):
 
     def _gang(self, nest: Nest, inner: Loop) -> int:
         """How many threads share each output of a fold. If several do, the workgroup takes all outputs at once."""
-        if self.alone or not all(isinstance(loop.extent, int) for loop in nest.loops):
+        if self.alone or not is_fixed(nest.loops):
             return 1
-        outputs = max(1, prod(nominal(loop.extent) for loop in nest.loops))
+        outputs = max(1, turns_of(nest.loops))
         return max(1, min(THREADS // outputs, nominal(inner.extent) // LEAST_SHARE))
 
     def _in_gangs(self, loops: Sequence[Loop], gang: int, lines: Lines) -> Lines:
         """Spare threads repeat the last output's work, so that all reach the same barriers."""
-        outputs = prod(nominal(loop.extent) for loop in loops)
+        outputs = turns_of(loops)
         own = [f"let turn = min(me / {gang}, {outputs - 1});", f"let leads = me == turn * {gang};"]
         return scoped("", own + self._indices(loops) + lines)
 
@@ -156,12 +155,11 @@ class BlockPrinter(Expressions):
             return []
         lines = self._indices(free) + self._in_turn([loop for loop in loops if loop.serial], lines)
         total = " * ".join(f"({self.index(loop.extent)})" for loop in free) or "1"
-        if all(isinstance(loop.extent, int) for loop in free) and prod(nominal(x.extent) for x in free) <= THREADS:
+        if is_fixed(free) and turns_of(free) <= THREADS:
             return scoped(f"if me < {total}", ["let turn = me;", *lines])
         return _counting("turn", "me", total, THREADS, lines)
 
     def _indices(self, loops: Sequence[Loop]) -> Lines:
         """Each loop's variable, from `turn`, which counts the turns of them all."""
-        extents = [f"u32({self.index(loop.extent)})" for loop in loops]
-        indices = (" / ".join(["u32(turn)", *extents[at + 1 :]]) + f" % {x}" * (at > 0) for at, x in enumerate(extents))
+        indices = unflattened("u32(turn)", [f"u32({self.index(loop.extent)})" for loop in loops])
         return [f"let {variable(loop.symbol)} = i32({index});" for loop, index in zip(loops, indices, strict=True)]

@@ -8,12 +8,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from lanec.ir.kernels.code import AttentionCode, Block, Code, ProductCode, StagesCode
 from lanec.ir.kernels.expr import INT_MAX, nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 
+from ..expressions import bits_of
 from ..printing import Lines, scoped
 from .blocks import THREADS, BlockPrinter
 from .expressions import number
@@ -147,8 +146,7 @@ class _Module:
         for name, block in (*blocks.items(), ("result", code.result)):
             self._block(name, block)
         self._block("score", code.score, alone=True)
-        with np.errstate(over="ignore"):
-            self._function("lc_scaling() -> f32", [f"return {number(int(np.float32(code.scale).view(np.uint32)))};"])
+        self._function("lc_scaling() -> f32", [f"return {number(bits_of(code.scale))};"])
         group, stride = code.group, nominal(code.values.block.buffers[0].shape[1])
         tiles = {"QUERIES": group * code.features, "LARGEST": group, "TOTALS": group, "FADES": group, "EXTENT": 2}
         tiles |= {"SCORES": group * KEY_BLOCK, "MIXED": group * code.width}

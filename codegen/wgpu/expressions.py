@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import struct
+from functools import partial
 
 from lanec.ir.affine import Atom, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block, Buffer
@@ -36,13 +36,11 @@ FUNCTIONS = c.FUNCTIONS | {
     **{name: f"{name}(lc_angle({{0}}))" for name in ("sin", "cos")},
 }
 
-
-def call(fn: str, dtype: str, *args: str) -> str:
-    return FUNCTIONS.get(f"{fn} {dtype}", FUNCTIONS[fn]).format(*args)
+call = partial(c.call, functions=FUNCTIONS)
 
 
 def number(bits: int) -> str:
-    (value,) = struct.unpack("f", struct.pack("I", bits))
+    value = c.float_of(bits)
     return f"lc_late({value!r}f)" if math.isfinite(value) else f"lc_float({bits:#x}u)"
 
 

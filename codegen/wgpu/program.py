@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lanec.ir.errors import Error
 
-from ..arguments import Argument, arguments_of
+from ..arguments import Argument, arguments_of, launches_in, matrices_in
 from .emit import Kernel, emit
 from .matrices import Matrix
 
@@ -42,8 +42,8 @@ def generate(compiled: Compiled, formats: Sequence[str], limits: Limits) -> Prog
     arguments = [arguments_of(code) for code in compiled.codes]
     kernels: dict[object, Kernel] = {}
     entries = {}
-    for launch in (launch for step in compiled.plan.steps.values() for wave in step.waves for launch in wave):
-        numbers = {at: launch.args[at] for at, x in enumerate(arguments[launch.code]) if x.space == "matrix"}
+    for launch in launches_in(compiled.plan.steps.values()):
+        numbers = matrices_in(launch, arguments[launch.code])
         bound = {at: matrices[number] for at, number in numbers.items()}
         if (pieces := sum(matrix.pieces for matrix in bound.values())) > (most := limits.bindings - COMMON_BINDINGS):
             names = ", ".join(f"`{tensors[number].name}`" for number in numbers.values())

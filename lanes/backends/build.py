@@ -155,7 +155,7 @@ def _packing_digest() -> str:
         "ir/ops.py",
         "codegen/cpu/panels.py",
         "codegen/cpu/reordering.py",
-        "codegen/cuda/rows.py",
+        "codegen/rows.py",
     )
 
 

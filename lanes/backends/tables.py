@@ -28,6 +28,10 @@ class Carver:
         return start
 
 
+def put(image: np.ndarray, offset: int, values: np.ndarray) -> None:
+    image[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
 def port_bytes(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> int:
     return prod(pass_shape(plan, port, rows, domain)) * np.dtype(NUMPY_TYPES[port.dtype]).itemsize
 
@@ -51,15 +55,11 @@ class Tables:
     ) -> np.ndarray:
         """All that is uploaded but the arguments. `counts`, `addresses` and `positions` have a row for each segment."""
         image = np.zeros(self.uploaded, np.uint8)
-
-        def put(offset: int, values: np.ndarray) -> None:
-            image[offset : offset + values.nbytes] = values.reshape(-1).view(np.uint8)
-
         numbers = np.arange(len(counts))
         starts = np.cumsum(counts, axis=0) - counts
-        put(self.counts, np.array([*counts.sum(axis=0), *turns], np.int32))
-        put(self._segments, np.concatenate([counts, starts], axis=1, dtype=np.int32))
-        put(self.errors, np.full(len(counts), NO_ERROR, np.uint64))
+        put(image, self.counts, np.array([*counts.sum(axis=0), *turns], np.int32))
+        put(image, self._segments, np.concatenate([counts, starts], axis=1, dtype=np.int32))
+        put(image, self.errors, np.full(len(counts), NO_ERROR, np.uint64))
         first = np.zeros(len(counts), ROW)  # each segment's row for its first call
         first["dense"], first["pages"] = addresses.T
         first["counts"] = base + self._segments + 8 * self._domains * numbers
@@ -69,7 +69,7 @@ class Tables:
         first["out"] = starts[:, WANTED] - (counts[:, CALLS] - counts[:, WANTED])  # the last calls are the wanted ones
         if (counts == 1).all():
             for offset in self.rows:
-                put(offset, first)
+                put(image, offset, first)
             return image
         for domain, offset in enumerate(self.rows):
             rows = np.repeat(first, counts[:, domain])
@@ -80,5 +80,5 @@ class Tables:
                 rows["turn"] = within + (counts[:, CALLS] - counts[:, domain])[rows["segment"]]
                 for field in ("call", "pos", "out"):
                     rows[field] += rows["turn"]
-            put(offset, rows[np.argsort(rows["turn"], kind="stable")] if domain == TURN else rows)
+            put(image, offset, rows[np.argsort(rows["turn"], kind="stable")] if domain == TURN else rows)
         return image

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lanec.codegen.cuda import kernels, toolchain
-from lanec.ir.graph import NUMPY_TYPES
-from lanec.ir.plan import StepPlan
 
 from ..backends.base import Segment
 from ..backends.build import build_or_load, contents
+from ..backends.layout import Pass
 from ..backends.pages import Span
-from ..backends.planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
+from ..backends.planned import NO_ERROR, PlannedBackend, raise_failed_check
+from ..backends.tables import put
 from ..model import Model
 from ..progress import progress
 from ..text.generation import StepAheadError
@@ -33,7 +33,7 @@ from .graphs import Graph
 from .memory import StreamMemory
 from .sampling import BURST, DeviceSampler
 from .streams import Stream
-from .workspace import Ready, Workspace, size_of, turns_of
+from .workspace import Ready, Workspace, size_of
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -90,13 +90,12 @@ class CudaBackend(PlannedBackend):
         return CudaBuilder(toolchain.choose_arch(arch or DEFAULT_ARCH)).emit(compiled, formats, folder)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
-        plan = self.plan.steps[step]
         with self._pass():
-            ready, counts = self._upload(step, segments)
+            ready, work = self._upload(step, segments)
             ready.launch(self.stream)
-            results, errors = self._download(plan, ready, counts)
+            results, errors = self._download(ready, work)
         self.check_abort()
-        raise_failed_check(plan, errors)
+        raise_failed_check(self.plan.steps[step], errors)
         return results
 
     def run_ahead(self, segment: Segment, sampler: Sampler) -> list[int]:
@@ -106,11 +105,11 @@ class CudaBackend(PlannedBackend):
             ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
             self._sampler.start(sampler)
             if ready.sampling_graph is None:
-                waves = [*ready.waves, [self._sampler.launch(ready.tables, ready.work.address)]]
+                waves = [*ready.waves, [self._sampler.launch(ready.layout.tables, ready.work.address)]]
                 ready.sampling_graph = Graph(self.device, waves)
             for _ in tokens:
                 ready.sampling_graph.launch(self.stream)
-            error = self.stream.receive(ready.work.address + ready.tables.errors, 8)
+            error = self.stream.receive(ready.work.address + ready.layout.tables.errors, 8)
             chosen = self._sampler.chosen(len(tokens))
         self.check_abort()
         if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
@@ -130,46 +129,38 @@ class CudaBackend(PlannedBackend):
             self.abort()
             raise
 
-    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, np.ndarray]:
-        """Sends a pass's tables and arguments. Gives also each segment's rows in each domain."""
-        plan = self.plan.steps[step]
-        rows, addresses = zip(*(self.prepare(step, segment) for segment in segments), strict=True)
-        counts, positions = np.array(rows), np.array([segment.pos or 0 for segment in segments])
-        turns = turns_of(plan, counts)
-        ready = self._workspace.ready(plan, size_of(step, counts, turns))
-        image = ready.tables.image(ready.work.address, counts, np.array(addresses, np.uint64), positions, turns)
-        columns, on_device = zip(*(segment.args for segment in segments), strict=True), []
-        for offset, parts in zip(ready.tables.io, columns, strict=False):
-            for part in parts:
-                if isinstance(part, DeviceRows):
-                    on_device.append((ready.work.part(offset, part.span.size), part.span))
-                else:
-                    image[offset : offset + part.nbytes] = part.reshape(-1).view(np.uint8)
-                offset += part.nbytes
+    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, Pass]:
+        """Sends a pass's tables and arguments."""
+        plan, work = self.plan.steps[step], Pass.prepared(self, step, segments)
+        turns = work.turns if plan.loops else ()
+        ready = self._workspace.ready(plan, size_of(step, work, turns))
+        image, on_device = ready.layout.tables.image(ready.work.address, *work, turns), []
+        for offset, part in ready.layout.arguments(segments):
+            if isinstance(part, DeviceRows):
+                on_device.append((ready.work.part(offset, part.nbytes), part.span))
+            else:
+                put(image, offset, part)
         self.stream.send(ready.work.address, image)
         for to, source in on_device:
             self._memory.copy(to, source)
-        return ready, counts
+        return ready, work
 
-    def _download(self, plan: StepPlan, ready: Ready, counts: np.ndarray) -> tuple[list[Any], list[int]]:
+    def _download(self, ready: Ready, work: Pass) -> tuple[list[Any], list[int]]:
         """The results, and each segment's error. Those for the host lie behind the errors, and come in one copy."""
-        errors, totals, places = ready.work.part(ready.tables.errors, 8 * len(counts)), counts.sum(axis=0).tolist(), []
-        for port, offset in zip(plan.signature.results, ready.tables.io[len(plan.signature.params) :], strict=True):
-            shape, dtype = pass_shape(plan, port, totals, WANTED), np.dtype(NUMPY_TYPES[port.dtype])
-            places.append((ready.work.part(offset, prod(shape) * dtype.itemsize), shape, dtype))
+        start, error_bytes, places = ready.layout.tables.errors, 8 * len(work.counts), ready.layout.results(work.rows)
         if self._device_results or not places:
-            results: list[Any] = [DeviceRows.copied(self._memory, [x], shape, dtype) for x, shape, dtype in places]
-            data = self._memory.read(errors)
+            results: list[Any] = [
+                DeviceRows.copied(self._memory, [ready.work.part(x.offset, x.size)], x.shape, x.dtype) for x in places
+            ]
+            data = self._memory.read(ready.work.part(start, error_bytes))
         else:
-            last = places[-1][0]
-            data = self._memory.read(errors.part(0, last.address + last.size - errors.address))
-            results = [data[x.address - errors.address :][: x.size].view(dtype).reshape(to) for x, to, dtype in places]
-        return results, data[: errors.size].view(np.uint64).tolist()
+            data = self._memory.read(ready.work.part(start, places[-1].offset + places[-1].size - start))
+            results = [place.within(data, start) for place in places]
+        return results, data[:error_bytes].view(np.uint64).tolist()
 
     def adopt(self, value: Any) -> Any:
         if not is_device_array(value):
             return value
-        self.device.activate()
         theirs = from_dlpack(value, self.stream)
         span = Span(theirs, theirs.address, prod(theirs.shape) * theirs.dtype.itemsize)
         ours = DeviceRows.copied(self._memory, [span], theirs.shape, theirs.dtype)
@@ -196,5 +187,4 @@ class CudaBackend(PlannedBackend):
         super().recover()
 
     def synchronize(self) -> None:
-        self.device.activate()
         self.stream.synchronize()

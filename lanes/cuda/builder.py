@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lanec.codegen import rows
 from lanec.codegen.cache import digest
-from lanec.codegen.cuda import rows, toolchain
+from lanec.codegen.cuda import toolchain
 from lanec.codegen.cuda.program import Program, generate
 
 from ..backends.base import write_emitted

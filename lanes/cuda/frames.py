@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from lanec.codegen.cuda import kernels
 from lanec.codegen.cuda.program import Program
 from lanec.ir.plan import Launch, StepPlan
 
+from ..backends.layout import Layout
 from ..backends.planned import TURN
-from ..backends.tables import ROW, Carver, Tables
+from ..backends.tables import Carver
 from .driver import Kernel, KernelLaunch
 from .fourier import Transforms
 
@@ -52,33 +53,22 @@ class Frame:
     """It needs `bytes` of working memory, which it shares with the lane's other frames."""
 
     def __init__(self, plan: StepPlan, size: Size, binding: Binding) -> None:
-        self._plan, self._size, self._binding = plan, size, binding
-        self.tables = Tables(plan, size.capacity, size.segments, len(size.turns))
-        carver = Carver(self.tables.size)
-        self._arenas = [carver.take(rows * each) for rows, each in zip(size.capacity, plan.row_bytes, strict=True)]
-        self.bytes = start = carver.used
+        self._size, self._binding = size, binding
+        self.layout = Layout(plan, size.capacity, size.segments, size.turns)
+        self.bytes = self.layout.size
         self._waves: list[list[_Placed]] = []
-        for wave, turn in self._unrolled():
-            carver = Carver(start)  # a wave's areas are free again in the next
+        for wave, turn in self.layout.waves():
+            carver = Carver(self.layout.size)  # a wave's areas are free again in the next
             phases = [self._place(launch, turn, slot, carver) for slot, launch in enumerate(wave)]
             self._waves += [[x for some in phase for x in some] for phase in zip_longest(*phases, fillvalue=[])]
             self.bytes = max(self.bytes, carver.used)
 
-    def _unrolled(self) -> Iterator[tuple[Sequence[Launch], int]]:
-        loops, index = {loop.start: loop for loop in self._plan.loops}, 0
-        while index < len(self._plan.waves):
-            stretch = loops.get(index, range(index, index + 1))
-            for turn in range(len(self._size.turns) if index in loops else 1):
-                yield from ((self._plan.waves[wave], turn) for wave in stretch)
-            index = stretch.stop
-
     def _place(self, launch: Launch, turn: int, slot: int, carver: Carver) -> list[list[_Placed]]:
-        looped = launch.domain == TURN
-        rows = self._size.turns[turn] if looped else self._size.capacity[launch.domain]
+        _, rows = self.layout.rows(launch.domain, turn)
         if not rows:
             return []
         kernel = self._binding.program.entry(launch).kernel
-        phases = kernel.launches(rows, self._binding.processors, looped or self._size.one_each)
+        phases = kernel.launches(rows, self._binding.processors, launch.domain == TURN or self._size.one_each)
         if isinstance(kernel, kernels.Fourier) and self._binding.transforms:
             phases = kernel.through_library(rows, self._binding.processors)
         common = [carver.take(size) for size in phases[0][0].areas]
@@ -102,20 +92,19 @@ class Frame:
 
     def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
         launch, turn, slot, call, offsets = placed
-        binding, capacity, tables = self._binding, self._size.capacity, self.tables
-        rows, count = tables.rows[launch.domain], launch.domain
-        if launch.domain == TURN:
-            rows, count = rows + ROW.itemsize * sum(self._size.turns[:turn]), len(capacity) + turn
-        words = [base + rows, base + tables.counts + 4 * count, binding.aborted]
+        binding, layout = self._binding, self.layout
+        rows, _ = layout.rows(launch.domain, turn)
+        count = len(self._size.capacity) + turn if launch.domain == TURN else launch.domain
+        words = [base + rows, base + layout.tables.counts + 4 * count, binding.aborted]
         words += [binding.counters + 4 * kernels.COUNTERS * slot, *(base + offset for offset in offsets)]
         words += [0] * (AREAS - len(offsets))
-        for number, (space, domain) in zip(launch.args, binding.program.entry(launch).arguments, strict=True):
-            if space == "activation":
-                number = base + self._arenas[domain] + number * capacity[domain]
-            elif space in ("argument", "result"):
-                number = base + tables.io[number]
-            elif space in ("constant", "matrix"):
-                number = binding.constants + number if space == "constant" else binding.matrices[number]
+        for number, argument in zip(launch.args, binding.program.entry(launch).arguments, strict=True):
+            if (offset := layout.offset(argument, number)) is not None:
+                number = base + offset
+            elif argument.space == "constant":
+                number += binding.constants
+            elif argument.space == "matrix":
+                number = binding.matrices[number]
             words.append(number)
         params = struct.pack(f"{len(words)}Q8x", *words)  # C has no empty array, so there is always one argument
         return KernelLaunch(

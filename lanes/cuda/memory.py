@@ -14,7 +14,6 @@ class StreamMemory(Memory):
         self.device, self.stream = device, stream
 
     def allocate(self, size: int, purpose: str) -> Span:
-        self.device.activate()
         memory = self.device.allocate(max(1, size), purpose)
         return Span(memory, memory.address, size)
 
@@ -29,20 +28,13 @@ class StreamMemory(Memory):
         return span
 
     def read(self, span: Span) -> np.ndarray:
-        self.device.activate()
         return self.stream.receive(span.address, span.size).result() if span.size else np.empty(0, np.uint8)
 
     def write(self, span: Span, data: np.ndarray) -> None:
-        if span.size:
-            self.device.activate()
-            self.stream.send(span.address, data)
+        self.stream.send(span.address, data)
 
     def clear(self, span: Span) -> None:
-        if span.size:
-            self.device.activate()
-            self.stream.clear(span.address, span.size)
+        self.stream.clear(span.address, span.size)
 
     def copy(self, to: Span, source: Span) -> None:
-        if source.size:
-            self.device.activate()
-            self.stream.copy(to.address, source.address, source.size)
+        self.stream.copy(to.address, source.address, source.size)

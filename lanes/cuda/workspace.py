@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from itertools import chain
 
-import numpy as np
-
 from lanec.ir.plan import StepPlan
 
+from ..backends.layout import Pass
 from ..backends.pages import Span
-from ..backends.planned import CALLS
 from .frames import Binding, Frame, Size
 from .graphs import Graph
 from .memory import StreamMemory
@@ -19,16 +17,10 @@ MOST_FRAMES = 32
 ROW_STEP = 64  # above this, capacities are multiples of it; below, powers of two
 
 
-def size_of(step: str, counts: np.ndarray, turns: list[int]) -> Size:
-    """`counts` has each segment's rows in each domain."""
-    one_each = step == "decode" and bool((counts == 1).all())
-    capacity = tuple(map(_bucket, counts.sum(axis=0).tolist()))
-    return Size(step, capacity, _bucket(len(counts)), tuple(map(_bucket, turns) if one_each else turns), one_each)
-
-
-def turns_of(plan: StepPlan, counts: np.ndarray) -> list[int]:
-    """The rows in each turn of a loop over time."""
-    return [int((counts[:, CALLS] > turn).sum()) for turn in range(counts[:, CALLS].max() if plan.loops else 0)]
+def size_of(step: str, work: Pass, turns: tuple[int, ...]) -> Size:
+    one_each = step == "decode" and bool((work.counts == 1).all())
+    capacity, segments = tuple(map(_bucket, work.rows)), _bucket(len(work.counts))
+    return Size(step, capacity, segments, tuple(map(_bucket, turns)) if one_each else turns, one_each)
 
 
 def _bucket(rows: int) -> int:
@@ -39,7 +31,7 @@ class Ready:
     """A frame at its address. A graph takes longer to build than one pass's launches, so it is for sizes that recur."""
 
     def __init__(self, frame: Frame, work: Span, recurs: bool) -> None:
-        self.tables, self.work, self.waves = frame.tables, work, frame.launches(work.address)
+        self.layout, self.work, self.waves = frame.layout, work, frame.launches(work.address)
         self.sampling_graph: Graph | None = None
         self._transforms = frame.transforms(work.address)  # a library's launches, which no graph of ours can hold
         self._recurs = recurs

@@ -23,7 +23,7 @@ Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # rising offsets, and w
 
 
 class Panels(Protocol):
-    """How a target lays out a matrix's rows: `codegen.cpu.panels` or `codegen.cuda.rows`."""
+    """How a target lays out a matrix's rows: `codegen.cpu.panels` or `codegen.rows`."""
 
     __name__: str
     PANEL: int  # rows

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lanec.codegen import rows
 from lanec.codegen.cache import digest
-from lanec.codegen.cuda import rows
 from lanec.codegen.wgpu.program import Limits, Program, generate
 from lanec.ir.errors import Error
-from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import StepPlan
 
 from ..backends.base import Segment, write_emitted
 from ..backends.build import Build, build_or_load, contents
+from ..backends.layout import Pass
 from ..backends.pages import Span
-from ..backends.planned import CALLS, WANTED, PlannedBackend, pass_shape, raise_failed_check
+from ..backends.planned import PlannedBackend, raise_failed_check
+from ..backends.tables import put
 from ..model import Model
 from ..progress import progress
 from ..weights.packing import Panels
@@ -86,19 +86,15 @@ class WgpuBackend(PlannedBackend):
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         plan, device = self.plan.steps[step], self.device
-        each, addresses = zip(*(self.prepare(step, segment) for segment in segments), strict=True)
-        counts = np.array(each)
-        turns = (counts[:, CALLS, None] > np.arange(counts[:, CALLS].max())).sum(axis=0)
-        size = Size(step, tuple(counts.sum(axis=0).tolist()), tuple(turns.tolist()))
+        work = Pass.prepared(self, step, segments)
+        size = Size(step, work.rows, work.turns)
         frame = self._frame(size)
         if frame.binding_bytes > device.limits.binding_bytes:
             return self._run_in_halves(step, segments, frame.binding_bytes)
 
-        positions = np.array([segment.pos or 0 for segment in segments])
-        image = frame.tables.image(0, counts, np.array(addresses, np.uint64), positions, size.turns)
-        for offset, parts in zip(frame.tables.io, zip(*(x.args for x in segments), strict=True), strict=False):
-            data = np.concatenate(parts, axis=None).view(np.uint8)
-            image[offset : offset + len(data)] = data
+        image = frame.tables.image(0, *work, size.turns)
+        for offset, part in frame.layout.arguments(segments):
+            put(image, offset, part)
         common = self._upload(frame, image)
         for start in range(0, len(frame.dispatches), SUBMITTED):
             if start and max(size.rows) > FEW_ROWS:
@@ -107,7 +103,7 @@ class WgpuBackend(PlannedBackend):
             device.submit(common, frame.dispatches[start : start + SUBMITTED])
         self._raise_faults(plan)
         self.check_abort()
-        return self._download(plan, frame, size.rows)
+        return self._download(frame, size.rows)
 
     def synchronize(self) -> None:
         self.device.read(self._constants, 0, 4)
@@ -159,13 +155,10 @@ class WgpuBackend(PlannedBackend):
             (value,) = self.device.read(faults, 4 * (2 + place), 4).view(np.uint32)
             raise_failed_check(plan, [place % len(plan.checks) << 32 | int(~value)])
 
-    def _download(self, plan: StepPlan, frame: Frame, totals: Sequence[int]) -> list[np.ndarray]:
-        first, results = frame.tables.uploaded, list[np.ndarray]()
-        data = self.device.read(self._buffers["work"], first, frame.tables.size - first)
-        for port, offset in zip(plan.signature.results, frame.tables.io[len(plan.signature.params) :], strict=True):
-            shape = pass_shape(plan, port, totals, WANTED)
-            results.append(data[offset - first :].view(NUMPY_TYPES[port.dtype])[: prod(shape)].reshape(shape))
-        return results
+    def _download(self, frame: Frame, rows: Sequence[int]) -> list[np.ndarray]:
+        start = frame.tables.uploaded
+        data = self.device.read(self._buffers["work"], start, frame.tables.size - start)
+        return [result.within(data, start) for result in frame.layout.results(rows)]
 
 
 def _load(device: Device, build: Build) -> dict[object, Loaded]:

@@ -1,4 +1,4 @@
-"""Lays a matrix's rows out as `native/formats.cuh` reads them. A panel here is one row."""
+"""Lays a matrix's rows out as the GPU targets read them. A panel here is one row."""
 
 from __future__ import annotations
 
