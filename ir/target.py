@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .errors import Error, suggest
 from .formats import CACHE_FORMATS, FORMATS
@@ -32,6 +32,14 @@ class Target:
     half_arrays: bool = False  # whether it reads and writes a caller's f16 and bf16 arrays as they are
     on_device: bool = False  # whether it has memory and streams of its own
     max_elements: int = 2**31 - 1  # in one row of an activation
+
+    def __post_init__(self) -> None:
+        for field in ("ops", "functions", "fusions", "dtypes", "formats", "cache_formats"):
+            names, known = frozenset(getattr(self, field)), getattr(Target, field)
+            if unknown := sorted(map(str, names - known)):
+                hint = suggest(unknown[0], known, f"choose from {', '.join(sorted(known))}")
+                raise Error(f"the `{self.name}` target lists `{unknown[0]}` among its {field}", hint)
+            object.__setattr__(self, field, names)
 
     def check(self, graph: StepGraph) -> None:
         """Refuses a graph that this target cannot run."""
@@ -77,10 +85,14 @@ def find_target(name: str) -> Target:
         from importlib.metadata import entry_points
 
         for entry in entry_points(group=ENTRY_POINTS, name=name):
-            target = entry.load()
+            try:
+                target = entry.load()
+            except (ImportError, AttributeError) as error:
+                message = f"the entry point `{entry.value}` of the `{name}` target does not load: {error}"
+                raise Error(message, "update its package") from error
             if not isinstance(target, Target):
                 raise Error(f"the entry point `{entry.value}` is not a `lanec.Target`", "update its package")
-            _registry[name] = target
+            _registry[name] = replace(target, name=name)
     if name not in _registry:
         names = target_names()
         raise Error(f"there is no `{name}` target", suggest(name, names, f"the targets are {', '.join(names)}"))

@@ -173,7 +173,16 @@ class Backend(ABC):
 
 def backend_class(target: Target) -> type[Backend]:
     module, _, name = target.backend.partition(":")
-    return getattr(importlib.import_module(module), name)
+    subject, hint = f"the `{target.name}` target's back end `{target.backend}`", "correct its `lanec.Target`"
+    if not module or not name:
+        raise Error(f"{subject} is not of the form `module:class`", hint)
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise Error(f"{subject} does not load: {error}", f"install what is missing, or {hint}") from error
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise Error(f"{subject} lacks {', '.join(f'`{method}`' for method in missing)}", "define them in that class")
+    return found
 
 
 def write_emitted(folder: Path | None, name: str, source: str, files: Mapping[str, Path]) -> dict[str, Any]:

@@ -55,13 +55,15 @@ class InterpretedBackend(Backend):
         job = model.job()
         caches = choose_cache_storage(model.graphs.values(), model.cache_format, job)
         self._graphs = {step: narrow_caches(graph, caches) for step, graph in model.graphs.items()}
-        self._constants = Constants(lambda x: model.sources[x].values())
+        self.constants = Constants(lambda x: model.sources[x].values())
         notices = [source.notice for source in model.sources.values() if source.notice and not source.transposed]
         if model.options.quant:
             self._graphs = {step: select_products(graph, job) for step, graph in self._graphs.items()}
             notices += [notice for graph in self._graphs.values() for notice in self._quantise(graph, model)]
+        for graph in self._graphs.values():
+            model.target.check(graph)
         state = {x.name: x for graph in self._graphs.values() for x in graph.of_role("state")}
-        self._start = {name: self._constants[x] for name, x in state.items()}
+        self._start = {name: self.constants[x] for name, x in state.items()}
         self.signatures = {
             step: Signature.of(graph, model.captured.get(step, ())) for step, graph in self._graphs.items()
         }
@@ -79,12 +81,16 @@ class InterpretedBackend(Backend):
         for op in graph.ops:
             if op.kind == "product":
                 recipe = recipe_for(op.inputs[0], model.sources, model.options.quant, model.target.formats)
-                op.inputs = (self._constants.stand_in(op.inputs[0], recipe.values()), *op.inputs[1:])
+                op.inputs = (self.constants.stand_in(op.inputs[0], recipe.values()), *op.inputs[1:])
                 notices += recipe.notices
         return notices
 
     def new_state(self) -> InterpretedState:
         return InterpretedState(dict(self._start))
+
+    def evaluate(self, graph: StepGraph, args: Sequence[np.ndarray], state: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """One call of a step. A target that runs whole graphs in its own way overrides only this."""
+        return interpret(graph, args, self.constants, state)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         graph, calls = self._graphs[step], []
@@ -92,12 +98,12 @@ class InterpretedBackend(Backend):
             assert isinstance(state, InterpretedState)
             self.check_abort()
             if step != "decode":
-                calls.append(interpret(graph, args, self._constants, state.arrays))
+                calls.append(self.evaluate(graph, args, state.arrays))
                 continue
             assert pos is not None
             for index, token in enumerate(args[0]):
                 self.check_abort()
-                results = interpret(graph, (token, np.asarray(pos + index)), self._constants, state.arrays)
+                results = self.evaluate(graph, (token, np.asarray(pos + index)), state.arrays)
                 calls += [results] * (index >= len(args[0]) - wanted)
         if not calls:
             return [np.empty((0, *fixed_sizes(x.shape)), NUMPY_TYPES[x.dtype]) for x in graph.outputs]

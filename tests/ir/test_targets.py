@@ -27,6 +27,7 @@ def plugin(tmp_path, monkeypatch):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: narrow-plugin\nVersion: 1.0\n")
     (record / "entry_points.txt").write_text(
         "[lanec.targets]\nnarrow = narrow_plugin:NARROW\nodd = narrow_plugin:lanec\n"
+        "absent = no_such_plugin:NARROW\nalias = narrow_plugin:NARROW\n"
     )
     (record.parent / "narrow_plugin.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(record.parent)
@@ -54,6 +55,9 @@ def test_a_wrong_name_or_entry_point_is_refused(plugin):
         targets.find_target("narow")
     with pytest.raises(lanec.Error, match=r"is not a `lanec\.Target`"):
         targets.find_target("odd")
+    with pytest.raises(lanec.Error, match="does not load: No module named 'no_such_plugin'"):
+        targets.find_target("absent")
+    assert targets.find_target("alias").name == "alias"
 
 
 @pytest.mark.parametrize(
