@@ -10,11 +10,13 @@ MOST_SHARES = 32  # into which one query's keys are split; a lane merges each
 COUNTERS = 1024  # for each kernel of a wave
 BLOCKS_A_PROCESSOR = 4
 STREAMING_BLOCKS = 2  # for each processor: all of them run at once, and leave room for the next kernel to start
-SHARED_KB = {75: 60, 80: 156, 87: 156, 90: 220, 100: 220, 103: 220, 110: 220}  # the limit, less static variables
+SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # for a thread block; the others have 99
+STATIC_KB = 5  # of those, for `lc_exchange`: a word for each of 512 threads and their warps, in each of two types
 
 
 def shared_limit(arch: int) -> int:
-    return SHARED_KB.get(arch, 94) << 10
+    """The bytes of dynamic shared memory that a launch may ask for."""
+    return (SHARED_KB.get(arch, 99) - STATIC_KB) << 10
 
 
 class Function(NamedTuple):

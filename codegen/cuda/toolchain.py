@@ -20,13 +20,13 @@ OLDEST = 75
 INSTALL = "install the `cuda` extra: `pip install 'lanec[cuda]'`"
 
 # NVRTC's own cache would start the driver, and a hit in it would leave ptxas's log empty.
-OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
+# Contraction is off, as on the CPU: a fused `x * s - max(x * s)` can be far from zero at the largest element.
+OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--fmad=false")
 
 
 class Usage(NamedTuple):
     registers: int  # of one thread
     shared: int  # bytes of static shared memory
-    stack: int  # bytes
     spills: int  # bytes stored and loaded
 
 
@@ -145,6 +145,6 @@ def _read_usage(log: str) -> dict[str, Usage]:
     # A kernel's section also lists the functions that it calls, and their spills count as its own.
     sections = re.split(r"Compiling entry function '(\w+)'", log)
     return {
-        name: Usage(*(count(unit, text) for unit in ("registers", "bytes smem", "bytes stack frame", "bytes spill")))
+        name: Usage(*(count(unit, text) for unit in ("registers", "bytes smem", "bytes spill")))
         for name, text in zip(sections[1::2], sections[2::2], strict=True)
     }

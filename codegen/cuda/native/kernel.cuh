@@ -81,6 +81,13 @@ LC_INLINE float lc_warp_max(float x) {
     return lc_across_warp(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// Where threads hand each other values. All folds share it, so that static shared memory does not grow with their
+// number; each ends with a barrier.
+template <class T, int COUNT> LC_INLINE T *lc_exchange() {
+    __shared__ T values[COUNT];
+    return values;
+}
+
 // A team has `SIZE` threads, in gangs of `GANG` that can fold a value among themselves.
 struct lc_alone {
     static constexpr int SIZE = 1, GANG = 1, id = 0;
@@ -109,7 +116,7 @@ template <int THREADS> struct lc_team {
 
     // Every thread gets the result.
     template <class T, class Join> LC_INLINE T fold(T value, Join join) const {
-        __shared__ T warps[THREADS / 32];
+        T *const warps = lc_exchange<T, THREADS / 32>();
         value = lc_across_warp(value, join);
         if (id % 32 == 0) warps[id / 32] = value;
         sync();

@@ -21,11 +21,6 @@ LC_INLINE void lc_map(Team team, Value value, Store store) {
     }
 }
 
-template <class T, int THREADS> LC_INLINE T *lc_one_for_each_thread() {
-    __shared__ T values[THREADS];
-    return values;
-}
-
 // Folds along a strided axis. Neighbouring threads take neighbouring outputs, and if there are more threads than
 // outputs, they share out the axis too.
 template <uint32_t OUTPUTS, uint32_t LENGTH, int THREADS, class T, class Value, class Join, class Store>
@@ -41,7 +36,7 @@ LC_INLINE void lc_fold_across(lc_team<THREADS> team, T start, Value value, Join 
                 if (LENGTH % SHARES == 0 || at + share < LENGTH) total = join(total, value(turn, at + share));
         }
         if constexpr (SHARES > 1) {
-            T *const totals = lc_one_for_each_thread<T, THREADS>();
+            T *const totals = lc_exchange<T, THREADS>();
             totals[team.id] = total;
             team.sync();
             for (uint32_t other = 1; other < SHARES && !share; other++) total = join(total, totals[other * ACROSS + turn]);

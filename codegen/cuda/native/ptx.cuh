@@ -9,7 +9,6 @@ typedef int int32_t;
 typedef unsigned int uint32_t;
 typedef long long int64_t;
 typedef unsigned long long uint64_t;
-typedef unsigned long long uintptr_t;
 
 __device__ __forceinline__ float lc_from_half(uint16_t bits) {
     float value;

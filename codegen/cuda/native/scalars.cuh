@@ -12,7 +12,6 @@
 #define INT32_MIN (-2147483647 - 1)
 #endif
 
-LC_INLINE float lc_fma(float a, float b, float c) { return fmaf(a, b, c); }
 LC_INLINE float lc_exp(float x) { return expf(x); }
 LC_INLINE float lc_log(float x) { return logf(x); }
 LC_INLINE float lc_log1p(float x) { return log1pf(x); }

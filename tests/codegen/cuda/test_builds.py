@@ -1,6 +1,7 @@
 """The real compiler builds the programs for each architecture, and says what the kernels use."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,9 @@ from goldens import FOLDER, GOLDENS, golden_config
 import lanec
 from bench.gpu_shapes import SHAPES
 from lanec.codegen.cuda import toolchain
+from lanec.lanes.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
-from lanec.lanes.tools.explain import explain
+from lanec.lanes.tools.explain import compile_model, explain
 
 pytestmark = needs_nvrtc
 
@@ -67,6 +69,34 @@ def test_explain_needs_no_gpu(tmp_path):
     code = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)["code"]
     assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})
     assert (tmp_path / "out" / "kernels.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def ptx_of(folder, text):
+    (folder / "p.step").write_text(text)
+    model = load_model(folder / "p.step", weights="random", target="cuda")
+    CudaBuilder("compute_90").emit(compile_model(model, model.job()), ["f16"], folder)
+    kernels = re.findall(r"\.entry (kernel\w+)(.*?)^}", (folder / "kernels.ptx").read_text(), re.S | re.M)
+    assert kernels
+    return dict(kernels)
+
+
+def test_a_product_and_a_sum_are_rounded_apart_as_on_the_emulator(tmp_path):
+    (ptx,) = ptx_of(tmp_path, "step run(x[64]: f32, s: f32) { return x * s - max(x * s) }").values()
+    assert "mul.rn.f32" in ptx and "sub.rn.f32" in ptx and "fma" not in ptx
+
+
+def test_a_kernel_that_starts_early_reads_two_numbers_before_it_waits(tmp_path):
+    """The emulator overlaps no kernels, so it cannot show this."""
+    for name, ptx in ptx_of(tmp_path, "tensor w[64, 64]\nstep run(x[64]: f32) { return tanh(w @ x) }").items():
+        early, _ = ptx.split("griddepcontrol.wait")
+        accesses = re.findall(r"\b(?:ld|st|atom|red|cp)\.(?!param|shared|local|async\.bulk\.prefetch)\S+", early)
+        assert accesses == ["ld.global.cg.s32"] * 2 and "launch_dependents" not in early, name
+
+
+def test_static_shared_memory_does_not_grow_with_the_folds(tmp_path):
+    (ptx,) = ptx_of(tmp_path, "step run(x[2048]: f32) {\n" + "x = x - max(x)\n" * 4 + "return x }").values()
+    assert ptx.count("shfl.sync") == 4 * 5
+    assert len(re.findall(r"^\s*\.shared ", ptx, re.M)) == 2  # the rows' count, and one place for all folds
 
 
 def test_spills_are_seen():

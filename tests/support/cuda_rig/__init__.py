@@ -81,7 +81,7 @@ def build_for_emulator(source, headers, arch):
     for kernel in Module.in_dll(ctypes.CDLL(str(path)), "rig_module").kernels:
         if not kernel.name:
             break
-        usage.setdefault(kernel.name.decode(), toolchain.Usage(0, 0, 0, 0))
+        usage.setdefault(kernel.name.decode(), toolchain.Usage(0, 0, 0))
     return toolchain.Cubin(b"rig:" + bytes(path) + b"\0", path, usage)
 
 
