@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from cuda_rig import EVERYTHING, emulated
-from encoder_goldens import check_embeddings, check_translation, check_vision, new_lane
 from goldens import GOLDENS, check_golden, expected, golden_lane
 
 SOME = ["llama", "gpt_oss", "qwen3_next", "mamba2"]  # dense; experts, windows and sinks; two kinds of scan
@@ -13,16 +12,6 @@ SOME = ["llama", "gpt_oss", "qwen3_next", "mamba2"]  # dense; experts, windows a
 def test_a_checkpoint_matches_transformers(case):
     with emulated(seed=GOLDENS.index(case)):
         check_golden(case, "cuda")
-
-
-@pytest.mark.parametrize("case", ["bert", "t5", "qwen3_5_vision"] if EVERYTHING else ["bert"])
-def test_an_encoder_matches_transformers(case):
-    with emulated():
-        lane = new_lane(case, "cuda")
-        if case == "bert":
-            check_embeddings(lane)
-        else:
-            (check_translation if case == "t5" else check_vision)(lane, case)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")

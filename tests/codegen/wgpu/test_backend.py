@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from agreement import TOLERANCES
 from compiling import compile_text
-from goldens import FOLDER, expected, golden_lane
+from goldens import FOLDER, check_golden, expected, golden_lane
 
 import lanec
 from lanec.cli import main
@@ -28,6 +28,12 @@ step decode(token, pos) {
 
 def assert_logits(got, wanted):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [HYBRID, "llama"])
+def test_golden(name, device):
+    """Here, since the tests below run the same pipelines, and building them takes most of the time."""
+    check_golden(name, "wgpu")
 
 
 def test_forks_rollbacks_batches_and_restored_sequences(device, tmp_path):

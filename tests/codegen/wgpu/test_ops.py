@@ -42,7 +42,8 @@ def test_case(name, tmp_path):
     case.check(lambda step, args: as_list(sequence.call(step, *args)))
 
 
-@pytest.mark.parametrize("name", GOLDENS if EVERYTHING else ["jamba", "llama"])
+@on_request
+@pytest.mark.parametrize("name", GOLDENS)
 def test_golden(name):
     check_golden(name, "wgpu")
 

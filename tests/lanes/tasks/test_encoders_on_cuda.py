@@ -19,8 +19,9 @@ def test_bert_packs_texts_and_leaves_their_rows_on_the_device():
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
-def test_t5():
-    check_translation(new_lane("t5_flan", "cuda"), "t5_flan")
+@pytest.mark.parametrize("case", ["t5", "t5_flan"])
+def test_t5(case):
+    check_translation(new_lane(case, "cuda"), case)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")

@@ -17,13 +17,14 @@ HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
 COMMON = ("-std=gnu++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing")
 VECTORS = ("-mavx2", "-mfma", "-mf16c") if all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))) else ()
-# -Og builds in half the time of -O0 or -O1.
-# Without start files, nothing but the `__shared__` variables lies in .bss. A device's integers wrap.
-KERNELS = (*VECTORS, "-Og", "-nostartfiles", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
+# -Og builds in half the time of -O0 or -O1, and the rest of these save another quarter.
+QUICK = ("-Og", "-fdisable-rtl-combine", "-fno-forward-propagate", "-fira-algorithm=priority")
+# Without start files, nothing but the `__shared__` variables lies in .bss.
+KERNELS = (*VECTORS, *QUICK, "-nostartfiles", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
 CHECKS = (
     ("-DRIG_SANITIZED", "-g1", "-fsanitize=address,undefined", "-fno-sanitize=shift-base", "-fno-sanitize-recover=all")
     if SANITIZED
-    else ("-fsanitize=alignment",)
+    else ("-fsanitize=alignment", "-fno-sanitize-recover=all", "-fno-asynchronous-unwind-tables")
 )
 KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(([^()]*)\)\s*)?(\w+)\(")
 

@@ -138,7 +138,7 @@ struct RigSourceLocation {
     const char *file;
     unsigned line, column;
 };
-extern "C" __attribute__((visibility("hidden"), used)) void __ubsan_handle_type_mismatch_v1(void *place, void *address) {
+extern "C" __attribute__((visibility("hidden"), used)) void __ubsan_handle_type_mismatch_v1_abort(void *place, void *address) {
     rig_fault("misaligned address %p at %s:%u", address, ((RigSourceLocation *)place)->file, ((RigSourceLocation *)place)->line);
 }
 #endif
