@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from compiling import compile_text
+from goldens import FOLDER, expected
 
+import lanec
 from bench import report
 from bench.common import load_results
 
@@ -14,12 +15,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_readmes_program_runs_batched(tmp_path):
-    text = re.search(r"```step\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
-    config = {"hidden_size": 32, "vocab_size": 50, "num_hidden_layers": 2}
-    cpu, interpreted = (compile_text(tmp_path, text, config=config, target=name) for name in ("cpu", "numpy"))
-    assert not cpu.backend.notices
-    np.testing.assert_allclose(cpu.sequence().prefill(range(9)), interpreted.sequence().prefill(range(9)), atol=1e-4)
+def test_the_readmes_program_is_the_example_and_gives_the_logits_of_transformers():
+    example = ROOT / "examples" / "short_llama.step"
+    assert re.search(r"```step\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1] == example.read_text()
+    tokens, logits = expected("llama")
+    lane = lanec.compile(example, weights=FOLDER / "llama", cache="f32", context=48)
+    np.testing.assert_allclose(lane.sequence().prefill(tokens, all_logits=True), logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -87,7 +87,7 @@ def _memory(result: dict[str, Any]) -> Iterator[str]:
     pages = f"{size(memory['page_bytes'])} for each {memory['page_positions']} positions"
     pages += f"; {size(memory['page_bytes'] * memory['pages'])} for a full context"
     rows = [
-        ["weights", weights + " (going by the config's dtype)" * memory["formats_assumed"]],
+        ["weights", weights + " (going by the config alone)" * memory["formats_assumed"]],
         ["other constants", size(memory["constant_bytes"])],
         ["state, not paged", f"{size(memory['state_bytes'])} a sequence"],
         ["pages", pages if memory["pages"] else "none"],
