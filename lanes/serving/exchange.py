@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
+from ..backends.base import OutOfMemory
 from ..engine.request import Progress, Request, Update
+from ..text.constraints import DeadEnd
 from .metrics import Metrics
 from .orders import Order
 from .refusals import Json, Refusal, as_refusal
@@ -82,7 +84,7 @@ class Exchange:
         try:
             async with aclosing(self._engine.stream(request)) as updates:
                 async for update in updates:
-                    check(update)
+                    self._check(update)
                     if first:
                         self._metrics.first_token.observe(loop.time() - self._began)
                         first = False
@@ -109,12 +111,13 @@ class Exchange:
         """Log-probabilities spell up to 21 tokens for each one, which is too slow for the event loop."""
         return work() if self._order.options["logprobs"] is None else await asyncio.to_thread(work)
 
-
-def check(update: Update) -> None:
-    if update.error:
-        raise as_refusal(update.error, 500)
-    if update.finish == "cancelled":
-        raise Refusal("the server stopped before the answer was complete", "send the request again", status=503)
+    def _check(self, update: Update) -> None:
+        """A request that would fail again, by its grammar or by outgrowing the whole budget, is the client's fault."""
+        if error := update.error:
+            outgrown = isinstance(error, OutOfMemory) and self._engine.lane.model.options.memory is not None
+            raise as_refusal(error, 400 if outgrown or isinstance(error, DeadEnd) else 500)
+        if update.finish == "cancelled":
+            raise Refusal("the server stopped before the answer was complete", "send the request again", status=503)
 
 
 async def write(send: Send, chunks: list[Json]) -> None:

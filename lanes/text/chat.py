@@ -1,4 +1,4 @@
-"""Renders chat templates. They come with the weights, so they run in jinja2's sandbox."""
+"""Renders chat templates. They come with the weights, so they run in a sandbox."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lanec.ir.errors import Error
+
+from .sandbox import OverLimit, Sandbox, render_limited
 
 MESSAGE_FORM = 'give a list such as [{"role": "user", "content": "Hello"}]'
 SKIP_TEMPLATE = "a plain prompt (`--raw`) does not use the template"
@@ -44,11 +45,9 @@ def tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 @lru_cache(maxsize=8)
 def compiled(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    return environment.from_string(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
+    extensions = [GenerationTag, loopcontrols]
+    sandbox = Sandbox({"tojson": tojson}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    return sandbox.limited(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
 
 
 def check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
@@ -69,13 +68,13 @@ def render(
     answer: bool = True,
 ) -> str:
     check_messages(messages)
+    given = {"messages": list(messages), "tools": tools, "documents": None, "add_generation_prompt": answer}
     try:
-        template = compiled(source)
-        return template.render(
-            names, messages=list(messages), tools=tools, documents=None, add_generation_prompt=answer
-        )
+        return render_limited(compiled(source), {**names, **given})
     except Error:
         raise
+    except OverLimit as fault:
+        raise Error(f"the chat template {fault}", SKIP_TEMPLATE) from None
     except TemplateSyntaxError as fault:
         raise Error(f"line {fault.lineno} of the chat template is invalid: {fault.message}", SKIP_TEMPLATE) from None
     except Exception as fault:  # a template is a program, and can fail in any way

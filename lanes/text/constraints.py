@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+import subprocess
+import sys
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lanec.ir.errors import Error
+
+from . import grammar_trial
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -21,9 +26,14 @@ if TYPE_CHECKING:
 # One line of JSON. With free whitespace, a weak model can write nothing else until it runs out of tokens.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LONGEST_FAULT = 400  # characters; llguidance appends the whole grammar
+LONGEST_UNTRIED = 4096  # characters; a longer schema or grammar is compiled in another process first
 
 _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
+
+
+class DeadEnd(Error):
+    """A generation cannot go on inside its schema or grammar."""
 
 
 class Constraint:
@@ -49,7 +59,7 @@ class Constraint:
         allowed[list(self._ends)] = complete
         allowed = allowed[: len(logits)]
         if not allowed.any():
-            raise Error("no token of this model can continue the schema or grammar", "allow other text")
+            raise DeadEnd("no token of this model can continue the schema or grammar", "allow other text")
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def accept(self, token: int) -> None:
@@ -67,7 +77,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise Error(f"the schema or grammar cannot be followed: {self._matcher.get_error()[:LONGEST_FAULT]}")
+            raise DeadEnd(f"the schema or grammar cannot be followed: {_fault(self._matcher)}")
 
 
 def constraint_for(
@@ -83,12 +93,18 @@ def constraint_for(
     llguidance = _llguidance()
     name = "json_schema" if grammar is None else "grammar"
     try:
-        source = _from_schema(json_schema) if grammar is None else llguidance.grammar_from("grammar", grammar)
+        text = _schema_text(json_schema) if grammar is None else grammar
+        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(name, text, tokenizer.size + 1):
+            caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
+            raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
+        source = llguidance.grammar_from(name, text)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
     matcher = llguidance.LLMatcher(_trie(tokenizer), source, log_level=0)
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # the first is often the slowest, and here it holds up no other generation
     if matcher.is_error():
-        raise Error(f"`{name}` cannot be used: {matcher.get_error()[:LONGEST_FAULT].strip()}")
+        raise Error(f"`{name}` cannot be used: {_fault(matcher)}")
     ends = frozenset(token for token in tokenizer.end_tokens if 0 <= token < vocab_size)
     return Constraint(matcher, tokenizer.size, ends)
 
@@ -98,11 +114,22 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
 
 
-def _from_schema(schema: object) -> str:
+def _schema_text(schema: object) -> str:
     schema = json.loads(schema) if isinstance(schema, str) else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
-    return _llguidance().LLMatcher.grammar_from_json_schema(json.dumps({"x-guidance": JSON_LAYOUT, **schema}))
+    return json.dumps({"x-guidance": JSON_LAYOUT, **schema})
+
+
+@lru_cache(maxsize=16)  # a conversation sends its tools with each turn
+def _compiles_within_caps(format: str, text: str, tokens: int) -> bool:
+    command = [sys.executable, "-P", grammar_trial.__file__, format, str(tokens)]
+    return subprocess.run(command, input=text.encode(), capture_output=True).returncode == 0
+
+
+def _fault(matcher: LLMatcher) -> str:
+    """Without the parser's state or a backtrace, which llguidance puts after the cause."""
+    return matcher.get_error().partition("\n<")[0][:LONGEST_FAULT].strip()
 
 
 def _llguidance() -> ModuleType:

@@ -1,0 +1,116 @@
+"""Request bodies, against each application in this process. Each gets an answer, or a 4xx that names the cause.
+
+Its seven lanes reserve 2 GiB of address space, so run it with `--memory 4`.
+"""
+
+import asyncio
+import json
+import logging
+import time
+import warnings
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from asgi_calls import post_async
+from encoder_goldens import FOLDER
+from tiny_tokenizers import byte_level_metadata, sentencepiece_metadata
+from tiny_whisper import WHISPER
+
+import lanec
+from bench.tiny_chat import write_checkpoint
+from lanec.lanes.serving.app import App
+from lanec.lanes.serving.settings import Settings
+from lanec.lanes.text.tokenizer import load_tokenizer
+from tests.fuzz import body_samples as samples
+
+TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}CALLS</s>{% endfor %}assistant:"
+TAGS = (
+    "{% for c in m.tool_calls or [] %}<fn={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+    "<arg={{ k }}>{{ v }}</arg>{% endfor %}</fn>{% endfor %}"
+)
+TEMPLATES = {  # beside the tiny model's own, which writes calls as JSON
+    "no tools": (sentencepiece_metadata, TURNS.replace("CALLS", "")),
+    "tags": (byte_level_metadata, "{{ tools | tojson }}" + TURNS.replace("CALLS", TAGS)),
+}
+CHATS = ["chat", *TEMPLATES]
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+ROUTES = [
+    *[(name, CHAT, samples.chat) for name in CHATS] * 3,
+    *[(name, TEXT, samples.completion) for name in CHATS] * 2,
+    ("t5_flan", TEXT, samples.completion),
+    ("bert", "/v1/embeddings", samples.embedding),
+    ("bert_scores", "/v1/rerank", samples.rerank),
+    ("whisper", "/v1/audio/transcriptions", None),
+    ("whisper", "/v1/audio/translations", None),
+]
+
+logging.getLogger("python_multipart").addHandler(logging.NullHandler())  # it warns of each damaged form
+
+
+@cache
+def app_for(name, target):
+    options = {"target": target, "threads": 1, "cache": "f32"}
+    if name not in CHATS:
+        return Settings("tiny").app(lanec.compile(weights=WHISPER if name == "whisper" else FOLDER / name, **options))
+    with TemporaryDirectory() as folder:
+        memory = {"memory": "400K"} if name == "tags" and target == "cpu" else {}  # two full contexts do not fit
+        lane = lanec.compile(weights=write_checkpoint(Path(folder)), context=640, **options, **memory)
+        if name in TEMPLATES:
+            metadata, template = TEMPLATES[name]
+            lane.optional_tokenizer = load_tokenizer(None, metadata() | {"tokenizer.chat_template": template}, {})
+        return Settings("tiny", speculate="lookup" if name == "no tools" else None).app(lane)
+
+
+class Raising(logging.Handler):
+    """Raises what the application would log before it sends a 500."""
+
+    def emit(self, record):
+        raise record.exc_info[1]
+
+
+def case(random, scratch, target="cpu"):
+    name, path, make = random.choice(ROUTES)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        app = app_for(name, target)
+        body, kind = (samples.spoilt_json(random, make(random)), "") if make else samples.upload(random)
+        leaves = [False, *[random.random() < 0.5] * (random.random() < 0.1)]  # at times, a second client beside it
+
+        async def ask():
+            return await asyncio.gather(*(post_async(app, path, body, kind, leave) for leave in leaves))
+
+        logger, handler = logging.getLogger("lanec"), Raising()
+        logger.addHandler(handler)
+        try:
+            reply, *_ = asyncio.run(ask())
+        finally:
+            logger.removeHandler(handler)
+    if isinstance(app, App):
+        check_idle(app.engine)
+    if error := reply.error:
+        assert error["type"] != "server_error", error["message"]
+        assert error["message"]
+        raise lanec.Error(error["message"])
+    assert reply.status == 200
+    if isinstance(app, App):
+        check_choices(json.loads(body), reply)
+
+
+def check_idle(engine):
+    while engine.busy:  # a client that left is noticed when the running pass ends
+        time.sleep(0.001)
+    engine.clear_prefixes()
+    assert engine.stats()["state_bytes"] == 0, "state has leaked"
+
+
+def check_choices(asked, reply):
+    texts, reasons = {}, {}
+    for choice in (choice for one in reply.objects for choice in one["choices"]):
+        said = choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+        texts[choice["index"]] = texts.get(choice["index"], "") + said
+        reasons[choice["index"]] = choice["finish_reason"]
+    assert sorted(reasons) == list(range(len(reasons))) and reasons and all(reasons.values()), reasons
+    if not asked.get("echo") and not asked.get("tools"):
+        stops = [stop] if isinstance(stop := asked.get("stop") or [], str) else stop
+        assert not any(stop in text for stop in stops for text in texts.values()), "a stop string was sent"
