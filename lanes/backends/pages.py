@@ -5,6 +5,7 @@ Each is copied on write. The settled block holds what decoding only reads, so fo
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Self
 
 import numpy as np
@@ -72,8 +73,8 @@ class PagedState(State):
         if dense is None:
             pool.memory.copy(self._dense.span.part(0, pool.starts.size), pool.starts)
         self._table: Span | None = None  # the pages' addresses, where kernels can read them
-        self._stale = True
-        self._end = 0  # no row from here on has been written
+        self._changed: set[int] = set()  # the entries of the table that are out of date
+        self._end = 0  # no row from here on has been written, and no page begins here or later
         self._cut: int | None = None  # the rest of this row's page is still to be cleared, which may need a copy
         self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each reach
 
@@ -98,17 +99,26 @@ class PagedState(State):
     def addresses(self) -> tuple[int, int]:
         """Of the dense block and of the page table."""
         pool = self._pool
-        if self._stale:
+        if self._cut is not None:
             self._finish_cut()
-            self._table = self._table or pool.memory.zeros(8 * pool.table_size, "a page table")
-            table = np.full(pool.table_size, pool.zeros.address, np.uint64)
-            table[list(self._pages)] = [page.span.address for page in self._pages.values()]
-            if pool.layout.settled_bytes:
-                table[-1] = self._settled_span().address
-            pool.memory.write(self._table, table)
-            self._stale = False
-        assert self._table is not None
+        if self._table is None:
+            table = pool.memory.zeros(8 * pool.table_size, "a page table")
+            self._write_entries(table, 0, pool.table_size, self._pages)
+            self._table = table
+        elif self._changed:
+            first, end = min(self._changed), max(self._changed) + 1
+            self._write_entries(self._table, first, end, self._pages.keys() & range(first, end))
         return self._dense.span.address, self._table.address
+
+    def _write_entries(self, table: Span, first: int, end: int, held: Collection[int]) -> None:
+        """`held` are the pages that it has among them. The table's last entry is the settled block's, if any."""
+        pool = self._pool
+        entries = np.full(end - first, pool.zeros.address, np.uint64)
+        entries[[index - first for index in held]] = [self._pages[index].span.address for index in held]
+        if pool.layout.settled_bytes and end == pool.table_size:
+            entries[-1] = self._settled_span().address
+        pool.memory.write(table.part(8 * first, entries.nbytes), entries)
+        self._changed.clear()
 
     def fork(self) -> Self:
         for block in self._blocks():
@@ -124,7 +134,8 @@ class PagedState(State):
             shared.holders -= shared is not self._dense
 
     def own_settled(self) -> None:
-        shared, self._stale = self._settled, True
+        shared = self._settled
+        self._changed.add(self._pool.table_size - 1)
         self._settled = shared.owned() if shared else Block(self._pool.settled)
         if shared:
             shared.holders -= shared is not self._settled
@@ -133,14 +144,14 @@ class PagedState(State):
         if self._freed and self.frees:
             self._free_behind(first)
         self._finish_cut()
+        self._end = max(self._end, first + count)
         for index in range(first // KEY_BLOCK, (first + count - 1) // KEY_BLOCK + 1):
             self._own_page(index)
-        self._end = max(self._end, first + count)
 
     def truncate(self, pos: int) -> None:
-        for index in [index for index in self._pages if index * KEY_BLOCK >= pos]:
-            self._pages.pop(index).holders -= 1
-        self._cut, self._stale = pos if self._cut is None else min(pos, self._cut), True
+        for index in self._pages.keys() & range(-(-pos // KEY_BLOCK), -(-self._end // KEY_BLOCK)):
+            self._drop_page(index)
+        self._cut = pos if self._cut is None else min(pos, self._cut)
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self._pool.layout.slabs, self._read)
@@ -155,11 +166,15 @@ class PagedState(State):
     def _own_page(self, index: int) -> Span:
         shared = self._pages.get(index)
         if shared is None or shared.holders > 1:
-            self._stale = True
+            self._changed.add(index)
             self._pages[index] = shared.owned() if shared else Block(self._pool.pages)
             if shared:
                 shared.holders -= shared is not self._pages[index]
         return self._pages[index].span
+
+    def _drop_page(self, index: int) -> None:
+        self._changed.add(index)
+        self._pages.pop(index).holders -= 1
 
     def _finish_cut(self) -> None:
         if self._cut is not None:
@@ -177,8 +192,7 @@ class PagedState(State):
             self._freed[reach], self.floor = count, max(self.floor, count * KEY_BLOCK + reach - 1)
             for index in self._pages.keys() & range(freed, count):
                 if reach == pool.longest:
-                    self._stale = True
-                    self._pages.pop(index).holders -= 1
+                    self._drop_page(index)
                 elif self._pages[index].holders == 1:
                     pool.memory.release(self._pages[index].span.part(*pool.windows[reach]))
 

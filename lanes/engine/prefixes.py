@@ -10,6 +10,7 @@ from .task import Task
 
 MOST_PREFIXES = 64
 MOST_BYTES = 1 << 30  # where the lane has no budget
+TAIL = 8  # tokens
 
 
 class Prefix(NamedTuple):
@@ -32,14 +33,18 @@ class Prefixes:
         return len(self._kept)
 
     def match(self, task: Task, running: Iterable[Task]) -> Match:
-        live = (Prefix(other.start.key, other.tokens, other.sequence) for other in running)
         best, usable, agreed = None, -1, 0
-        for index, prefix in enumerate([*self._kept, *live]):
-            if prefix.key == task.start.key:
+        tail, wanted = slice(0), list[int]()  # tokens that a better prefix must have: most fail on these at once
+        candidates: list[Prefix | Task] = [*self._kept, *running]
+        for index, prefix in enumerate(candidates):
+            if prefix.tokens[tail] == wanted and prefix.key == task.key:
                 common = common_length(prefix.tokens, task.tokens, min(prefix.sequence.pos, task.reusable))
                 agreed = max(agreed, common)
                 if common > usable and (pos := prefix.sequence.cheap_rollback(common)) > usable:
-                    best, usable = (index, prefix), pos
+                    best, usable, tail = (index, prefix), pos, slice(max(0, pos + 1 - TAIL), pos + 1)
+                    wanted = task.tokens[tail]
+                    if usable == task.reusable:
+                        break
         if best is None or not (usable or task.start.calls or task.start.adapter):
             return Match(None, agreed)
         if best[0] < len(self._kept):
@@ -50,8 +55,8 @@ class Prefixes:
 
     def add(self, task: Task) -> None:
         """It takes the place of those that it continues."""
-        new = Prefix(task.start.key, task.tokens[: task.sequence.pos], task.sequence)
-        kept = [old for old in self._kept if old.key != new.key or new.tokens[: len(old.tokens)] != old.tokens]
+        new = Prefix(task.key, task.tokens[: task.sequence.pos], task.sequence)
+        kept = [x for x in self._kept if x.key != new.key or not begin_alike(new.tokens, x.tokens, len(x.tokens))]
         self._kept = [*kept, new][-MOST_PREFIXES:]
         if not self._budgeted:
             excess = sum(prefix.sequence.size for prefix in self._kept) - MOST_BYTES
@@ -66,6 +71,12 @@ class Prefixes:
 
     def clear(self) -> None:
         self._kept.clear()
+
+
+def begin_alike(first: list[int], second: list[int], count: int) -> bool:
+    """Whether both begin with the same `count` tokens. Lists that do not, nearly always differ in the last few."""
+    tail = slice(max(0, count - TAIL), count)
+    return len(first) >= count and first[tail] == second[tail] and first[:count] == second[:count]
 
 
 def common_length(first: list[int], second: list[int], most: int) -> int:

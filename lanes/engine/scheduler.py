@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..backends.base import OutOfMemory
-from .prefixes import Prefixes, common_length
+from .prefixes import Prefixes, begin_alike
 from .speculation import LONGEST_GUESS, Guesser
 from .task import Share, Task
 
@@ -20,8 +21,33 @@ WORTH_A_WAIT = 32  # tokens that a request can reuse if it enters one pass later
 GUESSING_ROWS = 1 + LONGEST_GUESS  # in a pass of more, a row is no longer nearly free
 
 
+class Waiting:
+    """A queue that any thread may join, and any task may leave in constant time."""
+
+    def __init__(self) -> None:
+        self._tasks: OrderedDict[Task, None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    @property
+    def first(self) -> Task:
+        with self._lock:
+            return next(iter(self._tasks))
+
+    def add(self, task: Task, last: bool = True) -> None:
+        with self._lock:
+            self._tasks[task] = None
+            self._tasks.move_to_end(task, last)
+
+    def remove(self, task: Task) -> None:
+        with self._lock:
+            del self._tasks[task]
+
+
 class Scheduler:
-    """The oldest request always makes progress. Other threads may only append to `waiting`."""
+    """The oldest request always makes progress. Other threads may only add to `waiting`."""
 
     def __init__(
         self,
@@ -31,7 +57,7 @@ class Scheduler:
         new_guesser: Callable[[], Guesser] | None,
         counts: Counter[str],
     ) -> None:
-        self.waiting: deque[Task] = deque()
+        self.waiting = Waiting()
         self.running: list[Task] = []  # the oldest first
         self.prefixes = Prefixes(budgeted=lane.model.options.memory is not None)
         self.pass_seconds = float("inf")  # of the fastest recent pass
@@ -45,8 +71,8 @@ class Scheduler:
         rows = self._lane.chunk
         while len(shares) < len(self.running) or (rows > 0 and self._can_admit() and not self._should_wait(shares)):
             if len(shares) == len(self.running):
-                self.running.append(self.waiting[0])  # first, so that other threads always find it somewhere
-                self.waiting.popleft()
+                self.running.append(self.waiting.first)  # first, so that other threads always find it somewhere
+                self.waiting.remove(self.running[-1])
             task = self.running[len(shares)]
             try:
                 share = self._with_memory(task, rows - (len(self.running) - len(shares) - 1))
@@ -77,10 +103,11 @@ class Scheduler:
 
     def _should_wait(self, shares: list[Share]) -> bool:
         """Whether this pass is about to compute much of what the next request begins with."""
-        task = self.waiting[0]
+        task = self.waiting.first
         return self._prefix_cache and any(
-            other.start.key == task.start.key
-            and common_length(other.tokens, task.tokens, task.reusable) >= other.sequence.pos + WORTH_A_WAIT
+            other.key == task.key
+            and (count := other.sequence.pos + WORTH_A_WAIT) <= task.reusable
+            and begin_alike(other.tokens, task.tokens, count)
             for other in (share.task for share in shares if len(share.known) >= WORTH_A_WAIT)
         )
 
@@ -108,7 +135,7 @@ class Scheduler:
     def _preempt(self) -> Task:
         """The youngest goes back to the head of the queue, and will consume its tokens again."""
         task = self.running[-1]
-        self.waiting.appendleft(task)
+        self.waiting.add(task, last=False)
         self.running.pop()
         task.release()
         self._full = True

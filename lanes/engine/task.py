@@ -68,7 +68,7 @@ class Task:
         logprobs: int | None,
         prompt_logprobs: int | None,
     ) -> None:
-        self.request, self.answer, self.start = request, answer, start
+        self.request, self.answer, self.start, self.key = request, answer, start, start.key
         self.tokens = list(answer.prompt)  # then the answer's
         self.marks: list[int] = []  # positions ahead that other requests may want to start from, in order
         self.guesser: Guesser | None = None

@@ -32,6 +32,10 @@ def begun(steps: list[str]) -> re.Pattern[str]:
     return re.compile(steps[0] + "".join(rf"\s*+(?:{step}|\Z)" for step in steps[1:]) + r"\s*+\Z")
 
 
+def tag_pattern(tag: str) -> Pattern:
+    return Pattern(re.compile(whole(atoms(tag))), begun(atoms(tag)))
+
+
 def call_head(before: str, syntax: Syntax, names: list[str]) -> Pattern:
     """Up to the arguments. Only a tool that was offered can be called."""
     name = f"(?P<name>{'|'.join(map(re.escape, names))})(?!{WORD})"
@@ -49,7 +53,10 @@ class CallReader:
         again = common_end(syntax.opening, syntax.between or syntax.opening)
         self._next = call_head(again if again.strip() else syntax.between or syntax.opening, syntax, list(schemas))
         self._state: Callable[[], bool] = self._text  # each returns whether to go on
-        self._held = ""
+        if syntax.tags:
+            self._before_key, self._after_key, self._after_value = map(tag_pattern, syntax.tags)
+        self._held = self._key = ""
+        self._searched = 0  # nothing that is sought begins before this place in `_held`
         self._deltas: list[Json] = []
         self._schema: Json = {}
         self._depth, self._quoted, self._escaped = 0, False, False
@@ -71,18 +78,16 @@ class CallReader:
         return deltas
 
     def _text(self) -> bool:
-        found = self._first.whole.search(self._held)
-        start = found or self._first.begun.search(self._held)
-        settled = self._held[: start.start() if start else None].rstrip()
-        if found:
-            self._say(settled)
+        blank = self._searched  # whitespace is held back, since a call may follow it
+        if found := self._find(self._first):
+            self._say(self._held[: found.start()].rstrip())
             self._begin(found)
-        else:
-            self._say(self._take(len(settled)))
+        elif words := self._held[blank : self._searched].rstrip():
+            self._say(self._take(blank + len(words)))
         return bool(found)
 
     def _after_call(self) -> bool:
-        if found := self._next.whole.search(self._held):
+        if found := self._find(self._next):
             self._say_remark(self._held[: found.start()])
             self._begin(found)
         return bool(found)
@@ -112,26 +117,39 @@ class CallReader:
         return False
 
     def _tagged_arguments(self) -> bool:
-        tags = self._syntax.tags
-        assert tags is not None
-        before_key, after_key, after_value = (whole(atoms(tag)) for tag in tags)
-        text = self._held = self._held.lstrip()
-        if found := re.match(f"{before_key}(.+?){after_key}(.*?){after_value}", text, re.DOTALL):
+        self._held = self._held.lstrip()
+        if found := self._before_key.whole.match(self._held):
             self._take(found.end())
-            key = found[1].strip()
-            self._argue(
-                f"{', ' if self._depth else '{'}{json.dumps(key)}: {as_json(found[2], tags, self._schema, key)}"
-            )
-            self._depth = 1
-        elif not text or re.match(before_key, text) or begun(atoms(tags.before_key)).match(text):
+            self._state = self._tagged_key
+        elif not self._held or self._before_key.begun.match(self._held):
             return False
         else:
             self._argue("}" if self._depth else "{}")
             self._state = self._after_call
         return True
 
+    def _tagged_key(self) -> bool:
+        if found := self._find(self._after_key):
+            self._key, self._state = self._take(found.end())[: found.start()].strip(), self._tagged_value
+        return bool(found)
+
+    def _tagged_value(self) -> bool:
+        assert self._syntax.tags is not None
+        if found := self._find(self._after_value):
+            value = as_json(self._take(found.end())[: found.start()], self._syntax.tags, self._schema, self._key)
+            self._argue(f"{', ' if self._depth else '{'}{json.dumps(self._key)}: {value}")
+            self._depth, self._state = 1, self._tagged_arguments
+        return bool(found)
+
+    def _find(self, pattern: Pattern) -> re.Match[str] | None:
+        """Goes on from where the last search gave up, so that held text is read once."""
+        if not (found := pattern.whole.search(self._held, self._searched)):
+            start = pattern.begun.search(self._held, self._searched)
+            self._searched = start.start() if start else len(self._held)
+        return found
+
     def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
+        taken, self._held, self._searched = self._held[:count], self._held[count:], max(0, self._searched - count)
         return taken
 
     def _say(self, text: str) -> None:

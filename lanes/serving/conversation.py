@@ -54,18 +54,18 @@ def _with_calls_as_text(turn: Json, dialect: Dialect) -> Json:
 
 def _with_results_from_user(turns: list[Json]) -> list[Json]:
     """Results join the user's turn, since some templates insist that two roles alternate."""
-    joined: list[Json] = []
+    runs: list[list[Json]] = []
     after_result = False
     for turn in turns:
         is_result = turn["role"] == "tool"
         if is_result:
             turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
         if after_result and turn["role"] == "user":
-            joined[-1]["content"] += "\n" + turn["content"]
+            runs[-1].append(turn)
         else:
-            joined.append(turn)
+            runs.append([turn])
         after_result = is_result
-    return joined
+    return [run[0] | {"content": "\n".join(turn["content"] for turn in run)} for run in runs]
 
 
 def _with_instructions(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:

@@ -109,6 +109,9 @@ class EncoderApp(Service):
 
     async def _rerank(self, body: Json) -> Json:
         fields = RerankFields.read(body)
+        if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
+            message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
+            raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")
         calls = await asyncio.to_thread(pair_ids, self._lane, fields.query, fields.documents, fields.truncate)
         results = [
             {"index": index, "relevance_score": score}

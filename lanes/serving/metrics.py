@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine.engine import COUNTS
+from ..engine.runner import COUNTS
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine

@@ -33,6 +33,7 @@ TEMPLATES = {  # beside the tiny model's own, which writes calls as JSON
     "no tools": (sentencepiece_metadata, TURNS.replace("CALLS", "")),
     "tags": (byte_level_metadata, "{{ tools | tojson }}" + TURNS.replace("CALLS", TAGS)),
 }
+SCRATCH = TemporaryDirectory(prefix="lanec-fuzz-")  # it outlives the cases, as their lanes do
 CHATS = ["chat", *TEMPLATES]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ROUTES = [
@@ -49,17 +50,21 @@ logging.getLogger("python_multipart").addHandler(logging.NullHandler())  # it wa
 
 
 @cache
+def checkpoint():
+    return write_checkpoint(Path(SCRATCH.name))
+
+
+@cache
 def app_for(name, target):
     options = {"target": target, "threads": 1, "cache": "f32"}
     if name not in CHATS:
         return Settings("tiny").app(lanec.compile(weights=WHISPER if name == "whisper" else FOLDER / name, **options))
-    with TemporaryDirectory() as folder:
-        memory = {"memory": "400K"} if name == "tags" and target == "cpu" else {}  # two full contexts do not fit
-        lane = lanec.compile(weights=write_checkpoint(Path(folder)), context=640, **options, **memory)
-        if name in TEMPLATES:
-            metadata, template = TEMPLATES[name]
-            lane.optional_tokenizer = load_tokenizer(None, metadata() | {"tokenizer.chat_template": template}, {})
-        return Settings("tiny", speculate="lookup" if name == "no tools" else None).app(lane)
+    memory = {"memory": "400K"} if name == "tags" and target == "cpu" else {}  # two full contexts do not fit
+    lane = lanec.compile(weights=checkpoint(), context=640, **options, **memory)
+    if name in TEMPLATES:
+        metadata, template = TEMPLATES[name]
+        lane.optional_tokenizer = load_tokenizer(None, metadata() | {"tokenizer.chat_template": template}, {})
+    return Settings("tiny", speculate="lookup" if name == "no tools" else None).app(lane)
 
 
 class Raising(logging.Handler):

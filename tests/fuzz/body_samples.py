@@ -165,9 +165,16 @@ def odd_value(random, old):
                 return pick(NUMBERS)
             case str():
                 at = random.randint(0, len(old))
-                return pick([pick(TEXTS), old[:at] + pick(TEXTS) + old[at:], old[:at], (old * count)[:400_000]])
+                return pick(
+                    [
+                        pick(TEXTS),
+                        old[:at] + pick(TEXTS) + old[at:],
+                        old[:at],
+                        old * min(count, 400_000 // (1 + len(old))),
+                    ]
+                )
             case list():
-                return pick([[], old * min(count, 1 + 400_000 // len(json.dumps(old))), [old], [*old, None]])
+                return pick([[], old * min(count, 1 + 200_000 // len(json.dumps(old))), [old], [*old, None]])
             case dict():
                 many = {str(number): 1 for number in range(count)}
                 return pick([{}, old | {pick(TEXTS): 1}, old | many, {"anyOf": [old] * 3}])

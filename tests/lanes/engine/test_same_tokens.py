@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from small_lanes import CHUNK, KINDS, alone, drain, run_all, small_lane, tokens
+from small_lanes import CHUNK, KINDS, alone, drain, run_all, small_lane, state_of, tokens
 
 import lanec
 
@@ -142,3 +142,16 @@ def test_on_the_interpreter():
     requests, stats = run_all(lane, jobs, max_batch=2, speculate=lane)
     assert_as_alone(lane, jobs, requests)
     assert stats["prefix_hits"] > 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_memory_that_a_long_request_used_shows_no_trace_of_it(kind, tmp_path):
+    lane, prompt = small_lane(kind), tokens(5, 1)
+    with lane.sequence() as sequence:
+        sequence.prefill(prompt)
+        sequence.save(tmp_path / "short")
+        state, expected = state_of(sequence), alone(lane, prompt, 8)
+    requests, _ = run_all(lane, [(tokens(400), 8, {}), (prompt, 8, {})], max_batch=1, prefix_cache=False)
+    assert requests[1].tokens == expected
+    run_all(lane, [(tokens(400), 8, {})])
+    assert state_of(lane.restore(tmp_path / "short")) == state

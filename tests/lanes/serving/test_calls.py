@@ -8,7 +8,7 @@ import pytest
 from tiny_tokenizers import CONTROL, byte_level_metadata
 
 from lanec.lanes.serving.call_grammar import call_grammar
-from lanec.lanes.serving.call_reader import CallReader
+from lanec.lanes.serving.call_reader import CallReader, Pattern
 from lanec.lanes.serving.call_syntax import PLAIN, find_dialect
 from lanec.lanes.serving.conversation import conversation_text
 from lanec.lanes.serving.fields import Function, Message
@@ -107,6 +107,30 @@ def test_a_grammar_makes_any_model_call_rightly(way):
         assert content == "<think>So" and call in allowed
     assert answer(tokenizer, grammar(), 0, "<think>No call.</s>") == "<think>No call."
     assert answer(tokenizer, grammar(shape={"const": 17}), 0, "1") == "17"
+
+
+class Metered:
+    """A regular expression that counts the characters that it is asked to search."""
+
+    def __init__(self, pattern, counts):
+        self.pattern, self.counts, self.match = pattern, counts, pattern.match
+
+    def search(self, text, start=0):
+        self.counts.append(len(text) - start)
+        return self.pattern.search(text, start)
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"), [("<call><fn=get><arg=text>", "<b>x</b>"), ("<call><fn=get></fn></call>", "so "), ("a", "  ")]
+)
+def test_text_that_is_held_back_is_searched_once(start, piece):
+    reader, counts = CallReader(find_dialect(tokenizer_for(WAYS["tagged"])).syntax, SCHEMAS), []
+    for name, value in vars(reader).items():
+        if isinstance(value, Pattern):
+            setattr(reader, name, Pattern(*(Metered(pattern, counts) for pattern in value)))
+    for text in (start, *[piece] * 500):
+        reader.read(text, last=False)
+    assert 500 * len(piece) <= sum(counts) < 3 * 500 * len(piece)
 
 
 def history(tokenizer):

@@ -7,7 +7,7 @@ import pytest
 from tiny_tokenizers import byte_level, sentencepiece
 
 from lanec import Error
-from lanec.lanes.text.constraints import constraint_for
+from lanec.lanes.text.constraints import LONGEST_UNTRIED, constraint_for
 from lanec.lanes.text.logprobs import token_logprobs
 from lanec.lanes.text.stream import TextStream
 
@@ -18,6 +18,11 @@ SCHEMA = {
     "required": ["hello é", "n"],
     "additionalProperties": False,
 }
+
+
+def chained(count):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(count)}
+    return {"$defs": links | {f"d{count}": {"const": 7}}, "$ref": "#/$defs/d0"}
 
 
 def random_walk(tokenizer, seed, **rule):
@@ -39,6 +44,11 @@ def test_random_logits_give_text_that_obeys(make):
         assert list(value) == ["hello é", "n"] and value["hello é"] in ("a w", "</s>") and 0 <= value["n"] <= 99
         assert re.fullmatch("hello [ab]+", random_walk(tokenizer, seed, grammar='start: "hello " /[ab]+/'))
         assert random_walk(tokenizer, seed, grammar='root ::= "yes" | "no"') in ("yes", "no")
+
+
+def test_a_schema_that_passes_its_trial_is_followed():
+    assert len(json.dumps(chained(200))) > LONGEST_UNTRIED
+    assert random_walk(byte_level(), 0, json_schema=chained(200)) == "7"
 
 
 def test_every_end_token_is_allowed_once_the_text_is_complete():
@@ -63,6 +73,9 @@ def test_every_end_token_is_allowed_once_the_text_is_complete():
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": 3}, "`grammar` cannot be read"),
+        ({"grammar": 'start: "\ud800"'}, "`grammar` cannot be read"),
+        ({"grammar": 'start: endless\nendless: endless "b"'}, "`grammar` cannot be used: [^{]*$"),  # by its first mask
+        ({"json_schema": chained(30_000)}, "`json_schema` is too large"),  # compiled here, it overflows the stack
     ],
 )
 def test_a_bad_rule_is_refused(rule, cause):

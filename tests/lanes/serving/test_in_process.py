@@ -1,0 +1,61 @@
+"""Whole requests against the application, where a test must shape the model or look inside the engine."""
+
+import json
+import shutil
+
+import pytest
+from asgi_calls import post
+from encoder_goldens import shared_lane
+from small_lanes import small_lane
+from tiny_tokenizers import byte_level
+
+import lanec
+from bench.tiny_chat import VOCABULARY
+from lanec.lanes.serving.app import App
+from lanec.lanes.serving.encoder_app import EncoderApp
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "a"}], "temperature": 0, "max_tokens": 3}
+
+
+def test_a_chat_has_one_start_token_and_stops_on_any_end_token(tiny_chat, tmp_path):
+    folder = shutil.copytree(tiny_chat, tmp_path / "model")  # its chat_template.jinja writes the start token
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 70]}))
+    app = App(lanec.Engine(lanec.compile(weights=folder, target="numpy")))
+    for token, reason in [(1, "stop"), (2, "stop"), (70, "stop"), (71, "length")]:
+        [reply] = post(app, CHAT, HELLO | {"logit_bias": {token: 100}}).objects
+        assert reply["choices"][0]["finish_reason"] == reason
+        assert reply["usage"]["completion_tokens"] == 3 * (reason == "length")
+        assert reply["usage"]["prompt_tokens"] == len("S" + "Tuser:aE" + "Tassistant:")
+
+
+def test_the_engine_never_samples_padding(reference):
+    size = reference.tokenizer.size
+    shunned = dict.fromkeys(range(size), -100)  # so that any padding id would win
+    assert size < VOCABULARY == reference.vocab_size
+    with lanec.Engine(reference) as engine:
+        for temperature in (0, 1):
+            request = engine.wait([0], 8, temperature=temperature, logit_bias=shunned, ignore_end=True)
+            assert max(request.tokens) < size
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_that_cannot_go_on_is_the_clients_fault(reference, stream):
+    app = App(lanec.Engine(reference))
+    reply = post(app, TEXT, {"prompt": "a", "grammar": 'start: "a" endless\nendless: endless "b"', "stream": stream})
+    assert (reply.status, reply.error["type"]) == (200 if stream else 400, "invalid_request_error")
+    assert "grammar" in reply.error["message"] and not app.engine.busy
+
+
+def test_so_is_a_request_that_outgrows_the_budget(monkeypatch):
+    layout = small_lane("hybrid").backend.plan.state
+    lane = small_lane("hybrid", memory=layout.dense_bytes + 12 * layout.page_bytes)
+    monkeypatch.setattr(lane, "optional_tokenizer", byte_level())
+    reply = post(App(lanec.Engine(lane)), TEXT, {"prompt": [5] * 500})
+    assert reply.status == 400 and "budget" in reply.error["message"]
+    assert lane.backend.usage() == (0, 0)
+
+
+def test_a_query_counts_once_for_each_document():
+    app, body = EncoderApp(shared_lane("bert_scores", "numpy"), max_body=400), {"query": "a " * 100, "truncate": True}
+    assert [post(app, "/v1/rerank", body | {"documents": ["a"] * count}).status for count in (2, 3)] == [200, 413]
