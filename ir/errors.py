@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import heapq
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 SHOWN_CALLS = 8
 SHOWN_COLUMNS = 160
+MOST_COMPARED = 200  # names, for a suggestion: difflib is slow, so their pairs of letters choose them
 # A message may quote a user's text. Control characters would act on a terminal, and a lone surrogate has no UTF-8.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -104,5 +107,12 @@ class Notice(UserWarning):
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
     """A hint that offers the known name nearest to a misspelt one."""
-    nearest = difflib.get_close_matches(name[:200], list(known), n=1, cutoff=0.6)
+    name = name[:200]
+    pairs = _pairs(name)
+    likely = heapq.nsmallest(MOST_COMPARED, known, key=lambda other: len(_pairs(other) ^ pairs))
+    nearest = difflib.get_close_matches(name, likely, n=1, cutoff=0.6)
     return f"did you mean `{nearest[0]}`?" if nearest else otherwise
+
+
+def _pairs(name: str) -> set[tuple[str, str]]:
+    return set(pairwise(f" {name} "))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from . import syntax as s
 from .emitter import Emitter
@@ -37,9 +38,13 @@ class Pace:
             turns = self._turns_left() / MARGIN
             b.foresee(self._work * turns, self._ops * turns)
 
+    @cached_property
+    def _may_end_early(self) -> bool:
+        return _may_return(self._node.body)
+
     def _turns_left(self) -> int:
         """With those of the later runs that the loops around it are sure to start."""
-        if _may_return(self._node.body):
+        if self._may_end_early:
             return 0
         outer = self._outer
         runs = max(0, outer._turns_left() - 1) if outer and self._node in outer._node.body else 0

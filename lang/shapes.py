@@ -80,11 +80,21 @@ def _parts(b: Emitter, xs: Value, what: str) -> list[Tensor]:
     return [b.tensor(x, dtype) for x in xs]
 
 
+def _added(b: Emitter, sizes: list[Dim]) -> Dim:
+    """Refuses a formula as soon as it is too long, since each term makes the next one slower to add."""
+    total: Dim = 0
+    for size in sizes:
+        total = total + size if isinstance(size, int) else b.checked_count(total + size)
+    return total
+
+
 def concat(b: Emitter, xs: Value, axis: Value = -1) -> Tensor:
     parts = _parts(b, xs, "concat")
     if not all(part.shape for part in parts):
         raise Error("`concat` cannot join a scalar", "give it an axis with `x[none]`, or use `stack`")
     axis = axis_of(axis, len(parts[0].shape))
+    if axis == 0:
+        _added(b, [part.shape[0] for part in parts])
     return parts[0] if len(parts) == 1 else b.add("concat", *(b.aligned(parts) if axis else parts), axis=axis)
 
 
@@ -112,7 +122,7 @@ def split(b: Emitter, x: Value, n: Value, axis: Value = -1) -> tuple[Tensor, ...
         sizes = [total // n] * n
         message, hint = f"into {n} equal parts", "give a number that divides it, or a list of sizes"
     b.spend(len(sizes))
-    b.require(total - sum(sizes), f"cannot split an axis of size {total} {message}", hint, exact=True)
+    b.require(total - _added(b, sizes), f"cannot split an axis of size {total} {message}", hint, exact=True)
     parts = []
     start: Dim = 0
     for size in sizes:

@@ -126,6 +126,7 @@ class Runner(Evaluator):
             self.place(s.joined(targets[0].span, targets[-1].span), frame)
             hint = "take a tensor apart with `split` or indices" if type(value) is Tensor else "give one name to each"
             raise Error(f"cannot bind {counted(len(targets), 'name')} to {describe(value)}", hint)
+        self.emitter.work += len(targets) - 1
         for target, item in zip(targets, values, strict=True):
             frame.scope.bind(target.name, item)
         return values
@@ -183,6 +184,7 @@ class Runner(Evaluator):
 
     def _loop(self, node: s.Loop, frame: Frame) -> Returned | None:
         self._refuse_declared(node.targets, frame)
+        self.emitter.work += len(node.targets) - 1
         items = self.placed(node.over, frame)
         if not isinstance(items, tuple):
             hint = "loops run at compile time, over `range(n)` or a list"

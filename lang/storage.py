@@ -15,11 +15,12 @@ class Storage:
         self.seen: dict[Tensor, Origin] = {}  # declared at the top level or in the running step, and where
         self._versions: dict[Tensor, Tensor] = {}
         self._repeats: dict[Tensor, tuple[Origin, Origin]] = {}  # two declarations that one step sees
+        self._alike: set[tuple[Tensor, Tensor]] = set()  # values that were compared before
 
     def declare(self, tensor: Tensor, origin: Origin) -> Tensor:
         """The one tensor that has this path. A second declaration must say the same as the first."""
         known = self.tensors.setdefault(tensor.name, tensor)
-        if known is not tensor and (difference := _difference(known, tensor)):
+        if known is not tensor and (difference := _difference(known, tensor, self._alike)):
             raise Error(
                 f"`{tensor.name}` is declared again with {difference}",
                 "one path is one tensor; rename it, or call its layer with another name",
@@ -69,19 +70,19 @@ def source_names(source: Value, path: str, rank: int) -> tuple[str, ...]:
     return tuple(name[1:] if name.startswith("/") else prefix + name for name in names)
 
 
-def _difference(known: Tensor, again: Tensor) -> str:
+def _difference(known: Tensor, again: Tensor, alike: set[tuple[Tensor, Tensor]]) -> str:
     if known.type != again.type:
         return f"type {again.type}, not {known.type}"
     if (known.sources or (known.name,)) != (again.sources or (again.name,)):
         return "another source"
     if known.initial is None or again.initial is None:
         return "" if known.initial is again.initial else "another value"
-    return "" if _same_recipe(known.initial, again.initial) else "another value"
+    return "" if _same_recipe(known.initial, again.initial, alike) else "another value"
 
 
-def _same_recipe(first: Tensor, second: Tensor) -> bool:
-    """Whether the same ops compute both from the same declared tensors."""
-    pending, seen = [(first, second)], set()
+def _same_recipe(first: Tensor, second: Tensor, seen: set[tuple[Tensor, Tensor]]) -> bool:
+    """Whether the same ops compute both from the same declared tensors. A "no" ends the lift, so `seen` can be kept."""
+    pending = [(first, second)]
     while pending:
         x, y = pair = pending.pop()
         if x is y or pair in seen:

@@ -42,8 +42,9 @@ class Routine:
             message = f"`{self.name}` takes {counted(len(self.params), 'argument')}, but got {len(positional)}"
             raise Error(message, self.usage)
         given = dict(zip(self.params, positional, strict=False))
+        known = set(self.params) if keywords else ()
         for name, value in keywords.items():
-            if name not in self.params:
+            if name not in known:
                 raise Error(f"`{self.name}` has no parameter `{name}`", suggest(name, self.params, self.usage))
             if name in given:
                 raise Error(f"`{self.name}` got `{name}` twice", self.usage)

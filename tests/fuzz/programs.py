@@ -1,4 +1,4 @@
-"""Fuzzes `.step` programs and their configs: through the parser and the lifter, then the passes and the interpreter."""
+"""Fuzzes `.step` programs and their configs: from the parser to the interpreter, and through the passes to C text."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ from plans import job_for, planned
 from random_programs import random_decode, random_steps
 
 from lanec import PASSES
+from lanec.codegen.cpu.emit import emit
 from lanec.ir.affine import evaluate
 from lanec.ir.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
@@ -250,4 +251,4 @@ def case(random, scratch):
         for graph in graphs.values():
             check_shapes(graph, random.choice([1, 2, 4, 5]))
         without = random.sample(PASSES, random.choice([0, 0, 0, 3]))
-        planned(graphs, job_for(without), random.choice(["f32", "f16", "q8_0"]))
+        emit(planned(graphs, job_for(without), random.choice(["f32", "f16", "q8_0"])).codes)

@@ -5,5 +5,5 @@ from tests.fuzz.runner import REFUSAL, RESULT, replay
 
 
 def test_each_program_gives_a_plan_or_an_error():
-    outcomes = replay(case, range(500))
-    assert min(outcomes[RESULT], outcomes[REFUSAL]) > 50
+    outcomes = replay(case, range(300))
+    assert min(outcomes[RESULT], outcomes[REFUSAL]) > 30

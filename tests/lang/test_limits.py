@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from lifting import interpreted, lift_text
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import Error, suggest
 from lanec.lang import emitter, pace
 from lanec.lang.sources import source_of
 from lanec.lang.statements import Runner
@@ -63,6 +63,10 @@ REFUSED = {
     "a repeated string": ("x = 'a' * 10 ** 30", "this string is too long"),
     "a huge range": ("x = range(10 ** 30)", "a list or loop of"),
     "doubling rows": ("step s(x[T]) { for i in range(99) { x = concat([x, x]) } }", "the row count `"),
+    "many row counts": (
+        "step s(x[T]) { ns = []\nfor i in range(2, 999) { ns = ns + [T // i] }\ny = split(x, ns) }",
+        "this row count is too involved",
+    ),
     "slices of rows": ("step s(x[T]) { for i in range(999) { x = x[2:] } }", "this row count is too involved"),
 }
 
@@ -77,7 +81,13 @@ def test_refused(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "text", ["for i in range(9999) { for j in range(9999) { } }", nested("return g(x) + g(x)")], ids=["loops", "calls"]
+    "text",
+    [
+        "for i in range(9999) { for j in range(9999) { } }",
+        nested("return g(x) + g(x)"),
+        f"xs = range(500)\nfor i in range(500) {{ {', '.join('a' * 500)} = xs }}",
+    ],
+    ids=["loops", "calls", "names"],
 )
 def test_total_work_is_bounded(tmp_path, monkeypatch, text):
     monkeypatch.setattr(emitter, "MAX_WORK", 200_000)  # the real bound takes seconds to reach
@@ -146,6 +156,11 @@ def test_use_nests_only_so_deep(tmp_path):
         (tmp_path / f"{at}.step").write_text(f'use "{at + 1}.step"')
     with pytest.raises(Error, match="`use` nests too deeply here"):
         lift_text(tmp_path, 'use "0.step"')
+
+
+def test_a_suggestion_is_found_among_many_names():
+    known = [f"layers.{layer}.experts.{expert}.up.weight" for layer in range(40) for expert in range(64)]
+    assert suggest("layers.21.expert.12.up.weight", known) == "did you mean `layers.21.experts.12.up.weight`?"
 
 
 def test_a_config_that_is_not_json(tmp_path):
