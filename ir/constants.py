@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from .graph import Tensor
+
+T = TypeVar("T")
 
 
 def ingredients(x: Tensor) -> tuple[Tensor, ...]:
@@ -25,6 +28,20 @@ def stored_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         pending += fresh
 
 
+def derive(wanted: Tensor, known: dict[Tensor, T], rule: Callable[[Tensor, list[T]], T]) -> T:
+    """What `rule` makes of a constant, given what it made of the ingredients. `known` remembers every answer."""
+    pending = [wanted]
+    while pending:
+        x = pending[-1]
+        if x in known:
+            pending.pop()
+        elif missing := [y for y in ingredients(x) if y not in known]:
+            pending += missing
+        else:
+            known[x] = rule(x, [known[y] for y in ingredients(x)])
+    return known[wanted]
+
+
 class RecipeKeys:
     """`source` names the data of a declared tensor."""
 
@@ -33,17 +50,11 @@ class RecipeKeys:
         self._keys: dict[Tensor, str] = {}
 
     def __getitem__(self, wanted: Tensor) -> str:
-        pending = [wanted]
-        while pending:
-            x = pending[-1]
-            if missing := [y for y in ingredients(x) if y not in self._keys]:
-                pending += missing
-                continue
-            parts = [self._keys[y] for y in ingredients(pending.pop())]
-            if x.initial:
-                self._keys[x] = parts[0]
-                continue
-            # Two score functions print alike, so they are told apart by identity.
-            what = (x.op.kind, x.op.attrs, id(x.op) if x.op.attrs.get("score") else 0) if x.op else self._source(x)
-            self._keys[x] = hashlib.sha256(repr((what, x.shape, x.dtype, parts)).encode()).hexdigest()[:32]
-        return self._keys[wanted]
+        return derive(wanted, self._keys, self._key)
+
+    def _key(self, x: Tensor, parts: list[str]) -> str:
+        if x.initial:
+            return parts[0]
+        # Two score functions print alike, so they are told apart by identity.
+        what = (x.op.kind, x.op.attrs, id(x.op) if x.op.attrs.get("score") else 0) if x.op else self._source(x)
+        return hashlib.sha256(repr((what, x.shape, x.dtype, parts)).encode()).hexdigest()[:32]

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from .affine import Affine, Symbol, evaluate, leaves
-from .constants import ingredients
+from .constants import derive, ingredients
 from .errors import Error
 from .graph import NUMPY_TYPES, Op, Port, Range, Score, StepGraph, Tensor
 from .ops import PRIMITIVES
 
 Array = np.ndarray
 Load = Callable[[Tensor], Array]
+
+SMALL = 4096  # elements
 
 
 class Constants:
@@ -25,20 +27,16 @@ class Constants:
     def __init__(self, load: Load) -> None:
         self._load = load
         self._values: dict[Tensor, Array] = {}
+        self._large: set[Tensor] = set()
 
     def __getitem__(self, wanted: Tensor) -> Array:
         """A constant's value, or the value with which state starts."""
-        pending = [wanted]
-        while pending:
-            tensor = pending[-1]
-            needs = ingredients(tensor)
-            missing = [x for x in needs if x not in self._values]
-            if missing:
-                pending += missing
-            elif pending.pop() not in self._values:
-                with _memory_for(tensor):
-                    self._values[tensor] = self._compute(tensor, [self._values[x] for x in needs])
-        return self._values[wanted]
+        return derive(wanted, self._values, self._compute)
+
+    def forget_large(self) -> None:
+        """Lets go of the large values, and of views of them. They are computed again if they are needed."""
+        while self._large:
+            del self._values[self._large.pop()]
 
     def stand_in(self, tensor: Tensor, value: Array) -> Tensor:
         """A constant like `tensor`, with another value."""
@@ -47,6 +45,13 @@ class Constants:
         return other
 
     def _compute(self, tensor: Tensor, inputs: list[Array]) -> Array:
+        with _memory_for(tensor):
+            value = self._value(tensor, inputs)
+        if value.size > SMALL or (value.base is not None and not self._large.isdisjoint(ingredients(tensor))):
+            self._large.add(tensor)
+        return value
+
+    def _value(self, tensor: Tensor, inputs: list[Array]) -> Array:
         if tensor.op:
             return apply(tensor.op, inputs, {})
         if tensor.initial:

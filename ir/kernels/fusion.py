@@ -73,6 +73,7 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
             readers[x].append(kernel)
     prologues: dict[Product, tuple[Stage, ...]] = defaultdict(tuple)
     hosts: dict[Kernel, list[Product]] = {}  # for each absorbed kernel, the products that compute it
+    results = set(graph.outputs)
 
     def feeds_input(x: Tensor, product: Product) -> bool:
         return not any(x in stage.reads for stage in product.all_stages() if stage is not product.vector)
@@ -88,7 +89,7 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         products = list(dict.fromkeys(product for some in found for product in some))
         if not products:
             continue
-        if not all(found) or stage.out in graph.outputs:
+        if not all(found) or stage.out in results:
             reason = "something else reads it"
         elif any(x.role == "state" for x in stage.reads):
             reason = "it reads state"

@@ -19,7 +19,7 @@ def stages_group(kernel: Stages, target: Target) -> Tiled | None:
     """A single stage and a scan can always run, if need be in one part."""
     whole, tensors = group_of(kernel.stages)
     if kernel.scan:  # state passes from row to row, so each of its elements must stay with one task
-        carried = frozenset(tensors.index(x) for x in kernel.writes if x.role == "state")
+        carried = frozenset(slot for slot, x in enumerate(tensors) if x.role == "state" and x in kernel.writes)
         staged, _ = group_of(kernel.stages, simplify=False)
         if kernel.strips and (striped := by_strips(staged._replace(shared=staged.shared | carried), carried)):
             return striped, tensors

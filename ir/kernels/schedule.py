@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..affine import Dim, Symbol, leaves, of
-from ..graph import StepGraph, Tensor
+from ..graph import Shape, StepGraph, Tensor, fixed_sizes
 from ..target import Target
 from .code import ACROSS, AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
 from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nominal, symbols
@@ -17,7 +17,7 @@ from .indexing import along, flat_index
 from .kernel import CALLS, TURN, WANTED, Attention, Kernel, Product, Rows, Stage, Stages, flatten
 from .layout import Strips
 from .storage import ALIGNMENT, StateLayout, aligned, element_size
-from .tiling import Group, group_of, remember, simplified
+from .tiling import Group, Tile, group_of, remember, simplified
 
 FIXED_DOMAINS = (CALLS, WANTED, TURN)
 
@@ -31,7 +31,9 @@ class Scheduler:
     """Schedules the kernels of one step."""
 
     def __init__(self, graph: StepGraph, kernels: Sequence[Kernel], layout: StateLayout, target: Target) -> None:
-        self._graph, self._layout, self._target = graph, layout, target
+        self._layout, self._target = layout, target
+        ports = enumerate((*graph.params, *graph.outputs))
+        self._port_elements = {x: graph.stored_as.get(number, x.dtype) for number, x in ports}
         self._readers = Counter(x for kernel in flatten(kernels) for stage in kernel.all_stages() for x in stage.reads)
         counts = [x.rows for x in (*graph.params, *(op.output for op in graph.ops)) if x.rows is not None]
         named = [of(leaf) for count in counts for leaf in leaves(count)]
@@ -113,9 +115,9 @@ class Scheduler:
         group, tensors = tiled
         tables = {nest.numbers[0] for nest in group.nests if nest.fn == "lookup"}
         checks = {nest.out.slot for nest in group.nests if nest.fn == "check"}
-        buffers, strips = [], dict(group.strips)
+        buffers, strips, tiles = [], dict(group.strips), group.tiles_by_slot()
         for slot, x in enumerate(tensors):
-            shape = _tile_shape(group, slot) if slot < ports or x in private else None
+            shape = _tile_shape(x.shape, tiles[slot]) if slot < ports or x in private else None
             if shape is not None:
                 space = "port" if slot < ports else "local"
                 fits = slot in strips and shape[strips[slot].axis] % strips[slot].width == 0
@@ -139,8 +141,7 @@ class Scheduler:
         domain, size = 0 if x.rows is None else self.domains.index(x.rows), element_size(x.dtype)
         if x.role == "constant" and (x.op is None or x.op.kind == "literal"):
             return Buffer("constant", x.dtype, x.shape)
-        if x.role == "parameter" or x in self._graph.outputs:
-            element = self._graph.stored_as.get((*self._graph.params, *self._graph.outputs).index(x), x.dtype)
+        if element := self._port_elements.get(x):
             return Buffer("argument" if x.op is None else "result", element, x.shape, 0, x.row_size, domain)
         packed = domain and x.row_size * size < ALIGNMENT  # short rows along a count stay contiguous
         return Buffer(
@@ -148,26 +149,25 @@ class Scheduler:
         )
 
 
-def _tile_shape(group: Group, slot: int) -> tuple[int, ...] | None:
+def _tile_shape(shape: Shape, tiles: Sequence[Tile]) -> tuple[int, ...] | None:
     """None if a task can see a whole row count of it, which has no fixed size."""
-    shape = group.shapes[slot]
-    for tile in group.tiles:
-        if tile.slot == slot:
-            shape = along(shape, tile.axis, tile.width)
-    fixed = tuple(size for size in shape if isinstance(size, int))
+    for tile in tiles:
+        shape = along(shape, tile.axis, tile.width)
+    fixed = fixed_sizes(shape)
     return fixed if fixed == shape else None
 
 
 @remember
 def _addressed(group: Group, buffers: tuple[Buffer, ...], counts: tuple[Dim, ...]) -> Block:
+    tiles = group.tiles_by_slot()
+
     def address(load: Load) -> Load:
         buffer, at = buffers[load.slot], load.at
         if buffer.slab:
             return load._replace(at=buffer.slab.address(at))
         if buffer.space in ("port", "local"):
-            for tile in group.tiles:
-                if tile.slot == load.slot:
-                    at = along(at, tile.axis, at[tile.axis] - tile.start)
+            for tile in tiles[load.slot]:
+                at = along(at, tile.axis, at[tile.axis] - tile.start)
         if buffer.strips:
             return load._replace(at=(0, buffer.strips.address(at, buffer.shape)))
         if buffer.domain:

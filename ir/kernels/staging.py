@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..builder import Builder, check_shape
-from ..constants import stored_behind
+from ..constants import derive
 from ..errors import Error
 from ..fourier import transform_of
 from ..graph import DType, Op, Shape, StepGraph, Tensor, viewed
@@ -91,6 +91,8 @@ class _Stager:
         caches = {x for operand in keyed for x in _state_behind(operand)}
         self.inlined = choose_inlined(graph.ops, (), self.known, caches, job)
         self.nests: dict[Nest, Nest] = {}
+        self.weighted: dict[Tensor, bool] = {}
+        self.constants = Constants(_no_weights)
 
     def kernels(self, ops: Sequence[Op]) -> Iterator[Kernel]:
         for op in ops:
@@ -130,8 +132,9 @@ class _Stager:
             low, high = 0, bounds(ranking.inputs[0].shape[ranking.attrs["axis"]])[1] - 1
         elif isinstance(value := self.reader(op.output).read(x, _Space(x.shape).at), Position):
             low, high = bounds(value.value)
-        elif x.role == "constant" and x.row_size and not any(stored_behind([x])):
-            values = Constants(_no_weights)[x]
+        elif x.role == "constant" and x.row_size and not derive(x, self.weighted, _is_weighted):
+            values = self.constants[x]
+            self.constants.forget_large()
             low, high = int(values.min()), int(values.max())
         else:
             return False
@@ -266,6 +269,10 @@ class _Stager:
         self.inlined |= choose_inlined(body.ops, [body.result], pair, (), self.job)
         kernels = [*self.kernels(body.ops), self.copy(op, body.result, old)]
         return tuple(stage for kernel in kernels for stage in kernel.all_stages())
+
+
+def _is_weighted(x: Tensor, ingredients: list[bool]) -> bool:
+    return bool(x.sources) or any(ingredients)
 
 
 def _no_weights(x: Tensor) -> NoReturn:

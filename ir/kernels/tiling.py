@@ -5,10 +5,10 @@ Everything here works on structure alone and is cached, so equal layers are sche
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, of
@@ -50,6 +50,12 @@ class Group(NamedTuple):
     @property
     def work(self) -> int:
         return sum(nest.work for nest in self.nests)
+
+    def tiles_by_slot(self) -> dict[int, list[Tile]]:
+        found = defaultdict(list)
+        for tile in self.tiles:
+            found[tile.slot].append(tile)
+        return found
 
 
 def group_of(
@@ -158,8 +164,9 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
                 continue
             inner = loop_over(loop.symbol.name, tile - at_least_zero((task + 1) * tile - loop.extent))
             tiled = _reloop(nest, loop.symbol, [inner], task * tile + of(inner.symbol))
-            found = dict(axes)
-            for access in _accesses(tiled, group):
+            accesses = _accesses(tiled, group)
+            found = {access.slot: axes[access.slot] for access in accesses if access.slot in axes}
+            for access in accesses:
                 options = [found[access.slot]] if access.slot in found else range(len(access.at))
                 found[access.slot] = next((axis for axis in options if inside(access, axis)), -1)
                 if found[access.slot] < 0:
@@ -170,12 +177,7 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
         return None
 
     nests = list(group.nests)
-    pending = {index: {access.slot for access in _accesses(nest, group)} for index, nest in enumerate(nests)}
-    heaviest = iter(sorted(pending, key=lambda index: -nests[index].work))
-    while pending:
-        linked = (index for index, slots in pending.items() if any(slot in axes for slot in slots))
-        index = next(chain(linked, (index for index in heaviest if index in pending)))
-        del pending[index]
+    for index in _linked_first(group, axes):
         if not (tiled := cut(nests[index])):
             return None
         nests[index] = tiled
@@ -184,6 +186,24 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
         return None
     tiles = (Tile(slot, axes[slot], task * tile, tile) for slot, tile in widths.items())
     return group._replace(nests=tuple(nests), tiles=(*group.tiles, *tiles), parts=parts if name == PART else 1)
+
+
+def _linked_first(group: Group, tiled: Collection[int]) -> Iterator[int]:
+    """Each nest's index: the first that touches a tiled slot, else the one with most work. `tiled` grows meanwhile."""
+    slots = [{access.slot for access in _accesses(nest, group)} for nest in group.nests]
+    users: dict[int, list[int]] = defaultdict(list)
+    for index, touched in enumerate(slots):
+        for slot in touched:
+            users[slot].append(index)
+    linked = sorted(index for slot in tiled for index in users.pop(slot, ()))
+    done = set()
+    for largest in sorted(range(len(slots)), key=lambda index: -group.nests[index].work):
+        while linked or largest not in done:
+            if (index := heappop(linked) if linked else largest) not in done:
+                done.add(index)
+                yield index
+                for other in (other for slot in slots[index] if slot in tiled for other in users.pop(slot, ())):
+                    heappush(linked, other)
 
 
 @remember

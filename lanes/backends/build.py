@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from lanec.codegen import cache as build_cache
+from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
@@ -165,14 +166,18 @@ def _starts_bytes(compiled: Compiled) -> int:
 
 
 def _constants(compiled: Compiled, model: Model) -> Iterator[tuple[int, np.ndarray]]:
-    def fresh() -> Constants:  # one for each tensor, so that what it was made from is not kept
-        return Constants(lambda x: model.sources[x].values())
+    constants = Constants(lambda x: model.sources[x].values())
+
+    def value_of(x: Tensor) -> np.ndarray:
+        value = constants[x]
+        constants.forget_large()
+        return value
 
     for x, offset in compiled.constants:
-        yield offset, fresh()[x]
+        yield offset, value_of(x)
     for x in sorted(compiled.state, key=lambda x: compiled.plan.state.slabs[x.name].offset):
         if x.initial or x.sources:
-            slab, value = compiled.plan.state.slabs[x.name], fresh()[x]
+            slab, value = compiled.plan.state.slabs[x.name], value_of(x)
             memory = np.zeros(slab.size * element_size(slab.element), np.uint8)
             view = slab._replace(offset=0).view(memory)
             if slab.order != "plain":
