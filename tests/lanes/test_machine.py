@@ -12,6 +12,7 @@ from compiling import compile_text
 from goldens import expected, golden_lane
 
 import lanec
+from lanec.lanes import options
 from lanec.lanes.cores import default_threads
 
 TOKENS, LOGITS = expected("llama")
@@ -26,6 +27,15 @@ step decode(token, pos) {
   return x * seen
 }
 """
+# A chunk of this one would spend many seconds in a single wave.
+ONE_WAVE = """
+tensor seen[]: i32
+step decode(token, pos) {
+  seen := seen + 1
+  keys = reshape(arange(262144) / 1e6, [-1, 1, 1])
+  return attention(zeros([64, 1]) + token, keys, keys)[0] * seen
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +43,9 @@ def lane():
     return golden_lane("llama", "cpu", threads=3)
 
 
-@pytest.fixture(scope="module")
-def slow(tmp_path_factory):
-    return compile_text(tmp_path_factory.mktemp("slow"), SLOW, target="cpu", context=1 << 16)
+@pytest.fixture(scope="module", params=[SLOW, ONE_WAVE], ids=["many waves", "one wave"])
+def slow(request, tmp_path_factory):
+    return compile_text(tmp_path_factory.mktemp("slow"), request.param, target="cpu", context=1 << 16, threads=2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -64,7 +74,7 @@ def test_threads_share_a_lane(lane):
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "abort"])
-def test_a_long_prefill_can_be_stopped(slow, how):
+def test_a_long_prefill_stops_within_a_second(slow, how):
     sequence = slow.sequence()
     sequence.decode(1)
     wanted = sequence.fork().decode(2)
@@ -72,12 +82,17 @@ def test_a_long_prefill_can_be_stopped(slow, how):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    old = signal.signal(signal.SIGUSR1, interrupt)
-    timer = threading.Timer(0.3, slow.abort if how == "abort" else lambda: os.kill(os.getpid(), signal.SIGUSR1))
+    def stop():
+        asked.append(time.process_time())  # the clock would also count other processes' turns
+        slow.abort() if how == "abort" else os.kill(os.getpid(), signal.SIGUSR1)
+
+    asked, old = [], signal.signal(signal.SIGUSR1, interrupt)
+    timer = threading.Timer(0.3, stop)
     try:
         timer.start()
         with pytest.raises(lanec.Error if how == "abort" else KeyboardInterrupt):
             sequence.prefill(np.zeros(4096, int), all_logits=True)
+        assert time.process_time() - asked[0] < 1
     finally:
         timer.join()
         signal.signal(signal.SIGUSR1, old)
@@ -104,3 +119,15 @@ def test_threads_stay_within_a_quota_and_skip_hyperthreads(groups, files, thread
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert default_threads(tmp_path) == threads
+
+
+def test_a_lane_starts_no_more_threads_than_the_default(monkeypatch):
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    if not os.path.isdir("/proc/self/task"):
+        pytest.skip("threads are counted through Linux's /proc")
+    monkeypatch.setattr(options, "default_threads", lambda: 3)
+    sequence, before = golden_lane("llama", "cpu").sequence(), threads()
+    sequence.prefill(TOKENS)
+    assert len(threads() - before) == 2  # and the caller's

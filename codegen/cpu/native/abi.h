@@ -80,7 +80,7 @@ lc_pool *lc_pool_new(int32_t threads);
 void lc_pool_free(lc_pool *pool);
 
 // Starts a pass, and returns 0 when it is done, 1 when it has paused, or -1 when memory or threads ran out.
-// A long pass pauses between waves, so that the caller can handle signals. It goes on with lc_resume, or is dropped.
+// A long pass pauses now and then, so that the caller can handle signals. It goes on with lc_resume, or is dropped.
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io);
 int32_t lc_resume(lc_pool *pool);
 

@@ -25,6 +25,7 @@ typedef struct {
     _Alignas(128) atomic_int taken[2][32];
     _Alignas(128) lc_pool *pool;
     int32_t id, parity, slot, tried;
+    int32_t worked; // whether it has taken a task since the pass last paused
     region scratch;
     pthread_t thread;
 } worker;
@@ -39,6 +40,9 @@ struct lc_pool {
     void *context;
     worker *workers;
     atomic_int failed; // memory ran out
+    double deadline;   // for the pass to pause
+    int32_t long_pass; // whether it has enough rows for one wave to outlast the deadline
+    atomic_int cut;    // the deadline has passed within this wave, so no more tasks are given out
     char *exchange;    // for each launch of a wave, memory through which its tasks can pass results
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -125,18 +129,26 @@ typedef struct {
 } tasks;
 
 // Each thread works through its own stretch of the tasks, and then helps with the others'. It takes up to `most` at
-// once, and fewer as a stretch runs out. None when none is left.
+// once, and fewer as a stretch runs out. None when none is left, or when the wave is cut short: its launches are then
+// run again for the tasks that remain, so no task may wait for another.
 static tasks next_tasks(worker *self, int64_t total, int32_t most) {
-    int32_t threads = self->pool->threads;
+    lc_pool *pool = self->pool;
+    int32_t threads = pool->threads;
+    if (pool->long_pass) {
+        if (self->id == 0 && self->worked && now() > pool->deadline) pool->cut = 1;
+        if (atomic_load_explicit(&pool->cut, memory_order_relaxed)) return (tasks){-1, -1};
+    }
     for (; self->tried < threads; self->tried++) {
         int32_t owner = self->id + self->tried - (self->id + self->tried >= threads ? threads : 0);
         int64_t first = lc_pieces(total * owner, threads), count = lc_pieces(total * (owner + 1), threads) - first;
-        atomic_int *taken = &self->pool->workers[owner].taken[self->parity][self->slot];
+        atomic_int *taken = &pool->workers[owner].taken[self->parity][self->slot];
         int64_t left = count - atomic_load_explicit(taken, memory_order_relaxed);
         if (left <= 0) continue;
         int32_t wanted = (int32_t)lc_least(most, lc_pieces(left * (self->tried ? 2 : 3), 4));
         int64_t task = atomic_fetch_add_explicit(taken, wanted, memory_order_relaxed);
-        if (task < count) return (tasks){first + task, first + lc_least(task + wanted, count)};
+        if (task >= count) continue;
+        self->worked = 1;
+        return (tasks){first + task, first + lc_least(task + wanted, count)};
     }
     return (tasks){-1, -1};
 }

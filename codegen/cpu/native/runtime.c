@@ -16,9 +16,11 @@
 #ifndef PAUSE_SECONDS
 #define PAUSE_SECONDS 0.1
 #endif
+enum { FEW_ROWS = 32 }; // in all domains; such a pass reads the clock only between waves
 
 typedef struct {
     int32_t wave, turn;
+    int32_t begun; // some of the wave's tasks have been done
 } cursor;
 
 typedef struct pass {
@@ -30,7 +32,7 @@ typedef struct pass {
     lc_row **rows;    // by domain. Turns are one after another, and turn t starts at turn_starts[t].
     int32_t *turn_starts;
     cursor next;
-    double deadline;
+    int64_t row_count; // in all domains
     atomic_long pause_at; // the number of waves after which all threads pause
     region tables, activations;
 } pass;
@@ -74,6 +76,7 @@ static int lay_out(pass *p) {
         listed += total;
         bytes += total * p->step->row_bytes[domain];
     }
+    p->row_count = listed;
     int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena));
     int64_t lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
     int64_t turns = carve(&used, 4 * (p->turns + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
@@ -116,35 +119,43 @@ static void add_time(double *total, double seconds) {
     while (!__atomic_compare_exchange(total, &old, &sum, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }
 
+static cursor after(const pass *p, cursor at) {
+    const lc_wave *wave = &p->step->waves[at.wave];
+    if (at.wave + 1 != wave->loop_end || wave->loop_start < 0) return (cursor){at.wave + 1, at.turn};
+    return at.turn + 1 < p->turns ? (cursor){wave->loop_start, at.turn + 1} : (cursor){at.wave + 1, 0};
+}
+
+// The first thread decides when to pause, and keeps the place.
 static void run_waves(worker *self) {
     lc_pool *pool = self->pool;
     pass *p = pool->pass;
     const lc_step *step = p->step;
     cursor at = *(const cursor *)pool->context;
+    self->worked = 0;
     for (long done = 1; at.wave < step->wave_count; done++) {
         const lc_wave *wave = &step->waves[at.wave];
-        begin_wave(self);
+        if (!at.begun) begin_wave(self);
         for (int32_t index = wave->first; index < wave->end; index++) {
             double start = step->seconds ? now() : 0;
             self->slot = index - wave->first, self->tried = 0;
             run_launch(self, p, &step->launches[index], at.turn);
             if (step->seconds) add_time(&step->seconds[index], (now() - start) / pool->threads);
         }
-        if (++at.wave == wave->loop_end && wave->loop_start >= 0)
-            at = at.turn + 1 < p->turns ? (cursor){wave->loop_start, at.turn + 1} : (cursor){at.wave, 0};
+        cursor unfinished = {at.wave, at.turn, 1};
+        at = after(p, at);
+        if (self->id == 0) p->next = pool->cut ? unfinished : at;
         if (at.wave == step->wave_count) break; // the pool's own barrier ends the last wave
-        if (self->id == 0 && (pool->failed || now() > p->deadline)) p->pause_at = done;
+        if (self->id == 0 && (pool->failed || pool->cut || now() > pool->deadline)) p->pause_at = done;
         barrier(pool);
         if (p->pause_at == done) break;
     }
-    if (self->id == 0) p->next = at;
 }
 
 int32_t lc_resume(lc_pool *pool) {
     pass *p = pool->pass;
     cursor start = p->next;
-    p->deadline = now() + PAUSE_SECONDS;
-    p->pause_at = pool->failed = 0;
+    pool->deadline = now() + PAUSE_SECONDS, pool->long_pass = p->row_count > FEW_ROWS;
+    p->pause_at = pool->failed = pool->cut = 0;
     if (!run_on_all(pool, run_waves, &start) || pool->failed) return -1;
     if (p->next.wave < p->step->wave_count) return 1;
     if (p->step->readers) end_requests(p->step->readers);
@@ -153,6 +164,12 @@ int32_t lc_resume(lc_pool *pool) {
 
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
     pass *p = pool->pass;
+    if (p->next.begun) { // the last pass was dropped within a wave, whose tasks may have left counts there
+        char *fresh = map_memory((int64_t)WAVE_WIDTH * EXCHANGE_BYTES);
+        if (!fresh) return -1;
+        munmap(pool->exchange, (size_t)WAVE_WIDTH * EXCHANGE_BYTES);
+        pool->exchange = fresh;
+    }
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
     if (step->readers) end_requests(step->readers); // the last pass may have been dropped
     return lay_out(p) ? lc_resume(pool) : -1;
