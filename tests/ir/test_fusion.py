@@ -15,6 +15,8 @@ FUSIONS = [
     ("epilogues", "z = w @ x; return z, exp(z)", (2, 3), (1, 1)),
     ("epilogues", "return rope(unflatten(w @ x, [5, 64]), 3, g[:32])", (2, 2), (1, 1)),
     ("epilogues", "return rope(unflatten(w @ x, [5, 64]), 3, g[:8], interleaved = true)", (2, 2), (1, 1)),
+    ("epilogues", "return rope(unflatten(w @ x, [5, 64]), 3, g[:32], interleaved = true)", (2, 2), (1, 1)),
+    ("epilogues", "return rope(unflatten(w @ x, [5, 64]), 3, g[:8])", (2, 2), (1, 1)),
     ("epilogues", "return rms_norm(unflatten(w @ x, [5, 64]), 1e-5)", (2, 2), (1, 1)),
     ("prologues", "return w @ (rms_norm(x + y, 1e-5) * g)", (2, 2), (1, 1)),
     ("prologues", "return w @ softmax(x)", (2, 2), (1, 1)),
@@ -131,3 +133,13 @@ def test_only_what_feeds_state_runs_for_every_row(tmp_path):
     assert for_every_row("s := s + h") == [True, False]
     assert for_every_row("") == [False, False]
     assert for_every_row('assert h[0] < 9, "too large"') == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("ids", "checked"),
+    [("i32(sqrt(arange(100)))", False), ("i32(exp(arange(100) / 9))", True), ("i32(abs(g))", True)],
+    ids=["inside", "outside", "from the weights"],
+)
+def test_constant_indices_are_checked_at_run_time_only_if_they_may_fail(ids, checked, tmp_path):
+    compiled, _ = plan(tmp_path, f"return x[{ids}]")
+    assert any("check" in wave for wave in waves_of(compiled, "run0")) == checked

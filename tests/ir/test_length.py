@@ -1,4 +1,4 @@
-"""Ten times the statements cost about ten times the work and memory. Work is counted in calls, which do not vary."""
+"""A statement costs no more in a long program than in a short one. Work is counted in calls, which do not vary."""
 
 import cProfile
 import pstats
@@ -11,7 +11,7 @@ from lanec.codegen.cpu.emit import emit
 from lanec.ir.kernels import schedule, strips, tiling
 from lanec.ir.pipeline import compile_steps
 
-SHORT, LONG, MOST_GROWTH = 10, 100, 12
+LENGTHS = (20, 50, 80)
 
 # What comes first, the statements that are repeated with a number for `#`, and what comes last.
 PROGRAMS = {
@@ -51,21 +51,23 @@ def peak_bytes(graphs):
 
 @pytest.fixture
 def growth(tmp_path):
+    """What the last statements add to a cost, over what as many before them did."""
+
     def measure(name, cost):
         costs = []
-        for length in (SHORT, LONG):
+        for length in LENGTHS:
             for value in (value for module in (schedule, strips, tiling) for value in vars(module).values()):
-                getattr(value, "cache_clear", bool)()  # neither gains from what was scheduled before
+                getattr(value, "cache_clear", bool)()  # none gains from what was scheduled before
             costs.append(cost(graphs_of(tmp_path, name, length)))
-        return costs[1] / costs[0]
+        return (costs[2] - costs[1]) / (costs[1] - costs[0])
 
     return measure
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_work_grows_with_the_length(name, growth):
-    assert growth(name, calls) < MOST_GROWTH
+    assert growth(name, calls) < 1.15
 
 
 def test_memory_grows_with_the_length(growth):
-    assert growth("a chain", peak_bytes) < MOST_GROWTH
+    assert growth("a chain", peak_bytes) < 1.5  # tables double in size
