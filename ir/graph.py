@@ -178,6 +178,11 @@ def fixed_sizes(shape: Shape) -> tuple[int, ...]:
     return tuple(size for size in shape if isinstance(size, int))
 
 
+def along(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """A shape or an index, with these in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def shape_text(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -65,8 +66,8 @@ def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]
                 ways.setdefault(weight, set()).add(x is not weight if product else None)
                 shapes[weight] = fixed_sizes(x.shape)
     plain = [weight for weight, found in ways.items() if len(found) == 1 and None not in found]
-    modules = [_module(weight) for weight in plain]
-    return {weight: shapes[weight] for weight, module in zip(plain, modules, strict=True) if modules.count(module) == 1}
+    sharing = Counter(map(_module, plain))
+    return {weight: shapes[weight] for weight in plain if sharing[_module(weight)] == 1}
 
 
 def _branch(weight: Tensor, shape: tuple[int, ...], rank: int) -> Branch:

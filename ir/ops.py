@@ -16,7 +16,7 @@ from .affine import Dim
 from .attend import attend
 from .errors import Error
 from .fourier import LONGEST
-from .graph import NUMPY_TYPES, DType, Range, Shape, Tensor, shape_text
+from .graph import NUMPY_TYPES, DType, Range, Shape, Tensor, along, shape_text
 from .scalars import SCALARS
 
 Type = tuple[Shape, DType]
@@ -48,10 +48,6 @@ def element_count(shape: Shape) -> Dim:
     return prod(shape)  # only the leading size can be a row count
 
 
-def _along(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
 def _map(*inputs: Tensor, fn: str) -> Type:
     scalar = SCALARS[fn]
     operands = inputs[1:] if fn == "where" else inputs
@@ -81,11 +77,11 @@ def _reshape(x: Tensor, *, shape: Shape) -> Type:
 def _concat(*parts: Tensor, axis: int) -> Type:
     first = parts[0]
     for x in parts:
-        if len(x.shape) != len(first.shape) or _along(x.shape, axis) != _along(first.shape, axis):
+        if len(x.shape) != len(first.shape) or along(x.shape, axis) != along(first.shape, axis):
             raise Error(f"cannot join {first.type} and {x.type} along axis {axis}", "their other axes must be equal")
         if x.dtype != first.dtype:
             raise Error(f"cannot join {first.type} and {x.type}", "convert with `f32` or `i32`")
-    return _along(first.shape, axis, sum(x.shape[axis] for x in parts)), first.dtype
+    return along(first.shape, axis, sum(x.shape[axis] for x in parts)), first.dtype
 
 
 def _ids_shape(ids: tuple[Tensor, ...]) -> Shape:
@@ -102,14 +98,14 @@ def _gather(x: Tensor, *ids: Tensor, axis: int) -> Type:
 def _reduce(x: Tensor, *, fn: str, axis: int) -> Type:
     if fn != "sum" and x.shape[axis] == 0:
         raise Error(f"`{fn}` of an empty axis has no value", "give it at least one element")
-    return _along(x.shape, axis, 1), "i32" if fn == "argmax" else x.dtype
+    return along(x.shape, axis, 1), "i32" if fn == "argmax" else x.dtype
 
 
 def _top_k(x: Tensor, *, k: int, axis: int) -> Type:
     size = x.shape[axis]
     if k < 1 or (isinstance(size, int) and k > size):
         raise Error(f"cannot take the top {k} of {size} values", f"`k` must lie in 1..{size}")
-    return _along(x.shape, axis, k), "i32"
+    return along(x.shape, axis, k), "i32"
 
 
 def _rfft(x: Tensor) -> Type:
@@ -238,7 +234,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "transpose": Primitive(
         lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype), lambda x, axes: x.transpose(axes)
     ),
-    "slice": Primitive(lambda x, axis, range: (_along(x.shape, axis, range.size), x.dtype), _slice_meaning),
+    "slice": Primitive(lambda x, axis, range: (along(x.shape, axis, range.size), x.dtype), _slice_meaning),
     "concat": Primitive(_concat, lambda *xs, axis: np.concatenate(xs, axis)),
     # `ids` broadcast together, index the axes from `axis` on, and are clamped: a `check` reports bad ones.
     "gather": Primitive(_gather, _gather_meaning),

@@ -63,6 +63,9 @@ KERNEL_PASSES: tuple[tuple[str, KernelPass], ...] = (
     ("chains", fuse_chains),
 )
 
+# With the steps that `compile_steps` and the planner take themselves.
+ORDER = ("caches", *dict(GRAPH_PASSES), "elementwise", *dict(KERNEL_PASSES), "waves", "memory")
+
 # These run even when they are switched off, and then do only what a correct plan needs.
 ALWAYS_RUN = frozenset({"fold", "dead_rows"})
 

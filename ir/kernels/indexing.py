@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
 from math import prod
 
 from ..affine import Dim
-from ..graph import Op, Shape, Tensor, literal_value
+from ..graph import Op, Shape, Tensor, along, fixed_sizes, literal_value
 from .expr import Expr, Load, Position, apply, as_index, choose, constant
 
 Index = tuple[Dim, ...]
@@ -81,13 +80,8 @@ class Reader:
         )
 
 
-def along(at: Index, axis: int, index: Dim) -> Index:
-    return (*at[:axis], index, *at[axis + 1 :])
-
-
 def strides(shape: Shape) -> list[int]:
-    sizes = [size for size in shape[1:] if isinstance(size, int)]
-    return list(accumulate(reversed(sizes), lambda a, b: a * b, initial=1))[::-1][: len(shape)]
+    return [prod(fixed_sizes(shape[axis + 1 :])) for axis in range(len(shape))]
 
 
 def flat_index(at: Index, shape: Shape) -> Dim:

@@ -8,12 +8,12 @@ from math import prod
 from typing import NamedTuple
 
 from ..affine import Dim, Symbol, leaves, of
-from ..graph import Shape, StepGraph, Tensor, fixed_sizes
+from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
 from ..target import Target
 from .code import ACROSS, AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
 from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nominal, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
-from .indexing import along, flat_index
+from .indexing import flat_index
 from .kernel import CALLS, TURN, WANTED, Attention, Kernel, Product, Rows, Stage, Stages, flatten
 from .layout import Strips
 from .storage import ALIGNMENT, StateLayout, aligned, element_size

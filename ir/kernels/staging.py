@@ -10,7 +10,7 @@ from ..builder import Builder, check_shape
 from ..constants import derive
 from ..errors import Error
 from ..fourier import transform_of
-from ..graph import DType, Op, Shape, StepGraph, Tensor, viewed
+from ..graph import DType, Op, Shape, StepGraph, Tensor, along, viewed
 from ..interpreter import Constants
 from ..job import Job
 from ..passes.rewrite import made_by, under_views
@@ -32,7 +32,7 @@ from .expr import (
     loop_over,
     unclamped,
 )
-from .indexing import Index, Reader, along
+from .indexing import Index, Reader
 from .inlining import choose_inlined
 from .kernel import CALLS, KEY_BLOCK, Attention, Kernel, Member, Product, Rows, Section, Stage, Stages
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..builder import Builder
-from ..graph import Op, Shape, StepGraph, Tensor, viewed
+from ..graph import Op, Shape, StepGraph, Tensor, fixed_sizes, viewed
 from ..job import Job
 from .rewrite import is_stored, rewrite, swap_last
 
@@ -59,7 +59,7 @@ def _product(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> 
     else:
         return None
     # A kernel sees a row count and at most one more leading axis: the items.
-    fixed = [size for size in lead if isinstance(size, int)]
+    fixed = fixed_sizes(lead)
     items = (*lead[: len(lead) - len(fixed)], prod(fixed)) if len(fixed) > 1 else lead
     vector = builder.reshape(builder.broadcast(vector, (*lead, vector.shape[-1])), (*items, vector.shape[-1]))
     ids = [builder.reshape(builder.broadcast(x, lead), items) for x in ids]

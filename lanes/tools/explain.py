@@ -12,7 +12,7 @@ from lanec.ir.graph import shape_text
 from lanec.ir.job import PASSES, Job, Note
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
-from lanec.ir.pipeline import GRAPH_PASSES, KERNEL_PASSES, Compiled, compile_steps
+from lanec.ir.pipeline import ORDER, Compiled, compile_steps
 from lanec.ir.plan import Launch, StepPlan
 from lanec.ir.target import FUSIONS
 from lanec.lang.sources import source_of
@@ -25,7 +25,6 @@ from ..weights.recipes import Recipe, recipe_for
 from .costs import launches_of, weight_bytes
 from .folding import folded_path, grouped, located, pattern, site
 
-ORDER = ("caches", *dict(GRAPH_PASSES), "elementwise", *dict(KERNEL_PASSES), "waves", "memory")
 ROWS = ("all", "wanted", "in turn")  # for people, the fixed domains
 
 

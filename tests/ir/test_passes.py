@@ -6,7 +6,8 @@ from lifting import interpreted
 from plans import job_for, lifted, noted
 from snippets import ARGUMENTS, WEIGHTS, snippets
 
-from lanec.ir.pipeline import GRAPH_PASSES, optimise
+from lanec.ir.job import PASSES
+from lanec.ir.pipeline import GRAPH_PASSES, ORDER, optimise
 
 STATE = "tensor s[320]; "
 MATRIX = "tensor m[320, 320]; new = m / 2 + outer(x, y); "
@@ -87,6 +88,10 @@ def test_every_pass_has_a_test():
     below = {"products", "lower", "fold", "copies"}
     for table in (REWRITES, NEAR_MISSES):
         assert {row[0] for row in table} | below == set(dict(GRAPH_PASSES))
+
+
+def test_the_passes_that_users_can_name_are_those_of_the_pipeline_in_its_order():
+    assert [name for name in ORDER if name in PASSES] == list(PASSES)
 
 
 def test_products_take_constant_and_gathered_matrices(tmp_path):
