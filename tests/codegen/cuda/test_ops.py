@@ -29,6 +29,18 @@ def test_folds_along_a_strided_axis(tmp_path):
             np.testing.assert_allclose(got, fold(x.astype(np.float64), axis=0), rtol=1e-6)
 
 
+def test_tiles_that_outgrow_shared_memory_or_a_thread(tmp_path):
+    random = np.random.default_rng(0)
+    w, x = (random.normal(size=(rows, 8)).astype(np.float32) for rows in (4000, 18))
+    text = "tensor w[4000, 8]\nstep run(x[T, 8]: f32) { return softmax(x @ transpose(w)) }"
+    with emulated("sm_75"):
+        lane = compile_text(tmp_path, text, {"w": w}, target="cuda")
+        assert "ON_CHIP = 0" in lane.backend.build.generated.source
+        assert "does without tensor cores" in lane.backend.notices[0]
+        weights = np.exp(x.astype(np.float64) @ w.T)
+        np.testing.assert_allclose(lane.sequence().call("run", x), weights / weights.sum(1, keepdims=True), rtol=2e-5)
+
+
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))
 def test_random_steps(seed, tmp_path):
     program = random_steps(seed, large=seed % 2 == 1)

@@ -12,6 +12,7 @@ from goldens import FOLDER, check_golden, expected, golden_lane
 
 import lanec
 from lanec.cli import main
+from lanec.lanes.sequence import feed
 from lanec.lanes.tools.doctor import examine
 from lanec.lanes.wgpu import device as adapters
 
@@ -126,6 +127,22 @@ def test_long_scans_and_wide_grids_take_several_dispatches(device, tmp_path):
     ours, theirs = (compile_text(tmp_path, text, target=target).sequence() for target in ("wgpu", "numpy"))
     np.testing.assert_allclose(ours.prefill(tokens), theirs.prefill(tokens), rtol=1e-5)
     np.testing.assert_array_equal(ours.call("rows", np.arange(70_000)), np.arange(70_000) + 1)
+
+
+def test_a_loop_over_time_takes_sequences_of_unequal_lengths(device, tmp_path):
+    text = """
+    tensor w[8, 8]
+    tensor h[8]
+    step decode(token, pos) {
+      h := tanh(w @ h + token * 0.1)
+      return h
+    }
+    """
+    weights = {"w": np.random.default_rng(0).normal(0, 0.3, (8, 8)).astype(np.float32)}
+    ours, theirs = (compile_text(tmp_path, text, weights, target=target) for target in ("wgpu", "numpy"))
+    assert ours.backend.plan.steps["decode"].loops
+    tokens = [[1, 2], [3, 4, 5, 6, 7], [8]]
+    assert_logits(*(feed([lane.sequence() for _ in tokens], tokens, [2, 3, 1]) for lane in (ours, theirs)))
 
 
 def test_traces_run(device):
