@@ -13,6 +13,7 @@ from goldens import FOLDER, GOLDENS, golden_config
 
 import lanec
 from bench.gpu_shapes import SHAPES
+from lanec.cli import main
 from lanec.codegen.cuda import toolchain
 from lanec.lanes.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
@@ -59,14 +60,15 @@ def test_a_full_size_llama_has_no_spills_and_five_launches_a_layer(shape, format
     assert any(x["name"].endswith("attention_tiled") for x in code["kernels"]) or arch == "sm_75"
 
 
-def test_explain_needs_no_gpu(tmp_path):
+def test_explain_needs_no_gpu(tmp_path, capsys):
     program = tmp_path / "small.step"
     program.write_text("tensor w[64, 64]\nstep run(x[64]: f32) { return tanh(w @ x) }\n")
     command = [sys.executable, "-m", "lanec", "explain", program, "--weights", "random", "--target", "cuda"]
     command += ["--arch", "sm_90", "--emit", tmp_path / "out"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert all(word in text for word in ("registers", "shared", "spills", "streamed_product1", "1 launch", "sm_90"))
-    code = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)["code"]
+    assert main([*map(str, command[3:]), "--json"]) == 0
+    code = json.loads(capsys.readouterr().out)["code"]
     assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})
     assert (tmp_path / "out" / "kernels.cubin").read_bytes().startswith(b"\x7fELF")
 

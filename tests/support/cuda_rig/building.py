@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
 COMMON = ("-std=gnu++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing")
 VECTORS = ("-mavx2", "-mfma", "-mf16c") if all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))) else ()
-# -Og builds in half the time of -O0 or -O1, and the rest of these save another quarter.
+# -Og builds in half the time of -O0 or -O1, and the rest leave out its slowest passes.
 QUICK = ("-Og", "-fdisable-rtl-combine", "-fno-forward-propagate", "-fira-algorithm=priority")
 # Without start files, nothing but the `__shared__` variables lies in .bss.
 KERNELS = (*VECTORS, *QUICK, "-nostartfiles", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
