@@ -72,7 +72,7 @@ def check_product(random, folder):
         x, ids = arrays.normal(size=(rows, inputs)).astype(np.float32), arrays.integers(0, 3, rows)
         plain, routed = sequence.call("f", x, ids)
         assert_product(plain, x, values[0], format.name)
-        for expert in range(3):
+        for expert in set(ids):
             assert_product(routed[ids == expert], x[ids == expert], values[expert], format.name)
 
 

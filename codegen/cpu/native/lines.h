@@ -18,7 +18,7 @@
 #include "fourier.h"
 
 // The running totals of a fold. Compilers keep an array of scalars in memory, and an array of vectors in registers.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !defined(__clang__) // clang keeps its loops to 256 bits
 enum { LC_VECTOR = 16 };
 #elif defined(__AVX__)
 enum { LC_VECTOR = 8 };
