@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from ..engine.request import QueueFull
 from ..tasks.embedding import most_tokens, pair_ids, ranked, result_width, text_ids
-from .fields import Fields, as_prompts
+from .fields import Fields, Items, as_prompts
 from .metrics import Metrics
 from .refusals import Json, Refusal
 from .service import Service
@@ -44,7 +44,7 @@ class EmbeddingFields(Fields):
 
 class RerankFields(Fields):
     query: str
-    documents: Annotated[list[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
+    documents: Annotated[Items[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
     model: str | None = None
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False

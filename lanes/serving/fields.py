@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -13,8 +14,13 @@ from .refusals import Json, Refusal
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_KEYS = 100  # that are read of one object; none has so many fields
 MAX_STOPS, LONGEST_STOP = 16, 1024
+TOKEN_KEY = re.compile("[0-9]{1,10}")
 
+Item = TypeVar("Item")
+# Only the first fault is reported, and pydantic's records of a million others would take gigabytes.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
@@ -46,6 +52,13 @@ def as_prompts(value: Any) -> list[Any]:
     raise ValueError("it must be a string, a list of token ids, or a list of either")
 
 
+def as_biases(value: Any) -> Any:
+    for key, bias in value.items() if isinstance(value, dict) else ():
+        if not TOKEN_KEY.fullmatch(key) or type(bias) not in (int, float):
+            raise ValueError(f"it must map token ids to numbers, and its entry {key[:100]!r} does not")
+    return value
+
+
 def as_tool_choice(value: Any) -> Json:
     match value:
         case "none" | "auto" | "required":
@@ -61,7 +74,13 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        """Of very many unknown keys, only the first are kept: they are enough for a refusal."""
+        if not isinstance(given, dict):
+            return given
+        pairs = [(key, value) for key, value in given.items() if value is not None]
+        if len(pairs) > MAX_KEYS:
+            pairs = [*pairs[:MAX_KEYS], *(pair for pair in pairs[MAX_KEYS:] if pair[0] in cls.model_fields)]
+        return dict(pairs)
 
     @classmethod
     def read(cls, body: Json) -> Self:
@@ -70,6 +89,8 @@ class Fields(BaseModel):
         except ValidationError as faults:
             fault = faults.errors(include_input=False, include_url=False)[0]
         name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in fault["loc"])[1:]
+        if not name:
+            raise Refusal("a key of the body is not valid Unicode", "it holds a lone surrogate")
         if fault["type"] == "extra_forbidden":
             hint = suggest(name, cls.model_fields, "leave it out")
             raise Refusal(f"`{name}` is not supported", hint, param=name, code="unsupported_parameter")
@@ -98,7 +119,7 @@ class Message(Record):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(as_text)] = None
     name: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: Items[Call] = []
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -162,13 +183,13 @@ class Shared(Fields):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_list)] = []
+    stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_list)] = []
     seed: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], float] = {}
+    logit_bias: Annotated[dict[str, float], BeforeValidator(as_biases)] = {}
     response_format: ResponseFormat = ResponseFormat()
     # Not OpenAI's, but spelt as other servers spell them.
     top_k: int = 0
@@ -193,13 +214,13 @@ class CompletionFields(Shared):
 
 
 class ChatFields(Shared):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Items[Literal["text"]] = ["text"]
     service_tier: Literal["auto", "default"] = "auto"

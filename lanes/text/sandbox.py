@@ -100,7 +100,7 @@ class _Checks(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_check_of(nodes.Const(None))).set_lineno(node.lineno))  # type: ignore[arg-type]
+        node.body.insert(0, nodes.ExprStmt(_check_of(nodes.Const(None))).set_lineno(node.lineno))
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -113,7 +113,7 @@ def _check_of(value: nodes.Node) -> nodes.Filter:
 
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, finalize=_written, **options)
@@ -124,7 +124,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """For `render_limited`."""
         return self.from_string(_Checks().visit(self.parse(source)).set_environment(self), names)
 
-    def call(self, context: Context, work: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, work: Any, /, *args: Any, **options: Any) -> Any:
         method = getattr(work, "__wrapped__", work)  # the sandbox wraps `str.format`
         name = "lipsum" if work is self.globals["lipsum"] else getattr(method, "__name__", "")
         _foresee(name, (getattr(method, "__self__", None), *args, *options.values()))

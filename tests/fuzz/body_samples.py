@@ -179,7 +179,9 @@ def odd_value(random, old):
                 many = {str(number): 1 for number in range(count)}
                 return pick([{}, old | {pick(TEXTS): 1}, old | many, {"anyOf": [old] * 3}])
     nests = ["¤" + "[" * count + "]" * count, "¤" + "{'items':" * count + "{}" + "}" * count]
-    return pick([None, True, [], {}, pick(NUMBERS), pick(TEXTS), [pick(NUMBERS)], [[]] * count, pick(nests)])
+    return pick(
+        [None, True, [], {}, pick(NUMBERS), pick(TEXTS), [pick(NUMBERS)], [[]] * count, [{}] * count, pick(nests)]
+    )
 
 
 def places(value):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pydantic
 import pytest
 from asgi_calls import post
 from encoder_goldens import shared_lane
@@ -13,6 +14,7 @@ import lanec
 from bench.tiny_chat import VOCABULARY
 from lanec.lanes.serving.app import App
 from lanec.lanes.serving.encoder_app import EncoderApp
+from lanec.lanes.serving.fields import MAX_KEYS, ChatFields
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "a"}], "temperature": 0, "max_tokens": 3}
@@ -54,6 +56,27 @@ def test_so_is_a_request_that_outgrows_the_budget(monkeypatch):
     reply = post(App(lanec.Engine(lane)), TEXT, {"prompt": [5] * 500})
     assert reply.status == 400 and "budget" in reply.error["message"]
     assert lane.backend.usage() == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{}] * 999},
+        {"messages": [{"role": "assistant", "tool_calls": [{}] * 999}]},
+        {"modalities": [1] * 999},
+        {"logit_bias": dict.fromkeys(map(str, range(999)), "")},
+        dict.fromkeys(map(str, range(999)), 1),
+    ],
+)
+def test_many_faults_in_a_body_are_not_all_recorded(fields):
+    with pytest.raises(pydantic.ValidationError) as faults:
+        ChatFields.model_validate(HELLO | fields)
+    assert faults.value.error_count() <= MAX_KEYS
+
+
+def test_a_key_that_is_not_unicode_is_named_so():
+    with pytest.raises(lanec.Error, match="a key of the body is not valid Unicode"):
+        ChatFields.read(HELLO | {"\ud800": 1})
 
 
 def test_a_query_counts_once_for_each_document():
