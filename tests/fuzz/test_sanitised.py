@@ -26,6 +26,15 @@ def test_the_pool_and_the_readers_of_experts_run_clean(monkeypatch):
     check_model(Random(0), "granitemoe", None)
 
 
+def test_a_pass_that_is_dropped_within_a_wave_leaves_no_trace(monkeypatch, tmp_path):
+    """One query's keys are split into spans, whose tasks count each other."""
+    install("tsan", monkeypatch)
+    text = "step f(v[T, 1, 16]: f32) { return attention(zeros([4, 16]), v, v) }"
+    values = np.random.default_rng(0).normal(size=(30_000, 1, 16)).astype(np.float32)
+    mixed = compile_text(tmp_path, text, target="cpu", threads=2).sequence().call("f", values)
+    np.testing.assert_allclose(mixed, values.mean(0).repeat(4, 0), rtol=0, atol=1e-5)
+
+
 # The buffers of these lengths are indexed one too far. Each has a neighbour in its arena.
 OVERRUN = {(96, "activation"), (112, "state"), (128, "constant"), (144, "page"), (160, "local"), (8192, "local")}
 PLANTED = """

@@ -4,7 +4,7 @@
 // stores a pointer in a buffer. The first five buffers are the step, the segments, the table of arguments, the
 // matrices, and the permits that guarded_runtime.c reads.
 // Out: the bytes of every buffer. Each has an allocation of its own, so that a sanitiser knows where it ends.
-// With an argument, the pool first goes through what a lane's life may bring: see `rehearse`.
+// With an argument, the pool also goes through what a lane's life may bring: see `rehearse` and `repeat`.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,30 +25,41 @@ static int64_t number(void) {
 
 const void *permits;
 
-// A whole pass that is timed, and one that is dropped at a pause, both with readers of experts. The threads fall asleep
-// after each, and memory is put back as it was. The readers stay on for the real pass.
+static int run_whole(lc_pool *pool, void **buffers, int64_t segments) {
+    int status = lc_run(pool, buffers[0], buffers[1], segments, buffers[2]);
+    while (status == 1) status = lc_resume(pool);
+    return status;
+}
+
+// Starts readers of experts, and drops a pass at a pause. The threads fall asleep, and memory is put back as it was.
 static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_t count, int64_t segments) {
     lc_step *step = buffers[0];
     lc_matrix *matrices = buffers[3];
     for (lc_matrix *m = matrices; m < matrices + sizes[3] / sizeof *m; m++)
         if (m->expert_count && lc_register_stack(m, m->expert_count)) exit(2);
-    step->readers = lc_readers_new();
+    lc_readers_resize(step->readers = lc_readers_new(), 2);
     void *originals[count];
     for (int64_t i = 0; i < count; i++) originals[i] = memcpy(malloc(sizes[i]), buffers[i], sizes[i]);
-    double seconds[step->wave_count ? step->waves[step->wave_count - 1].end : 1];
-    memset(seconds, 0, sizeof seconds);
-    for (int dropped = 0; dropped < 2; dropped++) {
-        lc_readers_resize(step->readers, 1 + dropped);
-        step->seconds = dropped ? NULL : seconds;
-        int status = lc_run(pool, step, buffers[1], segments, buffers[2]);
-        for (int waves = 0; status == 1 && (!dropped || waves < step->wave_count / 2); waves++) status = lc_resume(pool);
-        if (status < 0) exit(2);
-        lc_readers_counts(step->readers);
-        usleep(5000);
-        for (int64_t i = 0; i < count; i++) // readers may still be at the weights
-            if (memcmp(buffers[i], originals[i], sizes[i])) memcpy(buffers[i], originals[i], sizes[i]);
+    int status = lc_run(pool, step, buffers[1], segments, buffers[2]);
+    for (int pauses = 0; status == 1 && pauses < step->wave_count / 2; pauses++) status = lc_resume(pool);
+    if (status < 0) exit(2);
+    lc_readers_counts(step->readers);
+    usleep(5000);
+    for (int64_t i = 0; i < count; i++) { // readers may still be at the weights
+        if (memcmp(buffers[i], originals[i], sizes[i])) memcpy(buffers[i], originals[i], sizes[i]);
+        free(originals[i]);
     }
-    for (int64_t i = 0; i < count; i++) free(originals[i]);
+}
+
+// One more pass, which is timed and has another number of readers. Its results are not kept.
+static int repeat(lc_pool *pool, void **buffers, const int64_t *sizes, int64_t segments) {
+    lc_step *step = buffers[0];
+    step->seconds = calloc(step->wave_count ? step->waves[step->wave_count - 1].end : 1, sizeof(double));
+    lc_readers_resize(step->readers, 1);
+    int status = run_whole(pool, buffers, segments);
+    lc_readers_free(step->readers, buffers[3], sizes[3] / sizeof(lc_matrix));
+    free(step->seconds);
+    return status;
 }
 
 int main(int words, char **command) {
@@ -70,14 +81,10 @@ int main(int words, char **command) {
     lc_pool *pool = lc_pool_new(threads);
     permits = buffers[4];
     if (words > 1) rehearse(pool, buffers, sizes, count, segments);
-    int status = lc_run(pool, buffers[0], buffers[1], segments, buffers[2]);
-    while (status == 1) status = lc_resume(pool);
-    lc_readers *readers = ((lc_step *)buffers[0])->readers;
-    if (readers) lc_readers_free(readers, buffers[3], sizes[3] / sizeof(lc_matrix));
+    int status = run_whole(pool, buffers, segments);
+    for (int64_t i = 0; i < count; i++) fwrite(buffers[i], 1, sizes[i], stdout);
+    if (words > 1 && !status) status = repeat(pool, buffers, sizes, segments);
     lc_pool_free(pool);
-    for (int64_t i = 0; i < count; i++) {
-        fwrite(buffers[i], 1, sizes[i], stdout);
-        free(buffers[i]);
-    }
+    for (int64_t i = 0; i < count; i++) free(buffers[i]);
     return status;
 }
