@@ -33,7 +33,7 @@ def attend(
             end = min(end, at + 1)
         if window is not None:
             first, end = max(0, at - window + 1), min(end, at + window)
-        if first >= end:
+        if first >= end or not heads:
             continue
         grouped = q[row].astype(np.float64).reshape(key_heads, heads // key_heads, features)
         scores = (grouped @ keys[first:end].transpose(1, 2, 0)).reshape(heads, end - first) * scale
@@ -49,6 +49,6 @@ def attend(
         top = np.where(top == -np.inf, 0, top)
         weights = np.exp(scores - top[:, None])
         total = weights.sum(-1) + np.exp(sink - top)
-        mixed = weights.reshape(key_heads, heads // key_heads, -1) @ values[first:end].transpose(1, 0, 2)
-        out[row] = mixed.reshape(heads, -1) / np.where(total == 0, 1, total)[:, None]
+        mixed = weights.reshape(key_heads, heads // key_heads, end - first) @ values[first:end].transpose(1, 0, 2)
+        out[row] = mixed.reshape(out.shape[1:]) / np.where(total == 0, 1, total)[:, None]
     return out

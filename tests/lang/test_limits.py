@@ -172,3 +172,10 @@ def test_a_tensor_that_memory_cannot_hold(tmp_path):
     text = "step s(x[T]) { return x[:, none] + zeros([2147483647]) }"  # a petabyte
     with pytest.raises(Error, match=r"no memory for a tensor f32\[T, 2147483647\]\n.*main.step:1"):
         interpreted(lift_text(tmp_path, text).graphs)("s", [np.zeros(2**17, np.int32)])
+
+
+@pytest.mark.parametrize(("heads", "features"), [(0, 4), (2, 0)])
+def test_attention_with_an_empty_result(tmp_path, heads, features):
+    call = f"attention(ones([{heads}, 4]) * n, ones([3, 1, 4]), ones([3, 1, {features}]), score = f)"
+    text = f"fn f(s, head, i, j) {{ return [s, -s][head % 2] }}\nstep s(n) {{ return {call} }}"
+    assert interpreted(lift_text(tmp_path, text).graphs)("s", [1])[0].shape == (heads, features)
