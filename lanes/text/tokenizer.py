@@ -139,10 +139,6 @@ def find_tokenizer(
     return Tokenizer(vocabulary)
 
 
-def load_tokenizer(folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Tokenizer:
-    return required(find_tokenizer(folder, metadata, config))
-
-
 def required(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise Error(

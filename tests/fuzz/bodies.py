@@ -14,14 +14,13 @@ from tempfile import TemporaryDirectory
 
 from asgi_calls import post_async
 from encoder_goldens import FOLDER
-from tiny_tokenizers import byte_level_metadata, sentencepiece_metadata
+from tiny_tokenizers import byte_level_metadata, load_tokenizer, sentencepiece_metadata
 from tiny_whisper import WHISPER
 
 import lanec
 from bench.tiny_chat import write_checkpoint
 from lanec.lanes.serving.app import App
 from lanec.lanes.serving.settings import Settings
-from lanec.lanes.text.tokenizer import load_tokenizer
 from tests.fuzz import body_samples as samples
 
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}CALLS</s>{% endfor %}assistant:"

@@ -5,9 +5,9 @@ import warnings
 from functools import cache
 
 import tokenizers
+from tiny_tokenizers import load_tokenizer
 
 from lanec.lanes.text.stream import TextStream
-from lanec.lanes.text.tokenizer import load_tokenizer
 from lanec.lanes.weights.checkpoint import open_checkpoint
 
 from .checkpoints import ENCODERS, FIXTURES, TESTS

@@ -2,9 +2,13 @@
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from lanec.lanes.text.tokenizer import load_tokenizer
+from lanec.lanes.text.tokenizer import find_tokenizer, required
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+def load_tokenizer(folder, metadata, config):
+    return required(find_tokenizer(folder, metadata, config))
 
 
 def key_values(typed, **fields):

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from tiny_tokenizers import CONTROL, byte_level_metadata
+from tiny_tokenizers import CONTROL, byte_level_metadata, load_tokenizer
 
 from lanec.lanes.serving.call_grammar import call_grammar
 from lanec.lanes.serving.call_reader import CallReader, Pattern
@@ -13,7 +13,6 @@ from lanec.lanes.serving.call_syntax import PLAIN, find_dialect
 from lanec.lanes.serving.conversation import conversation_text
 from lanec.lanes.serving.fields import Function, Message
 from lanec.lanes.text.constraints import constraint_for
-from lanec.lanes.text.tokenizer import load_tokenizer
 
 EACH = "{% for c in m.tool_calls %}{% set f = c.function %}"
 END = "{% endfor %}"

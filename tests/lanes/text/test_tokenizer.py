@@ -11,6 +11,7 @@ from tiny_tokenizers import (
     byte_level,
     byte_level_metadata,
     key_values,
+    load_tokenizer,
     sentencepiece,
     sentencepiece_metadata,
 )
@@ -18,7 +19,6 @@ from tiny_tokenizers import (
 from lanec import programs
 from lanec.ir.errors import Error, Notice
 from lanec.lanes.text.metadata import read_metadata
-from lanec.lanes.text.tokenizer import load_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
 FRAGMENTS = ["Hello", " world", "I'm", "WE'LL", " ", "  ", "\n", "\r\n", "\t", "1", "2024", "3.14", "é", "日本語", "🦙"]
