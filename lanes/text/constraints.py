@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 # One line of JSON. With free whitespace, a weak model can write nothing else until it runs out of tokens.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LONGEST_FAULT = 400  # characters; llguidance appends the whole grammar
+# llguidance works out all the text that a grammar forces. Where only ignored text can follow, that never ends.
+IGNORES_TEXT = re.compile("%ignore|whitespace_pattern")
+NO_FORCING = '%llguidance {"no_forcing": true}'
 LONGEST_UNTRIED = 4096  # characters; a longer schema or grammar is compiled in another process first
 
 _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
@@ -93,11 +97,13 @@ def constraint_for(
     llguidance = _llguidance()
     name = "json_schema" if grammar is None else "grammar"
     try:
-        text = _schema_text(json_schema) if grammar is None else grammar
-        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(name, text, tokenizer.size + 1):
+        format, text = name, _schema_text(json_schema) if grammar is None else grammar
+        if IGNORES_TEXT.search(text):
+            format, text = _unforced(format, text)
+        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(format, text, tokenizer.size + 1):
             caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
             raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
-        source = llguidance.grammar_from(name, text)
+        source = llguidance.grammar_from(format, text)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
     matcher = llguidance.LLMatcher(_trie(tokenizer), source, log_level=0)
@@ -119,6 +125,14 @@ def _schema_text(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
     return json.dumps({"x-guidance": JSON_LAYOUT, **schema})
+
+
+def _unforced(format: str, text: str) -> tuple[str, str]:
+    from llguidance.gbnf_to_lark import is_lark_syntax
+
+    if format == "json_schema":
+        return "lark", f"start: %json {text}\n{NO_FORCING}"
+    return format, f"{text}\n{NO_FORCING}" if is_lark_syntax(text) else text  # GBNF ignores nothing
 
 
 @lru_cache(maxsize=16)  # a conversation sends its tools with each turn

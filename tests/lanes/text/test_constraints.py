@@ -51,6 +51,15 @@ def test_a_schema_that_passes_its_trial_is_followed():
     assert random_walk(byte_level(), 0, json_schema=chained(200)) == "7"
 
 
+def test_a_grammar_in_which_only_ignored_text_can_follow_gives_its_masks():
+    tokenizer = byte_level()
+    constraint = constraint_for(tokenizer, tokenizer.size, grammar='%ignore / +/\nstart: "a" /[^\\s\\S]/+')
+    constraint.accept(*tokenizer.encode("a"))
+    assert np.flatnonzero(constraint.mask(np.zeros(tokenizer.size, np.float32)) == 0).tolist() == tokenizer.encode(" ")
+    assert random_walk(tokenizer, 0, grammar='root ::= "%ignore"') == "%ignore"
+    assert json.loads(random_walk(tokenizer, 0, json_schema={"const": "whitespace_pattern"})) == "whitespace_pattern"
+
+
 def test_every_end_token_is_allowed_once_the_text_is_complete():
     tokenizer = byte_level(eot_token_id=2)
     constraint = constraint_for(tokenizer, tokenizer.size, grammar="start: /a+/")
