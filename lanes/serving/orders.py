@@ -135,7 +135,7 @@ class Orders:
         if required or not several or shape is not None or any(function.strict for function in functions):
             syntax = PLAIN if syntax.tags else syntax  # only JSON can be held to a schema
             grammar = call_grammar(syntax, functions, self._tokenizer, required=required, several=several, shape=shape)
-            order.constraint = self._constraint("tools", grammar=grammar)
+            order.constraint = self._constraint("tools", grammar=grammar, force=True)
         order.call_reader = partial(CallReader, syntax, {function.name: function.parameters for function in functions})
 
     def _constraint(self, field: str, **rule: Any) -> Constraint:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import subprocess
 import sys
 import threading
@@ -27,8 +26,8 @@ if TYPE_CHECKING:
 # One line of JSON. With free whitespace, a weak model can write nothing else until it runs out of tokens.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LONGEST_FAULT = 400  # characters; llguidance appends the whole grammar
-# llguidance works out all the text that a grammar forces. Where only ignored text can follow, that never ends.
-IGNORES_TEXT = re.compile("%ignore|whitespace_pattern")
+# llguidance works out all the text that a grammar forces. After `/a+/ /a+/`, or where only ignored text can
+# follow, that never ends. JSON has no such place, unless a schema has its own `whitespace_pattern`.
 NO_FORCING = '%llguidance {"no_forcing": true}'
 LONGEST_UNTRIED = 4096  # characters; a longer schema or grammar is compiled in another process first
 
@@ -90,20 +89,22 @@ def constraint_for(
     *,
     json_schema: Mapping[str, Any] | str | None = None,
     grammar: str | None = None,
+    force: bool = False,
 ) -> Constraint:
-    """`grammar` is in llguidance's Lark, or in GBNF. `vocab_size` is the number of logits."""
+    """`grammar` is in llguidance's Lark, or in GBNF. `vocab_size` is the number of logits.
+
+    With `force`, a grammar's fixed text gets the tokenizer's own tokens, as a schema's does. That text must be finite.
+    """
     if (json_schema is None) == (grammar is None):
         raise Error("a constraint needs either `json_schema` or `grammar`, and not both")
     llguidance = _llguidance()
     name = "json_schema" if grammar is None else "grammar"
     try:
-        format, text = name, _schema_text(json_schema) if grammar is None else grammar
-        if IGNORES_TEXT.search(text):
-            format, text = _unforced(format, text)
-        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(format, text, tokenizer.size + 1):
+        text = _schema_text(json_schema) if grammar is None else grammar
+        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(name, text, tokenizer.size + 1):
             caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
             raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
-        source = llguidance.grammar_from(format, text)
+        source = _source(name, text, force)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
     matcher = llguidance.LLMatcher(_trie(tokenizer), source, log_level=0)
@@ -127,12 +128,14 @@ def _schema_text(schema: object) -> str:
     return json.dumps({"x-guidance": JSON_LAYOUT, **schema})
 
 
-def _unforced(format: str, text: str) -> tuple[str, str]:
-    from llguidance.gbnf_to_lark import is_lark_syntax
+def _source(name: str, text: str, force: bool) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
 
-    if format == "json_schema":
-        return "lark", f"start: %json {text}\n{NO_FORCING}"
-    return format, f"{text}\n{NO_FORCING}" if is_lark_syntax(text) else text  # GBNF ignores nothing
+    source = _llguidance().grammar_from(name, text)  # it reports what cannot be read
+    if (force or name == "json_schema") and "whitespace_pattern" not in text:
+        return source
+    lark = f"start: %json {text}" if name == "json_schema" else any_to_lark(text)
+    return _llguidance().grammar_from("lark", f"{lark}\n{NO_FORCING}")
 
 
 @lru_cache(maxsize=16)  # a conversation sends its tools with each turn

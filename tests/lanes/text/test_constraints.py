@@ -51,12 +51,20 @@ def test_a_schema_that_passes_its_trial_is_followed():
     assert random_walk(byte_level(), 0, json_schema=chained(200)) == "7"
 
 
-def test_a_grammar_in_which_only_ignored_text_can_follow_gives_its_masks():
+@pytest.mark.parametrize(
+    ("grammar", "endless"),
+    [
+        ('%ignore / +/\nstart: "a" /[^\\s\\S]/+', " "),
+        ('start: /a+/ /a+/ "b"', "a"),
+        ('root ::= ("")* x{2} "b"\nx ::= "a"+', "a"),
+    ],
+)
+def test_a_grammar_that_forces_endless_text_gives_its_masks(grammar, endless):
     tokenizer = byte_level()
-    constraint = constraint_for(tokenizer, tokenizer.size, grammar='%ignore / +/\nstart: "a" /[^\\s\\S]/+')
+    constraint = constraint_for(tokenizer, tokenizer.size, grammar=grammar)
     constraint.accept(*tokenizer.encode("a"))
-    assert np.flatnonzero(constraint.mask(np.zeros(tokenizer.size, np.float32)) == 0).tolist() == tokenizer.encode(" ")
-    assert random_walk(tokenizer, 0, grammar='root ::= "%ignore"') == "%ignore"
+    allowed = np.flatnonzero(constraint.mask(np.zeros(tokenizer.size, np.float32)) == 0)
+    assert allowed.tolist() == tokenizer.encode(endless)
     assert json.loads(random_walk(tokenizer, 0, json_schema={"const": "whitespace_pattern"})) == "whitespace_pattern"
 
 
