@@ -102,7 +102,7 @@ class Worker:
     """A child process that runs cases."""
 
     def __init__(self, case, folder, seconds, memory):
-        self.seconds = seconds
+        self.seconds, self.taken = seconds, 0.0
         self.pipe, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.get_context("fork").Process(
             target=work, args=(case, theirs, folder, seconds, memory)
@@ -142,7 +142,10 @@ def fuzz(case, seeds, minutes=math.inf, seconds=10.0, memory=2 << 30):
                     if kind not in tally.faults:
                         print(f"--- {kind}; --replay {seed}\n{text[-3000:]}", flush=True)
                     tally.faults.setdefault(kind, []).append(seed)
-                    worker.close()  # A fault may have left the process in any state.
+                worker.taken += taken
+                # A fault may leave any state behind. With age, the kernel's count of CPU time drifts from ours.
+                if outcome == FAULT or worker.taken > 3 * seconds:
+                    worker.close()
                     worker = Worker(case, folder, seconds, memory)
                 if tally.cpu_seconds >= 60 * minutes:
                     break
