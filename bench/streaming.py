@@ -1,5 +1,7 @@
 """Expert streaming on Granite: prefetching against none, with the weights evicted from memory and resident."""
 
+import ctypes
+import gc
 import mmap
 import os
 import resource
@@ -7,11 +9,13 @@ import sys
 import time
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import lanec
 from lanec.codegen.cache import cache_folder
+from lanec.lanes.backends import streaming
 from lanec.lanes.options import DEFAULT_READERS
 
 from . import peer
@@ -28,13 +32,9 @@ def evict(lane: lanec.Lane) -> bool:
     with (cache_folder() / backend.build.weights).open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        try:
-            os.preadv(file.fileno(), [bytearray(1)], len(backend.weights) - 1, os.RWF_NOWAIT)
-        except OSError as fault:
-            time.sleep(0.1)  # the refused read has started one
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return isinstance(fault, BlockingIOError)
-    return False
+    pages = np.zeros(-(-len(backend.weights) // mmap.PAGESIZE), np.uint8)
+    start, size = ctypes.c_void_p(backend.weights.ctypes.data), ctypes.c_size_t(len(backend.weights))
+    return not ctypes.CDLL(None).mincore(start, size, ctypes.c_void_p(pages.ctypes.data)) and (pages & 1).mean() < 0.01
 
 
 def turn(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
@@ -79,14 +79,18 @@ def streaming_table(results: Results) -> str:
 
 def main() -> None:
     arguments = options(__doc__, turns=5).parse_args()
-    lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
-    for cold in (True, False):
-        for phase in list(TOKENS)[0 if cold else 1 :]:
-            name = f"{phase}, {'evicted' if cold else 'resident'}"
+    for tight in (False, True):  # the second runs as if the weights did not fit in memory
+        with mock.patch.object(streaming, "is_tight", return_value=tight):
+            lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
+        cases = [(phase, True) for phase in TOKENS] + [(phase, False) for phase in list(TOKENS)[1:] if not tight]
+        for phase, cold in cases:
+            name = f"{phase}, {'evicted' if cold else 'resident'}{', as if memory were tight' * tight}"
             record = compare(lane, phase, cold, arguments.turns * (1 if cold else 4))
             summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
             print(f"{name}: {summary.format(**record)}", flush=True)
             save_result("streaming", name, record, arguments.threads)
+        del lane
+        gc.collect()  # pages that a lane has mapped cannot be evicted
 
 
 if __name__ == "__main__":

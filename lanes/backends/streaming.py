@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lanec.ir.errors import Error
 from lanec.ir.plan import StepPlan
@@ -36,13 +39,18 @@ def routes_of(step: StepPlan) -> tuple[list[int], list[Route]]:
     return stacks, routes
 
 
+def is_tight(weight_bytes: int) -> bool:
+    """Whether weights of this size may not all stay in memory."""
+    return 2 * weight_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 class Readers:
     """Holds the mapping for as long as a thread may be reading it."""
 
     def __init__(
-        self, runtime: Any, mapping: object, matrices: Any, places: Sequence[Packed], stacks: set[int]
+        self, runtime: Any, mapping: np.ndarray, matrices: Any, places: Sequence[Packed], stacks: set[int]
     ) -> None:
-        self._runtime, self.handle = runtime, runtime.lc_readers_new()
+        self._runtime, self.handle = runtime, runtime.lc_readers_new(is_tight(mapping.nbytes))
         if self.handle:
             weakref.finalize(self, _free, runtime, self.handle, matrices, mapping).atexit = False
         counts = {number: places[number].size // places[number].stack_bytes for number in stacks if places[number].size}

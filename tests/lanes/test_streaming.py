@@ -12,6 +12,7 @@ from raw_blocks import random_blocks, write_gguf
 
 import lanec
 from bench.streaming import evict
+from lanec.lanes.backends import streaming
 from lanec.lanes.backends.streaming import routes_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are evicted through Linux's interfaces")
@@ -48,7 +49,8 @@ def expected(compile_lane):
 
 
 @pytest.fixture
-def cold(compile_lane, expected):
+def cold(compile_lane, expected, monkeypatch, request):
+    monkeypatch.setattr(streaming, "is_tight", lambda _: getattr(request, "param", True))
     gc.collect()  # pages that an earlier lane has mapped cannot be evicted
     lane = compile_lane()
     lane.backend.weights.base.obj.madvise(mmap.MADV_RANDOM)  # so that a fault reads nothing else
@@ -88,6 +90,17 @@ def test_prefill_looks_ahead_and_cools_only_what_it_read(cold, expected):
     counts = cold.backend.readers.counts()
     assert 0 < counts["cooled_bytes"] == counts["ahead_bytes"] <= 2 * (LAYERS - 1) * (EXPERTS - 1) * EXPERT_BYTES
     assert counts["routed_bytes"] + counts["ahead_bytes"] <= 2 * LAYERS * EXPERTS * EXPERT_BYTES
+
+
+@pytest.mark.parametrize("cold", [False], indirect=True)
+def test_with_memory_to_spare_nothing_is_cooled(cold, expected):
+    np.testing.assert_array_equal(cold.sequence().prefill(TOKENS, all_logits=True), expected)
+    counts = cold.backend.readers.counts()
+    assert counts["routed_bytes"] + counts["ahead_bytes"] > 0 == counts["cooled_bytes"]
+
+
+def test_memory_is_tight_only_for_large_weights():
+    assert [streaming.is_tight(size) for size in (1 << 20, 1 << 50)] == [False, True]
 
 
 def test_without_threads_the_system_is_advised(cold, expected):

@@ -37,7 +37,7 @@ static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_
     lc_matrix *matrices = buffers[3];
     for (lc_matrix *m = matrices; m < matrices + sizes[3] / sizeof *m; m++)
         if (m->expert_count && lc_register_stack(m, m->expert_count)) exit(2);
-    lc_readers_resize(step->readers = lc_readers_new(), 2);
+    lc_readers_resize(step->readers = lc_readers_new(1), 2);
     void *originals[count];
     for (int64_t i = 0; i < count; i++) originals[i] = memcpy(malloc(sizes[i]), buffers[i], sizes[i]);
     int status = lc_run(pool, step, buffers[1], segments, buffers[2]);
