@@ -52,6 +52,13 @@ INSTRUCTION_SETS = (  # the fastest first
         (*_AVX512, "-mavx512vnni"),
         "x86_64_v4+avx512vnni",
     ),
+    InstructionSet(  # it rounds the inputs of bf16 products, so it stands second and runs only if it is asked for
+        "avx512bf16",
+        (*_AVX512_NEEDS, "AVX512VNNI", "AVX512BF16"),
+        ("-DLC_AVX512", "-DLC_VNNI", "-DLC_BF16"),
+        (*_AVX512, "-mavx512vnni", "-mavx512bf16"),
+        "x86_64_v4+avx512vnni+avx512bf16",
+    ),
     InstructionSet("avx512", _AVX512_NEEDS, ("-DLC_AVX512",), _AVX512, "x86_64_v4"),
     InstructionSet("avx2", ("AVX2", "FMA3", "F16C"), ("-DLC_AVX2",), _AVX2, "baseline+avx2+fma+f16c"),
     InstructionSet(

@@ -13,7 +13,7 @@ import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
 from compiling import compile_text
 from goldens import CONTEXT, FOLDER, GOLDENS, expected
-from machines import ON_HOST, sanitised
+from machines import MACHINES, ON_HOST, sanitised
 from random_programs import random_decode, random_steps
 from raw_blocks import assert_product, random_blocks, values_of, write_gguf
 
@@ -24,7 +24,7 @@ from lanec.ir.formats import FORMATS
 
 def case(random, scratch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LANEC_ISA", random.choice(ON_HOST[:1] * 6 + ON_HOST))
+        patch.setenv("LANEC_ISA", random.choice(ON_HOST[:1] * 6 + [name for name in ON_HOST if name in MACHINES]))
         install(random.choice(("asan", "asan", "tsan")), patch, on_stack=random.random() < 0.7)
         try:
             if random.random() < 0.15:

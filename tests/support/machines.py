@@ -15,7 +15,7 @@ from lanec.codegen.cpu.toolchain import Toolchain
 SETS = {isa.name: isa for isa in toolchain.INSTRUCTION_SETS}
 ON_HOST = [isa.name for isa in toolchain.host_instruction_sets()]
 SANITISERS = {"asan": ("address,undefined,float-cast-overflow", "guarded"), "tsan": ("thread", "jostled")}
-MACHINES = [*SETS, *SANITISERS]
+MACHINES = [name for name in (*SETS, *SANITISERS) if name != "avx512bf16"]  # which has a test of its own
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"  # zig could link musl instead, but takes minutes to build it
 SAME_FLOATS = ("avx512", "neon")  # these differ from their faster kin only in dot products of bytes
 

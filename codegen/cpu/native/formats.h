@@ -126,3 +126,10 @@ LC_INLINE lc_quad unpack_mxfp4(const uint8_t *block, int g, int j) {
     vf scale = vf_mul(vf_from_bits(vi_left(vi_load_unsigned(block), 23)), vf_splat(0.5f));
     return (lc_quad){vi_lookup(values, nibbles(block, 1, j)), scale};
 }
+
+// The format that -DFORMAT names.
+#define PASTE(a, b) a##b
+#define NAMED(a, b) PASTE(a, b)
+#define TRAITS NAMED(traits_, FORMAT)
+#define unpack NAMED(unpack_, FORMAT)
+#define BLOCK_BYTES (LC_PANEL * TRAITS.bytes)

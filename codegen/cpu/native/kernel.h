@@ -15,10 +15,6 @@ enum { LC_STAGES, LC_PRODUCT, LC_ATTENTION };
 enum { LC_CALLS, LC_WANTED, LC_TURN, LC_COUNTS }; // domains; the row counts follow the fixed three
 enum { LC_PANEL = 16, LC_KEY_BLOCK = 32, LC_PORTS = 8 };
 
-// Decoding reads this many places in a matrix at once, and leaves the fetching to the hardware. On the CPU that this was
-// tuned on, one stream read a fifth less, and so did software prefetching.
-enum { LC_STREAMS = 4 };
-
 typedef struct {
     char *base;   // a buffer starts at base + offset * rows
     int64_t rows; // in this pass

@@ -3,7 +3,7 @@
 #include "pool.h"
 #include "vector.h"
 
-enum { CHAINS = 6, TURNS = 1 << 21 };
+enum { CHAINS = LC_VECTORS >= 32 ? 16 : 6, TURNS = 1 << 21 }; // enough chains to hide the latency
 
 typedef struct {
     const char *memory;
@@ -22,7 +22,10 @@ static void read_memory(worker *self) {
     const char *start = job->memory + share * job->streams * self->id;
     vi seen = vi_splat(0);
     for (const char *line = start; line < start + share; line += 64) {
-        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * share));
+        for (int32_t stream = 0; stream < job->streams; stream++) {
+            lc_stream_on((const uint8_t *)line + stream * share, 64);
+            seen = vi_or(seen, vi_load(line + stream * share));
+        }
     }
     keep(vf_from_int(seen));
 }

@@ -6,7 +6,7 @@
 #include "experts.h"
 #include "vector.h"
 
-enum { BATCH_BYTES = 192 << 10, FEWEST_ENTRIES = 48, MOST_ENTRIES = 192, MOST_FORMS = 32 };
+enum { FEWEST_ENTRIES = 48, MOST_ENTRIES = LC_BATCH_BYTES > 256 << 10 ? 264 : 192, MOST_FORMS = 32 };
 enum { MOST_WEIGHTS = 4 << 20, MOST_SUMS = 32 << 10 }; // in the tiles that a thread takes together
 
 typedef struct {
@@ -37,7 +37,7 @@ LC_INLINE void visit(const product *p, int32_t index) {
 
 // Cuts a run of entries into even batches, and gives how many.
 static int32_t cut(batch *out, int32_t first, int32_t count, int32_t choice, int32_t pieces) {
-    int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_FLOAT_ROWS > LC_LEVEL_ROWS ? 12 : 8);
+    int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_FLOAT_ROWS == 8 ? 8 : 12);
     int32_t made = 0;
     for (int32_t done = 0; done < count; done += size)
         out[made++] = (batch){first + done, (int32_t)lc_least(size, count - done), choice};
@@ -71,8 +71,9 @@ static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, 
 static void request_experts(const launch *at, const batch *batches, int32_t count, int32_t entries, int32_t choices) {
     if (at->self->id == 0) begin_routing(at->site.step->readers, at->entry);
     for (int32_t index = 0; index < count; index++) request_routed(at->site.step, at->entry, batches[index].choice);
-    // With this many entries, the next router will choose nearly every expert.
-    if (at->self->id == 0 && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
+    // With this many entries, the next router will choose nearly every expert. With fewer, later tokens will.
+    if (at->self->id == 0 && (entries >= 2 * choices || is_filling(at->site.step->readers)))
+        look_ahead(at->site.step, at->entry);
 }
 
 static void prepare(const product *p, batch entries) {
@@ -142,7 +143,7 @@ static void run_product(launch *at, const lc_product *kernel) {
             entry_bytes += groups * format->input_bytes;
         }
     }
-    int64_t fitting = BATCH_BYTES / entry_bytes / 24 * 24; // `cut` must not round past it
+    int64_t fitting = LC_BATCH_BYTES / entry_bytes / 24 * 24; // `cut` must not round past it
     int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, fitting));
     int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0, forms[MOST_FORMS];
     int32_t together = (int32_t)lc_most(1, lc_least(MOST_WEIGHTS / kernel->inputs, MOST_SUMS / held) / widest);

@@ -22,7 +22,14 @@
 //                             unless the layer defines LC_SHORT_SUMS: then see short_levels.h, and end through
 //                             vi_total_times(sums, factors), which weighs each half by 16 bits of `factors`.
 //
-// LC_FLOAT_ROWS x LC_FLOAT_PANELS and LC_LEVEL_ROWS are the tiles that fit the registers.
+// Each layer also has sizes that suit its CPUs. None of them changes a result's bits.
+//
+//   LC_VECTORS                            that the registers hold
+//   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a product with float weights,
+//   LC_LEVEL_ROWS x LC_LEVEL_PANELS       and with quantised ones
+//   LC_STREAMED_ROWS                      up to this many rows use the weights as they come from memory,
+//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once, each fetched this many bytes ahead, if any
+//   LC_BATCH_BYTES                        of a product's inputs, which should stay in the second cache
 #pragma once
 #include "scalars.h"
 
@@ -48,3 +55,9 @@ LC_INLINE int32_t lc_word(const int8_t *four_bytes) {
 #else
 #include "vector_plain.h"
 #endif
+
+// A stream is about to read these bytes: fetches as many, further on.
+LC_INLINE void lc_stream_on(const uint8_t *bytes, int count) {
+    LC_UNROLL for (int line = 0; line < (LC_STREAM_AHEAD ? count : 0); line += 64)
+        __builtin_prefetch(bytes + LC_STREAM_AHEAD + line);
+}

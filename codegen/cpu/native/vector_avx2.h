@@ -2,7 +2,9 @@
 #pragma once
 #include <immintrin.h>
 
-enum { LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_WIDE_BIAS = 128 };
+// Tuned on Zen 3. It reads four streams a fifth faster than one, and software prefetching slows it.
+enum { LC_VECTORS = 8, LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_LEVEL_PANELS = 1 };
+enum { LC_STREAMS = 4, LC_STREAM_AHEAD = 0, LC_STREAMED_ROWS = 2, LC_BATCH_BYTES = 192 << 10, LC_WIDE_BIAS = 128 };
 #define LC_SHORT_SUMS
 
 typedef struct {

@@ -2,8 +2,9 @@
 #pragma once
 #include <immintrin.h>
 
-// Either tile keeps 16 sums in registers, in at least 8 independent chains.
-enum { LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 8, LC_WIDE_BIAS = 128 };
+// Tuned on Zen 5. It reads one stream, fetched ahead, about 1.5 times as fast as it reads four.
+enum { LC_VECTORS = 32, LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 6, LC_LEVEL_PANELS = 2 };
+enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 4096, LC_STREAMED_ROWS = 6, LC_BATCH_BYTES = 576 << 10, LC_WIDE_BIAS = 128 };
 
 typedef __m512 vf;
 typedef __m512i vi;
@@ -57,6 +58,14 @@ LC_INLINE vi vi_right(vi x, int bits) { return _mm512_srli_epi32(x, bits); }
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(lc_load_16(table)), x);
 }
+
+#ifdef LC_BF16
+
+// Rounds 32 values to bf16, two in each lane.
+LC_INLINE vf vf_load_pairs(const float *p) { return (vf)_mm512_cvtne2ps_pbh(vf_load(p + 16), vf_load(p)); }
+LC_INLINE vf vf_dot_pairs(vf x, vf y, vf z) { return _mm512_dpbf16_ps(z, (__m512bh)x, (__m512bh)y); }
+
+#endif
 
 #ifdef LC_VNNI
 
