@@ -87,13 +87,35 @@ static void load_span(attention *a, int32_t span, extent all) {
     }
 }
 
-// Adds the values of keys first..end - 1 of the span to some lines' sums.
-static void mix(const attention *a, int32_t lines, const float *weights, int32_t first, int32_t end, partial *out) {
-    while (first < end) {
-        int32_t b = first / LC_KEY_BLOCK, depth = (int32_t)lc_least(end, (b + 1) * LC_KEY_BLOCK) - first;
-        tile_product(lines, a->width / 16, weights + first, SPAN, a->values[b], first % LC_KEY_BLOCK, depth, out->mixed,
-                     a->partial_floats, 1, a->next_keys[b]);
-        first += depth;
+// The scores of some lines for the span's keys first..end - 1, in whole panels. It fetches their values meanwhile.
+static void score(const attention *a, int32_t lines, const float *queries, int32_t first, int32_t end) {
+    const int32_t features = a->kernel->features, last = (end - 1) / LC_KEY_BLOCK;
+    for (int32_t key = first / LC_KEY_BLOCK * LC_KEY_BLOCK; key < end;) {
+        int32_t b = key / LC_KEY_BLOCK, next = (int32_t)lc_least(b + 1, last);
+        operand keys = a->keys[b];
+        int64_t skipped = key % LC_KEY_BLOCK * (keys.half ? 2 : 4);
+        columns own = {{keys.data + skipped, a->keys[next].data},
+                       {a->values[b].data + skipped * features, a->values[next].data}, keys.half, keys.stride};
+        int32_t panels = skipped ? 1 : (int32_t)lc_pieces(end - key, 16);
+        panels += panels == 3; // a whole block costs less than another call
+        key += 16 * tile_product(lines, panels, queries, features, &own, features, a->scores + key, SPAN, 0);
+    }
+}
+
+// Adds the values of the span's keys first..end - 1 to some lines' sums. It fetches the next span's keys meanwhile.
+LC_INLINE void mix(const attention *a, int32_t lines, const float *weights, int32_t first, int32_t end, partial *out) {
+    for (int32_t depth; first < end; first += depth) {
+        int32_t b = first / LC_KEY_BLOCK;
+        operand values = a->values[b];
+        const int64_t size = values.half ? 2 : 4;
+        depth = (int32_t)lc_least(end, (b + 1) * LC_KEY_BLOCK) - first;
+        for (int32_t j = 0; j < a->width;) {
+            const char *data = values.data + (first % LC_KEY_BLOCK * values.stride + j) * size;
+            const char *ahead = a->next_keys[b] + j * depth * size;
+            columns own = {{data, data + 32 * size}, {ahead, ahead + 32 * depth * size}, values.half, values.stride};
+            j += 16 * tile_product(lines, (a->width - j) / 16, weights + first, SPAN, &own, depth, out->mixed + j,
+                                   a->partial_floats, 1);
+        }
     }
 }
 
@@ -112,15 +134,10 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
         partial_at(a, out, i)->total = 0;
     }
     if (!any_end) return;
-    for (int32_t b = any_first / LC_KEY_BLOCK; b * LC_KEY_BLOCK < any_end; b++)
-        tile_product(lines, any_end - b * LC_KEY_BLOCK > 16 ? 2 : 1, a->queries + line * kernel->features,
-                     kernel->features, a->keys[b], 0, kernel->features, a->scores + b * LC_KEY_BLOCK, SPAN, 0,
-                     a->values[b].data);
-    int shared = all_first < all_end;
+    score(a, lines, a->queries + line * kernel->features, any_first, any_end);
     for (int32_t i = 0; i < lines; i++) {
-        float *scores = a->scores + i * SPAN;
-        partial *sum = partial_at(a, out, i);
         if (firsts[i] == ends[i]) continue;
+        float *scores = a->scores + i * SPAN;
         if (kernel->score) {
             int32_t entry = (line + i) / kernel->group;
             lc_site *site = site_of(a, a->first_entry + entry);
@@ -128,10 +145,18 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
             site->first = base + firsts[i], site->end = base + ends[i], site->ports[0] = scores + firsts[i];
             kernel->score(site);
         }
-        soften(scores, firsts[i], ends[i], sum);
-        for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
-        mix(a, 1, scores, firsts[i], shared ? all_first : ends[i], sum);
+        mask_beyond(scores, firsts[i], ends[i]);
+        partial_at(a, out, i)->largest = largest_score(scores, firsts[i], ends[i]);
     }
+    for (int32_t i = 0; i < lines; i++) {
+        partial *sum = partial_at(a, out, i);
+        if (firsts[i] == ends[i]) continue;
+        sum->total = weigh(a->scores + i * SPAN, firsts[i], ends[i], sum->largest);
+        for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
+    }
+    const int shared = all_first < all_end; // some keys are seen by every line
+    for (int32_t i = 0; i < lines; i++)
+        mix(a, 1, a->scores + i * SPAN, firsts[i], shared ? all_first : ends[i], partial_at(a, out, i));
     if (!shared) return;
     mix(a, lines, a->scores, all_first, all_end, (partial *)out);
     for (int32_t i = 0; i < lines; i++) mix(a, 1, a->scores + i * SPAN, all_end, ends[i], partial_at(a, out, i));

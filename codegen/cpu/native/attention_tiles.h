@@ -12,20 +12,32 @@ typedef struct {
     int32_t half, stride;
 } operand;
 
+// Up to four panels of columns, in two pairs that may lie apart, and as many bytes that will be read next.
+typedef struct {
+    const char *pairs[2], *ahead[2];
+    int32_t half, stride;
+} columns;
+
+// How many panels fit the registers, beside the sums of this many rows.
+LC_INLINE int most_panels(int rows) { return LC_VECTORS >= 32 ? 4 : rows <= 2 ? 2 : 1; }
+
 // out[rows][16 * panels] (+)= a[rows][depth] times b[depth][16 * panels], each output in order of depth.
 LC_INLINE void small_product(const int rows, const int panels, const int half, const float *a, int64_t a_stride,
-                             const char *b, int64_t b_stride, int32_t depth, float *out, int64_t out_stride,
-                             int accumulate, const char *ahead) {
+                             const columns *b, int32_t depth, float *out, int64_t out_stride, int accumulate) {
     const int size = half ? 2 : 4;
-    vf sums[TILE_ROWS][2];
+    const char *pairs[2] = {b->pairs[0], b->pairs[1]}, *ahead[2] = {b->ahead[0], b->ahead[1]};
+    const int64_t stride = b->stride * size;
+    vf sums[TILE_ROWS][4];
     LC_UNROLL for (int r = 0; r < rows; r++)
         LC_UNROLL for (int p = 0; p < panels; p++)
             sums[r][p] = accumulate ? vf_load(out + r * out_stride + 16 * p) : vf_splat(0);
-    for (int32_t k = 0; k < depth; k++, b += b_stride * size, ahead += 16 * panels * size) {
-        __builtin_prefetch(ahead);
-        vf column[2];
-        LC_UNROLL for (int p = 0; p < panels; p++)
-            column[p] = half ? vf_load_half(b + 32 * p) : vf_load((const float *)b + 16 * p);
+    for (int64_t k = 0; k < depth; k++) {
+        vf column[4];
+        LC_UNROLL for (int p = 0; p < panels; p++) {
+            const char *place = pairs[p / 2] + k * stride + p % 2 * 16 * size;
+            column[p] = half ? vf_load_half(place) : vf_load((const float *)place);
+            if (p % 2 == 0) __builtin_prefetch(ahead[p / 2] + k * (panels > 1 ? 32 : 16) * size);
+        }
         LC_UNROLL for (int r = 0; r < rows; r++)
             LC_UNROLL for (int p = 0; p < panels; p++)
                 sums[r][p] = vf_fma(column[p], vf_splat(a[r * a_stride + k]), sums[r][p]);
@@ -34,32 +46,21 @@ LC_INLINE void small_product(const int rows, const int panels, const int half, c
         LC_UNROLL for (int p = 0; p < panels; p++) vf_store(out + r * out_stride + 16 * p, sums[r][p]);
 }
 
-// The same for any number of panels, from row `skip` of `b`. As many bytes as it reads are fetched from `ahead`.
-static void tile_product(int32_t rows, int32_t panels, const float *a, int64_t a_stride, operand b, int32_t skip,
-                         int32_t depth, float *out, int64_t out_stride, int accumulate, const char *ahead) {
-    const int64_t size = b.half ? 2 : 4;
-    const char *data = b.data + skip * b.stride * size;
-    while (panels > 0) {
-        int32_t taken = panels >= 2 && (rows <= 2 || LC_FLOAT_PANELS == 2) ? 2 : 1;
-#define RUN(r, p, half)                                                                                                \
-    small_product(r, p, half, a, a_stride, data, b.stride, depth, out, out_stride, accumulate, ahead)
-#define CASE(r)                                                                                                        \
-    case r:                                                                                                            \
-        if (taken == 2 && (r <= 2 || LC_FLOAT_PANELS == 2)) b.half ? RUN(r, 2, 1) : RUN(r, 2, 0);                      \
-        else b.half ? RUN(r, 1, 1) : RUN(r, 1, 0);                                                                     \
-        break;
-        switch (rows) {
-            CASE(1)
-            CASE(2)
-            CASE(3)
-            CASE(4)
-            CASE(5)
-            CASE(6)
-        }
-#undef CASE
-#undef RUN
-        panels -= taken, data += 16 * taken * size, out += 16 * taken, ahead += 16 * taken * size * depth;
+// The same, for as many of `panels` as fit the registers. Gives how many that is.
+static int32_t tile_product(int32_t rows, int32_t panels, const float *a, int64_t a_stride, const columns *b,
+                            int32_t depth, float *out, int64_t out_stride, int accumulate) {
+#define TRY(r, p)                                                                                                      \
+    if (p <= most_panels(r) && p <= panels) {                                                                          \
+        if (b->half) small_product(r, p, 1, a, a_stride, b, depth, out, out_stride, accumulate);                       \
+        else small_product(r, p, 0, a, a_stride, b, depth, out, out_stride, accumulate);                               \
+        return p;                                                                                                      \
     }
+#define CASE(r)                                                                                                        \
+    if (r <= TILE_ROWS && rows == r) { TRY(r, 4) TRY(r, 2) TRY(r, 1) }
+    LC_UP_TO_EIGHT(CASE)
+#undef CASE
+#undef TRY
+    __builtin_unreachable();
 }
 
 // A softmax in progress: e^largest * total is the sum of the weights, and e^largest * mixed that of the values.
@@ -68,18 +69,34 @@ typedef struct {
     float mixed[];
 } partial;
 
-// Turns scores[first..end) into weights, and gives `out` their largest and their total.
-static void soften(float *scores, int32_t first, int32_t end, partial *out) {
-    int32_t from = first / 16 * 16, to = (int32_t)lc_round_up(end, 16);
-    for (int32_t key = from; key < first; key++) scores[key] = -INFINITY;
-    for (int32_t key = end; key < to; key++) scores[key] = -INFINITY;
-    vf most = vf_splat(-INFINITY), total = vf_splat(0);
-    for (int32_t key = from; key < to; key += 16) most = vf_max(most, vf_load(scores + key));
-    out->largest = vf_max_across(most);
-    float shift = out->largest == -INFINITY ? 0 : out->largest;
-    LC_SIMD for (int32_t key = from; key < to; key++) scores[key] = lc_decay(scores[key] - shift);
-    for (int32_t key = from; key < to; key += 16) total = vf_add(total, vf_load(scores + key));
-    out->total = vf_sum_across(total);
+// The steps of a softmax over scores[first..end). Each waits long for its own results, so a tile takes all of its
+// lines through one step before the next.
+
+LC_INLINE void mask_beyond(float *scores, int32_t first, int32_t end) {
+    if ((first | end) % 16 == 0) return;
+    const int32_t edges[2] = {first / 16 * 16, (end - 1) / 16 * 16};
+    for (int i = 0; i < 2; i++) {
+        float *own = scores + edges[i];
+        const int32_t from = first - edges[i], to = end - edges[i];
+        LC_SIMD for (int32_t key = 0; key < 16; key++) own[key] = (key >= from) & (key < to) ? own[key] : -INFINITY;
+    }
+}
+
+LC_INLINE float largest_score(const float *scores, int32_t first, int32_t end) {
+    vf most = vf_splat(-INFINITY);
+    for (int32_t key = first / 16 * 16; key < end; key += 16) most = vf_max(most, vf_load(scores + key));
+    return vf_max_across(most);
+}
+
+// Turns the scores into weights, and gives their total.
+LC_INLINE float weigh(float *scores, int32_t first, int32_t end, float largest) {
+    const float shift = largest == -INFINITY ? 0 : largest;
+    vf total = vf_splat(0);
+    for (float *own = scores + first / 16 * 16; own < scores + end; own += 16) {
+        LC_SIMD for (int32_t key = 0; key < 16; key++) own[key] = lc_decay(own[key] - shift);
+        total = vf_add(total, vf_load(own));
+    }
+    return vf_sum_across(total);
 }
 
 static void merge(partial *into, const partial *span, int32_t width) {
