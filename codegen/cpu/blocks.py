@@ -13,9 +13,20 @@ from lanec.ir.kernels.storage import aligned
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
 from ..fourier import BUFFERS, calls_for
 from ..printing import FOLDS, STARTS, Lines, indented, scoped
-from .loops import LANES, bypasses_cache, decided, holds_totals, invariants, steady_test, update_within
+from .loops import (
+    LANES,
+    bypasses_cache,
+    decided,
+    holds_totals,
+    invariants,
+    next_inputs,
+    row_extents,
+    steady_test,
+    update_within,
+)
 
 MOST_BRANCHES = 3  # nested choices that leave a nest; each may double its code
+ROWS_AHEAD = 2
 STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's scratch memory
 
 SUPPLIED = {
@@ -52,8 +63,13 @@ class BlockPrinter(Expressions):
         lines += [f"const int64_t {name[1:]} = {source};" for name, source in SUPPLIED.items() if name in used]
         return lines + [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space not in skip]
 
-    def body(self) -> Lines:
-        return self.preamble() + self._nests()
+    def body(self, strided: bool = False) -> Lines:
+        """A `strided` block takes a little of each row in turn, which no hardware would fetch ahead."""
+        fetches = [
+            f"lc_fetch(&{self.element(first)} + {ROWS_AHEAD * self.block.buffers[first.slot].stride}, {count});"
+            for first, count in (row_extents(self.block) if strided else {}).items()
+        ]
+        return self.preamble() + fetches + self._nests()
 
     def score_body(self) -> Lines:
         """Runs the block for each key. Its port is that key's score."""
@@ -151,6 +167,7 @@ class BlockPrinter(Expressions):
             *scoped("LC_SIMD for (int64_t lane = 0; lane < LC_PIECE; lane++)", each),
             f"const int64_t {name} = from;",
             f"lc_stream(&{out}, piece, sizeof piece);",
+            *(f"lc_fetch(&{self.element(x)}, LC_PIECE);" for x in next_inputs(nest, self.block)),
         ]
         lines = [
             "int64_t from = 0;",

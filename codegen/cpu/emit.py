@@ -34,8 +34,8 @@ class _File:
     def kernel(self, number: int, code: Code) -> str:
         self._kernel, self._scratch_bytes = f"kernel{number}", 0
         if isinstance(code, StagesCode):
-            kind = "stages"
-            detail = _record(block=self._block("stages", code.block), parts=code.parts, scan=code.scan, work=code.work)
+            kind, block = "stages", self._block("stages", code.block, strided=code.scan)
+            detail = _record(block=block, parts=code.parts, scan=code.scan, work=code.work)
         elif isinstance(code, ProductCode):
             kind, detail = "product", self._product(code)
         else:
@@ -51,11 +51,11 @@ class _File:
             self.lines += [*scoped(f"static {gives}{name}(const lc_site *site)", body), ""]
         return self._functions[key]
 
-    def _block(self, purpose: str, block: Block | None) -> str:
+    def _block(self, purpose: str, block: Block | None, strided: bool = False) -> str:
         if block is None:
             return "0"
         printer = BlockPrinter(block)
-        body = printer.score_body() if purpose == "score" else printer.body()
+        body = printer.score_body() if purpose == "score" else printer.body(strided)
         self._scratch_bytes = max(self._scratch_bytes, printer.scratch_bytes)
         return self._function(purpose, body)
 
@@ -63,7 +63,7 @@ class _File:
         sections = []
         for index, section in enumerate(code.sections):
             members = ", ".join("{{{}, {}, {}}}".format(*member) for member in section.members)
-            epilogue = self._block(f"epilogue{index}", section.epilogue)
+            epilogue = self._block(f"epilogue{index}", section.epilogue, strided=True)
             sections.append(f"    {{{epilogue}, {section.parts}, {len(section.members)}, {{{members}}}}},")
         vector, ids = self._block("prologue", code.vector), self._block("ids", code.ids)
         self.lines += [f"static const lc_section {self._kernel}_sections[] = {{", *sections, "};"]
@@ -79,7 +79,10 @@ class _File:
 
     def _attention(self, code: AttentionCode) -> str:
         sizes = {name: getattr(code, name) for name in ("items", "key_heads", "group", "features", "width")}
-        blocks = {name: self._block(name, getattr(code, name)) for name in ("extent", "query", "score", "result")}
+        blocks = {
+            name: self._block(name, getattr(code, name), strided=name in ("query", "result"))
+            for name in ("extent", "query", "score", "result")
+        }
         with np.errstate(over="ignore"):
             scale = number(float(np.float32(code.scale)))
         return _record(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import permutations
 
-from lanec.ir.affine import Dim, of
+from lanec.ir.affine import Dim, bounds, of
 from lanec.ir.kernels.code import ACROSS, Block
 from lanec.ir.kernels.expr import (
+    PART,
     Apply,
     Choose,
     Expr,
@@ -19,10 +20,12 @@ from lanec.ir.kernels.expr import (
     loads,
     nominal,
     symbols,
+    walk,
 )
 
 LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
 MOST_TOTALS = 64  # that stay in registers
+LONGEST_FETCH = 512  # elements; the hardware fetches longer runs by itself
 LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would keep
 
 
@@ -89,3 +92,37 @@ def bypasses_cache(nest: Nest, block: Block) -> bool:
     read = any(load.slot == nest.out.slot for other in block.nests for load in loads(other))
     last = nest.loops[-1]
     return not read and coefficient(nest.out.at[1], last.symbol.name) == 1 and nominal(last.extent) >= 16 * LANES
+
+
+def next_inputs(nest: Nest, block: Block) -> list[Load]:
+    """What the next task's other nests will read of large arguments, as loads that keep step with this nest's loops."""
+    last, found = nest.loops[-1], list[Load]()
+    own = {PART, *(loop.symbol.name for loop in nest.loops)}
+    for other in block.nests:
+        loop = other.inner or (other.loops[-1] if other.loops else None)
+        if other is nest or loop is None or loop.extent != last.extent:
+            continue
+        for load in loads(Substitution({loop.symbol.name: of(last.symbol)}).nest(other, other.loops)):
+            buffer = block.buffers[load.slot]
+            if buffer.space == "argument" and buffer.stride >= LARGE_RESULT and symbols(load) <= own:
+                row, index = load.at
+                if coefficient(index, last.symbol.name) == 1 and (step := coefficient(index, PART)):
+                    found.append(load._replace(at=(row, index + step)))
+    return list(dict.fromkeys(found))
+
+
+def row_extents(block: Block) -> dict[Load, int]:
+    """The short runs of a row's activations that a block touches: the first element of each, and its length."""
+    found: dict[Load, int] = {}
+    for nest in block.nests:
+        turns = (*nest.loops, *nest.fills, *filter(None, [nest.inner]))
+        at_start = Substitution({loop.symbol.name: 0 for loop in turns})
+        for access in (nest.out, *loads(nest)):
+            if block.buffers[access.slot].space != "activation" or len(list(walk(access))) > 1:
+                continue
+            row, index = access.at
+            first = access._replace(at=(row, at_start.index(index)))
+            low, high = bounds(index - first.at[1])
+            if symbols(first) <= {PART} and low == 0 and high < LONGEST_FETCH:
+                found[first] = max(found.get(first, 0), int(high) + 1)
+    return found

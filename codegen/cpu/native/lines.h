@@ -76,6 +76,10 @@ LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, fl
 
 enum { LC_PIECE = 32 }; // elements
 
+// Asks for some elements that will soon be wanted. They may lie past the end of their array.
+#define lc_fetch(from, count)                                                                                          \
+    LC_UNROLL for (size_t at = 0; at < (count) * sizeof *(from); at += 64) __builtin_prefetch((char *)(from) + at)
+
 // Stores past the caches where it can. The locked instruction of the next barrier orders these stores.
 LC_INLINE void lc_stream(void *to, const void *from, size_t bytes) {
 #ifdef __SSE__

@@ -70,6 +70,12 @@ def test_a_result_larger_than_the_caches_is_whole_at_any_alignment():
     np.testing.assert_array_equal(half, np.float16(x))
 
 
+def test_a_large_norm_that_fetches_its_next_row():
+    x, y = RANDOM.random((2, 4300, 1001), np.float32)
+    got = lanec.jit(lambda x, y: ops.rms_norm(x + y, 1e-6))(x, y)
+    np.testing.assert_allclose(got, (x + y) / np.sqrt(((x + y) ** 2).mean(-1, keepdims=True) + 1e-6), rtol=1e-5)
+
+
 def test_every_ufunc():
     def each(x, y):
         results = []
