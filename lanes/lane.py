@@ -227,6 +227,8 @@ class Lane:
         step, args, at = calls[0][:3]
         if at is None:
             return self.backend.run(step, [Segment(states[0], args)])
+        if len(calls) == 1 and step == "decode" and len(args[0]) == 1:
+            return self.backend.run(step, [Segment(states[0], args, at)])
         if len(calls) > 1:
             segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
             passes = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from dataclasses import asdict, replace
+from time import perf_counter
 from typing import Annotated, Any
 
 from typer import Option
@@ -72,6 +73,7 @@ def run(
     if system is not None and image:
         given = [*[{"type": "image"}] * len(image), {"type": "text", "text": given}]
     generation = lane.generate(given if system is None else opening(given, system), raw=raw, **options)
+    began = perf_counter()
     if flags.json:
         list(generation)
         write(json_text(_record(generation)) + "\n")
@@ -81,7 +83,7 @@ def run(
     else:
         with generation:
             stream(generation)
-    _report(generation)
+    _report(generation, perf_counter() - began)
 
 
 def _record(generation: Generation) -> dict[str, Any]:
@@ -89,12 +91,13 @@ def _record(generation: Generation) -> dict[str, Any]:
     return {name: getattr(generation, name) for name in fields}
 
 
-def _report(generation: Generation) -> None:
+def _report(generation: Generation, seconds: float) -> None:
+    """The rate of new tokens counts all the time after the prompt, printing too."""
     parts = [f"{counted(generation.prompt_tokens, 'prompt token')}", f"{len(generation.tokens):,} new"]
     if generation.prefill_seconds:
         parts[0] += f" at {generation.prompt_tokens / generation.prefill_seconds:,.1f}/s"
     if generation.decode_seconds:
-        parts[1] += f" at {generation.decode_steps / generation.decode_seconds:,.1f}/s"
+        parts[1] += f" at {generation.decode_steps / (seconds - generation.prefill_seconds):,.1f}/s"
     if generation.finish in CUT_SHORT:
         parts.append(CUT_SHORT[generation.finish])
     say(f"[{'; '.join(parts)}]")
@@ -108,8 +111,9 @@ def _chat(chat: Chat, options: dict[str, Any]) -> None:
         elif line.strip():
             try:
                 with chat.answer(line, **options) as generation:
+                    began = perf_counter()
                     stream(generation)
-                _report(generation)
+                _report(generation, perf_counter() - began)
             except KeyboardInterrupt:
                 say("")
             except Error as error:

@@ -13,7 +13,6 @@ from lanec.codegen.cache import cache_folder
 from lanec.codegen.cpu import panels
 from lanec.codegen.cpu.toolchain import Toolchain, native_files
 from lanec.ir.errors import Error
-from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import StepPlan
 
 from ..model import Model
@@ -22,8 +21,9 @@ from .base import Segment, write_emitted
 from .build import build_or_load, contents
 from .cpu_direct import DirectStep
 from .cpu_native import PAUSED, Pool, interface, load, refused
+from .cpu_tables import PassTables
 from .pages import Memory, Span
-from .planned import NO_ERROR, WANTED, PlannedBackend, pass_shape, raise_failed_check
+from .planned import NO_ERROR, PlannedBackend, raise_failed_check
 from .streaming import Readers, Route, routes_of
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class CpuBackend(PlannedBackend):
         self._kept: list[Any] = []  # the runtime holds pointers into these
         routes = {name: routes_of(step) for name, step in self.plan.steps.items()}
         self._steps = {name: self._step(step, *routes[name]) for name, step in self.plan.steps.items()}
+        self._tables = {name: PassTables(step) for name, step in self.plan.steps.items()}
         self._routed_steps = [self._steps[name] for name, (own, _) in routes.items() if own]
         stacks = {number for own, _ in routes.values() for number in own}
         self.readers = None
@@ -132,33 +133,23 @@ class CpuBackend(PlannedBackend):
         return seconds
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
-        plan, ffi = self.plan.steps[step], self._ffi
-        counts, addresses = zip(*(self.prepare(step, segment) for segment in segments), strict=True)
-        totals = counts[0] if len(counts) == 1 else [sum(column) for column in zip(*counts, strict=True)]
-        columns = zip(*(segment.args for segment in segments), strict=True)
-        args = [np.concatenate(parts, axis=None) if len(parts) > 1 else parts[0] for parts in columns]
-        try:
-            results: list[np.ndarray] = [
-                np.empty(pass_shape(plan, x, totals, WANTED), NUMPY_TYPES[x.dtype]) for x in plan.signature.results
-            ]
-        except MemoryError:
-            raise Error("there is no memory for this call's results", "pass fewer rows") from None
-        unread = [ffi.NULL] * (len(plan.signature.params) - len(args))  # `decode` takes its position from the row
-        io = ffi.new("char *[]", [*map(ffi.from_buffer, args), *unread, *map(ffi.from_buffer, results)])
-
-        domains = len(totals)
-        numbers = ffi.new("int32_t[]", [n for row in counts for n in (*row, *row)])  # counts, and room for starts
-        table = ffi.new("lc_segment[]", len(segments))
-        for index, (segment, (dense, pages)) in enumerate(zip(segments, addresses, strict=True)):
-            state, own = (ffi.cast("char *", dense), ffi.cast("char **", pages)), numbers + 2 * domains * index
-            table[index] = (*state, own, own + domains, segment.pos or 0, NO_ERROR)
+        tables, prepared, positions = self._tables[step], [], []
+        for segment in segments:
+            prepared.append(self.prepare(step, segment))
+            positions.append(segment.pos or 0)
+        args: Sequence[np.ndarray] = segments[0].args
+        if len(segments) > 1:
+            args = [np.concatenate(parts, axis=None) for parts in zip(*(x.args for x in segments), strict=True)]
+        results = tables.fill(prepared, positions, args)
 
         runtime, pool = self._pool.library, self._pool.handle
-        status = runtime.lc_run(pool, self._steps[step], table, len(segments), io)
+        status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
         while status == PAUSED and not self.aborting:
             status = runtime.lc_resume(pool)
-        self.check_abort()
-        if status:
-            raise refused(sum(rows * size for rows, size in zip(totals, plan.row_bytes, strict=True)))
-        raise_failed_check(plan, [segment.error for segment in table])
+        if status or self.aborting:
+            self.check_abort()
+            raise refused(tables.activation_bytes)
+        for done in tables.each:
+            if done.error != NO_ERROR:
+                raise_failed_check(self.plan.steps[step], [done.error])
         return results

@@ -112,13 +112,13 @@ class Sampler:
         if self._shifts:
             logits = self._shifts.added_to(logits)
         token = int(logits.argmax())  # the first NaN, if there is one
-        if not math.isfinite(logits[token]):
+        if not math.isfinite(peak := logits.item(token)):
             raise Error(
-                f"the model's logit for token {token} is {logits[token]}",
+                f"the model's logit for token {token} is {peak}",
                 "the weights may be damaged, or a value overflowed; `lanec verify` compares with the interpreter",
             )
         if self._random is not None:
-            token = self._choose(logits, logits[token], self._random)
+            token = self._choose(logits, peak, self._random)
         self.saw(token)
         return token
 

@@ -38,7 +38,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that `token` settles, which may be none."""
-        return self._release(self._characters(token))
+        characters = self._characters(token)
+        return self._release(characters) if self._stops else characters
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""

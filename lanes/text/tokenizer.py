@@ -86,9 +86,10 @@ class Tokenizer:
         if piece is None:
             return b""
         if self._byte_level:
-            if token in self._added or not all(letter in BYTE_OF for letter in piece):
+            try:
+                return piece.encode() if token in self._added else bytes(map(BYTE_OF.__getitem__, piece))
+            except KeyError:  # it is not spelt in the alphabet of bytes
                 return piece.encode()
-            return bytes(BYTE_OF[letter] for letter in piece)
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         # Other decoders add or drop a space between neighbours, and at the start of the text.

@@ -1,5 +1,6 @@
 """The public API, as `docs/api.md` gives it."""
 
+import ml_dtypes  # noqa: F401 (safetensors reads bf16 through it)
 import numpy as np
 import pytest
 from compiling import compile_text
