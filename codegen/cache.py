@@ -38,7 +38,7 @@ def files_digest(paths: Iterable[Path]) -> str:
 def cache_folder() -> Path:
     """`LANEC_CACHE`, else the user's cache folder. If that cannot be written, a folder that lasts for this process."""
     if chosen := os.environ.get("LANEC_CACHE"):
-        return _usable(Path(chosen).expanduser().absolute())
+        return _usable(Path(os.path.expanduser(chosen)).absolute())
     from platformdirs import user_cache_path
 
     return _usable(user_cache_path("lanec"))

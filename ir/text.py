@@ -15,4 +15,9 @@ def decode_text(data: bytes, what: str, errors: str = "strict") -> str:
         raise Error(f"{what} is not {error.encoding.upper()} text, at byte {error.start}", "save it as UTF-8") from None
     if "\0" in text:
         raise Error(f"{what} is not a text file", "give plain text, saved as UTF-8")
+    return plain_lines(text)
+
+
+def plain_lines(text: str) -> str:
+    """Without the mark and the line ends that an editor gave it."""
     return text.lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -12,6 +12,7 @@ from lanec.ir.errors import Error
 from ..options import whole
 
 KEYS = ("sampling_rate", "hop_length", "n_fft", "chunk_length")
+MOST_SAMPLES = 1 << 26  # in a window
 
 
 class Framing(NamedTuple):
@@ -27,6 +28,9 @@ class Framing(NamedTuple):
             hint = f"put a preprocessor_config.json with {', '.join(KEYS)} beside the weights"
             raise Error("this checkpoint does not say how its audio is framed", hint)
         rate, hop, size, seconds = (whole(f"preprocessor.{key}", given[key], 1, 1 << 20) for key in KEYS)
+        if seconds * rate > MOST_SAMPLES:
+            message = f"a window of {seconds:,} s at {rate:,} Hz has more than the limit of {MOST_SAMPLES:,} samples"
+            raise Error(message, "correct `chunk_length` or `sampling_rate` in preprocessor_config.json")
         return cls(rate, hop, size, seconds * rate // hop)
 
     def seconds(self, frames: int) -> float:

@@ -106,6 +106,8 @@ def cells_of(image: Image, side: int, settings: Mapping[str, Any]) -> np.ndarray
     if not min(image.size) or max(image.size) > MOST_ASPECT * min(image.size):
         raise Error(f"an image of {image.width} × {image.height} is too thin", f"crop it to {MOST_ASPECT}:1 or less")
     size = settings.get("size") or {}
+    if not isinstance(size, Mapping):
+        raise Error(f"the preprocessor's `size` is {size!r}", "it must give `shortest_edge` and `longest_edge`")
     least = whole("min_pixels", settings.get("min_pixels") or size.get("shortest_edge") or 1, 1, 2**31)
     most = whole("max_pixels", settings.get("max_pixels") or size.get("longest_edge") or 2**24, 1, 2**31)
     area, counts = image.width * image.height, [round(pixels / side) for pixels in image.size]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lanec.ir.errors import Error
+from lanec.ir.text import plain_lines
 
 from . import grammar_trial
 
@@ -100,7 +101,7 @@ def constraint_for(
     llguidance = _llguidance()
     name = "json_schema" if grammar is None else "grammar"
     try:
-        text = _schema_text(json_schema) if grammar is None else grammar
+        text = _schema_text(json_schema) if grammar is None else _grammar_text(grammar)
         if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(name, text, tokenizer.size + 1):
             caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
             raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
@@ -121,8 +122,14 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
 
 
+def _grammar_text(grammar: object) -> str:
+    if not isinstance(grammar, str):
+        raise TypeError(f"it must be a string, not {type(grammar).__name__}")
+    return plain_lines(grammar)
+
+
 def _schema_text(schema: object) -> str:
-    schema = json.loads(schema) if isinstance(schema, str) else schema
+    schema = json.loads(plain_lines(schema)) if isinstance(schema, str) else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
     return json.dumps({"x-guidance": JSON_LAYOUT, **schema})

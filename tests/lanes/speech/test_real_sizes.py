@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import pytest
 import soundfile
 from tiny_whisper import RATE, WHISPER
 
@@ -36,3 +37,8 @@ def test_the_mel_bands_are_the_configs():
     config = json.loads((WHISPER / "config.json").read_text()) | {"num_mel_bins": 80, "preprocessor": PREPROCESSOR}
     sizes = {size for x in lanec.lift("whisper", config)["level"].tensors.values() for size in x.shape}
     assert 80 in sizes and 128 not in sizes
+
+
+def test_a_window_that_no_memory_would_hold_is_refused():
+    with pytest.raises(lanec.Error, match="more than the limit"):
+        Framing.of({"preprocessor": PREPROCESSOR | {"chunk_length": 1 << 20}})

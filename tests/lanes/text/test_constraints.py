@@ -44,6 +44,7 @@ def test_random_logits_give_text_that_obeys(make):
         assert list(value) == ["hello é", "n"] and value["hello é"] in ("a w", "</s>") and 0 <= value["n"] <= 99
         assert re.fullmatch("hello [ab]+", random_walk(tokenizer, seed, grammar='start: "hello " /[ab]+/'))
         assert random_walk(tokenizer, seed, grammar='root ::= "yes" | "no"') in ("yes", "no")
+        assert random_walk(tokenizer, seed, grammar='\ufeffstart: word\rword: "yes"\r') == "yes"
 
 
 def test_a_schema_that_passes_its_trial_is_followed():
