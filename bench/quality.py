@@ -1,4 +1,4 @@
-"""Perplexity of lanec and llama.cpp, on the same quantised files and the same text."""
+"""Perplexity of lanec and llama.cpp, on the same files and the same text."""
 
 import platform
 import re
@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 from . import peer
 from .common import chosen, lanec, options, positive, run, save_result
-from .rows import ROWS
+from .rows import ROWS, each_runnable
 from .tables import Results, distinct, table
 
 WINDOW = 512
@@ -43,16 +43,15 @@ def perplexity_table(results: Results) -> str:
 
 
 def main() -> None:
-    quantised = [name for name, row in ROWS.items() if row.arithmetic == "int8"]
     parser = options(__doc__)
-    parser.add_argument("rows", nargs="*", help=f"default: {' '.join(quantised)}")
+    parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--windows", type=positive, default=8, help=f"of {WINDOW} tokens; default: %(default)s")
     arguments = parser.parse_args()
     windows, threads = arguments.windows, arguments.threads
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder) / "prose.txt"
         text.write_text(prose(), encoding="utf-8")
-        for name in chosen(parser, arguments.rows, quantised):
+        for name in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
             model = peer.model_file(ROWS[name].files[0])
             sizes = ["--window", WINDOW, "--windows", windows]
             ours = lanec("perplexity", "--weights", model, "--file", text, "--threads", threads, *sizes)

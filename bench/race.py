@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import peer
 from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, lanec_speed, options, ratios, run, save_result, say
-from .rows import ROWS, Row
+from .rows import ROWS, Row, each_runnable
 from .tables import Results, method, spread, table
 
 
@@ -103,7 +103,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.depth < 0:
         parser.error("--depth cannot be negative")
-    for name in chosen(parser, arguments.rows, list(ROWS)):
+    for name in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
         say(f"{ROWS[name].title}: finding llama.cpp's best settings")
         record = race(ROWS[name], arguments.turns, arguments.threads, arguments.depth)
         record = {"row": name, "depth": arguments.depth, **record}

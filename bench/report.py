@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .common import load_results
 from .race import races
+from .rows import ROWS
 from .tables import Results, method
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -25,7 +26,7 @@ def fill(page: str, results: Results) -> str:
 
 def main() -> None:
     results = load_results()
-    if records := races(results, deep=False):
+    if records := [record for record in races(results, deep=False) if not ROWS[record["row"]].isa]:
         from .chart import draw  # only the chart needs the `bench` group
 
         draw(records, method(records), DOCS / "speed.svg")
