@@ -53,7 +53,7 @@ LC_INLINE int32_t stream(const int rows, const int streams, const uint8_t *panel
                 for (int i = 0; i < GROUP && w < end; i += BLOCK_COLUMNS, w += BLOCK_BYTES) {
                     LC_UNROLL for (int s = 0; s < streams; s++) {
                         const uint8_t *block = w + s * apart * panel_bytes;
-                        lc_stream_on(block, BLOCK_BYTES);
+                        lc_stream_on(lc_stream_start(block), block + BLOCK_BYTES);
                         LC_UNROLL for (int k = 0; k < BLOCK_COLUMNS; k++) {
                             vf column = column_of(block, k);
                             LC_UNROLL for (int r = 0; r < rows; r++)

@@ -19,13 +19,11 @@ static void keep(vf value) {
 static void read_memory(worker *self) {
     const probe *job = self->pool->context;
     int64_t share = job->bytes / self->pool->threads / job->streams / 4096 * 4096 - 4096 / job->streams; // staggered
-    const char *start = job->memory + share * job->streams * self->id;
+    const uint8_t *start = (const uint8_t *)job->memory + share * job->streams * self->id;
     vi seen = vi_splat(0);
-    for (const char *line = start; line < start + share; line += 64) {
-        for (int32_t stream = 0; stream < job->streams; stream++) {
-            lc_stream_on((const uint8_t *)line + stream * share, 64);
-            seen = vi_or(seen, vi_load(line + stream * share));
-        }
+    for (const uint8_t *line = start; line < start + share; line += 64) {
+        if (job->streams == 1) lc_stream_on(lc_stream_start(line), line + 64);
+        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * share));
     }
     keep(vf_from_int(seen));
 }

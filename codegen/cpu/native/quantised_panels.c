@@ -91,14 +91,15 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
 LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint8_t *w, int64_t panel_bytes,
                       const input *x, float *out, int32_t out_stride) {
     vf sums[LC_STREAMS][LC_STREAMED_ROWS];
+    const uint8_t *fetched = lc_stream_start(w);
     for (int32_t s = 0; s < streams; s++)
         LC_UNROLL for (int r = 0; r < rows; r++) sums[s][r] = vf_splat(0);
     for (const uint8_t *end = w + panel_bytes; w < end; w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++, x += rows) {
             for (int32_t s = 0; s < streams; s++) {
                 const uint8_t *block = w + s * apart * panel_bytes;
-                if (LC_STREAMS > 1) __asm__ volatile("" ::: "memory"); // else the inputs are loaded once, and spilt
-                lc_stream_on(block + g * GROUP_BYTES, GROUP_BYTES);
+                __asm__ volatile("" ::: "memory"); // or the loads are gathered at the top, and spilt
+                fetched = lc_stream_on(fetched, block + (g + 1) * GROUP_BYTES);
                 add_group(rows, 1, sums[s], block, 0, g, x);
             }
         }

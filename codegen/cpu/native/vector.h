@@ -28,7 +28,7 @@
 //   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a product with float weights,
 //   LC_LEVEL_ROWS x LC_LEVEL_PANELS       and with quantised ones
 //   LC_STREAMED_ROWS                      up to this many rows use the weights as they come from memory,
-//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once, each fetched this many bytes ahead, if any
+//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once; a lone one is fetched this many bytes ahead
 //   LC_BATCH_BYTES                        of a product's inputs, which should stay in the second cache
 #pragma once
 #include "scalars.h"
@@ -56,8 +56,11 @@ LC_INLINE int32_t lc_word(const int8_t *four_bytes) {
 #include "vector_plain.h"
 #endif
 
-// A stream is about to read these bytes: fetches as many, further on.
-LC_INLINE void lc_stream_on(const uint8_t *bytes, int count) {
-    LC_UNROLL for (int line = 0; line < (LC_STREAM_AHEAD ? count : 0); line += 64)
-        __builtin_prefetch(bytes + LC_STREAM_AHEAD + line);
+LC_INLINE const uint8_t *lc_stream_start(const uint8_t *reading) { return reading + LC_STREAM_AHEAD; }
+
+// Fetches lines until a stream is far enough ahead of its reading, and gives the next one. Groups are not whole lines,
+// and a line fetched twice, or several in a burst, costs bandwidth.
+LC_INLINE const uint8_t *lc_stream_on(const uint8_t *fetched, const uint8_t *reading) {
+    for (; LC_STREAM_AHEAD && fetched < reading + LC_STREAM_AHEAD; fetched += 64) __builtin_prefetch(fetched);
+    return fetched;
 }
