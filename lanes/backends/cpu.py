@@ -85,7 +85,7 @@ class CpuBackend(PlannedBackend):
 
     def prefetch(self, threads: int | None) -> None:
         if self.readers:
-            self.readers.resize(threads or 0)
+            self.readers.resize(threads)
             for step in self._routed_steps:
                 step.readers = self._ffi.NULL if threads is None else self.readers.handle
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +47,12 @@ def is_tight(weight_bytes: int) -> bool:
     return 2 * weight_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def faults_read_huge_pages() -> bool:
+    """Whether a fault in a file's mapping reads 2 MB even with read-ahead off, as it does from Linux 5.18."""
+    release = tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
+    return release >= (5, 18) and mmap.PAGESIZE == 4096 and Path("/sys/kernel/mm/transparent_hugepage").is_dir()
+
+
 class Readers:
     """Holds the mapping for as long as a thread may be reading it."""
 
@@ -51,14 +60,18 @@ class Readers:
         self, runtime: Any, mapping: np.ndarray, matrices: Any, places: Sequence[Packed], stacks: set[int]
     ) -> None:
         self._runtime, self.handle = runtime, runtime.lc_readers_new(is_tight(mapping.nbytes))
+        self._mapping: Any = mapping
         if self.handle:
             weakref.finalize(self, _free, runtime, self.handle, matrices, mapping).atexit = False
         counts = {number: places[number].size // places[number].stack_bytes for number in stacks if places[number].size}
         if not self.handle or any(runtime.lc_register_stack(matrices + number, n) for number, n in counts.items()):
             raise Error("cannot allocate the table of experts", "free some memory")
 
-    def resize(self, threads: int) -> None:
-        self._runtime.lc_readers_resize(self.handle, threads)
+    def resize(self, threads: int | None) -> None:
+        """None leaves reading ahead to the system. Otherwise its guesses would compete with the chosen experts."""
+        self._runtime.lc_readers_resize(self.handle, threads or 0)
+        if faults_read_huge_pages():
+            self._mapping.base.obj.madvise(mmap.MADV_NORMAL if threads is None else mmap.MADV_RANDOM)
 
     def counts(self) -> dict[str, int]:
         """The fields of `lc_reader_counts`, since the lane was made."""

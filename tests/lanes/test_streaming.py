@@ -133,3 +133,16 @@ def test_a_forked_child_reads_for_itself(cold, expected):
     if not (child := os.fork()):
         os._exit(not np.array_equal(cold.sequence().prefill(TOKENS, all_logits=True), expected))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not streaming.faults_read_huge_pages(), reason="here a fault needs the system's read-ahead")
+def test_the_system_reads_ahead_only_without_readers(compile_lane):
+    def reads_ahead():
+        with open("/proc/self/smaps") as file:
+            entry = file.read().partition(f"\n{lane.backend.weights.ctypes.data:x}-")[2]
+        return "rr" not in entry.partition("VmFlags:")[2].splitlines()[0].split()
+
+    lane = compile_lane()
+    assert not reads_ahead()
+    lane.prefetch(None)
+    assert reads_ahead()
