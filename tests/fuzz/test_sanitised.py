@@ -109,7 +109,8 @@ RUNTIME_FAULTS = {  # the file, a place in it, and what stands there instead
     ),
     "waking": ("pool.h", "pool->sleepers--;", f"pool->sleepers--; pthread_mutex_unlock(&pool->lock); {RACE} return;"),
     "pausing": ("runtime.c", "if (p->pause_at == done) break;", f"if (p->pause_at == done) {{ {RACE} break; }}"),
-    "reading": ("readers.h", "unsigned char *resident = residence(expert);", f"{RACE} unsigned char *resident = 0;"),
+    # The sleep lets a second thread in, even on a busy machine.
+    "reading": ("readers.h", "int64_t bytes = 0,", f"{RACE} usleep(2000); int64_t bytes = 0,"),
 }
 
 
