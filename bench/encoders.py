@@ -99,7 +99,9 @@ def likeness(ours: np.ndarray, theirs: np.ndarray) -> str:
 
 def measure(race: Race, turns: int, threads: int) -> Record:
     job: Record = race.job | {"threads": threads, "tokenizer": f"{race.lane.model.checkpoint.folder}/tokenizer.json"}
-    best = min(race.settings, key=lambda name: peer_turn(job | race.settings[name])["seconds"])
+    rounds = 3 if len(race.settings) > 2 else 1  # among many, noise would choose
+    trials = [{name: peer_turn(job | x)["seconds"] for name, x in race.settings.items()} for _ in range(rounds)]
+    best = min(race.settings, key=lambda name: median(trial[name] for trial in trials))
     count, results, ours, theirs = len(job["texts"]), race.ours(), [], []
     for _ in range(turns):
         reply = peer_turn(job | race.settings[best])
