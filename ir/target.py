@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
-from .errors import Error, suggest
+from .errors import Error, Notice, suggest
 from .formats import CACHE_FORMATS, FORMATS
 from .graph import Op, StepGraph
 from .ops import PRIMITIVES
@@ -38,7 +39,8 @@ class Target:
             names, known = frozenset(getattr(self, field)), getattr(Target, field)
             if unknown := sorted(map(str, names - known)):
                 hint = suggest(unknown[0], known, f"choose from {', '.join(sorted(known))}")
-                raise Error(f"the `{self.name}` target lists `{unknown[0]}` among its {field}", hint)
+                message = f"the `{self.name}` target lists `{unknown[0]}` among its {field}, which has no effect"
+                warnings.warn(f"{message}: {hint}", Notice, stacklevel=3)
             object.__setattr__(self, field, names)
 
     def check(self, graph: StepGraph) -> None:

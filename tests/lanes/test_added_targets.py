@@ -65,7 +65,6 @@ def test_a_record_reuses_a_back_end(package, tmp_path):
         ({"backend": "no_such_module:Backend"}, "No module named 'no_such_module'"),
         ({"backend": "lanec:Backend"}, "has no attribute 'Backend'"),
         ({"backend": "lanec.lanes.backends.planned:PlannedBackend"}, "lacks `__init__`, `run`"),
-        ({"fusions": {"chain"}}, "(?s)lists `chain` among its fusions.*chains"),
         ({"functions": NUMPY.functions - {"exp"}}, "the `mine` target cannot run `exp`"),
     ],
 )
@@ -73,3 +72,9 @@ def test_a_mistake_is_named(changes, words, tmp_path):
     with pytest.raises(lanec.Error, match=words):
         lanec.register_target(replace(NUMPY, name="mine", **changes))
         compile_text(tmp_path, "step f(x: f32) { return exp(x) }", target="mine")
+
+
+def test_an_unknown_name_in_a_record_gets_a_notice():
+    with pytest.warns(lanec.Notice, match="lists `chain` among its fusions.*did you mean `chains`"):
+        target = lanec.Target("mine", NUMPY.backend, fusions={"chain", "pack"})
+    assert "pack" in target.fusions
