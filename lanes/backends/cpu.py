@@ -23,7 +23,7 @@ from .cpu_direct import DirectStep
 from .cpu_native import PAUSED, Pool, interface, load, refused
 from .cpu_tables import PassTables
 from .pages import Memory, Span
-from .planned import NO_ERROR, PlannedBackend, raise_failed_check
+from .planned import PlannedBackend, raise_failed_check
 from .streaming import Readers, Route, routes_of
 
 if TYPE_CHECKING:
@@ -149,7 +149,5 @@ class CpuBackend(PlannedBackend):
         if status or self.aborting:
             self.check_abort()
             raise refused(tables.activation_bytes)
-        for done in tables.each:
-            if done.error != NO_ERROR:
-                raise_failed_check(self.plan.steps[step], [done.error])
+        raise_failed_check(self.plan.steps[step], [segment.error for segment in tables.each])
         return results

@@ -19,7 +19,7 @@ typedef struct {
 } columns;
 
 // How many panels fit the registers, beside the sums of this many rows.
-LC_INLINE int most_panels(int rows) { return LC_VECTORS >= 32 ? 4 : rows <= 2 ? 2 : 1; }
+LC_INLINE int most_panels(int rows) { return LC_REGISTERS >= 32 ? 4 : rows <= 2 ? 2 : 1; }
 
 // out[rows][16 * panels] (+)= a[rows][depth] times b[depth][16 * panels], each output in order of depth.
 LC_INLINE void small_product(const int rows, const int panels, const int half, const float *a, int64_t a_stride,

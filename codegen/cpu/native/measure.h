@@ -3,7 +3,7 @@
 #include "pool.h"
 #include "vector.h"
 
-enum { CHAINS = LC_VECTORS >= 32 ? 16 : 6, TURNS = 1 << 21 }; // enough chains to hide the latency
+enum { CHAINS = LC_REGISTERS >= 32 ? 16 : 6, TURNS = 1 << 21 }; // enough chains to hide the latency
 
 typedef struct {
     const char *memory;

@@ -6,7 +6,7 @@
 #include "experts.h"
 #include "vector.h"
 
-enum { FEWEST_ENTRIES = 48, MOST_ENTRIES = LC_BATCH_BYTES > 256 << 10 ? 264 : 192, MOST_FORMS = 32 };
+enum { FEWEST_ENTRIES = 48, MOST_FORMS = 32 };
 enum { MOST_WEIGHTS = 4 << 20, MOST_SUMS = 32 << 10 }; // in the tiles that a thread takes together
 
 typedef struct {
@@ -37,7 +37,7 @@ LC_INLINE void visit(const product *p, int32_t index) {
 
 // Cuts a run of entries into even batches, and gives how many.
 static int32_t cut(batch *out, int32_t first, int32_t count, int32_t choice, int32_t pieces) {
-    int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_FLOAT_ROWS == 8 ? 8 : 12);
+    int32_t size = (int32_t)lc_round_up(lc_pieces(count, lc_most(1, pieces)), LC_BATCH_STEP);
     int32_t made = 0;
     for (int32_t done = 0; done < count; done += size)
         out[made++] = (batch){first + done, (int32_t)lc_least(size, count - done), choice};
@@ -144,7 +144,7 @@ static void run_product(launch *at, const lc_product *kernel) {
         }
     }
     int64_t fitting = LC_BATCH_BYTES / entry_bytes / 24 * 24; // `cut` must not round past it
-    int32_t most = (int32_t)lc_least(MOST_ENTRIES, lc_most(FEWEST_ENTRIES, fitting));
+    int32_t most = (int32_t)lc_least(LC_BATCH_ROWS, lc_most(FEWEST_ENTRIES, fitting));
     int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0, forms[MOST_FORMS];
     int32_t together = (int32_t)lc_most(1, lc_least(MOST_WEIGHTS / kernel->inputs, MOST_SUMS / held) / widest);
     int64_t locals = carve(&used, at->locals), input = carve(&used, 4 * 32 * groups);

@@ -130,7 +130,7 @@ static void run_waves(worker *self) {
     lc_pool *pool = self->pool;
     pass *p = pool->pass;
     const lc_step *step = p->step;
-    cursor at = *(const cursor *)pool->context;
+    cursor at = *(const cursor *)pool->context, next = at;
     self->worked = 0;
     for (long done = 1; at.wave < step->wave_count; done++) {
         const lc_wave *wave = &step->waves[at.wave];
@@ -143,12 +143,13 @@ static void run_waves(worker *self) {
         }
         cursor unfinished = {at.wave, at.turn, 1};
         at = after(p, at);
-        if (self->id == 0) p->next = pool->cut ? unfinished : at;
+        if (self->id == 0) next = pool->cut ? unfinished : at;
         if (at.wave == step->wave_count) break; // the pool's own barrier ends the last wave
         if (self->id == 0 && (pool->failed || pool->cut || now() > pool->deadline)) p->pause_at = done;
         barrier(pool);
         if (p->pause_at == done) break;
     }
+    if (self->id == 0) p->next = next; // only now: a write takes the pass's lines from the other threads
 }
 
 int32_t lc_resume(lc_pool *pool) {

@@ -3,8 +3,9 @@
 #include <immintrin.h>
 
 // Tuned on Zen 4 and Zen 5. Zen 5 reads one stream, fetched ahead, about 1.5 times as fast as it reads four.
-enum { LC_VECTORS = 32, LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 6, LC_LEVEL_PANELS = 2 };
-enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 8192, LC_STREAMED_ROWS = 6, LC_BATCH_BYTES = 576 << 10, LC_WIDE_BIAS = 128 };
+enum { LC_REGISTERS = 32, LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 6, LC_LEVEL_PANELS = 2 };
+enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 8192, LC_STREAMED_ROWS = 6, LC_WIDE_BIAS = 128 };
+enum { LC_BATCH_BYTES = 576 << 10, LC_BATCH_ROWS = 264, LC_BATCH_STEP = 8 };
 
 typedef __m512 vf;
 typedef __m512i vi;
