@@ -18,6 +18,7 @@ from .peer import HOME, python_with
 from .tables import Results, distinct, method, spread, table
 
 TOKENS = 24  # of each translation: neither side stops at the end token, so both do the same work
+TRIALS = 3  # of each of the peer's settings; with one, noise would choose
 PRECISIONS = {"f32": (None, "float32"), "q8_0": ("q8_0", "int8")}  # lanec's name, and CTranslate2's
 MODES = {"single": (4, 1, 1), "batch": (16, 16, 1), "beams": (3, 1, 4)}  # texts, of which at once, and beams
 ROWS = ["embed-f32", *(f"{mode}-{precision}" for precision in PRECISIONS for mode in MODES)]
@@ -99,8 +100,7 @@ def likeness(ours: np.ndarray, theirs: np.ndarray) -> str:
 
 def measure(race: Race, turns: int, threads: int) -> Record:
     job: Record = race.job | {"threads": threads, "tokenizer": f"{race.lane.model.checkpoint.folder}/tokenizer.json"}
-    rounds = 3 if len(race.settings) > 2 else 1  # among many, noise would choose
-    trials = [{name: peer_turn(job | x)["seconds"] for name, x in race.settings.items()} for _ in range(rounds)]
+    trials = [{name: peer_turn(job | x)["seconds"] for name, x in race.settings.items()} for _ in range(TRIALS)]
     best = min(race.settings, key=lambda name: median(trial[name] for trial in trials))
     count, results, ours, theirs = len(job["texts"]), race.ours(), [], []
     for _ in range(turns):

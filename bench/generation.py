@@ -15,7 +15,7 @@ from lanec.lanes.tools.bench import bench
 
 from . import peer
 from .common import Record, chosen, options, save_result
-from .rows import ROWS
+from .rows import ROWS, each_runnable
 from .tables import Results, method, spread, table
 
 PROMPT, TOKENS = "Why is the sky blue?", 24
@@ -54,7 +54,7 @@ def main() -> None:
     parser = options(__doc__, turns=60)
     parser.add_argument("rows", nargs="*", default=["smollm2-16bit", "smollm2-q4_0"], help="default: %(default)s")
     arguments = parser.parse_args()
-    for row in chosen(parser, arguments.rows, list(ROWS)):
+    for row in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
         lane = lanec.compile(weights=peer.model_file(ROWS[row].files[0]), target="cpu", threads=arguments.threads)
         record = measure(lane, max(2, arguments.turns))
         print(row, record, flush=True)
