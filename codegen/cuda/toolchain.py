@@ -21,7 +21,8 @@ INSTALL = "install the `cuda` extra: `pip install 'lanec[cuda]'`"
 
 # NVRTC's own cache would start the driver, and a hit in it would leave ptxas's log empty.
 # Contraction is off, as on the CPU: a fused `x * s - max(x * s)` can be far from zero at the largest element.
-OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--fmad=false")
+# Before 13.2, NVRTC takes a generic lambda for a host function unless the device is the default.
+OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--fmad=false", "--device-as-default-execution-space")
 
 
 class Usage(NamedTuple):
