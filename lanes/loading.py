@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lanec.ir.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
@@ -17,11 +17,12 @@ from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
 
 from . import options as checked
-from .backends.base import backend_class
+from .backends.base import Backend, backend_class
 from .model import Model
 from .weights.checkpoint import Weights, open_checkpoint, overlay
 
 Program = str | os.PathLike[str] | None
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def program_for(program: Program, config: Mapping[str, Any]) -> Path:
@@ -34,8 +35,12 @@ def program_for(program: Program, config: Mapping[str, Any]) -> Path:
     return bundled_program(config["model_type"])
 
 
+class AutomaticTarget(Target):
+    """A GPU that the user did not ask for, so the CPU may still take its place."""
+
+
 def automatic_target() -> Target:
-    """CUDA where it works, else the CPU. A machine that has NVIDIA's driver is told why it is not used."""
+    """CUDA where it can run, else the CPU. A machine that has NVIDIA's driver is told why it is not used."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -43,9 +48,26 @@ def automatic_target() -> Target:
     try:
         backend_class(find_target("cuda")).describe()
     except Error as error:
-        warnings.warn(f"running on the CPU: {error}", Notice, stacklevel=1)
-        return find_target("cpu")
-    return find_target("cuda")
+        return _cpu_instead(error)
+    return AutomaticTarget(**vars(find_target("cuda")))
+
+
+def _cpu_instead(reason: Error) -> Target:
+    warnings.warn(f"running on the CPU: {reason}", Notice, stacklevel=1)
+    return find_target("cpu")
+
+
+def open_backend(model: AnyModel) -> tuple[AnyModel, Backend]:
+    """The model as it will run, and its back end. With `auto`, a bad build for the GPU leaves the model on the CPU."""
+    options = model.options
+    if isinstance(model.target, AutomaticTarget) and options.stream is None and not options.device_results:
+        from lanec.codegen.cuda.toolchain import BadBuild
+
+        try:
+            return model, backend_class(model.target)(model)
+        except BadBuild as error:
+            model = replace(model, target=_cpu_instead(error))
+    return model, backend_class(model.target)(model)
 
 
 def load_model(

@@ -25,6 +25,10 @@ INSTALL = "install the `cuda` extra: `pip install 'lanec[cuda]'`"
 OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--fmad=false", "--device-as-default-execution-space")
 
 
+class BadBuild(Error):
+    """The kernels do not compile, load or give the right results. No program or checkpoint is to blame."""
+
+
 class Usage(NamedTuple):
     registers: int  # of one thread
     shared: int  # bytes of static shared memory
@@ -126,7 +130,7 @@ def _compile(source: str, headers: dict[str, bytes], arch: str) -> tuple[bytes, 
         if status:
             errors = log[max(0, log.rfind("\n", 0, max(0, log.find("error")))) :].strip()[:3000]
             hint = "this is a fault in lanec or in its NVRTC; the `cpu` target does without both"
-            raise Error(f"NVRTC failed for {arch} with {status.name}:\n{errors}", hint)
+            raise BadBuild(f"NVRTC failed for {arch} with {status.name}:\n{errors}", hint)
         return _fetch(program, "PTX" if arch.startswith("compute_") else "CUBIN"), log
     finally:
         _call("nvrtcDestroyProgram", program)
