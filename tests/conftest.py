@@ -1,8 +1,34 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
+
+
+class Ledger:
+    """The tests that have passed. A later run takes all the others, those that could not be collected before too."""
+
+    def __init__(self, path, writes):
+        self.path, self.writes = path, writes
+        self.passed = set(path.read_text().splitlines()) if path.exists() else set()
+
+    def pytest_collection_modifyitems(self, config, items):
+        done = {item for item in items if item.nodeid in self.passed and not item.get_closest_marker("sees_extras")}
+        config.hook.pytest_deselected(items=list(done))
+        items[:] = [item for item in items if item not in done]
+
+    def pytest_runtest_logreport(self, report):
+        if self.writes and report.when == "call" and report.passed:
+            self.passed.add(report.nodeid)
+
+    def pytest_sessionfinish(self):
+        if self.writes:
+            self.path.write_text("".join(f"{name}\n" for name in sorted(self.passed)))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--passed", type=Path, help="leave out the tests that this file lists, and add those that pass")
 
 
 def pytest_configure(config):
@@ -12,6 +38,9 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if config.getoption("dist", None) == "load":
         config.option.dist = "loadfile"  # a file's tests share their lanes
+    config.addinivalue_line("markers", "sees_extras: it runs without the extras, but differently with them")
+    if path := config.getoption("passed"):
+        config.pluginmanager.register(Ledger(path, writes=not hasattr(config, "workerinput")))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -18,12 +18,13 @@ def installed(name):
 
 @pytest.mark.parametrize("compiler", ["gcc", "zig"])
 def test_each_compiler_builds_a_lane(compiler, monkeypatch, tmp_path):
+    command = installed(compiler)
     if compiler == "zig":  # found as a user without any other compiler would find it
         monkeypatch.delenv("CC", raising=False)
         monkeypatch.setenv("PATH", str(tmp_path))
     else:
-        monkeypatch.setenv("CC", shlex.join(installed(compiler)))
-    assert toolchain.find_compiler() == installed(compiler)
+        monkeypatch.setenv("CC", shlex.join(command))
+    assert toolchain.find_compiler() == command
     check_golden("granitemoe", "cpu", same_bits=True)
 
 

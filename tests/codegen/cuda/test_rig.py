@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import EVERYTHING, emulated, needs_emulator, run_kernel, run_sanitized
+from cuda_rig import EVERYTHING, emulated, needs_emulator, needs_nvrtc, run_kernel, run_sanitized
 
 import lanec
 from lanec.codegen.cuda import toolchain
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, needs_nvrtc]
 HERE = Path(__file__).parent
 
 SOURCE = """#include "ptx.cuh"
