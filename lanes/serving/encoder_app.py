@@ -15,7 +15,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ..engine.request import QueueFull
-from ..tasks.embedding import most_tokens, pair_ids, ranked, result_width, text_ids
+from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
+from ..tasks.encoder_texts import TextReader, frame_of
 from .fields import Fields, Items, as_prompts
 from .metrics import Metrics
 from .refusals import Json, Refusal
@@ -33,22 +34,24 @@ def as_document(value: Any) -> Any:
     return value.get("text") if isinstance(value, dict) else value
 
 
-class EmbeddingFields(Fields):
-    input: Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS), BeforeValidator(as_prompts)]
+class TextFields(Fields):
     model: str | None = None
+    truncate: bool = False
+    prompt_name: str | None = None
+
+
+class EmbeddingFields(TextFields):
+    input: Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS), BeforeValidator(as_prompts)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    truncate: bool = False
     user: str | None = None
 
 
-class RerankFields(Fields):
+class RerankFields(TextFields):
     query: str
     documents: Annotated[Items[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
-    model: str | None = None
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
-    truncate: bool = False
 
 
 class EncoderApp(Service):
@@ -63,14 +66,14 @@ class EncoderApp(Service):
         max_queue: int = 1024,
     ) -> None:
         super().__init__(
-            name or lane.model.checkpoint.label, most_tokens(lane), Metrics(), api_key, max_body, max_queue
+            name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), api_key, max_body, max_queue
         )
-        lane.tokenizer  # noqa: B018  without one, it is refused before it listens
+        self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
         self._lane, self._open = lane, 0
         self._passes: dict[str, SharedPasses] = {}
         for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
             if step in lane.steps:
-                self._passes[step] = SharedPasses(lane, step)
+                self._passes[step] = SharedPasses(lane, embed_step(lane) if step == "embed" else step)
                 self._routes[path] = ("POST", partial(self._handle, answer))
 
     def close(self) -> None:
@@ -98,21 +101,36 @@ class EncoderApp(Service):
             left.cancel()
 
     async def _embed(self, body: Json) -> Json:
-        fields, width = EmbeddingFields.read(body), result_width(self._lane, "embed")
+        fields, width = EmbeddingFields.read(body), vector_width(self._lane)
         if fields.dimensions not in (None, width):
             raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
-        calls = [(ids,) for ids in await asyncio.to_thread(text_ids, self._lane, fields.input, fields.truncate)]
-        vectors = [np.asarray(vector, "<f4") for vector in await self._run("embed", calls)]
+        self._check_frames(fields.input)
+        calls = await asyncio.to_thread(embed_calls, self._lane, fields.input, fields.truncate, fields.prompt_name)
+        vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
         spell = partial(_spelt, fields.encoding_format)
         data = [{"object": "embedding", "index": index, "embedding": spell(x)} for index, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
+
+    def _check_frames(self, inputs: list[Any]) -> None:
+        """Ids without the model's special tokens around them are another tokenizer's, and would give noise."""
+        before, after = self._frame
+        for number, ids in enumerate(inputs):
+            if not isinstance(ids, list) or not ids:
+                continue
+            if ids[: len(before)] != before or ids[max(len(before), len(ids) - len(after)) :] != after:
+                frame = ", ".join(map(str, [*before, "…", *after]))
+                message = f"the ids of input {number + 1} lack this model's special tokens, as in [{frame}]"
+                hint = "send text: with LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`"
+                raise Refusal(message, hint, param="input")
 
     async def _rerank(self, body: Json) -> Json:
         fields = RerankFields.read(body)
         if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
             message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
             raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")
-        calls = await asyncio.to_thread(pair_ids, self._lane, fields.query, fields.documents, fields.truncate)
+        calls = await asyncio.to_thread(
+            pair_ids, self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name
+        )
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": {"text": fields.documents[index]}} if fields.return_documents else {})

@@ -10,16 +10,13 @@ import numpy as np
 from lanec.ir.errors import Error
 
 from ..arguments import as_tokens
-from ..options import MAX_CONTEXT, whole
+from ..options import whole
+from .encoder_texts import Pair, TextReader, pooling_of, too_long
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
-
     from ..lane import Lane
 
-LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
-TEXTS_AT_ONCE = 1024  # the tokenizer's records are large
-CUT_HINT = "split it, or let it be cut with `truncate`"
+AFTER_PROMPT = "embed_from"  # the step of a checkpoint that leaves its prompt out of the pooling
 Text = str | Sequence[int]
 
 
@@ -28,14 +25,26 @@ class Ranked(NamedTuple):
     score: float
 
 
-class Pair(NamedTuple):
-    tokens: list[int]
-    types: list[int]  # 0 in the first text, 1 in the second
+def embed(
+    lane: Lane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
+) -> np.ndarray:
+    calls = embed_calls(lane, texts, truncate, prompt_name, prompt)
+    return as_vectors(lane, lane.call(embed_step(lane), calls))
 
 
-def embed(lane: Lane, texts: Iterable[Text], truncate: bool) -> np.ndarray:
-    vectors = lane.call("embed", [(ids,) for ids in text_ids(lane, texts, truncate)])
-    return np.array(vectors, np.float32).reshape(-1, result_width(lane, "embed"))
+def embed_step(lane: Lane) -> str:
+    return "embed" if pooling_of(lane).get("include_prompt", True) or AFTER_PROMPT not in lane.steps else AFTER_PROMPT
+
+
+def vector_width(lane: Lane) -> int:
+    width, cut = result_width(lane, "embed"), pooling_of(lane).get("truncate_dim")
+    return width if cut is None else min(width, whole("pooling.truncate_dim", cut, 1, 1 << 31))
+
+
+def as_vectors(lane: Lane, results: Sequence[np.ndarray]) -> np.ndarray:
+    """A vector is cut last of all, so one that was normalised ends up shorter than 1."""
+    vectors = np.array(results, np.float32).reshape(-1, result_width(lane, "embed"))
+    return np.ascontiguousarray(vectors[:, : vector_width(lane)])
 
 
 def ranked(results: Sequence[np.ndarray]) -> list[Ranked]:
@@ -48,38 +57,43 @@ def ranked(results: Sequence[np.ndarray]) -> list[Ranked]:
     return sorted((Ranked(*entry) for entry in enumerate(scores[:, 0].tolist())), key=lambda one: -one.score)
 
 
-def text_ids(lane: Lane, texts: Iterable[Text], truncate: bool) -> list[list[int]]:
-    """Strings get the tokenizer's special tokens. Ids pass as they are, and are never cut."""
-    result_width(lane, "embed")
-    given, limit = _listed("texts", texts), most_tokens(lane)
-    strings = {number: text for number, text in enumerate(given) if isinstance(text, str)}
-    framed = _framed(lane, "text", strings, None, truncate)
+def embed_calls(
+    lane: Lane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
+) -> list[tuple[Any, ...]]:
+    """For `embed_step`. Strings get the prompt and the special tokens. Ids pass as they are, and are never cut."""
+    vector_width(lane)
+    given, reader = _listed("texts", texts), TextReader(lane, truncate, prompt_name, prompt)
+    framed = reader.texts({number: text for number, text in enumerate(given) if isinstance(text, str)})
     ids = [framed[n].tokens if n in framed else as_tokens(text).tolist() for n, text in enumerate(given)]
+    skipped = 0 if not framed or pooling_of(lane).get("include_prompt", True) else reader.prompt_tokens()
     for number, tokens in enumerate(ids):
-        if len(tokens) > limit:
-            raise _too_long(f"text {number + 1}", len(tokens), limit, "pass fewer ids")
-    return ids
+        if len(tokens) > reader.limit:
+            raise too_long(f"text {number + 1}", len(tokens), reader.limit, "pass fewer ids")
+        if number in framed and len(tokens) <= skipped:
+            raise Error(f"text {number + 1} has no tokens after the prompt's", "leave it out")
+    if embed_step(lane) == AFTER_PROMPT:
+        return [(tokens, skipped * (number in framed)) for number, tokens in enumerate(ids)]
+    if skipped:
+        hint = f"give the program a step `{AFTER_PROMPT}(tokens[T], start)`"
+        raise Error("this checkpoint's `include_prompt` is false, but `embed` pools all tokens", hint)
+    return [(tokens,) for tokens in ids]
 
 
-def pair_ids(lane: Lane, query: str, documents: Iterable[str], truncate: bool) -> list[Pair]:
+def pair_ids(
+    lane: Lane,
+    query: str,
+    documents: Iterable[str],
+    truncate: bool,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
+) -> list[Pair]:
+    """The prompt goes before the query."""
     if (labels := result_width(lane, "score")) > 2:
         raise Error(f"this model gives {labels} labels, not a relevance", 'read them with `lane.call("score", …)`')
     given = _listed("documents", documents)
     if not all(isinstance(text, str) for text in (query, *given)):
         raise Error("the query and the documents must be strings")
-    query = _prepared(lane, "the query", query, truncate)
-    return list(_framed(lane, "document", dict(enumerate(given)), query, truncate).values())
-
-
-def most_tokens(lane: Lane) -> int:
-    """The length that the checkpoint was tuned for, if it names one, within the context."""
-    limit = _pooling(lane).get("max_tokens")
-    return lane.context if limit is None else min(lane.context, whole("pooling.max_tokens", limit, 1, MAX_CONTEXT))
-
-
-def _pooling(lane: Lane) -> Mapping[str, Any]:
-    pooling = lane.config.get("pooling")
-    return pooling if isinstance(pooling, Mapping) else {}
+    return list(TextReader(lane, truncate, prompt_name, prompt).pairs(query, dict(enumerate(given))).values())
 
 
 def result_width(lane: Lane, step: str) -> int:
@@ -98,43 +112,3 @@ def _listed(name: str, texts: object) -> list[Any]:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise Error(f"`{name}` cannot be {type(texts).__name__}", "give a list of strings")
     return list(texts)
-
-
-def _prepared(lane: Lane, name: str, text: str, truncate: bool) -> str:
-    if len(text) > LONGEST_TEXT and not truncate:
-        raise Error(f"{name} has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}", CUT_HINT)
-    text = text[:LONGEST_TEXT]
-    return text.lower() if _pooling(lane).get("lower_case") else text
-
-
-def _framed(lane: Lane, noun: str, texts: Mapping[int, str], query: str | None, truncate: bool) -> dict[int, Pair]:
-    limit, numbers, framed = most_tokens(lane), list(texts), {}
-    for start in range(0, len(numbers), TEXTS_AT_ONCE):
-        some = numbers[start : start + TEXTS_AT_ONCE]
-        prepared = [_prepared(lane, f"{noun} {number + 1}", texts[number], truncate) for number in some]
-        for number, encoding in zip(some, lane.tokenizer.frame(prepared, query), strict=True):
-            name = f"{noun} {number + 1}" + ", with the query," * (query is not None)
-            if not len(encoding):
-                raise Error(f"{name} has no tokens", "leave it out")
-            if len(encoding) > limit and not truncate:
-                raise _too_long(name, len(encoding), limit, CUT_HINT)
-            framed[number] = _cut(encoding, limit) if len(encoding) > limit else Pair(encoding.ids, encoding.type_ids)
-    return framed
-
-
-def _too_long(name: str, tokens: int, limit: int, hint: str) -> Error:
-    return Error(f"{name} has {tokens:,} tokens, but the model takes {limit:,}", hint)
-
-
-def _cut(encoding: Encoding, limit: int) -> Pair:
-    """Special tokens stay. Of two texts, the longer one loses its end first."""
-    owners = encoding.sequence_ids
-    places = [[index for index, owner in enumerate(owners) if owner == text] for text in (0, 1)]
-    room = limit - owners.count(None)
-    if room < 1:
-        raise Error(f"a limit of {limit} tokens leaves no room for text", "raise `context` or `pooling.max_tokens`")
-    shorter, longer = sorted(places, key=len)
-    share = min(len(shorter), room // 2)
-    kept = sorted([*(i for i, owner in enumerate(owners) if owner is None), *shorter[:share], *longer[: room - share]])
-    ids, types = encoding.ids, encoding.type_ids
-    return Pair([ids[index] for index in kept], [types[index] for index in kept])

@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lanec.ir.errors import Error, Notice, suggest
+from lanec.ir.errors import Error, suggest
 
 from .layout import INDEX_SUFFIX, file_names, gguf_parts, main_file, read_index
-from .pooling import MODULE_FILES, MODULES
-from .text_files import read_json
+from .pooling import MODULES, module_files
+from .text_files import optional_json, read_json
 
 NAME = r"\w[\w.-]{0,95}"
 REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
-CONFIG_FILES = ("config.json", "preprocessor_config.json", MODULES)
-TEXT_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-OLDER_TEXT_FILES = ("vocab.json", "merges.txt", "vocab.txt", "added_tokens.json", "tokenizer.model")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
+GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how their names end
+Wanted = Callable[[Path], list[str]]  # the files to have, as far as those already in a snapshot tell
 
 
 class Repository:
@@ -40,22 +35,15 @@ class Repository:
     def weights(self) -> Path:
         """The main file of the weights, with everything that goes with it in place."""
         cached = self._cached_weights()
-        modules = MODULE_FILES if cached and cached.with_name(MODULES).exists() else ()
-        if cached is not None and (cached.suffix == ".gguf" or self._settled(*CONFIG_FILES, *TEXT_FILES, *modules)):
-            return cached
-        try:
-            return self._download_weights()
-        except Error as error:
-            if cached is None:
-                raise
-            text = f"{error.diagnostic.message}; using the cached files, which may lack the tokenizer's"
-            warnings.warn(text, Notice, stacklevel=2)
-            return cached
+        if cached is None:
+            return self._download_weights(self._listing())
+        listing = None if cached.suffix == ".gguf" else self._listing_to_complete(_side_files)
+        return cached if listing is None else self._download_weights(listing)
 
     def config_folder(self) -> Path:
         """A folder that has the repository's config files."""
-        if self.file is None and not self._settled(*CONFIG_FILES) and self._cached_weights() is None:
-            self._download(CONFIG_FILES, self._listing())
+        if self.file is None and (listing := self._listing_to_complete(_config_files)) is not None:
+            self._download(_config_files, listing)
         snapshot = self._snapshot()
         if self.file is None and snapshot is not None and (snapshot / "config.json").exists():
             return snapshot
@@ -95,32 +83,44 @@ class Repository:
             return None
         return snapshot / main if whole else None
 
-    def _settled(self, *names: str) -> bool:
-        """Whether each file is cached, or known not to exist."""
+    def _unsettled(self, snapshot: Path, names: Iterable[str]) -> list[str]:
+        """Those that are neither cached nor known not to exist."""
+        absent, listing = self.cache / ".no_exist" / snapshot.name, self._cached_listing(snapshot)
+        lacking = [name for name in names if not (snapshot / name).exists()]
+        return [name for name in lacking if (not (absent / name).exists() if listing is None else name in listing)]
+
+    def _listing_to_complete(self, wanted: Wanted) -> list[str] | None:
+        """None if the cache will do. Without the hub, one that may lack a file that changes results is refused."""
         snapshot = self._snapshot()
         if snapshot is None:
-            return False
-        absent = self.cache / ".no_exist" / snapshot.name
-        unknown = {name for name in names if not (snapshot / name).exists() and not (absent / name).exists()}
-        listing = self._cached_listing(snapshot)
-        return not unknown or (listing is not None and unknown.isdisjoint(listing))
+            return self._listing()
+        if not (lacking := self._unsettled(snapshot, wanted(snapshot))):
+            return None
+        try:
+            return self._listing()
+        except Error as error:
+            known = self._cached_listing(snapshot) is not None
+            if not (needed := [name for name in lacking if known or name not in _needless(snapshot)]):
+                return None
+            message = f"the cache of `{self.id}` lacks {', '.join(needed)}, and the hub cannot be asked"
+            hint = "run it once with the network, and without HF_HUB_OFFLINE"
+            otherwise = "" if known else f"; or, if the repository has no such files, give the folder {snapshot}"
+            raise Error(f"{message}: {_cause(error.__cause__)}", hint + otherwise) from error
 
     def _main_file(self, listing: list[str]) -> str:
         return main_file([name for name in listing if "/" not in name], self.id)
 
-    def _download_weights(self) -> Path:
-        listing = self._listing()
+    def _download_weights(self, listing: list[str]) -> Path:
         main = self.file or self._main_file(listing)
         if main not in listing:
             ggufs = [name for name in listing if name.endswith(".gguf")]
             raise Error(f"`{self.id}` has no file {main}", suggest(main, ggufs, "see the repository's list of files"))
-        if main.endswith(".gguf"):
-            return self._download(tuple(gguf_parts(main)), listing) / main
-        older = () if "tokenizer.json" in listing else tuple(name for name in OLDER_TEXT_FILES if name in listing)
-        snapshot = self._download((*CONFIG_FILES, *TEXT_FILES, *older, main), listing)
-        if main.endswith(INDEX_SUFFIX):
-            snapshot = self._download(tuple(_weight_files(snapshot, main)), listing)
-        return snapshot / main
+
+        def wanted(snapshot: Path) -> list[str]:
+            parts = _weight_files(snapshot, main) if main.endswith(".gguf") or (snapshot / main).exists() else []
+            return parts if main.endswith(".gguf") else [main, *parts, *_side_files(snapshot, listing)]
+
+        return self._download(wanted, listing) / main
 
     def _listing(self) -> list[str]:
         with self._reporting():
@@ -128,17 +128,22 @@ class Repository:
 
             return list_repo_files(self.id)
 
-    def _download(self, names: tuple[str, ...], listing: list[str]) -> Path:
-        names += MODULE_FILES * (MODULES in names and MODULES in listing)
-        with self._reporting():
-            from huggingface_hub import hf_hub_download, snapshot_download
+    def _download(self, wanted: Wanted, listing: list[str]) -> Path:
+        """In rounds, since an index or a list of modules names further files."""
+        from huggingface_hub import hf_hub_download, snapshot_download
 
-            snapshot = snapshot_download(self.id, allow_patterns=[name for name in names if name in listing])
-            for name in names:
-                if name not in listing and not self._settled(name):
-                    with suppress(Exception):  # the refusal is cached, and spares the next start the network
-                        hf_hub_download(self.id, name)
-            return Path(snapshot)
+        snapshot, asked = self.cache / "snapshots", list[str]()  # it holds no file itself
+        while new := [name for name in dict.fromkeys(wanted(snapshot)) if name not in asked]:
+            asked += new
+            with self._reporting():
+                snapshot = Path(snapshot_download(self.id, allow_patterns=[name for name in asked if name in listing]))
+                # If the network fails, the library hands back whatever it has.
+                if lost := [name for name in asked if name in listing and not (snapshot / name).exists()]:
+                    raise FileNotFoundError(f"{lost[0]} did not arrive")
+        for name in self._unsettled(snapshot, wanted(snapshot)):
+            with suppress(Exception):  # the refusal is cached, and spares the next start the network
+                hf_hub_download(self.id, name)
+        return snapshot
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -150,8 +155,7 @@ class Repository:
                 message = f"`{self.id}` is not a file or folder here, and the Hugging Face hub refuses it ({status})"
                 hint = "check the spelling; for a gated or private model, get access to it and set HF_TOKEN"
             else:
-                cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                message = f"`{self.id}` is not a file or folder here, and cannot be downloaded: {cause}"
+                message = f"`{self.id}` is not a file or folder here, and cannot be downloaded: {_cause(error)}"
                 hint = "check the spelling, the network, HF_HUB_OFFLINE and the free disk space"
             raise Error(message, hint) from error
 
@@ -172,6 +176,32 @@ def cache_folder() -> Path:
     home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
     folder = env.get("HF_HUB_CACHE", env.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
     return Path(os.path.expandvars(os.path.expanduser(folder)))
+
+
+def _cause(error: BaseException | None) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _config_files(snapshot: Path) -> list[str]:
+    return ["config.json", *PROCESSOR_FILES, *module_files(snapshot)]
+
+
+def _side_files(snapshot: Path, listing: Iterable[str] = ()) -> list[str]:
+    whole = "tokenizer.json" in listing or (snapshot / "tokenizer.json").exists()
+    older = () if whole else (*VOCABULARY_FILES, "added_tokens.json")
+    return [*_config_files(snapshot), *GENERATION_FILES, *TOKENIZER_FILES, *older]
+
+
+def _needless(snapshot: Path) -> set[str]:
+    """Files that transformers never asks about for such a model, and whose lack changes no result.
+
+    Text is refused without a vocabulary, and audio without its framing; but images have defaults.
+    """
+    config = optional_json(snapshot / "config.json")
+    names = {*VOCABULARY_FILES, *(() if "vision_config" in config else (*PROCESSOR_FILES, "chat_template.json"))}
+    if isinstance(classes := config.get("architectures"), list) and classes:
+        names.update([MODULES] if str(classes[0]).endswith(GENERATING_CLASSES) else GENERATION_FILES)
+    return names
 
 
 def _weight_files(snapshot: Path, main: str) -> list[str]:

@@ -18,8 +18,8 @@ TEXTS = expected("bert")["texts"].tolist()
 VECTORS = [unit(rows.mean(0)) for rows in hidden_states()]
 
 
-def served(case):
-    return serving("--weights", FOLDER / case, "--target", "numpy", "--cache", "f32", "--name", case)
+def served(case, *flags):
+    return serving("--weights", FOLDER / case, "--target", "numpy", "--cache", "f32", "--name", case, *flags)
 
 
 def client_of(server):
@@ -58,7 +58,11 @@ def test_the_openai_client_gets_embeddings(embedder, format):
         ({"input": "a " * 60}, "62 tokens, but the model takes 48"),
         ({"input": []}, "at least one id"),
         ({"input": [""] * 2049}, "2048"),
-        ({"input": [[2, 99]]}, "99"),
+        ({"input": [[2, 99, 3]]}, "99"),
+        ({"input": [5, 6, 7]}, "check_embedding_ctx_length=False"),
+        ({"input": [[2, 5, 3], [2, 5]]}, "input 2 lack this model's special tokens, as in [2, …, 3]"),
+        ({"input": [[5, 3]]}, "special tokens"),
+        ({"input": "a", "prompt_name": "title"}, "this checkpoint has query, document"),
         ({"input": "a", "dimensions": 8}, "can only be 32"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ({"inputs": "a"}, "input"),
@@ -74,6 +78,13 @@ def test_a_text_is_cut_on_request_and_other_paths_are_absent(embedder):
     for path in ("/v1/completions", "/v1/rerank"):
         status, reply = post(embedder, path, prompt="a")
         assert status == 404 and "/v1/embeddings" in reply["error"]["message"]
+
+
+def test_a_prompt_is_chosen_by_name_and_vectors_are_cut():
+    changes = ["--set", 'pooling.prompts.query="a "', "--set", "pooling.truncate_dim=8"]
+    with served("bert", *changes) as server:
+        reply = post(server, "/v1/embeddings", input=TEXTS[0], prompt_name="query", dimensions=8)[1]
+    assert_close(reply["data"][0]["embedding"], shared_lane("bert", "numpy").embed("a " + TEXTS[0])[:8])
 
 
 def test_rerank():

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.numpy import save_file
 
-from lanec.ir.errors import Error, Notice
+from lanec.ir.errors import Error
 from lanec.lanes.weights.checkpoint import open_checkpoint, read_config
 from lanec.lanes.weights.hub import cache_folder
 
@@ -25,18 +25,20 @@ class Hub:
     def list_repo_files(self, repo_id):
         if self.failure:
             raise self.failure
-        return [path.name for path in self.remote.iterdir()]
+        return [path.relative_to(self.remote).as_posix() for path in self.remote.rglob("*") if path.is_file()]
 
     def snapshot_download(self, repo_id, allow_patterns):
         for folder in (self.snapshot, self.cache / "refs", self.cache / ".no_exist" / "c0ffee"):
             folder.mkdir(parents=True, exist_ok=True)
         (self.cache / "refs" / "main").write_text("c0ffee")
         for name in allow_patterns:
-            shutil.copy(self.remote / name, self.snapshot)
+            (self.snapshot / name).parent.mkdir(exist_ok=True)
+            shutil.copy(self.remote / name, self.snapshot / name)
         return str(self.snapshot)
 
     def hf_hub_download(self, repo_id, name):
-        (self.cache / ".no_exist" / "c0ffee" / name).touch()
+        (marker := self.cache / ".no_exist" / "c0ffee" / name).parent.mkdir(exist_ok=True)
+        marker.touch()
         raise FileNotFoundError(name)
 
     def fetched(self):
@@ -88,12 +90,81 @@ def test_a_partial_download_is_completed(sharded, name):
     assert name in sharded.fetched()
 
 
-def test_cached_weights_serve_without_the_network(sharded):
+@pytest.fixture
+def embedder(sharded):
+    kinds = {"Transformer": "", "Pooling": "pool", "Normalize": "unit"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()]
+    (sharded.remote / "pool").mkdir()
+    for name, content in {
+        "config.json": {"architectures": ["BertModel"]},
+        "modules.json": modules,
+        "pool/config.json": {"pooling_mode": "cls"},
+        "sentence_distilbert_config.json": {"max_seq_length": 9},
+        "config_sentence_transformers.json": {"truncate_dim": 4},
+        "tokenizer_config.json": {},
+    }.items():
+        (sharded.remote / name).write_text(json.dumps(content))
+    return sharded
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modules.json",
+        "pool/config.json",
+        "sentence_distilbert_config.json",
+        "config_sentence_transformers.json",
+        "tokenizer_config.json",
+    ],
+)
+def test_a_cache_that_lacks_a_side_file_is_completed_or_refused(embedder, name, listed):
+    whole = open_checkpoint("a/b").config
+    assert [whole["pooling"][key] for key in ("mode", "max_tokens", "truncate_dim")] == ["cls", 9, 4]
+    if listed:
+        shutil.rmtree(embedder.cache / ".no_exist")
+        (embedder.cache / "trees").mkdir()
+        tree = {"files": dict.fromkeys(embedder.list_repo_files("a/b"))}
+        (embedder.cache / "trees" / "c0ffee.json").write_text(json.dumps(tree))
+    embedder.failure = ConnectionError("no route")
+    assert open_checkpoint("a/b").config == whole
+    (embedder.snapshot / name).unlink()
+    for read in [open_checkpoint, read_config][: 1 if name == "tokenizer_config.json" else 2]:
+        with pytest.raises(Error, match=f"lacks {name}, .*no route"):
+            read("a/b")
+    embedder.failure = None
+    assert open_checkpoint("a/b").config == whole
+
+
+@pytest.mark.parametrize(
+    ("config", "unknown", "needed"),
+    [
+        ({"architectures": ["LlamaForCausalLM"]}, "modules.json", False),
+        ({"architectures": ["LlamaForCausalLM"]}, "preprocessor_config.json", False),
+        ({"architectures": ["LlamaForCausalLM"]}, "generation_config.json", True),
+        ({"architectures": ["BertModel"]}, "generation_config.json", False),
+        ({"architectures": ["BertForSequenceClassification"]}, "modules.json", True),
+        ({"vision_config": {}}, "preprocessor_config.json", True),
+        ({}, "modules.json", True),
+    ],
+)
+def test_offline_only_files_that_bear_on_the_model_must_be_known(sharded, config, unknown, needed):
+    (sharded.remote / "config.json").write_text(json.dumps(config))
     open_checkpoint("a/b")
-    (sharded.snapshot / "tokenizer.json").unlink()
+    (sharded.cache / ".no_exist" / "c0ffee" / unknown).unlink()
     sharded.failure = ConnectionError("no route")
-    with pytest.warns(Notice, match="no route; using the cached files"):
-        assert len(open_checkpoint("a/b").tensors) == 2
+    if needed:
+        with pytest.raises(Error, match=f"lacks {unknown}, .*\n.*give the folder"):
+            open_checkpoint("a/b")
+    assert open_checkpoint(sharded.snapshot if needed else "a/b").config == config
+
+
+def test_a_download_that_breaks_off_is_not_used(embedder, monkeypatch):
+    open_checkpoint("a/b")
+    (embedder.snapshot / "modules.json").unlink()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: embedder.snapshot)
+    with pytest.raises(Error, match=r"modules\.json did not arrive"):
+        open_checkpoint("a/b")
 
 
 def test_a_gguf_is_fetched_with_its_parts(hub, fixtures):

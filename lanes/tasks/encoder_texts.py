@@ -1,0 +1,172 @@
+"""How an encoder's texts become tokens: the prompt, the length limit, and which end is cut."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from lanec.ir.errors import Error
+
+from ..options import MAX_CONTEXT, one_of, whole
+from ..weights.text_files import bundled, optional_json
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from tokenizers import Encoding
+
+    from ..lane import Lane
+
+LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
+TEXTS_AT_ONCE = 1024  # the tokenizer's records are large
+CUT_HINT = "split it, or let it be cut with `truncate`"
+ROLES = ("query", "document")  # prompt names that every checkpoint has, and that may have a limit of their own
+
+
+class Pair(NamedTuple):
+    tokens: list[int]
+    types: list[int]  # 0 in the first text, 1 in the second
+
+
+class TokenizerFiles:
+    """What transformers takes from a tokenizer's files for a call with truncation."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._settings = settings = self._read("tokenizer_config.json")
+        limit = settings.get("model_max_length", settings.get("max_len"))
+        # No limit is written as 1e30.
+        self.limit = int(limit) if isinstance(limit, int | float) and 1 <= limit <= MAX_CONTEXT else None
+        names, untyped = settings.get("model_input_names"), bundled("encoders.json")["tokenizers_without_type_ids"]
+        kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+        self.gives_types = "token_type_ids" in names if isinstance(names, list) else kind not in untyped
+
+    @cached_property
+    def truncation_side(self) -> object:
+        if side := self._settings.get("truncation_side"):
+            return side
+        return str((self._read("tokenizer.json").get("truncation") or {}).get("direction", "right")).lower()
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return optional_json(self._folder / name) if self._folder else {}
+
+
+_files: WeakKeyDictionary[Lane, TokenizerFiles] = WeakKeyDictionary()
+
+
+def pooling_of(lane: Lane) -> Mapping[str, Any]:
+    pooling = lane.config.get("pooling")
+    return pooling if isinstance(pooling, Mapping) else {}
+
+
+def frame_of(lane: Lane) -> tuple[list[int], list[int]]:
+    """The special tokens before and after every text."""
+    probe = lane.tokenizer.frame(["a"])[0]
+    text = [at for at, owner in enumerate(probe.sequence_ids) if owner is not None]
+    return (probe.ids[: text[0]], probe.ids[text[-1] + 1 :]) if text else ([], [])
+
+
+class TextReader:
+    """The rules for one call. `prompt` is the text that goes first, and `prompt_name` picks one of the checkpoint's."""
+
+    def __init__(
+        self, lane: Lane, truncate: bool = False, prompt_name: str | None = None, prompt: str | None = None
+    ) -> None:
+        self._lane, self._truncate, self._pooling = lane, truncate, pooling_of(lane)
+        if unsupported := self._pooling.get("unsupported"):
+            raise Error(f"these sentence-transformers settings are not implemented: {unsupported}")
+        self._files = _files.get(lane) or _files.setdefault(lane, TokenizerFiles(lane.model.checkpoint.folder))
+        self.prompt = self._chosen_prompt(prompt_name, prompt)
+        own = prompt_name in ROLES and self._pooling.get(f"{prompt_name}_tokens") is not None
+        key = f"{prompt_name}_tokens" if own else "max_tokens"
+        given = self._pooling.get(key)
+        limit = self._files.limit if given is None else whole(f"pooling.{key}", given, 1, 1 << 128)
+        self.limit = min(lane.context, limit or lane.context)
+
+    def _chosen_prompt(self, name: str | None, prompt: str | None) -> str:
+        if name is not None and prompt is not None:
+            raise Error("both `prompt` and `prompt_name` are given", "give one of them")
+        if prompt is None:
+            if not isinstance(named := self._pooling.get("prompts") or {}, Mapping):
+                raise Error("`pooling.prompts` is not an object", "it maps names to texts")
+            prompts, default = {**dict.fromkeys(ROLES), **named}, self._pooling.get("default_prompt_name")
+            key, name = ("default_prompt_name", default) if name is None else ("prompt_name", name)
+            if name is not None and not (isinstance(name, str) and name in prompts):
+                raise Error(f"`{key}` cannot be {name!r:.100}", f"this checkpoint has {', '.join(map(str, prompts))}")
+            prompt = prompts.get(name) or ""
+        if not isinstance(prompt, str):
+            raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text")
+        return prompt
+
+    def texts(self, texts: Mapping[int, str]) -> dict[int, Pair]:
+        return self._framed("text", texts, self.prompt, None)
+
+    def pairs(self, query: str, documents: Mapping[int, str]) -> dict[int, Pair]:
+        return self._framed("document", documents, "", self._prepared("the query", self.prompt + query))
+
+    def prompt_tokens(self) -> int:
+        """How many tokens at the start of a text count as the prompt's, with the special ones before it."""
+        if not self.prompt:
+            return 0
+        return len(self.texts({0: ""})[0].tokens) - bool(frame_of(self._lane)[1])
+
+    def _prepared(self, name: str, text: str) -> str:
+        if len(text) > LONGEST_TEXT:
+            if not self._truncate:
+                raise Error(f"{name} has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}", CUT_HINT)
+            text = text[self._kept(LONGEST_TEXT)]
+        return self._lowered(text) if self._pooling.get("lower_case") else text
+
+    def _lowered(self, text: str) -> str:
+        """As a tokenizer's normalizer does it: special tokens stay, and a word's last sigma is like any other."""
+        markers = self._lane.tokenizer.markers
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        return "".join(part if part in markers else part.replace("Σ", "σ").lower() for part in parts)
+
+    def _framed(self, noun: str, texts: Mapping[int, str], prompt: str, query: str | None) -> dict[int, Pair]:
+        numbers, framed = list(texts), {}
+        for start in range(0, len(numbers), TEXTS_AT_ONCE):
+            some = numbers[start : start + TEXTS_AT_ONCE]
+            prepared = [self._prepared(f"{noun} {number + 1}", prompt + texts[number]) for number in some]
+            for number, encoding in zip(some, self._lane.tokenizer.frame(prepared, query), strict=True):
+                framed[number] = self._fitted(
+                    f"{noun} {number + 1}" + ", with the query," * (query is not None), encoding
+                )
+        return framed
+
+    def _fitted(self, name: str, encoding: Encoding) -> Pair:
+        if not len(encoding):
+            raise Error(f"{name} has no tokens", "leave it out")
+        ids, types = encoding.ids, encoding.type_ids if self._files.gives_types else [0] * len(encoding)
+        if len(ids) <= self.limit:
+            return Pair(ids, types)
+        if not self._truncate:
+            raise too_long(name, len(ids), self.limit, CUT_HINT)
+        kept = self._cut(encoding.sequence_ids)
+        return Pair([ids[index] for index in kept], [types[index] for index in kept])
+
+    def _cut(self, owners: list[int | None]) -> list[int]:
+        """The places that stay. Special tokens do, and of two texts the longer one is cut first."""
+        specials, *places = ([at for at, owner in enumerate(owners) if owner == text] for text in (None, 0, 1))
+        room = self.limit - len(specials)
+        if room < 1:
+            hint = "raise `context` or `pooling.max_tokens`"
+            raise Error(f"a limit of {self.limit} tokens leaves no room for text", hint)
+        shorter, longer = sorted(places, key=len)
+        share = min(len(shorter), room // 2)
+        return sorted([*specials, *shorter[self._kept(share)], *longer[self._kept(room - share)]])
+
+    def _kept(self, count: int) -> slice:
+        side = self._pooling.get("truncation_side") or self._files.truncation_side
+        return (
+            slice(-count, None)
+            if one_of("truncation_side", side, ("right", "left")) == "left" and count
+            else slice(count)
+        )
+
+
+def too_long(name: str, tokens: int, limit: int, hint: str) -> Error:
+    return Error(f"{name} has {tokens:,} tokens, but the model takes {limit:,}", hint)
