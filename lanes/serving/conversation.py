@@ -12,7 +12,7 @@ from .refusals import Json, Refusal
 from .wire import parse_object
 
 if TYPE_CHECKING:
-    from ..text.tokenizer import Tokenizer
+    from ..text.tokenizer import Messages, Tokenizer, Tools
 
 INSTRUCTIONS = """You can call these tools:
 {tools}
@@ -21,17 +21,29 @@ To call one, reply in this form:
 {example}"""
 
 
-def conversation_text(
-    tokenizer: Tokenizer, dialect: Dialect, messages: Sequence[Message], functions: Sequence[Function]
-) -> str:
-    turns = [_turn(message, index) for index, message in enumerate(messages)]
-    if not dialect.writes_calls:
-        turns = [_with_calls_as_text(turn, dialect) for turn in turns]
-    tools = [{"type": "function", "function": function.model_dump(exclude={"strict"})} for function in functions]
-    if not dialect.lists_tools:
+def conversation_ids(
+    tokenizer: Tokenizer,
+    dialect: Dialect,
+    messages: Sequence[Message],
+    functions: Sequence[Function],
+    lead: str = "",
+    limit: int | None = None,
+) -> list[int]:
+    """`lead` begins the answer. More than `limit` ids raise `TooLong`."""
+
+    def write(given: Messages, listed: Tools) -> str:
+        """What this adds to the messages is the server's own, so its markers count as the template's do."""
+        turns, tools = [dict(turn) for turn in given], [dict(tool) for tool in listed or ()]
+        if not dialect.writes_calls:
+            turns = [_with_calls_as_text(turn, dialect) for turn in turns]
+        if dialect.lists_tools:
+            return tokenizer.render(turns, tools or None) + lead
         turns = _with_results_from_user(turns)
-        return tokenizer.render(_with_instructions(turns, tools, dialect) if tools else turns)
-    return tokenizer.render(turns, tools or None)
+        return tokenizer.render(_with_instructions(turns, tools, dialect) if tools else turns) + lead
+
+    turns = [_turn(message, index) for index, message in enumerate(messages)]
+    tools = [{"type": "function", "function": function.model_dump(exclude={"strict"})} for function in functions]
+    return tokenizer.chat(turns, tools, limit=limit, write=write)
 
 
 def _turn(message: Message, index: int) -> Json:

@@ -14,7 +14,7 @@ from ..text.constraints import Constraint, constraint_for
 from .call_grammar import call_grammar
 from .call_reader import CallReader
 from .call_syntax import PLAIN, Dialect, find_dialect
-from .conversation import conversation_text
+from .conversation import conversation_ids
 from .fields import MAX_CHOICES, ChatFields, CompletionFields, Function, Shared
 from .refusals import Json, Refusal, known_model
 
@@ -69,8 +69,8 @@ class Orders:
             message = "the chat template has no tool calls that can be read, so the prompt describes the tools"
             warnings.warn(message, Notice, stacklevel=2)
         try:
-            text = conversation_text(self._tokenizer, dialect, fields.messages, offered)
-            prompt = self._tokenizer.encode(text + dialect.lead * (fields.tool_choice.mode == "required"))
+            lead = dialect.lead * (fields.tool_choice.mode == "required")
+            prompt = conversation_ids(self._tokenizer, dialect, fields.messages, offered, lead)
         except Error as error:
             raise Refusal(error.diagnostic.message, param=getattr(error, "param", "messages")) from None
         options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}

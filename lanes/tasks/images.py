@@ -143,6 +143,6 @@ def _marked(lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int) -> l
         frame = (lane.config.get("vision_start_token_id"), marker, lane.config.get("vision_end_token_id"))
         ids = [token for token in frame if token is not None] * count + ids
     if ids.count(marker) != count:
-        hint = 'give one for each: a part {"type": "image"} in a message, or the image token'
+        hint = 'give one for each: a part {"type": "image"} in a message, or the image token in raw text or ids'
         raise Error(f"the prompt has {ids.count(marker)} place(s) for {count} image(s)", hint)
     return checked_prompt(ids, 0, lane.context)

@@ -13,7 +13,7 @@ from lanec.ir.errors import Error
 
 from ..weights.files import DOWNLOAD_AGAIN
 from ..weights.text_files import bundled, optional_json, read_json, read_text
-from .vocabulary import Vocabulary, end_ids, refusing
+from .vocabulary import Stripping, Vocabulary, end_ids, refusing, set_frame
 
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -38,8 +38,16 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
     starts = (prepended, named.get("bos_token"), generation.get("bos_token_id"), config.get("bos_token_id"))
     start_token = next((token for token in starts if isinstance(token, int) and token >= 0), None)
     ends = end_ids(generation) | end_ids({"eos_token_id": named.get("eos_token")})
-    add_start = prepended is not None or settings.get("add_bos_token") is True
-    return Vocabulary(backend, start_token, add_start, ends, read_template(folder, settings), names)
+    if prepended is None and settings.get("add_bos_token") is True:
+        set_frame(backend, start_token, None)
+    return Vocabulary(backend, start_token, ends, read_template(folder, settings), names, stripping(backend), True)
+
+
+def stripping(backend: tokenizers.Tokenizer) -> Stripping:
+    """The backend strips by itself too. Doing it first lets a long run of spaces be counted as it will be."""
+    added = [token for token in backend.get_added_tokens_decoder().values() if not token.single_word]
+    left, right = ([token.content for token in added if getattr(token, side)] for side in ("lstrip", "rstrip"))
+    return Stripping(left, right, r"[^\S\x1c-\x1f]")  # Unicode's White_Space
 
 
 def read_backend(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer | None:

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from lanec.ir.errors import Error, Notice
 
 from ..weights.text_files import bundled
-from .vocabulary import Vocabulary, refusing
+from .vocabulary import Stripping, Vocabulary, refusing, set_frame
 
 PREFIX = "tokenizer.ggml."
 SPACE = "▁"  # SentencePiece's spelling of a space
@@ -64,17 +64,21 @@ def build(fields: Mapping[str, Any], template: object) -> Vocabulary:
 
     whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
     added = {texts[token]: token for token, kind in enumerate(kinds[: len(texts)]) if kind in whole}
-    backend.add_tokens([AddedToken(text, normalized=False) for text in added])
+    backend.add_tokens(
+        [AddedToken(text, normalized=False, special=kinds[token] != Kind.USER_DEFINED) for text, token in added.items()]
+    )
+    set_frame(backend, roles.get("bos") if fields.get("add_bos_token", add_start) else None, None)
     # A file has room for one `eos`, so converters often leave the end of a turn to be known by its spelling.
     ends = {roles[role] for role in ("eos", "eot", "eom") if role in roles}
     ends |= {added[text] for text in table["end_tokens"] if text in added}
     return Vocabulary(
         backend,
         start_token=roles.get("bos"),
-        add_start=bool(fields.get("add_bos_token", add_start)),
         end_tokens=frozenset(ends),
         template=template if isinstance(template, str) and template else None,
         names={name: texts[roles[role]] for role, name in TEMPLATE_NAMES.items() if role in roles},
+        stripping=Stripping((), (), ""),
+        chat_adds_start=True,
     )
 
 

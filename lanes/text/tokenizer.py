@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from tokenizers import Encoding
 from lanec.ir.errors import Error
 
 from .folder import read_folder
+from .limits import Side, TooLong, encodings, overflow, shortened, within
+from .markers import BRACKETED, Markers
+from .masking import Masked
 from .metadata import read_metadata
 from .vocabulary import Vocabulary, end_ids, refusing
 
+Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+Writer = Callable[[Messages, Tools], str]
 MAX_SIZE = 1 << 22  # ids; a grammar lists them all
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-MARKER = re.compile(r"<.+>|\[.+\]")  # other added tokens are plain text, such as runs of spaces
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -50,24 +55,50 @@ class Tokenizer:
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
         self.has_template = vocabulary.template is not None
-        self.markers = {text: token for token, text in self._added.items() if MARKER.fullmatch(text)}
+        self.markers = {text: token for token, text in self._added.items() if BRACKETED.fullmatch(text)}
 
-    def encode(self, text: str, special: bool = True) -> list[int]:
-        """With `special`, the ids begin with one start token if the model wants it, even where the text spells it."""
-        ids: list[int] = self._encodings([checked_text(text)], special=False)[0].ids
-        if special and self._vocabulary.add_start and self.start_token is not None and ids[:1] != [self.start_token]:
-            ids.insert(0, self.start_token)
-        return ids
+    def encode(self, text: str, special: bool = True, *, end: bool = False, limit: int | None = None) -> list[int]:
+        """With `special`, the ids begin with one start token if the model wants it, even where the text spells it.
+        With `end`, they end as the model's texts do, as with a `[SEP]`. More than `limit` ids raise `TooLong`."""
+        ids = self._ids(checked_text(text), limit)
+        return within((self._opened(ids) if special else ids) + (self._frame[1] if end else []), limit)
 
-    def frame(self, texts: Iterable[str], first: str | None = None) -> list[Encoding]:
-        """Each text as an encoder reads it, with all of its special tokens; with `first`, as the second of a pair."""
-        checked = list(map(checked_text, texts))
-        return self._encodings(checked if first is None else [(checked_text(first), text) for text in checked], True)
+    def frame(
+        self, texts: Iterable[str], first: str | None = None, *, limit: int | None = None, truncate: Side | None = None
+    ) -> list[Encoding]:
+        """Each text as an encoder reads it, with all of its special tokens; with `first`, as the second of a pair.
+        Past `limit`, `TooLong` is raised; or a text loses some of the side `truncate`, and the caller cuts the rest."""
+        first = None if first is None else self._needed(checked_text(first), limit, truncate)
+        needed = [self._needed(checked_text(text), limit, truncate, index) for index, text in enumerate(texts)]
+        framed = encodings(self._backend, needed, first, True)
+        for index, encoding in enumerate(framed):
+            if limit is not None and len(encoding) > limit and not truncate:
+                raise TooLong(limit, len(encoding), index)
+        return framed
 
-    def _encodings(self, texts: Sequence[str | tuple[str, str]], special: bool) -> list[Encoding]:
-        with refusing("the tokenizer cannot encode this text", "give token ids instead"):
-            # Unlike `encode`, the batch call lets other threads run.
-            return self._backend.encode_batch_fast(texts, add_special_tokens=special)
+    def _ids(self, text: str, limit: int | None) -> list[int]:
+        return list(encodings(self._backend, [self._needed(text, limit)], None, False)[0].ids)
+
+    def _needed(self, text: str, limit: int | None, truncate: Side | None = None, index: int = 0) -> str:
+        text = self._vocabulary.stripping(text)
+        if limit is not None and truncate:
+            return shortened(self._backend, text, limit, truncate)
+        if limit is not None and overflow(self._backend, text, limit):
+            raise TooLong(limit, None, index)
+        return text
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids before a text, and those after it."""
+        if not self._backend.num_special_tokens_to_add(False):
+            return [], []
+        [probe] = self.frame([next(filter(str.strip, self._added.values()), "a")])
+        own = [place for place, owner in enumerate(probe.sequence_ids) if owner is not None]
+        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        start = self._frame[0]
+        return ids if ids[:1] == start[:1] else start + ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and bytes that are not UTF-8 become U+FFFD."""
@@ -98,11 +129,50 @@ class Tokenizer:
             known = self._backend.decode(before, skip_special_tokens=False)
             return self._backend.decode([*before, token], skip_special_tokens=False)[len(known) :].encode()
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None) -> list[int]:
-        """The ids of a conversation, up to where the assistant's answer begins."""
-        return self.encode(self.render(messages, tools))
+    def chat(
+        self, messages: Messages, tools: Tools = None, *, limit: int | None = None, write: Writer | None = None
+    ) -> list[int]:
+        """The ids of a conversation, up to where the assistant's answer begins. `write` takes the place of `render`."""
+        ids = self._written(write or self.render, messages, tools, limit)
+        return within(self._opened(ids) if self._vocabulary.chat_adds_start else ids, limit)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None, answer: bool = True) -> str:
+    def follow_up(self, messages: Messages, tools: Tools = None, *, limit: int | None = None) -> list[int]:
+        """The ids that close the assistant's open turn, add these messages, and open its next answer."""
+        from .turns import ANSWER, WHOLE_CHAT, from_answer
+
+        ends = [self.decode([token]) for token in self.end_tokens if 0 <= token < self.size]
+        answer = self._ids(ANSWER, None)  # before it, the rest gets no leading space of its own
+        try:
+            write = partial(from_answer, self.render, ends)
+            ids = self._written(write, messages, tools, None if limit is None else limit + len(answer))
+        except TooLong as fault:
+            raise TooLong(fault.limit - len(answer)) from None
+        if ids[: len(answer)] != answer:
+            raise Error("the end of an answer merges with its last word, so a chat cannot be continued", WHOLE_CHAT)
+        return within(ids[len(answer) :], limit)
+
+    def _written(self, write: Writer, messages: Messages, tools: Tools, limit: int | None) -> list[int]:
+        """The template sees the messages as they are, unless that gives markers that it does not write by itself."""
+        text, markers = checked_text(write(messages, tools)), self._markers
+        masked = Masked(markers, messages, tools, self._vocabulary.template or "")
+        ids = None if masked.spells_marker else self._ids(text, limit)
+        if masked.hides:
+            text = write(masked.messages, masked.tools)
+        if ids is not None and markers.only_from(text, ids):
+            return ids
+        pieces = markers.pattern.split(self._vocabulary.stripping(text))
+        if limit is not None and len(pieces) // 2 > limit:
+            raise TooLong(limit)
+        text = markers.separated(masked.restored(pieces[::2]))
+        if limit is not None and overflow(markers.plain, text, limit):
+            raise TooLong(limit)
+        return markers.rejoined(encodings(markers.plain, [text], None, False)[0].ids, pieces[1::2])
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self._vocabulary)
+
+    def render(self, messages: Messages, tools: Tools = None, answer: bool = True) -> str:
         """A conversation as text. With `answer`, it ends with the opening of the assistant's turn."""
         if self._vocabulary.template is None:
             raise Error("this model has no chat template", "give it a plain prompt to continue (`--raw`)")

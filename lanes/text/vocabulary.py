@@ -2,25 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import Any
+
+import tokenizers
+from tokenizers.processors import TemplateProcessing
 
 from lanec.ir.errors import Error, Notice
-
-if TYPE_CHECKING:
-    import tokenizers
 
 
 @dataclass
 class Vocabulary:
-    backend: tokenizers.Tokenizer
+    backend: tokenizers.Tokenizer  # its post-processor puts the model's frame around a text
     start_token: int | None
-    add_start: bool  # whether a prompt must begin with the start token
     end_tokens: frozenset[int]
     template: str | None
     names: dict[str, str]  # the template's variables: `bos_token`, `eos_token` and so on
+    stripping: Stripping
+    chat_adds_start: bool  # whether a chat begins as a plain text does, even if its template does not say so
+
+
+class Stripping:
+    """Some added tokens swallow the whitespace on their left or their right. `space` is a class of characters."""
+
+    def __init__(self, left: Iterable[str], right: Iterable[str], space: str) -> None:
+        left, right = list(left), list(right)
+        self._left = re.compile(f"(?<!{space}){space}++(?={any_of(left)})") if left else None
+        self._right = re.compile(f"({any_of(right)}){space}+") if right else None
+
+    def __call__(self, text: str) -> str:
+        text = self._left.sub("", text) if self._left else text
+        return self._right.sub(r"\1", text) if self._right else text
+
+
+def set_frame(backend: tokenizers.Tokenizer, start: int | None, end: int | None) -> None:
+    """Has the backend put these tokens around each text."""
+    ids = {name: token for name, token in (("start", start), ("end", end)) if token is not None}
+    first, second = (
+        [f"{name}:{kind}" for name in ("start", text, "end") if name in (text, *ids)]
+        for kind, text in enumerate(("$A", "$B"))
+    )
+    special = [{"id": name, "ids": [token], "tokens": [backend.id_to_token(token)]} for name, token in ids.items()]
+    backend.post_processor = TemplateProcessing(first, first + second, special)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of the texts. It is a trie, so thousands of them are as quick to find as one."""
+    ordered = sorted(set(texts))
+    if not ordered:
+        return "(?!)"
+    branches = []
+    for first, group in groupby(ordered, key=lambda text: text[:1]):
+        if first:
+            stem = os.path.commonprefix(same := list(group))  # noqa: RUF071 - these are not paths
+            branches.append(re.escape(stem) + (any_of(text[len(stem) :] for text in same) if same[1:] else ""))
+    return f"(?:{'|'.join(branches)}){'' if ordered[0] else '?'}"
 
 
 def end_ids(config: Mapping[str, Any]) -> frozenset[int]:

@@ -41,3 +41,15 @@ def byte_level(**fields):
 
 def sentencepiece(**fields):
     return load_tokenizer(None, sentencepiece_metadata(**fields), {})
+
+
+def with_tokens(metadata, typed):
+    """The key-values with more tokens, given as {text: type}."""
+    more = {"tokens": list(typed), "token_type": list(typed.values()), "scores": [0.0] * len(typed)}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in more.items()}
+    return metadata | {key: metadata[key] + value for key, value in keys.items() if key in metadata}
+
+
+def chatting(template, typed, kind="byte_level"):
+    metadata = byte_level_metadata() if kind == "byte_level" else sentencepiece_metadata()
+    return load_tokenizer(None, with_tokens(metadata, typed) | {"tokenizer.chat_template": template}, {})

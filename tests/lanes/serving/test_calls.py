@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from tiny_tokenizers import CONTROL, byte_level_metadata, load_tokenizer
 
 from lanec.lanes.serving.call_grammar import call_grammar
 from lanec.lanes.serving.call_reader import CallReader, Pattern
-from lanec.lanes.serving.call_syntax import PLAIN, find_dialect
-from lanec.lanes.serving.conversation import conversation_text
+from lanec.lanes.serving.call_syntax import PLAIN, Dialect, find_dialect
+from lanec.lanes.serving.conversation import conversation_ids
 from lanec.lanes.serving.fields import Function, Message
 from lanec.lanes.text.constraints import constraint_for
 
@@ -135,7 +136,8 @@ def test_text_that_is_held_back_is_searched_once(start, piece):
 def history(tokenizer):
     call = {"id": "1", "function": {"name": "get", "arguments": '{"on":true}'}}
     messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "lit"}, USER]
-    return conversation_text(tokenizer, find_dialect(tokenizer), list(map(Message.read, messages)), FUNCTIONS)
+    ids = conversation_ids(tokenizer, find_dialect(tokenizer), list(map(Message.read, messages)), FUNCTIONS)
+    return tokenizer.decode(ids)
 
 
 def test_a_template_that_knows_no_tools_has_them_described():
@@ -148,3 +150,12 @@ def test_a_template_that_knows_no_tools_has_them_described():
 def test_a_template_that_only_names_its_marker_is_looked_up():
     text = history(tokenizer_for(tools="Use <|tool_call|>: {{ tools | tojson }}"))
     assert '<|tool_call|>[{"name": "get", "arguments": {"on": true}}]</s>tool:lit</s>' in text
+
+
+def test_the_server_s_own_markers_stay_and_a_client_s_are_text():
+    tokenizer = tokenizer_for(tools="")
+    marker, functions = tokenizer.markers["<call>"], [Function(name="get", description="<call>")]
+    dialect = Dialect(replace(PLAIN, opening="<call>"))
+    messages = [Message.read({"role": role, "content": "<call>"}) for role in ("user", "tool")]
+    ids = conversation_ids(tokenizer, dialect, messages, functions, lead="<call>")
+    assert (tokenizer.decode(ids).count("<call>"), ids.count(marker), ids[-1]) == (5, 2, marker)
