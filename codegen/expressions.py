@@ -13,9 +13,8 @@ from lanec.ir.kernels.code import Block
 from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
 from lanec.ir.kernels.schedule import FIXED_DOMAINS
 
-VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t"}
-ELEMENT_TYPES = {"f32": "float", "i32": "int32_t", "bool": "uint8_t", "i8": "int8_t"}
-ELEMENT_TYPES |= {"f16": "uint16_t", "bf16": "uint16_t"}
+VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t", "f64": "double", "i64": "int64_t"}
+ELEMENT_TYPES = VALUE_TYPES | {"bool": "uint8_t", "i8": "int8_t", "f16": "uint16_t", "bf16": "uint16_t"}
 HALVES = {"f16": "half", "bf16": "brain"}  # as in `lc_to_half` and `lc_from_half`
 
 # By the function's name, and then by its operands' type where that matters.
@@ -46,6 +45,22 @@ FUNCTIONS = {
     **{name: f"lc_{name}_f32({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
     **{f"{name} i32": f"lc_{name}_i32({{0}}, {{1}})" for name in ("add", "sub", "mul", "pow", "minimum", "maximum")},
     **{f"{name} i32": f"((int32_t)lc_{name}({{0}}, {{1}}))" for name in ("floordiv", "mod")},
+    # With 64 bits: see `cpu/native/wide.h`.
+    "f64": "((double){0})",
+    "i64": "((int64_t){0})",
+    "i32 f64": "lc_i32_of_f64({0})",
+    "i64 f32": "lc_i64_of_f64({0})",
+    "i64 f64": "lc_i64_of_f64({0})",
+    "round f64": "rint({0})",
+    "abs f64": "fabs({0})",
+    "pow f64": "pow({0}, {1})",
+    "neg i64": "lc_sub_i64(0, {0})",
+    "abs i64": "lc_abs_i64({0})",
+    **{f"{name} f64": f"{name}({{0}})" for name in ("sqrt", "sin", "cos", "floor", "ceil")},
+    **{f"{name} f64": f"{name}({{0}})" for name in ("exp", "log", "log1p", "tanh", "erf")},
+    **{f"{name} f64": f"lc_{name}_f64({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
+    **{f"{name} i64": f"lc_{name}_i64({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
+    **{f"{name} i64": f"lc_{name}_i64({{0}}, {{1}})" for name in ("add", "sub", "mul", "pow")},
 }
 
 
@@ -114,6 +129,8 @@ class Expressions:
         return f"{self.element(target)} = lc_to_{HALVES[element]}({self.value(rounded)});"
 
     def value(self, expr: Expr) -> str:
+        if isinstance(expr, Const) and expr.dtype in ("f64", "i64"):
+            return f"lc_{expr.dtype}({expr.bits % 2**64:#x}u)"
         if isinstance(expr, Const):
             return number(float_of(expr.bits)) if expr.dtype == "f32" else str(expr.bits)
         if isinstance(expr, Position):

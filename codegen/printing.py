@@ -10,6 +10,7 @@ from lanec.ir.kernels.expr import Loop, nominal
 LONGEST_WINDOW = 2**40
 FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
 STARTS = {"max f32": "-INFINITY", "min f32": "INFINITY", "max i32": "INT32_MIN", "min i32": "INT32_MAX"}
+STARTS |= {"max f64": "-INFINITY", "min f64": "INFINITY", "max i64": "INT64_MIN", "min i64": "INT64_MAX"}
 
 Lines = list[str]
 

@@ -14,12 +14,18 @@ import numpy as np
 from .affine import Dim
 from .errors import Error, Origin, suggest
 
-DType: TypeAlias = Literal["f32", "i32", "bool"]
+DType: TypeAlias = Literal["f32", "i32", "bool", "f64", "i64"]  # only traces of NumPy code have the last two
 Role: TypeAlias = Literal["parameter", "state", "constant", "activation"]
 Shape: TypeAlias = tuple[Dim, ...]
 
 ROLES = ("parameter", "state", "constant", "activation")
-NUMPY_TYPES: dict[str, type] = {"f32": np.float32, "i32": np.int32, "bool": np.bool_}
+NUMPY_TYPES: dict[str, type] = {
+    "f32": np.float32,
+    "i32": np.int32,
+    "bool": np.bool_,
+    "f64": np.float64,
+    "i64": np.int64,
+}
 VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
 
 

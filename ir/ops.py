@@ -163,7 +163,7 @@ def _gather_meaning(x: Array, *ids: Array, axis: int) -> Array:
 
 def _reduce_meaning(x: Array, *, fn: str, axis: int) -> Array:
     if fn == "sum":
-        return x.sum(axis, np.float64 if x.dtype.kind == "f" else np.int32, keepdims=True)
+        return x.sum(axis, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=True)
     return getattr(np, fn)(x, axis, keepdims=True)
 
 

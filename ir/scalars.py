@@ -10,9 +10,9 @@ import numpy as np
 
 from .graph import DType
 
-FLOAT: tuple[DType, ...] = ("f32",)
-NUMBER: tuple[DType, ...] = ("f32", "i32")
-ANY: tuple[DType, ...] = ("f32", "i32", "bool")
+FLOAT: tuple[DType, ...] = ("f32", "f64")
+NUMBER: tuple[DType, ...] = (*FLOAT, "i32", "i64")
+ANY: tuple[DType, ...] = (*NUMBER, "bool")
 
 
 class Scalar(NamedTuple):
@@ -23,8 +23,15 @@ class Scalar(NamedTuple):
 
 
 def _to_i32(x: np.ndarray) -> np.ndarray:
-    """Truncates toward zero. Values out of range saturate, and NaN gives 0."""
-    return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
+    """Truncates a float toward zero: values out of range saturate, and NaN gives 0. An i64 wraps."""
+    if x.dtype.kind == "f":
+        x = np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1)
+    return x.astype(np.int32)
+
+
+def _to_i64(x: np.ndarray) -> np.ndarray:
+    """Truncates a float toward zero. Values out of range, and NaN, give 0."""
+    return np.where(np.abs(x) < 2.0**63, x, 0) if x.dtype.kind == "f" else x
 
 
 def bf16_bits(x: np.ndarray) -> np.ndarray:
@@ -62,8 +69,8 @@ SCALARS: dict[str, Scalar] = {
     "floor": Scalar(1, FLOAT, np.floor),
     "ceil": Scalar(1, FLOAT, np.ceil),
     "round": Scalar(1, FLOAT, np.rint),
-    "f16": Scalar(1, FLOAT, lambda x: x.astype(np.float16)),
-    "bf16": Scalar(1, FLOAT, lambda x: (bf16_bits(x).astype(np.uint32) << 16).view(np.float32)),
+    "f16": Scalar(1, ("f32",), lambda x: x.astype(np.float16)),
+    "bf16": Scalar(1, ("f32",), lambda x: (bf16_bits(x).astype(np.uint32) << 16).view(np.float32)),
     "eq": Scalar(2, ANY, np.equal, "bool"),
     "ne": Scalar(2, ANY, np.not_equal, "bool"),
     "lt": Scalar(2, NUMBER, np.less, "bool"),
@@ -72,6 +79,8 @@ SCALARS: dict[str, Scalar] = {
     "or": Scalar(2, ("bool",), np.logical_or),
     "not": Scalar(1, ("bool",), np.logical_not),
     "where": Scalar(3, ANY, np.where),
-    "f32": Scalar(1, ("i32", "bool"), lambda x: x, "f32"),
-    "i32": Scalar(1, ("f32", "bool"), _to_i32, "i32"),
+    "f32": Scalar(1, ANY, lambda x: x, "f32"),
+    "i32": Scalar(1, ANY, _to_i32, "i32"),
+    "f64": Scalar(1, ANY, lambda x: x, "f64"),
+    "i64": Scalar(1, ANY, _to_i64, "i64"),
 }

@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 
 from .errors import Error, Notice, suggest
 from .formats import CACHE_FORMATS, FORMATS
-from .graph import Op, StepGraph
+from .graph import NUMPY_TYPES, Op, StepGraph
 from .ops import PRIMITIVES
 from .scalars import SCALARS
 
 ENTRY_POINTS = "lanec.targets"
+DTYPES = frozenset(NUMPY_TYPES)
 FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains", "strips"})
 WGPU_FORMATS = frozenset({"f32", "f16", "bf16", "q8_0", "q4_0"})
 
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults describe a target that can do everything."""
+    """The defaults describe a target that can run any program."""
 
     name: str
     backend: str  # `module:class` of its `lanec.lanes.backends.base.Backend`
     ops: frozenset[str] = frozenset(PRIMITIVES)  # the fused ones, `product` and `lookup`, are expanded if absent
     functions: frozenset[str] = frozenset(SCALARS)
     fusions: frozenset[str] = FUSIONS
-    dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})
+    dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})  # a trace may also have f64 and i64
     formats: frozenset[str] = frozenset(FORMATS)  # of matrices; others are converted to f32
     cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
     vector_width: int = 16  # tiles of a product's outputs, and of a stage's axis, are multiples of this
@@ -36,7 +37,7 @@ class Target:
 
     def __post_init__(self) -> None:
         for field in ("ops", "functions", "fusions", "dtypes", "formats", "cache_formats"):
-            names, known = frozenset(getattr(self, field)), getattr(Target, field)
+            names, known = frozenset(getattr(self, field)), DTYPES if field == "dtypes" else getattr(Target, field)
             if unknown := sorted(map(str, names - known)):
                 hint = suggest(unknown[0], known, f"choose from {', '.join(sorted(known))}")
                 message = f"the `{self.name}` target lists `{unknown[0]}` among its {field}, which has no effect"
@@ -63,10 +64,10 @@ class Target:
 _registry = {
     target.name: target
     for target in (
-        Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", half_arrays=True),
+        Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", dtypes=DTYPES, half_arrays=True),
         Target("cuda", "lanec.lanes.cuda.backend:CudaBackend", vector_width=4, on_device=True),
         Target("wgpu", "lanec.lanes.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
-        Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend"),
+        Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend", dtypes=DTYPES),
     )
 }
 

@@ -108,7 +108,7 @@ class BlockPrinter(Expressions):
         return f"{kind} *const b{slot} = {address};"
 
     def _array(self, kind: str, name: str, size: int) -> str:
-        size_bytes = aligned(size * (8 if kind == "double" else 4))
+        size_bytes = aligned(size * (8 if kind in ("double", "int64_t") else 4))
         if self._stack_bytes + size_bytes <= STACK_BYTES:
             self._stack_bytes += size_bytes
             return f"{kind} {name}[{max(1, size)}];"

@@ -12,9 +12,11 @@ LC_INLINE float lc_mod_f32(float a, float b) {
     return rest == 0.0f ? copysignf(0.0f, b) : (rest < 0.0f) != (b < 0.0f) ? rest + b : rest;
 }
 
+// The quotient is whole but for rounding, and a tie goes down, as in NumPy.
 LC_INLINE float lc_floordiv_f32(float a, float b) {
-    float rest = fmodf(a, b);
-    return b == 0.0f ? a / b : rintf((a - rest) / b) - (float)(rest != 0.0f && (rest < 0.0f) != (b < 0.0f));
+    float rest = fmodf(a, b), whole = (a - rest) / b - (float)(rest != 0.0f && (rest < 0.0f) != (b < 0.0f));
+    if (b == 0.0f) return a / b;
+    return whole == 0.0f ? copysignf(0.0f, a / b) : floorf(whole) + (float)(whole - floorf(whole) > 0.5f);
 }
 
 // Integers wrap. Division by zero gives 0 here; a check beside it fails the call.

@@ -24,7 +24,7 @@ INT_MAX = 2**31 - 1
 
 
 class Const(NamedTuple):
-    bits: int  # an f32's bit pattern, or 0 or 1
+    bits: int  # a float's bit pattern, an i64, or 0 or 1
     dtype: DType
 
 
@@ -103,6 +103,8 @@ def loop_over(name: str, extent: Dim, serial: bool = False) -> Loop:
 def constant(value: float, dtype: DType) -> Expr:
     if dtype == "i32":
         return Position(int(value))
+    if dtype == "f64":
+        return Const(int(np.float64(value).view(np.uint64)), dtype)
     return Const(int(np.float32(value).view(np.uint32)) if dtype == "f32" else int(value), dtype)
 
 

@@ -24,6 +24,8 @@ ALIGNMENT = 64  # bytes: a cache line
 ELEMENTS: dict[str, type] = {
     "f32": np.float32,
     "i32": np.int32,
+    "f64": np.float64,
+    "i64": np.int64,
     "bool": np.bool_,
     "f16": np.float16,
     "bf16": np.uint16,

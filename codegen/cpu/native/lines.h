@@ -8,6 +8,7 @@
 #endif
 
 #include "scalars.h"
+#include "wide.h"
 
 // Clang would unroll a short loop whole, and then not know that its turns are independent.
 #ifdef __clang__
@@ -30,7 +31,7 @@ enum { LC_VECTOR = 4 };
 // chain of them, and its terms go to the two in turn.
 #define LC_TOTALS(type, count, start, most_chains)                                                                     \
     typedef type lc_total;                                                                                             \
-    typedef type lc_totals __attribute__((vector_size(4 * LC_VECTOR), aligned(4), may_alias));                         \
+    typedef type lc_totals __attribute__((vector_size(sizeof(type) * LC_VECTOR), aligned(4), may_alias));              \
     enum { LC_VECTORS = (count) / LC_VECTOR, LC_CHAINS = LC_VECTORS < 4 ? (most_chains) : 1 };                         \
     lc_totals totals[LC_CHAINS * LC_VECTORS];                                                                          \
     LC_UNROLL for (int v = 0; v < LC_CHAINS * LC_VECTORS; v++) totals[v] = (lc_totals){0} + (type)(start)

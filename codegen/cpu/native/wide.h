@@ -1,0 +1,52 @@
+// The scalar functions of f64 and i64, which only traces of NumPy code use. The rest come from libm.
+#pragma once
+#include "scalars.h"
+
+// A literal, from its bits.
+LC_INLINE int64_t lc_i64(uint64_t bits) { return (int64_t)bits; }
+LC_INLINE double lc_f64(uint64_t bits) {
+    double x;
+    memcpy(&x, &bits, 8);
+    return x;
+}
+
+// NaN wins, as in NumPy.
+LC_INLINE double lc_maximum_f64(double a, double b) { return (a > b) | (a != a) ? a : b; }
+LC_INLINE double lc_minimum_f64(double a, double b) { return (a < b) | (a != a) ? a : b; }
+#define lc_maximum_i64 lc_most
+#define lc_minimum_i64 lc_least
+
+LC_INLINE double lc_mod_f64(double a, double b) {
+    double rest = fmod(a, b);
+    return rest == 0.0 ? copysign(0.0, b) : (rest < 0.0) != (b < 0.0) ? rest + b : rest;
+}
+
+// The quotient is whole but for rounding, and a tie goes down, as in NumPy.
+LC_INLINE double lc_floordiv_f64(double a, double b) {
+    double rest = fmod(a, b), whole = (a - rest) / b - (rest != 0.0 && (rest < 0.0) != (b < 0.0));
+    if (b == 0.0) return a / b;
+    return whole == 0.0 ? copysign(0.0, a / b) : floor(whole) + (whole - floor(whole) > 0.5);
+}
+
+// Integers wrap. Division by zero gives 0, and the hardware would trap on INT64_MIN / -1.
+LC_INLINE int64_t lc_add_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a + (uint64_t)b); }
+LC_INLINE int64_t lc_sub_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - (uint64_t)b); }
+LC_INLINE int64_t lc_mul_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a * (uint64_t)b); }
+LC_INLINE int64_t lc_abs_i64(int64_t a) { return a < 0 ? lc_sub_i64(0, a) : a; }
+LC_INLINE int64_t lc_floordiv_i64(int64_t a, int64_t b) { return b == -1 ? lc_sub_i64(0, a) : lc_floordiv(a, b); }
+LC_INLINE int64_t lc_mod_i64(int64_t a, int64_t b) {
+    return b ? lc_sub_i64(a, lc_mul_i64(lc_floordiv_i64(a, b), b)) : 0;
+}
+
+LC_INLINE int64_t lc_pow_i64(int64_t base, int64_t exponent) {
+    int64_t result = exponent >= 0;
+    for (; exponent > 0; exponent >>= 1, base = lc_mul_i64(base, base))
+        if (exponent & 1) result = lc_mul_i64(result, base);
+    return result;
+}
+
+LC_INLINE int32_t lc_i32_of_f64(double x) {
+    return x != x ? 0 : x > INT32_MAX ? INT32_MAX : x < INT32_MIN ? INT32_MIN : (int32_t)x;
+}
+
+LC_INLINE int64_t lc_i64_of_f64(double x) { return (int64_t)(fabs(x) < 0x1p63 ? x : 0.0); }
