@@ -20,6 +20,7 @@ from .passes.common import merge_common
 from .passes.dead import drop_dead_code
 from .passes.fold import fold_constants
 from .passes.identities import remove_identities
+from .passes.long_sums import split_long_sums
 from .passes.lower import lower_fused_ops
 from .passes.products import select_products
 from .passes.scaled_products import move_scales
@@ -45,6 +46,8 @@ GRAPH_PASSES: tuple[tuple[str, GraphPass], ...] = (
     ("products", select_products),
     ("split_products", split_products),
     ("lower", lower_fused_ops),
+    # Products are chosen first, since those with packed matrices sum in blocks already.
+    ("long_sums", split_long_sums),
     ("stored_values", read_from_state),
     # Folding comes after the passes that make views of constants, and copies after all that could remove them.
     ("fold", fold_constants),

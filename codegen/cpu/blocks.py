@@ -147,8 +147,9 @@ class BlockPrinter(Expressions):
             return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
         if nest.fn in ("sum", "max", "min"):
             return self._fold(nest)
+        if nest.fn == "check":
+            return self._check(nest)
         routine = {
-            "check": self._check,
             "cumsum": self._cumsum,
             "argmax": self._top_k,
             "top_k": self._top_k,
@@ -315,6 +316,12 @@ class BlockPrinter(Expressions):
         return [f"const int64_t {variable(fill.symbol)} = 0;", row]
 
     def _check(self, nest: Nest) -> Lines:
+        """A loop that may call `lc_fail` cannot be vectorised, so it runs only once one that can has found a fault."""
         low, high = nest.numbers
-        fail = f"if (value < {low} || value > {high}) lc_fail(site->row, b{nest.out.slot}, value);"
-        return [f"const int32_t value = {self.value(nest.value)};", fail]
+        value, outside = f"const int32_t value = {self.value(nest.value)};", f"(value < {low}) | (value > {high})"
+        report = self._loops(nest.loops, [value, f"if ({outside}) lc_fail(site->row, b{nest.out.slot}, value);"])
+        if not nest.loops:
+            return report
+        head, *rest = self._loops(nest.loops[-1:], [value, f"faults |= {outside};"])
+        search = self._loops(nest.loops[:-1], [f"LC_PRAGMA(omp simd reduction(| : faults)) {head}", *rest])
+        return scoped("", ["int32_t faults = 0;", *search, *scoped("if (faults)", report)])

@@ -15,6 +15,8 @@ import numpy as np
 
 from lanec.ir.errors import Notice
 from lanec.ir.graph import StepGraph
+from lanec.ir.job import Job
+from lanec.ir.passes.long_sums import split_long_sums
 from lanec.ir.pipeline import compile_steps
 from lanec.ir.target import Target
 from lanec.lang.lifter import Lifted
@@ -30,6 +32,7 @@ from .aliasing import safe_in_place
 from .results import allocator
 
 MOST_KEPT = 256
+LONGEST_SUM = 4096  # terms; a longer one would stray from NumPy's pairwise sum
 
 
 class ArrayType(NamedTuple):
@@ -96,6 +99,7 @@ def compiled_trace(
     found = _kept.pop((identity, target, options), None)
     if not (compiled := found):
         halves = {place: name for place, (_, name) in enumerate(types) if name != computed_as(name)}
+        graph = split_long_sums(graph, Job(target), LONGEST_SUM)
         graph = replace(graph, stored_as=halves if target.half_arrays else {})
         model = TracedModel(Path("/trace"), {}, Checkpoint("a trace", None, identity=identity), target, options, graph)
         compiled = CompiledTrace(model, types[: len(graph.params)], types[len(graph.params) :])

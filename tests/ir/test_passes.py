@@ -85,7 +85,7 @@ def test_a_near_miss(name, body, reason, tmp_path):
 
 
 def test_every_pass_has_a_test():
-    below = {"products", "lower", "fold", "copies"}
+    below = {"products", "lower", "long_sums", "fold", "copies"}
     for table in (REWRITES, NEAR_MISSES):
         assert {row[0] for row in table} | below == set(dict(GRAPH_PASSES))
 
@@ -109,6 +109,19 @@ def test_only_the_fused_op_that_a_target_lacks_is_lowered(tmp_path):
     graph, job = optimised(tmp_path, "return stack[n] @ x, table[n]", ops=job_for().target.ops - {"product"})
     assert ops_of(graph) == "check gather matvec check lookup"
     assert "has no `product`" in noted(job, "lower", "slow")
+
+
+@pytest.mark.parametrize(
+    ("body", "ops"),
+    [
+        ("return sum(repeat(x, 128))", "sum sum"),
+        ("return sum(repeat(x, 103))", "slice slice sum sum sum add"),
+        ("return sum(repeat(x, 102)), max(repeat(x, 128))", "sum max"),
+        ("return repeat(x, 128) @ repeat(y, 128)", "transpose matvec sum"),
+    ],
+)
+def test_only_long_sums_are_taken_in_blocks(body, ops, tmp_path):
+    assert ops_of(optimised(tmp_path, body)[0]) == ops
 
 
 def test_folding_leaves_no_arithmetic_on_constants(tmp_path):
