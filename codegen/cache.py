@@ -12,11 +12,14 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 from lanec.ir.errors import Error, Notice
+
+from .keys import digest as digest
+from .keys import files_digest as files_digest
 
 SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
 DEFAULT_LIMIT_GB = 64.0
@@ -27,12 +30,8 @@ ABANDONED_SECONDS = 24 * 3600
 _choosing_stand_in = threading.Lock()  # libraries are built by several threads, which must agree on a folder
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def files_digest(paths: Iterable[Path]) -> str:
-    return digest([(path.name, hashlib.sha256(path.read_bytes()).digest()) for path in sorted(paths)])
+class CacheFull(Error):
+    """An entry cannot be written."""
 
 
 def cache_folder() -> Path:
@@ -102,7 +101,7 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
                 path.with_name(name + STAMP).write_bytes(fingerprint)
     except OSError as error:
         hint = "free some space there, or point LANEC_CACHE at another folder"
-        raise Error(f"cannot write {path}: {error.strerror}", hint) from None
+        raise CacheFull(f"cannot write {path}: {error.strerror}", hint) from None
     _trim(limit)
     return path
 

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from .graph import Tensor
+from .graph import Score, Tensor
 
 T = TypeVar("T")
 
@@ -55,6 +55,13 @@ class RecipeKeys:
     def _key(self, x: Tensor, parts: list[str]) -> str:
         if x.initial:
             return parts[0]
-        # Two score functions print alike, so they are told apart by identity.
-        what = (x.op.kind, x.op.attrs, id(x.op) if x.op.attrs.get("score") else 0) if x.op else self._source(x)
+        what = (x.op.kind, {**x.op.attrs, "score": _spelt(x.op.attrs.get("score"))}) if x.op else self._source(x)
         return hashlib.sha256(repr((what, x.shape, x.dtype, parts)).encode()).hexdigest()[:32]
+
+
+def _spelt(score: Score | None) -> list[object] | None:
+    """A score function in full: its own `repr` only counts its ops."""
+    if score is None:
+        return None
+    numbers = {x: number for number, x in enumerate((*score.params, *(op.output for op in score.ops)))}
+    return [*((op.kind, op.attrs, [numbers[x] for x in op.inputs]) for op in score.ops), numbers[score.result]]

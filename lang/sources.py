@@ -59,6 +59,18 @@ def source_of(path: str | os.PathLike[str]) -> Source:
     return Source(real, real.name if real.parent == BUNDLED or real == PRELUDE else os.fspath(path))
 
 
+def fingerprint(path: Path) -> str | None:
+    """What `Files.digests` holds for a path: where a link leads, a file's SHA-256, or none if there is no file."""
+    if not os.path.isfile(path):
+        return None
+    if (real := os.path.realpath(path)) != str(path):
+        return f"-> {real}"
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return "unreadable"
+
+
 class Files:
     """Reads a program's files, and notes what a cache needs to tell that none has changed."""
 
@@ -84,6 +96,8 @@ class Files:
         beside, bundled = user.path.parent / name, BUNDLED / name
         if os.path.isfile(beside):
             found = source_of(beside)
+            if found.path != beside:  # a link, which may come to lead elsewhere
+                self.digests[str(beside)] = fingerprint(beside)
             if found.path.parent != BUNDLED:
                 found = found._replace(shown=os.path.normpath(os.path.join(os.path.dirname(user.shown), name)))
             if found.path != user.path or not os.path.isfile(bundled):  # a file may extend its bundled namesake

@@ -19,6 +19,7 @@ from lanec.ir.formats import FORMATS
 
 from .. import SHARED_HEADERS
 from .. import cache as build_cache
+from ..keys import digest, files_digest, version_of
 
 NATIVE = Path(__file__).parent / "native"
 
@@ -122,7 +123,7 @@ def native_files() -> list[Path]:
 
 @cache
 def _native_digest() -> str:
-    return build_cache.files_digest(native_files())
+    return files_digest([*native_files(), Path(__file__)])
 
 
 @dataclass(frozen=True)
@@ -137,9 +138,8 @@ class Toolchain:
     @property
     def identity(self) -> str:
         """Changes whenever a build could."""
-        program = os.stat(self.compiler[0])
-        system = (sys.platform, platform.machine(), program.st_size, program.st_mtime_ns)
-        return build_cache.digest(self.compiler, self.isa, FLAGS, system, _native_digest())
+        programs = [version_of(os.stat(path)) for word in self.compiler if (path := shutil.which(word))]
+        return digest(self.compiler, programs, self.isa, FLAGS, sys.platform, platform.machine(), _native_digest())
 
     def runtime(self, stages_only: bool = False) -> Path:
         return self._library("runtime", "#define LC_STAGES_ONLY\n" * stages_only + '#include "runtime.c"\n')
@@ -151,7 +151,7 @@ class Toolchain:
         return self._library("kernels", source)
 
     def _library(self, label: str, source: str) -> Path:
-        name = f"lanec-{label}-{build_cache.digest(self.identity, source)}.so"
+        name = f"lanec-{label}-{digest(self.identity, source)}.so"
         return build_cache.entry(name, lambda path: self.build(source, path, LINK_FLAGS))
 
     def _machine_flags(self) -> tuple[str, ...]:

@@ -6,14 +6,17 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from lanec.codegen.keys import digest, version_of
 from lanec.ir.errors import Error
 
 DOWNLOAD_AGAIN = "download or copy the file again"
 LFS_POINTER = b"version https://git-lfs"
+SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
 class File:
@@ -27,14 +30,17 @@ class File:
         if not stat.S_ISREG(status.st_mode):
             raise Error(f"{path} is not a regular file", "give the path of a file on disk")
         self.size = status.st_size
-        self.modified = status.st_mtime_ns
+        self._version = version_of(status)
         self.start = self.read(0, min(self.size, 32))
         if self.start.startswith(LFS_POINTER):
             raise Error(f"{path} is a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository")
 
-    @property
+    @cached_property
     def stamp(self) -> str:
-        return f"{self.real_path!r} {self.size} {self.modified}"
+        """Differs once the contents do. Samples tell files apart in images that give every file the same times."""
+        starts = range(0, self.size, max(SAMPLE_BYTES, self.size // SAMPLES))
+        samples = [self.read(start, min(SAMPLE_BYTES, self.size - start)) for start in starts]
+        return digest(self.real_path, self._version, samples)
 
     def read(self, offset: int, size: int) -> bytes:
         return self.read_array(offset, size).tobytes()
@@ -48,7 +54,7 @@ class File:
             while rest and (count := stream.readinto(rest)):
                 rest = rest[count:]
             status = os.fstat(stream.fileno())
-        if rest or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+        if rest or version_of(status) != self._version:
             raise Error(f"{self.path} has changed since it was opened", "wait until it is whole, then start again")
         return data
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lanec.codegen import rows
-from lanec.codegen.cache import digest
+from lanec.codegen.keys import digest
 from lanec.codegen.wgpu.program import Limits, Program, generate
 from lanec.ir.errors import Error
 from lanec.ir.plan import StepPlan
