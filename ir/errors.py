@@ -101,6 +101,13 @@ class Error(Exception):
         return self
 
 
+class CacheOverflow(Error):
+    """A lane whose cache format was not asked for answers it by moving to f32."""
+
+    MESSAGE = "a value is too large for the KV cache's format"
+    HINT = "use `f32` as `cache`, or leave `cache` out"
+
+
 class Notice(UserWarning):
     """Something that works, but not as asked or not at full speed."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from .affine import Dim
 from .attend import attend
-from .errors import Error
+from .errors import CacheOverflow, Error
 from .fourier import LONGEST
 from .graph import NUMPY_TYPES, DType, Range, Shape, Tensor, along, shape_text
 from .scalars import SCALARS
@@ -207,7 +207,8 @@ def _require_meaning(*, value: int, exact: bool, message: str, hint: str) -> boo
 
 def failed_check(message: str, hint: str, value: int) -> Error:
     """The error of a `check` op. A NUL in its message stands for the value that failed."""
-    return Error(message.replace("\0", str(value)), hint)
+    kind = CacheOverflow if message == CacheOverflow.MESSAGE else Error
+    return kind(message.replace("\0", str(value)), hint)
 
 
 def _product(m: Tensor, v: Tensor, *ids: Tensor) -> Type:

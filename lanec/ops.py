@@ -32,7 +32,7 @@ def modulate(x: Any, shift: Any, scale: Any) -> Any:
 
 inf, pi = math.inf, math.pi
 
-globals().update({name: _operation(name) for name in function_names()})
+globals().update({name: _operation(name) for name in function_names() if name != "longer_than"})
 
 if TYPE_CHECKING:
 

@@ -35,10 +35,14 @@ def call_batch(lane: Lane, step: str, calls: Iterable[Sequence[Any]]) -> list[An
     writes, results = lane.backend.written[step] != "none", list[Any]()
     for group in _passes(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
         with lane.lock:  # other threads get a turn between passes
-            shared = None if writes else lane.backend.new_state()
-            segments = [Segment(shared or lane.backend.new_state(), args) for args in group]
-            results += _apart(signature, group, lane.abortable(partial(lane.backend.run, step, segments)))
+            results += _apart(signature, group, lane.widening(partial(_run, lane, step, group)))
     return results
+
+
+def _run(lane: Lane, step: str, group: list[Arguments]) -> list[np.ndarray]:
+    shared = lane.backend.new_state() if lane.backend.written[step] == "none" else None
+    segments = [Segment(shared or lane.backend.new_state(), args) for args in group]
+    return lane.abortable(partial(lane.backend.run, step, segments))
 
 
 def _passes(signature: Signature, calls: list[Arguments], most_rows: int, most_calls: int) -> Iterator[list[Arguments]]:

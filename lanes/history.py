@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from lanec.ir.errors import Error
+from lanec.ir.lora import LOAD_STEP
 
 from .backends.base import State
+from .backends.budget import Budget, Charge
 
 if TYPE_CHECKING:
     from .lane import Lane
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 SNAPSHOT_EVERY = 256  # tokens or calls
 MOST_SNAPSHOTS = 8
 LARGEST_SNAPSHOT = 256 << 20  # bytes; with larger state, replays start from the beginning
+CALL_BYTES = 512  # what Python takes for a call's record, and for each of its arrays
+SMALL_RUN = 32 << 10  # bytes of calls at one position that are not worth a snapshot
 
 
 class Call(NamedTuple):
@@ -27,11 +32,23 @@ class Call(NamedTuple):
     pos: int  # the sequence's, before the call
     tokens: int  # how many it consumed
     appends: bool  # it wrote only paged rows from `pos` on, so that truncation undoes it
+    charge: Charge | None = None
 
     @property
     def cost(self) -> int:
         """Of replaying it, if truncation cannot undo it."""
         return 0 if self.appends else max(1, self.tokens)
+
+    @property
+    def size(self) -> int:
+        return self.charge.size if self.charge else 0
+
+    def charged(self, budget: Budget) -> Call:
+        """The context bounds the calls that consume tokens, and only the budget those that a history keeps besides."""
+        if self.tokens or self.appends:
+            return self
+        arrays = () if self.step == LOAD_STEP else self.args  # an adapter's are its own
+        return self._replace(charge=Charge(budget, CALL_BYTES + sum(CALL_BYTES + x.nbytes for x in arrays)))
 
     def until(self, pos: int) -> Call:
         kept = min(self.tokens, pos - self.pos)
@@ -57,14 +74,23 @@ class Stretch:
     pos: int
     calls: list[Call] = field(default_factory=list)
     cost: int = 0  # of replaying those calls that truncation cannot undo
+    size: int = 0  # the bytes that its calls are charged
     pinned: bool = False  # the calls that led to the snapshot are forgotten
     asked: bool = False  # someone expects to return here
 
+    def pop(self) -> Call:
+        call = self.calls.pop()
+        self.cost, self.size = self.cost - call.cost, self.size - call.size
+        return call
+
 
 class History:
-    def __init__(self, snapshot_bytes: int) -> None:
+    def __init__(self, snapshot_bytes: int, forgets: bool) -> None:
+        """Unless it `forgets`, it keeps every call, so that all of them can run again."""
         self._stretches = [Stretch(None, 0)]
         self._snapshots = snapshot_bytes <= LARGEST_SNAPSHOT
+        self._forgets = forgets
+        self._run = 0  # the bytes of the calls at the present position, after the first
         self.out_of_place = False  # a call has written rows at another position, which truncation would lose
 
     def fork(self) -> History:
@@ -74,25 +100,36 @@ class History:
 
     def record(self, call: Call) -> None:
         last = self._stretches[-1]
+        if call.tokens:
+            self._run = 0
+        elif last.calls and not last.calls[-1].tokens:
+            self._run += call.size
         last.calls.append(call)
         self.out_of_place |= call.at is not None and not call.tokens
         if not call.appends:
-            last.cost += call.cost
+            last.cost, last.size = last.cost + call.cost, last.size + call.size
 
     def snapshot_if_due(self, state: State, pos: int) -> None:
         last = self._stretches[-1]
-        if last.cost < SNAPSHOT_EVERY or not self._snapshots:
-            return
-        if last.pos == pos:  # no rollback can land among these calls, so a stream of them takes constant memory
-            self._stretches[-1] = Stretch(state.fork(), pos, pinned=True)
-        else:
+        due = last.cost >= SNAPSHOT_EVERY and self._snapshots
+        if self._forgets and ((due and last.pos == pos) or (self._run and self._run > SMALL_RUN + state.size)):
+            self._pin(state, pos)
+        elif due:
             self.snapshot(state, pos)
+
+    def _pin(self, state: State, pos: int) -> None:
+        """No rollback can land among the calls at one position, so a stream of them takes constant memory."""
+        last, self._run = self._stretches[-1], 0
+        while last.calls and not last.calls[-1].tokens:
+            last.pop()
+        self._stretches[len(self._stretches) - (last.pos == pos) :] = [Stretch(state.fork(), pos, pinned=True)]
 
     def snapshot(self, state: State, pos: int, asked: bool = False) -> None:
         stretches = self._stretches
         if not stretches[-1].calls:
             stretches[-1].asked |= asked
             return
+        stretches[-1].calls, self._run = _joined(stretches[-1].calls), 0
         stretches.append(Stretch(state.fork(), pos, asked=asked))
         spare = [index for index in range(1, len(stretches) - 1) if not stretches[index].pinned]
         if len(spare) >= MOST_SNAPSHOTS:
@@ -100,11 +137,30 @@ class History:
 
     def shed(self) -> bool:
         """Drops the snapshots that a replay can make again, and takes no more. Tells whether there were any."""
+        dropped = self._drop_spare()
+        self._snapshots &= not dropped
+        return dropped
+
+    def start_over(self, convert: Callable[[State], State]) -> None:
+        """For when the calls would now give other state. Only the snapshots that they cannot make again stay."""
+        self._drop_spare()
+        for stretch in self._stretches:
+            stretch.state = stretch.state and convert(stretch.state)
+
+    def _drop_spare(self) -> bool:
         spare = [index for index, stretch in enumerate(self._stretches) if index and not stretch.pinned]
         for index in reversed(spare):
             self._drop(index)
-        self._snapshots &= not spare
         return bool(spare)
+
+    def tokens(self) -> list[int]:
+        calls = (call for stretch in self._stretches for call in stretch.calls if call.tokens)
+        return [token for call in calls for token in call.args[0].tolist()]
+
+    @property
+    def size(self) -> int:
+        """The bytes that its calls are charged."""
+        return sum(stretch.size for stretch in self._stretches)
 
     def has_run(self, step: str) -> bool:
         """The calls before a pinned snapshot are forgotten, so they may have been any."""
@@ -135,6 +191,7 @@ class History:
         dropped = self._stretches.pop(index)
         self._stretches[index - 1].calls += dropped.calls
         self._stretches[index - 1].cost += dropped.cost
+        self._stretches[index - 1].size += dropped.size
 
     def cut(self, pos: int) -> bool:
         """Forgets the tokens from `pos` on, and the calls after them. Tells whether truncation undoes all that."""
@@ -144,8 +201,7 @@ class History:
             appends &= not dropped.pinned and all(call.appends for call in dropped.calls)
         last = self._stretches[-1]
         while last.calls and last.calls[-1].pos + last.calls[-1].tokens > pos:
-            call = last.calls.pop()
-            last.cost -= call.cost
+            call, self._run = last.pop(), 0
             appends &= call.appends
             if call.pos < pos:
                 self.record(call.until(pos))

@@ -6,29 +6,36 @@ import os
 import threading
 import warnings
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Listed
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lanec.ir.errors import Error, Notice, suggest
+from lanec.ir.errors import CacheOverflow, Error, Notice, suggest
 from lanec.ir.graph import StepGraph
+from lanec.ir.lengths import flag_name, thresholds_of
 from lanec.ir.lora import LOAD_STEP
 from lanec.ir.plan import Signature
 
 from .adapters import Adapter, adapter_files, read_adapter
-from .backends.base import Segment, State, backend_class
+from .backends.base import Backend, Segment, State, backend_class
+from .backends.budget import Budget
 from .batched import call_batch
 from .history import Call
 from .identity import Identity
+from .loading import open_backend
+from .machine import default_budget
 from .model import Model
 from .options import readers
 from .sequence import Sequence, decode_batch
 from .tasks import embedding
 from .tasks.beams import Search, SearchedGeneration
-from .tasks.opening import open_prompt, reads_source
+from .tasks.opening import open_prompt
+from .text.continuation import more_text, next_turn
 from .text.generation import Generation
 from .text.sampling import Sampling
 
@@ -46,17 +53,29 @@ Result = TypeVar("Result")
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 
 
+class Variant(NamedTuple):
+    """What state depends on, besides the calls that made it."""
+
+    widened: bool
+    passed: int  # how many of the thresholds the sequence is longer than
+
+
 class Lane:
     """It may be shared between threads; their calls take turns."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.backend = backend_class(model.target)(model)
-        if model.options.memory is not None:
-            self.backend.limit_state(model.options.memory)
-        self.identity = Identity(model, self.backend.files)
+        self.widened = False  # whether its KV cache has moved to f32
+        try:
+            model, backend = open_backend(model)
+        except CacheOverflow as overflow:  # in the values that a cache starts with
+            model, backend = open_backend(_with_f32_cache(model, overflow))
+        self.budget = Budget(model.options.memory or default_budget(backend.weight_bytes))
+        self._bind(model, backend)
+        self.identity = Identity(model, backend.files)
+        self.thresholds = thresholds_of(backend.state_names)  # of `longer_than`
+        self.state_names = [name for name in backend.state_names if name not in map(flag_name, self.thresholds)]
         self.lock = threading.RLock()
-        self._running = False
+        self._running, self._prefetch = False, model.options.prefetch
         self._adapters: dict[tuple[str, ...], Adapter] = {}
         self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
         self.target, self.config = model.target.name, model.config
@@ -66,6 +85,54 @@ class Lane:
         _lanes.add(self)
         for notice in self.backend.notices:
             warnings.warn(notice, Notice, stacklevel=3)
+
+    def _bind(self, model: Model, backend: Backend) -> None:
+        """A device refuses state that it has no room for, so there the default budget holds only the histories."""
+        asked = model.options.memory is not None
+        if (asked or not model.target.on_device) and not backend.charge_to(self.budget) and asked:
+            raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
+        self.model, self.backend = model, backend
+
+    def widen(self, overflow: CacheOverflow) -> None:
+        """Compiles again with an f32 KV cache. Each sequence follows at its next call."""
+        model = _with_f32_cache(self.model, overflow)
+        self.backend.synchronize()
+        backend = backend_class(model.target)(model)
+        if backend.files != self.backend.files:
+            raise Error(f"{overflow.MESSAGE}, and `{model.program}` has changed", "compile it again") from None
+        backend.prefetch(self._prefetch)
+        self._bind(model, backend)
+        self.widened = True
+
+    def widening(self, work: Callable[[], Result]) -> Result:
+        """Does the work again if it overflows the KV cache."""
+        try:
+            return work()
+        except CacheOverflow as overflow:
+            self.widen(overflow)
+        return work()
+
+    def variant(self, length: int) -> Variant:
+        return Variant(self.widened, bisect_left(self.thresholds, length))
+
+    def steady_tokens(self, length: int) -> int:
+        """How many tokens a sequence of this length can take before its earlier ones must run again."""
+        return min((threshold for threshold in self.thresholds if threshold >= length), default=self.context) - length
+
+    def new_state(self, variant: Variant) -> State:
+        state = self.backend.new_state()
+        for threshold in self.thresholds[: variant.passed]:
+            state.write(flag_name(threshold), np.array(1, np.int32))
+        return state
+
+    def converted(self, state: State, variant: Variant) -> State:
+        """A copy of a state that any of this lane's back ends made."""
+        copy = self.new_state(variant)
+        for name in self.state_names:
+            values, rows = state.read(name), state.rows(name)
+            copy.write(name, values if rows is None else values[:rows])
+        copy.floor = state.floor
+        return copy
 
     @property
     def graphs(self) -> Mapping[str, StepGraph]:
@@ -96,9 +163,9 @@ class Lane:
     def sequence(self) -> Sequence:
         return Sequence(self)
 
-    def restore(self, path: str | os.PathLike[str]) -> Sequence:
-        """The sequence that `Sequence.save` wrote, on this target or another."""
-        return Sequence.restore(self, path)
+    def restore(self, path: str | os.PathLike[str], *, same_program: bool = False) -> Sequence:
+        """The sequence that `Sequence.save` wrote. With `same_program`, the caller vouches for the program."""
+        return Sequence.restore(self, path, same_program)
 
     def adapter(self, place: Adapter | str | os.PathLike[str]) -> Adapter:
         """Reads the LoRA adapter in a folder. The last few stay in memory while their files are unchanged."""
@@ -123,26 +190,50 @@ class Lane:
         """Runs a step for each tuple of arguments, as if on a new sequence, packed into passes of `chunk` rows."""
         return call_batch(self, step, calls)
 
-    def embed(self, texts: str | Iterable[embedding.Text], *, truncate: bool = False) -> np.ndarray:
+    def embed(
+        self,
+        texts: str | Iterable[embedding.Text],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> np.ndarray:
         """A vector for one string, or a row for each of several. `truncate` cuts a text that is too long."""
         one = isinstance(texts, str)
-        vectors = embedding.embed(self, [str(texts)] if one else texts, truncate)
+        vectors = embedding.embed(self, [str(texts)] if one else texts, truncate, prompt_name, prompt)
         return vectors[0] if one else vectors
 
-    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[embedding.Ranked]:
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> list[embedding.Ranked]:
         """Each document's place in the list and its score, the best first."""
-        return embedding.ranked(self.call("score", embedding.pair_ids(self, query, documents, truncate)))
+        pairs = embedding.pair_ids(self, query, documents, truncate, prompt_name, prompt)
+        return embedding.ranked(self.call("score", pairs))
 
-    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
-        """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through."""
+    def encode(
+        self, prompt: Prompt, raw: bool = False, *, limit: int | None = None, after: Listed[int] = ()
+    ) -> list[int]:
+        """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through.
+
+        Text of more than `limit` tokens is refused early. `after` are the ids that the result will follow.
+        """
         if isinstance(prompt, str):
-            if not raw and self.tokenizer.has_template:
-                return self.tokenizer.chat([{"role": "user", "content": prompt}])
-            return self.tokenizer.frame([prompt])[0].ids if reads_source(self) else self.tokenizer.encode(prompt)
+            if raw or not self.tokenizer.has_template:
+                tokenizer = self.tokenizer
+                return more_text(tokenizer, prompt, limit) if after else tokenizer.encode(prompt, end=True, limit=limit)
+            prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text, a list of messages, or token ids")
         items: list[Any] = list(prompt)
-        return self.tokenizer.chat(items) if items and isinstance(items[0], Mapping) else items
+        if not items or not isinstance(items[0], Mapping):
+            return items
+        return next_turn(self.tokenizer, after, items, limit) if after else self.tokenizer.chat(items, limit=limit)
 
     def generate(
         self,
@@ -164,9 +255,12 @@ class Lane:
         self.vocab_size  # noqa: B018  it refuses a program that gives no logits
         settings = sampling_for("generate", sampling)
         search = Search.checked(beams, length_penalty, settings, stop)
-        opening = open_prompt(self, prompt, raw, images, begun=sequence is not None and sequence.begun)
+        if sequence is not None and getattr(sequence, "lane", None) is not self:
+            raise Error("`sequence` must be one of this lane's", "make it with `lane.sequence()`")
+        earlier = sequence.tokens if sequence else None
+        opening = open_prompt(self, prompt, raw, images, sequence is not None and sequence.begun, earlier or ())
         running = sequence or self.sequence()
-        kind = partial(SearchedGeneration, search, running is sequence) if search else Generation
+        kind = partial(SearchedGeneration, search) if search else Generation
         return kind(
             running,
             opening.tokens,
@@ -181,6 +275,7 @@ class Lane:
             run_ahead=running if self.backend.burst else None,
             on_start=partial(opening.run_calls, running),
             source_tokens=opening.source_tokens,
+            earlier=earlier,
         )
 
     def transcribe(self, audio: Audio | Recording, **options: Any) -> Transcription:
@@ -194,7 +289,8 @@ class Lane:
     def prefetch(self, threads: int | None) -> None:
         """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""
         with self.lock:
-            self.backend.prefetch(readers(threads))
+            self._prefetch = readers(threads)
+            self.backend.prefetch(self._prefetch)
 
     def abort(self) -> None:
         """From another thread, makes the call that is running fail. If none is, nothing happens."""
@@ -246,6 +342,14 @@ class Lane:
 
     def __repr__(self) -> str:
         return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
+
+
+def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:
+    if model.options.cache is not None:
+        raise overflow
+    message = "this model's keys or values pass the range of f16, so its KV cache is f32, which is slower and larger"
+    warnings.warn(message, Notice, stacklevel=1)
+    return replace(model, options=replace(model.options, cache="f32"))
 
 
 def sampling_for(function: str, options: Mapping[str, Any]) -> Sampling:

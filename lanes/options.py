@@ -11,7 +11,7 @@ from typing import Any
 from lanec.ir.errors import Error, suggest
 from lanec.ir.target import Target
 
-from .cores import MAX_THREADS, default_threads
+from .machine import MAX_THREADS, default_threads
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
@@ -20,6 +20,7 @@ MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
+RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "stream", "device_results", "memory")  # no build reads them
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Options:
 
 
 def whole(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # as some tools write a config's sizes
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise Error(f"`{name}` cannot be {value!r}", f"give a whole number from {least:,} to {most:,}")
     return int(value)

@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ MANIFEST = {
     "config": [([str | int], object)],
     "context": int,
     "stretches": [{"pos": int, "floor": int | None, "calls": [CALL]}],
+    "length": int,
 }
+OPTIONAL = ("length",)
 
 
 def as_path(place: object) -> Path:
@@ -46,7 +50,10 @@ def write_file(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, np
         raise Error(f"cannot write {path}: it is not a regular file", "give the path of a file")
     partial = target.with_name(f".lanec-{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as file:
+        mode = 0o600 if (replaces := target.exists()) else 0o666
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if replaces:
+                _copy_access(target, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -56,6 +63,18 @@ def write_file(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, np
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """The owner, group, mode and access list. A group that cannot be kept does not pass its rights to another."""
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, group)
+    with contextlib.suppress(PermissionError):  # FAT has no modes
+        shutil.copystat(old, new)
+        if new.stat().st_gid != status.st_gid:
+            new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
 
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -76,7 +95,7 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise damaged(path, "its checksum does not match")
     manifest = parse_json(metadata.get("manifest", ""), f"the manifest of {path}")
     for key, form in MANIFEST.items():
-        if not _has_form(manifest, {key: form}):
+        if not _has_form(manifest, {key: form}) and (key not in OPTIONAL or key in manifest):
             raise damaged(path, f"its manifest has no valid `{key}`")
     return manifest, tensors
 

@@ -15,32 +15,69 @@ from .arguments import as_arguments, as_tokens
 from .backends.base import State
 from .history import Call, Stretch, checked_call
 from .saved_file import as_path, damaged, read_file, write_file
+from .timeline import Timeline
 
 if TYPE_CHECKING:
-    from .lane import Lane
+    from .lane import Lane, Variant
+
+ROUNDING = 5e-3  # of a tensor's largest magnitude: what an f16 cache costs
 
 
-def save_stretches(place: object, lane: Lane, stretches: list[Stretch]) -> None:
+def save_timeline(place: object, timeline: Timeline) -> None:
     """The last stretch is the present state, and has no calls."""
-    path = as_path(place)
+    path, lane = as_path(place), timeline.lane
     tensors: dict[str, np.ndarray] = {}
     records = []
-    for number, stretch in enumerate(stretches):
+    for number, stretch in enumerate(timeline.essentials()):
         record: dict[str, Any] = {"pos": stretch.pos, "floor": None, "calls": []}
         if state := stretch.state:
             record["floor"] = state.floor
-            tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.backend.state_names}
+            tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.state_names}
         for index, call in enumerate(stretch.calls):
             record["calls"].append({"step": call.step, "at": call.at, "args": len(call.args)})
             tensors |= {f"{number}/call/{index}/{n}": lane.backend.to_host(arg) for n, arg in enumerate(call.args)}
         records.append(record)
-    write_file(path, {**lane.identity.record(), "context": lane.context, "stretches": records}, tensors)
+    sizes = {"context": lane.context, "length": max(timeline.pos, timeline.expected)}
+    write_file(path, {**lane.identity.record(), **sizes, "stretches": records}, tensors)
 
 
-def load_stretches(place: object, lane: Lane) -> list[Stretch]:
-    path = as_path(place)
+def load_timeline(place: object, lane: Lane, same_program: bool) -> Timeline:
+    path, identity = as_path(place), lane.identity
     manifest, tensors = read_file(path)
-    lane.identity.check(manifest, path)
+    doubtful = not same_program and not identity.has_program(manifest)
+    if doubtful and not identity.may_have_program(manifest):
+        raise identity.other_program(manifest, path)
+    identity.check_weights_and_config(manifest, path)
+    length = manifest.get("length", manifest["context"])
+    timeline, variant = Timeline(lane), lane.variant(length)
+    stretches = _stretches(lane, manifest, tensors, variant, path)
+    saved = stretches[-1].state
+    # A file without `length` may hold what an f16 cache made of values past its range.
+    overflowed = "length" not in manifest and any(np.isinf(x).any() for name, x in tensors.items() if "/state/" in name)
+    if doubtful or overflowed or length > lane.context:
+        stretches[-1].state = None
+    timeline.load(stretches, variant)
+    if doubtful and (any(stretch.state for stretch in stretches) or not _alike(lane, saved, timeline.present())):
+        raise identity.other_program(manifest, path)
+    return timeline
+
+
+def _alike(lane: Lane, saved: State | None, replayed: State) -> bool:
+    """Whether the calls give this program the saved state, apart from rounding and from rows behind a window."""
+    assert saved is not None
+    for name in lane.state_names:
+        pair = [state.read(name) for state in (saved, replayed)]
+        if pair[0].shape[:1] == (lane.context,):
+            pair = [values[max(saved.floor, replayed.floor) : saved.rows(name)] for values in pair]
+        largest = np.abs(pair[0]).max(initial=0, where=np.isfinite(pair[0]))
+        if not np.allclose(pair[0], pair[1], rtol=0, atol=ROUNDING * largest, equal_nan=True):
+            return False
+    return True
+
+
+def _stretches(
+    lane: Lane, manifest: Mapping[str, Any], tensors: Mapping[str, np.ndarray], variant: Variant, path: Path
+) -> list[Stretch]:
     records = manifest["stretches"]
     if len(records) < 2 or records[-1]["calls"] or any(record["floor"] is None for record in records[1:]):
         raise damaged(path, "it lacks its past or its present state")
@@ -58,7 +95,7 @@ def load_stretches(place: object, lane: Lane) -> list[Stretch]:
             raise damaged(path, f"the positions of stretch {index} do not follow from the {pos:,} tokens before it")
         stretch = Stretch(None, pos)
         if floor is not None:
-            stretch.state = _state(lane, states[str(index)], manifest["context"], path)
+            stretch.state = _state(lane, variant, states[str(index)], manifest["context"], path)
             stretch.state.floor = floor
         for call in record["calls"]:
             stretch.calls.append(_call(lane, call, tensors, f"{index}/call/{len(stretch.calls)}/", pos, path))
@@ -76,12 +113,12 @@ def _written_rows(state: State, name: str, context: int) -> np.ndarray:
     return values[: np.flatnonzero(written).max(initial=-1) + 1].copy()
 
 
-def _state(lane: Lane, saved: Mapping[str, np.ndarray], context: int, path: Path) -> State:
+def _state(lane: Lane, variant: Variant, saved: Mapping[str, np.ndarray], context: int, path: Path) -> State:
     """`context` is that of the lane that saved it."""
     hint = "restore it with the `context` and `lora_rank` that saved it"
-    for name in sorted(saved.keys() ^ set(lane.backend.state_names)):
+    for name in sorted(saved.keys() ^ set(lane.state_names)):
         raise Error(f"only {path if name in saved else 'this lane'} has the state `{name}`", hint)
-    state = lane.backend.new_state()
+    state = lane.new_state(variant)
     starts_at_zero = {name for name in saved if state.rows(name) == 0}
     for name, values in saved.items():
         start = state.read(name)
@@ -111,4 +148,4 @@ def _call(
         args = as_arguments(step, params, args) if at is None else (as_tokens(args[0]),)
     except KeyError as missing:
         raise damaged(path, f"it has no tensor {missing}") from None
-    return checked_call(lane, step, args, at, pos)
+    return checked_call(lane, step, args, at, pos).charged(lane.budget)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -40,6 +41,12 @@ class Sequence:
     def pos(self) -> int:
         """The tokens consumed."""
         return self._timeline.pos
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids that it has consumed."""
+        with self.lane.lock:
+            return self._timeline.history.tokens()
 
     @property
     def begun(self) -> bool:
@@ -90,7 +97,8 @@ class Sequence:
     def run_ahead(self, token: int, most: int, sampler: Sampler) -> list[int]:
         """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices."""
         with self.lane.lock:
-            fed = np.full(min(most, self.lane.backend.burst), token, np.int32)
+            most = min(most, self.lane.backend.burst, 1 + self.lane.steady_tokens(self.pos + 1))
+            fed = np.full(most, token, np.int32)
 
             def run(states: Listed[State], calls: Listed[Call]) -> list[int]:
                 chosen = self.lane.backend.run_ahead(Segment(states[0], (fed,), calls[0].at), sampler)
@@ -119,20 +127,24 @@ class Sequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes its state, and the calls that made it, for `Lane.restore`."""
-        from .saving import save_stretches
+        from .saving import save_timeline
 
         with self.lane.lock:
-            save_stretches(path, self.lane, self._timeline.essentials())
+            save_timeline(path, self._timeline)
 
     @classmethod
-    def restore(cls, lane: Lane, path: str | os.PathLike[str]) -> Self:
-        from .saving import load_stretches
+    def restore(cls, lane: Lane, path: str | os.PathLike[str], same_program: bool = False) -> Self:
+        from .saving import load_timeline
 
         sequence = cls(lane)
         with lane.lock:
-            sequence._timeline.load(load_stretches(path, lane))
+            sequence._timeline = lane.widening(partial(load_timeline, path, lane, same_program))
             sequence.checkpoint()
         return sequence
+
+    def expect(self, length: int) -> None:
+        """Says how long it is about to grow, so that `longer_than` answers for that length at once."""
+        self._timeline.expected = whole("length", length, 0, self.lane.context)
 
     def checkpoint(self) -> None:
         """Makes a later rollback to the present position cost no replay."""
@@ -140,9 +152,14 @@ class Sequence:
             if self.lane.backend.windowed or not self.lane.backend.truncates:
                 self._timeline.history.snapshot(self._timeline.present(), self.pos, asked=True)
 
-    def cheap_rollback(self, pos: int) -> int:
-        """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since."""
+    def cheap_rollback(self, pos: int, length: int = 0) -> int:
+        """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since.
+
+        `length` is what it would then grow to.
+        """
         with self.lane.lock:
+            if self.lane.variant(max(pos, length)) != self._timeline.variant:
+                return 0
             state = self._timeline.state
             if state and (pos == self.pos or (self.lane.backend.truncates and pos >= state.floor)):
                 return pos
@@ -152,7 +169,8 @@ class Sequence:
         """Takes the memory for `count` more tokens now. If it raises `OutOfMemory`, nothing has been lost."""
         lane, timeline = self.lane, self._timeline
         with lane.lock:
-            lane.backend.reserve(timeline.ready(), timeline.pos, whole("count", count, 1, lane.context - timeline.pos))
+            state = lane.widening(timeline.ready)
+            lane.backend.reserve(state, timeline.pos, whole("count", count, 1, lane.context - timeline.pos))
 
     def shed(self) -> bool:
         """Frees the snapshots that only make rollback faster. Tells whether there were any."""
@@ -161,9 +179,9 @@ class Sequence:
 
     @property
     def size(self) -> int:
-        """About how many bytes of state it holds, shared or not."""
-        state, snapshots = self._timeline.state, self._timeline.history.snapshots
-        return (state.size if state else 0) + snapshots * self.lane.backend.snapshot_bytes
+        """About how many bytes of state and history it holds, shared or not."""
+        state, history = self._timeline.state, self._timeline.history
+        return (state.size if state else 0) + history.snapshots * self.lane.backend.snapshot_bytes + history.size
 
     def close(self) -> None:
         with self.lane.lock:
@@ -231,7 +249,7 @@ def _one_token(value: object) -> np.ndarray:
 class _StateView(Mapping[str, np.ndarray]):
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._names = timeline.lane.backend.state_names
+        self._names = timeline.lane.state_names
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._names:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from lanec.ir.errors import Error
+from lanec.ir.errors import CacheOverflow, Error
 
 from .backends.base import OutOfMemory, State
 from .history import Call, History, Stretch
 
 if TYPE_CHECKING:
-    from .lane import Lane
+    from .lane import Lane, Variant
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,9 @@ class Timeline:
         self.lane = lane
         self.pos = 0
         self.state: State | None = None  # none: it must be rebuilt from the history
-        self._history: History | None = History(lane.backend.snapshot_bytes)
+        self._history: History | None = History(lane.backend.snapshot_bytes, forgets=not lane.thresholds)
+        self.expected = 0  # the length that it is on its way to, if that is past `pos`
+        self.variant = lane.variant(0)  # of its state and snapshots
 
     @property
     def history(self) -> History:
@@ -33,37 +35,51 @@ class Timeline:
         return self._history
 
     def present(self) -> State:
+        return self.lane.widening(partial(self._state_for, 0))
+
+    def _state_for(self, length: int) -> State:
+        """The present state, as it is on the way to `length` tokens."""
+        lane = self.lane
+        if (variant := lane.variant(max(length, self.pos, self.expected))) != self.variant:
+            self.state = None
+            self.history.start_over(partial(lane.converted, variant=variant))
+            self.variant = variant
         if self.state is None:
             snapshot, calls = self.history.replay()
-            state = snapshot.fork() if snapshot else self.lane.backend.new_state()
+            state = snapshot.fork() if snapshot else lane.new_state(variant)
             state.frees = not self.history.out_of_place
             for call in calls:
-                self.lane.execute([state], [call])
+                lane.execute([state], [call])
             self.state = state
         return self.state
 
-    def ready(self) -> State:
+    def ready(self, call: Call | None = None) -> State:
         """The present state, about to be written."""
-        state = self.state or self.present()
+        state = self.state
+        if state is None or self.lane.thresholds or self.lane.widened:
+            state = self._state_for(self.pos + call.tokens if call else 0)
         assert self._history is not None
         self._history.snapshot_if_due(state, self.pos)
         return state
 
     def copy(self, other: Timeline) -> None:
-        self.state, self._history, self.pos = other.present().fork(), other.history.fork(), other.pos
+        self.state, self._history = other.present().fork(), other.history.fork()
+        self.pos, self.expected, self.variant = other.pos, other.expected, other.variant
 
     def essentials(self) -> list[Stretch]:
         """What `load` needs. The last is the present."""
-        return [*self.history.essentials(), Stretch(self.present(), self.pos)]
+        present = Stretch(self.present(), self.pos)
+        return [*self.history.essentials(), present]
 
-    def load(self, stretches: list[Stretch]) -> None:
+    def load(self, stretches: list[Stretch], variant: Variant) -> None:
+        """Without a state in the last, the calls make it."""
         *past, present = stretches
         self.history.load(past)
-        self.state, self.pos = present.state, present.pos
+        self.state, self.pos, self.variant = present.state, present.pos, variant
         self.present().frees = not self.history.out_of_place
 
     def rollback(self, pos: int) -> None:
-        by_truncation, self.pos = self.history.cut(pos), pos
+        by_truncation, self.pos, self.expected = self.history.cut(pos), pos, 0
         self._undo(by_truncation)
 
     def keep_all_rows(self) -> None:
@@ -91,12 +107,14 @@ class Timeline:
 
 def advance(timelines: Sequence[Timeline], calls: Sequence[Call], run: Callable[..., Result], *more: object) -> Result:
     """Makes one call on each, by `run(states, calls, *more)`: all of them, or none. Snapshots give way to them."""
+    lane = timelines[0].lane
     while True:
         try:
-            states = [*map(Timeline.ready, timelines)]
+            states = [*map(Timeline.ready, timelines, calls)]
+            kept = calls if calls[0].tokens else [call.charged(lane.budget) for call in calls]
             try:
-                results = timelines[0].lane.abortable(partial(run, states, calls, *more))
-                for timeline, call in zip(timelines, calls, strict=True):
+                results = lane.abortable(partial(run, states, calls, *more))
+                for timeline, call in zip(timelines, kept, strict=True):
                     if timeline._history and (call.tokens or not call.appends):
                         timeline._history.record(call)
                     timeline.pos += call.tokens
@@ -104,8 +122,10 @@ def advance(timelines: Sequence[Timeline], calls: Sequence[Call], run: Callable[
             except BaseException:
                 for timeline, call in zip(timelines, calls, strict=True):
                     timeline._take_back(call)
-                states.clear()  # half-written state holds memory that the next try needs
+                del states[:], kept  # they hold memory that the next try needs
                 raise
+        except CacheOverflow as overflow:
+            lane.widen(overflow)
         except OutOfMemory:
             if not sum(timeline.history.shed() for timeline in timelines):
                 raise

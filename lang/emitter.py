@@ -23,6 +23,8 @@ class Emitter(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.work = 0
+        self.context = 0  # a trace has no sequence
+        self.length_flags: dict[int, Tensor] = {}  # by threshold
 
     def spend(self, work: int) -> None:
         self.work += work

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import attention, elementwise, products, reductions, shapes
+from . import attention, elementwise, lengths, products, reductions, shapes
 from .sources import PRELUDE
 from .values import Routine, Value
 
@@ -53,6 +53,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "arange": shapes.arange,
     "range": shapes.integers,
     "len": shapes.length,
+    "longer_than": lengths.longer_than,
     "attention": attention.attention,
     "_per_row": attention.per_row,  # a leading `_` keeps a name for the prelude alone
 }

@@ -31,6 +31,7 @@ class Lifted:
 @collector_paused()
 def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
     runner = Runner({"config": Config("config", config), "context": context})
+    runner.emitter.context = context
     try:
         graphs = _graphs(runner, path, context)
     except Error as error:

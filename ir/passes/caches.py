@@ -6,12 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..builder import Builder
+from ..errors import CacheOverflow
 from ..graph import Op, Range, StepGraph, Tensor
 from ..job import Job
 from .rewrite import builder_after, rewrite
 
 BLOCK = 32
+F16_OVERFLOW = 65520  # the least value that rounds to infinity
 LEVELS, SCALES = "\0levels", "\0scales"  # they end the two tensors' names, and no path can
 
 
@@ -59,7 +63,7 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
                 values[x] = _unpack(builder, storage.quantised[x])
         inputs = tuple(values.get(x, x) for x in inputs)
         if cache in storage.halves:
-            return builder.keep(op, (inputs[0], builder.map("f16", inputs[1]), *inputs[2:]))
+            return builder.keep(op, (inputs[0], _to_f16(builder, inputs[1]), *inputs[2:]))
         if cache not in current:
             return builder.keep(op, inputs)
         levels, scales = current[cache]
@@ -84,12 +88,26 @@ def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
 
 
+def check_f16_range(values: np.ndarray) -> None:
+    """For values that the host writes into a cache."""
+    if np.abs(values).max(initial=0, where=np.isfinite(values)) >= F16_OVERFLOW:
+        raise CacheOverflow(CacheOverflow.MESSAGE, CacheOverflow.HINT)
+
+
+def _to_f16(builder: Builder, x: Tensor) -> Tensor:
+    """The call fails where a finite value would become infinite."""
+    whole = builder.map("i32", builder.map("add", x, builder.map("sub", x, x)))  # an infinity gives NaN, and so 0
+    texts = {"message": CacheOverflow.MESSAGE, "hint": CacheOverflow.HINT}
+    builder.add("check", whole, low=1 - F16_OVERFLOW, high=F16_OVERFLOW - 1, **texts)
+    return builder.map("f16", x)
+
+
 def _pack(builder: Builder, x: Tensor, blocks: int) -> Quantised:
     grouped = builder.reshape(x, (*x.shape[:-1], blocks, x.shape[-1] // blocks))
     largest = builder.add("reduce", builder.map("abs", grouped), fn="max", axis=len(x.shape))
     scales = builder.map("div", largest, builder.literal(127, "f32"))
     levels = builder.map("i32", builder.map("round", builder.map("div", grouped, scales)))  # 0 / 0 gives 0
-    return Quantised(builder.reshape(levels, x.shape), builder.reshape(builder.map("f16", scales), grouped.shape[:-1]))
+    return Quantised(builder.reshape(levels, x.shape), builder.reshape(_to_f16(builder, scales), grouped.shape[:-1]))
 
 
 def _unpack(builder: Builder, cache: Quantised) -> Tensor:

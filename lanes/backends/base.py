@@ -17,13 +17,11 @@ from lanec.ir.target import Target
 
 from ..model import Model
 from ..text.sampling import Sampler
+from .budget import Budget
+from .budget import OutOfMemory as OutOfMemory
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
-
-
-class OutOfMemory(Error):
-    """State needs more than the lane's budget, or than the machine will give."""
 
 
 class Usage(NamedTuple):
@@ -87,6 +85,7 @@ class Backend(ABC):
     snapshot_bytes: int  # what a sequence must copy to keep a fork of its state that is not paged
     windowed = False  # whether it frees rows behind a window
     row_bytes: int = 0  # the activations of one row of `decode`
+    weight_bytes: int = 0
 
     burst: int = 0  # the most steps that `run_ahead` takes; 0 if the host must choose each token
     aborting = False
@@ -123,9 +122,9 @@ class Backend(ABC):
         """Takes the memory that `count` calls of `decode` will write. If it raises `OutOfMemory`, nothing is lost."""
         return
 
-    def limit_state(self, memory: int) -> None:
-        """From now on, all of its states together may hold this many bytes."""
-        raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
+    def charge_to(self, budget: Budget) -> bool:
+        """From now on, its states take their bytes from this budget. Tells whether it can count them."""
+        return False
 
     def usage(self) -> Usage:
         return Usage()

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
+import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lanec.codegen import cache as build_cache
+from lanec.codegen.keys import ROOT, digest, own_digest
 from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
+from lanec.ir.passes.caches import check_f16_range
 from lanec.ir.plan import Plan
+from lanec.lang.sources import fingerprint
 
 from ..model import Model
+from ..options import RUN_TIME_OPTIONS
 from ..progress import progress
 from ..weights import packing
+from ..weights.digests import checkpoint_digests
 from ..weights.packing import Packed, Panels, Pieces
 from ..weights.recipes import recipe_for
 
@@ -62,16 +67,7 @@ def contents(blob: Blob) -> np.ndarray:
 def build_or_load(model: Model, builder: Builder) -> Build:
     if model.checkpoint.identity is None:
         return _build(model, builder, None)
-    options = model.options
-    key = build_cache.digest(
-        (
-            _own_digest(),
-            builder.identity,
-            [sorted(x) if isinstance(x, frozenset) else x for x in vars(model.target).values()],
-        ),
-        (str(model.program), str(model.program.resolve()), model.config, model.checkpoint.identity),
-        (options.context, options.quant, options.cache, sorted(options.without), options.capture, options.lora_rank),
-    )
+    key = build_key(model, builder)
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
         return found._replace(reused=True)
@@ -80,25 +76,18 @@ def build_or_load(model: Model, builder: Builder) -> Build:
     return build
 
 
-@cache
-def _own_digest() -> str:
-    return _digest_of("ir/**/*.py", "lang/*.*", "codegen/**/*.py", "lanes/**/*.py", "programs/*.json")
-
-
-def _digest_of(*patterns: str) -> str:
-    root = Path(__file__).parents[2]  # the folders lie side by side, in a checkout and in a wheel
-    return build_cache.files_digest(path for pattern in patterns for path in root.glob(pattern))
+def build_key(model: Model, builder: Builder) -> str:
+    """Covers every field of the model, but the options that no build reads. `Build.files` covers the program's text."""
+    options = {name: value for name, value in vars(model.options).items() if name not in RUN_TIME_OPTIONS}
+    parts = {field.name: getattr(model, field.name) for field in fields(Model)} | {"options": options}
+    parts["checkpoint"] = model.checkpoint.identity, model.checkpoint.label, model.checkpoint.config
+    # A plan names the files that it was made from, so each install has its own.
+    return digest(own_digest(), ROOT, builder.identity, model.program.resolve(), parts, opaque=True)
 
 
 def _is_current(build: Build) -> bool:
-    def digest(path: Path) -> str | None:
-        try:
-            return hashlib.sha256(path.read_bytes()).hexdigest()
-        except OSError:
-            return None
-
     entries = (*build.libraries.values(), build.weights, build.constants)
-    unchanged = all(digest(Path(path)) == expected for path, expected in build.files.items())
+    unchanged = all(fingerprint(Path(path)) == expected for path, expected in build.files.items())
     return unchanged and all(build_cache.find(str(name)) for name in entries)
 
 
@@ -118,16 +107,15 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
     def blob(name: str, size: int, pieces: Pieces) -> Blob:
         return packing.blob_in_cache(name, size, pieces).name if key else packing.blob_in_memory(size, pieces)
 
-    packed = (builder.panels.__name__, model.checkpoint.identity, list(distinct))
     with ThreadPoolExecutor(4) as compilers:
         building = {name: compilers.submit(job) for name, job in jobs.items()}
         weights = blob(
-            f"lanec-weights-{build_cache.digest(_packing_digest(), *packed)}",
+            f"lanec-weights-{_packing_key(model, builder.panels, list(distinct))}",
             max((place.offset + place.size for place in places), default=0),
             lambda: packing.panels_of(list(distinct.values()), builder.panels),
         )
         constants = blob(
-            f"lanec-constants-{build_cache.digest(key, model.lifted.sources)}",
+            f"lanec-constants-{digest(key, model.lifted.sources)}",
             compiled.plan.constant_bytes + _starts_bytes(compiled),
             lambda: _constants(compiled, model),
         )
@@ -147,17 +135,12 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
     )
 
 
-def _packing_digest() -> str:
-    """Packed weights are large, so they outlive changes to code that cannot affect them."""
-    return _digest_of(
-        "lanes/weights/*.py",
-        "programs/*.json",
-        "ir/formats.py",
-        "ir/ops.py",
-        "codegen/cpu/panels.py",
-        "codegen/cpu/reordering.py",
-        "codegen/rows.py",
-    )
+def _packing_key(model: Model, panels: Panels, recipes: list[str]) -> str:
+    """Packed weights are large, so they go by the tensors' contents: a moved or touched checkpoint keeps them."""
+    contents = checkpoint_digests(model.checkpoint)
+    tensors = [(name, x.key, x.shape, x.format, contents[name]) for name, x in model.checkpoint.tensors.items()]
+    layout = Path(inspect.getfile(panels.to_panels)).read_bytes()  # it may be another package's
+    return digest(own_digest(), layout, tensors, recipes)
 
 
 def _starts_bytes(compiled: Compiled) -> int:
@@ -182,6 +165,7 @@ def _constants(compiled: Compiled, model: Model) -> Iterator[tuple[int, np.ndarr
             view = slab._replace(offset=0).view(memory)
             if slab.order != "plain":
                 value = np.pad(value, [(0, -len(value) % KEY_BLOCK), *[(0, 0)] * (value.ndim - 1)])
-            with np.errstate(over="ignore"):
-                view[...] = value.reshape(view.shape)
+            if slab.element == "f16":
+                check_f16_range(value)
+            view[...] = value.reshape(view.shape)
             yield compiled.plan.constant_bytes + slab.offset, memory

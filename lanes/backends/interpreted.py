@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from lanec.ir.constants import stored_behind
 from lanec.ir.graph import NUMPY_TYPES, StepGraph, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
@@ -62,6 +63,8 @@ class InterpretedBackend(Backend):
             notices += [notice for graph in self._graphs.values() for notice in self._quantise(graph, model)]
         for graph in self._graphs.values():
             model.target.check(graph)
+            for x in stored_behind(x for op in graph.ops for x in op.inputs if x.op is None):
+                self.constants[x]  # read now, since the weights may move or change while the lane lives
         state = {x.name: x for graph in self._graphs.values() for x in graph.of_role("state")}
         self._start = {name: self.constants[x] for name, x in state.items()}
         self.signatures = {

@@ -13,10 +13,11 @@ import numpy as np
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import Slab, StateLayout, element_size
-from lanec.ir.passes.caches import LEVELS
+from lanec.ir.passes.caches import LEVELS, check_f16_range
 
 from .base import State
-from .pool import Block, Budget, Memory, Pool, Span
+from .budget import Budget
+from .pool import Block, Memory, Pool, Span
 from .quantised_state import read_maybe_quantised, write_maybe_quantised
 
 __all__ = ["Memory", "PagePool", "PagedState", "Span"]
@@ -26,15 +27,15 @@ class PagePool:
     """What a lane's states share. A page holds `KEY_BLOCK` positions of every paged tensor."""
 
     def __init__(self, memory: Memory, layout: StateLayout, context: int, starts: Span) -> None:
-        self.memory, self.layout, self.budget = memory, layout, Budget()
+        self.memory, self.layout, budget = memory, layout, Budget()
         self.starts = starts  # the dense block's starting contents, as far as they are not zeros
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
         self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.settled_bytes else 1
         self.table_size += bool(layout.settled_bytes)
-        self.settled = Pool(memory, layout.settled_bytes, self.budget, "a sequence's state")
+        self.settled = Pool(memory, layout.settled_bytes, budget, "a sequence's state")
         self.unsettled = memory.zeros(layout.settled_bytes, "state") if layout.settled_bytes else self.zeros
-        self.pages = Pool(memory, layout.page_bytes, self.budget, "pages of state")
-        self.dense = Pool(memory, layout.dense_bytes, self.budget, "a sequence's state")
+        self.pages = Pool(memory, layout.page_bytes, budget, "pages of state")
+        self.dense = Pool(memory, layout.dense_bytes, budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
         self._runs = [(slab.offset, _end(slab), _row_run(slab)) for slab in paged]
         reaches = {slab.reach for slab in paged}
@@ -194,7 +195,7 @@ class PagedState(State):
                 if reach == pool.longest:
                     self._drop_page(index)
                 elif self._pages[index].holders == 1:
-                    pool.memory.release(self._pages[index].span.part(*pool.windows[reach]))
+                    self._pages[index].release(*pool.windows[reach])
 
     def _view(self, slab: Slab, block: Span) -> tuple[Span, np.ndarray, np.ndarray]:
         """A tensor's part of a block, its bytes on the host, and those as the tensor."""
@@ -218,6 +219,8 @@ class PagedState(State):
 
     def _write(self, name: str, values: np.ndarray) -> None:
         slab, memory = self._pool.layout.slabs[name], self._pool.memory
+        if slab.element == "f16":
+            check_f16_range(values)
         blocks = [values[start : start + KEY_BLOCK] for start in range(0, len(values), KEY_BLOCK)] if slab.shape else []
         if slab.paged:
             self._end = max(self._end, len(values))

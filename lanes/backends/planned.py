@@ -15,6 +15,7 @@ from lanec.ir.ops import failed_check
 from lanec.ir.plan import StepPlan
 
 from .base import Backend, Segment, State, Usage
+from .budget import Budget
 from .build import Build
 from .pages import Memory, PagedState, PagePool, Span
 from .quantised_state import declared_names
@@ -33,6 +34,7 @@ class PlannedBackend(Backend):
         self.written = {name: _written(step) for name, step in plan.steps.items()}
         self.snapshot_bytes = plan.state.dense_bytes
         self.row_bytes = plan.steps["decode"].row_bytes[CALLS] if "decode" in plan.steps else 0
+        self.weight_bytes = max((matrix.offset + matrix.size for matrix in build.matrices), default=0)
         starts = constants.part(plan.constant_bytes, min(constants.size - plan.constant_bytes, plan.state.dense_bytes))
         self.pages = PagePool(memory, plan.state, context, starts)
         self.windowed = bool(self.pages.windows)
@@ -40,11 +42,13 @@ class PlannedBackend(Backend):
     def new_state(self) -> PagedState:
         return PagedState(self.pages)
 
-    def limit_state(self, memory: int) -> None:
-        self.pages.budget.limit = memory
+    def charge_to(self, budget: Budget) -> bool:
+        for pool in (self.pages.pages, self.pages.dense, self.pages.settled):
+            pool.budget = budget
+        return True
 
     def usage(self) -> Usage:
-        return Usage(self.pages.pages.in_use, self.pages.budget.used)
+        return Usage(self.pages.pages.in_use, self.pages.pages.budget.used)
 
     def to_host(self, value: Any) -> np.ndarray:
         if isinstance(value, np.ndarray):

@@ -13,7 +13,7 @@ import numpy as np
 from lanec.ir.errors import Error
 
 from ..weights.packing import anonymous
-from .base import OutOfMemory
+from .budget import Budget, Charge, OutOfMemory
 
 SLAB_BYTES = 8 << 20  # blocks are cut from slabs, which can lie on huge pages
 MOST_SLAB_BLOCKS = 64
@@ -72,30 +72,14 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-class Budget:
-    def __init__(self) -> None:
-        self.limit: int | None = None
-        self.pools: list[Pool] = []
-
-    @property
-    def used(self) -> int:
-        return sum(pool.in_use * pool.size for pool in self.pools)
-
-    def check(self, size: int) -> None:
-        if self.limit is not None and self.used + size > self.limit:
-            message = f"state needs {size:,} more bytes, and {self.used:,} of the budget of {self.limit:,} are in use"
-            raise OutOfMemory(message, "raise `memory`, close some sequences, or shorten them")
-
-
 class Pool:
     """Blocks of one size. One may come back on any thread, so all that changes then is the list of spares."""
 
     def __init__(self, memory: Memory, size: int, budget: Budget, purpose: str) -> None:
-        self.memory, self.size, self._budget, self._purpose = memory, size, budget, purpose
+        self.memory, self.size, self.budget, self._purpose = memory, size, budget, purpose
         self._taken = 0  # of the fresh ones
         self._fresh: list[Span] = []
         self._spare: list[Span] = []
-        budget.pools.append(self)
 
     @property
     def in_use(self) -> int:
@@ -103,7 +87,6 @@ class Pool:
 
     def take(self, contents: Span | None) -> Span:
         """A copy of `contents`, or zeros."""
-        self._budget.check(self.size)
         reused = bool(self._spare)
         span = self._spare.pop() if reused else self._take_fresh()
         if contents is not None:
@@ -132,16 +115,22 @@ class Pool:
 class Block:
     """It returns to its pool with the last state that holds it."""
 
-    __slots__ = ("_pool", "holders", "span")
+    __slots__ = ("_charge", "_pool", "holders", "span")
 
     def __init__(self, pool: Pool, contents: Span | None = None) -> None:
+        charge = Charge(pool.budget, pool.size)
         self.span = pool.take(contents)
         self.holders = 1  # too many costs a copy; too few would let one state write another's
-        self._pool = pool
+        self._charge, self._pool = charge, pool
 
     def owned(self) -> Block:
         """For a holder that is about to write: this block, or a copy of it if it is shared."""
         return self if self.holders == 1 else Block(self._pool, self.span)
+
+    def release(self, offset: int, size: int) -> None:
+        """Gives the system back a part that will not be read again."""
+        if self._pool.memory.release(self.span.part(offset, size)):
+            self._charge.refund(size)
 
     def __del__(self) -> None:
         if hasattr(self, "_pool"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from lanec.ir.passes.caches import BLOCK, LEVELS, SCALES
+from lanec.ir.passes.caches import BLOCK, LEVELS, SCALES, check_f16_range
 
 
 def declared_names(stored: Iterable[str]) -> list[str]:
@@ -29,6 +29,7 @@ def write_maybe_quantised(
     width = BLOCK if values.shape[-1] % BLOCK == 0 else values.shape[-1]
     blocks = values.reshape(*values.shape[:-1], values.shape[-1] // width, width)
     scales = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
+    check_f16_range(scales)
     with np.errstate(all="ignore"):
         write(name + LEVELS, np.nan_to_num(np.round(blocks / scales)).astype(np.int32).reshape(values.shape))
         return write(name + SCALES, scales[..., 0].astype(np.float16).astype(np.float32))

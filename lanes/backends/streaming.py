@@ -16,6 +16,7 @@ import numpy as np
 from lanec.ir.errors import Error
 from lanec.ir.plan import StepPlan
 
+from ..machine import memory_limit
 from ..weights.packing import Packed
 
 
@@ -44,7 +45,7 @@ def routes_of(step: StepPlan) -> tuple[list[int], list[Route]]:
 
 def is_tight(weight_bytes: int) -> bool:
     """Whether weights of this size may not all stay in memory."""
-    return 2 * weight_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 2 * weight_bytes > memory_limit()
 
 
 def faults_read_huge_pages() -> bool:

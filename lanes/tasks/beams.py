@@ -87,18 +87,15 @@ def _with_own_sequences(beams: list[Beam]) -> Iterator[Beam]:
 class SearchedGeneration(Generation):
     """No token is known until the search ends, so the first piece takes all of the time."""
 
-    def __init__(self, search: Search, kept: bool, sequence: Sequence, *arguments: Any, **options: Any) -> None:
-        """With `kept`, the sequence is its caller's, and consumes the result as it would in any generation."""
+    def __init__(self, search: Search, sequence: Sequence, *arguments: Any, **options: Any) -> None:
         super().__init__(sequence, *arguments, **options)
-        self._search, self._kept, self._start = search, kept, sequence
+        self._search, self._start = search, sequence
         self._found: Iterator[int] = iter(())
 
     def _first_token(self, logits: np.ndarray) -> int:
         tokenizer = self._start.lane.optional_tokenizer
         size = tokenizer.size if tokenizer else None
         best = self._search.best(self._start, np.asarray(logits), self._answer.left, self._answer.ends, size)
-        if self._kept and best[1:]:
-            self._start.prefill(best[:-1])
         self._found = iter(best)
         return next(self._found)
 

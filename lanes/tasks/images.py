@@ -6,7 +6,7 @@ import io
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -37,15 +37,15 @@ def vision_program(program: Path) -> Path:
 
 
 def with_images(
-    lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture]
+    lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Sequence[int] = ()
 ) -> tuple[list[int], tuple[tuple[str, tuple[Any, ...]], ...]]:
     """The prompt's ids, with each image's token repeated for its cells, and the calls that queue those."""
     single = isinstance(images, str | bytes | np.ndarray) or not isinstance(images, Iterable)
     pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
     if not pictures:
-        return lane.encode(prompt, raw), ()
+        return lane.encode(prompt, raw, limit=lane.context, after=after), ()
     side, marker = _cell_side(lane), whole("image_token_id", lane.config.get("image_token_id"), 0, 2**31 - 1)
-    ids = _marked(lane, prompt, raw, len(pictures), marker)
+    ids = _marked(lane, prompt, raw, len(pictures), marker, after)
     most = whole("max_image_tokens", lane.config.get("max_image_tokens") or MOST_TOKENS, 1, 2**31 - 1)
     most, grids = min(most, lane.context), list[np.ndarray]()
     for picture in pictures:
@@ -132,13 +132,13 @@ def _cell_side(lane: Lane) -> int:
     raise Error("`see` has other parameters than images need", "declare `see(cells[T, side, side, 3]: f32, width)`")
 
 
-def _marked(lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int) -> list[int]:
+def _marked(lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int, after: Sequence[int]) -> list[int]:
     """Ids with one marker for each image. Those of a prompt that has none come first."""
     if isinstance(prompt, str) and not raw and lane.tokenizer.has_template:
         prompt = [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]}]
     given: Any = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else prompt
     templated = isinstance(given, list) and any(isinstance(item, Mapping) for item in given)
-    ids = lane.encode(given, raw)
+    ids = lane.encode(given, raw, limit=lane.context, after=after)
     if marker not in ids and not templated:
         frame = (lane.config.get("vision_start_token_id"), marker, lane.config.get("vision_end_token_id"))
         ids = [token for token in frame if token is not None] * count + ids

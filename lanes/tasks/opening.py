@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanec.ir.errors import Error
@@ -38,18 +39,23 @@ def reads_source(lane: Lane) -> bool:
 
 
 def open_prompt(
-    lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture] | None, begun: bool
+    lane: Lane,
+    prompt: Prompt,
+    raw: bool,
+    images: Picture | Iterable[Picture] | None,
+    begun: bool,
+    after: Listed[int] = (),
 ) -> Opening:
-    """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`."""
+    """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`. They follow `after`."""
     if images is not None:
         from .images import with_images
 
-        return Opening(*with_images(lane, prompt, raw, images))
+        return Opening(*with_images(lane, prompt, raw, images, after))
     if not reads_source(lane) or (begun and not isinstance(prompt, str)):
-        return Opening(lane.encode(prompt, raw))
+        return Opening(lane.encode(prompt, raw, limit=lane.context - len(after), after=after))
     if begun:
         raise Error("this model reads a text prompt into a new sequence", "to continue one, give the decoder's ids")
-    source = checked_prompt(lane.encode(prompt, raw), 0, lane.context)
+    source = checked_prompt(lane.encode(prompt, raw, limit=lane.context), 0, lane.context)
     return Opening([_start_token(lane)], (("encode", (source,)),), len(source))
 
 

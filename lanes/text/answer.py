@@ -20,7 +20,7 @@ LARGEST_ID = 2**31 - 1
 
 
 class Answer:
-    """`tokens` holds the new ids, without the end token. `used` positions come before the prompt."""
+    """`tokens` holds the new ids, without the end token. `used` positions, of `earlier` ids, precede the prompt."""
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class Answer:
         end_tokens: Iterable[int],
         ignore_end: bool,
         source_tokens: int = 0,
+        earlier: Iterable[int] = (),
     ) -> None:
         """If an encoder has read `source_tokens`, the text starts afresh in place of continuing the prompt's."""
         self.prompt = checked_prompt(prompt, used, context)
@@ -46,7 +47,7 @@ class Answer:
             raise Error("stop strings need a tokenizer, and these weights have none", "leave `stop` out")
         self.tokens: list[int] = []
         self.finish: Finish | None = None
-        self.sampler = Sampler(sampling, self.prompt, tokenizer.size if tokenizer else None)
+        self.sampler = Sampler(sampling, [*earlier, *self.prompt], tokenizer.size if tokenizer else None)
         self.ends = set() if ignore_end else {*end_tokens, *(tokenizer.end_tokens if tokenizer else ())}
         room = context - used - len(self.prompt)
         self._most = room if max_tokens is None else min(room, max_tokens)

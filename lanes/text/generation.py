@@ -38,14 +38,15 @@ class RunsAhead(Protocol):
 
     def run_ahead(self, token: int, most: int, sampler: Sampler, /) -> list[int]: ...
 
-    def rollback(self, pos: int, /) -> None: ...
-
 
 class Generation:
     """An iterator of text pieces. The model runs only while it is iterated.
 
     `tokens` holds the new ids, without the end token. `finish` says why it ended, and is None before that,
     or if it was closed or failed. `on_close` runs once: when it ends, fails, is refused, closed or dropped.
+
+    `earlier` are the tokens of a sequence that the caller keeps. That sequence consumes each new token before the
+    caller sees it, so it holds the prompt and `tokens` wherever the generation stops.
     """
 
     def __init__(
@@ -64,9 +65,12 @@ class Generation:
         run_ahead: RunsAhead | None = None,
         on_start: Callable[[], object] = lambda: None,
         source_tokens: int = 0,
+        earlier: list[int] | None = None,
     ) -> None:
+        self._kept = earlier is not None
+        self._logits: np.ndarray | None = None  # of a kept sequence
         self._on_start = on_start
-        self._run_ahead = None if sampling and sampling.shifts else run_ahead
+        self._run_ahead = None if self._kept or (sampling and sampling.shifts) else run_ahead
         self._chosen: list[int] = []  # by the device, and not yet taken
         self._closer = weakref.finalize(self, on_close or (lambda: None))
         try:
@@ -81,6 +85,7 @@ class Generation:
                 end_tokens=end_tokens,
                 ignore_end=ignore_end,
                 source_tokens=source_tokens,
+                earlier=earlier or (),
             )
         except BaseException:
             self.close()
@@ -122,9 +127,6 @@ class Generation:
 
     def close(self) -> None:
         """Ends the generation where it stands."""
-        if self._run_ahead and self._chosen:
-            unused, self._chosen = len(self._chosen), []
-            self._run_ahead.rollback(self._sequence.pos - unused)
         self._closer()
 
     def __enter__(self) -> Self:
@@ -135,19 +137,33 @@ class Generation:
 
     def _advance(self) -> str:
         """Makes one token, if there is room, and returns the text that it settles."""
-        return self._answer.add(self._next_token()) if self._answer.left else self._answer.end()
+        answer = self._answer
+        if not answer.left:
+            if self._kept:
+                self._prefill()
+            return answer.end()
+        token = self._next_token()
+        if self._kept and token not in answer.ends:
+            began = time.perf_counter()
+            self._logits = self._sequence.decode(token)
+            self.decode_seconds += time.perf_counter() - began
+            self.decode_steps += 1
+        return answer.add(token)
 
     def _next_token(self) -> int:
         began = time.perf_counter()
         if self.tokens:
-            token = self._decode()
+            token = self._decode() if self._logits is None else self._sampler.sample(self._logits)
             self.decode_seconds += time.perf_counter() - began
-            self.decode_steps += 1
+            self.decode_steps += not self._kept
         else:
-            self._on_start()
-            token = self._first_token(self._sequence.prefill(self._answer.prompt))
+            token = self._first_token(self._prefill())
             self.prefill_seconds = time.perf_counter() - began
         return token
+
+    def _prefill(self) -> np.ndarray:
+        self._on_start()
+        return self._sequence.prefill(self._answer.prompt)
 
     def _first_token(self, logits: np.ndarray) -> int:
         return self._sampler.sample(logits)

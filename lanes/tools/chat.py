@@ -28,7 +28,6 @@ class Chat:
         self.templated = lane.tokenizer.has_template and not raw
         self.messages: list[Message] = []
         self._sequence = lane.sequence()
-        self._consumed: list[int] = []
         if not self.templated and system is not None:
             raise Error("a system message needs a chat template, and none is in use", "leave it out")
         if not self.templated and not raw:
@@ -46,16 +45,14 @@ class Chat:
             message = f"the conversation has {len(ids):,} tokens, and the context holds {self.lane.context:,}"
             raise Error(message, "clear it, or raise `context`")
         if reads_source(self.lane):  # each line is a source of its own
-            self._sequence, self._consumed = self.lane.sequence(), []
+            self._sequence = self.lane.sequence()
         # The last token always runs, for its logits.
-        pairs = list(zip(self._consumed, ids[:-1], strict=False))
+        pairs = list(zip(self._sequence.tokens, ids[:-1], strict=False))
         kept = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
         self._sequence.rollback(kept)
-        del self._consumed[kept:]
         with self.lane.generate(ids[kept:], sequence=self._sequence, **options) as generation:
             try:
                 yield generation
             finally:
-                self._consumed = [*ids, *generation.tokens][: self._sequence.pos]
                 if generation.tokens or generation.finish:
                     self.messages = [*messages, {"role": "assistant", "content": generation.text}]

@@ -17,6 +17,7 @@ import numpy as np
 
 from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
 from lanec.ir.interpreter import Constants, interpret
+from lanec.ir.lengths import flag_name, thresholds_of
 
 from ..model import Model
 from ..weights.names import spellings
@@ -84,6 +85,8 @@ def _interpreted(model: Model, tokens: list[int], wanted: Iterable[Tensor]) -> d
     """Each wanted value with a row for each token, in the order in which they are computed."""
     kept, rows = set(wanted), defaultdict(list)
     constants, state = Constants(lambda x: model.sources[x].values()), dict[str, np.ndarray]()
+    for threshold in thresholds_of(model.lifted.graphs["decode"].tensors):
+        state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
 
     def watch(x: Tensor, value: np.ndarray) -> None:
         if x in kept:

@@ -42,6 +42,7 @@ def result_name(index: int) -> str:
 
 def decoded(lane: Lane, tokens: list[int]) -> Trace:
     with lane.sequence() as sequence:
+        sequence.expect(min(len(tokens), lane.context))  # so that it computes what one forward pass does
         trace = {pos: _values(sequence, sequence.decode(token)) for pos, token in enumerate(tokens)}
         trace[len(tokens) - 1].update(sequence.state)
         return trace

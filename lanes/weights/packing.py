@@ -25,7 +25,6 @@ Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # rising offsets, and w
 class Panels(Protocol):
     """How a target lays out a matrix's rows: `codegen.cpu.panels` or `codegen.rows`."""
 
-    __name__: str
     PANEL: int  # rows
     STACK_ALIGNMENT: int  # bytes, for each matrix of a stack that is at least this large
 

@@ -251,6 +251,7 @@ def test_coarser_weights_diverge_more(cli, prose):
     )
 
 
+@pytest.mark.sees_extras
 def test_doctor_measures_the_limits(cli, small_probe):
     result = cli.json("doctor", "--limits", "--threads", 1)
     assert result["ok"] and result["compiler"]["works"] and result["targets"]["cpu"]["works"]

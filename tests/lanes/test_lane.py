@@ -124,3 +124,19 @@ def test_an_authored_prefill_runs_on_arrays_and_a_config():
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(lanec.Error, match=message):
         lanec.compile(**{"weights": FOLDER / "llama", **options})
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 3.0}, {"beams": 2}])
+@pytest.mark.parametrize("count", [0, 1, 5])
+def test_a_continued_sequence_holds_every_token(count, options):
+    lane, first, second = golden_lane("llama", "cpu"), [3, 1, 4], [1, 5]
+
+    def made(prompt, count, **more):
+        generation = lane.generate(prompt, count, ignore_end=True, **options, **more)
+        list(generation)
+        return generation.tokens
+
+    sequence = lane.sequence()
+    answer = made(first, count, sequence=sequence)
+    assert sequence.tokens == first + answer
+    assert made(second, 6, sequence=sequence) == made(first + answer + second, 6)

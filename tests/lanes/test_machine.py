@@ -12,8 +12,9 @@ from compiling import compile_text
 from goldens import expected, golden_lane
 
 import lanec
-from lanec.lanes import options
-from lanec.lanes.cores import default_threads
+from lanec.lanes import machine, options
+from lanec.lanes.backends import streaming
+from lanec.lanes.machine import default_threads, memory_limit
 
 TOKENS, LOGITS = expected("llama")
 # A pass over all of its rows would take minutes, in many short waves.
@@ -119,6 +120,35 @@ def test_threads_stay_within_a_quota_and_skip_hyperthreads(groups, files, thread
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert default_threads(tmp_path) == threads
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cap"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max"}, None),
+        ("0::/a/b", {"a/b/memory.max": "9000", "a/memory.max": "5000"}, 5000),
+        ("0::/", {"memory.max": "9000", "memory.high": "7000"}, 7000),
+        ("5:memory:/docker/x\n4:cpu:/", {"memory/memory.limit_in_bytes": "3000"}, 3000),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)
+def test_memory_is_the_machines_or_the_containers(groups, files, cap, tmp_path):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{x}": text for x, text in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_limit(tmp_path) == (cap or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+def test_the_default_budget_and_expert_streaming_follow_the_cap(monkeypatch):
+    for module in (machine, streaming):
+        monkeypatch.setattr(module, "memory_limit", lambda: 1 << 20)
+    assert [streaming.is_tight(size) for size in (1 << 18, 1 << 20)] == [False, True]
+    lane, sequences = golden_lane("llama", "cpu"), []
+    with pytest.raises(lanec.OutOfMemory, match="raise `memory`"):
+        for _ in range(1000):
+            sequences.append(lane.sequence())
+            sequences[-1].decode(1)
+    assert 1 << 19 < lane.backend.usage().bytes < 3 << 18
 
 
 def test_a_lane_starts_no_more_threads_than_the_default(monkeypatch):

@@ -199,3 +199,41 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     for place in (tmp_path, tmp_path / "absent" / "s"):
         with pytest.raises(lanec.Error, match="cannot write"):
             sequence.save(place)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    sequence = saved(small_lane("attention"), [1], tmp_path / "s")
+    (tmp_path / "s").chmod(mode)
+    group = 1 if os.geteuid() == 0 else os.getegid()
+    os.chown(tmp_path / "s", -1, group)
+    sequence.save(tmp_path / "s")
+    assert ((tmp_path / "s").stat().st_mode & 0o777, (tmp_path / "s").stat().st_gid) == (mode, group)
+
+
+def test_statements_after_a_hash_between_single_quotes_count(tmp_path):
+    text = "step decode(token, pos) { return len(['#']) + token * %d }"
+    saved(compile_text(tmp_path, text % 1, target="numpy"), [1], tmp_path / "s")
+    with pytest.raises(lanec.Error, match="another program"):
+        compile_text(tmp_path, text % 2, target="numpy").restore(tmp_path / "s")
+
+
+def test_a_file_whose_digest_covers_another_install_opens_if_its_calls_give_its_state(tmp_path):
+    def lane(decay):
+        (tmp_path / "own.step").write_text(f"""
+            use "nn.step"
+            tensor e[2]
+            tensor total[2]
+            step decode(token, pos) {{
+              total := total * {decay} + silu(e * token)
+              return total
+            }}
+        """)
+        return lanec.compile(tmp_path / "own.step", weights={"e": np.ones(2, "f4")}, target="numpy")
+
+    path = VERSION_1.with_name("version-1-two-installs.safetensors")  # of the tokens 1, 2 and 3; never made again
+    total = sum(0.5 ** (3 - token) * token / (1 + np.exp(-token)) for token in (1, 2, 3))
+    np.testing.assert_allclose(lane(0.5).restore(path).decode(0), total * 0.5, rtol=1e-6)
+    with pytest.raises(lanec.Error, match="same_program=True"):
+        lane(0.25).restore(path)
+    np.testing.assert_allclose(lane(0.25).restore(path, same_program=True).decode(0), total * 0.25, rtol=1e-6)

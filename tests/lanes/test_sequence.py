@@ -191,7 +191,44 @@ def test_beside_full_layers_the_windowed_part_of_old_pages_is_released(tmp_path)
         / slab.size
         for index in (0, 2, 5)
     )
+    assert lane.backend.usage().bytes < 0.85 * lane.backend.usage().pages * lane.backend.plan.state.page_bytes
     assert released < 0.25 < 0.99 < min(shared, recent)
     np.testing.assert_array_equal(sharing.decode(ids[33]), logits[0])
     sequence.rollback(70)
     np.testing.assert_array_equal(sequence.decode(ids[70]), logits[70 - 33])
+
+
+FRAMES = """
+tensor total[]
+step frame(x[4096]: f32) { total := total + sum(x) }
+step decode(token, pos) { return total + token }
+"""
+
+
+def test_the_arguments_that_a_history_keeps_count_toward_the_budget(tmp_path):
+    lane, frame = compile_text(tmp_path, FRAMES, memory="256KiB", threads=1), np.ones(4096, "f4")
+    sequence = lane.sequence()
+    with pytest.raises(lanec.OutOfMemory):
+        for _ in range(17):
+            sequence.call("frame", frame)
+            sequence.decode(0)
+    used, fork = lane.backend.usage().bytes, sequence.fork()
+    assert sequence.pos * frame.nbytes < sequence.size == used == lane.backend.usage().bytes
+    assert sequence.decode(0) == 4096 * fork.pos
+    fork.close()
+    sequence.rollback(2)
+    assert sequence.decode(0) == 4096 * 3
+    assert sequence.size == lane.backend.usage().bytes < 4 * frame.nbytes
+
+
+def test_a_stream_of_calls_at_one_position_takes_constant_memory(tmp_path):
+    sequence = compile_text(tmp_path, FRAMES, memory="128KiB", threads=1).sequence()
+    for _ in range(2):
+        for _ in range(100):
+            sequence.call("frame", np.ones(4096, "f4"))
+        sequence.decode(0)
+    sequence.save(tmp_path / "s")
+    sequence.rollback(0)
+    assert sequence.decode(0) == 100 * 4096
+    sequence.close()
+    assert sequence.lane.restore(tmp_path / "s").decode(0) == 200 * 4096

@@ -34,6 +34,9 @@ def writes(name, shape, statements, **args):
 
 # fmt: off
 CASES = [
+    Case("a new sequence's length", """
+        step run() { return longer_than(0), longer_than(8), longer_than(context) }
+    """, [Call("run", [], [True, False, False])]),
     Case("starting values", """
         tensor blank[2]
         tensor count[]: i32 = 10

@@ -62,7 +62,7 @@ class Driver:
 
     def install(self, patch):
         """From now on, lanes are planned as usual, and their passes run in the driver."""
-        codes, programs, generate, own_digest = {}, {}, cpu.CpuBuilder.generate, build._own_digest
+        codes, programs, generate, own_digest = {}, {}, cpu.CpuBuilder.generate, build.own_digest
 
         def generate_for_driver(builder, compiled, formats):
             source, jobs = generate(builder, compiled, formats)
@@ -78,7 +78,7 @@ class Driver:
 
         patch.setattr(cpu.CpuBuilder, "generate", generate_for_driver)
         patch.setattr(build, "_is_current", lambda build: False)  # a warm start would not show the codes
-        patch.setattr(build, "_own_digest", lambda: (own_digest(), "driven", self.guarded))
+        patch.setattr(build, "own_digest", lambda: (own_digest(), "driven", self.guarded))
         patch.setattr(cpu.CpuBackend, "run", run)
         if self.guarded:
             leave_gaps(patch)

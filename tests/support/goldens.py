@@ -38,8 +38,10 @@ def check_golden(case, target, gguf=False, same_bits=False, tolerance=1e-4, **op
     lane = golden_lane(case, target, gguf, **options)
     tokens, logits = expected(case)
     with lane.sequence() as sequence:
+        sequence.expect(len(tokens))  # as transformers' one forward pass does, for LongRoPE
         decoded = np.stack([sequence.decode(token) for token in tokens])
     with lane.sequence() as sequence:
+        sequence.expect(len(tokens))
         parts = np.split(tokens, [FIRST_CALL])
         prefilled = np.concatenate([sequence.prefill(part, all_logits=True) for part in parts])
     with lane.sequence() as sequence:

@@ -26,7 +26,8 @@ def test_a_hybrid_restores_batches_reuses_speculates_and_is_preempted(tmp_path):
         assert [request.tokens for request in requests] == wanted
         assert stats["prefix_hits"] > 0 and stats["guessed_tokens"] > stats["accepted_tokens"]
         layout = lane.backend.plan.state
-        lane.backend.limit_state(2 * layout.dense_bytes + 3 * layout.page_bytes)
+        lane.budget.limit = 2 * layout.dense_bytes + 3 * layout.page_bytes
+        lane.backend.charge_to(lane.budget)
         requests, stats = run_all(lane, jobs[:2])
         assert [request.tokens for request in requests] == wanted[:2]
         assert stats["preemptions"] > 0

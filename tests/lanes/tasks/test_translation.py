@@ -68,7 +68,7 @@ def test_a_callers_sequence_is_continued(beams):
         list(generation)
         assert generation.tokens == answer["tokens"]
         plain.call("encode", lane.encode(answer["prompt"]))
-        plain.prefill([0, *answer["tokens"]][:12])
+        plain.prefill([0, *answer["tokens"]])
         np.testing.assert_array_equal(sequence.decode(5), plain.decode(5))
         with pytest.raises(lanec.Error, match="new sequence"):
             lane.generate("a", sequence=sequence)

@@ -124,3 +124,12 @@ def test_bad_arguments_are_refused_at_once(options, cause):
     with pytest.raises(Error, match=cause):
         Generation(**usual | options, on_close=lambda: closed.append(1))
     assert closed == [1]
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": "y"}, {"max_tokens": 2}, {"context": 5}])
+def test_a_kept_sequence_holds_each_token_that_has_been_seen(options):
+    sequence = Script("xyz</s>q")
+    generation = Generation(sequence, PROMPT, tokenizer=TOKENIZER, earlier=[], **{"context": 99} | options)
+    for _ in generation:
+        assert sequence.fed == PROMPT + generation.tokens
+    assert (sequence.fed, generation.decode_steps) == (PROMPT + generation.tokens, len(generation.tokens))
