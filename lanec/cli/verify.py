@@ -1,6 +1,6 @@
 """`lanec verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -41,7 +41,7 @@ def verify(
     On a mismatch, it names the first line that differs.
     """
     from lanec.lanes.tools.reference import Transformers
-    from lanec.lanes.tools.verify import verify, with_context_for
+    from lanec.lanes.tools.thresholds import Outside, verify_thresholds
 
     outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
     if reference is not None and not outside:
@@ -49,14 +49,16 @@ def verify(
     ids = None if tokens is None else parse_tokens(tokens)
     # A narrow cache needs a tolerance that would hide a small fault in the program.
     model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
-    if flags.context is None:
-        model = with_context_for(model, len(ids) if ids else length)
     other = None
     if outside:
         theirs = model if reference is None else replace(flags, weights=reference).model()
-        with progress("Loading transformers"):
-            other = Transformers(theirs.checkpoint, theirs.config)
-    result = verify(model, ids, tolerance, length, seed, other)
+
+        def load(config: Mapping[str, Any]) -> Transformers:
+            with progress("Loading transformers"):
+                return Transformers(theirs.checkpoint, config)
+
+        other = Outside(theirs.config, load)
+    result = verify_thresholds(model, ids, tolerance, length, seed, other, cut_context=flags.context is None)
     show(result, flags.json, _lines)
     return result["ok"]
 
@@ -84,3 +86,5 @@ def _mismatch(first: dict[str, Any]) -> Iterator[str]:
     what = f"`{first['name']}`" if first["name"] else "The first value that could be compared"
     yield f"{what} is off by {first['largest']:.3g}, which is {first['error']:.3g} of its largest element."
     yield CAUSES[first["cause"]]
+    if "key" in first:
+        yield f"They agree on shorter texts: see what the program does with `{first['key']}`."

@@ -45,11 +45,6 @@ def default_tolerance(model: Model) -> float:
     return QUANTISED_TOLERANCE if quantised else CACHE_TOLERANCES[model.cache_format]
 
 
-def with_context_for(model: Model, tokens: int) -> Model:
-    """The interpreter copies a whole cache for each write, and transformers may scale RoPE by the length."""
-    return replace(model, options=replace(model.options, context=min(model.options.context, tokens)))
-
-
 def verify(
     model: Model,
     tokens: Sequence[int] | None = None,

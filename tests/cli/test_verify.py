@@ -83,6 +83,7 @@ class PlainLlama:
         q, k = (z * np.cos(angle) + np.concatenate([-z[..., 4:], z[..., :4]], -1) * np.sin(angle) for z in (q, k))
         self.seen += [q, k]
         weights = np.tril(np.exp(q @ k.repeat(2, 0).swapaxes(1, 2) / 8**0.5))
+        weights = np.triu(weights, 1 - (self.config.get("sliding_window") or len(x)))
         y = weights / weights.sum(-1, keepdims=True) @ v.repeat(2, 0)
         return self.linear(f"{path}.o_proj", y.swapaxes(0, 1).reshape(len(x), -1))
 
@@ -123,6 +124,26 @@ def test_a_fault_in_a_program_is_found(cli, reference, tmp_path, name, old, new,
     assert blamed in found["source"] and blamed in line_at(found["place"])
     assert found["position"] == ("self_attn" in path)  # with one key, attention cannot go wrong
     assert found["error"] > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("window", "passed"),
+    [("none", None), ("config.sliding_window + 1", None), ("config.sliding_window", "lowered to 12"), ("100", "past")],
+)
+def test_a_window_that_the_tokens_do_not_reach_is_exercised(cli, reference, tmp_path, window, passed):
+    planted(tmp_path, "nn.step", "pos, scale = scale)", f"pos, scale = scale, window = {window})")
+    config = ("--set", "model_type=mistral", "--set", "sliding_window=100", "--set", "max_position_embeddings=999")
+    result = cli.json("verify", tmp_path / "llama.step", *AGAINST, *config, status=int(not passed))
+    assert all(check["ok"] for check in result["checks"][:3])
+    if passed:
+        assert passed in result["checks"][-1]["name"]
+    else:
+        assert (result["mismatch"]["key"], result["mismatch"]["path"]) == ("sliding_window", "model.layers.0.self_attn")
+
+
+def test_both_sets_of_longrope_factors_are_exercised(cli):
+    result = cli.json("verify", "--weights", FOLDER / "phi3_short", "--target", "numpy")
+    assert result["checks"][-1]["name"] == "prefill, `original_max_position_embeddings` lowered to 12"
 
 
 def test_the_report_has_the_layer_the_line_and_the_size(cli, reference, tmp_path):
