@@ -27,7 +27,7 @@ REST = 0.3  # seconds, until the other side's threads have stopped spinning
 def our_turn(lane: lanec.Lane, samples: np.ndarray) -> Record:
     time.sleep(REST)
     began = time.perf_counter()
-    segments = list(lane.transcribe(samples, language="en", timestamps=False))
+    segments = list(lane.transcribe(samples, language="en", timestamps=False, temperature=0))
     middle = time.perf_counter()
     with lane.sequence() as sequence:
         sequence.call("encode", *Tape([samples], Framing.of(lane.config)).window(0), 0.0)

@@ -53,7 +53,7 @@ def agreement(weights: str, threads: int) -> Record:
     record = {"cases": len(CASES), "same": 0, "tokens": 0, "transformers": transformers.__version__}
     for name, (text, voice, asked) in CASES.items():
         samples = spoken(text, voice)
-        heard = lane.transcribe(samples, **asked).result()
+        heard = lane.transcribe(samples, **asked, temperature=0).result()
         ours = (heard.language, [(round(x.start, 2), round(x.end, 2), x.tokens) for x in heard.segments])
         theirs = reference(model, processor, samples, asked)
         tokens = sum(len(x.tokens) for x in heard.segments)
@@ -67,7 +67,7 @@ def agreement(weights: str, threads: int) -> Record:
 def speech_agreement_table(results: Results) -> str:
     records = results.get("speech_agreement", {})
     rows = [[MODELS[name], f"{r['same']} of {r['cases']}", str(r["tokens"])] for name, r in records.items()]
-    note = f"Against transformers {distinct(r['transformers'] for r in records.values())}, in f32."
+    note = f"Against transformers {distinct(r['transformers'] for r in records.values())}, in f32, without retries."
     return table(["Checkpoint", "Recordings with the same language, tokens and times", "Tokens"], rows, note)
 
 

@@ -17,20 +17,26 @@ from .output import json_text, say, write
 
 def transcribe(
     flags: Flags,
-    audio: Annotated[str | None, Argument(metavar="AUDIO", help="A WAV, FLAC, MP3 or Ogg file; - for a pipe.")] = None,
+    audio: Annotated[str | None, Argument(metavar="AUDIO", help="An audio or video file; - for a pipe.")] = None,
     format: Annotated[str, text_option("NAME", "text, srt, vtt or json.", "--format")] = "text",
-    language: Annotated[str | None, text_option("CODE", "Such as en. By default, it is detected.")] = None,
-    task: Annotated[str, text_option("NAME", "transcribe, or translate (into English).")] = "transcribe",
+    language: Annotated[
+        str | None, text_option("CODE", "Such as en. By default, the checkpoint's, or detected.")
+    ] = None,
+    task: Annotated[str | None, text_option("NAME", "transcribe, or translate (into English).")] = None,
     prompt: Annotated[str, text_option("TEXT", "Names and spellings to expect.")] = "",
     timestamps: Annotated[bool, Option(help="Let the model time its segments; else each window is one.")] = True,
+    temperature: Annotated[
+        list[float] | None, text_option("X", "Of each attempt at a window. Repeatable. By default, 0 to 1 in fifths.")
+    ] = None,
 ) -> None:
     """Turn speech into text or subtitles."""
     from lanec.lanes.tasks.audio import open_recording
+    from lanec.lanes.tasks.speech_settings import TEMPERATURES
     from lanec.lanes.tasks.transcript import WRITERS
 
     if audio is None:  # the one argument is the audio
         audio, flags = flags.program, replace(flags, program=None)
-    elif flags.program and flags.program.lower().endswith((".wav", ".flac", ".mp3", ".ogg")):
+    elif flags.program and flags.program.lower().endswith((".wav", ".flac", ".mp3", ".ogg", ".m4a", ".webm")):
         raise Error("`lanec transcribe` takes one recording", "run it once for each")
     if audio is None or (audio == "-" and (sys.stdin is None or sys.stdin.isatty())):
         raise Error("there is no audio to transcribe", "name a file, or give `-` and pipe one in")
@@ -39,7 +45,8 @@ def transcribe(
         raise Error(f"`--json` contradicts `--format {format}`", "give one of them")
     with open_recording(sys.stdin.buffer if audio == "-" else audio) as recording:  # before the model: it is quicker
         lane, began = Lane(flags.model()), time.perf_counter()
-        heard = lane.transcribe(recording, language=language, task=task, prompt=prompt, timestamps=timestamps)
+        options = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
+        heard = lane.transcribe(recording, **options, temperature=temperature or TEMPERATURES)
         if flags.json or format == "json":
             write(json_text(heard.result().as_dict()) + "\n")
         else:

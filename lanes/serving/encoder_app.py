@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ..lane import Lane
 
 MAX_TEXTS = 2048  # in one request
+READERS = 2  # bodies that are parsed and tokenised at once: each can take 25 times its size
 
 
 def as_document(value: Any) -> Any:
@@ -70,6 +72,7 @@ class EncoderApp(Service):
         )
         self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
         self._lane, self._open = lane, 0
+        self._readers = ThreadPoolExecutor(READERS, "lanec-read")
         self._passes: dict[str, SharedPasses] = {}
         for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
             if step in lane.steps:
@@ -80,13 +83,13 @@ class EncoderApp(Service):
         for passes in self._passes.values():
             passes.close()
 
-    async def _handle(self, answer: Callable[[Json], Awaitable[Json]], request: HttpRequest) -> Response:
+    async def _handle(self, answer: Callable[[bytes], Awaitable[Json]], request: HttpRequest) -> Response:
         body = await read_body(request, self._max_body)
         if self._open >= self.max_queue:
             raise QueueFull("too many requests are open")
 
         async def respond() -> Response:
-            return await asyncio.to_thread(json_response, await answer(await asyncio.to_thread(parse_object, body)))
+            return await asyncio.to_thread(json_response, await answer(body))
 
         self._open += 1
         work, left = asyncio.create_task(respond()), asyncio.create_task(departure(request.receive))
@@ -100,16 +103,20 @@ class EncoderApp(Service):
             work.cancel()
             left.cancel()
 
-    async def _embed(self, body: Json) -> Json:
-        fields, width = EmbeddingFields.read(body), vector_width(self._lane)
+    async def _embed(self, body: bytes) -> Json:
+        format, calls = await asyncio.wrap_future(self._readers.submit(self._read_embed, body))
+        vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
+        data = [{"object": "embedding", "index": n, "embedding": _spelt(format, x)} for n, x in enumerate(vectors)]
+        return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
+
+    def _read_embed(self, body: bytes) -> tuple[str, list[Arguments]]:
+        fields, width = EmbeddingFields.read(parse_object(body)), vector_width(self._lane)
         if fields.dimensions not in (None, width):
             raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
         self._check_frames(fields.input)
-        calls = await asyncio.to_thread(embed_calls, self._lane, fields.input, fields.truncate, fields.prompt_name)
-        vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
-        spell = partial(_spelt, fields.encoding_format)
-        data = [{"object": "embedding", "index": index, "embedding": spell(x)} for index, x in enumerate(vectors)]
-        return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
+        return fields.encoding_format, _compact(
+            embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
+        )
 
     def _check_frames(self, inputs: list[Any]) -> None:
         """Ids without the model's special tokens around them are another tokenizer's, and would give noise."""
@@ -123,14 +130,8 @@ class EncoderApp(Service):
                 hint = "send text: with LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`"
                 raise Refusal(message, hint, param="input")
 
-    async def _rerank(self, body: Json) -> Json:
-        fields = RerankFields.read(body)
-        if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
-            message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
-            raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")
-        calls = await asyncio.to_thread(
-            pair_ids, self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name
-        )
+    async def _rerank(self, body: bytes) -> Json:
+        fields, calls = await asyncio.wrap_future(self._readers.submit(self._read_rerank, body))
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": {"text": fields.documents[index]}} if fields.return_documents else {})
@@ -138,11 +139,24 @@ class EncoderApp(Service):
         ]
         return {"results": results, "model": self.name, "usage": _usage(calls)}
 
+    def _read_rerank(self, body: bytes) -> tuple[RerankFields, list[Arguments]]:
+        fields = RerankFields.read(parse_object(body))
+        if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
+            message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
+            raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")
+        calls = pair_ids(self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name)
+        return fields, _compact(calls)
+
     async def _run(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
         results = await self._passes[step].run(calls)
         if not np.isfinite(np.array(results)).all():  # JSON has no way to spell them
             raise Refusal("the model gave numbers that are not finite", "check its weights", status=500)
         return results
+
+
+def _compact(calls: Sequence[Arguments]) -> list[Arguments]:
+    """Calls may wait long, and an id in a list takes ten times the memory."""
+    return [tuple(np.array(argument, np.int32) for argument in call) for call in calls]
 
 
 def _spelt(format: str, vector: np.ndarray) -> object:

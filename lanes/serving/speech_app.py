@@ -19,6 +19,7 @@ from lanec.ir.errors import Error
 
 from ..engine.request import QueueFull
 from ..tasks.audio import Recording
+from ..tasks.audio_file import limit_allocations
 from ..tasks.transcript import Transcript
 from .fields import Fields
 from .metrics import Metrics
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
 LONGEST_HOURS = 8  # a few bytes of FLAC can hold minutes
+LARGEST_TABLE = 32 << 20  # bytes in one of FFmpeg's, unless a body may be larger: it indexes 8 hours of AAC
 AT_ONCE = 4  # recordings, whose windows take turns
 MOST_FIELDS = 32
 
@@ -48,12 +50,14 @@ class TranscriptionFields(Fields):
     @classmethod
     def greedy(cls, temperature: float) -> float:
         if temperature:
-            raise ValueError("it must be 0, since transcription takes the likeliest tokens")
+            raise ValueError("it must be 0, which rises by itself where a window fails")
         return temperature
 
 
 class _Upload(Recording):
     """`check` is called before each block, and raises to end the work."""
+
+    most_streams = 8  # each has tables of its own
 
     def __init__(self, file: IO[bytes], check: Callable[[], None]) -> None:
         try:
@@ -82,7 +86,9 @@ class SpeechApp(Service):
     ) -> None:
         max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
         super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), api_key, max_body, max_queue)
-        lane.transcribe(np.zeros(0))  # a checkpoint that lacks a file is refused before the server listens
+        # A checkpoint that lacks a file is refused before the server listens.
+        self._own_task = lane.transcribe(np.zeros(0)).task
+        limit_allocations(max(LARGEST_TABLE, max_body))
         self._lane, self._open, self._closed = lane, 0, False
         self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
         for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
@@ -141,7 +147,9 @@ class SpeechApp(Service):
                 raise Refusal("the server stopped before the answer was complete", "send it again", status=503)
 
         def work() -> Transcript:
-            options = {"language": fields.language or None, "prompt": fields.prompt, "task": task}
+            # To name a task sets the checkpoint's `forced_decoder_ids` aside, and with them its language.
+            named = None if task == self._own_task and not fields.language else task
+            options = {"language": fields.language or None, "prompt": fields.prompt, "task": named}
             return self._lane.transcribe(_Upload(file, check), **options).result()
 
         left = asyncio.create_task(departure(request.receive))

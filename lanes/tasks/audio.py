@@ -8,6 +8,8 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from typing import IO, Any
 
 import numpy as np
@@ -16,42 +18,37 @@ from lanec.ir.errors import Error
 
 from ..extras import imported
 from ..options import whole
+from .audio_file import BLOCK, FORMATS_HINT, decoded
 
 Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray
-BLOCK = 1 << 16  # samples, over all channels
 LOWEST_RATE, HIGHEST_RATE = 1000, 1_000_000  # Hz; a header that claims 1 Hz would turn a small file into days
 MOST_CHANNELS = 1024
-FORMATS_HINT = "give a WAV, FLAC, MP3 or Ogg file; `ffmpeg -i FILE out.flac` converts others"
 
 
 class Recording:
     """It can be read several times, but not twice at once. Only an array has a `rate`; none means the wanted one."""
 
+    most_streams = 1000  # in a file, with its pictures and subtitles
+
     def __init__(self, source: IO[bytes] | np.ndarray, name: str, rate: int | None = None) -> None:
         self._source, self._name, self._rate = source, name, rate
         if not isinstance(source, np.ndarray):
-            with self._opened(source) as file:
-                if not LOWEST_RATE <= file.samplerate <= HIGHEST_RATE:
-                    hint = f"the limits are {LOWEST_RATE:,} and {HIGHEST_RATE:,}"
-                    raise Error(f"{name} has {file.samplerate:,} samples a second", hint)
+            next(self._decoded(source), None)  # what is not audio is refused at once
 
     def blocks(self, rate: int) -> Iterator[np.ndarray]:
         if isinstance(self._source, np.ndarray):
             blocks = (self._source[at : at + BLOCK] for at in range(0, len(self._source), BLOCK))
             yield from _resampled(map(self._mono, blocks), self._rate or rate, rate)
         else:
-            with self._opened(self._source) as file:
-                yield from _resampled(map(self._mono, _blocks(file)), file.samplerate, rate)
+            for given, alike in groupby(self._decoded(self._source), itemgetter(0)):
+                yield from _resampled((self._mono(block) for _, block in alike), given, rate)
 
-    @contextmanager
-    def _opened(self, source: IO[bytes]) -> Iterator[Any]:
-        soundfile = imported("soundfile", "audio", "reading an audio file")
-        source.seek(0)
-        try:
-            with soundfile.SoundFile(_Nameless(source)) as file:
-                yield file
-        except soundfile.LibsndfileError as fault:
-            raise Error(f"cannot read {self._name} as audio: {fault.error_string.rstrip('.')}", FORMATS_HINT) from None
+    def _decoded(self, source: IO[bytes]) -> Iterator[tuple[int, np.ndarray]]:
+        for rate, block in decoded(source, self._name, self.most_streams):
+            if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+                hint = f"the limits are {LOWEST_RATE:,} and {HIGHEST_RATE:,}"
+                raise Error(f"{self._name} has {rate:,} samples a second", hint)
+            yield rate, block
 
     def _mono(self, block: np.ndarray) -> np.ndarray:
         if not (np.abs(block) <= np.float32(2**31)).all():
@@ -59,25 +56,6 @@ class Recording:
         full_scale = 1 if block.dtype.kind == "f" else -np.iinfo(block.dtype).min
         channels = block.reshape(len(block), -1).astype(np.float32, copy=False)
         return sum(channels.T[1:], channels[:, 0]) / np.float32(full_scale * channels.shape[1])
-
-
-class _Nameless:
-    """soundfile would take a name that ends in `.raw` at its word."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.tell, self._file = file.read, file.tell, file
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError):  # a damaged header can point before the start
-            return self._file.tell()
-
-
-def _blocks(file: Any) -> Iterator[np.ndarray]:
-    file.seekable = lambda: False  # else soundfile seeks after each read, and an MP3 decoder loses its state
-    while len(block := file.read(max(1, BLOCK // file.channels), "float32")):
-        yield block
 
 
 def _resampled(blocks: Iterable[np.ndarray], given: int, wanted: int) -> Iterator[np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from lanec.ir.errors import Error
 
 from ..options import MAX_CONTEXT, one_of, whole
+from ..text.limits import Side, TooLong
 from ..weights.text_files import bundled, optional_json
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from ..lane import Lane
 
 LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
-TEXTS_AT_ONCE = 1024  # the tokenizer's records are large
+CHARACTERS_AT_ONCE = 1 << 17  # the tokenizer's records take some hundred bytes for each
 CUT_HINT = "split it, or let it be cut with `truncate`"
 ROLES = ("query", "document")  # prompt names that every checkpoint has, and that may have a limit of their own
 
@@ -64,9 +65,7 @@ def pooling_of(lane: Lane) -> Mapping[str, Any]:
 
 def frame_of(lane: Lane) -> tuple[list[int], list[int]]:
     """The special tokens before and after every text."""
-    probe = lane.tokenizer.frame(["a"])[0]
-    text = [at for at, owner in enumerate(probe.sequence_ids) if owner is not None]
-    return (probe.ids[: text[0]], probe.ids[text[-1] + 1 :]) if text else ([], [])
+    return lane.tokenizer.encode(""), lane.tokenizer.encode("", special=False, end=True)
 
 
 class TextReader:
@@ -127,14 +126,16 @@ class TextReader:
         return "".join(part if part in markers else part.replace("Σ", "σ").lower() for part in parts)
 
     def _framed(self, noun: str, texts: Mapping[int, str], prompt: str, query: str | None) -> dict[int, Pair]:
-        numbers, framed = list(texts), {}
-        for start in range(0, len(numbers), TEXTS_AT_ONCE):
-            some = numbers[start : start + TEXTS_AT_ONCE]
+        framed, beside = {}, ", with the query," * (query is not None)
+        for some in _batches(texts, len(prompt) + len(query or "")):
             prepared = [self._prepared(f"{noun} {number + 1}", prompt + texts[number]) for number in some]
-            for number, encoding in zip(some, self._lane.tokenizer.frame(prepared, query), strict=True):
-                framed[number] = self._fitted(
-                    f"{noun} {number + 1}" + ", with the query," * (query is not None), encoding
-                )
+            try:
+                side = self._side if self._truncate else None
+                encodings = self._lane.tokenizer.frame(prepared, query, limit=self.limit, truncate=side)
+            except TooLong as fault:
+                raise too_long(f"{noun} {some[fault.index] + 1}{beside}", fault.tokens, self.limit, CUT_HINT) from None
+            for number, encoding in zip(some, encodings, strict=True):
+                framed[number] = self._fitted(f"{noun} {number + 1}{beside}", encoding)
         return framed
 
     def _fitted(self, name: str, encoding: Encoding) -> Pair:
@@ -143,8 +144,6 @@ class TextReader:
         ids, types = encoding.ids, encoding.type_ids if self._files.gives_types else [0] * len(encoding)
         if len(ids) <= self.limit:
             return Pair(ids, types)
-        if not self._truncate:
-            raise too_long(name, len(ids), self.limit, CUT_HINT)
         kept = self._cut(encoding.sequence_ids)
         return Pair([ids[index] for index in kept], [types[index] for index in kept])
 
@@ -160,13 +159,27 @@ class TextReader:
         return sorted([*specials, *shorter[self._kept(share)], *longer[self._kept(room - share)]])
 
     def _kept(self, count: int) -> slice:
+        return slice(-count, None) if self._side == "left" and count else slice(count)
+
+    @cached_property
+    def _side(self) -> Side:
         side = self._pooling.get("truncation_side") or self._files.truncation_side
-        return (
-            slice(-count, None)
-            if one_of("truncation_side", side, ("right", "left")) == "left" and count
-            else slice(count)
-        )
+        return "left" if one_of("truncation_side", side, ("right", "left")) == "left" else "right"
 
 
-def too_long(name: str, tokens: int, limit: int, hint: str) -> Error:
-    return Error(f"{name} has {tokens:,} tokens, but the model takes {limit:,}", hint)
+def _batches(texts: Mapping[int, str], added: int) -> Iterator[list[int]]:
+    """The texts' numbers. Each text is tokenised with `added` more characters."""
+    batch, size = list[int](), 0
+    for number, text in texts.items():
+        batch.append(number)
+        if (size := size + len(text) + added + 64) >= CHARACTERS_AT_ONCE:  # an empty text has a record too
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def too_long(name: str, tokens: int | None, limit: int, hint: str) -> Error:
+    """`tokens` is none if they were not all counted."""
+    amount = f"more than {limit:,}" if tokens is None else f"{tokens:,}"
+    return Error(f"{name} has {amount} tokens, but the model takes {limit:,}", hint)

@@ -13,6 +13,7 @@ import numpy as np
 from lanec.ir.errors import Error
 
 from ..options import one_of, whole
+from ..weights.text_files import bundled
 
 UNILINGUAL = "en"  # what `is_multilingual: false` means
 
@@ -22,6 +23,14 @@ class Cut(NamedTuple):
 
     start: int
     end: int | None
+    tokens: list[int]
+
+
+class Orders(NamedTuple):
+    """What follows the start token, but for the choice of timestamps."""
+
+    language: str | None  # none until it is detected; its token then goes first
+    task: str
     tokens: list[int]
 
 
@@ -51,28 +60,60 @@ class TimedTokens:
         return np.array([token for token in tokens if token <= self._most], np.intp)
 
     def _named(self, key: str) -> dict[str, int]:
-        given = self._settings.get(key) if self._settings.get("is_multilingual", True) else None
+        settings = self._settings
+        used = settings.get("is_multilingual", True) or settings.get("language") or settings.get("task")
+        given = settings.get(key) if used else None
         if not isinstance(given or {}, dict):
             raise Error(f"the generation config's `{key}` is not an object", "it maps names to token ids")
         return {name: whole(key, token, 0, self._most) for name, token in (given or {}).items()}
 
-    def check_language(self, language: str | None) -> str | None:
-        """None if it must be detected."""
-        if language is None:
-            return None if self.languages else UNILINGUAL
+    def orders(self, language: str | None, task: str | None) -> Orders:
+        """The caller's choices outrank the config's. `forced_decoder_ids` counts only if neither names any."""
+        language = self._settings.get("language") if language is None else language
+        task = self._settings.get("task") if task is None else task
+        forced = self._forced() if (language is None and task is None) or not self.languages else []
+        task = one_of("task", "transcribe" if task is None else task, self.tasks or ["transcribe"])
+        language = None if language is None else self._code(language)
+        if not forced:
+            forced = [self.languages.get(language or ""), self.tasks.get(task)]
+        heard = None if self.languages and forced[0] is None else UNILINGUAL
+        return Orders(
+            next((code for code, token in self.languages.items() if token == forced[0]), heard),
+            next((name for name, token in self.tasks.items() if token in forced), task),
+            [token for token in forced if token not in (None, self.no_timestamps)],
+        )
+
+    def _code(self, language: object) -> str:
+        """`de`, from that, `<|de|>` or `German`."""
+        if isinstance(language, list) and len(language) == 1:
+            language = language[0]
+        if isinstance(language, str):
+            name = language.strip("<|>").lower()
+            language = name if name in self.languages else bundled("speech.json")["language_codes"].get(name, name)
         return one_of("language", language, self.languages or [UNILINGUAL])
 
-    def likeliest_language(self, logits: np.ndarray) -> str:
-        return max(self.languages, key=lambda language: logits[self.languages[language]])
+    def _forced(self) -> list[int | None]:
+        """A null stands for the language that is detected."""
+        key = "forced_decoder_ids"
+        pairs = self._settings.get(key) or []
+        if not isinstance(pairs, list) or any(
+            not isinstance(pair, list) or len(pair) != 2 or pair[0] != place for place, pair in enumerate(pairs, 1)
+        ):
+            hint = "it lists [place, token] for the places from 1 on; `language` and `task` can stand in for it"
+            raise Error(f"`{key}` cannot be {pairs!r:.100}", hint)
+        return [None if token is None else whole(key, token, 0, self._most) for _, token in pairs]
 
-    def earlier_text(self, tokens: Sequence[int]) -> list[int]:
-        """What stands before the start token."""
-        return [self._id("prev_sot_token_id"), *tokens] if tokens else []
+    def detected(self, orders: Orders, logits: np.ndarray) -> Orders:
+        """With a language, from the logits that follow the start token."""
+        if orders.language is not None:
+            return orders
+        language = max(self.languages, key=lambda language: logits[self.languages[language]])
+        return Orders(language, orders.task, [self.languages[language], *orders.tokens])
 
-    def orders(self, language: str, task: str, timestamps: bool) -> list[int]:
-        """What follows the start token."""
-        chosen = (self.languages.get(language), self.tasks.get(task), None if timestamps else self.no_timestamps)
-        return [token for token in chosen if token is not None]
+    def opening(self, earlier: Sequence[int], orders: Orders, timestamps: bool) -> list[int]:
+        """All that comes before a window's own tokens."""
+        before = [self._id("prev_sot_token_id"), *earlier] if earlier else []
+        return [*before, self.start, *orders.tokens, *[self.no_timestamps] * (not timestamps)]
 
     def restrict(self, logits: np.ndarray, before: Sequence[int], timestamps: bool) -> None:
         """Gives -inf to the tokens that cannot follow `before`."""

@@ -15,8 +15,9 @@ class Segment:
     end: float
     text: str  # with the space that joins it to the one before
     tokens: list[int]  # of the text
-    avg_logprob: float  # these two are its window's
+    avg_logprob: float  # these three are its window's
     no_speech_prob: float
+    temperature: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from collections.abc import Sequence as Listed
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from lanec.ir.errors import Error
 
-from ..options import one_of, whole
+from ..options import whole
 from ..sequence import Sequence
-from ..weights.text_files import optional_json
+from ..text.limits import TooLong
+from ..text.sampling import Sampler, Sampling
 from .audio import Audio, Recording, open_recording
 from .framing import Framing, Tape, Window
+from .speech_settings import TEMPERATURES, Decoding, generation_settings
 from .timed_tokens import TimedTokens, log_sum_exp
 from .transcript import Segment, Transcript
 
@@ -27,10 +31,9 @@ if TYPE_CHECKING:
     from ..lane import Lane
 
 STEPS = ("level", "encode", "decode")
-OPTIONS = ("rate", "language", "task", "prompt", "timestamps")
+OPTIONS = ("rate", "language", "task", "prompt", "timestamps", "temperature")
 SILENCE = 1e-4  # -80 dB of full scale. Models invent words for a window with no louder sample.
-# A window is dropped if the model expects no speech in it, and also doubts its own words.
-THRESHOLDS = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0}
+HOT = 0.5  # text that was sampled at this temperature or above is not shown to the next window
 
 
 class Heard(NamedTuple):
@@ -39,6 +42,8 @@ class Heard(NamedTuple):
     tokens: list[int]
     avg_logprob: float
     no_speech_prob: float
+    temperature: float
+    loops: bool
 
 
 class Transcription:
@@ -51,21 +56,23 @@ class Transcription:
         *,
         rate: int | None = None,
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         prompt: str = "",
         timestamps: bool = True,
+        temperature: float | Listed[float] = TEMPERATURES,
     ) -> None:
         if not transcribes(lane):
             hint = "use the weights of a speech model, or a program with the steps " + ", ".join(STEPS)
             raise Error(f"`{lane.model.program.name}` does not transcribe audio", hint)
-        settings = _generation_settings(lane)
+        settings = generation_settings(lane)
         self._lane, self._framing, self._rules = lane, Framing.of(lane.config), TimedTokens(settings, lane.vocab_size)
         positions = whole("max_source_positions", settings.get("max_source_positions"), 1, self._framing.window)
         self._tick = self._framing.window // positions  # the frames from one timestamp to the next
-        self.language = self._rules.check_language(language)
-        self._task, self._timestamps = one_of("task", task, self._rules.tasks or ["transcribe"]), bool(timestamps)
-        self._opening = [*self._rules.earlier_text(self._prompt_tokens(prompt)), self._rules.start]
-        self._most_no_speech, self._least_logprob = (_threshold(settings, key) for key in THRESHOLDS)
+        self._orders, self._timestamps = self._rules.orders(language, task), bool(timestamps)
+        self._decoding = Decoding(settings, temperature, lane.vocab_size)
+        self._prompt = self._before = self._prompt_tokens(prompt)  # the second stands before the next window
+        self._written = deque(self._prompt, max(0, lane.context // 2 - 1))
+        self._rules.opening(self._prompt, self._orders, self._timestamps)  # a missing id is refused at once
         with ExitStack() as opened:
             recording = opened.enter_context(open_recording(audio, rate))
             self._samples, self._peak = self._survey(recording)
@@ -73,6 +80,14 @@ class Transcription:
         self.duration = self._samples / self._framing.rate
         self._tape, self._first = Tape(recording.blocks(self._framing.rate), self._framing), 0
         self._waiting: deque[Segment] = deque()
+
+    @property
+    def language(self) -> str | None:
+        return self._orders.language
+
+    @property
+    def task(self) -> str:
+        return self._orders.task
 
     def __iter__(self) -> Iterator[Segment]:
         return self
@@ -98,9 +113,10 @@ class Transcription:
         if not isinstance(prompt, str):
             raise Error(f"`prompt` cannot be {type(prompt).__name__}", "give text")
         tokenizer, most = self._lane.tokenizer, self._lane.context // 2 - 1
-        tokens = tokenizer.encode(" " + prompt.strip(), special=False) if prompt.strip() else []
-        if len(tokens) > most:
-            raise Error(f"`prompt` has {len(tokens):,} tokens", f"the limit is {most:,}")
+        try:
+            tokens = tokenizer.encode(" " + prompt.strip(), special=False, limit=most) if prompt.strip() else []
+        except TooLong as fault:
+            raise Error(f"`prompt` has {fault.amount} tokens", f"the limit is {most:,}") from None
         if markers := [token for token in tokens if token >= self._rules.end]:
             raise Error(f"`prompt` spells the special token {tokenizer.decode(markers[:1])}", "leave it out")
         return tokens
@@ -124,60 +140,60 @@ class Transcription:
                 times = self._time(start), self._time(window.frames // self._tick if end is None else end)
                 words = [token for token in tokens if token < self._rules.end]
                 if (text := self._lane.tokenizer.decode(words)).strip() and times[0] < self.duration:
-                    self._waiting.append(Segment(*times, text, words, heard.avg_logprob, heard.no_speech_prob))
+                    figures = heard.avg_logprob, heard.no_speech_prob, heard.temperature
+                    self._waiting.append(Segment(*times, text, words, *figures))
+                self._written.extend(tokens)
+            shown = self._decoding.reads_earlier_text and heard.temperature < HOT
+            self._before = list(self._written) if shown else self._prompt
         self._first += min(resume * self._tick, window.frames) if resume else window.frames
 
     def _time(self, ticks: int) -> float:
         return min(self._framing.seconds(self._first + ticks * self._tick), self.duration)
 
     def _hear(self, window: Window) -> Heard | None:
-        rules = self._rules
+        """The first attempt that neither loops nor is in doubt, else the best. None if the window has no speech."""
+        rules, decoding, attempts = self._rules, self._decoding, list[Heard]()
         with self._lane.sequence() as sequence:
             sequence.call("encode", *window, self._peak)
             logits = self._host(sequence.prefill([rules.start]))
             no_speech = math.exp(logits[rules.no_speech] - log_sum_exp(logits))
-            language = self.language or rules.likeliest_language(logits)
-            orders = rules.orders(language, self._task, self._timestamps)
-            if len(self._opening) > 1:
+            orders = rules.detected(self._orders, logits)
+            opening = rules.opening(self._before, orders, self._timestamps)
+            if self._before:
                 sequence.rollback(0)
-                orders = [*self._opening, *orders]
-            tokens, logprob = self._write(sequence, self._host(sequence.prefill(orders)) if orders else logits)
-        if no_speech > self._most_no_speech and logprob < self._least_logprob:
-            return None
-        self.language = language
-        return Heard(tokens, logprob, no_speech)
+            if rest := opening[sequence.pos :]:
+                logits = self._host(sequence.prefill(rest))
+            for number, sampling in enumerate(decoding.attempts):
+                sequence.rollback(len(opening))
+                seeded = replace(sampling, seed=self._first * len(decoding.attempts) + number)
+                tokens, logprob = self._write(sequence, logits.copy(), opening, seeded)
+                if decoding.is_silence(no_speech, logprob):
+                    return None
+                loops = decoding.loops(tokens)
+                written = [token for token in tokens if token != rules.end]
+                attempts.append(Heard(written, logprob, no_speech, float(sampling.temperature), loops))
+                if not loops and not decoding.doubts(logprob):
+                    break
+        self._orders = orders
+        return max(attempts, key=lambda heard: (not heard.loops, heard.avg_logprob))
 
-    def _write(self, sequence: Sequence, logits: np.ndarray) -> tuple[list[int], float]:
-        """The likeliest tokens up to the end token or the context, and their mean log-probability."""
-        tokens: list[int] = []
-        logprobs = []
+    def _write(
+        self, sequence: Sequence, logits: np.ndarray, opening: list[int], sampling: Sampling
+    ) -> tuple[list[int], float]:
+        """Tokens up to and with the end token, or to a limit, and their mean log-probability."""
+        sampler, tokens, logprobs = Sampler(sampling), list[int](), []
+        most = min(self._decoding.most_tokens, self._lane.context - len(opening))
         while True:
+            self._decoding.penalise(logits, opening, tokens)
             self._rules.restrict(logits, tokens, self._timestamps)
-            token = int(logits.argmax())
+            tokens.append(token := sampler.sample(logits))
             logprobs.append(float(logits[token]) - log_sum_exp(logits))
-            if token != self._rules.end:
-                tokens.append(token)
-            if token == self._rules.end or sequence.pos + 1 >= self._lane.context:
+            if token == self._rules.end or len(tokens) >= most:
                 return tokens, fmean(logprobs)
             logits = self._host(sequence.decode(token))
 
     def _host(self, result: np.ndarray) -> np.ndarray:
         return self._lane.backend.to_host(result)
-
-
-def _generation_settings(lane: Lane) -> dict[str, Any]:
-    """The generation config outranks the checkpoint's config, but not what the user has laid over that."""
-    checkpoint = lane.model.checkpoint
-    generation = optional_json(checkpoint.folder / "generation_config.json") if checkpoint.folder else {}
-    changes = {key: value for key, value in lane.config.items() if value != checkpoint.config.get(key)}
-    return {**lane.config, **generation, **changes}
-
-
-def _threshold(settings: Mapping[str, Any], key: str) -> float:
-    value = THRESHOLDS[key] if settings.get(key) is None else settings[key]
-    if not isinstance(value, int | float):
-        raise Error(f"`{key}` cannot be {value!r}", "give a number")
-    return value
 
 
 def transcribes(lane: Lane) -> bool:

@@ -18,10 +18,10 @@ NAME = r"\w[\w.-]{0,95}"
 REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how their names end
-Wanted = Callable[[Path], list[str]]  # the files to have, as far as those already in a snapshot tell
+Wanted = Callable[[Path, list[str]], list[str]]  # the files to have, as far as a snapshot and a listing tell
 
 
 class Repository:
@@ -94,13 +94,16 @@ class Repository:
         snapshot = self._snapshot()
         if snapshot is None:
             return self._listing()
-        if not (lacking := self._unsettled(snapshot, wanted(snapshot))):
+        known = self._cached_listing(snapshot)
+        if not (lacking := self._unsettled(snapshot, wanted(snapshot, known or []))):
             return None
         try:
             return self._listing()
         except Error as error:
-            known = self._cached_listing(snapshot) is not None
-            if not (needed := [name for name in lacking if known or name not in _needless(snapshot)]):
+            needless = set() if known else _never_asked_for(snapshot)
+            if "added_tokens_decoder" in optional_json(snapshot / "tokenizer_config.json"):
+                needless.add("added_tokens.json")  # an older form of the same list
+            if not (needed := [name for name in lacking if name not in needless]):
                 return None
             message = f"the cache of `{self.id}` lacks {', '.join(needed)}, and the hub cannot be asked"
             hint = "run it once with the network, and without HF_HUB_OFFLINE"
@@ -116,7 +119,7 @@ class Repository:
             ggufs = [name for name in listing if name.endswith(".gguf")]
             raise Error(f"`{self.id}` has no file {main}", suggest(main, ggufs, "see the repository's list of files"))
 
-        def wanted(snapshot: Path) -> list[str]:
+        def wanted(snapshot: Path, listing: list[str]) -> list[str]:
             parts = _weight_files(snapshot, main) if main.endswith(".gguf") or (snapshot / main).exists() else []
             return parts if main.endswith(".gguf") else [main, *parts, *_side_files(snapshot, listing)]
 
@@ -133,14 +136,14 @@ class Repository:
         from huggingface_hub import hf_hub_download, snapshot_download
 
         snapshot, asked = self.cache / "snapshots", list[str]()  # it holds no file itself
-        while new := [name for name in dict.fromkeys(wanted(snapshot)) if name not in asked]:
+        while new := [name for name in dict.fromkeys(wanted(snapshot, listing)) if name not in asked]:
             asked += new
             with self._reporting():
                 snapshot = Path(snapshot_download(self.id, allow_patterns=[name for name in asked if name in listing]))
                 # If the network fails, the library hands back whatever it has.
                 if lost := [name for name in asked if name in listing and not (snapshot / name).exists()]:
                     raise FileNotFoundError(f"{lost[0]} did not arrive")
-        for name in self._unsettled(snapshot, wanted(snapshot)):
+        for name in self._unsettled(snapshot, wanted(snapshot, listing)):
             with suppress(Exception):  # the refusal is cached, and spares the next start the network
                 hf_hub_download(self.id, name)
         return snapshot
@@ -182,17 +185,18 @@ def _cause(error: BaseException | None) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _config_files(snapshot: Path) -> list[str]:
+def _config_files(snapshot: Path, listing: list[str]) -> list[str]:
     return ["config.json", *PROCESSOR_FILES, *module_files(snapshot)]
 
 
-def _side_files(snapshot: Path, listing: Iterable[str] = ()) -> list[str]:
+def _side_files(snapshot: Path, listing: list[str]) -> list[str]:
     whole = "tokenizer.json" in listing or (snapshot / "tokenizer.json").exists()
-    older = () if whole else (*VOCABULARY_FILES, "added_tokens.json")
-    return [*_config_files(snapshot), *GENERATION_FILES, *TOKENIZER_FILES, *older]
+    older = () if whole else VOCABULARY_FILES
+    templates = [name for name in listing if name.startswith("additional_chat_templates/") and name.endswith(".jinja")]
+    return [*_config_files(snapshot, listing), *GENERATION_FILES, *TOKENIZER_FILES, *older, *templates]
 
 
-def _needless(snapshot: Path) -> set[str]:
+def _never_asked_for(snapshot: Path) -> set[str]:
     """Files that transformers never asks about for such a model, and whose lack changes no result.
 
     Text is refused without a vocabulary, and audio without its framing; but images have defaults.

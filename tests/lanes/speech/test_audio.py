@@ -2,8 +2,11 @@
 
 import io
 import os
+import subprocess
+import sys
 import threading
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -37,7 +40,107 @@ def test_a_file_is_mixed_and_resampled(format, rate, channels, error):
 
 def test_an_mp3_has_no_seams_between_blocks():
     data = encoded(chirps(12, 0), RATE, "MP3")
-    np.testing.assert_allclose(read(data), soundfile.read(io.BytesIO(data), dtype="float32")[0], rtol=0, atol=1e-6)
+    with av.open(io.BytesIO(data)) as container:
+        np.testing.assert_array_equal(read(data), np.hstack([x.to_ndarray()[0] for x in container.decode(audio=0)]))
+
+
+def written(format, codec, rate=48000, options=None):
+    """Three seconds, by FFmpeg."""
+    with av.open(file := io.BytesIO(), "w", format, options=options) as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(chirps(3, 0, rate)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+FILES = {
+    "wav": lambda rate: encoded(chirps(3, 0, rate), rate, "WAV"),
+    "aiff": lambda rate: encoded(chirps(3, 0, rate), rate, "AIFF"),
+    "flac": lambda rate: encoded(chirps(3, 0, rate), rate, "FLAC"),
+    "vorbis": lambda rate: encoded(chirps(3, 0, rate), rate, "OGG"),
+    "opus": lambda rate: written("ogg", "libopus", rate),
+    "mp3": lambda rate: written("mp3", "libmp3lame", rate),
+    "m4a": lambda rate: written("ipod", "aac", rate),
+    "webm": lambda rate: written("webm", "libopus", rate),
+}
+
+
+@pytest.mark.parametrize("format", FILES)
+def test_files_joined_end_to_end_are_read_whole(format):
+    first, second = FILES[format](48000), FILES[format](16000)
+    assert np.corrcoef(read(first)[:RATE], chirps(1, 0))[0, 1] > 0.95
+    samples, last = read(first + second + second), read(second)
+    assert len(samples) / RATE == pytest.approx(9, abs=0.25)
+    if format != "mp3":  # whose padding is trimmed only from the first file
+        np.testing.assert_allclose(samples[-RATE:], last[-RATE:], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 1000, 0x7FFFF000, 0xFFFFFFFF])
+@pytest.mark.parametrize(
+    ("format", "mark", "skip", "order"),
+    [("WAV", b"data", 4, "little"), ("AIFF", b"SSND", 4, "big"), ("RF64", b"ds64", 16, "little")],
+)
+def test_a_wrong_size_does_not_move_the_end(format, mark, skip, order, size):
+    data = encoded(chirps(1, 0), RATE, format)
+    at = data.index(mark) + skip
+    np.testing.assert_array_equal(read(data[:at] + size.to_bytes(4, order) + data[at + 4 :]), read(data))
+
+
+@pytest.mark.parametrize("trailer", [b"LIST\x08\0\0\0INFOabcd", b"TAG" + bytes(125)])
+def test_what_follows_the_samples_is_not_heard(trailer):
+    data = encoded(chirps(1, 0), RATE, "WAV")
+    np.testing.assert_array_equal(read(data + trailer), read(data))
+
+
+def test_files_that_state_no_length():
+    flac = FILES["flac"](RATE)
+    np.testing.assert_array_equal(read(flac[:22] + bytes(4) + flac[26:]), read(flac))
+    varying = encoded(np.pad(chirps(1, 0), (0, 5 * RATE)), RATE, "MP3")
+    assert len(read(varying.replace(b"Xing", b"none", 1))) >= 6 * RATE
+    assert len(read(written("webm", "libopus", options={"live": "1"}))) >= 3 * RATE
+    assert len(read(written("mp4", "aac", options={"movflags": "frag_keyframe+empty_moov"}))) >= 3 * RATE
+
+
+@pytest.mark.parametrize("format", ["flac", "vorbis", "opus", "mp3", "m4a", "webm"])
+def test_a_hole_is_reported(format):
+    data = FILES[format](48000)
+    at = len(data) // 2
+    with pytest.raises(lanec.Error, match=r"damaged near|byte [\d,]+ is damaged"):
+        read(data[:at] + bytes(1500) + data[at + 1500 :])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ffconcat version 1.0\nfile other.mp3\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:3,\nother.mp3\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_file_cannot_have_another_opened(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.mp3").write_bytes(FILES["mp3"](RATE))
+    (tmp_path / "list.m3u8").write_text(script)
+    with pytest.raises(lanec.Error, match="Format not recognised"):
+        read("list.m3u8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_header_that_claims_endless_samples_takes_little_memory():
+    data, count = bytearray(FILES["m4a"](RATE)), (20_000_000).to_bytes(4, "big")
+    for box, skip, value in [(b"stsz", 8, b"\0\0\0\1" + count), (b"stts", 12, count), (b"stsc", 16, count)]:
+        at = data.rindex(box) + skip
+        data[at : at + len(value)] = value
+    script = """if True:
+        import io, sys, lanec
+        from lanec.lanes.tasks.audio_file import decoded, limit_allocations
+        limit_allocations(32 << 20)
+        try:
+            next(decoded(io.BytesIO(sys.stdin.buffer.read()), "it", 8))
+        except lanec.Error:
+            print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", script], input=data)) < 200 << 10
 
 
 def test_arrays_paths_and_pipes(tmp_path):

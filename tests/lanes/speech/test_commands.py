@@ -33,7 +33,7 @@ def heard(whisper, flac):
     return transcript
 
 
-def test_the_command_writes_each_format(flac, heard, capsys, monkeypatch):
+def test_the_command_writes_each_format(whisper, flac, heard, capsys, monkeypatch):
     def printed(*arguments):
         assert main(["transcribe", *map(str, arguments), *MODEL]) == 0
         out, err = capsys.readouterr()
@@ -41,6 +41,8 @@ def test_the_command_writes_each_format(flac, heard, capsys, monkeypatch):
         return out
 
     assert printed(flac).splitlines() == [segment.text.strip() for segment in heard.segments]
+    greedy = whisper.transcribe(flac, temperature=0).result()
+    assert json.loads(printed(flac, "--temperature", "0", "--json")) == greedy.as_dict()
     assert printed("whisper", flac, "--format", "srt") == heard.srt()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(flac.read_bytes())))
     assert json.loads(printed("-", "--json")) == heard.as_dict()
@@ -112,7 +114,9 @@ def test_work_stops_at_the_limit_or_when_nobody_waits(whisper, flac, monkeypatch
     app = speech_app.SpeechApp(whisper)
     assert asyncio.run(status()) == 200
     assert asyncio.run(status({"type": "http.disconnect"})) == 499
-    monkeypatch.setattr(speech_app, "LONGEST_HOURS", 0.001)
+    monkeypatch.setattr(speech_app, "LONGEST_HOURS", 0.002)
+    assert asyncio.run(status()) == 200
+    upload["body"] = head + flac.read_bytes() * 2 + b"\r\n--x--\r\n"  # its header still says 5 s
     assert asyncio.run(status()) == 413
     app.close()
     assert asyncio.run(status()) == 503

@@ -28,7 +28,7 @@ def test_logits_match_transformers(whisper):
 @pytest.mark.parametrize("case", CASES)
 def test_segments_match_transformers(whisper, case):
     seconds, seed, options = CASES[case]
-    heard = whisper.transcribe(chirps(seconds, seed), **options).result()
+    heard = whisper.transcribe(chirps(seconds, seed), **options, temperature=0).result()
     wanted = [
         (max(0, start), min(end, seconds), [token for token in tokens if token < END])
         for start, end, tokens in EXPECTED[case]["segments"]
@@ -80,7 +80,10 @@ def test_an_hour_takes_no_more_memory_than_a_minute(tmp_path):
     soundfile.write(tmp_path / "minute.wav", minute, 8000, "PCM_U8")
 
     def most_bytes(name):
-        sizes = [int(Path("/proc/self/statm").read_text().split()[1]) for _ in lane.transcribe(tmp_path / name)]
+        sizes = [
+            int(Path("/proc/self/statm").read_text().split()[1])
+            for _ in lane.transcribe(tmp_path / name, temperature=0)
+        ]
         return 4096 * max(sizes), len(sizes)
 
     (short, few), (long, many) = most_bytes("minute.wav"), most_bytes("hour.wav")
@@ -97,6 +100,8 @@ def test_an_hour_takes_no_more_memory_than_a_minute(tmp_path):
         ({"prompt": "<|en|>"}, "special token"),
         ({"prompt": 3}, "give text"),
         ({"langauge": "en"}, "`language`"),
+        ({"temperature": [0, -1]}, "`temperature` is -1"),
+        ({"prompt": "a " * 100_000}, "more than 11 tokens"),
         ({"rate": 0}, "`rate` cannot be 0"),
     ],
 )
@@ -110,12 +115,6 @@ def test_the_wrong_use_of_a_model_is_refused(whisper):
         list(whisper.generate("abc"))
     with pytest.raises(lanec.Error, match="does not transcribe"):
         lanec.compile(weights=WHISPER.parents[2] / "programs/goldens/gpt2", target="numpy").transcribe(np.zeros(1))
-
-
-def test_a_model_of_one_language_gets_no_orders():
-    rules = TimedTokens(GENERATION | {"is_multilingual": False}, 139)
-    assert rules.check_language(None) == rules.check_language("en") == "en"
-    assert (rules.orders("en", "transcribe", True), rules.orders("en", "transcribe", False)) == ([], [NO_TIMESTAMPS])
 
 
 @pytest.mark.parametrize(

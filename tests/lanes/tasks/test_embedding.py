@@ -75,6 +75,16 @@ def test_a_long_text_is_cut_only_on_request():
     assert_close(lane.embed(TEXTS[2], truncate=True), unit(expected("bert")["cut"].mean(0)))
 
 
+def test_little_of_a_huge_text_is_tokenised(monkeypatch):
+    lane, huge, encodings = shared_lane("bert", "numpy"), "a b " * 200_000, []
+    frame = lane.tokenizer.frame
+    monkeypatch.setattr(lane.tokenizer, "frame", lambda *a, **k: encodings.extend(some := frame(*a, **k)) or some)
+    np.testing.assert_array_equal(lane.embed(huge, truncate=True), lane.embed("a b " * 23))
+    assert max(map(len, encodings)) < 20_000
+    with pytest.raises(lanec.Error, match="text 2 has more than 48 tokens"):
+        lane.embed(["a", huge])
+
+
 def test_a_long_pair_is_cut_as_transformers_cuts_it():
     golden = expected("bert_scores")
     identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}

@@ -1,0 +1,88 @@
+"""A speech checkpoint's generation config: each key that changes a transcript is honoured, or refused by name."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanec.ir.errors import Error
+
+from ..options import whole
+from ..text.sampling import Sampling
+from ..weights.text_files import bundled, optional_json
+
+if TYPE_CHECKING:
+    from ..lane import Lane
+
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+THRESHOLDS = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "compression_ratio_threshold": 1.35}
+SAMPLING = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}  # transformers' defaults
+# What config.json can still give where a generation config lies beside it.
+FROM_CONFIG = ("forced_decoder_ids", "max_source_positions", *THRESHOLDS)
+
+
+def generation_settings(lane: Lane) -> dict[str, Any]:
+    """Without nulls. The generation config outranks the checkpoint's config, but not what the user laid over that."""
+    checkpoint = lane.model.checkpoint
+    generation = optional_json(checkpoint.folder / "generation_config.json") if checkpoint.folder else {}
+    stored = checkpoint.config
+    settings = {key: value for key, value in stored.items() if key in FROM_CONFIG or not generation}
+    settings |= {key: value for key, value in generation.items() if value is not None}
+    settings |= {key: value for key, value in lane.config.items() if key not in stored or value != stored[key]}
+    for key, only in bundled("speech.json")["only_values"].items():
+        if settings.get(key) not in (None, only, []):
+            message = (
+                f"transcription does not implement the generation config's `{key}`, which is {settings[key]!r:.100}"
+            )
+            raise Error(message, f"to go without it, give `--set {key}=null`")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+class Decoding:
+    """How a window's tokens are chosen, and when they are chosen again."""
+
+    def __init__(self, settings: Mapping[str, Any], temperature: float | Sequence[float], vocab_size: int) -> None:
+        self._most_no_speech, self._least_logprob, self._most_ratio = (_threshold(settings, key) for key in THRESHOLDS)
+        sampling = Sampling(**{key: settings.get(key, default) for key, default in SAMPLING.items()})
+        given: list[Any] = list(temperature) if isinstance(temperature, list | tuple) and temperature else [temperature]
+        self._penalty, self._token_bytes = sampling.repetition_penalty, int(math.log2(vocab_size) / 8) + 1
+        self.attempts = [replace(sampling, temperature=one, repetition_penalty=1.0) for one in given]
+        self.reads_earlier_text = bool(settings.get("condition_on_prev_tokens"))
+        self._ngram = whole("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), 0, 1 << 30)
+        # Whisper's `max_length` does not count the tokens that open a window.
+        key = "max_new_tokens" if "max_new_tokens" in settings else "max_length"
+        self.most_tokens = whole(key, settings.get(key, 1 << 30), 1, 1 << 30)
+
+    def penalise(self, logits: np.ndarray, opening: list[int], tokens: list[int]) -> None:
+        """In place, before the rules for timestamps, which compare logits."""
+        if self._penalty != 1:
+            seen = np.unique([*opening, *tokens])
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
+        if size := self._ngram:
+            before = [*opening, *tokens]
+            begun = before[len(before) - size + 1 :]
+            logits[[before[at] for at in range(size - 1, len(before)) if before[at - size + 1 : at] == begun]] = -np.inf
+
+    def loops(self, tokens: list[int]) -> bool:
+        """As in transformers, it is the ids that are compressed, not their text."""
+        data = b"".join(token.to_bytes(self._token_bytes, "little") for token in tokens)
+        return len(data) / len(zlib.compress(data)) > self._most_ratio
+
+    def doubts(self, avg_logprob: float) -> bool:
+        return avg_logprob < self._least_logprob
+
+    def is_silence(self, no_speech_prob: float, avg_logprob: float) -> bool:
+        """The model expects no speech, and also doubts its own words."""
+        return no_speech_prob > self._most_no_speech and self.doubts(avg_logprob)
+
+
+def _threshold(settings: Mapping[str, Any], key: str) -> float:
+    value = settings.get(key, THRESHOLDS[key])
+    if not isinstance(value, int | float):
+        raise Error(f"`{key}` cannot be {value!r}", "give a number")
+    return value
