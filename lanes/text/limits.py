@@ -65,10 +65,9 @@ def overflow(backend: Tokenizer, text: str, limit: int) -> int | None:
     return None
 
 
-def shortened(backend: Tokenizer, text: str, limit: int, side: Side) -> str:
-    """Without much that lies past `limit` tokens. It is cut at a space, since a word's tokens depend on all of it."""
-    if (length := overflow(backend, text, limit)) is None:
-        return text
+def shortened(backend: Tokenizer, text: str, limit: int, length: int, side: Side) -> str:
+    """A text that overflows at `length`, without much that lies past `limit` tokens. It is cut at a space, since a
+    word's tokens depend on all of it."""
     if side == "right":
         space = text.find(" ", length, length + WINDOW)
         return text[: space if space >= 0 else length + WINDOW]

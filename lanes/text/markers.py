@@ -22,8 +22,8 @@ class Markers:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._backend = vocabulary.backend
         self._added = self._backend.get_added_tokens_decoder()
-        html = {f"<{slash}{tag}>" for tag in bundled("pretokenizers.json")["html_tags"] for slash in ("", "/")}
-        html = {tag for tag in html if tag not in (vocabulary.template or "")}
+        html = {f"<{slash}{tag}>" for tag in bundled("special_tokens.json")["html_tags"] for slash in ("", "/")}
+        html = {tag for tag in html if not any(tag in template for template in vocabulary.templates.values())}
         self.ids = {
             added.content: token
             for token, added in self._added.items()

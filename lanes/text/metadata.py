@@ -1,24 +1,33 @@
-"""Builds a tokenizer from a GGUF file's `tokenizer.*` key-values."""
+"""Builds a tokenizer from a GGUF file's `tokenizer.*` key-values, to give the ids that llama.cpp gives."""
 
 from __future__ import annotations
 
-import warnings
+import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
-
-from lanec.ir.errors import Error, Notice
+from tokenizers import AddedToken, models
 
 from ..weights.text_files import bundled
-from .vocabulary import Stripping, Vocabulary, refusing, set_frame
+from .pipeline import set_ends, set_stages
+from .special_tokens import known_tokens, stripping
+from .vocabulary import NoTokenizer, Vocabulary, refusing, templates_among
 
 PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
 SPACE = "▁"  # SentencePiece's spelling of a space
 LONGEST_PIECE = 512  # characters that SentencePiece can merge; the search for merges is quadratic in this
 TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+USE_ORIGINAL = "give token ids (`--tokens 1,2,3`), or use the original checkpoint with its tokenizer.json"
+
+TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+UNESCAPE = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
+FROM_PIECES = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+FIRST_SPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
+DROP_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 class Kind(IntEnum):
@@ -37,49 +46,56 @@ def read_metadata(metadata: Mapping[str, Any]) -> Vocabulary | None:
     if "tokens" not in fields:
         return None
     with refusing(f"the GGUF file's `{PREFIX}*` keys are malformed", "convert the checkpoint again"):
-        return build(fields, metadata.get("tokenizer.chat_template"))
+        return build(fields, metadata)
 
 
-def build(fields: Mapping[str, Any], template: object) -> Vocabulary:
-    table = bundled("pretokenizers.json")
-    kinds = fields.get("token_type", [Kind.NORMAL] * len(fields["tokens"]))
-    texts = without_padding(fields["tokens"], kinds)
-    roles = {role: fields.get(f"{role}_token_id", -1) for role in (*TEMPLATE_NAMES, "eot", "eom")}
-    roles = {role: token for role, token in roles.items() if 0 <= token < len(texts)}
-    algorithm = table["gguf_kinds"].get(fields["model"])
-    if algorithm == "byte_level":
-        rules = pretokenizer_rules(table["pretokenizers"], fields.get("pre"))
-        backend = byte_level(texts, fields["merges"], rules)
-        add_start = rules.get("add_start", False)
-    elif algorithm == "sentencepiece":
-        unknown = texts[roles["unknown"]] if "unknown" in roles else None
-        backend = sentencepiece(texts, fields["scores"], unknown, fields.get("add_space_prefix", True))
-        add_start = True
+def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
+    kind = kind_rules(fields["model"])
+    types = fields.get("token_type", [Kind.NORMAL] * len(fields["tokens"]))
+    texts = without_padding(fields["tokens"], types)
+    ids = {text: token for token, text in enumerate(texts)}
+    named = {key.removesuffix("_token_id"): token for key, token in fields.items() if key.endswith("_token_id")}
+    named = {role: token for role, token in named.items() if 0 <= token < len(texts)}
+    roles = {role: token for role, token in kind.get("roles", {}).items() if token < len(texts)} | named
+    spelt = {role: texts[token] for role, token in roles.items()}
+    if kind["algorithm"] == "merges":
+        rules = pretokenizer_rules(kind.get("pre") or fields.get("pre") or "default")
+        backend = by_merges(ids, fields, rules, spelt.get("unknown"))
     else:
-        known = " and ".join(f"`{kind}`" for kind in table["gguf_kinds"])
-        raise Error(
-            f"the GGUF file's tokenizer is of the kind `{fields['model']}`; only {known} can be read",
-            "give token ids (`--tokens 1,2,3`), or use the original checkpoint with its tokenizer.json",
-        )
+        rules = {"add_start": True}
+        backend = by_scores(ids, fields["scores"], spelt.get("unknown"), fields.get("add_space_prefix", True))
 
-    whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
-    added = {texts[token]: token for token, kind in enumerate(kinds[: len(texts)]) if kind in whole}
+    known = known_tokens(ids, spelt, rules.get("end_tokens", ()))
+    typed = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+    added = {text for text, type_ in zip(texts, types, strict=False) if type_ in typed} | known.whole
+    added -= known.plain
     backend.add_tokens(
-        [AddedToken(text, normalized=False, special=kinds[token] != Kind.USER_DEFINED) for text, token in added.items()]
+        [
+            AddedToken(text, normalized=False, special=text in known.whole or types[ids[text]] != Kind.USER_DEFINED)
+            for text in sorted(added, key=ids.__getitem__)
+        ]
     )
-    set_frame(backend, roles.get("bos") if fields.get("add_bos_token", add_start) else None, None)
-    # A file has room for one `eos`, so converters often leave the end of a turn to be known by its spelling.
-    ends = {roles[role] for role in ("eos", "eot", "eom") if role in roles}
-    ends |= {added[text] for text in table["end_tokens"] if text in added}
+    add_start = rules.get("add_start") == "always" or fields.get("add_bos_token", rules.get("add_start"))
+    start = (roles if add_start else named).get("bos")
+    set_ends(backend, start if add_start else None, roles.get("eos") if fields.get("add_eos_token") else None)
+    templates = {"default": metadata.get(TEMPLATE), "tool_use": metadata.get(f"{TEMPLATE}.tool_use")}
     return Vocabulary(
         backend,
-        start_token=roles.get("bos"),
-        end_tokens=frozenset(ends),
-        template=template if isinstance(template, str) and template else None,
-        names={name: texts[roles[role]] for role, name in TEMPLATE_NAMES.items() if role in roles},
-        stripping=Stripping((), (), ""),
+        start_token=start,
+        end_tokens=frozenset(ids[text] for text in known.ends),
+        templates={name: spelt_out(text) for name, text in templates_among(templates).items()},
+        names={name: spelt[role] for role, name in TEMPLATE_NAMES.items() if role in spelt},
+        stripping=stripping(metadata, added),
+        backend_strips=False,
         chat_adds_start=True,
     )
+
+
+def spelt_out(template: str) -> str:
+    """Some files hold only the name of one of llama.cpp's own templates. Rendered, that would be the whole prompt."""
+    if not re.fullmatch(r"[\w.-]+", template):
+        return template
+    return f"{{{{ raise_exception('the GGUF file holds only its name, `{template}`') }}}}"
 
 
 def without_padding(texts: Sequence[str], kinds: Sequence[int]) -> Sequence[str]:
@@ -94,48 +110,80 @@ def without_padding(texts: Sequence[str], kinds: Sequence[int]) -> Sequence[str]
     return texts[:size]
 
 
-def pretokenizer_rules(rows: list[dict[str, Any]], name: str | None) -> dict[str, Any]:
+def kind_rules(name: str) -> Mapping[str, Any]:
+    kinds: dict[str, Mapping[str, Any]] = bundled("pretokenizers.json")["kinds"]
+    if name not in kinds:
+        known = ", ".join(f"`{kind}`" for kind in kinds)
+        raise NoTokenizer(f"the GGUF file's tokenizer is of the kind `{name}`; only {known} can be read", USE_ORIGINAL)
+    return kinds[name]
+
+
+def pretokenizer_rules(name: str) -> Mapping[str, Any]:
+    rows: list[Mapping[str, Any]] = bundled("pretokenizers.json")["pretokenizers"]
     for row in rows:
         if name in row["names"]:
             return row
-    cause = f"the pre-tokenizer `{name}` is unknown" if name else "the GGUF file names no pre-tokenizer"
-    warnings.warn(
-        f"{cause}, so text is split as for `{rows[0]['names'][0]}`, which may make answers worse; "
-        "the known ones are in programs/pretokenizers.json",
-        Notice,
-        stacklevel=2,
-    )
-    return rows[0]
+    raise NoTokenizer(f"the GGUF file's pre-tokenizer `{name}` is not in programs/pretokenizers.json", USE_ORIGINAL)
 
 
-def byte_level(texts: Sequence[str], merges: Sequence[str], rules: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    ids = {text: token for token, text in enumerate(texts)}
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rules.get("whole_words", False)))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules["splits"]]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
-    return backend
+def expanded(pattern: str) -> str:
+    """With each `<name>` replaced by the text of that pattern."""
+    patterns = bundled("pretokenizers.json")["patterns"]
+    return re.sub(r"<(\w+)>", lambda found: expanded(patterns[found[1]]), pattern)
 
 
-def sentencepiece(
-    texts: Sequence[str], scores: Sequence[float], unknown: str | None, space_first: bool
+def by_merges(
+    ids: dict[str, int], fields: Mapping[str, Any], rules: Mapping[str, Any], unknown: str | None
 ) -> tokenizers.Tokenizer:
-    """SentencePiece joins the two neighbours that make the best-scored token: BPE, with merges in that order."""
-    ids = {text: token for token, text in enumerate(texts)}
+    alphabet, scheme = rules.get("alphabet", "bytes"), fields.get("metaspace.prepend_scheme", "never")
+    if scheme != "never" and (scheme, alphabet) != ("first", "spaces"):
+        raise NoTokenizer(f"`{PREFIX}metaspace.prepend_scheme` cannot be `{scheme}` with this splitting", USE_ORIGINAL)
+    pairs = [merge.partition(" ")[::2] for merge in fields["merges"]]
+    model = models.BPE(
+        ids,
+        pairs,
+        unk_token=unknown if rules.get("unknown") else None,
+        byte_fallback=alphabet != "bytes" and not rules.get("unknown"),
+        ignore_merges=rules.get("whole_words", False),
+    )
+    splits = [
+        {"type": "Split", "pattern": {"Regex": expanded(pattern)}, "behavior": "Isolated", "invert": False}
+        for pattern in rules["splits"]
+    ]
+    normalizers = rules.get("normalizers", [])
+    if alphabet == "bytes":
+        return assembled(model, normalizers, [*splits, TO_BYTES], [TO_BYTES])
+    if alphabet == "characters":
+        return assembled(model, normalizers, splits, FROM_PIECES)
+    first, drop = ([FIRST_SPACE], [DROP_FIRST_SPACE]) if scheme == "first" else ([], [])
+    return assembled(model, [*normalizers, ESCAPE], [*first, *splits], [UNESCAPE, *FROM_PIECES, *drop])
+
+
+def by_scores(
+    ids: dict[str, int], scores: Sequence[float], unknown: str | None, space_first: bool
+) -> tokenizers.Tokenizer:
+    """SentencePiece joins the two neighbours that make the best-scored token: BPE, with merges in that order.
+    Of equal scores it takes the leftmost, so a run of spaces grows from its start: the longer token comes first."""
     merges = [
         (text[:cut], text[cut:])
-        for text in sorted(ids, key=lambda text: -scores[ids[text]])
+        for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text)))
         if len(text) <= LONGEST_PIECE
-        for cut in range(1, len(text))
+        for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in ids and text[cut:] in ids
     ]
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    prepend = [normalizers.Prepend(SPACE)] if space_first else []
-    strip = [decoders.Strip(" ", 1, 0)] if space_first else []
-    backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    prepend, drop = ([{"type": "Prepend", "prepend": SPACE}], [DROP_FIRST_SPACE]) if space_first else ([], [])
+    return assembled(model, [*prepend, ESCAPE], [], [UNESCAPE, *FROM_PIECES, *drop])
+
+
+def assembled(
+    model: models.Model, normalizers: Sequence[Any], splits: Sequence[Any], decoders: Sequence[Any]
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    stages = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    set_stages(backend, stages)
     return backend

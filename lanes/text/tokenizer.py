@@ -18,7 +18,7 @@ from .limits import Side, TooLong, encodings, overflow, shortened, within
 from .markers import BRACKETED, Markers
 from .masking import Masked
 from .metadata import read_metadata
-from .vocabulary import Vocabulary, end_ids, refusing
+from .vocabulary import NoTokenizer, Vocabulary, end_ids, frame_ids, refusing
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -54,7 +54,7 @@ class Tokenizer:
             raise Error(f"the tokenizer has the id {self.size - 1:,}", f"ids must be below {MAX_SIZE:,}")
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
-        self.has_template = vocabulary.template is not None
+        self.has_template = "default" in vocabulary.templates
         self.markers = {text: token for token, text in self._added.items() if BRACKETED.fullmatch(text)}
 
     def encode(self, text: str, special: bool = True, *, end: bool = False, limit: int | None = None) -> list[int]:
@@ -80,21 +80,18 @@ class Tokenizer:
         return list(encodings(self._backend, [self._needed(text, limit)], None, False)[0].ids)
 
     def _needed(self, text: str, limit: int | None, truncate: Side | None = None, index: int = 0) -> str:
-        text = self._vocabulary.stripping(text)
-        if limit is not None and truncate:
-            return shortened(self._backend, text, limit, truncate)
-        if limit is not None and overflow(self._backend, text, limit):
-            raise TooLong(limit, None, index)
-        return text
+        stripped = self._vocabulary.stripping(text)  # spaces that a token swallows must not be counted
+        if limit is not None and (length := overflow(self._backend, stripped, limit)):
+            if not truncate:
+                raise TooLong(limit, None, index)
+            return shortened(self._backend, stripped, limit, length, truncate)
+        return text if self._vocabulary.backend_strips else stripped
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids before a text, and those after it."""
-        if not self._backend.num_special_tokens_to_add(False):
-            return [], []
-        [probe] = self.frame([next(filter(str.strip, self._added.values()), "a")])
-        own = [place for place, owner in enumerate(probe.sequence_ids) if owner is not None]
-        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+        with refusing("the tokenizer's post-processor is malformed", "download it again"):
+            return frame_ids(self._backend)
 
     def _opened(self, ids: list[int]) -> list[int]:
         start = self._frame[0]
@@ -140,7 +137,7 @@ class Tokenizer:
         """The ids that close the assistant's open turn, add these messages, and open its next answer."""
         from .turns import ANSWER, WHOLE_CHAT, from_answer
 
-        ends = [self.decode([token]) for token in self.end_tokens if 0 <= token < self.size]
+        ends = [self._added[token] for token in self.end_tokens if token in self._added]
         answer = self._ids(ANSWER, None)  # before it, the rest gets no leading space of its own
         try:
             write = partial(from_answer, self.render, ends)
@@ -154,7 +151,7 @@ class Tokenizer:
     def _written(self, write: Writer, messages: Messages, tools: Tools, limit: int | None) -> list[int]:
         """The template sees the messages as they are, unless that gives markers that it does not write by itself."""
         text, markers = checked_text(write(messages, tools)), self._markers
-        masked = Masked(markers, messages, tools, self._vocabulary.template or "")
+        masked = Masked(markers, messages, tools, "".join(self._vocabulary.templates.values()))
         ids = None if masked.spells_marker else self._ids(text, limit)
         if masked.hides:
             text = write(masked.messages, masked.tools)
@@ -174,11 +171,12 @@ class Tokenizer:
 
     def render(self, messages: Messages, tools: Tools = None, answer: bool = True) -> str:
         """A conversation as text. With `answer`, it ends with the opening of the assistant's turn."""
-        if self._vocabulary.template is None:
+        templates = self._vocabulary.templates
+        if (source := (tools and templates.get("tool_use")) or templates.get("default")) is None:
             raise Error("this model has no chat template", "give it a plain prompt to continue (`--raw`)")
         from .chat import render  # jinja2 is slow to import
 
-        return render(self._vocabulary.template, messages, self._vocabulary.names, tools, answer)
+        return render(source, messages, self._vocabulary.names, tools, answer)
 
     def _piece(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
@@ -212,7 +210,7 @@ def find_tokenizer(
 
 def required(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
-        raise Error(
+        raise NoTokenizer(
             "these weights come with no tokenizer, so text cannot be read or written",
             "give token ids (`--tokens 1,2,3`), or use a checkpoint with a tokenizer.json beside its weights",
         )

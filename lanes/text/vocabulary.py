@@ -8,12 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
-
-import tokenizers
-from tokenizers.processors import TemplateProcessing
+from typing import TYPE_CHECKING, Any
 
 from lanec.ir.errors import Error, Notice
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+class NoTokenizer(Error):
+    """The checkpoint has none, or one of a kind that is not known. Token ids still work."""
 
 
 @dataclass
@@ -21,9 +25,10 @@ class Vocabulary:
     backend: tokenizers.Tokenizer  # its post-processor puts the model's frame around a text
     start_token: int | None
     end_tokens: frozenset[int]
-    template: str | None
+    templates: dict[str, str]  # by name: `default`, and `tool_use` for a chat that has tools
     names: dict[str, str]  # the template's variables: `bos_token`, `eos_token` and so on
     stripping: Stripping
+    backend_strips: bool  # whether the backend does that by itself
     chat_adds_start: bool  # whether a chat begins as a plain text does, even if its template does not say so
 
 
@@ -40,15 +45,18 @@ class Stripping:
         return self._right.sub(r"\1", text) if self._right else text
 
 
-def set_frame(backend: tokenizers.Tokenizer, start: int | None, end: int | None) -> None:
-    """Has the backend put these tokens around each text."""
-    ids = {name: token for name, token in (("start", start), ("end", end)) if token is not None}
-    first, second = (
-        [f"{name}:{kind}" for name in ("start", text, "end") if name in (text, *ids)]
-        for kind, text in enumerate(("$A", "$B"))
-    )
-    special = [{"id": name, "ids": [token], "tokens": [backend.id_to_token(token)]} for name, token in ids.items()]
-    backend.post_processor = TemplateProcessing(first, first + second, special)
+def frame_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before a text, and those after it."""
+    if not backend.num_special_tokens_to_add(False):
+        return [], []
+    probe = backend.encode("a " + (backend.id_to_token(0) or ""))  # any text that has a token
+    own = [place for place, added in enumerate(probe.special_tokens_mask) if not added]
+    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+
+
+def templates_among(given: Mapping[str, object]) -> dict[str, str]:
+    """An empty one counts as none."""
+    return {name: text for name in ("default", "tool_use") if isinstance(text := given.get(name), str) and text}
 
 
 def any_of(texts: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ TEMPLATE = "{{ bos_token }}\n{% for m in messages %}\n<{{ m.role }}>{{ m.content
 RECORD = {"content": "<new>", "lstrip": False, "normalized": False, "special": True}
 SETTINGS = {"bos_token": "a", "eos_token": RECORD, "add_bos_token": True, "add_prefix_space": False}
 SETTINGS |= {"added_tokens_decoder": {"900": RECORD}, "chat_template": [{"name": "default", "template": TEMPLATE}]}
-SETTINGS |= {"do_lower_case": True, "strip_accents": None, "tokenizer_class": "BertTokenizer"}
+SETTINGS |= {"do_lower_case": True, "strip_accents": None, "additional_special_tokens": ["b"]}
 SIDE_FILES = {
     "tokenizer_config.json": json.dumps(SETTINGS),
     "generation_config.json": json.dumps({"bos_token_id": 1, "eos_token_id": [2, 3]}),
@@ -46,7 +46,8 @@ def from_folder(random, scratch):
     for name, text in files.items():
         (scratch / name).write_text(text, "utf-8")
     damage_text_file(random, scratch / random.choice([*files, *main, *main]))
-    return load_tokenizer(scratch, None, {})
+    usual = "gpt2" if "vocab.json" in main else "bert"
+    return load_tokenizer(scratch, None, {"model_type": random.choice([usual, usual, "t5", "llama"])})
 
 
 def from_gguf(random, scratch):
@@ -67,4 +68,5 @@ def case(random, scratch):
     tokenizer.frame(["a b"])
     tokenizer.frame(["a b"], "c")
     if tokenizer.has_template:
-        tokenizer.chat([{"role": "user", "content": "hi"}])
+        tokenizer.chat([{"role": "user", "content": "hi <new>"}], limit=1000)
+        tokenizer.follow_up([{"role": "user", "content": "hi"}])

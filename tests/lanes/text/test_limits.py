@@ -30,7 +30,7 @@ class Metered:
 @pytest.fixture
 def word_pieces(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(["[UNK]", "[CLS]", "[SEP]", "a", "##a", "1", "##1", "日"]), "utf-8")
-    return load_tokenizer(tmp_path, None, {})
+    return load_tokenizer(tmp_path, None, {"model_type": "bert"})
 
 
 @pytest.mark.parametrize("limit", [100, 20_000])

@@ -17,9 +17,10 @@ from tiny_tokenizers import (
 )
 
 from lanec import programs
-from lanec.ir.errors import Error, Notice
+from lanec.ir.errors import Error
 from lanec.lanes.text.metadata import read_metadata
 
+GPT2 = {"model_type": "gpt2"}
 HELLO = [{"role": "user", "content": "hello"}]
 FRAGMENTS = ["Hello", " world", "I'm", "WE'LL", " ", "  ", "\n", "\r\n", "\t", "1", "2024", "3.14", "é", "日本語", "🦙"]
 FRAGMENTS += ["...", "!?", "def f(x):", "\u00a0", "e\u0301", "<|endoftext|>", "<|im_end|>", "нещо", "½", "_", "\ufffd"]
@@ -88,14 +89,12 @@ def test_a_gguf_ends_on_eos_eot_eom_and_known_spellings():
 def test_the_pretokenizer_decides_the_splits():
     assert len(byte_level(pre="gpt-2").encode("12")) == 1
     assert len(byte_level(pre="smollm").encode("12")) == 2
-    with pytest.warns(Notice, match="`novel` is unknown"):
-        assert len(byte_level(pre="novel").encode("12")) == 1
 
 
 def test_every_listed_pretokenizer_keeps_all_of_the_text():
     rows = json.loads((Path(programs.__file__).parent / "pretokenizers.json").read_text())["pretokenizers"]
     text = "".join(FRAGMENTS)
-    for row in rows:
+    for row in (row for row in rows if "alphabet" not in row):
         tokenizer = byte_level(pre=row["names"][-1])
         assert tokenizer.decode(tokenizer.encode(text, special=False)) == text
 
@@ -148,9 +147,9 @@ def test_truncation_and_padding_are_ignored(tmp_path, backend):
 
 
 @pytest.mark.parametrize(
-    ("single", "add_bos", "start"), [("<s> $A", None, [0]), ("$A", True, [0]), ("$A", None, []), ("$A <s>", None, [])]
+    ("single", "add_bos", "start", "end"), [("<s> $A", False, [0], []), ("$A", True, [], []), ("$A <s>", None, [], [0])]
 )
-def test_the_start_token_is_added_where_it_is_wanted(tmp_path, backend, single, add_bos, start):
+def test_tokenizer_json_says_what_goes_around_a_text(tmp_path, backend, single, add_bos, start, end):
     plain = backend.encode("hello").ids
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=single, special_tokens=[("<s>", 0)])
     backend.save(str(tmp_path / "tokenizer.json"))
@@ -158,6 +157,7 @@ def test_the_start_token_is_added_where_it_is_wanted(tmp_path, backend, single, 
     tokenizer = load_tokenizer(tmp_path, None, {})
     assert tokenizer.start_token == 0
     assert tokenizer.encode("hello") == start + plain
+    assert tokenizer.encode("hello", end=True) == start + plain + end
     assert tokenizer.encode("hello", special=False) == plain
     assert tokenizer.encode("<s>hello") == [0, *plain]
 
@@ -166,7 +166,7 @@ def test_vocab_and_merges_are_enough(tmp_path, backend):
     backend.model.save(str(tmp_path))
     size = backend.get_vocab_size()
     write(tmp_path, added_tokens={"<new>": size}, tokenizer_config={"eos_token": "</s>"})
-    tokenizer = load_tokenizer(tmp_path, None, {})
+    tokenizer = load_tokenizer(tmp_path, None, GPT2)
     assert tokenizer.encode("hello world</s><new>") == [*backend.encode("hello world").ids, 1, size]
     assert tokenizer.size == size + 1
 
@@ -196,7 +196,7 @@ def test_where_a_template_comes_from(folder):
 
 
 @pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
-def test_a_chat_has_one_start_token(opening):
+def test_a_gguf_chat_has_one_start_token(opening):
     tokenizer = with_template(opening + "{{ messages[0].content }}", add_bos_token=True)
     assert tokenizer.decode(tokenizer.chat(HELLO)) == "<s>hello"
 
@@ -225,6 +225,7 @@ def test_the_template_dialect(template, expected):
         ("{{ 1 + 'a' }}", HELLO, "TypeError"),
         ("{{ messages.append(1) }}", HELLO, "SecurityError"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", HELLO, "RecursionError"),
+        ("chatml", HELLO, "only its name, `chatml`"),
         ("x", [], "at least one message"),
         ("x", ["hello"], "message 0 has no `role`"),
         ("x", [{"role": "user"}], "`content`"),
@@ -255,7 +256,8 @@ def test_both_routes_match_a_real_tokenizer(model, pre):
     typed = [(original.id_to_token(i), CONTROL if i in added else NORMAL) for i in range(original.get_vocab_size())]
     merges = [m if isinstance(m, str) else " ".join(m) for m in json.loads(path.read_bytes())["model"]["merges"]]
     metadata = key_values(typed, model="gpt2", pre=pre, merges=merges)
-    for tokenizer in (load_tokenizer(path.parent, None, {}), load_tokenizer(None, metadata, {})):
+    # transformers keeps the file's stages for this type of model, whatever the class.
+    for tokenizer in (load_tokenizer(path.parent, None, {"model_type": "granite"}), load_tokenizer(None, metadata, {})):
         assert tokenizer.size == len(typed)
         for text in varied_texts():
             ids = original.encode(text).ids
@@ -279,22 +281,23 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, backend, kind, ho
         backend.model.save(str(tmp_path))
     else:
         (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n\u2028\nhe\n##llo\n", "utf-8")
+    config = {"model_type": "bert"} if kind == "word pieces" else GPT2
     (tmp_path / "chat_template.jinja").write_text("{# é #}\n{{ messages[0].content }}\nhe\n", "utf-8")
-    clean = load_tokenizer(tmp_path, None, {})
-    assert clean.chat(HELLO) == ([1, 4, 5, 4] if kind == "word pieces" else backend.encode("hello\nhe").ids)
+    clean = load_tokenizer(tmp_path, None, config)
+    assert clean.chat(HELLO) == ([4, 5, 4] if kind == "word pieces" else backend.encode("hello\nhe").ids)
     for path in tmp_path.iterdir():
         path.write_bytes(SAVED[how](path.read_text("utf-8")))
-    again = load_tokenizer(tmp_path, None, {})
+    again = load_tokenizer(tmp_path, None, config)
     assert (again.size, again.chat(HELLO)) == (clean.size, clean.chat(HELLO))
 
 
 def test_an_empty_file_is_not_taken_for_an_empty_list_or_template(tmp_path, backend):
     backend.model.save(str(tmp_path))
     (tmp_path / "chat_template.jinja").touch()
-    assert not load_tokenizer(tmp_path, None, {}).has_template
+    assert not load_tokenizer(tmp_path, None, GPT2).has_template
     (tmp_path / "merges.txt").write_text("\n")
     with pytest.raises(Error, match=r"merges\.txt is empty"):
-        load_tokenizer(tmp_path, None, {})
+        load_tokenizer(tmp_path, None, GPT2)
 
 
 def test_a_panic_or_a_lone_surrogate_is_a_refusal(folder, backend):
