@@ -141,15 +141,22 @@ class Lane:
 
     @cached_property
     def optional_tokenizer(self) -> Tokenizer | None:
-        from .text.tokenizer import find_tokenizer
+        """None also if it is of a kind that is not known, so that token ids work."""
+        from .text.vocabulary import NoTokenizer
 
-        return find_tokenizer(self.model.checkpoint.folder, self.model.checkpoint.metadata, self.config)
+        try:
+            return self._read_tokenizer()
+        except NoTokenizer:
+            return None
 
     @property
     def tokenizer(self) -> Tokenizer:
-        from .text.tokenizer import required
+        return self.optional_tokenizer or self._read_tokenizer()
 
-        return required(self.optional_tokenizer)
+    def _read_tokenizer(self) -> Tokenizer:
+        from .text.tokenizer import find_tokenizer, required
+
+        return required(find_tokenizer(self.model.checkpoint.folder, self.model.checkpoint.metadata, self.config))
 
     @property
     def vocab_size(self) -> int:

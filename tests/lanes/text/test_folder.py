@@ -1,10 +1,13 @@
 """A Hugging Face folder's tokenizer. The expected values are those of transformers 5."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from tiny_tokenizers import byte_level_metadata, load_tokenizer, sentencepiece_metadata
 
+import lanec
 from lanec.lanes.text.metadata import read_metadata
 from lanec.lanes.text.vocabulary import NoTokenizer
 
@@ -103,3 +106,13 @@ def test_a_chat_with_tools_has_the_template_for_them(lists):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     tokenizer = loaded(lists, {"chat_template": named}, "gpt2")
     assert (tokenizer.render(HELLO), tokenizer.render(HELLO, [{"type": "function"}])) == ("plain", "tools")
+
+
+def test_ids_work_where_text_is_refused(lists):
+    golden = Path(__file__).parents[2] / "programs/goldens/llama"
+    shutil.copytree(golden, lists, dirs_exist_ok=True)
+    lane = lanec.compile(weights=lists, target="numpy")
+    generation = lane.generate([1, 2], 3, ignore_end=True)
+    assert (list(generation), len(generation.tokens)) == ([], 3)
+    with pytest.raises(lanec.Error, match="names no class"):
+        lane.generate("a", 3)
