@@ -31,7 +31,7 @@ class TooLong(Error):
     def __init__(self, limit: int, tokens: int | None = None, index: int = 0) -> None:
         self.limit, self.tokens, self.index = limit, tokens, index
         self.amount = f"more than {limit}" if tokens is None else str(tokens)
-        message = f"the prompt has {self.amount} tokens, but there is room for {limit}"
+        message = f"the prompt has {self.amount} tokens, but the context holds {limit} for it"
         super().__init__(message, "shorten the prompt, or raise `context`")
 
 
