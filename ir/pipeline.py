@@ -29,7 +29,7 @@ from .passes.spelt_products import recognise_spelt_products
 from .passes.split_products import split_products
 from .passes.stored_values import read_from_state
 from .plan import Plan
-from .planner import Matrix, Planner
+from .planner import Matrix, Planner, Scheduled
 from .target import FUSIONS
 
 GraphPass = Callable[[StepGraph, Job], StepGraph]
@@ -83,6 +83,7 @@ class Compiled:
     constants: list[tuple[Tensor, int]]  # with their offsets
     state: list[Tensor]
     caches: CacheStorage
+    scheduled: Mapping[str, Scheduled]
 
     def stored(self) -> list[Tensor]:
         """The declared tensors that must be read from the weights."""
@@ -124,4 +125,4 @@ def compile_steps(
     }
     state = list(dict.fromkeys(x for graph, _ in steps for x in graph.declared if x.role == "state"))
     plan = Plan(plans, planner.layout, planner.constant_bytes)
-    return Compiled(plan, list(planner.codes), planner.matrices, planner.constants, state, caches)
+    return Compiled(plan, list(planner.codes), planner.matrices, planner.constants, state, caches, planner.scheduled)

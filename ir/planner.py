@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .builder import Builder
 from .constants import RecipeKeys
@@ -27,6 +28,13 @@ class Matrix:
     multiplied: bool
 
 
+class Scheduled(NamedTuple):
+    """What a step's launches stand for."""
+
+    graph: StepGraph
+    kernels: list[tuple[Kernel, list[Argument]]]  # one for each launch, in the order of the waves
+
+
 @dataclass
 class Planner:
     layout: StateLayout
@@ -35,6 +43,7 @@ class Planner:
     matrices: list[Matrix] = field(default_factory=list)
     constants: list[tuple[Tensor, int]] = field(default_factory=list)  # with their offsets
     constant_bytes: int = 0
+    scheduled: dict[str, Scheduled] = field(default_factory=dict)
     _recipes: RecipeKeys = field(default_factory=RecipeKeys)
     _placed: dict[tuple[str, str], int] = field(default_factory=dict)
 
@@ -43,6 +52,7 @@ class Planner:
         waves = form_waves(kernels, self.job)
         scheduler = Scheduler(graph, kernels, self.layout, self.job.target)
         scheduled = {kernel: scheduler.schedule(kernel) for kernel in flatten(kernels)}
+        self.scheduled[graph.name] = Scheduled(graph, [(k, scheduled[k][1]) for wave in waves.waves for k in wave])
         buffers = {x: buffer for _, args in scheduled.values() for x, buffer in args if buffer.space == "activation"}
         self.job.running = "memory"
         memory = plan_memory(waves, buffers, self.job)
