@@ -18,6 +18,7 @@ import tempfile
 import time
 import tomllib
 import zipfile
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,7 +31,9 @@ GATHERED = ("cffi", "execnet", "gguf", "lark", "ml-dtypes", "platformdirs", "pyc
 PARTS = ["tests", "speed", "baselines", "sanitizer"]
 LANES = [("1b", "bf16"), ("1b", "q8_0"), ("1b", "q4_0"), ("8b", "bf16")]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-TESTS = ["tests/codegen/cuda", "tests/lanes/cuda", "--ignore", "tests/codegen/cuda/test_builds.py"]
+TESTS = ["tests/codegen/cuda", "tests/lanes/cuda", "tests/lanes/engine/test_on_cuda.py"]
+TESTS += ["tests/lanes/tasks/test_encoders_on_cuda.py", "--dist=worksteal"]  # by test: one file has half of them
+TESTS += ["--ignore=tests/codegen/cuda/test_builds.py", "--ignore=tests/lanes/cuda/test_gpu_bench.py"]  # need no GPU
 SANITIZED = ["tests/codegen/cuda", "-k", "(test_models and transformers and llama) or (mixed_passes and grouped)"]
 
 
@@ -47,10 +50,15 @@ def gather(python: str) -> None:
 
 
 def lay_out_site(site: Path) -> None:
-    """A folder for PYTHONPATH: this checkout as the installed package, and the wheels that this Python lacks."""
+    """A folder to work in, with lanec laid out as it is installed, and the wheels that this Python lacks.
+
+    In the checkout, Python would take the folder `lanec` for the package, and find no `lanec.ir` there.
+    """
     (site / "lanec").mkdir(parents=True)
     for path in (*(ROOT / "lanec").iterdir(), *(ROOT / x for x in ("codegen", "ir", "lanes", "lang", "programs"))):
         (site / "lanec" / path.name).symlink_to(path)
+    for name in ("bench", "examples", "tests", "pyproject.toml"):
+        (site / name).symlink_to(ROOT / name)
     for name in GATHERED:
         if not find_spec(name.removeprefix("pytest-").replace("-", "_")):
             if not (wheel := next(WHEELS.glob(f"{name.replace('-', '_')}-*.whl"), None)):
@@ -61,13 +69,20 @@ def lay_out_site(site: Path) -> None:
 
 
 class Job:
-    """A process group whose output goes to a file."""
+    """A process group that works in `site`, where its output waits in a file."""
 
-    def __init__(self, name: str, command: list[str], folder: Path) -> None:
-        self.name, self.log = name, folder / f"{name}.log"
-        with self.log.open("w") as log:
+    def __init__(self, name: str, command: list[str], site: Path) -> None:
+        self.name, self._output = name, site / f"{name}.out"
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                command, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                command,
+                cwd=site,
+                env=os.environ | {"PYTHONPATH": path},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
 
     def await_line(self, line: str, deadline: float) -> None:
@@ -75,7 +90,7 @@ class Job:
             time.sleep(0.2)
 
     def lines(self) -> list[str]:
-        return self.log.read_text(errors="replace").splitlines()
+        return self._output.read_text(errors="replace").splitlines()
 
     def stop(self) -> None:
         if self.process.poll() is None:
@@ -92,31 +107,48 @@ class Job:
             outcome = "ran out of time"
         record = {"outcome": outcome}
         for line in self.lines():
-            record |= json.loads(line) if line.startswith('{"') else {}
-        say("\n".join([f"== {self.name} {outcome}", *self.lines()[-1 if outcome == "passed" else -25 :]]))
+            with suppress(ValueError):  # a line that was cut short, or a test's own output
+                record |= json.loads(line) if line.startswith('{"') else {}
         return record
 
 
 class Check:
-    def __init__(self, folder: Path, seconds: float) -> None:
-        self.folder, self.seconds, self.end = folder, seconds, time.monotonic() + seconds
+    """It writes gpu.log and results.json in `out` as each job ends."""
+
+    def __init__(self, site: Path, out: Path, seconds: float) -> None:
+        self.site, self.out, self.seconds, self.end = site, out, seconds, time.monotonic() + seconds
         self.jobs: list[Job] = []
         self.results: dict[str, Record] = {}
+        (out / "gpu.log").write_text("")
 
     def start(self, name: str, *command: str) -> Job:
-        self.jobs.append(Job(name, list(command), self.folder))
+        self.jobs.append(Job(name, list(command), self.site))
         return self.jobs[-1]
 
     def deadline(self, share: float) -> float:
         return min(self.end, time.monotonic() + share * self.seconds)
 
     def finish(self, job: Job, deadline: float) -> None:
-        self.results[job.name] = job.finish(deadline)
-        (self.folder / "results.json").write_text(json.dumps(self.results, indent=1) + "\n")
+        self.record(job.name, job.finish(deadline), job.lines())
+
+    def record(self, name: str, record: Record, lines: list[str]) -> None:
+        self.results[name], heading = record, f"== {name} {record['outcome']}"
+        say("\n".join([heading, *lines[-1 if record["outcome"] == "passed" else -25 :]]))
+        with (self.out / "gpu.log").open("a") as log:
+            print(heading, *lines, sep="\n", file=log)
+        (self.out / "results.json").write_text(json.dumps(self.results, indent=1) + "\n")
+
+    def close(self) -> None:
+        for job in self.jobs:
+            if job.name not in self.results:
+                self.finish(job, 0)
 
     def run(self, parts: list[str], lanes: list[tuple[str, str]]) -> None:
         """Lanes are built while the tests run, and everything is timed alone."""
         module, built_by = (sys.executable, "-m"), self.deadline(0.45)
+        self.finish(self.start("device", *module, "bench.gpu_speed", "--describe"), self.end)
+        if self.results["device"]["outcome"] != "passed":
+            return
         lanes_asked = lanes if "speed" in parts else []
         waiting = [self.start(f"lanec-{x}-{y}", *module, "bench.gpu_speed", x, y, "--wait") for x, y in lanes_asked]
         if "tests" in parts:
@@ -136,7 +168,7 @@ class Check:
 
     def sanitize(self) -> None:
         if not (program := shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")):
-            self.results["sanitizer"] = {"outcome": "is not installed"}
+            self.record("sanitizer", {"outcome": "is not installed"}, [])
             return
         # The bindings probe for entry points that a driver may lack, and one test runs out of memory on purpose.
         options, deadline = ("--error-exitcode=1", "--report-api-errors=no"), self.deadline(0.17)
@@ -148,7 +180,7 @@ class Check:
 def main() -> None:
     parser = argparse.ArgumentParser("bench/gpu", None, __doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"gather, or some of: {', '.join(PARTS)}")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="for the logs and results.json")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="for gpu.log and results.json")
     parser.add_argument("--seconds", type=float, default=560, help="the limit of it all; default: %(default)s")
     parser.add_argument("--lane", action="append", metavar="SHAPE:FORMAT", help="such as 1b:q4_k; may be repeated")
     parser.add_argument("--python", default="3.12", help="the version that `gather` fetches for; default: %(default)s")
@@ -158,18 +190,12 @@ def main() -> None:
     parts = chosen(parser, arguments.parts, PARTS)
     lanes = [(shape, format or "bf16") for shape, _, format in (x.partition(":") for x in arguments.lane or ())]
     arguments.out.mkdir(parents=True, exist_ok=True)
-    check = Check(arguments.out.resolve(), arguments.seconds)
-    with tempfile.TemporaryDirectory() as name:
-        lay_out_site(Path(name))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
-        os.environ.update(LANEC_TEST_GPU="1", PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")
-        os.environ.setdefault("LANEC_CACHE", str(ROOT / "build" / "gpu-cache"))
-        say(run(sys.executable, "-m", "bench.gpu_speed", "--describe").stdout.strip())
-        try:
-            check.run(parts, lanes or LANES)
-        finally:
-            for job in check.jobs:
-                job.stop()
+    os.environ.update(LANEC_TEST_GPU="1", PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")
+    os.environ["LANEC_CACHE"] = os.path.abspath(os.environ.get("LANEC_CACHE") or ROOT / "build" / "gpu-cache")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: terminated"))  # the jobs must not outlive this
+    with tempfile.TemporaryDirectory() as site, closing(Check(Path(site), arguments.out, arguments.seconds)) as check:
+        lay_out_site(check.site)
+        check.run(parts, lanes or LANES)
     print(summary(check.results))
     sys.exit(any(record["outcome"] != "passed" for record in check.results.values()))
 

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import platform
 import sys
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import lanec
+from lanec.codegen.cuda import toolchain
 from lanec.ir.formats import FORMATS
 from lanec.lanes.cuda.backend import CudaBackend
 from lanec.lanes.cuda.driver import open_device
@@ -89,7 +91,7 @@ def main() -> None:
     parser.add_argument("--describe", action="store_true", help="only name the device")
     arguments = parser.parse_args()
     if arguments.describe:
-        return print(CudaBackend.describe())
+        return report(device=CudaBackend.describe(), nvrtc=toolchain.version(), python=platform.python_version())
     config = SHAPES[arguments.shape]
     lane = lanec.compile(weights="random", config=config, quant=arguments.format, target="cuda", context=2 * CONTEXT)
     lane.synchronize()

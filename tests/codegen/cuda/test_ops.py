@@ -1,5 +1,7 @@
 """Generated CUDA kernels against the interpreter, on the emulator or on a real GPU."""
 
+import re
+
 import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
@@ -7,6 +9,8 @@ from cases import CASES, CONTEXT
 from compiling import as_list, compile_text
 from cuda_rig import EVERYTHING, emulated
 from random_programs import random_decode, random_steps
+
+from lanec.codegen.cuda import emit
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -29,16 +33,27 @@ def test_folds_along_a_strided_axis(tmp_path):
             np.testing.assert_allclose(got, fold(x.astype(np.float64), axis=0), rtol=1e-6)
 
 
-def test_tiles_that_outgrow_shared_memory_or_a_thread(tmp_path):
+def checked_softmax_of_product(folder, outputs):
     random = np.random.default_rng(0)
-    w, x = (random.normal(size=(rows, 8)).astype(np.float32) for rows in (4000, 18))
-    text = "tensor w[4000, 8]\nstep run(x[T, 8]: f32) { return softmax(x @ transpose(w)) }"
+    w, x = (random.normal(size=(rows, 8)).astype(np.float32) for rows in (outputs, 18))
+    text = f"tensor w[{outputs}, 8]\nstep run(x[T, 8]: f32) {{ return softmax(x @ transpose(w)) }}"
+    lane = compile_text(folder, text, {"w": w}, target="cuda")
+    weights = np.exp(x.astype(np.float64) @ w.T)
+    np.testing.assert_allclose(lane.sequence().call("run", x), weights / weights.sum(1, keepdims=True), rtol=2e-5)
+    return lane
+
+
+def test_tiles_that_outgrow_a_thread(tmp_path):
     with emulated("sm_75"):
-        lane = compile_text(tmp_path, text, {"w": w}, target="cuda")
-        assert "ON_CHIP = 0" in lane.backend.build.generated.source
-        assert "does without tensor cores" in lane.backend.notices[0]
-        weights = np.exp(x.astype(np.float64) @ w.T)
-        np.testing.assert_allclose(lane.sequence().call("run", x), weights / weights.sum(1, keepdims=True), rtol=2e-5)
+        assert "does without tensor cores" in checked_softmax_of_product(tmp_path, 4000).backend.notices[0]
+
+
+def test_tiles_that_outgrow_shared_memory(tmp_path, monkeypatch):
+    """Devices differ in how much they have, so here none has enough."""
+    monkeypatch.setattr(emit, "shared_limit", lambda arch: 16 << 10)
+    with emulated():
+        source = checked_softmax_of_product(tmp_path, 4000).backend.build.generated.source
+    assert re.search(r"streamed_product1_t {[^}]*ON_CHIP = 0", source)
 
 
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))

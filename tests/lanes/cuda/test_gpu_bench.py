@@ -1,14 +1,17 @@
 """The parts of bench/gpu that can run without a GPU."""
 
 import json
+import os
+import subprocess
 import sys
+import sysconfig
 import time
 
 from cuda_rig import emulated
 from goldens import golden_lane
 
 from bench import gpu_speed
-from bench.gpu_check import Job
+from bench.gpu_check import PYTEST, ROOT, TESTS, Check, Job, lay_out_site
 from bench.gpu_report import summary
 from bench.gpu_shapes import SHAPES, layer_matrices
 
@@ -41,6 +44,39 @@ def test_a_job_that_overruns_is_stopped_and_keeps_its_results(tmp_path):
     job = Job("slow", [sys.executable, "-c", script], tmp_path)
     job.await_line("ready", time.monotonic() + 60)
     assert job.finish(time.monotonic()) == {"outcome": "ran out of time", "decode": 5}
+
+
+def test_the_tests_are_found_where_lanec_is_not_installed(tmp_path, monkeypatch):
+    """`-S` leaves out the hook by which this environment finds the checkout."""
+    monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
+    lay_out_site(tmp_path)
+    job = Job("tests", [sys.executable, "-S", *PYTEST[1:], *TESTS, "--collect-only"], tmp_path)
+    assert job.finish(time.monotonic() + 300) == {"outcome": "passed"}, job.lines()
+    assert any(line.startswith("tests/codegen/cuda/test_ops.py::") for line in job.lines())
+
+
+def test_a_machine_without_a_gpu_is_told_so(tmp_path):
+    command = [sys.executable, "-m", "bench.gpu_check", "--out", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
+    assert done.returncode and b"Traceback" not in done.stderr
+    assert json.loads((tmp_path / "results.json").read_text()) == {"device": {"outcome": "failed"}}
+    assert "`cuda` " in (log := (tmp_path / "gpu.log").read_text()) or "`cpu` target" in log
+
+
+def test_all_jobs_share_one_log_and_one_file_of_results(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    check = Check(tmp_path, out, 600)
+    check.finish(
+        check.start("quick", sys.executable, "-c", """print('{"decode": 5}', '{"cut', sep='\\n')"""), check.end
+    )
+    check.start("slow", sys.executable, "-uc", "import time; print('ready'); time.sleep(600)").await_line(
+        "ready", check.end
+    )
+    check.close()
+    assert sorted(path.name for path in out.iterdir()) == ["gpu.log", "results.json"]
+    assert (out / "gpu.log").read_text() == '== quick passed\n{"decode": 5}\n{"cut\n== slow ran out of time\nready\n'
+    expected = {"quick": {"outcome": "passed", "decode": 5}, "slow": {"outcome": "ran out of time"}}
+    assert json.loads((out / "results.json").read_text()) == expected
 
 
 def test_the_summary_leaves_out_what_was_not_measured():
