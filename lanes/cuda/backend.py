@@ -14,7 +14,7 @@ import numpy as np
 from lanec.codegen.cuda import kernels, toolchain
 
 from ..backends.base import Segment
-from ..backends.build import build_or_load, contents
+from ..backends.build import Build, build_or_load, contents
 from ..backends.layout import Pass
 from ..backends.pages import Span
 from ..backends.planned import NO_ERROR, PlannedBackend, raise_failed_check
@@ -33,6 +33,7 @@ from .graphs import Graph
 from .memory import StreamMemory
 from .sampling import BURST, DeviceSampler
 from .streams import Stream
+from .verdict import tested_module
 from .workspace import Ready, Workspace, size_of
 
 if TYPE_CHECKING:
@@ -41,24 +42,18 @@ if TYPE_CHECKING:
 DEFAULT_ARCH = "sm_90"
 
 
-class CudaBackend(PlannedBackend):
+class PlanRunner(PlannedBackend):
+    """Runs a build whose kernels, matrices and constants are on the device."""
+
     burst = BURST
 
-    def __init__(self, model: Model) -> None:
-        self.device = device = open_device()
-        device.activate()
-        self.stream = Stream(device, model.options.stream)
-        self._memory = memory = StreamMemory(device, self.stream)
+    def __init__(
+        self, model: Model, build: Build, module: Module, memory: StreamMemory, matrices: Sequence[int], constants: Span
+    ) -> None:
+        self.device, self.stream, self._memory, self._module = memory.device, memory.stream, memory, module
         self._device_results = model.options.device_results
-        arch = toolchain.choose_arch(device.arch)
-        build = build_or_load(model, CudaBuilder(arch))
-        with progress("Building kernels"):
-            self._module = module = Module(device, toolchain.build(build.generated.source, arch))
         self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
         self.stream.synchronize()  # or these zeros could land on an abort
-        with progress("Uploading weights"):
-            self._weights = memory.holding(contents(build.weights), "the weights")
-        constants = memory.holding(contents(build.constants), "the constants")
         self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
         self.notices = [*self.notices, *build.generated.notices(build.plan)]
         transforming = {name for name, step in self.plan.steps.items() if build.generated.transforms(step)}
@@ -69,25 +64,16 @@ class CudaBackend(PlannedBackend):
         self._binding = Binding(
             build.generated,
             cache(lambda function: module.kernel(function.name, function.shared)),
-            device.multiprocessors,
-            [self._weights.address + matrix.offset for matrix in build.matrices],
+            self.device.multiprocessors,
+            matrices,
             constants.address,
             aborted=self._flags.address + self._flags.size - 4,
             counters=self._flags.address,
             transforms=transforms,
         )
-        self._aside = Stream(device)  # an abort must not wait behind the work that it stops
+        self._aside = Stream(self.device)  # an abort must not wait behind the work that it stops
         self._signal(0)  # pins its buffer now: doing that later could wait for the device
         self._workspace = Workspace(memory, self._binding)
-
-    @classmethod
-    def describe(cls) -> str:
-        device = open_device()
-        return f"{device.name} ({device.arch}), with kernels built for {toolchain.choose_arch(device.arch)}"
-
-    @classmethod
-    def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
-        return CudaBuilder(toolchain.choose_arch(arch or DEFAULT_ARCH)).emit(compiled, formats, folder)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         with self._pass():
@@ -188,3 +174,29 @@ class CudaBackend(PlannedBackend):
 
     def synchronize(self) -> None:
         self.stream.synchronize()
+
+
+class CudaBackend(PlanRunner):
+    def __init__(self, model: Model) -> None:
+        device = open_device()
+        device.activate()
+        memory = StreamMemory(device, Stream(device, model.options.stream))
+        builder = CudaBuilder(toolchain.choose_arch(device.arch))
+        build = build_or_load(model, builder)
+        with progress("Building kernels"):
+            cubin = toolchain.build(build.generated.source, builder.arch)
+        module = tested_module(model, build, builder, cubin, device)
+        with progress("Uploading weights"):
+            self._weights = memory.holding(contents(build.weights), "the weights")
+        matrices = [self._weights.address + matrix.offset for matrix in build.matrices]
+        constants = memory.holding(contents(build.constants), "the constants")
+        super().__init__(model, build, module, memory, matrices, constants)
+
+    @classmethod
+    def describe(cls) -> str:
+        device = open_device()
+        return f"{device.name} ({device.arch}), with kernels built for {toolchain.choose_arch(device.arch)}"
+
+    @classmethod
+    def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
+        return CudaBuilder(toolchain.choose_arch(arch or DEFAULT_ARCH)).emit(compiled, formats, folder)

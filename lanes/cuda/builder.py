@@ -23,8 +23,10 @@ class CudaBuilder:
         self.arch = arch
         self.identity = digest("cuda", arch)
         self.panels: Panels = rows
+        self.compiled: Compiled | None = None  # what it last generated code for; a cached build has only the plan
 
     def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[Program, Mapping[str, Callable[[], Path]]]:
+        self.compiled = compiled
         return generate(compiled.plan, compiled.codes, formats, int(self.arch.partition("_")[2])), {}
 
     def emit(self, compiled: Compiled, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:

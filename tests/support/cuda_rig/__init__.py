@@ -23,6 +23,7 @@ import numpy as np
 import pytest
 
 from lanec.codegen.cuda import toolchain
+from lanec.lanes.cuda import driver
 from lanec.lanes.cuda.driver import KernelLaunch, open_device
 from lanec.lanes.cuda.driver import Module as LoadedModule
 from lanec.lanes.cuda.streams import Stream
@@ -99,7 +100,7 @@ def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_ver
     gpu = stand_in().rig_new_gpu(ctypes.byref(settings))
     before = stand_in().rig_plug(gpu)
     try:
-        with mock.patch.object(toolchain, "_build_once", build_for_emulator):
+        with mock.patch.object(toolchain, "_build_once", build_for_emulator), mock.patch.object(driver, "_devices", {}):
             yield gpu.contents
     finally:
         stand_in().rig_plug(before)

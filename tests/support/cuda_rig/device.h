@@ -32,10 +32,10 @@ static Result cuDeviceGetName(char *name, int size, int) {
     return SUCCESS;
 }
 
-// Each plugged device is a new one.
+// Devices of one seed count as the same, in any process.
 static Result cuDeviceGetUuid(uintptr_t *uuid, int) {
     PLUGGED;
-    uuid[0] = uuid[1] = (uintptr_t)plugged;
+    uuid[0] = uuid[1] = plugged->gpu.seed;
     return SUCCESS;
 }
 
