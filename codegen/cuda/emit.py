@@ -143,7 +143,7 @@ class _File:
         half = "bf16" if self._arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
         pieces = 3 if self._precise and half == "bf16" else 1 + split
         tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(PIECES=pieces)], pieces)
-        return kernels.Product(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled)
+        return kernels.Product(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled, code.inputs, half)
 
     def _streamed(self, code: ProductCode, common: Lines, padded: int, entries: int) -> Function:
         sections, parts = self._sections(code, [1] * len(code.sections), alone=False)

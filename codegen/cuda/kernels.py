@@ -79,6 +79,9 @@ class Product(NamedTuple):
     input_bytes: int  # of one prepared entry
     streamed: tuple[Function, ...]  # for one entry at a time, and for several
     tiled: tuple[Function, ...]  # the ones that prepare, then the one that multiplies; none if its tiles are too large
+    inputs: int
+    operands: str  # the format that tensor cores take
+    in_range: bool = True  # whether the weights fit it
 
     @property
     def functions(self) -> tuple[Function, ...]:
@@ -87,7 +90,8 @@ class Product(NamedTuple):
     def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
         """In order; those in one list are independent."""
         entries = rows * self.items
-        if not self.tiled or entries <= MOST_STREAMED or (rows <= MOST_STREAMED and entries <= 2 * self.choices):
+        few = entries <= MOST_STREAMED or (rows <= MOST_STREAMED and entries <= 2 * self.choices)
+        if few or not self.tiled or not self.in_range:
             function = self.streamed[0 if entries == 1 else -1]
             batches = min(_pieces(entries, function.together), BLOCKS_A_PROCESSOR * processors)
             across = min(function.parts, max(1, STREAMING_BLOCKS * processors // batches))

@@ -31,6 +31,7 @@ from .fourier import find_transforms
 from .frames import Binding
 from .graphs import Graph
 from .memory import StreamMemory
+from .ranges import within_range
 from .sampling import BURST, DeviceSampler
 from .streams import Stream
 from .verdict import tested_module
@@ -190,7 +191,7 @@ class CudaBackend(PlanRunner):
             self._weights = memory.holding(contents(build.weights), "the weights")
         matrices = [self._weights.address + matrix.offset for matrix in build.matrices]
         constants = memory.holding(contents(build.constants), "the constants")
-        super().__init__(model, build, module, memory, matrices, constants)
+        super().__init__(model, within_range(build), module, memory, matrices, constants)
 
     @classmethod
     def describe(cls) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from lanec.codegen.arguments import Argument
 from lanec.codegen.cuda.kernels import MOST_STREAMED
 from lanec.codegen.cuda.program import is_precise
+from lanec.ir.errors import CacheOverflow
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
 from lanec.ir.kernels.staging import POSITIONED_STEPS
 from lanec.ir.passes.caches import LEVELS
@@ -62,7 +64,8 @@ class _Trial(PlanRunner):
         shared = self.new_state()
         for name, x in self._excerpt.state.items():
             if x.initial or x.sources:
-                shared.write(name, self._weights.constants[x])
+                with suppress(CacheOverflow):  # these are not the values that the lane will have
+                    shared.write(name, self._weights.constants[x])
         for step in sorted(self.plan.steps, key=POSITIONED_STEPS.__contains__):
             state = shared.fork() if step in POSITIONED_STEPS else shared
             for segment, counts in self._decodes(state) if step == "decode" else self._calls(step, state):
@@ -158,9 +161,7 @@ def _disagreement(step: Step, weights: Weights, recording: Recording) -> str:
             return f"a check in `{recording.step}` {'passed' if expected[x] else 'failed'}, but not in the interpreter"
         ours, theirs = (np.ravel(values[x])[bounds.outside[0]] for values in (recording.values, expected))
         launch, share = writers[x], f"{len(bounds.outside):,} of {expected[x].size:,} values"
-        return (
-            f"the kernel for {launch.origin} ({launch.label}) got {share} wrong: {ours:.4g}, not {theirs:.4g}"
-        )
+        return f"the kernel for {launch.origin} ({launch.label}) got {share} wrong: {ours:.4g}, not {theirs:.4g}"
     return ""
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from lanec.codegen import cache as build_cache
-from lanec.codegen.cache import digest
 from lanec.codegen.cuda.toolchain import BadBuild, Cubin
+from lanec.codegen.keys import digest, own_digest
 
 from ..backends.build import Build
-from ..backends.build import _own_digest as own_digest
 from ..model import Model
 from ..progress import progress
 from .builder import CudaBuilder

@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import emulated
+from cuda_rig import emulated, needs_emulator
 from raw_blocks import FLOATS, random_blocks, values_of, write_gguf
 
+from lanec.codegen.rows import to_panels
 from lanec.ir.formats import FORMATS
+from lanec.lanes.cuda import ranges
+from lanec.lanes.weights.quantise import quantise
 
 OUTPUTS, INPUTS, EXPERTS, ODD, LONG = 141, 512, 5, 45, 9 * 256
 ROUTED, NARROW = ("bf16", "q4_k"), ("f16", "bf16", "q8_0", "q6_k")
@@ -99,3 +102,25 @@ def test_tensor_cores_take_single_halves_beside_a_narrow_cache(arch, tmp_path):
         for format in NARROW:
             share = HALF["bf16" if format == "bf16" else "f16"]
             check(lane.sequence().call(f"by_{format}", x), x, "w", share, [format])
+
+
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"f16"}))
+def test_the_bound_on_a_matrix_holds_and_is_near(format):
+    rows = to_panels(BLOCKS["w", format], FORMATS[format])
+    assert 1 <= ranges._largest_in(rows, FORMATS[format], INPUTS) / np.abs(VALUES["w", format]).max() < 1000
+
+
+@needs_emulator
+@pytest.mark.parametrize(("format", "scale"), [("bf16", 1e6), ("bf16", 1e-8), ("q8_0", 1e5)])
+def test_weights_that_f16_cannot_hold_do_without_it(format, scale, tmp_path):
+    """Turing's tensor cores have no bf16."""
+    text = "tensor w[8, 32]\nstep run(x[T, 32]: f32) { return x @ transpose(w) }"
+    x = inputs(19, 32)
+    for factor in (1, scale):
+        blocks = quantise(inputs(8, 32) * np.float32(factor), format)
+        weights = write_gguf(tmp_path / f"{factor}.gguf", {"w": (format, blocks)})
+        with emulated("sm_75"):
+            lane = compile_text(tmp_path, text, weights, target="cuda")
+            got, expected = lane.sequence().call("run", x), x @ values_of(blocks, format).T
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * factor)
+        assert any("may not fit f16" in notice for notice in lane.backend.notices) == (factor != 1)
