@@ -12,15 +12,16 @@ from typing import NamedTuple
 
 from lanec.codegen.arguments import launches_in
 from lanec.codegen.cuda.program import Entry, Program
-from lanec.ir.graph import Port, StepGraph, Tensor
+from lanec.ir.graph import Op, Port, StepGraph, Tensor
 from lanec.ir.kernels.code import Buffer
-from lanec.ir.kernels.kernel import Kernel
+from lanec.ir.kernels.kernel import Attention, Kernel
 from lanec.ir.kernels.schedule import Argument
 from lanec.ir.kernels.storage import StateLayout, aligned, element_size
 from lanec.ir.pipeline import Compiled
 from lanec.ir.plan import Launch, Plan, StepPlan
 
 POSITIONS = 64  # that its paged state has
+PACKED = ("product", "lookup")  # the ops whose first input is a packed matrix
 WORKING = ("activation", "result")  # the spaces of what a pass computes
 
 
@@ -30,6 +31,10 @@ class Site(NamedTuple):
     launch: Launch
     kernel: Kernel
     arguments: Sequence[Argument]
+
+    def ops(self) -> list[Op]:
+        """Attention's other stages are parts of its `score`."""
+        return [self.kernel.op] if isinstance(self.kernel, Attention) else [x.op for x in self.kernel.all_stages()]
 
     def tensors(self, *spaces: str) -> list[Tensor]:
         return [x for x, buffer in self.arguments if buffer.space in spaces]
@@ -56,7 +61,7 @@ class Excerpt:
             twins |= {x.kernel: firsts.setdefault((program.entry(x.launch).kernel, x.launch.domain), x) for x in some}
         kept = _with_writers([x for some in sites.values() for x in some], twins.values())
         self.state = {x.name: x for site in kept.values() for x in site.tensors("state", "page")}
-        self.matrices: dict[Tensor, int] = {}  # with their numbers in the plan
+        self.matrices: dict[Op, int] = {}  # the number in the plan of each product's matrix, and each lookup's table
         self.constants: dict[Tensor, int] = {}  # with their offsets
         self.steps: dict[str, Step] = {}
         self._layout, self._constant_bytes = _layout(compiled.plan.state, self.state), 0
@@ -113,7 +118,7 @@ class Excerpt:
             elif buffer.space == "constant":
                 number = self._constant(self._constant_at[number]) if x.row_size else 0
             elif buffer.space == "matrix":
-                self.matrices[x] = number
+                self.matrices |= {op: number for op in site.ops() if op.kind in PACKED and op.inputs[0] is x}
             args.append(number)
         self._entries[site.launch.code, tuple(args)] = self._program.entry(site.launch)
         return site.launch._replace(args=tuple(args))

@@ -17,9 +17,8 @@ from lanec.ir.affine import evaluate
 from lanec.ir.errors import Error
 from lanec.ir.graph import Op, Tensor, fixed_sizes
 from lanec.ir.interpreter import apply
-from lanec.ir.kernels.kernel import Attention
 
-from .excerpt import Site, Step
+from .excerpt import PACKED, Step
 from .stand_ins import Weights
 
 Array = np.ndarray
@@ -39,18 +38,12 @@ class Recording(NamedTuple):
     precision: float  # of its sums
 
 
-def ops_of(site: Site) -> list[Op]:
-    """Attention's other stages are parts of its `score`."""
-    kernel = site.kernel
-    return [kernel.op] if isinstance(kernel, Attention) else [stage.op for stage in kernel.all_stages()]
-
-
 class Reference:
     """For one pass: the tensors `wanted`, and all that they need."""
 
     def __init__(self, step: Step, weights: Weights, recording: Recording, wanted: Collection[Tensor]) -> None:
         self._graph, self._weights, self._recording, self._wanted = step.graph, weights, recording, wanted
-        kept = [op for site in step.sites for op in ops_of(site)]
+        kept = [op for site in step.sites for op in site.ops()]
         writes = defaultdict(list)
         for op in kept:
             writes[op.output.state].append(op)
@@ -85,8 +78,8 @@ class Reference:
             return values[x] if x in values else self._weights.constants[x]
 
         for op in self._ops:
-            if op.kind in ("product", "lookup"):
-                matrix, inputs = self._weights.matrices[op.inputs[0]], map(value, op.inputs[1:])
+            if op.kind in PACKED:
+                matrix, inputs = self._weights.matrices[op], map(value, op.inputs[1:])
                 result = matrix.times(*inputs) if op.kind == "product" else matrix.rows(*inputs)
             else:
                 try:

@@ -12,7 +12,7 @@ import numpy as np
 from lanec.codegen import rows
 from lanec.ir.affine import Symbol, evaluate, leaves
 from lanec.ir.formats import FORMATS
-from lanec.ir.graph import NUMPY_TYPES, Port, StepGraph, Tensor, fixed_sizes, viewed
+from lanec.ir.graph import NUMPY_TYPES, Op, Port, StepGraph, fixed_sizes, viewed
 from lanec.ir.interpreter import Constants
 from lanec.ir.plan import StepPlan
 
@@ -46,22 +46,23 @@ class Matrix(NamedTuple):
 class Weights:
     """Matrices of one format and width share their memory, and start at different rows of it."""
 
-    def __init__(self, memory: StreamMemory, matrices: Mapping[Tensor, int], formats: Sequence[str]) -> None:
+    def __init__(self, memory: StreamMemory, matrices: Mapping[Op, int], formats: Sequence[str]) -> None:
         self.constants = Constants(lambda x: random_source(x, {}).values())
-        self.matrices: dict[Tensor, Matrix] = {}
+        self.matrices: dict[Op, Matrix] = {}
         self.addresses = [0] * len(formats)
         self._spans: list[Span] = []
-        kinds = {x: (formats[number], fixed_sizes(x.shape)[-1]) for x, number in matrices.items()}
+        shapes = {op: fixed_sizes(op.inputs[0].shape) for op in matrices}
+        kinds = {op: (formats[number], shapes[op][-1]) for op, number in matrices.items()}
         for format, inputs in dict.fromkeys(kinds.values()):
-            alike = [x for x, kind in kinds.items() if kind == (format, inputs)]
+            alike = [op for op, kind in kinds.items() if kind == (format, inputs)]
             blocks = quantise(Random(format, (PERIOD, inputs), "f32").values(), format)
             period, packed = dequantise(blocks, format), rows.to_panels(blocks, FORMATS[format])
-            span = _repeated(memory, packed, PERIOD + max(prod(fixed_sizes(x.shape)[:-1]) for x in alike))
+            span = _repeated(memory, packed, PERIOD + max(prod(shapes[op][:-1]) for op in alike))
             self._spans.append(span)
-            for x in alike:
-                first = matrices[x] % PERIOD
-                self.matrices[x] = Matrix(period, first, fixed_sizes(x.shape))
-                self.addresses[matrices[x]] = span.address + first * packed.shape[1]
+            for op in alike:
+                first = matrices[op] % PERIOD
+                self.matrices[op] = Matrix(period, first, shapes[op])
+                self.addresses[matrices[op]] = span.address + first * packed.shape[1]
 
 
 def _repeated(memory: StreamMemory, packed: np.ndarray, count: int) -> Span:

@@ -13,6 +13,7 @@ from tiny_whisper import WHISPER, check_logits, chirps
 from transforms import LENGTHS, PLACES, assert_spectrum, check_lengths, check_places, lengths_program, signals
 
 import lanec
+from lanec.lanes.cuda import self_test
 from lanec.lanes.cuda.driver import open_device
 from lanec.lanes.cuda.streams import Stream
 
@@ -64,6 +65,7 @@ def test_the_kernels_around_a_library(tmp_path, monkeypatch):
     install(monkeypatch, through(lambda *_, **__: lambda lines: np.fft.fft(lines).astype(np.complex64), calls))
     with emulated(seed=2), np.errstate(all="ignore"):
         lane = compile_text(tmp_path, TEXT, target="cuda")
+        calls.clear()  # the self-test's
         for _ in range(2):  # a second pass would otherwise be a graph
             check_lengths(lane, LENGTHS, signals(3, max(LENGTHS)))
         assert sorted({points for _, points in calls}) == [3, 17, 101, 105, 143, 200, 4096]
@@ -87,6 +89,7 @@ def test_pyvkfft_on_opencl(tmp_path, monkeypatch):
 
     calls = []
     install(monkeypatch, through(transform, calls))
+    monkeypatch.setattr(self_test, "find_fault", lambda *_: "")  # PoCL would compile a kernel for each of its sizes
     with emulated(seed=3):
         lane = compile_text(tmp_path, lengths_program(FEW), target="cuda")
         check_lengths(lane, FEW, signals(3, max(FEW)))

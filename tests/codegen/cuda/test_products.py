@@ -117,7 +117,9 @@ def test_weights_that_f16_cannot_hold_do_without_it(format, scale, tmp_path):
     text = "tensor w[8, 32]\nstep run(x[T, 32]: f32) { return x @ transpose(w) }"
     x = inputs(19, 32)
     for factor in (1, scale):
-        blocks = quantise(inputs(8, 32) * np.float32(factor), format)
+        blocks = quantise(inputs(8, 32) * np.float32(1 if format == "q8_0" else factor), format)
+        if format == "q8_0":  # lanec's own quantiser refuses such weights
+            blocks.view(np.float16)[:, 0] *= np.float32(factor)
         weights = write_gguf(tmp_path / f"{factor}.gguf", {"w": (format, blocks)})
         with emulated("sm_75"):
             lane = compile_text(tmp_path, text, weights, target="cuda")

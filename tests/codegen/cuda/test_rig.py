@@ -9,6 +9,7 @@ from cuda_rig import EVERYTHING, emulated, needs_emulator, needs_nvrtc, run_kern
 
 import lanec
 from lanec.codegen.cuda import toolchain
+from lanec.lanes.cuda import self_test
 
 pytestmark = [needs_emulator, needs_nvrtc]
 HERE = Path(__file__).parent
@@ -52,6 +53,7 @@ def test_generated_code_goes_wrong_without_its_barriers(barriers, tmp_path, monk
         return build(source if barriers else source.replace("team.sync();", ""), arch)
 
     monkeypatch.setattr(toolchain, "build", planted)
+    monkeypatch.setattr(self_test, "find_fault", lambda *_: "")  # it would refuse the lane
     x = np.random.default_rng(0).normal(size=500).astype(np.float32)
     with emulated():
         lane = compile_text(tmp_path, "step run(x[500]: f32) { return softmax(x) }", target="cuda")

@@ -143,7 +143,7 @@ def test_running_out_of_memory_leaves_the_lane_usable(gpu, lane):
 def test_weights_that_do_not_fit_are_named():
     with emulated():
         golden_lane("llama", "cuda")  # so that the self-test is behind it
-    with emulated(memory=80_000), pytest.raises(lanec.Error, match=r"no room for the weights: .*kB needed"):
+    with emulated(memory=10_000), pytest.raises(lanec.Error, match=r"no room for the weights: .*kB needed"):
         golden_lane("llama", "cuda")
 
 
