@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lanec.lanes.jit.eager import traced_or_eager
-from lanec.lang import traced
+from lanec.lang import traced_built_ins
 from lanec.lang.library import function_names
 
 
 def _operation(name: str) -> Callable[..., Any]:
     def operation(*args: Any, **keywords: Any) -> Any:
-        return traced_or_eager(lambda: traced.built_in(name, *args, **keywords))
+        return traced_or_eager(lambda: traced_built_ins.built_in(name, *args, **keywords))
 
     operation.__name__ = operation.__qualname__ = name
     operation.__doc__ = f"The built-in `{name}` of `docs/language.md`."
@@ -21,17 +21,18 @@ def _operation(name: str) -> Callable[..., Any]:
 
 
 def cast(x: Any, dtype: Any) -> Any:
-    """To `"f32"`, `"f16"`, `"bf16"`, `"i32"` or `"bool"`, or to NumPy's name for one of them."""
-    return traced_or_eager(lambda: traced.cast(x, dtype))
+    """To `"f32"`, `"f16"`, `"bf16"`, `"i32"` or `"bool"`, or to one of NumPy's types."""
+    return traced_or_eager(lambda: traced_built_ins.convert(x, dtype))
 
 
 def modulate(x: Any, shift: Any, scale: Any) -> Any:
     """`x * (1 + scale) + shift`, as in a diffusion transformer's adaptive norm."""
-    return traced_or_eager(lambda: traced.modulate(x, shift, scale))
+    return traced_or_eager(lambda: traced_built_ins.modulate(x, shift, scale))
 
 
 inf, pi = math.inf, math.pi
 
+# `longer_than` asks about a sequence, which a trace does not have.
 globals().update({name: _operation(name) for name in function_names() if name != "longer_than"})
 
 if TYPE_CHECKING:

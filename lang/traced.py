@@ -1,138 +1,53 @@
-"""The symbolic tensor that a traced function sees, and the way from Python's values to the language's and back."""
+"""The symbolic array that a traced function sees. It has NumPy's types, and `numpy_names.py` gives it NumPy's ways."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
-from functools import cache
-from importlib import import_module
+from functools import cache, cached_property
 from math import prod
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from lanec.ir.errors import Error
-from lanec.ir.graph import DType, Tensor, fixed_sizes
+from lanec.ir.graph import NUMPY_TYPES, Tensor, fixed_sizes
 
-from . import indexing
-from .library import Builtin
-from .operators import binary, unary
+from .aliases import Memory
+from .array_types import Bounds, by_numpy, converted, held_as, limits, numpy_type, short_name
 from .recording import Recording, current, python_origin
-from .values import Value
 
-HALVES = ("f16", "bf16")
-ARRAY_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
-WEAK = "weak"  # the precision of a Python float, which takes that of whatever it meets
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"}
-COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# Python's operators, and their ufuncs.
+ARITHMETIC = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
+    **{"mod": "remainder", "pow": "power", "matmul": "matmul", "lshift": "left_shift", "rshift": "right_shift"},
+    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
+}
+COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
+METHODS = frozenset(
+    {"sum", "mean", "max", "min", "argmax", "argmin", "var", "std", "any", "all", "cumsum", "clip", "round"}
+    | {"astype", "flatten", "ravel", "swapaxes", "squeeze", "copy"}
+)
 
 
 @cache
-def numpy_type(name: str) -> np.dtype:
-    """ml_dtypes is slow to import, so only those who use bf16 wait for it."""
-    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bf16" else ARRAY_TYPES[name])
+def _names() -> ModuleType:
+    from . import numpy_names
+
+    return numpy_names
 
 
-def type_name(dtype: Any) -> str:
-    """The type in which arrays of a NumPy type are traced: a key of `ARRAY_TYPES`."""
-    if isinstance(dtype, str) and dtype in (*ARRAY_TYPES, "bfloat16"):
-        return dtype.replace("bfloat", "bf")
-    try:
-        kind = np.dtype(dtype)
-    except TypeError:
-        raise Error(f"{dtype!r} is not a type", f"use one of {', '.join(ARRAY_TYPES)}", python_origin()) from None
-    exact = next((name for name, known in ARRAY_TYPES.items() if known == kind.name), None)
-    if name := exact or {"f": "f32", "i": "i32", "u": "i32"}.get(kind.kind):
-        return name
-    raise Error(f"cannot trace {kind} values", f"convert them to one of {', '.join(ARRAY_TYPES)}", python_origin())
-
-
-def computed_as(name: str) -> DType:
-    return "i32" if name == "i32" else "bool" if name == "bool" else "f32"
-
-
-def converted(array: np.ndarray, name: str) -> np.ndarray:
-    """A contiguous array of that type; the same one if it is one already."""
-    if name == "i32" and array.dtype != np.int32 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
-        raise Error(f"these {array.dtype} values do not fit in 32 bits", "make them floats", python_origin())
-    with np.errstate(over="ignore"):
-        return np.asarray(array, numpy_type(name), order="C")
-
-
-def apply(name: str, function: Callable[..., Value], *args: Any, precision: str = "", **keywords: Any) -> Any:
-    """Calls `function(recording, *args, **keywords)` on the language's values, and gives Python's."""
-    recording, seen = current.recording, set[str]()
-    if recording is None:
-        _refuse_stranger()
-
-    def inward(value: Any) -> Value:
-        if isinstance(value, Traced) and value.recording is recording:
-            seen.update([value.precision] if value.tensor.dtype == "f32" else [])
-            return value.tensor
-        if isinstance(value, list | tuple | range):
-            return tuple(map(inward, value))
-        if isinstance(value, slice):
-            return slice(*inward([value.start, value.stop, value.step]))
-        if isinstance(value, np.generic):
-            return converted(np.asarray(value), computed_as(type_name(value.dtype))).item()
-        if isinstance(value, np.ndarray | Traced) or hasattr(value, "__dlpack__"):
-            array = value.numpy() if isinstance(value, Traced) else as_numpy(value)
-            kind = type_name(array.dtype)
-            seen.update([kind] if computed_as(kind) == "f32" else [])
-            return recording.emitter.literal(converted(array, computed_as(kind)), computed_as(kind))
-        if callable(value):  # attention's `score`
-            names = ("s", "head", "query_pos", "key_pos")
-            return Builtin("score", names, frozenset(), lambda _, **pair: inward(value(*outward((*pair.values(),)))))
-        if value is None or value is ... or isinstance(value, int | float | str):
-            return value
-        raise Error(f"cannot trace a `{type(value).__name__}`", "pass arrays, numbers, and lists of them")
-
-    def outward(value: Value) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(outward, value))
-        strong = seen - {WEAK}
-        common = WEAK if seen and not strong else next(iter(strong)) if len(strong) == 1 else "f32"
-        return Traced(recording, value, precision or common) if isinstance(value, Tensor) else value
-
-    def add_ops() -> Value:
-        return function(recording, *map(inward, args), **{key: inward(value) for key, value in keywords.items()})
-
-    return outward(recording.record(name, add_ops))
-
-
-def built_in(name: str, /, *args: Any, **keywords: Any) -> Any:
-    def call(recording: Recording, /, *values: Value, **named: Value) -> Value:
-        return recording.built_in(name, list(values), named)
-
-    return apply(name, call, *args, precision=name if name in ("f32", *HALVES) else "", **keywords)
-
-
-def operate(name: str, x: Any, y: Any) -> Any:
-    symbol = {**SYMBOLS, **COMPARISONS}.get(name, name)
-    return apply(name.removeprefix("true"), lambda recording, a, b: binary(recording.emitter, symbol, a, b), x, y)
-
-
-def cast(x: Any, dtype: Any) -> Any:
-    name = type_name(dtype)
-    return operate("ne", x, 0) if name == "bool" else built_in(name, x)
-
-
-def modulate(x: Any, shift: Any, scale: Any) -> Any:
-    def compose(recording: Recording, x: Value, shift: Value, scale: Value) -> Value:
-        b = recording.emitter
-        return binary(b, "+", binary(b, "*", x, binary(b, "+", 1, scale)), shift)
-
-    return apply("modulate", compose, x, shift, scale)
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    """A view of an array in the host's memory."""
-    if isinstance(value, np.ndarray | np.generic):
-        return np.asarray(value)
-    try:
-        return np.from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as fault:
-        hint = "pass an array that lies on the CPU, has a type that NumPy knows, and needs no gradient"
-        raise Error(f"cannot read this `{type(value).__name__}`: {fault}", hint, python_origin()) from None
+def open_recording() -> Recording:
+    return current.recording or _refuse_stranger()
 
 
 def _refuse_stranger() -> NoReturn:
@@ -141,25 +56,21 @@ def _refuse_stranger() -> NoReturn:
 
 
 class Traced:
-    """Halves are widened as they are read, and rounded only by a cast or as a result."""
+    """`tensor` holds its values exactly: a half is a rounded `f32`, and an integer has the bits that `bounds` need."""
 
-    def __init__(self, recording: Recording, tensor: Tensor, precision: str) -> None:
-        self.recording, self.tensor, self.precision = recording, tensor, precision
+    def __init__(self, tensor: Tensor, dtype: np.dtype, bounds: Bounds | None = None) -> None:
+        self.tensor = tensor
+        self._begin(fixed_sizes(tensor.shape), dtype, bounds)
+
+    def _begin(self, shape: tuple[int, ...], dtype: np.dtype, bounds: Bounds | None) -> None:
+        self.recording, self.shape, self.dtype, self.bounds = open_recording(), shape, dtype, bounds or limits(dtype)
+        self.memory = Memory(shape)
         self.value: Any = None  # set when an explicit trace ends, if this is held then
-        if recording.watcher:
-            recording.watcher(self)
+        self.recording.on_value(self)
 
-    @property
-    def type(self) -> str:
-        return self.precision if self.tensor.dtype == "f32" and self.precision in HALVES else self.tensor.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return numpy_type(self.type)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return fixed_sizes(self.tensor.shape)
+    def like(self, tensor: Tensor) -> Traced:
+        """Some of the same elements."""
+        return Traced(tensor, self.dtype, self.bounds)
 
     @property
     def ndim(self) -> int:
@@ -180,27 +91,20 @@ class Traced:
             self._refuse("read")
         return np.asarray(self.value)
 
-    def astype(self, dtype: Any) -> Traced:
-        return cast(self, dtype)
-
-    def reshape(self, *shape: Any) -> Traced:
-        return built_in("reshape", self, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+    def reshape(self, *shape: Any, **keywords: Any) -> Traced:
+        return _names().call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
 
     def transpose(self, *axes: Any) -> Traced:
-        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) or None)  # type: ignore[return-value]
+        return _names().call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def __getattr__(self, name: str) -> Any:
         """`x.sum(…)` is `np.sum(x, …)`, and so on."""
-        from .numpy_names import METHODS
-
         if name not in METHODS:
             raise AttributeError(f"a traced value has no `{name}`; `lanec.ops` lists what can be traced")
-        return lambda *args, **keywords: getattr(np, METHODS[name])(self, *args, **keywords)
+        return lambda *args, **keywords: _names().call_method(name, (self, *args), keywords)
 
     def __getitem__(self, index: Any) -> Traced:
-        items = index if isinstance(index, tuple) else (index,)
-        items = tuple(item.tolist() if isinstance(item, np.ndarray) and (item < 0).any() else item for item in items)
-        return apply("", lambda recording, x, *at: indexing.read(recording.emitter, x, at, "x"), self, *items)
+        return _names().call_method("__getitem__", (self, index), {})
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         hint = "make a new value with `where` or `concat`; `store` writes a caller's buffer"
@@ -213,18 +117,6 @@ class Traced:
 
     def __iter__(self) -> Iterator[Traced]:
         return (self[index] for index in range(len(self)))
-
-    def __neg__(self) -> Traced:
-        return apply("neg", lambda recording, x: unary(recording.emitter, "-", x), self)
-
-    def __pos__(self) -> Traced:
-        return self
-
-    def __abs__(self) -> Traced:
-        return built_in("abs", self)
-
-    def __invert__(self) -> Traced:
-        return _logical("eq", self, False)
 
     def _refuse(self, verb: str) -> NoReturn:
         hint = "its value comes at run time; to choose by data, use `lanec.ops.where(condition, a, b)`"
@@ -246,32 +138,87 @@ class Traced:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
-        from .numpy_names import call_ufunc
-
-        return call_ufunc(ufunc, method, args, keywords)
+        return _names().call_ufunc(ufunc, method, args, keywords)
 
     def __array_function__(self, function: Any, _: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        from .numpy_names import call_function
-
-        return call_function(function, args, keywords)
+        return _names().call_function(function, args, keywords)
 
     def __repr__(self) -> str:
-        return f"<Traced {self.type}{list(self.shape)}>"
+        return f"<Traced {short_name(self.dtype)}{list(self.shape)}>"
+
+    if TYPE_CHECKING:  # they are defined below
+
+        def __add__(self, other: Any) -> Traced: ...
+        def __neg__(self) -> Traced: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
+        __abs__ = __invert__ = __neg__
 
 
-def _logical(name: str, x: Any, y: Any) -> Any:
-    if any(np.result_type(getattr(side, "dtype", side)) != np.bool_ for side in (x, y)):
-        raise Error("`&`, `|`, `^` and `~` take only bools", "compare first, as in `(x != 0) & …`", python_origin())
-    return operate(name, x, y)
+class HostScalar(Traced):
+    """A Python float argument, or a number made from those alone. Python computes it, on each call, in its own way.
+
+    `sample` is its value in the traced call, and `source` its number in the feed.
+    """
+
+    def __init__(self, sample: Any, source: int) -> None:
+        self.sample, self.source = sample, source
+        self._begin((), numpy_type(type(sample)), None)
+
+    @cached_property
+    def tensor(self) -> Tensor:  # type: ignore[override]
+        return self.parameter(self.dtype)
+
+    def parameter(self, dtype: np.dtype) -> Tensor:
+        held, source = held_as(dtype, limits(dtype)), self.source
+        stored = np.dtype(NUMPY_TYPES[held])
+
+        def convert(values: list[Any]) -> np.ndarray:
+            array = by_numpy(np.array, values[source], dtype)
+            return array if dtype is stored else converted(array, stored)
+
+        return self.recording.parameter((), held, self.recording.feed.add(convert))
 
 
-def _define(method: str, name: str, run: Callable[[str, Any, Any], Any], reflected: bool = True) -> None:
-    setattr(Traced, f"__{method}__", lambda self, other: run(name, self, other))
-    if reflected:
-        setattr(Traced, f"__r{method}__", lambda self, other: run(name, other, self))
+def on_host(function: Callable[..., Any], args: tuple[Any, ...]) -> HostScalar | None:
+    """None unless the arguments are all numbers that the host knows."""
+    recording = current.recording
+    if not all(x.recording is recording if type(x) is HostScalar else np.isscalar(x) for x in args):
+        return None
+    parts = [(x.source, None) if isinstance(x, HostScalar) else (None, x) for x in args]
+
+    def compute(values: list[Any]) -> Any:
+        return function(*[x if source is None else values[source] for source, x in parts])
+
+    sample = function(*(x.sample if isinstance(x, HostScalar) else x for x in args))
+    return HostScalar(sample, open_recording().feed.add(compute))
 
 
-for _name in (*SYMBOLS, *COMPARISONS):
-    _define(_name, _name, operate, reflected=_name in SYMBOLS)
-for _method, _name in {"and": "and", "or": "or", "xor": "ne"}.items():
-    _define(_method, _name, _logical)
+def _define(name: str, ufunc: str) -> None:
+    python, numpy = getattr(operator, f"__{name}__"), getattr(np, ufunc)
+
+    def run(*args: Any) -> Any:
+        if (scalar := on_host(python, args)) is not None:
+            return scalar
+        squares = name == "pow" and type(args[1]) is int and args[1] == 2  # bools then give int8
+        return _names().call_ufunc(np.square if squares else numpy, "__call__", args[: 1 if squares else 2], {})
+
+    setattr(Traced, f"__{name}__", run)
+    if name in ARITHMETIC:
+        setattr(Traced, f"__r{name}__", lambda self, other: run(other, self))
+        setattr(Traced, f"__i{name}__", lambda self, other: _updated(self, run(self, other)))
+
+
+def _updated(old: Traced, new: Any) -> Any:
+    """`x += y` keeps the type of `x`. Scalars, and what NumPy could not store in `x`, are only bound anew."""
+    if old.recording is not current.recording or not old.shape or new.shape != old.shape:
+        return new
+    if not np.can_cast(new.dtype, old.dtype, "same_kind") and (old.dtype.kind in "biu"):
+        return new
+    old.memory.write()
+    return new.astype(old.dtype)
+
+
+for _name, _ufunc in {**ARITHMETIC, **COMPARISONS, **UNARY}.items():
+    _define(_name, _ufunc)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Notice
-from lanec.ir.graph import StepGraph
+from lanec.codegen.keys import digest
+from lanec.ir.errors import Error, Notice
+from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, fixed_sizes
 from lanec.ir.job import Job
 from lanec.ir.passes.long_sums import split_long_sums
 from lanec.ir.pipeline import compile_steps
-from lanec.ir.target import Target
+from lanec.ir.target import Target, find_target
+from lanec.lang.array_types import converted, is_half, short_name
 from lanec.lang.lifter import Lifted
-from lanec.lang.recording import STEP
-from lanec.lang.traced import computed_as, converted, numpy_type
+from lanec.lang.recording import STEP, WIDE
 
-from ..backends.base import Segment, backend_class
+from ..backends.base import Segment
 from ..backends.planned import PlannedBackend
+from ..loading import open_backend
 from ..model import Model
 from ..options import Options
 from ..weights.checkpoint import Checkpoint
@@ -37,7 +39,10 @@ LONGEST_SUM = 4096  # terms; a longer one would stray from NumPy's pairwise sum
 
 class ArrayType(NamedTuple):
     shape: tuple[int, ...]
-    name: str  # a key of `ARRAY_TYPES`
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype)}{list(self.shape)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,59 +55,92 @@ class TracedModel(Model):
 
 
 class CompiledTrace:
-    def __init__(self, model: TracedModel, inputs: Sequence[ArrayType], results: Sequence[ArrayType]) -> None:
-        self.model, self.inputs, self.results = model, inputs, results
-        self.backend = backend = backend_class(model.target)(model)
-        self.from_disk, self.launches = False, len(model.graph.ops)
+    """`dtypes` are NumPy's for the graph's parameters and then its results. `held` are those that its kernels use."""
+
+    def __init__(self, model: TracedModel, dtypes: Sequence[np.dtype]) -> None:
+        self.model, self.backend = model, backend = open_backend(model)
+        graph = model.graph
+        self.from_disk, self.launches = False, len(graph.ops)
         if isinstance(backend, PlannedBackend):
             self.from_disk, self.launches = backend.build.reused, sum(map(len, backend.plan.steps[STEP].waves))
         self.direct = backend.on_buffers(STEP)
-        self.allocators = [allocator(shape, numpy_type(name)) for shape, name in results]
+        ports, first = (*graph.params, *graph.outputs), len(graph.params)
+        self.held = [
+            dtypes[at] if at in graph.stored_as else np.dtype(NUMPY_TYPES[x.dtype]) for at, x in enumerate(ports)
+        ]
+        self.results = [ArrayType(fixed_sizes(x.shape), dtypes[at]) for at, x in enumerate(graph.outputs, first)]
+        self.allocators = [allocator(x.shape, self.held[at]) for at, x in enumerate(self.results, first)]
+        self.converts = self.held != list(dtypes)
         self._lock = threading.Lock()
         for notice in backend.notices:
             warnings.warn(notice, Notice, stacklevel=1)
 
     @cached_property
     def can_fail(self) -> bool:
-        return any(op.kind == "check" or op.attrs.get("score") for op in self.model.graph.ops)
+        return any(op.kind == "check" for op in _all_ops(self.model.graph))
 
     @cached_property
     def in_place(self) -> set[tuple[int, int]]:
         compiled = compile_steps(self.model.graphs, "f32", self.model.job())
         return safe_in_place(compiled.plan.steps[STEP], compiled.codes)
 
+    def prepared(self, parameters: Sequence[Any]) -> list[Any]:
+        """A device's arrays stay there if they have the kernels' types."""
+        return [
+            x if not isinstance(x, np.ndarray) and x.dtype == dtype else converted(self.backend.to_host(x), dtype)
+            for x, dtype in zip(parameters, self.held, strict=False)
+        ]
+
     def run(self, args: Sequence[Any]) -> list[Any]:
-        """On arrays of the inputs' types, or on the device's own."""
+        """On what `prepared` gave."""
         if self.direct:
             results = [allocate() for allocate in self.allocators]
             self.direct((*args, *results))
-            return results
-        wide = tuple(_retyped(x, computed_as(name)) for x, (_, name) in zip(args, self.inputs, strict=True))
-        with self._lock:
-            results = self.backend.run(STEP, [Segment(self.backend.new_state(), wide)])
-        return [_retyped(x[0, ...], name) for x, (_, name) in zip(results, self.results, strict=True)]
+        else:
+            with self._lock:
+                results = [x[0, ...] for x in self.backend.run(STEP, [Segment(self.backend.new_state(), tuple(args))])]
+        return self.finished(results)
+
+    def finished(self, results: Sequence[Any]) -> list[Any]:
+        pairs = zip(results, self.results, strict=False)
+        return [x.astype(dtype, copy=False) if isinstance(x, np.ndarray) else x for x, (_, dtype) in pairs]
 
 
-def _retyped(array: Any, name: str) -> Any:
-    return converted(array, name) if isinstance(array, np.ndarray) else array
+def _all_ops(graph: StepGraph) -> Iterator[Op]:
+    for op in graph.ops:
+        yield from op.attrs["score"].ops if op.attrs.get("score") else ()
+        yield op
+
+
+def capable_target(graph: StepGraph, target: Target, options: Options) -> Target:
+    """The CPU takes a trace that needs 64 bits where the target has none."""
+    used = (x for op in _all_ops(graph) if op.output.role != "constant" for x in (*op.inputs, op.output))
+    lacking = [x for x in (*used, *graph.outputs, *graph.params) if x.dtype in WIDE and x.dtype not in target.dtypes]
+    if not lacking:
+        return target
+    message = f"NumPy computes this in 64 bits, which the `{target.name}` target lacks"
+    hint = "keep to 32 bits, with `astype(np.float32)` or `astype(np.int32)`"
+    if options.stream is not None or options.device_results:
+        raise Error(message, hint, lacking[0].origin)
+    warnings.warn(f"{lacking[0].origin}: {message}, so it all runs on the CPU; {hint}", Notice, stacklevel=1)
+    return find_target("cpu")
 
 
 _kept: OrderedDict[object, CompiledTrace] = OrderedDict()  # the most recently used last
 
 
 def compiled_trace(
-    graph: StepGraph, signature: str, types: Sequence[ArrayType], target: Target, options: Options
+    graph: StepGraph, signature: str, dtypes: Sequence[np.dtype], target: Target, options: Options
 ) -> tuple[CompiledTrace, bool]:
-    """It, and whether it was found in memory or on disk. `types` has the inputs', then the results'."""
-    places = [op.origin.span for op in graph.ops if op.kind == "check"]  # a failed check names its own line
-    identity = repr((signature, places))
+    """It, and whether it was found in memory or on disk. `dtypes` has the parameters', then the results'."""
+    places = [op.origin.span for op in _all_ops(graph) if op.kind == "check"]  # a failed check names its own line
+    identity = digest(signature, places)
     found = _kept.pop((identity, target, options), None)
     if not (compiled := found):
-        halves = {place: name for place, (_, name) in enumerate(types) if name != computed_as(name)}
-        graph = split_long_sums(graph, Job(target), LONGEST_SUM)
-        graph = replace(graph, stored_as=halves if target.half_arrays else {})
+        halves = {at: short_name(dtype) for at, dtype in enumerate(dtypes) if is_half(dtype) and target.half_arrays}
+        graph = replace(split_long_sums(graph, Job(target), LONGEST_SUM), stored_as=halves)
         model = TracedModel(Path("/trace"), {}, Checkpoint("a trace", None, identity=identity), target, options, graph)
-        compiled = CompiledTrace(model, types[: len(graph.params)], types[len(graph.params) :])
+        compiled = CompiledTrace(model, dtypes)
     _kept[identity, target, options] = compiled
     while len(_kept) > MOST_KEPT:
         _kept.popitem(last=False)

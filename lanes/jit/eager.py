@@ -9,7 +9,7 @@ import numpy as np
 
 from lanec.ir.interpreter import Constants, interpret
 from lanec.lang.recording import Recording, current
-from lanec.lang.traced import Traced, converted
+from lanec.lang.traced import Traced
 
 from .structure import flatten
 
@@ -23,4 +23,4 @@ def traced_or_eager(operation: Callable[[], Any]) -> Any:
     finally:
         recording.close()
     values = interpret(recording.graph([x.tensor for x in leaves]), (), Constants(np.asarray), {})
-    return rebuild(converted(np.array(value), x.type) for value, x in zip(values, leaves, strict=True))
+    return rebuild(np.array(value, x.dtype) for value, x in zip(values, leaves, strict=True))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import call
 from time import perf_counter
@@ -11,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from lanec.ir.errors import Error, Notice
+from lanec.ir.errors import Error
+from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.target import Target, find_target
+from lanec.lang.array_types import F64, I32, I64, Bounds, as_numpy, held_as, limits, numpy_type, short_name
+from lanec.lang.casts import tensor_as
 from lanec.lang.recording import CONTEXT, Recording, python_origin, signature_of
-from lanec.lang.traced import HALVES, WEAK, Traced, as_numpy, cast, computed_as, converted, numpy_type, type_name
+from lanec.lang.traced import HostScalar, Traced
 
 from .. import options as checked
 from ..backends.base import NotContiguous
 from ..loading import automatic_target
-from .compiled import ArrayType, compiled_trace
+from .compiled import ArrayType, capable_target, compiled_trace
 
 DLPACK_HOST = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 
@@ -35,34 +37,38 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | float | Traced) or hasattr(value, "__dlpack__")
 
 
+def is_float(value: object) -> bool:
+    """One of Python's, which takes the type of what it meets. An `np.float64` does not."""
+    return isinstance(value, float) and not isinstance(value, np.generic)
+
+
 def readable(value: Any) -> Any:
     """A NumPy array, unless it lies on a device."""
     if isinstance(value, Traced):
         return value.numpy()
-    if isinstance(value, float):
-        with np.errstate(over="ignore"):
-            return np.array(value, np.float32)
-    if not hasattr(value, "__dlpack_device__"):
-        return np.asarray(value)
-    return as_numpy(value) if value.__dlpack_device__()[0] in DLPACK_HOST else value
+    on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in DLPACK_HOST
+    return value if on_device else as_numpy(value)
 
 
 def type_of(array: Any) -> ArrayType:
-    return ArrayType(tuple(map(int, array.shape)), _name_of(array.dtype))
+    return ArrayType(tuple(map(int, array.shape)), _dtype_of(array.dtype))
 
 
 @cache
-def _name_of(dtype: Any) -> str:
+def _dtype_of(dtype: Any) -> np.dtype:
     """Any library's type. NumPy takes microseconds to spell one."""
-    return type_name(str(dtype).rpartition(".")[2])
+    return numpy_type(dtype if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2])
 
 
-def traced_input(recording: Recording, value: Any) -> Traced:
-    array = readable(value)
-    shape, name = type_of(array)
-    if isinstance(array, np.ndarray) and array.dtype == np.float64 and array.ndim:
-        warnings.warn("float64 arrays are copied to f32 on each call, and computed in f32", Notice, stacklevel=4)
-    return Traced(recording, recording.parameter(shape, computed_as(name)), WEAK if isinstance(value, float) else name)
+def traced_input(recording: Recording, value: Any, target: Target) -> Traced:
+    """A target without 64 bits takes integers that fit in 32."""
+    if is_float(value):
+        return HostScalar(float(value), recording.feed.add())
+    shape, dtype = type_of(readable(value))
+    low, high = limits(dtype)
+    most = limits(I64 if "i64" in target.dtypes else I32)
+    bounds = Bounds(max(low, most.low), min(high, most.high))
+    return Traced(recording.parameter(shape, held_as(dtype, bounds), recording.feed.add()), dtype, bounds)
 
 
 class Handle:
@@ -72,60 +78,81 @@ class Handle:
         self,
         recording: Recording,
         inputs: Sequence[Traced],
-        outputs: Sequence[Any],
+        outputs: Sequence[Traced],
         where: tuple[Target, checked.Options],
         stores: Sequence[int] = (),
     ) -> None:
         """Closes the recording. The last outputs are stored, each in the argument that `stores` names."""
-        began, names = perf_counter(), list(recording.names)
-        outputs = [cast(x, x.type) if x.type in HALVES else x for x in outputs]
+        began, (target, options) = perf_counter(), where
+        writes_i64 = "i64" in target.dtypes  # otherwise the host widens a result
+        tensors = [tensor_as(x, "i64") if x.dtype == I64 and writes_i64 else x.tensor for x in outputs]
         recording.close()
-        types = [ArrayType(x.shape, x.type) for x in (*inputs, *outputs)]
-        self.graph = recording.graph([x.tensor for x in outputs])
-        self.signature = signature_of(self.graph, types)
-        self._compiled, self.cache_hit = compiled_trace(self.graph, self.signature, types, *where)
-        self.nodes, self.launches = len(self.graph.ops), self._compiled.launches
-        self.fusion = "_".join(names) or "copy"
+        self.graph = graph = recording.graph(tensors)
+        given = {x.tensor: x.dtype for x in inputs if not isinstance(x, HostScalar)}
+        dtypes = [*(given.get(x, np.dtype(NUMPY_TYPES[x.dtype])) for x in graph.params), *(x.dtype for x in outputs)]
+        self.signature = signature_of(graph, map(short_name, dtypes))
+        target = capable_target(graph, target, options)
+        self._compiled, self.cache_hit = compiled_trace(graph, self.signature, dtypes, target, options)
+        self.nodes, self.launches = len(graph.ops), self._compiled.launches
+        self.fusion = "_".join(recording.names) or "copy"
         self.compile_seconds = perf_counter() - began
         self.last_seconds: float | None = None
+        # Its maker may set this. Given a call's arguments, it finds the handle for the world as it is now.
+        self.renewed: Callable[[Sequence[Any]], Handle] | None = None
+        self._inputs = [float if isinstance(x, HostScalar) else ArrayType(x.shape, x.dtype) for x in inputs]
+        self._feed = None if recording.feed.is_identity else recording.feed
         self._stores = stores
-        self._plain = None if stores else [(x.shape, x.dtype) for x in inputs]  # arrays that need no more checks
+        self._quick = not stores and not self._compiled.converts
 
     def __call__(self, *arrays: Any) -> Any:
-        alike = [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] == self._plain
-        results = self.execute_alike(arrays) if alike else self.execute(arrays)
+        alike = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in arrays] == self._inputs
+        args = arrays if alike else self._arguments(arrays)
+        handle = self.renewed(args) if self.renewed else self
+        began = perf_counter()
+        results = handle.execute_alike(arrays) if alike else handle._run(args, arrays)
+        self.last_seconds = perf_counter() - began
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def execute(self, arrays: Sequence[Any]) -> list[Any]:
-        inputs = self._compiled.inputs
-        if len(arrays) != (count := max([len(inputs), *(place + 1 for place in self._stores)])):
-            hint = "pass its inputs in order, then the other buffers that it stores to"
-            raise Error(f"this trace takes {count} array(s), not {len(arrays)}", hint, python_origin())
-        args = [self._argument(place, arrays[place], wanted) for place, wanted in enumerate(inputs)]
-        began = perf_counter()
-        results = self._store(args, arrays) if self._stores else self._compiled.run(args)
-        self.last_seconds = perf_counter() - began
-        return results
+        return self._run(self._arguments(arrays), arrays)
 
-    def execute_alike(self, arrays: Sequence[np.ndarray]) -> list[Any]:
-        """For NumPy arrays that are known to have the traced shapes and types."""
-        began, compiled = perf_counter(), self._compiled
-        if not compiled.direct:
+    def execute_alike(self, arrays: Sequence[Any]) -> list[Any]:
+        """For floats and NumPy arrays that are known to have the traced shapes and types."""
+        if not (self._quick and (direct := self._compiled.direct)):
             return self.execute(arrays)
-        results = [*map(call, compiled.allocators)]
+        began = perf_counter()
+        results = [*map(call, self._compiled.allocators)]
         try:
-            compiled.direct((*arrays, *results))
+            direct((*(self._feed(arrays) if self._feed else arrays), *results))
         except NotContiguous:
             return self.execute(arrays)
         self.last_seconds = perf_counter() - began
         return results
 
-    def _argument(self, place: int, value: Any, wanted: ArrayType) -> Any:
+    def _arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        if len(arrays) != (count := max([len(self._inputs), *(place + 1 for place in self._stores)])):
+            hint = "pass its inputs in order, then the other buffers that it stores to"
+            raise Error(f"this trace takes {count} array(s), not {len(arrays)}", hint, python_origin())
+        return [self._argument(place, arrays[place], wanted) for place, wanted in enumerate(self._inputs)]
+
+    def _argument(self, place: int, value: Any, wanted: ArrayType | type[float]) -> Any:
         array = readable(value)
         if not isinstance(array, np.ndarray) and (array := self._compiled.backend.adopt(value)) is value:
             raise Error(f"argument {place} lies on a device", 'copy it to the host, or use `target="cuda"`')
+        if not isinstance(wanted, ArrayType):
+            _check_type(place, array, ArrayType((), array.dtype if array.dtype.kind == "f" else F64))
+            return float(self._compiled.backend.to_host(array))
+        if is_float(value) and wanted.dtype.kind == "f":
+            array = array.astype(wanted.dtype)
         _check_type(place, array, wanted)
-        return converted(array, wanted.name) if isinstance(array, np.ndarray) else array
+        return array
+
+    def _run(self, args: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        began, compiled = perf_counter(), self._compiled
+        parameters = compiled.prepared(self._feed(args) if self._feed else args)
+        results = self._store(parameters, arrays) if self._stores else compiled.run(parameters)
+        self.last_seconds = perf_counter() - began
+        return results
 
     def _store(self, args: list[Any], arrays: Sequence[Any]) -> list[Any]:
         compiled, first = self._compiled, len(self._compiled.results) - len(self._stores)
@@ -138,6 +165,7 @@ class Handle:
                 for index, allocate in enumerate(compiled.allocators)
             ]
             compiled.direct((*args, *results))
+            results[:first] = compiled.finished(results[:first])
         else:
             results = compiled.run(args)
         for index, buffer in buffers.items():
@@ -148,7 +176,7 @@ class Handle:
     def _writes_itself(self, index: int, buffers: dict[int, np.ndarray], args: Sequence[np.ndarray]) -> bool:
         """Otherwise the result is copied, once nothing can fail or read the buffer any more."""
         compiled, buffer = self._compiled, buffers[index]
-        plain = buffer.flags.c_contiguous and buffer.dtype == numpy_type(compiled.results[index].name)
+        plain = buffer.flags.c_contiguous and buffer.dtype == compiled.held[len(args) + index]
         if not plain or compiled.can_fail or sum(np.may_share_memory(buffer, x) for x in buffers.values()) > 1:
             return False
         return all(
@@ -171,5 +199,5 @@ def writable(buffer: Any) -> np.ndarray:
 
 def _check_type(place: int, array: Any, wanted: ArrayType) -> None:
     if (given := type_of(array)) != wanted:
-        message = f"argument {place} is {given.name}{list(given.shape)}, not {wanted.name}{list(wanted.shape)}"
-        raise Error(message, "a handle runs the shapes that were traced; `lanec.jit` traces new ones", python_origin())
+        hint = "a handle runs the shapes that were traced; `lanec.jit` traces new ones"
+        raise Error(f"argument {place} is {given}, not {wanted}", hint, python_origin())

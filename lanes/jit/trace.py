@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from lanec.ir.errors import Error
+from lanec.lang.casts import cast, operand
 from lanec.lang.recording import Recording, current, python_origin
-from lanec.lang.traced import Traced, apply, cast
+from lanec.lang.traced import Traced
 
 from .handle import Handle, settings, traced_input, type_of, writable
+from .watch import Watch
 
 
 class Trace:
@@ -23,28 +29,32 @@ class Trace:
         self._inputs: list[tuple[Any, Traced]] = []
         self._stores: list[tuple[Any, Traced]] = []
         self._made: list[weakref.ref[Any]] = []
+        self._read: list[Callable[[], np.ndarray | None]] = []  # the arrays from outside
         self.handle: Handle | None = None
         self.outputs: tuple[Any, ...] = ()  # the values that were still held at the end, oldest first
 
     def begin(self) -> Self:
         self._recording, self.handle, self.outputs = Recording(), None, ()
-        self._recording.watcher = lambda value: self._made.append(weakref.ref(value))
+        self._recording.on_value = lambda value: self._made.append(weakref.ref(value))
+        # A view may go while its memory stays; but no one can write an array that has its own, once it has gone.
+        self._recording.on_array = lambda x: self._read.append(weakref.ref(x) if x.base is None else lambda: x)
         return self
 
     def input(self, array: Any) -> Traced:
         """A value that stands for the array, and for the one in its place when the handle is called."""
-        self._inputs.append((array, traced_input(self._open(), array)))
+        self._inputs.append((array, traced_input(self._open(), array, self._where[0])))
         self._made.pop()
         return self._inputs[-1][1]
 
     def store(self, buffer: Any, value: Any) -> None:
         """Writes a value into an array, which may be an input. All reads see the old contents."""
-        self._open()
-        (shape, name), count = type_of(writable(buffer)), len(self._made)
-        fitted = apply(
-            "", lambda recording, x: recording.emitter.spread(recording.emitter.tensor(x), shape, "it"), value
-        )
-        self._stores.append((buffer, fitted if fitted.type == name else cast(fitted, name)))
+        recording, (shape, dtype), count = self._open(), type_of(writable(buffer)), len(self._made)
+
+        def fitted() -> Traced:
+            x = cast(operand(value), dtype)
+            return x.like(recording.emitter.spread(x.tensor, shape, "it"))
+
+        self._stores.append((buffer, recording.record("", fitted)))
         del self._made[count:]
 
     def end(self) -> Handle:
@@ -56,6 +66,8 @@ class Trace:
             places = [_place(arrays, buffer) for buffer, _ in self._stores]
             inputs, stored = ([value for _, value in pairs] for pairs in (self._inputs, self._stores))
             handle = Handle(recording, inputs, [*held, *stored], self._where, places)
+            if read := {id(array): array for reference in self._read if (array := reference()) is not None}:
+                handle.renewed = partial(_unless_stale, handle, Watch(list(read.values())))
         finally:
             self.abort()
         self.handle, self.outputs = handle, tuple(handle.execute(arrays))
@@ -66,8 +78,7 @@ class Trace:
     def abort(self) -> None:
         if self._recording:
             self._recording.close()
-            self._recording.watcher = None
-        self._recording, self._inputs, self._stores, self._made = None, [], [], []
+        self._recording, self._inputs, self._stores, self._made, self._read = None, [], [], [], []
 
     def __enter__(self) -> Self:
         return self.begin()
@@ -83,6 +94,15 @@ class Trace:
         if self._recording is not current.recording:
             raise Error("this trace belongs to another thread", "begin one in this thread", python_origin())
         return self._recording
+
+
+def _unless_stale(handle: Handle, watch: Watch, _: Sequence[Any]) -> Handle:
+    """The block cannot run again, and it may have worked out anything from those arrays."""
+    if not watch.holds():
+        hint = "pass that array through `input`, or trace again"
+        raise Error("an array that this trace took as a constant has been written since", hint, python_origin())
+    watch.warn_if_slow()
+    return handle
 
 
 def _place(arrays: list[Any], buffer: Any) -> int:

@@ -40,7 +40,12 @@ LC_INLINE uint16_t lc_to_half(float x) {
     return (uint16_t)(sign | (size >= 0x47800000u ? huge : size < 0x38800000u ? tiny : normal));
 }
 
-LC_INLINE float lc_f16(float x) { return lc_from_half(lc_to_half(x)); }
+// Adding a power of two that is 2^13 times as large leaves only the bits that an f16 has.
+LC_INLINE float lc_f16(float x) {
+    int32_t power = lc_minimum_i32(lc_maximum_i32((int32_t)(lc_bits(x) & 0x7f800000u), 0x38800000), 0x47800000);
+    float shifter = lc_float((uint32_t)power + (13u << 23)), size = fabsf(x) + shifter - shifter;
+    return copysignf(size * 0x1p112f * 0x1p-112f, x); // from 2^16 on, the first product overflows
+}
 
 LC_INLINE float lc_from_brain(uint16_t brain) { return lc_float((uint32_t)brain << 16); }
 

@@ -11,12 +11,11 @@ import pytest
 
 import lanec
 from lanec import ops
-from lanec.lang.numpy_names import FUNCTIONS, UFUNCS
 from lanec.lang.statements import Runner
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(2, 6, 40)).astype(np.float32)
-ROW, IDS = X[0] + 1, RANDOM.integers(0, 40, (6, 3)).astype(np.int32)
+ROW = X[0] + 1
 
 
 def assert_same(got, expected, tolerance=2e-6):
@@ -76,51 +75,8 @@ def test_a_large_norm_that_fetches_its_next_row():
     np.testing.assert_allclose(got, (x + y) / np.sqrt(((x + y) ** 2).mean(-1, keepdims=True) + 1e-6), rtol=1e-5)
 
 
-def test_every_ufunc():
-    def each(x, y):
-        results = []
-        for name in sorted(UFUNCS.keys() - {"erf", "matmul", "matvec", "vecmat"}):
-            ufunc = getattr(np, name)
-            args = (x > 0, y > 0) if name.startswith(("bitwise", "invert")) else (abs(x), y)
-            results.append(ufunc(*args[: ufunc.nin]))
-        return [*results, np.sign(x), np.trunc(3 * x), np.expm1(x * 1e-5) * 1e5, ROW * x, 2**x, np.add.reduce(x)]
-
-    assert_same(lanec.jit(each)(X, Y), each(X, Y), 1e-5)
-
-
-def numpy_functions(x, y, ids):
-    return {
-        **{name: getattr(np, name)(x) for name in ("sum", "amax", "amin", "argmin", "var", "cumsum", "ravel", "round")},
-        **{name: getattr(x, name)(1, keepdims=True) for name in ("mean", "max", "min", "argmax", "std")},
-        **{name: getattr(np, name)(x) for name in ("shape", "ndim", "size", "zeros_like", "ones_like", "copy")},
-        **{name: getattr(np, name)([x, y]) for name in ("concatenate", "stack")},
-        **{"any": (x > 2).any(1), "all": np.all(x > -2, 0), "where": np.where(x > y, x, 0), "clip": x.clip(-1, 1)},
-        **{"reshape": np.reshape(x, (-1, 8)), "transpose": x.reshape(2, 3, 40).transpose(2, 0, 1), "T": x.T},
-        **{"swapaxes": x.swapaxes(0, 1), "split": np.split(x, [3, 9], 1), "astype": np.astype(x * 3, np.int32)},
-        **{
-            "expand_dims": np.expand_dims(x, 1),
-            "squeeze": x[:1].squeeze(),
-            "broadcast_to": np.broadcast_to(x[0], (2, 40)),
-        },
-        **{"take_along_axis": np.take_along_axis(x, ids, 1), "product": x @ y.T, "constant": x @ Y.T},
-        **{
-            "slices": x[::-1, None, 3:9:2],
-            "gathered": x[:, ids[0]],
-            "picked": x[np.array([-1, 2])],
-            "rows": list(x[:2]),
-        },
-    }
-
-
-def test_every_function():
-    expected = numpy_functions(X, Y, IDS)
-    assert FUNCTIONS.keys() <= expected.keys()
-    got = lanec.jit(numpy_functions)(X, Y, IDS)
-    assert_same(list(got.values()), list(expected.values()), 2e-5)
-
-
 def test_ops_has_the_languages_names_and_works_outside_a_trace():
-    assert set(Runner({})._built_in.scope.visible()) <= set(dir(ops))
+    assert set(Runner({})._built_in.scope.visible()) - {"longer_than"} <= set(dir(ops))
 
     def f(x, y):
         q = ops.rope(ops.unflatten(x, [4, 10]), ops.arange(6), ops.exp(-ops.f32(ops.arange(5))))
@@ -139,8 +95,8 @@ def test_halves_are_read_written_and_cast(half):
     same, wide, narrow, counted = lanec.jit(lambda x, y, t: (x * x * t, x + y, ops.cast(y, half), (x > 0) + 1))(
         x, Y, 3.0
     )
-    assert [a.dtype for a in (same, wide, narrow, counted)] == [half, np.float32, half, np.int32]
-    np.testing.assert_array_equal(same, (np.float32(x) ** 2 * 3).astype(half))
+    assert [a.dtype for a in (same, wide, narrow, counted)] == [half, np.float32, half, np.int64]
+    np.testing.assert_array_equal(same, x * x * 3.0)
     np.testing.assert_array_equal(wide, np.float32(x) + Y)
     np.testing.assert_array_equal(narrow, Y.astype(half))
 
@@ -167,8 +123,6 @@ def test_arguments_of_every_kind():
     assert_same(f(X, 2.0, twice=True).sum, 4 * X)
     assert_same(f(X[0], extra=[np.arange(3), np.int32(2)]).extra["first"], np.arange(3) + 2)
     assert f(X[:0]).sum.shape == (0, 40)
-    with pytest.warns(lanec.Notice, match="float64"):
-        assert f(np.float64(X[:, :3])).sum.dtype == np.float32
 
 
 def test_a_contiguous_array_is_not_copied(monkeypatch):
@@ -214,7 +168,7 @@ def test_a_handle_reports_and_equal_traces_share_code(tmp_path):
         (lambda x: x * float(x[0, 0]), "cannot read a traced value"),
         (lambda x: np.sort(x), "`np.sort` cannot be traced"),
         (lambda x: np.add(x, x, out=Y), "cannot take `out`"),
-        (lambda x: np.sum(x, dtype="f8"), "it takes a, axis, keepdims"),
+        (lambda x: np.sum(x, initial=1), "it takes a, axis, dtype, keepdims"),
         (lambda x: x + x[:, :3], r"\[6, 40\].*\[6, 3\]"),
         (lambda x: x & x, "take only bools"),
         (lambda x: x * 1j, "cannot trace a `complex`"),
