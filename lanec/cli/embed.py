@@ -13,19 +13,24 @@ from .inputs import Lines, Truncate, given_lines
 from .layout import counted
 from .output import json_text, save, say, write
 
+PromptName = Annotated[str | None, text_option("NAME", "One of the checkpoint's prompts, such as query.")]
+Prompt = Annotated[str | None, text_option("TEXT", "Text to put first, in place of the checkpoint's default prompt.")]
+
 
 def embed(
     flags: Flags,
     text: Annotated[list[str] | None, text_option("TEXT", "A text to embed. Repeatable.", "--text", "-t")] = None,
     file: Lines = None,
     truncate: Truncate = False,
+    prompt_name: PromptName = None,
+    prompt: Prompt = None,
     output: Annotated[Path | None, text_option("PATH", "Save the vectors as a .npy file.", "--output", "-o")] = None,
 ) -> None:
     """Turn texts into vectors, one on each line."""
     flags.refuse_text_as_program("--text")
     model = flags.model()
     texts = given_lines(text, file, "--text")
-    vectors = Lane(model).embed(texts, truncate=truncate)
+    vectors = Lane(model).embed(texts, truncate=truncate, prompt_name=prompt_name, prompt=prompt)
     if output is not None:
         content = io.BytesIO()
         np.save(content, vectors)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from lanec.lanes.lane import Lane
 
+from .embed import Prompt, PromptName
 from .flags import Flags, count_option, text_option
 from .inputs import Lines, Truncate, given_lines
 from .output import json_text, write
@@ -16,12 +17,14 @@ def rerank(
     file: Lines = None,
     top: Annotated[int | None, count_option("Print only the best N.", 1)] = None,
     truncate: Truncate = False,
+    prompt_name: PromptName = None,
+    prompt: Prompt = None,
 ) -> None:
     """Order documents by how well they answer a query."""
     flags.refuse_text_as_program("--document")
     model = flags.model()
     documents = given_lines(document, file, "--document")
-    ranked = Lane(model).rerank(query, documents, truncate=truncate)[:top]
+    ranked = Lane(model).rerank(query, documents, truncate=truncate, prompt_name=prompt_name, prompt=prompt)[:top]
     if flags.json:
         results = [{"index": index, "score": score, "document": documents[index]} for index, score in ranked]
         write(json_text({"results": results}) + "\n")

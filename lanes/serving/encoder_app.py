@@ -7,13 +7,15 @@ import base64
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+
+from lanec.ir.errors import Error
 
 from ..engine.request import QueueFull
 from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_TEXTS = 2048  # in one request
 READERS = 2  # bodies that are parsed and tokenised at once: each can take 25 times its size
+Read = TypeVar("Read")
 
 
 def as_document(value: Any) -> Any:
@@ -103,8 +106,18 @@ class EncoderApp(Service):
             work.cancel()
             left.cancel()
 
+    async def _read(self, reader: Callable[[bytes], Read], body: bytes) -> Read:
+        def work() -> Read:
+            try:
+                return reader(body)
+            except Error as refusal:  # its frames and its cause would keep the parsed body until the next collection
+                refusal.__context__ = None
+                raise refusal.with_traceback(None) from None
+
+        return await asyncio.wrap_future(self._readers.submit(work))
+
     async def _embed(self, body: bytes) -> Json:
-        format, calls = await asyncio.wrap_future(self._readers.submit(self._read_embed, body))
+        format, calls = await self._read(self._read_embed, body)
         vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
         data = [{"object": "embedding", "index": n, "embedding": _spelt(format, x)} for n, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
@@ -131,7 +144,7 @@ class EncoderApp(Service):
                 raise Refusal(message, hint, param="input")
 
     async def _rerank(self, body: bytes) -> Json:
-        fields, calls = await asyncio.wrap_future(self._readers.submit(self._read_rerank, body))
+        fields, calls = await self._read(self._read_rerank, body)
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": {"text": fields.documents[index]}} if fields.return_documents else {})

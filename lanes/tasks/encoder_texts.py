@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
 CHARACTERS_AT_ONCE = 1 << 17  # the tokenizer's records take some hundred bytes for each
+PIECE = re.compile(r".{1,16384}\S{0,256}", re.DOTALL)
 CUT_HINT = "split it, or let it be cut with `truncate`"
 ROLES = ("query", "document")  # prompt names that every checkpoint has, and that may have a limit of their own
 
@@ -134,29 +135,36 @@ class TextReader:
                 encodings = self._lane.tokenizer.frame(prepared, query, limit=self.limit, truncate=side)
             except TooLong as fault:
                 raise too_long(f"{noun} {some[fault.index] + 1}{beside}", fault.tokens, self.limit, CUT_HINT) from None
-            for number, encoding in zip(some, encodings, strict=True):
-                framed[number] = self._fitted(f"{noun} {number + 1}{beside}", encoding)
+            for number, text, encoding in zip(some, prepared, encodings, strict=True):
+                framed[number] = self._fitted(f"{noun} {number + 1}{beside}", encoding, (query or "", text))
         return framed
 
-    def _fitted(self, name: str, encoding: Encoding) -> Pair:
+    def _fitted(self, name: str, encoding: Encoding, pair: tuple[str, str]) -> Pair:
         if not len(encoding):
             raise Error(f"{name} has no tokens", "leave it out")
         ids, types = encoding.ids, encoding.type_ids if self._files.gives_types else [0] * len(encoding)
         if len(ids) <= self.limit:
             return Pair(ids, types)
-        kept = self._cut(encoding.sequence_ids)
+        kept = self._cut(encoding.sequence_ids, pair)
         return Pair([ids[index] for index in kept], [types[index] for index in kept])
 
-    def _cut(self, owners: list[int | None]) -> list[int]:
+    def _cut(self, owners: list[int | None], pair: tuple[str, str]) -> list[int]:
         """The places that stay. Special tokens do, and of two texts the longer one is cut first."""
         specials, *places = ([at for at, owner in enumerate(owners) if owner == text] for text in (None, 0, 1))
         room = self.limit - len(specials)
         if room < 1:
             hint = "raise `context` or `pooling.max_tokens`"
             raise Error(f"a limit of {self.limit} tokens leaves no room for text", hint)
-        shorter, longer = sorted(places, key=len)
+        sizes = list(map(len, places))
+        if min(sizes) > self.limit:  # both may have been shortened already, and the longer gets an odd token
+            sizes = list(map(self._count, pair))
+        shorter, longer = places if sizes[0] <= sizes[1] else places[::-1]
         share = min(len(shorter), room // 2)
         return sorted([*specials, *shorter[self._kept(share)], *longer[self._kept(room - share)]])
+
+    def _count(self, text: str) -> int:
+        """Its tokens, a few thousand words at a time."""
+        return sum(len(self._lane.tokenizer.encode(piece[0], special=False)) for piece in PIECE.finditer(text))
 
     def _kept(self, count: int) -> slice:
         return slice(-count, None) if self._side == "left" and count else slice(count)

@@ -80,7 +80,7 @@ class TimedTokens:
         return Orders(
             next((code for code, token in self.languages.items() if token == forced[0]), heard),
             next((name for name, token in self.tasks.items() if token in forced), task),
-            [token for token in forced if token not in (None, self.no_timestamps)],
+            [token for token in forced[: len(forced) - (forced[-1] == self.no_timestamps)] if token is not None],
         )
 
     def _code(self, language: object) -> str:

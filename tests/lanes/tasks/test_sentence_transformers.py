@@ -8,7 +8,8 @@ import pytest
 from encoder_goldens import FOLDER, assert_close, expected, hidden_states, shared_lane, unit
 
 import lanec
-from lanec.lanes.tasks.embedding import embed, pair_ids
+from lanec.cli import main
+from lanec.lanes.tasks.embedding import pair_ids
 
 TEXTS = expected("bert")["texts"].tolist()
 LONG = TEXTS[2]
@@ -90,14 +91,14 @@ def test_a_text_can_lose_its_start(changed, files):
 def test_prompts(changed):
     lane, text = lane_of(changed(model=PROMPTS, settings={"query_length": 5})), TEXTS[0]
     assert_close(lane.embed([text, ids_of(text)]), plain(["a a " + text, text]))
-    assert_close(embed(lane, [text], False, "document"), plain([text]))
-    assert_close(embed(lane, [text], False, prompt=""), plain([text]))
+    assert_close(lane.embed([text], prompt_name="document"), plain([text]))
+    assert_close(lane.embed([text], prompt=""), plain([text]))
     ids = ids_of("a " + text)
-    assert_close(embed(lane, [text], True, "query"), plain([ids[:4] + ids[-1:]]))
+    assert_close(lane.embed([text], truncate=True, prompt_name="query"), plain([ids[:4] + ids[-1:]]))
     with pytest.raises(lanec.Error, match="has query, document, STS"):
-        embed(lane, [text], False, "sts")
+        lane.embed([text], prompt_name="sts")
     with pytest.raises(lanec.Error, match="give one of them"):
-        embed(lane, [text], False, "query", "a")
+        lane.embed([text], prompt_name="query", prompt="a")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_prompt_can_be_left_out_of_the_pooling(changed, mode, pooled):
     lane = lane_of(changed(model=PROMPTS, pool=pool, modules=[TRANSFORMER, POOLING]))
     states = lane.call("encode", [(ids_of("a a " + text),) for text in TEXTS])
     assert_close(lane.embed(TEXTS), list(map(pooled, states)))
-    assert_close(embed(lane, TEXTS[:1], False, prompt=""), lane.call("embed", [(ids_of(TEXTS[0]),)]))
+    assert_close(lane.embed(TEXTS[:1], prompt=""), lane.call("embed", [(ids_of(TEXTS[0]),)]))
 
 
 def test_a_vector_is_cut_after_it_is_normalised(changed):
@@ -198,3 +199,21 @@ def test_a_rerankers_prompt_limit_and_type_ids(changed, untyped):
     (pair,) = pair_ids(lane_of(changed("bert_scores", modules=[TRANSFORMER], **files)), "a", [LONG], True)
     (whole,) = pair_ids(shared_lane("bert_scores", "numpy"), "a a a", [LONG], False)
     assert pair == (whole.tokens[:15] + whole.tokens[-1:], [0] * 16)
+
+
+@pytest.mark.parametrize("flags", [["--prompt-name", "query"], ["--prompt", "a "]])
+def test_the_commands_take_a_prompt(changed, capsys, flags):
+    flags = [*flags, "--target", "numpy", "--json", "--weights"]
+    assert main(["embed", "-t", "b", *flags, str(changed(model=PROMPTS))]) == 0
+    assert_close(json.loads(capsys.readouterr().out)["embeddings"], plain(["a b"]))
+    reranker = changed("bert_scores", model=PROMPTS | {"model_type": "CrossEncoder"}, modules=[TRANSFORMER])
+    assert main(["rerank", "-q", "b", "-d", LONG, *flags, str(reranker)]) == 0
+    (wanted,) = shared_lane("bert_scores", "numpy").rerank("a b", [LONG])
+    assert_close(json.loads(capsys.readouterr().out)["results"][0]["score"], wanted.score, 1e-6)
+
+
+@pytest.mark.parametrize(("query", "document", "types"), [(30_000, 20_000, [9, 7]), (20_000, 30_000, [8, 8])])
+def test_of_two_huge_texts_the_longer_keeps_the_odd_token(changed, query, document, types):
+    lane = lane_of(changed("bert_scores", tokenizer_config={"model_max_length": 16}))
+    (pair,) = pair_ids(lane, "a " * query, ["b " * document], True)
+    assert np.bincount(pair.types).tolist() == types
