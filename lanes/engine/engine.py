@@ -18,13 +18,16 @@ from ..tasks.images import Picture
 from ..tasks.opening import open_prompt
 from ..text.answer import Answer
 from ..text.vocabulary import end_ids
-from .following import Stepper, follow, follow_async
+from .following import AsyncUpdates, Stepper, Updates, follow, follow_async
+from .masks import Constraint
 from .request import Request, Update
 from .runner import COUNTS, Runner
 from .scheduler import Scheduler
 from .speculation import Draft, Guesser, Lookup
 from .submission import MOST_LOGPROBS, check_ids, checked_constraint, checked_start
-from .task import Constraint, Task
+from .task import Task
+
+RULES = ("json_schema", "grammar", "constraint")
 
 
 class Engine:
@@ -65,13 +68,14 @@ class Engine:
         adapter: Adapter | str | os.PathLike[str] | None = None,
         calls: Iterable[tuple[str, Any]] = (),
         images: Picture | Iterable[Picture] | None = None,
+        cache_salt: str | None = None,
         **sampling: Any,
     ) -> Request:
         """Checks a request, and queues it. `sampling` is as for `Lane.generate`."""
         lane = self.lane
         self._runner.check_room()
         settings = sampling_for("submit", sampling)
-        start = checked_start(lane, calls, adapter)
+        start = checked_start(lane, calls, adapter, cache_salt)
         opening = open_prompt(lane, prompt, raw, images, begun=any(step == "encode" for step, _ in start.calls))
         if opening.source_tokens and prompt_logprobs is not None:
             raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
@@ -91,16 +95,17 @@ class Engine:
         task = Task(
             Request(next(self._ids), answer.prompt_tokens),
             answer,
-            checked_start(lane, start.calls + opening.calls, start.adapter) if opening.calls else start,
+            checked_start(lane, start.calls + opening.calls, start.adapter, cache_salt) if opening.calls else start,
             checked_constraint(lane, json_schema, grammar, constraint),
             None if logprobs is None else whole("logprobs", logprobs, 0, MOST_LOGPROBS),
             None if prompt_logprobs is None else whole("prompt_logprobs", prompt_logprobs, 0, MOST_LOGPROBS),
+            lane.optional_tokenizer.size if lane.optional_tokenizer else None,
         )
         self._runner.add(task)
         return task.request
 
     def step(self) -> list[Update]:
-        """Runs one pass, and gives an update for each request that got a token, ended or failed."""
+        """Runs one pass, and gives an update for each request that has news, from this pass or another thread's."""
         return self._runner.step()
 
     def cancel(self, request: Request) -> None:
@@ -111,27 +116,16 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        """Whether any request is unfinished."""
+        """Whether any request is unfinished, or `step` has updates left to give."""
         return self._runner.busy
 
     def updates(self, request: Request | Prompt, *args: Any, **options: Any) -> Generator[Update, None, None]:
-        """Follows a request, or submits one, while a background thread steps. Leaving the loop cancels it."""
-        request = self._follow(request, args, options)
-        try:
-            yield from follow(request)
-        finally:
-            self.cancel(request)
+        """Follows a request, or submits one, while a background thread steps. Closing or dropping it cancels."""
+        return Updates(self._updates(request, args, options), partial(self._leave, request))
 
-    async def stream(self, request: Request | Prompt, *args: Any, **options: Any) -> AsyncGenerator[Update, None]:
+    def stream(self, request: Request | Prompt, *args: Any, **options: Any) -> AsyncGenerator[Update, None]:
         """`updates`, for asyncio."""
-        request = self._follow(request, args, options)
-        updates = follow_async(request)
-        try:
-            async for update in updates:
-                yield update
-        finally:
-            self.cancel(request)
-            await updates.aclose()
+        return AsyncUpdates(self._stream(request, args, options), partial(self._leave, request))
 
     def wait(self, request: Request | Prompt, *args: Any, **options: Any) -> Request:
         """`updates`, to the end. It raises the request's error, if it has one."""
@@ -159,6 +153,39 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _updates(
+        self, request: Request | Prompt, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Generator[Update, None, None]:
+        request = self._follow(request, args, options)
+        try:
+            yield from follow(request)
+        finally:
+            self._leave(request)
+
+    async def _stream(
+        self, request: Request | Prompt, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> AsyncGenerator[Update, None]:
+        import asyncio  # slow to import, and of no use to most callers
+
+        if not isinstance(request, Request) and any(options.get(name) is not None for name in RULES[:2]):
+            rules = [options.pop(name, None) for name in RULES]  # compiling may take seconds
+            options["constraint"] = await asyncio.to_thread(checked_constraint, self.lane, *rules)
+        request = self._follow(request, args, options)
+        updates = follow_async(request)
+        try:
+            async for update in updates:
+                yield update
+        finally:
+            self._leave(request)
+            await updates.aclose()
+
+    def _leave(self, request: Request | Prompt) -> None:
+        """A prompt is submitted only when its iterator starts, so until then it has nothing to cancel."""
+        if isinstance(request, Request) and request.finish:
+            self._runner.outbox.follow(request)
+        elif isinstance(request, Request):
+            self.cancel(request)
+
     def _follow(self, request: Request | Prompt, args: tuple[Any, ...], options: dict[str, Any]) -> Request:
         if not isinstance(request, Request):
             request = self.submit(request, *args, **options)
@@ -166,7 +193,8 @@ class Engine:
             raise Error("a request that was already submitted takes no options", "give them to `submit`")
         elif not self._runner.has(request) and not request.finish:
             raise Error("this request belongs to another engine")
-        self._stepper.start(self._runner.step_or_fail, lambda: self.busy)
+        self._runner.outbox.follow(request)
+        self._stepper.start(self._runner.step_or_fail, lambda: self._runner.unfinished)
         return request
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from .request import Progress, Request, Update
 
@@ -33,6 +34,46 @@ class Stepper:
                     self._thread = None
                     return
             step()
+
+
+class _Leaving:
+    """A generator that has not started runs no `finally`. This calls `leave` when it is closed or dropped."""
+
+    def __init__(self, leave: Callable[[], object]) -> None:
+        self._leave = leave
+
+    def __del__(self) -> None:
+        self._leave()
+
+
+class Updates(_Leaving, Generator[Update, None, None]):
+    def __init__(self, inner: Generator[Update, None, None], leave: Callable[[], object]) -> None:
+        super().__init__(leave)
+        self._inner = inner
+
+    def send(self, value: None) -> Update:
+        return self._inner.send(value)
+
+    def throw(self, *error: Any) -> Update:
+        self._leave()
+        return self._inner.throw(*error)
+
+
+class AsyncUpdates(_Leaving, AsyncGenerator[Update, None]):
+    def __init__(self, inner: AsyncGenerator[Update, None], leave: Callable[[], object]) -> None:
+        super().__init__(leave)
+        self._inner = inner
+
+    async def asend(self, value: None) -> Update:
+        return await self._inner.asend(value)
+
+    async def athrow(self, *error: Any) -> Update:
+        self._leave()
+        return await self._inner.athrow(*error)
+
+    async def aclose(self) -> None:
+        self._leave()
+        await self._inner.aclose()
 
 
 @contextmanager

@@ -1,22 +1,43 @@
-"""Keeps finished sequences, so that a request can start where one of them agrees with it."""
+"""The prefix cache: finished sequences, from which a request can start where one of them agrees with it.
+
+Tokens are compared only by the hashes of whole blocks. So nothing that a client can see or time depends on how much
+of a block it has right, and it cannot find out another's prompt token by token.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+import bisect
+import hashlib
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..sequence import Sequence
-from .task import Task
+
+if TYPE_CHECKING:
+    from .task import Task
 
 MOST_PREFIXES = 64
 MOST_BYTES = 1 << 30  # where the lane has no budget
-TAIL = 8  # tokens
+BLOCK = 16  # tokens
+
+
+def whole_blocks(count: int) -> int:
+    """How many of `count` tokens lie in whole blocks."""
+    return count - count % BLOCK
+
+
+def with_new_blocks(hashes: list[bytes], tokens: list[int]) -> list[bytes]:
+    """Extends `hashes` in place. Hash `n` stands for hash 0, which is the request's key, and the first `n` blocks."""
+    for end in range(len(hashes) * BLOCK, len(tokens) + 1, BLOCK):
+        hashes.append(hashlib.sha256(hashes[-1] + array("i", tokens[end - BLOCK : end]).tobytes()).digest())
+    return hashes
 
 
 class Prefix(NamedTuple):
-    key: Hashable
-    tokens: list[int]  # at least those that the sequence has consumed
+    hashes: list[bytes]  # of at least the blocks that the sequence has consumed
     sequence: Sequence
+    has_state: bool = True  # as a running task may not
 
 
 class Match(NamedTuple):
@@ -34,16 +55,17 @@ class Prefixes:
 
     def match(self, task: Task, running: Iterable[Task]) -> Match:
         best, usable, agreed = None, -1, 0
-        tail, wanted = slice(0), list[int]()  # tokens that a better prefix must have: most fail on these at once
+        ours, most = task.hashes, task.reusable // BLOCK
+        place, wanted = slice(1), ours[:1]  # a hash that a better prefix must have: most fail on it at once
         candidates: list[Prefix | Task] = [*self._kept, *running]
         for index, prefix in enumerate(candidates):
-            if prefix.tokens[tail] == wanted and prefix.key == task.key:
-                common = common_length(prefix.tokens, task.tokens, min(prefix.sequence.pos, task.reusable))
+            if prefix.hashes[place] == wanted and prefix.has_state:
+                common = BLOCK * _common_blocks(prefix.hashes, ours, min(prefix.sequence.pos // BLOCK, most))
                 agreed = max(agreed, common)
-                if common > usable and (pos := prefix.sequence.cheap_rollback(common)) > usable:
-                    best, usable, tail = (index, prefix), pos, slice(max(0, pos + 1 - TAIL), pos + 1)
-                    wanted = task.tokens[tail]
-                    if usable == task.reusable:
+                if (pos := prefix.sequence.cheap_rollback(common, len(task.tokens))) > usable:
+                    best, usable, place = (index, prefix), pos, slice(pos // BLOCK + 1, pos // BLOCK + 2)
+                    wanted = ours[place]
+                    if usable == most * BLOCK:
                         break
         if best is None or not (usable or task.start.calls or task.start.adapter):
             return Match(None, agreed)
@@ -54,10 +76,13 @@ class Prefixes:
         return Match(sequence, agreed)
 
     def add(self, task: Task) -> None:
-        """It takes the place of those that it continues."""
-        new = Prefix(task.key, task.tokens[: task.sequence.pos], task.sequence)
-        kept = [x for x in self._kept if x.key != new.key or not begin_alike(new.tokens, x.tokens, len(x.tokens))]
-        self._kept = [*kept, new][-MOST_PREFIXES:]
+        """A new prefix replaces the cached prefixes that it extends."""
+        sequence = task.furthest_state()
+        hashes = task.hashes[: sequence.pos // BLOCK + 1]
+        if len(hashes) == 1 and not (task.start.calls or task.start.adapter):
+            return
+        kept = [x for x in self._kept if hashes[len(x.hashes) - 1 : len(x.hashes)] != x.hashes[-1:]]
+        self._kept = [*kept, Prefix(hashes, sequence)][-MOST_PREFIXES:]
         if not self._budgeted:
             excess = sum(prefix.sequence.size for prefix in self._kept) - MOST_BYTES
             while excess > 0 and len(self._kept) > 1:
@@ -73,16 +98,5 @@ class Prefixes:
         self._kept.clear()
 
 
-def begin_alike(first: list[int], second: list[int], count: int) -> bool:
-    """Whether both begin with the same `count` tokens. Lists that do not, nearly always differ in the last few."""
-    tail = slice(max(0, count - TAIL), count)
-    return len(first) >= count and first[tail] == second[tail] and first[:count] == second[:count]
-
-
-def common_length(first: list[int], second: list[int], most: int) -> int:
-    """By halving, since lists compare far faster than a loop runs."""
-    low, high = 0, most
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
+def _common_blocks(first: list[bytes], second: list[bytes], most: int) -> int:
+    return bisect.bisect(range(1, most + 1), False, key=lambda block: first[block] != second[block])

@@ -48,6 +48,8 @@ class Request:
         self.prompt_logprobs: list[TokenLogprobs | None] = []  # nothing predicts the first token
         self.error: Error | None = None
         self.progress = Progress()
+        self.stepped = Progress()  # how much of it `step` has given
+        self.followed = False  # by `updates`, `stream` or `wait`
         self.listeners: list[Callable[[], object]] = []  # called, on the stepping thread, after each update
         self._pieces: list[str] = []
 
@@ -59,15 +61,13 @@ class Request:
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def publish(self, piece: str, finish: Finish | None) -> Update:
+    def publish(self, piece: str, finish: Finish | None) -> None:
         """Shows readers the tokens that were added since the last update."""
-        before = self.progress
         if piece:
             self._pieces.append(piece)
         self.progress = Progress(len(self.tokens), len(self._pieces), finish)
         for listener in tuple(self.listeners):
             listener()
-        return self.between(before, self.progress)
 
     def between(self, start: Progress, stop: Progress) -> Update:
         new, text = slice(start.tokens, stop.tokens), "".join(self._pieces[start.pieces : stop.pieces])

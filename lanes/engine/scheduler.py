@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING
 
 from ..backends.base import OutOfMemory
-from .prefixes import Prefixes, begin_alike
+from .prefixes import BLOCK, Prefixes, whole_blocks
 from .speculation import LONGEST_GUESS, Guesser
-from .task import Share, Task
+from .task import SNAPSHOT_STRIDE, Share, Task
 
 if TYPE_CHECKING:
     from ..lane import Lane
 
 PROMPT_TAIL = 8  # tokens at a prompt's end that a template may spell otherwise on the next turn
-SHORTEST_MARK = 8  # tokens; to save fewer is not worth a pass and a snapshot
-WORTH_A_WAIT = 32  # tokens that a request can reuse if it enters one pass later
+WORTH_A_WAIT = 2 * BLOCK  # tokens that a request can reuse if it enters one pass later
 GUESSING_ROWS = 1 + LONGEST_GUESS  # in a pass of more, a row is no longer nearly free
 
 
@@ -26,15 +25,15 @@ class Waiting:
 
     def __init__(self) -> None:
         self._tasks: OrderedDict[Task, None] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may drop a stream, and so cancel its request, at any time
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    @property
-    def first(self) -> Task:
+    def first(self, but: Container[object] = ()) -> Task | None:
+        """It passes over tasks whose grammars are of these families."""
         with self._lock:
-            return next(iter(self._tasks))
+            return next((task for task in self._tasks if task.family not in but), None)
 
     def add(self, task: Task, last: bool = True) -> None:
         with self._lock:
@@ -59,9 +58,11 @@ class Scheduler:
     ) -> None:
         self.waiting = Waiting()
         self.running: list[Task] = []  # the oldest first
+        self._batch: list[Task] = []  # those of them that are in the pass being planned
         self.prefixes = Prefixes(budgeted=lane.model.options.memory is not None)
         self.pass_seconds = float("inf")  # of the fastest recent pass
-        self._lane, self._max_batch, self._prefix_cache = lane, min(max_batch, lane.chunk), prefix_cache
+        self.max_batch = min(max_batch, lane.chunk)
+        self._lane, self._prefix_cache = lane, prefix_cache
         self._new_guesser, self._counts = new_guesser, counts
         self._full = False  # memory ran short, so nobody enters until somebody leaves
 
@@ -69,13 +70,20 @@ class Scheduler:
         """Each running request gets a row. What is left of the chunk goes to prompts, the oldest first."""
         shares: list[Share] = []
         rows = self._lane.chunk
-        while len(shares) < len(self.running) or (rows > 0 and self._can_admit() and not self._should_wait(shares)):
-            if len(shares) == len(self.running):
-                self.running.append(self.waiting.first)  # first, so that other threads always find it somewhere
-                self.waiting.remove(self.running[-1])
-            task = self.running[len(shares)]
+        # A task that waits for its grammar gives up its place, or a few costly ones would keep everybody out.
+        self._batch = batch = [task for task in self.running if not task.late][: self.max_batch]
+        while True:
+            if len(shares) == len(batch):
+                if rows <= 0 or (task := self._next_to_enter()) is None or self._should_wait(task, shares):
+                    break
+                self.running.append(task)  # first, so that other threads always find it somewhere
+                self.waiting.remove(task)
+                if task.late:
+                    continue
+                batch.append(task)
+            task = batch[len(shares)]
             try:
-                share = self._with_memory(task, rows - (len(self.running) - len(shares) - 1))
+                share = self._with_memory(task, rows - (len(batch) - len(shares) - 1))
             except Exception as error:
                 fail(task, error)
                 continue
@@ -92,22 +100,30 @@ class Scheduler:
         if task in self.running:
             if keep and self._prefix_cache and task.has_state:
                 self.prefixes.add(task)
-            self.running.remove(task)
+            self._leave(task)
             self._full = False
         else:
             self.waiting.remove(task)
         task.release()
 
-    def _can_admit(self) -> bool:
-        return bool(self.waiting) and len(self.running) < self._max_batch and not (self._full and self.running)
+    def _leave(self, task: Task) -> None:
+        self.running.remove(task)
+        if task in self._batch:
+            self._batch.remove(task)
 
-    def _should_wait(self, shares: list[Share]) -> bool:
+    def _next_to_enter(self) -> Task | None:
+        if not self.waiting or len(self._batch) >= self.max_batch or (self._full and self.running):
+            return None
+        if len(self.running) < 2 * self.max_batch:
+            return self.waiting.first()
+        # Many are waiting for their grammars. Each copy of one grows by megabytes once it runs, so copies take turns.
+        return self.waiting.first(but={task.family for task in self.running} - {None})
+
+    def _should_wait(self, task: Task, shares: list[Share]) -> bool:
         """Whether this pass is about to compute much of what the next request begins with."""
-        task = self.waiting.first
         return self._prefix_cache and any(
-            other.key == task.key
-            and (count := other.sequence.pos + WORTH_A_WAIT) <= task.reusable
-            and begin_alike(other.tokens, task.tokens, count)
+            (block := (other.sequence.pos + WORTH_A_WAIT) // BLOCK) <= task.reusable // BLOCK
+            and other.hashes[block] == task.hashes[block]
             for other in (share.task for share in shares if len(share.known) >= WORTH_A_WAIT)
         )
 
@@ -121,7 +137,7 @@ class Scheduler:
                 task.sequence.reserve(len(share.known))
                 return share
             except OutOfMemory:
-                if self.prefixes.evict() or any(t.sequence.shed() for t in self.running if t.has_state):
+                if self.prefixes.evict() or any(t.shed() for t in self.running if t.has_state):
                     continue
                 if len(self.running) > 1:
                     if self._preempt() is task:
@@ -136,14 +152,14 @@ class Scheduler:
         """The youngest goes back to the head of the queue, and will consume its tokens again."""
         task = self.running[-1]
         self.waiting.add(task, last=False)
-        self.running.pop()
+        self._leave(task)
         task.release()
         self._full = True
         self._counts["preemptions"] += 1
         return task
 
     def _begin(self, task: Task) -> None:
-        sequence, agreed = self.prefixes.match(task, self.running[:-1]) if self._prefix_cache else (None, 0)
+        sequence, agreed = self.prefixes.match(task, self.running) if self._prefix_cache else (None, 0)
         task.sequence = sequence = sequence or task.start.sequence(self._lane)
         task.guesser = self._new_guesser() if self._new_guesser else None
         request, backend = task.request, self._lane.backend
@@ -153,15 +169,19 @@ class Scheduler:
                 prompt_tokens=request.prompt_tokens, cached_tokens=sequence.pos, prefix_hits=int(sequence.pos > 0)
             )
         if self._prefix_cache and (backend.windowed or not backend.truncates):
-            marks = {agreed, request.prompt_tokens - PROMPT_TAIL}
-            task.marks = sorted(mark for mark in marks if mark >= sequence.pos + SHORTEST_MARK)
+            prompt = len(task.answer.prompt)
+            task.marks = sorted(mark for mark in {agreed, whole_blocks(prompt - PROMPT_TAIL)} if mark > sequence.pos)
+            task.next_snapshot = prompt + -prompt % SNAPSHOT_STRIDE
 
     def _with_guess(self, share: Share, most: int) -> Share:
         """Only for a task that has consumed all but its last token, so one that was set back catches up first."""
         task = share.task
         if task.guesser is None or task.pending > 1 or not task.answer.tokens:
             return share
-        guess = task.guesser.guess(task.tokens, min(most, task.answer.left - 1), self.pass_seconds)
+        most = min(most, task.answer.left - 1, self._lane.steady_tokens(len(task.tokens)))
+        if task.next_snapshot is not None:  # a pass must end there
+            most = min(most, task.next_snapshot - task.sequence.pos - 1)
+        guess = task.guesser.guess(task.tokens, most, self.pass_seconds)
         if not guess:
             return share
         before = None if self._lane.backend.truncates else task.sequence.fork()

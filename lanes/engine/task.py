@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..adapters import Adapter
 from ..sequence import Sequence
+from ..text import constraints
 from ..text.answer import Answer
-from ..text.logprobs import token_logprobs
+from ..text.logprobs import TokenLogprobs, token_logprobs
+from .masks import Constraint, masked
+from .prefixes import BLOCK, whole_blocks, with_new_blocks
 from .request import Request
 
 if TYPE_CHECKING:
@@ -18,23 +21,15 @@ if TYPE_CHECKING:
     from .speculation import Guesser
 
 MOST_SCORED_ROWS = 64  # of a prompt in one pass, since each brings a row of logits
-
-
-class Constraint(Protocol):
-    @property
-    def finished(self) -> bool: ...
-
-    def mask(self, logits: np.ndarray, /) -> np.ndarray: ...
-
-    def accept(self, token: int, /) -> None: ...
+SNAPSHOT_STRIDE = 2 * BLOCK  # tokens of an answer; each snapshot copies the recurrent state once
 
 
 class Start(NamedTuple):
-    """What comes before a prompt. Equal keys give equal state."""
+    """What comes before a prompt. Requests with equal keys have equal state here, and may share it."""
 
     adapter: Adapter | None
     calls: tuple[tuple[str, tuple[Any, ...]], ...]
-    key: Hashable
+    key: bytes
 
     def sequence(self, lane: Lane) -> Sequence:
         sequence = lane.sequence()
@@ -56,6 +51,13 @@ class Share(NamedTuple):
     before: Sequence | None = None  # where to return if a guess is wrong, for state that truncation cannot undo
 
 
+class LateToken(NamedTuple):
+    """A token that joins the answer once its grammar has caught up, since it may be the last."""
+
+    constraint: constraints.Constraint
+    scores: TokenLogprobs | None
+
+
 class Task:
     sequence: Sequence  # while it runs
 
@@ -67,16 +69,31 @@ class Task:
         constraint: Constraint | None,
         logprobs: int | None,
         prompt_logprobs: int | None,
+        size: int | None,
     ) -> None:
-        self.request, self.answer, self.start, self.key = request, answer, start, start.key
-        self.tokens = list(answer.prompt)  # then the answer's
+        """Ids from `size` on pad the vocabulary."""
+        self.request, self.answer, self.start = request, answer, start
         self.marks: list[int] = []  # positions ahead that other requests may want to start from, in order
+        self.next_snapshot: int | None = None  # a position in its answer, for state that truncation cannot undo
+        self.late: LateToken | None = None  # while it has one, it sits out the passes
         self.guesser: Guesser | None = None
         self.begun = False
         self._constraint, self._logprobs, self._prompt_logprobs = constraint, logprobs, prompt_logprobs
+        self.family = constraint.family if isinstance(constraint, constraints.Constraint) else None
+        self._size = size
+        self._snapshot: Sequence | None = None
         request.tokens = answer.tokens
         if prompt_logprobs is not None:
             request.prompt_logprobs.append(None)
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt's, and then the answer's. A task that waits holds no second copy of its prompt."""
+        return list(self.answer.prompt)
+
+    @cached_property
+    def hashes(self) -> list[bytes]:
+        return with_new_blocks([self.start.key], self.tokens)
 
     @property
     def has_state(self) -> bool:
@@ -98,11 +115,16 @@ class Task:
 
     def share(self, rows: int) -> Share:
         """Its next known tokens, up to `rows` of them."""
+        self.sequence.expect(len(self.tokens))
         pos = self.sequence.pos
         while self.marks and self.marks[0] <= pos:
             if self.marks.pop(0) == pos:
                 self.sequence.checkpoint()
         end = min(len(self.tokens), pos + rows, *self.marks[:1])
+        if self.next_snapshot is not None and pos >= self.next_snapshot:
+            if pos == self.next_snapshot:
+                self._snapshot = self.sequence.fork()
+            self.next_snapshot = pos - pos % SNAPSHOT_STRIDE + SNAPSHOT_STRIDE
         if self.scoring:
             end = min(end, self.reusable + MOST_SCORED_ROWS)
         return Share(self, self.tokens[pos:end], [], max(0, end - self.reusable))
@@ -116,7 +138,7 @@ class Task:
                 scores.append(token_logprobs(row, self.tokens[len(scores)], self._prompt_logprobs or 0))
                 continue
             pieces.append(self._choose(row) if answer.left else answer.end())
-            if answer.finish or right == len(share.guess) or self.tokens[-1] != share.guess[right]:
+            if answer.finish or self.late or right == len(share.guess) or self.tokens[-1] != share.guess[right]:
                 break
             right += 1
         if right < len(share.guess):
@@ -128,19 +150,48 @@ class Task:
             self.guesser.learn(len(share.guess), right)
         return "".join(pieces)
 
+    def resume(self) -> str:
+        """Gives the text of its late token."""
+        assert self.late is not None
+        scores, self.late = self.late.scores, None
+        return self._add(scores)
+
+    def furthest_state(self) -> Sequence:
+        """The sequence or its snapshot, whichever can start a later request further on."""
+        sequence, snapshot = self.sequence, self._snapshot
+        usable = sequence.cheap_rollback(whole_blocks(sequence.pos), sequence.pos)
+        return snapshot if snapshot and snapshot.pos > usable else sequence
+
+    def shed(self) -> bool:
+        """Frees its snapshots, and takes no more. Tells whether there were any."""
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot:
+            self.next_snapshot = None
+        return self.sequence.shed() or snapshot is not None
+
     def release(self) -> None:
         """Gives up its state. It can run again, from its tokens."""
         vars(self).pop("sequence", None)
-        self.guesser = None
+        self.guesser = self._snapshot = None
 
     def _choose(self, logits: np.ndarray) -> str:
         answer, constraint = self.answer, self._constraint
-        token = answer.sampler.sample(constraint.mask(logits) if constraint else logits)
+        token = answer.sampler.sample(logits if constraint is None else masked(constraint, logits, self._size))
         if token in answer.ends:
             return answer.add(token)
-        if constraint:
-            constraint.accept(token)
-        if self._logprobs is not None:
-            self.request.logprobs.append(token_logprobs(logits, token, self._logprobs))
+        scores = None if self._logprobs is None else token_logprobs(logits, token, self._logprobs)
         self.tokens.append(token)
-        return answer.add(token, last=constraint is not None and constraint.finished)
+        if not len(self.tokens) % BLOCK:
+            with_new_blocks(self.hashes, self.tokens)
+        if type(constraint) is constraints.Constraint:
+            if not constraint.accept_if_quick(token):
+                self.late = LateToken(constraint, scores)
+                return ""
+        elif constraint is not None:
+            constraint.accept(token)
+        return self._add(scores)
+
+    def _add(self, scores: TokenLogprobs | None) -> str:
+        if scores:
+            self.request.logprobs.append(scores)
+        return self.answer.add(self.tokens[-1], last=self._constraint is not None and self._constraint.finished)

@@ -6,9 +6,12 @@ import json
 import subprocess
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -20,17 +23,35 @@ from lanec.ir.text import plain_lines
 from . import grammar_trial
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
     from .tokenizer import Tokenizer
 
 # One line of JSON. With free whitespace, a weak model can write nothing else until it runs out of tokens.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LONGEST_FAULT = 400  # characters; llguidance appends the whole grammar
-# llguidance works out all the text that a grammar forces. After `/a+/ /a+/`, or where only ignored text can
-# follow, that never ends. JSON has no such place, unless a schema has its own `whitespace_pattern`.
-NO_FORCING = '%llguidance {"no_forcing": true}'
 LONGEST_UNTRIED = 4096  # characters; a longer schema or grammar is compiled in another process first
+
+# A call into llguidance cannot be interrupted, and under its own limits one may take a second. So a grammar starts
+# under these, which ordinary schemas never reach, and which end any call within some tens of milliseconds.
+TIGHT_LIMITS = {
+    "max_items_in_row": 500,
+    "step_max_items": 2000,
+    "initial_lexer_fuel": 50_000,
+    "step_lexer_fuel": 25_000,
+    "max_lexer_states": 5000,
+    "max_grammar_size": 20_000,
+}
+# The memory of a lexer grows with these, to 100 MB or so. More copies than `WIDE_COPIES` share that many's limits.
+WIDE_LIMITS = {"initial_lexer_fuel": 1_000_000, "step_lexer_fuel": 200_000, "max_lexer_states": 250_000}
+WIDE_COPIES = 2
+
+# CPU seconds.
+QUICK_MASK, QUICK_COMPILATION = 0.002, 0.1
+SLOWEST_MASK = 0.3  # one that takes longer has also taken tens of megabytes
+MASK_ALLOWANCE, MOST_OVERDRAFT = 0.05, 2.0  # in the engine: for each token, and beyond that
+TOO_COSTLY = "is too costly to follow: finding the tokens that it allows takes too long"
+CHEAPER = "make it less ambiguous, put runs of characters in terminals, and force less text"
 
 _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
@@ -40,25 +61,39 @@ class DeadEnd(Error):
     """A generation cannot go on inside its schema or grammar."""
 
 
+class NotQuick(Exception):
+    """A compilation that had to be quick may take about `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class Constraint:
     """One generation's place in a grammar. An end token is allowed wherever the text so far is complete."""
 
-    def __init__(self, matcher: LLMatcher, size: int, ends: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, widen: Callable[[], LLMatcher] | None, size: int, ends: frozenset[int]):
+        self.seconds = 0.0  # of CPU time, that the next mask is expected to take
+        self.family = object()  # its copies have the same
         self._matcher = matcher
+        self._widen = widen  # while the matcher has the tight limits: compiles one that has not
         self._size = size  # of the tokenizer, and so the id of llguidance's own end token
         self._ends = ends
-        self._ended = False
+        self._tokens: list[int] = []
+        self._consumed = 0  # of those, by the matcher
+        self._finished = matcher.is_stopped()
+        self._refused = False  # the last token
+        self._overdraft = 0.0
+        self._look_ahead()
 
     @property
     def finished(self) -> bool:
         """Whether no more text can follow."""
-        return self._ended or self._matcher.is_stopped()
+        return self._finished
 
     def mask(self, logits: np.ndarray) -> np.ndarray:
         """A copy of the logits, with -inf for each token that cannot come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, count=max(len(logits), self._size + 1), bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(self._bits, count=max(len(logits), self._size + 1), bitorder="little").view(np.bool_)
         complete, allowed[self._size] = allowed[self._size], False
         allowed[list(self._ends)] = complete
         allowed = allowed[: len(logits)]
@@ -67,17 +102,56 @@ class Constraint:
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def accept(self, token: int) -> None:
+        if not self.accept_if_quick(token):
+            self._catch_up()
+
+    def accept_if_quick(self, token: int) -> bool:
+        """If the token and the next mask may be slow, it gives false, and the constraint must catch up before use."""
         if token in self._ends and self._matcher.is_accepting():
-            self._ended = True
-        else:
-            self._matcher.consume_token(token)
-            self._check()
+            self._finished = True
+            return True
+        self._tokens.append(token)
+        return self._widen is not None and self.seconds < QUICK_MASK and self._advance()
+
+    def catch_up_within_budget(self) -> None:
+        """For a thread of its own. It ends a generation whose masks cost too much."""
+        began = time.thread_time()
+        self._catch_up()
+        self._overdraft = max(0.0, self._overdraft + time.thread_time() - began - MASK_ALLOWANCE)
+        if (self._overdraft > MOST_OVERDRAFT or self.seconds > SLOWEST_MASK) and not self._finished:
+            raise DeadEnd(f"the schema or grammar {TOO_COSTLY}", CHEAPER)
 
     def copy(self) -> Constraint:
         """For another generation, without compiling the grammar again."""
-        twin = Constraint(self._matcher.deep_copy(), self._size, self._ends)
-        twin._ended = self._ended
+        twin = copy(self)
+        twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
         return twin
+
+    def _catch_up(self) -> None:
+        if (self._matcher.is_error() or not self._advance()) and self._widen:
+            self._matcher, self._widen, self._consumed = self._widen(), None, 0
+            self._advance()
+        if self._refused:
+            self._check()
+
+    def _advance(self) -> bool:
+        """Consumes the new tokens, and computes the next mask. Tells whether the matcher could."""
+        matcher = self._matcher
+        for token in self._tokens[self._consumed : -1]:
+            matcher.consume_token(token)
+        if self.seconds < QUICK_MASK:
+            matcher.consume_token(self._tokens[-1])
+        else:  # llguidance holds the GIL while it consumes a token, unless it is given several matchers
+            executor, idle = _executor()
+            executor.consume_token_par([(matcher, self._tokens[-1]), (idle.deep_copy(), 0)])
+        self._consumed, self._refused, self._finished = len(self._tokens), matcher.is_error(), matcher.is_stopped()
+        self._look_ahead()
+        return not matcher.is_error()
+
+    def _look_ahead(self) -> None:
+        began = time.thread_time()
+        self._bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self.seconds = max(time.thread_time() - began, self.seconds / 2)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -91,30 +165,45 @@ def constraint_for(
     json_schema: Mapping[str, Any] | str | None = None,
     grammar: str | None = None,
     force: bool = False,
+    copies: int = 1,
+    quick: bool = False,
 ) -> Constraint:
     """`grammar` is in llguidance's Lark, or in GBNF. `vocab_size` is the number of logits.
 
     With `force`, a grammar's fixed text gets the tokenizer's own tokens, as a schema's does. That text must be finite.
+    `copies` is how many will be made. With `quick`, it raises `NotQuick` in place of work that may take long.
     """
     if (json_schema is None) == (grammar is None):
         raise Error("a constraint needs either `json_schema` or `grammar`, and not both")
-    llguidance = _llguidance()
-    name = "json_schema" if grammar is None else "grammar"
+    _llguidance()
+    name, trial = "json_schema" if grammar is None else "grammar", _Trial()
     try:
         text = _schema_text(json_schema) if grammar is None else _grammar_text(grammar)
-        if len(text) > LONGEST_UNTRIED and not _compiles_within_caps(name, text, tokenizer.size + 1):
-            caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
-            raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
-        source = _source(name, text, force)
+        if len(text) > LONGEST_UNTRIED:
+            trial = _trial_of(name, text, force)
+            if quick and trial.seconds > QUICK_COMPILATION:
+                raise NotQuick(min(trial.seconds, len(text) / grammar_trial.CHARACTERS_A_SECOND))
+            source = _tried_source(trial, name, text, force, tokenizer.size + 1)
+        else:
+            source = grammar_trial.source_of(name, text, force)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
-    matcher = llguidance.LLMatcher(_trie(tokenizer), source, log_level=0)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # the first is often the slowest, and here it holds up no other generation
+    share = min(1, WIDE_COPIES / copies)
+    wide = {limit: max(TIGHT_LIMITS[limit], int(most * share)) for limit, most in WIDE_LIMITS.items()}
+    compiled = partial(_matcher, _trie(tokenizer), source)
+    ends = frozenset(token for token in tokenizer.end_tokens if 0 <= token < vocab_size)
+    began = time.thread_time()
+    constraint = Constraint(matcher := compiled(TIGHT_LIMITS), partial(compiled, wide), tokenizer.size, ends)
+    trial.seconds = time.thread_time() - began
+    if matcher.is_error():
+        if quick:
+            raise NotQuick(grammar_trial.MOST_SECONDS)
+        constraint = Constraint(matcher := compiled(wide), None, tokenizer.size, ends)
     if matcher.is_error():
         raise Error(f"`{name}` cannot be used: {_fault(matcher)}")
-    ends = frozenset(token for token in tokenizer.end_tokens if 0 <= token < vocab_size)
-    return Constraint(matcher, tokenizer.size, ends)
+    if constraint.seconds > SLOWEST_MASK:
+        raise Error(f"`{name}` {TOO_COSTLY}", CHEAPER)
+    return constraint
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -135,20 +224,40 @@ def _schema_text(schema: object) -> str:
     return json.dumps({"x-guidance": JSON_LAYOUT, **schema})
 
 
-def _source(name: str, text: str, force: bool) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark
+@dataclass
+class _Trial:
+    """What is known of a long schema or grammar."""
 
-    source = _llguidance().grammar_from(name, text)  # it reports what cannot be read
-    if (force or name == "json_schema") and "whitespace_pattern" not in text:
-        return source
-    lark = f"start: %json {text}" if name == "json_schema" else any_to_lark(text)
-    return _llguidance().grammar_from("lark", f"{lark}\n{NO_FORCING}")
+    outcome: subprocess.CompletedProcess[bytes] | None = None
+    seconds: float = float("inf")  # that it took here, under the tight limits
 
 
 @lru_cache(maxsize=16)  # a conversation sends its tools with each turn
-def _compiles_within_caps(format: str, text: str, tokens: int) -> bool:
-    command = [sys.executable, "-P", grammar_trial.__file__, format, str(tokens)]
-    return subprocess.run(command, input=text.encode(), capture_output=True).returncode == 0
+def _trial_of(name: str, text: str, force: bool) -> _Trial:
+    return _Trial()
+
+
+def _tried_source(known: _Trial, name: str, text: str, force: bool, tokens: int) -> str:
+    command = [sys.executable, "-P", grammar_trial.__file__, name, str(int(force)), str(tokens)]
+    trial = known.outcome = known.outcome or subprocess.run(command, input=text.encode(), capture_output=True)
+    if trial.returncode == grammar_trial.UNREADABLE:
+        raise ValueError(trial.stdout.decode())
+    if trial.returncode:
+        caps = f"{grammar_trial.MOST_SECONDS} seconds, {grammar_trial.MOST_BYTES >> 30} GiB and the stack"
+        raise Error(f"`{name}` is too large to compile within {caps}", "give it fewer rules or properties")
+    return trial.stdout.decode()
+
+
+def _matcher(trie: LLTokenizer, source: str, limits: Mapping[str, int]) -> LLMatcher:
+    llguidance = _llguidance()
+    return llguidance.LLMatcher(trie, source, log_level=0, limits=llguidance.LLParserLimits(**limits))
+
+
+@cache
+def _executor() -> tuple[LLExecutor, LLMatcher]:
+    """Threads that consume tokens, and a matcher that takes any byte at no cost."""
+    llguidance = _llguidance()
+    return llguidance.LLExecutor(4), _matcher(llguidance.LLTokenizer("byte"), "start: /(?s:.*)/", {})
 
 
 def _fault(matcher: LLMatcher) -> str:

@@ -81,7 +81,7 @@ def test_requests_in_one_pass_have_their_own_adapters_and_prefixes(tmp_path):
     expected = [alone(merged, prompt, 8) for _, merged in pairs]
     assert len(set(map(tuple, expected))) == 3
     with lanec.Engine(lane) as engine:
-        for cached in (0, 19):
+        for cached in (0, 16):
             requests = [engine.submit(prompt, 8, adapter=folder, ignore_end=True) for folder, _ in pairs]
             drain(engine)
             assert [request.tokens for request in requests] == expected

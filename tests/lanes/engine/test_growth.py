@@ -7,7 +7,7 @@ from compiling import compile_text
 from small_lanes import drain, tokens
 
 import lanec
-from lanec.lanes.engine.prefixes import MOST_PREFIXES
+from lanec.lanes.engine.prefixes import BLOCK, MOST_PREFIXES
 from lanec.lanes.engine.task import Task
 
 PAGED = """
@@ -55,7 +55,7 @@ def test_lines_of_python(lane, job):
 
     def work(jobs):
         with lanec.Engine(lane, max_batch=160) as engine:
-            serve(engine, [(tokens(4, seed), 1) for seed in range(1, 1 + MOST_PREFIXES)])  # as in a busy server
+            serve(engine, [(tokens(BLOCK, seed), 1) for seed in range(1, 1 + MOST_PREFIXES)])  # as in a busy server
             return lines_run(lambda: serve(engine, jobs))
 
     assert work(JOBS[job](10)) < 12 * work(JOBS[job](1))

@@ -102,7 +102,7 @@ def test_log_probabilities_survive_preemption_and_speculation():
 def test_earlier_calls_are_part_of_a_prefix(counter):
     engine, prompt = lanec.Engine(counter), [1] * 30
     requests = [engine.wait(prompt, 1, calls=[("encode", (by,))]) for by in (2, 3, 2)] + [engine.wait(prompt, 1)]
-    assert [(r.tokens, r.cached_tokens) for r in requests] == [([4], 0), ([5], 0), ([4], 22), ([2], 0)]
+    assert [(r.tokens, r.cached_tokens) for r in requests] == [([4], 0), ([5], 0), ([4], 16), ([2], 0)]
 
 
 def test_one_failure_harms_no_other_request(counter):

@@ -47,7 +47,7 @@ def test_on_a_second_turn_whose_template_spells_the_answer_otherwise(kind):
     with lanec.Engine(lane) as engine:
         answer = engine.wait(first, 90, ignore_end=True).tokens
         exact, respelt = first + answer + tokens(9, 1), first[:-3] + tokens(20, 2)
-        for prompt, least in ((exact, 389), (respelt, 292)):
+        for prompt, least in ((exact, 384), (respelt, 288)):
             request = engine.wait(prompt, 12, ignore_end=True, **SAMPLINGS[1])
             assert request.cached_tokens >= least
             assert request.tokens == alone(lane, prompt, 12, **SAMPLINGS[1])
@@ -59,7 +59,7 @@ def test_with_a_shared_beginning(kind):
     jobs = [(tokens(150) + tokens(100, 1 + n), 6, SAMPLINGS[n % 3]) for n in range(4)]
     requests, _ = run_all(lane, jobs)
     assert_as_alone(lane, jobs, requests)
-    assert requests[-1].cached_tokens == 150
+    assert requests[-1].cached_tokens == 144
     assert run_all(lane, jobs, prefix_cache=False)[1]["cached_tokens"] == 0
 
 
@@ -68,7 +68,7 @@ def test_equal_prompts_that_arrive_together_are_computed_once(kind):
     lane, jobs = small_lane(kind, chunk=512), [(tokens(100), 4, {"temperature": 1, "seed": n}) for n in range(3)]
     requests, _ = run_all(lane, jobs)
     assert_as_alone(lane, jobs, requests)
-    assert min(request.cached_tokens for request in requests[1:]) >= 92
+    assert min(request.cached_tokens for request in requests[1:]) >= 80
 
 
 @every_kind
@@ -100,7 +100,7 @@ def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_guesses(kin
 @every_kind
 def test_all_at_once_under_a_tight_budget_with_cancellations(kind):
     layout, random = small_lane(kind).backend.plan.state, np.random.default_rng(7)
-    limit = 5 * layout.dense_bytes + 11 * layout.page_bytes
+    limit = 7 * layout.dense_bytes + 11 * layout.page_bytes
     lane, texts, jobs = small_lane(kind, memory=limit), [[1]], {}
     with lanec.Engine(lane, max_batch=5, speculate="lookup") as engine:
         while len(jobs) < 150 or engine.busy:
@@ -138,7 +138,7 @@ def test_a_request_that_can_never_fit_fails_and_the_rest_go_on():
 
 
 def test_on_the_interpreter():
-    lane, jobs = small_lane("hybrid", "numpy"), [(tokens(20) + tokens(3, n), 5, SAMPLINGS[n]) for n in range(3)]
+    lane, jobs = small_lane("hybrid", "numpy"), [(tokens(24) + tokens(3, n), 5, SAMPLINGS[n]) for n in range(3)]
     requests, stats = run_all(lane, jobs, max_batch=2, speculate=lane)
     assert_as_alone(lane, jobs, requests)
     assert stats["prefix_hits"] > 0
