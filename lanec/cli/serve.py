@@ -1,6 +1,7 @@
 """`lanec serve`."""
 
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -24,6 +25,12 @@ def serve(
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="LANEC_API_KEY", help="Clients must send it as a bearer token.")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None, text_option("NAME", "Another name by which clients reach this server. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, text_option("URL", "Let pages from this origin send requests. Repeatable.")
+    ] = None,
     adapter: Annotated[
         list[str] | None, text_option("NAME=FOLDER", "Offer a LoRA adapter as a model. Repeatable.")
     ] = None,
@@ -46,6 +53,9 @@ def serve(
 
     settings = Settings(name, _named(adapter or []), api_key, max_body, max_batch, max_queue, prefix_cache, speculate)
     with process.bind(host, port) as bound:
+        hosts = [*(allow_host or ()), *process.names_of(host, bound)]
+        settings = replace(settings, allow_hosts=hosts, allow_origins=allow_origin or ())
+        settings.access()  # a mistake is reported before the model is loaded
         app = settings.app(Lane(flags.model()))
         url = process.url_of(bound)
 

@@ -12,12 +12,14 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from lanec.ir.errors import Error, suggest
 
 try:
+    import ray
     from ray import serve
     from ray.exceptions import RayActorError
 except ImportError:
@@ -26,28 +28,37 @@ except ImportError:
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
+from ..engine.worker import Worker
 from ..lane import Lane
 from ..loading import load_model
 from ..options import whole
+from ..weights.text_files import read_text
+from .access import HEALTH, Access, on_loopback, path_of
+from .app import LARGE_BODY
 from .refusals import Refusal
-from .service import path_of
 from .settings import Settings
-from .wire import Lock, departure, event, parse_object, read_body, refused
+from .wire import departure, event, parse_object, read_body, refused
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
 ATTEMPTS = 4
+GIVE_KEY = "give `api_key_file`, a path on the cluster, or start Ray with LANEC_API_KEY set"
+GIVE_KEY_OR_OPEN = f"{GIVE_KEY}; or give `open: true` to let anybody in"
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """Takes `replicas`, Ray's `num_cpus` and `num_gpus` for each, `Settings`, and the arguments of `lanec.compile`."""
     given = {key: _value(key, value) for key, value in arguments.items()}
-    given.setdefault("api_key", os.environ.get("LANEC_API_KEY") or None)
+    if not isinstance(open_ := given.pop("open", False), bool):
+        raise Error(f"`open` is {open_!r}", "give true or false")
+    given["api_key"] = _api_key(given, open_)
     replicas = whole("replicas", given.pop("replicas", 1), 1, 1 << 16)
     resources = {"num_cpus": given.pop("num_cpus", given.get("threads", 1)), "num_gpus": given.pop("num_gpus", 0)}
     settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
     for key in given.keys() - (known := inspect.signature(load_model).parameters.keys()):
-        raise Error(f"`{key}` is not a setting", suggest(key, [*known, "replicas", *vars(settings)]))
+        raise Error(
+            f"`{key}` is not a setting", suggest(key, [*known, "replicas", "api_key_file", "open", *vars(settings)])
+        )
     if "weights" not in given:
         raise Error("a deployment needs `weights`", "give a Hugging Face id, or a path that every node has")
     # A replica takes one request too many, so that it is the one to say that its queue is full.
@@ -64,12 +75,30 @@ def build(arguments: Mapping[str, Any]) -> Any:
     gateway = serve.deployment(
         serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, max_ongoing_requests=held * replicas
     )
-    return gateway.bind(replica.bind(compiling, settings), settings)
+    # The gateway checks access, and holds only the key's digest. So Ray never has the key, to store or to log.
+    return gateway.bind(
+        replica.bind(compiling, replace(settings, api_key=None)), settings.access(), open_, settings.max_body
+    )
+
+
+def _api_key(given: dict[str, Any], open_: bool) -> Any:
+    """Ray builds a Serve config's application in a task, which has the cluster's environment and not the deployer's."""
+    from_config = ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    if from_config and given.get("api_key") is not None:
+        raise Error("Ray logs a config's `args`, so they cannot hold `api_key`", f"choose a new key, and {GIVE_KEY}")
+    if (path := given.pop("api_key_file", None)) is not None:
+        if given.get("api_key") is not None:
+            raise Error("`api_key` and `api_key_file` cannot both be used", "give one of them")
+        return read_text(os.path.expanduser(str(path))).strip()
+    key = given.get("api_key", os.environ.get("LANEC_API_KEY") or None)
+    if from_config and key is None and not open_:
+        raise Error("this deployment has no API key: a config does not bring the deploying shell's", GIVE_KEY_OR_OPEN)
+    return key
 
 
 def _value(key: str, value: Any) -> Any:
     """`serve run` gives every value as text."""
-    if isinstance(value, str) and key not in ("api_key", "name", "program", "weights"):
+    if isinstance(value, str) and key not in ("api_key", "api_key_file", "name", "program", "weights"):
         with suppress(ValueError):
             return json.loads(value)
     return value
@@ -98,8 +127,10 @@ class Replica:
 
 
 class Gateway:
-    def __init__(self, replicas: Any, settings: Settings) -> None:
-        self._replicas, self._lock, self._max_body = replicas, Lock(settings.api_key), settings.max_body
+    def __init__(self, replicas: Any, access: Access, open_: bool, max_body: int) -> None:
+        self._replicas, self._access, self._max_body = replicas, access, max_body
+        self._reader = Worker("lanec-route")  # one body at a time, since a parsed one takes up to 25 times its size
+        self._local_only = not (access.has_key or open_)  # Serve keeps the address that it was first started with
 
     def __serve_build_asgi_app__(self) -> Any:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,8 +142,10 @@ class Gateway:
 
     async def _serve(self, request: Request, send: Send) -> None:
         try:
-            if path_of(request.scope) != "/health":
-                self._lock.check(request)
+            self._access.check(request)
+            if self._local_only and not on_loopback(request.scope) and path_of(request.scope) != HEALTH:
+                message = "this deployment has no API key, so it answers only on the loopback address"
+                raise Refusal(message, "deploy it with a key, or with `open: true` to let anybody in", status=403)
             body = await read_body(request, self._max_body)
         except Refusal as refusal:
             await refused(refusal)(request.scope, request.receive, send)
@@ -127,8 +160,11 @@ class Gateway:
 
     async def _relay(self, request: Request, body: bytes, send: Send) -> None:
         """If its replica dies, a request goes to another, unless the client has had a part of the answer."""
-        scope = {key: request.scope[key] for key in ("type", "method", "headers")} | {"path": path_of(request.scope)}
-        key = request.headers.get("x-session-id") or await asyncio.to_thread(conversation_key, body)
+        headers = [(name, value) for name, value in request.scope["headers"] if name == b"content-type"]
+        scope = {"type": "http", "method": request.method, "headers": headers, "path": path_of(request.scope)}
+        key = request.headers.get("x-session-id") or await asyncio.wrap_future(
+            self._reader.submit(len(body) / LARGE_BODY, partial(conversation_key, body))
+        )
         lost = Refusal("the replica that had this request has died", "send the request again", status=503)
         for _ in range(ATTEMPTS):
             head, begun = None, False
@@ -165,5 +201,8 @@ def conversation_key(body: bytes) -> str:
     if isinstance(messages, list):
         users = (place for place, one in enumerate(messages) if isinstance(one, dict) and one.get("role") == "user")
         opening = messages[: next(users, 0) + 1]
-    identity = [given.get("model"), given.get("prompt_cache_key") or opening]
+    identity = [
+        *map(given.get, ("model", "cache_salt", "user", "safety_identifier")),
+        given.get("prompt_cache_key") or opening,
+    ]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

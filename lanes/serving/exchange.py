@@ -114,7 +114,8 @@ class Exchange:
     def _check(self, update: Update) -> None:
         """A request that would fail again, by its grammar or by outgrowing the whole budget, is the client's fault."""
         if error := update.error:
-            outgrown = isinstance(error, OutOfMemory) and self._engine.lane.model.options.memory is not None
+            model = self._engine.lane.model  # by default, a device's state is bounded only by what happens to be free
+            outgrown = isinstance(error, OutOfMemory) and (model.options.memory or not model.target.on_device)
             raise as_refusal(error, 400 if outgrown or isinstance(error, DeadEnd) else 500)
         if update.finish == "cancelled":
             raise Refusal("the server stopped before the answer was complete", "send the request again", status=503)

@@ -197,9 +197,11 @@ class Shared(Fields):
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
     grammar: str | None = None
-    # Labels, which ask for nothing.
+    # Cached state is shared only among requests that agree in all three.
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     user: str = ""
     safety_identifier: str = ""
+    # Labels, which ask for nothing.
     prompt_cache_key: str = ""
     metadata: Json = {}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from lanec.ir.errors import Error, Notice
 
 from ..text.constraints import Constraint, constraint_for
+from ..text.limits import TooLong, within
 from .call_grammar import call_grammar
 from .call_reader import CallReader
 from .call_syntax import PLAIN, Dialect, find_dialect
@@ -22,6 +25,10 @@ if TYPE_CHECKING:
     from ..lane import Lane
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+# Each choice has a copy of these, so a small body could otherwise take gigabytes.
+MOST_BIASES = 1 << 18
+MOST_ECHOED = 1 << 20  # tokens of prompts, and their top log-probabilities
+UNANSWERED = ("messages", "tools", "response_format", "grammar", "metadata", "logit_bias")  # fields that no reply reads
 
 
 @dataclass
@@ -54,7 +61,11 @@ class Orders:
         self._lane, self._tokenizer = lane, lane.tokenizer
         self._max_choices = min(MAX_CHOICES, max_queue)
 
-    def chat(self, body: Json) -> Order:
+    def chat(self, body: Json, quick: bool) -> Order:
+        """With `quick`, a grammar that may take long to compile raises `NotQuick`."""
+        context = self._lane.context
+        if isinstance(messages := body.get("messages"), list) and len(messages) > context:
+            raise _too_long(TooLong(context), "messages")
         fields = ChatFields.read(body)
         if not self._tokenizer.has_template:
             raise Refusal("this model has no chat template", "use /v1/completions", param="messages")
@@ -70,33 +81,52 @@ class Orders:
             warnings.warn(message, Notice, stacklevel=2)
         try:
             lead = dialect.lead * (fields.tool_choice.mode == "required")
-            prompt = conversation_ids(self._tokenizer, dialect, fields.messages, offered, lead)
+            prompt = conversation_ids(self._tokenizer, dialect, fields.messages, offered, lead, context)
+        except TooLong as fault:
+            raise _too_long(fault, "messages") from None
         except Error as error:
             raise Refusal(error.diagnostic.message, param=getattr(error, "param", "messages")) from None
         options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}
-        order = self._order(fields, [prompt], "messages", options)
+        order = self._order(fields, [prompt], "messages", options, quick)
         if callable_:
-            self._allow_calls(order, fields, callable_)
+            self._allow_calls(order, fields, callable_, quick)
         return order
 
-    def completion(self, body: Json) -> Order:
+    def completion(self, body: Json, quick: bool) -> Order:
         fields = CompletionFields.read(body)
         if len(fields.prompt) > self._max_choices:
             raise Refusal(
                 f"`prompt` has {len(fields.prompt)} prompts, over the limit of {self._max_choices}", param="prompt"
             )
-        prompts = [self._lane.encode(given, raw=True) if isinstance(given, str) else given for given in fields.prompt]
+        prompts = list(map(self._prompt_ids, fields.prompt))
+        if fields.echo and (count := fields.n * sum(map(len, prompts)) * (1 + (fields.logprobs or 0))) > MOST_ECHOED:
+            message = f"`echo` asks for {count:,} tokens and top log-probabilities, over the limit of {MOST_ECHOED:,}"
+            raise Refusal(message, "send fewer prompts at once, or lower `n` or `logprobs`", param="echo")
         echoed = fields.logprobs if fields.echo else None
         options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
-        return self._order(fields, prompts, "prompt", options)
+        return self._order(fields, prompts, "prompt", options, quick)
+
+    def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
+        limit = self._lane.context
+        try:
+            if isinstance(prompt, str):
+                return self._lane.encode(prompt, raw=True, limit=limit)
+            return within(prompt, limit)
+        except TooLong as fault:
+            raise _too_long(fault, "prompt") from None
 
     @cached_property
     def _dialect(self) -> Dialect:
         return find_dialect(self._tokenizer)
 
-    def _order(self, fields: Shared, prompts: list[list[int]], source: str, options: dict[str, Any]) -> Order:
+    def _order(
+        self, fields: Shared, prompts: list[list[int]], source: str, options: dict[str, Any], quick: bool
+    ) -> Order:
         if (count := fields.n * len(prompts)) > self._max_choices:
             raise Refusal(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
+        if (biases := count * len(fields.logit_bias)) > MOST_BIASES:
+            message = f"`logit_bias` has {biases:,} entries over all choices, and the limit is {MOST_BIASES:,}"
+            raise Refusal(message, "give fewer, or lower `n`", param="logit_bias")
         for prompt in prompts:
             self._check_prompt(prompt, source)
         # With one model there is no choice to make, so any name will do.
@@ -106,27 +136,26 @@ class Orders:
             "stop": fields.stop,
             "ignore_end": fields.ignore_eos,
             "adapter": self.models[model],
+            "cache_salt": _salt(fields),
         }
         if fields.response_format.shape is not None and fields.grammar is not None:
             raise Refusal("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
         constraint = None
         if fields.grammar is not None:
-            constraint = self._constraint("grammar", grammar=fields.grammar)
+            constraint = self._constraint("grammar", count, quick, grammar=fields.grammar)
         elif fields.response_format.shape is not None:
-            constraint = self._constraint("response_format", json_schema=fields.response_format.shape)
-        return Order(fields, model, prompts, options, constraint)
+            constraint = self._constraint("response_format", count, quick, json_schema=fields.response_format.shape)
+        kept = fields.model_copy(update=dict.fromkeys(UNANSWERED))  # parsed JSON takes up to 25 times its bytes
+        return Order(kept, model, prompts, options, constraint)
 
     def _check_prompt(self, prompt: list[int], source: str) -> None:
-        context, size = self._lane.context, self._tokenizer.size
-        if len(prompt) > context:
-            message = f"the prompt has {len(prompt)} tokens, but the context holds {context}"
-            raise Refusal(message, "shorten it, or raise `--context`", param=source, code="context_length_exceeded")
+        size = self._tokenizer.size
         if not prompt:
             raise Refusal("the prompt is empty", "give at least one token to continue from", param=source)
         if min(prompt) < 0 or max(prompt) >= size:
             raise Refusal("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
 
-    def _allow_calls(self, order: Order, fields: ChatFields, functions: list[Function]) -> None:
+    def _allow_calls(self, order: Order, fields: ChatFields, functions: list[Function], quick: bool) -> None:
         if fields.grammar is not None:
             raise Refusal("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
         syntax, shape = self._dialect.syntax, fields.response_format.shape
@@ -135,15 +164,25 @@ class Orders:
         if required or not several or shape is not None or any(function.strict for function in functions):
             syntax = PLAIN if syntax.tags else syntax  # only JSON can be held to a schema
             grammar = call_grammar(syntax, functions, self._tokenizer, required=required, several=several, shape=shape)
-            order.constraint = self._constraint("tools", grammar=grammar, force=True)
+            order.constraint = self._constraint("tools", fields.n, quick, grammar=grammar, force=True)
         order.call_reader = partial(CallReader, syntax, {function.name: function.parameters for function in functions})
 
-    def _constraint(self, field: str, **rule: Any) -> Constraint:
+    def _constraint(self, field: str, copies: int, quick: bool, **rule: Any) -> Constraint:
         try:
-            return constraint_for(self._tokenizer, self._tokenizer.size, **rule)
+            return constraint_for(self._tokenizer, self._tokenizer.size, copies=copies, quick=quick, **rule)
         except Error as error:
             cause = error.diagnostic.message.removeprefix(f"`{next(iter(rule))}` ")
             raise Refusal(f"`{field}` {cause}", error.diagnostic.hint, param=field) from None
+
+
+def _too_long(fault: TooLong, source: str) -> Refusal:
+    message = f"the prompt has {fault.amount} tokens, but the context holds {fault.limit}"
+    return Refusal(message, "shorten it, or raise `--context`", param=source, code="context_length_exceeded")
+
+
+def _salt(fields: Shared) -> str | None:
+    owner = [fields.cache_salt, fields.user, fields.safety_identifier]
+    return hashlib.sha256(json.dumps(owner).encode()).hexdigest() if any(owner) else None
 
 
 def _functions(fields: ChatFields) -> tuple[list[Function], list[Function]]:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import ipaddress
 import signal
 import socket
 from collections.abc import Callable
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lanec.ir.errors import Error
 
+from .access import ANY, HOST
 from .service import Service
 
 LAST_WORDS = 5  # seconds, for requests that were cut short to say so
 KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that they are the ones to close it
+HEADER_SECONDS = 20  # from a connection's opening, or a later request's first byte, to the end of its headers
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -42,11 +46,47 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def names_of(host: str, bound: socket.socket) -> list[str]:
+    """The names that `--host` allows. Other machines know this one by names that it cannot list."""
+    if not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+        return [ANY]
+    return [host] if HOST.fullmatch(host.lower()) else []
+
+
+class Connection(H11Protocol):
+    """uvicorn times only the silence after a response. This also times what arrives while no request is running.
+
+    It is built on h11, which also limits the size of the headers.
+    """
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time(self.cycle is None or self.cycle.response_complete)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._time(False)
+        super().connection_lost(exc)
+
+    def _time(self, waiting: bool) -> None:
+        if waiting and self._deadline is None:
+            self._deadline = self.loop.call_later(HEADER_SECONDS, self.transport.close)
+        elif not waiting and self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+
 class Server(uvicorn.Server):
     def __init__(self, app: Service, drain: float) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http=Connection,
             ws="none",
             log_level="warning",
             access_log=False,

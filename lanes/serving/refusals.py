@@ -10,7 +10,13 @@ from lanec.ir.errors import Error, suggest
 
 Json = dict[str, Any]
 LONGEST_MESSAGE = 1000  # characters; a message may quote its input
-KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 class Refusal(Error):

@@ -1,4 +1,4 @@
-"""What every ASGI application here has: routing, the key, errors, the list of models, health and metrics."""
+"""What every ASGI application here has: routing, access, errors, the list of models, health and metrics."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from lanec.ir.errors import Error
 
 from ..engine.request import QueueFull
 from ..options import whole
+from .access import HEALTH, Access, path_of
 from .exchange import Exchange
 from .metrics import Metrics
 from .refusals import Refusal, as_refusal, known_model
-from .wire import CLIENT_LEFT, Lock, json_response, refused
+from .wire import CLIENT_LEFT, json_response, refused
 
 MODELS = "/v1/models"
 Handler = Callable[[HttpRequest], Awaitable[Response | Exchange]]
@@ -35,12 +36,12 @@ class Service:
     ) -> None:
         self.name, self.max_queue = name, whole("max_queue", max_queue, 1, 1 << 40)
         self._context, self._metrics = context, metrics
-        self._lock = Lock(api_key)
+        self.access = Access(api_key)
         self._max_body = whole("max_body", max_body, 1, 1 << 40)
         self._created = int(time.time())
         self._routes: dict[str, tuple[str, Handler]] = {
             MODELS: ("GET", self._models),
-            "/health": ("GET", self._health),
+            HEALTH: ("GET", self._health),
             "/metrics": ("GET", self._scrape),
         }
 
@@ -65,8 +66,7 @@ class Service:
 
     async def _respond(self, route: str, request: HttpRequest) -> Response | Exchange:
         try:
-            if route != "/health":
-                self._lock.check(request)
+            self.access.check(request)
             if route not in self._routes:
                 raise Refusal(f"there is nothing at {route}", f"the paths are {', '.join(self._routes)}", status=404)
             method, handler = self._routes[route]
@@ -100,8 +100,3 @@ class Service:
     async def _scrape(self, _: HttpRequest) -> Response:
         page = await asyncio.to_thread(generate_latest, self._metrics.registry)
         return Response(page, headers={"content-type": CONTENT_TYPE_LATEST})
-
-
-def path_of(scope: Scope) -> str:
-    """Below the place where the application is mounted."""
-    return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))

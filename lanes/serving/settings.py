@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lanec.ir.errors import Error
@@ -12,6 +12,7 @@ from ..engine.engine import Engine
 from ..lane import Lane
 from ..loading import load_model
 from ..tasks.transcription import transcribes
+from .access import Access
 from .app import App
 from .encoder_app import EncoderApp
 from .service import Service
@@ -29,8 +30,18 @@ class Settings:
     max_queue: int = 1024
     prefix_cache: bool = True
     speculate: str | None = None  # "lookup", or the weights of a draft model
+    allow_hosts: Sequence[str] = ()
+    allow_origins: Sequence[str] = ()
+
+    def access(self) -> Access:
+        return Access(self.api_key, self.allow_hosts, self.allow_origins)
 
     def app(self, lane: Lane) -> Service:
+        app = self._service(lane)
+        app.access = self.access()
+        return app
+
+    def _service(self, lane: Lane) -> Service:
         if transcribes(lane):
             if self.adapters or self.speculate:
                 raise Error("a speech model is served without adapters or speculation", "leave them out")
@@ -54,6 +65,5 @@ class Settings:
             return None
         if self.speculate == "lookup":
             return "lookup"
-        return Lane(
-            load_model(None, weights=self.speculate, target=lane.target, context=lane.context, threads=lane.threads)
-        )
+        model = load_model(None, weights=self.speculate, target=lane.target, context=lane.context, threads=lane.threads)
+        return Lane(replace(model, target=lane.model.target))  # a target that `auto` chose can still fall back

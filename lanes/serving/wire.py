@@ -1,10 +1,8 @@
-"""Reads a request's key and body within limits, and writes JSON and events."""
+"""Reads a request's body within limits, and writes JSON and events."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import hmac
 import json
 from typing import NoReturn
 
@@ -12,35 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive
 
-from lanec.ir.errors import Error
-
 from .refusals import Json, Refusal
 
 MAX_BODY = 4 << 20  # bytes, by default
 MAX_NESTING = 64
+# These two grow with a body of over 4 MB.
+MOST_CONTAINERS = 1 << 18  # lists and objects; each copy of one takes some hundred bytes
+MOST_INDENTS = 1 << 23  # the depths of all values, summed: a chat template may write each on a line, indented
 UPLOAD_SECONDS = 60
 CLIENT_LEFT = 499  # a status for the metrics, which nobody receives
 
 compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-class Lock:
-    """Admits those who have the key, or everybody if there is none."""
-
-    def __init__(self, key: str | None) -> None:
-        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-            raise Error("the API key is empty, or cannot be sent in a header", "use visible ASCII characters")
-        self._digest = None if key is None else hashlib.sha256(key.encode()).digest()
-
-    def check(self, request: Request) -> None:
-        if self._digest is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        # Digests have one length, so the comparison's time says nothing of the key's.
-        right = hmac.compare_digest(hashlib.sha256(given.strip().encode()).digest(), self._digest)
-        if not right or scheme.lower() != "bearer":
-            hint = "send it as `Authorization: Bearer KEY`"
-            raise Refusal("the API key is missing or wrong", hint, status=401, code="invalid_api_key")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -67,13 +47,11 @@ def _check_size(size: int, limit: int) -> None:
 def parse_object(text: bytes | str, name: str = "the body") -> Json:
     try:
         value = json.loads(text, parse_constant=_not_json)
-        deep = _too_deep(value)
     except ValueError as fault:
         raise Refusal(f"{name} is not valid JSON: {fault}") from None
     except RecursionError:
-        deep = True
-    if deep:
-        raise Refusal(f"{name} is nested more than {MAX_NESTING} deep")
+        raise _too_deep(name) from None
+    _check_nesting(value, len(text), name)
     if not isinstance(value, dict):
         raise Refusal(f"{name} must be a JSON object")
     return value
@@ -83,12 +61,20 @@ def _not_json(word: str) -> NoReturn:
     raise ValueError(f"it holds {word}")
 
 
-def _too_deep(value: object) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
+def _check_nesting(value: object, size: int, name: str) -> None:
+    level, containers, indents = [value] if isinstance(value, dict | list) else [], 0, 0
+    for depth in range(1, MAX_NESTING + 1):
+        containers, indents = containers + len(level), indents + depth * sum(map(len, level))
+        if containers > max(MOST_CONTAINERS, size // 16) or indents > max(MOST_INDENTS, 2 * size):
+            raise Refusal(f"{name} has too many nested values", "send fewer, or nest them less")
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inside if isinstance(item, dict | list)]
-    return bool(level)
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return
+    raise _too_deep(name)
+
+
+def _too_deep(name: str) -> Refusal:
+    return Refusal(f"{name} is nested more than {MAX_NESTING} deep")
 
 
 async def departure(receive: Receive) -> None:

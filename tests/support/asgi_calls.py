@@ -27,7 +27,7 @@ class Answered(NamedTuple):
         return next((one["error"] for one in self.objects[-1:] if "error" in one), None)
 
 
-async def post_async(app, path, body, kind="application/json", leave=False):
+async def post_async(app, path, body, kind="application/json", leave=False, headers=None):
     """With `leave`, the client goes as soon as it has sent the body."""
     inbox, sent = asyncio.Queue(), []
     inbox.put_nowait({"type": "http.request", "body": body if isinstance(body, bytes) else json.dumps(body).encode()})
@@ -37,8 +37,9 @@ async def post_async(app, path, body, kind="application/json", leave=False):
     async def send(message):
         sent.append(message)
 
-    headers = [(b"content-type", kind.encode("latin-1"))]
-    await app({"type": "http", "method": "POST", "path": path, "headers": headers}, inbox.get, send)
+    pairs = [(name.encode(), x.encode("latin-1")) for name, x in {"content-type": kind, **(headers or {})}.items()]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": pairs, "server": ("127.0.0.1", 8000)}
+    await app(scope, inbox.get, send)
     if not sent or sent[0]["status"] == 499:
         return Answered(None, "", b"")
     assert leave or not sent[-1].get("more_body"), "the reply never ended"

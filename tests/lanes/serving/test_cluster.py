@@ -1,6 +1,7 @@
 """Two replicas on a local Ray."""
 
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -8,10 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
+from asgi_calls import post
 
+import lanec
 from bench.tiny_chat import CONTEXT
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the `ray` extra")
@@ -86,3 +90,51 @@ def test_conversations_stay_put_and_outlive_a_replica(cluster):
         for replica, reply in (future.result() for future in moved):
             assert replica != victim and reply.usage.completion_tokens == LONG["max_tokens"]
         assert all(reply.choices[0].finish_reason for _, reply in load)
+
+
+@pytest.fixture
+def gateway(monkeypatch):
+    """Builds the gateway's application, with no replica, as Ray's task for a config does or as a driver does."""
+    import ray
+
+    from lanec.lanes.serving import cluster
+
+    def built(mode, **arguments):
+        monkeypatch.setattr(ray, "is_initialized", lambda: True)
+        monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(worker=SimpleNamespace(mode=mode)))
+        replica, *rest = cluster.build({"weights": "any", "max_body": 1} | arguments)._bound_deployment.init_args
+        assert b"sesame" not in pickle.dumps([rest, replica._bound_deployment.init_args])
+        app = cluster.Gateway(None, *rest).__serve_build_asgi_app__()
+
+        def admits(address="192.0.2.1", **headers):
+            async def at_address(scope, receive, send):
+                await app(scope | {"server": (address, 8000)}, receive, send)
+
+            return post(at_address, "/v1/completions", {}, headers=headers).status == 413
+
+        return admits
+
+    monkeypatch.delenv("LANEC_API_KEY", raising=False)
+    return SimpleNamespace(
+        config=lambda **given: built(ray.WORKER_MODE, **given), driver=lambda **given: built(ray.SCRIPT_MODE, **given)
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's, when it is imported
+def test_a_config_needs_a_key_that_ray_does_not_log(gateway, tmp_path, monkeypatch):
+    (path := tmp_path / "key").write_bytes(b"\xef\xbb\xbfsesame\r\n")
+    for arguments, cause in [({}, "no API key"), ({"api_key": "sesame"}, "Ray logs"), ({"open": "no"}, "true or")]:
+        with pytest.raises(lanec.Error, match=cause) as refusal:
+            gateway.config(**arguments)
+        assert "sesame" not in str(refusal.value)
+    assert gateway.config(open=True)()
+    keyed = [gateway.config(api_key_file=str(path)), gateway.driver(api_key="sesame")]
+    monkeypatch.setenv("LANEC_API_KEY", "sesame")
+    for admits in [*keyed, gateway.config()]:
+        assert admits(authorization="Bearer sesame") and not admits()
+
+
+def test_a_gateway_without_a_key_answers_only_its_own_machine(gateway):
+    admits = gateway.driver()
+    assert admits("127.0.0.1") and not admits()
+    assert not admits("127.0.0.1", origin="https://other.example") and not admits("127.0.0.1", host="other.example")

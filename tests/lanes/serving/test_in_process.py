@@ -1,20 +1,23 @@
 """Whole requests against the application, where a test must shape the model or look inside the engine."""
 
+import asyncio
 import json
 import shutil
+import threading
 
 import pydantic
 import pytest
-from asgi_calls import post
+from asgi_calls import post, post_async
 from encoder_goldens import shared_lane
 from small_lanes import small_lane
 from tiny_tokenizers import byte_level
 
 import lanec
-from bench.tiny_chat import VOCABULARY
-from lanec.lanes.serving.app import App
+from bench.tiny_chat import CONTEXT, VOCABULARY
+from lanec.lanes.serving.app import PREPARING_THREADS, App
 from lanec.lanes.serving.encoder_app import EncoderApp
 from lanec.lanes.serving.fields import MAX_KEYS, ChatFields
+from lanec.lanes.text import constraints, limits
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "a"}], "temperature": 0, "max_tokens": 3}
@@ -82,3 +85,78 @@ def test_a_key_that_is_not_unicode_is_named_so():
 def test_a_query_counts_once_for_each_document():
     app, body = EncoderApp(shared_lane("bert_scores", "numpy"), max_body=400), {"query": "a " * 100, "truncate": True}
     assert [post(app, "/v1/rerank", body | {"documents": ["a"] * count}).status for count in (2, 3)] == [200, 413]
+
+
+def test_reuse_stays_with_one_owner(reference):
+    app = App(lanec.Engine(reference))
+    owners = [{}, {"user": "a"}, {"user": "b"}, {"cache_salt": "a"}, {"safety_identifier": "a"}]
+    owners += [{"user": "a", "cache_salt": "a"}]
+    replies = [post(app, TEXT, {"prompt": [5] * 24, "max_tokens": 1} | owner).objects[0] for owner in owners * 2]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0] * 6 + [16] * 6
+    assert post(app, TEXT, {"prompt": "a", "cache_salt": ""}).error["param"] == "cache_salt"
+
+
+HUGE = "1" * 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (TEXT, {"prompt": HUGE}),
+        (TEXT, {"prompt": ["a", HUGE]}),
+        (TEXT, {"prompt": [5] * (CONTEXT + 1)}),
+        (CHAT, {"messages": [{"role": "user", "content": HUGE}]}),
+        (CHAT, {"messages": [{}] * (CONTEXT + 1)}),
+        (CHAT, {"messages": [{"role": "tool", "content": HUGE + "<end>"}]}),
+    ],
+    ids=["text", "list", "ids", "chat", "messages", "marker"],
+)
+def test_a_huge_prompt_is_not_tokenised_whole(reference, monkeypatch, path, fields):
+    longest, encodings = [0], limits.encodings
+
+    def counted(backend, texts, *rest):
+        longest.extend(map(len, texts))
+        return encodings(backend, texts, *rest)
+
+    monkeypatch.setattr("lanec.lanes.text.tokenizer.encodings", counted)
+    assert post(App(lanec.Engine(reference)), path, fields).error["code"] == "context_length_exceeded"
+    assert max(longest) < 10 * CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": [5] * 500, "n": 128, "echo": True, "logprobs": 20}, "`echo` asks for 1,344,000"),
+        ({"prompt": "a", "n": 128, "logit_bias": dict.fromkeys(range(3000), 1)}, "`logit_bias` has 384,000"),
+        ({"prompt": "a", "metadata": {"a": json.loads("[" * 60 + "0," * 150_000 + "0" + "]" * 60)}}, "too many nested"),
+        ({"prompt": "a", "metadata": {"a": [{}] * 300_000}}, "too many nested"),
+    ],
+    ids=["echo", "bias", "indents", "objects"],
+)
+def test_a_body_that_would_be_multiplied_is_refused(reference, fields, cause):
+    assert cause in post(App(lanec.Engine(reference)), TEXT, fields).error["message"]
+
+
+def test_slow_compilations_hold_up_no_other_client_and_end_with_their_own(reference, monkeypatch):
+    app, gate, tried = App(lanec.Engine(reference)), threading.Event(), []
+
+    def trial(*_):
+        tried.append(gate.wait(60))
+        return 'start: "a"'
+
+    async def main():
+        slow = {"prompt": "a", "grammar": " " * (constraints.LONGEST_UNTRIED + 1)}
+        waiting = [asyncio.create_task(post_async(app, TEXT, slow)) for _ in range(2 * PREPARING_THREADS)]
+        plain = [{"prompt": "a", "max_tokens": 1} | more for more in ({}, {"response_format": {"type": "json_object"}})]
+        assert [(await post_async(app, TEXT, body)).status for body in plain] == [200, 200]
+        assert not any(task.done() for task in waiting)
+        for task in waiting:
+            task.cancel()
+        await asyncio.wait(waiting)
+        gate.set()
+        assert (await post_async(app, TEXT, slow)).status == 200
+
+    monkeypatch.setattr(constraints, "_tried_source", trial)
+    monkeypatch.setattr(constraints, "QUICK_COMPILATION", -1)
+    asyncio.run(main())
+    assert len(tried) <= 2 and not app.engine.busy
