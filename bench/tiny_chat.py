@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 MARKERS = ["<start>", "<end>", "<turn>", "<call>", "</call>"]
 WORDS = ['{"name": "weather", "arguments": {"city":', ' "Oslo"}}', " the", " sky", "é"]
@@ -32,8 +32,9 @@ def write_checkpoint(folder: Path) -> Path:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(MARKERS)
     tokenizer.add_tokens(WORDS)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<start> $A", special_tokens=[("<start>", 0)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<start>", "add_bos_token": True}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<start>"}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS}
     config = {"model_type": "llama", "num_attention_heads": 2, "max_position_embeddings": CONTEXT, **sizes}
