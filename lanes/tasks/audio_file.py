@@ -59,8 +59,10 @@ def decoded(file: IO[bytes], name: str, most_streams: int) -> Iterator[tuple[int
 @contextmanager
 def _opened(av: Any, part: Part, name: str, most_streams: int) -> Iterator[Any]:
     options, container = OPTIONS | {"max_streams": str(most_streams)}, None
+    # Before version 19, a tag that is not UTF-8 is an error by default.
+    tags = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(part, "r", options=options, metadata_errors="replace") as container:
+        with av.open(part, "r", options=options, **tags) as container:
             yield container
     except (av.FFmpegError, OSError) as fault:
         cause = "Format not recognised, or its header is damaged" if container is None else fault.strerror or fault

@@ -87,8 +87,9 @@ def test_a_wrong_size_does_not_move_the_end(format, mark, skip, order, size):
     np.testing.assert_array_equal(read(data[:at] + size.to_bytes(4, order) + data[at + 4 :]), read(data))
 
 
-@pytest.mark.parametrize("trailer", [b"LIST\x08\0\0\0INFOabcd", b"TAG" + bytes(125)])
+@pytest.mark.parametrize("trailer", [b"LIST\x10\0\0\0INFOINAM\4\0\0\0\xe9t\xe9\0", b"TAG" + bytes(125)])
 def test_what_follows_the_samples_is_not_heard(trailer):
+    """The title is in Latin-1."""
     data = encoded(chirps(1, 0), RATE, "WAV")
     np.testing.assert_array_equal(read(data + trailer), read(data))
 
