@@ -180,13 +180,12 @@ class PlanRunner(PlannedBackend):
 class CudaBackend(PlanRunner):
     def __init__(self, model: Model) -> None:
         device = open_device()
-        device.activate()
-        memory = StreamMemory(device, Stream(device, model.options.stream))
         builder = CudaBuilder(toolchain.choose_arch(device.arch))
         build = build_or_load(model, builder)
         with progress("Building kernels"):
             cubin = toolchain.build(build.generated.source, builder.arch)
-        module = tested_module(model, build, builder, cubin, device)
+        module = tested_module(model, build, builder, cubin, device)  # the first use of the device, which may be broken
+        memory = StreamMemory(device, Stream(device, model.options.stream))
         with progress("Uploading weights"):
             self._weights = memory.holding(contents(build.weights), "the weights")
         matrices = [self._weights.address + matrix.offset for matrix in build.matrices]

@@ -128,6 +128,17 @@ def test_auto_takes_the_cpu_and_says_why_on_later_starts_too(runs, tmp_path):
         assert lanec.compile(program, weights="random").target == "cuda"
 
 
+def test_after_a_crash_auto_takes_the_cpu_for_other_builds_and_blames_none(tmp_path):
+    (program := tmp_path / "small.step").write_text(SMALL)
+    with device("crash", seed=(seed := next(seeds))):
+        with pytest.raises(lanec.Error, match="misaligned"):
+            lanec.compile(target="cuda", **LLAMA)
+        with pytest.warns(lanec.Notice, match="running on the CPU: the kernels cannot run"):
+            assert lanec.compile(program, weights="random").target == "cpu"
+    with device(seed=seed):
+        assert lanec.compile(program, weights="random").target == "cuda"
+
+
 def test_a_verdict_holds_for_one_build_device_and_driver(runs, tmp_path):
     def tests(text=SMALL, **settings):
         runs.clear()
