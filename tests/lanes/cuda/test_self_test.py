@@ -215,6 +215,17 @@ def test_the_command_line_falls_back_or_fails(tmp_path, capsys):
         assert "failed their self-test" in "".join(capsys.readouterr())
 
 
+def test_jit_falls_back_or_fails():
+    x = np.linspace(-1, 1, 64).astype(np.float16)
+    with emulated(seed=next(seeds)), pytest.MonkeyPatch.context() as patch:
+        build = toolchain.build
+        patch.setattr(toolchain, "build", lambda source, arch: build(source.replace("lc_tanh", "lc_exp"), arch))
+        with pytest.warns(lanec.Notice, match="running on the CPU"):
+            np.testing.assert_allclose(lanec.jit(np.tanh, target="auto")(x), np.tanh(x), atol=1e-3)
+        with pytest.raises(lanec.Error, match="failed their self-test"):
+            lanec.jit(np.tanh, target="cuda")(x)
+
+
 def test_what_rounding_can_tip_is_no_fault(tmp_path, monkeypatch):
     """With an f16 cache, tensor cores round a product's inputs to bf16. What follows it here magnifies that."""
     text = """
