@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from math import prod
 
 from ..affine import Dim
@@ -9,7 +11,7 @@ from ..builder import MAX_AXES, Builder
 from ..graph import Op, Range, StepGraph, Tensor, along, fixed_sizes, viewed
 from ..job import Job
 from ..scalars import FLOAT
-from .rewrite import rewrite, with_rank
+from .rewrite import made_by, rewrite, with_rank
 
 BLOCK = 512  # terms
 LONGEST = 1 << 15  # terms that stay one sum; no model's norm has more
@@ -26,7 +28,8 @@ def split_long_sums(graph: StepGraph, job: Job, longest: int = LONGEST) -> StepG
         if len(x.shape) >= MAX_AXES - 1 or not x.row_size:
             return None
         if op.label == "sum" and not isinstance(x.shape[op.attrs["axis"]], int):
-            return _sum_of_rows(builder, x)
+            terms = made_by(x, "mul") if len(graph.users[op.inputs[0]]) == 1 else None
+            return _sum_of_rows(builder, [builder.broadcast(y, x.shape) for y in terms.inputs] if terms else [x])
         if op.label == "sum" and _exceeds(x.shape[op.attrs["axis"]], longest):
             job.matched(op.origin, "this sum is taken in blocks")
             return _sum(builder, x, op.attrs["axis"])
@@ -58,9 +61,14 @@ def _sum(builder: Builder, x: Tensor, axis: int) -> Tensor:
     return _sum_of_blocks(builder, *_cut(builder, x, axis, BLOCK), axis)
 
 
-def _sum_of_rows(builder: Builder, x: Tensor) -> Tensor:
-    """Fewer than `LONGEST` rows are all left over, and so stay one sum."""
-    return _sum_of_blocks(builder, *_cut(builder, x, 0, LONGEST), 0)
+def _sum_of_rows(builder: Builder, factors: Sequence[Tensor]) -> Tensor:
+    """Fewer than `LONGEST` rows are all left over, and so stay one sum.
+
+    What is cut along a row count gets stored, so factors are cut apart, and keep their fused multiply-add.
+    """
+    parts = zip(*(_cut(builder, x, 0, LONGEST) for x in factors), strict=True)
+    blocks, rest = (reduce(partial(builder.map, "mul"), part) for part in parts)
+    return _sum_of_blocks(builder, blocks, rest, 0)
 
 
 def _sum_of_blocks(builder: Builder, blocks: Tensor, rest: Tensor, axis: int) -> Tensor:

@@ -37,8 +37,9 @@ def test_the_bits_of_a_long_sum_do_not_depend_on_the_threads():
 
 
 def test_a_programs_sums_keep_their_digits(tmp_path):
-    lane = compile_text(tmp_path, "step f(x[2000003]: f32, y[T, 2]: f32) { return sum(x), sum(y, axis = 0) }")
+    text = "step f(x[2000003]: f32, y[T, 2]: f32) { return sum(x), sum(y, axis = 0), ones([T]) @ y }"
+    lane = compile_text(tmp_path, text)
     x = np.full(2_000_003, 0.1, np.float32)
     for rows in (1, 100, 32_768, 983_100):
-        fixed, counted = lane.sequence().call("f", x, x[: 2 * rows].reshape(rows, 2))
-        np.testing.assert_allclose([fixed, *counted], np.array([len(x), rows, rows]) * float(x[0]), 6e-6)
+        fixed, counted, product = lane.sequence().call("f", x, x[: 2 * rows].reshape(rows, 2))
+        np.testing.assert_allclose([fixed, *counted, *product], np.array([len(x), *[rows] * 4]) * float(x[0]), 6e-6)
