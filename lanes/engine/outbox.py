@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from .request import Finish, Progress, Request, Update
 
@@ -16,22 +16,22 @@ class Outbox:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._due: WeakKeyDictionary[Request, None] = WeakKeyDictionary()
-        self._held: set[Request] = set()
+        self._held: dict[Request, None] = {}  # in order
+        self._loose: WeakSet[Request] = WeakSet()
         self._lock = threading.RLock()  # the collector may drop a stream, and so cancel its request, at any time
 
     def __bool__(self) -> bool:
-        return bool(self._due)
+        return bool(self._held or self._loose)
 
     def publish(self, request: Request, piece: str, finish: Finish | None) -> None:
         with self._lock:
             request.publish(piece, finish)
-            if request.finish == "cancelled" or _read_elsewhere(request):
+            if finish and (finish == "cancelled" or _read_elsewhere(request)):
                 self.discard(request)
-            elif request not in self._due:
-                self._due[request] = None
-                if len(self._held) < self._most:
-                    self._held.add(request)
+            elif len(self._held) < self._most:
+                self._held[request] = None
+            else:
+                self._loose.add(request)
 
     def follow(self, request: Request) -> None:
         with self._lock:
@@ -41,22 +41,24 @@ class Outbox:
 
     def discard(self, request: Request) -> None:
         with self._lock:
-            self._due.pop(request, None)
-            self._held.discard(request)
+            self._held.pop(request, None)
+            self._loose.discard(request)
 
     def clear(self) -> None:
         with self._lock:
-            self._due, self._held = WeakKeyDictionary(), set()
+            self._held.clear()
+            self._loose.clear()
 
     def take(self) -> list[Update]:
         """One update for each request, with all that it has made since its last."""
         with self._lock:
-            due, held, updates = self._due, self._held, []
-            self.clear()
+            due, self._held, updates = self._held, {}, []
+            if self._loose:
+                due |= dict.fromkeys(self._loose)
+                self._loose.clear()
             for request in due:
                 before, request.stepped = request.stepped, request.progress
                 updates.append(request.between(before, request.stepped))
-            held.clear()
             return updates
 
 

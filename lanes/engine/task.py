@@ -115,7 +115,8 @@ class Task:
 
     def share(self, rows: int) -> Share:
         """Its next known tokens, up to `rows` of them."""
-        self.sequence.expect(len(self.tokens))
+        if self.sequence.lane.thresholds:
+            self.sequence.expect(len(self.tokens))
         pos = self.sequence.pos
         while self.marks and self.marks[0] <= pos:
             if self.marks.pop(0) == pos:

@@ -56,9 +56,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
     resources = {"num_cpus": given.pop("num_cpus", given.get("threads", 1)), "num_gpus": given.pop("num_gpus", 0)}
     settings = Settings(**{field.name: given.pop(field.name) for field in fields(Settings) if field.name in given})
     for key in given.keys() - (known := inspect.signature(load_model).parameters.keys()):
-        raise Error(
-            f"`{key}` is not a setting", suggest(key, [*known, "replicas", "api_key_file", "open", *vars(settings)])
-        )
+        hint = suggest(key, [*known, "replicas", "api_key_file", "open", *vars(settings)])
+        raise Error(f"`{key}` is not a setting", hint)
     if "weights" not in given:
         raise Error("a deployment needs `weights`", "give a Hugging Face id, or a path that every node has")
     # A replica takes one request too many, so that it is the one to say that its queue is full.
@@ -76,9 +75,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
         serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, max_ongoing_requests=held * replicas
     )
     # The gateway checks access, and holds only the key's digest. So Ray never has the key, to store or to log.
-    return gateway.bind(
-        replica.bind(compiling, replace(settings, api_key=None)), settings.access(), open_, settings.max_body
-    )
+    keyless = replace(settings, api_key=None)
+    return gateway.bind(replica.bind(compiling, keyless), settings.access(), open_, settings.max_body)
 
 
 def _api_key(given: dict[str, Any], open_: bool) -> Any:
