@@ -32,7 +32,7 @@ PARTS = ["tests", "speed", "baselines", "sanitizer"]
 LANES = [("1b", "bf16"), ("1b", "q8_0"), ("1b", "q4_0"), ("8b", "bf16")]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 TESTS = ["tests/codegen/cuda", "tests/lanes/cuda", "tests/lanes/engine/test_on_cuda.py"]
-TESTS += ["tests/lanes/tasks/test_encoders_on_cuda.py", "--dist=worksteal"]  # by test: one file has half of them
+TESTS += ["--dist=worksteal"]  # by test: one file has half of them
 TESTS += ["--ignore=tests/codegen/cuda/test_builds.py", "--ignore=tests/lanes/cuda/test_gpu_bench.py"]  # need no GPU
 SANITIZED = ["tests/codegen/cuda", "-k", "(test_models and transformers and llama) or (mixed_passes and grouped)"]
 

@@ -58,6 +58,9 @@ class _Trial(PlanRunner):
         build = build._replace(plan=excerpt.plan, generated=excerpt.program)
         super().__init__(model, build, module, memory, weights.addresses, memory.holding(image, "the constants"))
         self._room, self._random = min(model.options.context, POSITIONS - 1), np.random.default_rng(0)
+        # A short context takes from the prefill, so that the decodes remain.
+        sizes = (min(size, self._room - sum(TOKENS[at + 1 :])) for at, size in enumerate(TOKENS))
+        self._tokens = [size for size in sizes if size > 0]
 
     def faults(self) -> Iterator[str]:
         """One for each pass, empty if it has none. The steps that take tokens come last: others prepare their state."""
@@ -72,24 +75,21 @@ class _Trial(PlanRunner):
                 before = state.fork() if step == "decode" else None
                 recording = self._record(step, segment, counts)
                 yield _disagreement(self._excerpt.steps[step], self._weights, recording)
-            if step == "decode" and before and len(recording.calls) == 1:
+            if step == "decode" and before:
                 yield self._sampling_fault(segment._replace(state=before), recording)
 
     def _decodes(self, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
         graph, port, pos = self._excerpt.steps["decode"].graph, self.signatures["decode"].params[0], 0
-        for wanted in TOKENS:
-            if count := min(wanted, self._room - pos):
-                yield (
-                    Segment(state, (argument(graph, port._replace(shape=(count,)), {}, self._random),), pos, count),
-                    {},
-                )
-                pos += count
+        for count in self._tokens:
+            tokens = argument(graph, port._replace(shape=(count,)), {}, self._random)
+            yield Segment(state, (tokens,), pos, count), {}
+            pos += count
 
     def _calls(self, step: str, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
         graph, plan, pos = self._excerpt.steps[step].graph, self.plan.steps[step], 0
         positioned = step in POSITIONED_STEPS
-        for wanted in TOKENS if positioned else ROWS if plan.counts else (1, 1):
-            if (counts := row_counts_near(plan, min(wanted, self._room - pos) if positioned else wanted)) is None:
+        for wanted in self._tokens if positioned else ROWS if plan.counts else (1, 1):
+            if (counts := row_counts_near(plan, wanted)) is None:
                 return
             args = tuple(argument(graph, port, counts, self._random) for port in plan.signature.params)
             if not positioned:

@@ -24,6 +24,7 @@ CONFIG = {"model_type": "llama", "vocab_size": 80, "hidden_size": 32, "intermedi
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 3}
 LLAMA = {"weights": "random", "config": CONFIG, "quant": "q4_0", "context": 1 << 20}
 SMALL = "tensor w[8, 32]\nstep run(x[32]: f32) { return tanh(w @ x) }"
+TIED = "tensor e[8, 32]\nstep decode(token, pos) { return e @ e[token] }"
 
 # One build holds all the faults, and the environment chooses among them.
 SWITCH = """extern "C" char *getenv(const char *);
@@ -100,11 +101,13 @@ def test_the_cost_does_not_grow_with_the_model(monkeypatch):
     assert costs[0] == costs[1] and min(costs[0]) > 0
 
 
-def test_every_kernel_runs(monkeypatch):
+@pytest.mark.parametrize("short_context", [False, True])
+def test_every_kernel_runs(short_context, tmp_path, monkeypatch):
     with device(multiprocessors=132):
         names, kernel = set(), verdict.Module.kernel
         monkeypatch.setattr(verdict.Module, "kernel", lambda *rest: names.add(rest[1]) or kernel(*rest))
-        source = lanec.compile(**LLAMA).backend.build.generated.source
+        lane = compile_text(tmp_path, TIED, context=24) if short_context else lanec.compile(**LLAMA)
+    source = lane.backend.build.generated.source
     assert names == {*re.findall(r"__global__ .* (kernel\w+)\(", source), "lc_sample"}
 
 
@@ -205,7 +208,7 @@ def test_a_users_mistake_stays_an_error(text, options, words, tmp_path):
 
 
 def test_the_command_line_falls_back_or_fails(tmp_path, capsys):
-    (tmp_path / "p.step").write_text("tensor e[8, 32]\nstep decode(token, pos) { return e @ e[token] }")
+    (tmp_path / "p.step").write_text(TIED)
     command = ["bench", str(tmp_path / "p.step"), "--weights", "random", "--prefill", "2", "--decode", "2", "--json"]
     with device("few_rows"):
         assert main([*command, "--threads", "1"]) == 0

@@ -81,6 +81,7 @@ extern "C" Result cuGetProcAddress_v2(const char *name, void **address, int vers
         ENTRY(cuModuleLoadData, 0), ENTRY(cuModuleUnload, 0), ENTRY(cuModuleGetFunction, 0), ENTRY(cuFuncSetAttribute, 0),
         ENTRY(cuLaunchKernel, 0), ENTRY(cuGraphCreate, 0), ENTRY(cuGraphAddKernelNode, 12000),
         ENTRY(cuGraphAddDependencies, 12030), ENTRY(cuGraphInstantiateWithFlags, 0), ENTRY(cuGraphLaunch, 0),
+        {"cuGetProcAddress", {(void *)cuGetProcAddress_v2, 12000}}, // cuda-bindings 13.0.0 looks it up through itself
         {"cuMemcpyHtoDAsync", {(void *)copy<true, false>, 3020}},
         {"cuMemcpyDtoHAsync", {(void *)copy<false, true>, 3020}},
         {"cuMemcpyDtoDAsync", {(void *)copy<true, true>, 3020}},
