@@ -211,6 +211,8 @@ class Evaluator(ABC):
             entry = value.read(name)
             if entry is None:
                 raise MissingKey(value, name, frame)
+            if value.takes_default(name):
+                self.defaults.setdefault((self.emitter.origin.span, f"{value.path}.{name}", self._plain(entry)))
             return entry
         if name == "shape" and isinstance(value, (*NUMBERS, Affine)):
             return ()

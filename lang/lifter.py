@@ -18,19 +18,24 @@ from .statements import Runner
 from .steps import assemble, check_run_time_size, run_step
 from .storage import Storage, check_initial
 from .values import Config
+from .whole_numbers import with_sizes_as_integers
 
 
 @dataclass(frozen=True)
 class Lifted:
     graphs: dict[str, StepGraph]
     sources: dict[str, str | None]  # each file read, by absolute path: its SHA-256; none where a `use` found no file
-    defaults: list[tuple[Span, str, Any]]  # each `??` default taken: its place, the key, and the value as plain data
+    defaults: list[tuple[Span, str, Any]]  # each default taken: its place, the key, and the value as plain data
     named: set[str]  # the paths of all declared tensors
 
 
 @collector_paused()
 def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
-    runner = Runner({"config": Config("config", config), "context": context})
+    return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context))
+
+
+def _lift(path: Path, config: Config, context: int) -> Lifted:
+    runner = Runner({"config": config, "context": context})
     runner.emitter.context = context
     try:
         graphs = _graphs(runner, path, context)

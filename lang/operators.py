@@ -174,7 +174,7 @@ def _contains(b: Emitter, x: Value, among: Value) -> Value:
     if isinstance(x, str) and isinstance(among, str):
         return x in among
     if isinstance(x, str) and isinstance(among, Config):
-        return among.entries.get(x) is not None
+        return among.has(x)
     if not isinstance(among, tuple):
         raise Error(f"cannot look for {describe(x)} in {describe(among)}", "`in` takes a list: `x in [a, b]`")
     b.spend(2 * len(among))

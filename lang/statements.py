@@ -11,6 +11,7 @@ from lanec.ir.graph import DType, Tensor
 
 from . import indexing
 from . import syntax as s
+from .defaults import DEFAULTS
 from .expressions import Evaluator
 from .library import BUILT_IN
 from .modules import Module, Modules, parsed, top_level_names
@@ -51,7 +52,7 @@ class Runner(Evaluator):
             s.Define: self._define,
         }
         self._built_in = capture_of(BUILT_IN)
-        names = BUILT_IN | self.load(source_of(PRELUDE)).scope.names | given
+        names = BUILT_IN | self.load(source_of(PRELUDE)).scope.names | {"defaults": DEFAULTS} | given
         self._built_in = capture_of({name: value for name, value in names.items() if not name.startswith("_")})
 
     def built_in(self, name: str) -> Value:

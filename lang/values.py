@@ -17,6 +17,7 @@ from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import Tensor
 
 from .limits import MAX_INTEGER_BITS, MAX_ITEMS, MAX_LIST_DEPTH, MAX_STRING
+from .whole_numbers import Floats, NotAnInteger
 
 Value: TypeAlias = Any
 NUMBERS = (int, float)  # a bool is an int
@@ -65,13 +66,21 @@ class Config:
 
     path: str
     entries: Mapping[str, Any]
+    floats: Floats = field(default_factory=Floats)
+    defaults: dict[str, Value] = field(default_factory=dict)  # for keys that are absent; a null one stays null
     _read: dict[str, Value] = field(default_factory=dict)  # Each layer may read a list that has an item for each layer.
 
     def read(self, key: str) -> Value:
-        """`None` where the key is absent or null."""
+        """`None` where the key is null, or is absent and has no default."""
         if key not in self._read:
-            self._read[key] = _from_config(self.entries.get(key), f"{self.path}.{key}", 0)
-        return self._read[key]
+            self._read[key] = self._converted(self.entries.get(key), f"{self.path}.{key}")
+        return self.defaults[key] if self.takes_default(key) else self._read[key]
+
+    def has(self, key: str) -> bool:
+        return self.entries.get(key) is not None or (self.takes_default(key) and self.defaults[key] is not None)
+
+    def takes_default(self, key: str) -> bool:
+        return key in self.defaults and key not in self.entries
 
     def missing(self, key: str) -> Error:
         path = f"{self.path}.{key}"
@@ -80,22 +89,23 @@ class Config:
             return Error(f"`{path}` is null", cure)
         return Error(f"the config has no key `{path.partition('.')[2]}`", suggest(key, map(str, self.entries), cure))
 
-
-def _from_config(entry: Any, path: str, depth: int) -> Value:
-    if isinstance(entry, np.generic | np.ndarray):
-        entry = entry.tolist()
-    if isinstance(entry, Mapping):
-        return Config(path, entry)
-    if isinstance(entry, list | tuple):
-        check_list(len(entry), depth + 1)
-        items = tuple(_from_config(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(entry))
-        list_size(items)
-        return items
-    if isinstance(entry, int):
-        return checked_integer(entry)
-    if entry is None or isinstance(entry, float | str):
-        return entry
-    raise Error(f"`{path}` is a Python `{type(entry).__name__}`", "a config holds only what JSON can")
+    def _converted(self, entry: Any, key_path: str, indices: str = "") -> Value:
+        if isinstance(entry, np.generic | np.ndarray):
+            entry = entry.tolist()
+        if isinstance(entry, Mapping):
+            return Config(key_path + indices, entry, self.floats)
+        if isinstance(entry, list | tuple):
+            check_list(len(entry), indices.count("[") + 1)
+            items = tuple(self._converted(item, key_path, f"{indices}[{at}]") for at, item in enumerate(entry))
+            list_size(items)
+            return items
+        if isinstance(entry, int):
+            return checked_integer(entry)
+        if isinstance(entry, float):
+            return self.floats.read(key_path, entry)
+        if entry is None or isinstance(entry, str):
+            return entry
+        raise Error(f"`{key_path}{indices}` is a Python `{type(entry).__name__}`", "a config holds only what JSON can")
 
 
 def checked_integer(value: int) -> int:
@@ -184,11 +194,12 @@ def integer(value: Value, what: str) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     hint = "give a whole number"
+    message = f"{what} must be a compile-time integer, but is {describe(value)}"
     if isinstance(value, float):
-        hint = "divide with `//`, or convert with `i32(…)`"
-    elif isinstance(value, RUN_TIME):
+        raise NotAnInteger(message, "divide with `//`, or convert with `i32(…)`")
+    if isinstance(value, RUN_TIME):
         hint = "its value comes at run time; use numbers, `config` and fixed sizes from `.shape`"
-    raise Error(f"{what} must be a compile-time integer, but is {describe(value)}", hint)
+    raise Error(message, hint)
 
 
 def size_of(value: Value, what: str) -> Dim:
