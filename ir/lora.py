@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from .builder import Builder
@@ -24,7 +25,36 @@ class Branch(NamedTuple):
     up: Tensor  # [rank, outputs], so that vector lanes run along the long axis
 
 
-def with_lora(graphs: Mapping[str, StepGraph], rank: int) -> dict[str, StepGraph]:
+class Regrouping(NamedTuple):
+    """How a converter has moved the rows or columns of a matrix, which an adapter still has in the original order.
+
+    There, they are `groups` groups that each have the same parts. Here, each part has those of all the groups.
+    """
+
+    groups: int
+    parts: tuple[int, ...]  # their relative sizes
+    start: int = 0  # those before it have not moved
+    columns: bool = False
+    pieces: tuple[str, ...] = ()  # the matrices that its rows were then cut into, if they were
+
+    def restored(self, builder: Builder, factor: Tensor) -> Tensor:
+        """A factor of [rank, rows or columns], from the original order to this one."""
+        rank, size = fixed_sizes(factor.shape)
+        unit, rest = divmod(size - self.start, self.groups * sum(self.parts) or size + 1)
+        if rest or unit < 1:
+            raise Error(f"a matrix with a side of {size} is not in {self.groups} groups, as its file says")
+        grouped = builder.slice(factor, 1, Range(self.start, 1, size - self.start))
+        grouped = builder.reshape(grouped, (rank, self.groups, unit * sum(self.parts)))
+        moved = [builder.slice(factor, 1, Range(0, 1, self.start))] if self.start else []
+        for first, part in zip(accumulate(self.parts, initial=0), self.parts, strict=False):
+            of_each_group = builder.slice(grouped, 2, Range(first * unit, 1, part * unit))
+            moved.append(builder.reshape(of_each_group, (rank, self.groups * part * unit)))
+        return builder.add("concat", *moved, axis=1) if len(moved) > 1 else moved[0]
+
+
+def with_lora(
+    graphs: Mapping[str, StepGraph], rank: int, regroupings: Mapping[str, Regrouping]
+) -> dict[str, StepGraph]:
     if LOAD_STEP in graphs:
         raise Error(f"`lora_rank` adds a step `{LOAD_STEP}`, and the program already has one", "rename that step")
     branches = {weight: _branch(weight, shape, rank) for weight, shape in _adaptable(graphs).items()}
@@ -40,7 +70,7 @@ def with_lora(graphs: Mapping[str, StepGraph], rank: int) -> dict[str, StepGraph
         return builder.map("add", builder.add("matvec", *inputs), change)
 
     adapted = {step: rewrite(replace(g, declared=(*g.declared, *factors)), rule) for step, g in graphs.items()}
-    return adapted | {LOAD_STEP: _loader(factors, next(iter(graphs.values())).context)}
+    return adapted | {LOAD_STEP: _loader(branches.values(), regroupings, next(iter(graphs.values())).context)}
 
 
 def _matrix(product: Op) -> Tensor:
@@ -77,10 +107,34 @@ def _branch(weight: Tensor, shape: tuple[int, ...], rank: int) -> Branch:
     return Branch(factor(DOWN, shape[1]), factor(UP, shape[0]))
 
 
-def _loader(factors: tuple[Tensor, ...], context: int) -> StepGraph:
-    builder = Builder()
-    params = tuple(Tensor(x.name + PARAMETER, x.shape, "f32", "parameter", origin=x.origin) for x in factors)
-    for factor, param in zip(factors, params, strict=True):
-        builder.origin = factor.origin or builder.origin
-        builder.write(factor, param, [Range(0, 1, size) for size in factor.shape])
-    return StepGraph(LOAD_STEP, params, factors, tuple(builder.ops), (), context)
+def _loader(branches: Iterable[Branch], regroupings: Mapping[str, Regrouping], context: int) -> StepGraph:
+    """Its parameters are for the original checkpoint's matrices, so one adapter serves a GGUF file as well."""
+    originals: dict[str, list[Branch]] = {}
+    for branch in branches:
+        originals.setdefault(_original(branch.up.name.removesuffix(UP), regroupings), []).append(branch)
+    builder, params, factors = Builder(), list[Tensor](), list[Tensor]()
+    for module, pieces in originals.items():
+        regrouping = regroupings.get(module.rpartition(".")[2])
+        if regrouping and len(pieces) > 1:
+            pieces.sort(key=lambda piece: regrouping.pieces.index(piece.up.name.split(".")[-2]))
+        origin, (rank, inputs) = pieces[0].up.origin, pieces[0].down.shape
+        builder.origin = origin or builder.origin
+        widths = [fixed_sizes(piece.up.shape)[1] for piece in pieces]
+        down = Tensor(module + DOWN + PARAMETER, (rank, inputs), "f32", "parameter", origin=origin)
+        up = Tensor(module + UP + PARAMETER, (rank, sum(widths)), "f32", "parameter", origin=origin)
+        params += (down, up)
+        if regrouping and regrouping.columns:
+            down = regrouping.restored(builder, down)
+        elif regrouping:
+            up = regrouping.restored(builder, up)
+        for piece, first, width in zip(pieces, accumulate(widths, initial=0), widths, strict=False):
+            for factor, value in zip(piece, (down, builder.slice(up, 1, Range(first, 1, width))), strict=True):
+                builder.write(factor, value, [Range(0, 1, size) for size in factor.shape])
+            factors += piece
+    return StepGraph(LOAD_STEP, tuple(params), tuple(factors), tuple(builder.ops), (), context)
+
+
+def _original(module: str, regroupings: Mapping[str, Regrouping]) -> str:
+    """The matrix that this one was cut from, or else itself."""
+    layer, _, name = module.rpartition(".")
+    return next((f"{layer}.{whole}" for whole, regrouping in regroupings.items() if name in regrouping.pieces), module)

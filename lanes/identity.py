@@ -21,6 +21,7 @@ from .weights.digests import checkpoint_digests, tensor_digests
 WORDS = re.compile(r"\"[^\"\n]*\"|#[^\n]*|\w+|\S")
 STATEMENTS = re.compile(rf"'[^'\n]*'|{WORDS.pattern}")
 SAME = "restore it with the program, weights and config that saved it"
+Notes = dict[tuple[str, ...], Any]  # by the keys that lead to an entry
 
 
 class Identity:
@@ -36,7 +37,7 @@ class Identity:
         return {
             "program": self._program,
             "weights": {"quant": self._model.options.quant, "tensors": self._weights},
-            "config": self._config,
+            **self._config,
         }
 
     def has_program(self, saved: Mapping[str, Any]) -> bool:
@@ -64,13 +65,16 @@ class Identity:
         if (quant := saved["weights"]["quant"]) != model.options.quant:
             raise Error(f"{path} was saved with other weights: `quant` was {quant}, and is {model.options.quant}", SAME)
         for keys, value in saved["config"]:
-            entry: Any = model.config
-            for key in keys:
-                entry = entry.get(key) if isinstance(entry, Mapping) else None
+            entry = _entry(model.config, keys)
             now = {} if value == {} and isinstance(entry, Mapping) else _plain(entry)
             if now != value and repr(now) != repr(value):  # NaN is not equal to itself
                 name = ".".join(map(str, keys))
                 raise Error(f"{path} was saved with another config: `{name}` was {value}, and is {now}", SAME)
+        for keys, was_absent in saved.get("absent", ()):
+            part = _entry(model.config, keys[:-1])
+            if keys and isinstance(part, Mapping) and (keys[-1] not in part) != was_absent:
+                change = "was left out, and is null" if was_absent else "was null, and is left out"
+                raise Error(f"{path} was saved with another config: `{'.'.join(keys)}` {change}", SAME)
 
     @cached_property
     def _weights(self) -> dict[str, str]:
@@ -78,16 +82,20 @@ class Identity:
         return self._stored or tensor_digests({source.key: source for source in self._model.sources.values()})
 
     @cached_property
-    def _config(self) -> list[list[Any]]:
-        """The entries that the program reads, absent ones too; all of them, if its files have changed since."""
+    def _config(self) -> dict[str, list[list[Any]]]:
+        """The entries that the program reads, absent ones too; all of them, if its files have changed since.
+
+        `absent` says which of those that have a default were left out, since a null one does not take it.
+        """
         from lanec.lang.lifter import lift
 
-        model, read = self._model, dict[tuple[str, ...], Any]()
+        model, read, absent = self._model, Notes(), Notes()
         with suppress(Error):
-            lifted = lift(model.program, _Watched(model.config, (), read), model.options.context)
+            lifted = lift(model.program, _Watched(model.config, (), read, absent), model.options.context)
             if self._files.items() <= lifted.sources.items():
-                return [[list(keys), value] for keys, value in read.items()]
-        return [[[key], _plain(value)] for key, value in model.config.items()]
+                noted = {"config": read, "absent": absent}
+                return {part: [[list(keys), value] for keys, value in noted[part].items()] for part in noted}
+        return {"config": [[[key], _plain(value)] for key, value in model.config.items()]}
 
 
 def _program_record(program: Path, files: list[Path]) -> dict[str, str]:
@@ -107,14 +115,25 @@ def _program_record(program: Path, files: list[Path]) -> dict[str, str]:
 class _Watched(dict[str, Any]):
     """Notes what is read. A part that has keys is noted as `{}`."""
 
-    def __init__(self, entries: Mapping[str, Any], keys: tuple[str, ...], read: dict[tuple[str, ...], Any]) -> None:
+    def __init__(self, entries: Mapping[str, Any], keys: tuple[str, ...], read: Notes, absent: Notes) -> None:
         super().__init__(entries)
-        self._keys, self._read = keys, read
+        self._keys, self._read, self._absent = keys, read, absent
+
+    def __contains__(self, key: Any) -> bool:
+        present = super().__contains__(key)
+        self._absent[*self._keys, key] = not present
+        return present
 
     def get(self, key: str, default: Any = None) -> Any:
         value, keys = super().get(key, default), (*self._keys, key)
         self._read[keys] = {} if isinstance(value, Mapping) else _plain(value)
-        return _Watched(value, keys, self._read) if isinstance(value, Mapping) else value
+        return _Watched(value, keys, self._read, self._absent) if isinstance(value, Mapping) else value
+
+
+def _entry(config: Any, keys: list[str]) -> Any:
+    for key in keys:
+        config = config.get(key) if isinstance(config, Mapping) else None
+    return config
 
 
 def _plain(value: Any) -> Any:

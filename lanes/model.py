@@ -17,12 +17,11 @@ from lanec.ir.lora import with_lora
 from lanec.ir.target import Target
 
 from .options import Options, one_of
+from .weights.accounting import BundledModel, bundled_model, some_of
 from .weights.checkpoint import Checkpoint, Source
 
 if TYPE_CHECKING:
     from lanec.lang.lifter import Lifted
-
-SHOWN_UNUSED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +33,17 @@ class Model:
     options: Options
 
     @cached_property
+    def bundled(self) -> BundledModel | None:
+        return bundled_model(self.program, self.config)
+
+    @cached_property
     def lifted(self) -> Lifted:
         from lanec.lang.lifter import lift
 
+        if self.bundled:
+            self.bundled.check_config(self.options.context)
+            for reason in self.checkpoint.unsupported:
+                raise self.bundled.refuse(reason)
         return lift(self.program, self.config, self.options.context)
 
     @cached_property
@@ -62,7 +69,8 @@ class Model:
             step: replace(graph, outputs=(*graph.outputs, *(graph.bindings[name] for name in self.captured[step])))
             for step, graph in self.lifted.graphs.items()
         }
-        return with_lora(graphs, self.options.lora_rank) if self.options.lora_rank else graphs
+        rank = self.options.lora_rank
+        return with_lora(graphs, rank, self.checkpoint.regroupings) if rank else graphs
 
     @cached_property
     def sources(self) -> dict[Tensor, Source]:
@@ -70,7 +78,11 @@ class Model:
         graphs = self.graphs.values()
         read = dict.fromkeys(x for graph in graphs for op in graph.ops for x in op.inputs if x.op is None)
         others = (x for graph in graphs for x in (*graph.outputs, *graph.of_role("state")))
-        return self.checkpoint.bind(list(stored_behind(dict.fromkeys([*read, *others]))), self.config)
+        wanted, checkpoint = list(stored_behind(dict.fromkeys([*read, *others]))), self.checkpoint
+        bound = checkpoint.bind(wanted, self.config, ties=not self.bundled)  # a bundled program says what it ties
+        if self.bundled:
+            self.bundled.check_unread(checkpoint.unused(bound.values()), checkpoint.label, checkpoint.config)
+        return bound
 
     @cached_property
     def cache_format(self) -> str:
@@ -86,6 +98,6 @@ class Model:
         """What a user should know once `job` has run: unread weights, and slow paths."""
         notices = [f"{note.origin}: {note.text}" for note in job.notes if note.outcome == "slow"]
         if unused := self.checkpoint.unused(self.sources.values()):
-            more = f", and {len(unused) - SHOWN_UNUSED} more" * (len(unused) > SHOWN_UNUSED)
-            notices.append(f"the program never reads these weights: {', '.join(unused[:SHOWN_UNUSED])}{more}")
+            notices.append(f"the program never reads these weights: {some_of(unused)}")
+        notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]
         return list(dict.fromkeys(notices))

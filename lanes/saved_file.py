@@ -26,11 +26,12 @@ MANIFEST = {
     "program": {"name": str, "digest": str},
     "weights": {"quant": str | None, "tensors": {str: str}},
     "config": [([str | int], object)],
+    "absent": [([str], object)],
     "context": int,
     "stretches": [{"pos": int, "floor": int | None, "calls": [CALL]}],
     "length": int,
 }
-OPTIONAL = ("length",)
+OPTIONAL = ("absent", "length")
 
 
 def as_path(place: object) -> Path:

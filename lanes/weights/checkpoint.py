@@ -13,6 +13,7 @@ import numpy as np
 
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import Tensor
+from lanec.ir.lora import Regrouping
 
 from .config import folder_config, overlay
 from .files import DOWNLOAD_AGAIN, File
@@ -21,6 +22,7 @@ from .gguf_mapping import present
 from .hub import Repository, repository
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
 from .names import Catalogue
+from .pooling import model_folder
 from .random_weights import random_source
 from .safetensors_file import read_safetensors
 from .source import InMemory, Source
@@ -40,21 +42,23 @@ class Checkpoint:
     folder: Path | None = None  # where the tokenizer's files lie
     metadata: Mapping[str, Any] | None = None  # a GGUF's own keys and values
     identity: str | None = None  # changes whenever the weights' files do
+    unsupported: Sequence[str] = ()  # what a GGUF's keys ask for that `config` cannot say
+    regroupings: Mapping[str, Regrouping] = field(default_factory=dict)  # by the end of a matrix's path
 
     @property
     def tensors(self) -> Mapping[str, Source]:
         """What is stored, by name."""
         return self.catalogue.tensors if self.catalogue else {}
 
-    def bind(self, tensors: Sequence[Tensor], config: Mapping[str, Any]) -> dict[Tensor, Source]:
-        """The source of each tensor that is filled from the weights."""
+    def bind(self, tensors: Sequence[Tensor], config: Mapping[str, Any], ties: bool = True) -> dict[Tensor, Source]:
+        """The source of each tensor that is filled from the weights. With `ties`, an embedding can serve as a head."""
         wanted = [tensor for tensor in tensors if tensor.sources]
         if self.catalogue is None:
             return {tensor: random_source(tensor, config) for tensor in wanted}
         bound = {}
         try:
             for tensor in wanted:
-                bound[tensor] = self.catalogue.resolve(tensor, config)
+                bound[tensor] = self.catalogue.resolve(tensor, config, ties)
             read = {name for source in bound.values() for name in source.stored}
             for tensor in wanted:
                 self.catalogue.check_scales(bound[tensor], read)
@@ -101,7 +105,7 @@ def _locate(weights: object) -> Path | Repository:
         raise Error(f"`weights` cannot be {what}", f"{KINDS_HINT}, or a mapping of arrays")
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
-        return path
+        return model_folder(path) if path.is_dir() else path
     if isinstance(weights, str) and (found := repository(text)):
         return found
     siblings = file_names(path.parent) if os.path.isdir(path.parent) else []
@@ -139,9 +143,10 @@ def _open_file(path: Path, label: str) -> Checkpoint:
 
 def _open_gguf(file: File, label: str) -> Checkpoint:
     gguf = read_gguf(file)
-    config, tensors = present(gguf)
+    config, tensors, unsupported, regroupings = present(gguf)
     naming = repr([(name, source.key) for name, source in tensors.items()])
-    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf.metadata, _identity(gguf.headers, naming))
+    identity = _identity(gguf.headers, naming)
+    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf.metadata, identity, unsupported, regroupings)
 
 
 def _open_shards(folder: Path, index: Mapping[str, str], label: str) -> Checkpoint:

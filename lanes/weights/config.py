@@ -12,11 +12,17 @@ from lanec.ir.errors import Error
 from .pooling import read_pooling
 from .text_files import MAX_NESTING, optional_json, read_json, too_deep
 
+PREPROCESSOR_PARTS = ("image_processor", "feature_extractor", "audio_processor")  # of processor_config.json
+TOKEN_KEYS = ("_token_id", "vocab_size")  # read outside programs too, so the language cannot make them integers
+
 
 def folder_config(folder: Path) -> dict[str, Any]:
-    """config.json, with preprocessor_config.json as its `preprocessor`, and its `pooling`. Any may be absent."""
+    """config.json, with its `preprocessor` and its `pooling` from the files beside it. Any may be absent."""
     config, preprocessor = optional_json(folder / "config.json"), folder / "preprocessor_config.json"
-    if os.path.lexists(preprocessor):
+    processor = optional_json(folder / "processor_config.json")
+    if nested := [processor[part] for part in PREPROCESSOR_PARTS if isinstance(processor.get(part), dict)]:
+        config["preprocessor"] = nested[0]
+    elif os.path.lexists(preprocessor):
         config["preprocessor"] = read_json(preprocessor)
     if pooling := read_pooling(folder):
         config["pooling"] = pooling
@@ -64,7 +70,14 @@ def _copied(value: Any, what: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise too_deep(what)
     if isinstance(value, Mapping):
-        return {key: _copied(item, what, depth + 1) for key, item in value.items()}
+        copies = ((key, _copied(item, what, depth + 1)) for key, item in value.items())
+        return {key: _integers(item) if str(key).endswith(TOKEN_KEYS) else item for key, item in copies}
     if isinstance(value, list | tuple):
         return [_copied(item, what, depth + 1) for item in value]
     return value
+
+
+def _integers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

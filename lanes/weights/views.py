@@ -54,6 +54,22 @@ class Joined(Source):
         return np.concatenate([part.blocks(start, stop) for part in self.parts], axis=1)
 
 
+class Rows(Source):
+    """A range of the rows of a matrix, or of each in a stack of matrices."""
+
+    def __init__(self, base: Source, first: int, last: int) -> None:
+        if len(base.shape) not in (2, 3) or not 0 <= first < last <= base.shape[-2]:
+            raise Error(f"has no rows {first} to {last}")
+        shape = (*base.shape[:-2], last - first, base.shape[-1])
+        super().__init__(f"rows({base.key}, {first}, {last})", shape, base.format, base)
+        self.base, self.first, self.last = base, first, last
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        if len(self.shape) == 2:
+            return self.base.blocks(self.first + start, self.first + stop)
+        return np.ascontiguousarray(self.base.blocks(start, stop)[:, self.first : self.last])
+
+
 class Unpaired(Source):
     """Each head's rows 0, 2, 4..., then its rows 1, 3, 5...: GGUF puts the rows that RoPE pairs side by side."""
 

@@ -67,6 +67,25 @@ def test_a_branch_gives_the_logits_of_merged_weights(case, target, scales, confi
     np.testing.assert_array_equal(restored.decode(ids[10]), ours[10])
 
 
+@pytest.mark.parametrize(
+    ("case", "target", "endings"),
+    [
+        ("llama", "numpy", ["_proj"]),
+        ("gpt2", "numpy", ["c_attn", "c_proj"]),
+        ("falcon_grouped", "numpy", ["query_key_value"]),
+        ("qwen3_next", "cpu", ["in_proj_qkvz", "in_proj_ba", "out_proj"]),
+        ("qwen3_5", "cpu", ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]),
+        ("qwen3_5_joined", "numpy", ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"]),
+    ],
+)
+def test_an_adapter_for_the_original_fits_the_matrices_that_a_gguf_has_rearranged(case, target, endings, tmp_path):
+    folder, merged = adapted(case, tmp_path, dict.fromkeys(endings, 2), fan_in_fan_out=case == "gpt2")
+    lane = lanec.compile(weights=FOLDER / f"{case}.gguf", target=target, lora_rank=RANK, context=48, cache="f32")
+    sequence, ids = lane.sequence(), tokens(8)
+    sequence.adapt(folder)
+    np.testing.assert_allclose(sequence.prefill(ids, True), merged.sequence().prefill(ids, True), atol=1e-4)
+
+
 def test_an_adapter_that_peft_wrote_gives_the_logits_of_peft():
     folder = Path(__file__).with_name("peft")
     sequence = small_lane("llama_untied_biases", "numpy", lora_rank=RANK, context=48).sequence()

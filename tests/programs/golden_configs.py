@@ -153,6 +153,8 @@ CASES = {
     | {"norm_topk_prob": False, "attention_bias": True, "partial_rotary_factor": 0.5},
     "qwen3_5": with_vision("qwen3_5", DELTA),
     "qwen3_5_text": DELTA | {"model_type": "qwen3_5_text"},
+    # llama.cpp runs only key and value heads of one size. Its converter joins the delta layer's projections in pairs.
+    "qwen3_5_joined": DELTA | {"model_type": "qwen3_5_text", "linear_key_head_dim": 8},
     "qwen3_5_moe": with_vision("qwen3_5_moe", DELTA | SHARED),
     "qwen3_5_moe_text": DELTA | SHARED | {"model_type": "qwen3_5_moe_text"},
     "mistral": UNTIED | {"model_type": "mistral", "sliding_window": None, "head_dim": 12},
@@ -203,7 +205,7 @@ CASES = {
 # The cases that are also converted to GGUF. The others have an option that the converter does not record.
 CONVERTED = (
     *("llama", "gpt2", "granitemoe", "mamba"),
-    *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_joined", "qwen3_5_moe"),
     *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
     *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),
 )

@@ -20,6 +20,8 @@ def test_the_preprocessor_is_a_part_of_the_config(tmp_path):
     (tmp_path / "config.json").write_text('{"a": 1}')
     (tmp_path / "preprocessor_config.json").write_text('{"feature_size": 128}')
     assert read_config(str(tmp_path)) == {"a": 1, "preprocessor": {"feature_size": 128}}
+    (tmp_path / "processor_config.json").write_text('{"feature_extractor": {"feature_size": 80}}')
+    assert read_config(tmp_path)["preprocessor"] == {"feature_size": 80}
     assert read_config("random") == read_config({}) == {}
 
 

@@ -54,10 +54,10 @@ def test_names_with_or_without_their_prefix(tmp_path, case, prefix, with_prefix)
     check(case, stored(tmp_path, case, tensors))
 
 
-def test_unread_weights_are_listed_but_mask_buffers_are_not(tmp_path):
+def test_unread_weights_are_refused_but_mask_buffers_are_not(tmp_path):
     tensors = weights_of("gpt2") | {f"h.0.attn.{name}": np.ones((1, 1, 4, 4), "f") for name in ("bias", "masked_bias")}
     check("gpt2", stored(tmp_path, "gpt2", tensors))
-    with pytest.warns(lanec.Notice, match=r"never reads these weights: value_head\.weight$"):
+    with pytest.raises(lanec.Error, match=r"does not read: value_head\.weight\n"):
         logits("gpt2", stored(tmp_path, "gpt2", tensors | {"value_head.weight": np.ones(3, "f")}))
 
 
