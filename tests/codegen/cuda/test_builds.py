@@ -23,6 +23,7 @@ pytestmark = needs_nvrtc
 
 ARCHS = ("sm_75", "sm_80", "sm_90", "sm_120")
 ROOT = Path(__file__).parents[3]
+EXAMPLE_CONFIG = {**golden_config("llama"), "block": 100, "taps": 301}
 PROGRAMS = {
     **{golden_config(case)["model_type"]: {"weights": FOLDER / case} for case in reversed(GOLDENS)},
     **{name: {"program": name, "weights": FOLDER / "llama"} for name in ("decode", "prefill")},
@@ -30,7 +31,7 @@ PROGRAMS = {
     **{name: {"program": name, "weights": ENCODERS / name} for name in ("qwen3_5_vision", "qwen3_5_moe_vision")},
     "whisper": {"weights": ROOT / "tests/lanes/speech/golden"},
     **{
-        path.stem: {"program": path, "weights": "random", "config": {"block": 100, "taps": 301}}
+        path.stem: {"program": path, "weights": "random", "config": EXAMPLE_CONFIG}
         for path in sorted((ROOT / "examples").glob("*.step"))
     },
 }
