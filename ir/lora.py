@@ -16,6 +16,7 @@ from .passes.rewrite import made_by, rewrite, swap_last
 LOAD_STEP = "load_lora"  # it has a parameter for each factor, under the factor's name and `PARAMETER`
 PARAMETER = ".new"
 DOWN, UP = ".lora_down", ".lora_up"  # they follow a module's path
+PIECE = "'"  # after a module's path in a parameter's name: the next rows of a matrix that is stored in pieces
 
 
 class Branch(NamedTuple):
@@ -37,8 +38,16 @@ class Regrouping(NamedTuple):
     columns: bool = False
     pieces: tuple[str, ...] = ()  # the matrices that its rows were then cut into, if they were
 
-    def restored(self, builder: Builder, factor: Tensor) -> Tensor:
-        """A factor of [rank, rows or columns], from the original order to this one."""
+    def applied(self, builder: Builder, pieces: list[Branch]) -> list[Branch]:
+        """The factors of a matrix's pieces, from the original order to this one."""
+        if self.columns:
+            return [Branch(self._moved(builder, down), up) for down, up in pieces]
+        ups = self._moved(builder, _joined(builder, [up for _, up in pieces]))
+        widths = [fixed_sizes(up.shape)[1] for _, up in pieces]
+        ranges = (Range(end - width, 1, width) for end, width in zip(accumulate(widths), widths, strict=True))
+        return [Branch(down, builder.slice(ups, 1, part)) for (down, _), part in zip(pieces, ranges, strict=True)]
+
+    def _moved(self, builder: Builder, factor: Tensor) -> Tensor:
         rank, size = fixed_sizes(factor.shape)
         unit, rest = divmod(size - self.start, self.groups * sum(self.parts) or size + 1)
         if rest or unit < 1:
@@ -49,7 +58,7 @@ class Regrouping(NamedTuple):
         for first, part in zip(accumulate(self.parts, initial=0), self.parts, strict=False):
             of_each_group = builder.slice(grouped, 2, Range(first * unit, 1, part * unit))
             moved.append(builder.reshape(of_each_group, (rank, self.groups * part * unit)))
-        return builder.add("concat", *moved, axis=1) if len(moved) > 1 else moved[0]
+        return _joined(builder, moved)
 
 
 def with_lora(
@@ -117,21 +126,26 @@ def _loader(branches: Iterable[Branch], regroupings: Mapping[str, Regrouping], c
         regrouping = regroupings.get(module.rpartition(".")[2])
         if regrouping and len(pieces) > 1:
             pieces.sort(key=lambda piece: regrouping.pieces.index(piece.up.name.split(".")[-2]))
-        origin, (rank, inputs) = pieces[0].up.origin, pieces[0].down.shape
-        builder.origin = origin or builder.origin
-        widths = [fixed_sizes(piece.up.shape)[1] for piece in pieces]
-        down = Tensor(module + DOWN + PARAMETER, (rank, inputs), "f32", "parameter", origin=origin)
-        up = Tensor(module + UP + PARAMETER, (rank, sum(widths)), "f32", "parameter", origin=origin)
-        params += (down, up)
-        if regrouping and regrouping.columns:
-            down = regrouping.restored(builder, down)
-        elif regrouping:
-            up = regrouping.restored(builder, up)
-        for piece, first, width in zip(pieces, accumulate(widths, initial=0), widths, strict=False):
-            for factor, value in zip(piece, (down, builder.slice(up, 1, Range(first, 1, width))), strict=True):
+        builder.origin = pieces[0].up.origin or builder.origin
+        names = [module + PIECE * index for index in range(len(pieces))]
+        given = [
+            Branch(_parameter(name + DOWN, down), _parameter(name + UP, up))
+            for name, (down, up) in zip(names, pieces, strict=True)
+        ]
+        params += (x for branch in given for x in branch)
+        factors += (x for branch in pieces for x in branch)
+        for piece, values in zip(pieces, regrouping.applied(builder, given) if regrouping else given, strict=True):
+            for factor, value in zip(piece, values, strict=True):
                 builder.write(factor, value, [Range(0, 1, size) for size in factor.shape])
-            factors += piece
     return StepGraph(LOAD_STEP, tuple(params), tuple(factors), tuple(builder.ops), (), context)
+
+
+def _parameter(name: str, factor: Tensor) -> Tensor:
+    return Tensor(name + PARAMETER, factor.shape, "f32", "parameter", origin=factor.origin)
+
+
+def _joined(builder: Builder, parts: list[Tensor]) -> Tensor:
+    return builder.add("concat", *parts, axis=1) if len(parts) > 1 else parts[0]
 
 
 def _original(module: str, regroupings: Mapping[str, Regrouping]) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import fixed_sizes
-from lanec.ir.lora import DOWN, PARAMETER, UP
+from lanec.ir.lora import DOWN, PARAMETER, PIECE, UP
 from lanec.ir.plan import Signature
 
 from .weights.files import File
@@ -68,15 +68,17 @@ def read_adapter(config_file: File, weights: File, signature: Signature) -> Adap
         if ours is None:
             hint = suggest(module, modules, f"only matrices that plain products read have one; {MERGE}")
             raise Error(f"{folder} adapts `{module}`, and the program has no branch for it", hint)
-        our_down, our_up = factors[ours + DOWN], factors[ours + UP].T
-        rank = len(down)
-        if (down.shape, up.shape) != ((rank, our_down.shape[1]), (len(our_up), rank)) or not rank:
+        pieces = [name for name in modules if name.rstrip(PIECE) == ours]
+        ends = np.cumsum([factors[piece + UP].shape[1] for piece in pieces]).tolist()
+        our_down, rank = factors[ours + DOWN], len(down)
+        if (down.shape, up.shape) != ((rank, our_down.shape[1]), (ends[-1], rank)) or not rank:
             message = f"`{module}` in {folder} has the factors {list(up.shape)} and {list(down.shape)}"
-            raise Error(f"{message}, but its matrix is {[len(our_up), our_down.shape[1]]}", "use this model's adapter")
+            raise Error(f"{message}, but its matrix is {[ends[-1], our_down.shape[1]]}", "use this model's adapter")
         if rank > len(our_down):
             message = f"`{module}` in {folder} has rank {rank}, and the lane was compiled for {len(our_down)}"
             raise Error(message, f"compile with `lora_rank={rank}`")
-        our_down[:rank], our_up[:, :rank] = down, up * _scale(config, module, rank, folder)
+        for piece, rows in zip(pieces, np.split(up * _scale(config, module, rank, folder), ends[:-1]), strict=True):
+            factors[piece + DOWN][:rank], factors[piece + UP][:rank] = down, rows.T
     digest = hashlib.sha256()
     for factor in factors.values():
         digest.update(factor.data)
