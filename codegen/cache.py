@@ -18,9 +18,6 @@ from pathlib import Path
 
 from lanec.ir.errors import Error, Notice
 
-from .keys import digest as digest
-from .keys import files_digest as files_digest
-
 SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
 DEFAULT_LIMIT_GB = 64.0
 STAMP = ".ok"

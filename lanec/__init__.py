@@ -12,7 +12,7 @@ from lanec.ir.graph import StepGraph
 from lanec.ir.job import PASSES
 from lanec.ir.target import Target, register_target
 from lanec.lanes.adapters import Adapter
-from lanec.lanes.backends.base import OutOfMemory
+from lanec.lanes.backends.budget import OutOfMemory
 from lanec.lanes.engine.engine import Engine
 from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from lanec.ir.errors import CacheOverflow, Error
 
-from .backends.base import OutOfMemory, State
+from .backends.base import State
+from .backends.budget import OutOfMemory
 from .history import Call, History, Stretch
 
 if TYPE_CHECKING:

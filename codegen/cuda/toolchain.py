@@ -14,6 +14,7 @@ from lanec.ir.errors import Error, Notice
 
 from .. import SHARED_HEADERS
 from .. import cache as build_cache
+from ..keys import digest
 
 NATIVE = Path(__file__).parent / "native"
 OLDEST = 75
@@ -112,7 +113,7 @@ def _build_once(source: str, headers: dict[str, bytes], arch: str) -> Cubin:
     def compiled() -> tuple[bytes, str]:
         return _compile(source, headers, arch)
 
-    name = f"lanec-{arch}-{build_cache.digest(source, headers, OPTIONS, version())}"
+    name = f"lanec-{arch}-{digest(source, headers, OPTIONS, version())}"
     suffix = "ptx" if arch.startswith("compute_") else "cubin"
     path = build_cache.entry(f"{name}.{suffix}", lambda path: path.write_bytes(compiled()[0]))
     log = build_cache.entry(f"{name}.log", lambda path: path.write_bytes(compiled()[1].encode()))

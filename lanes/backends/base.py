@@ -18,7 +18,6 @@ from lanec.ir.target import Target
 from ..model import Model
 from ..text.sampling import Sampler
 from .budget import Budget
-from .budget import OutOfMemory as OutOfMemory
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lanec.codegen import rows
-from lanec.codegen.cache import digest
 from lanec.codegen.cuda import toolchain
 from lanec.codegen.cuda.program import Program, generate
+from lanec.codegen.keys import digest
 
 from ..backends.base import write_emitted
 from ..weights.packing import Panels

@@ -17,7 +17,7 @@ import numpy as np
 from lanec.codegen.cuda.toolchain import INSTALL, Cubin
 from lanec.ir.errors import Error
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 
 OUT_OF_MEMORY, NOT_READY = 2, 600  # of CUresult
 OLDEST_DRIVER = 13000  # CUDA 13.0, which came with release 580

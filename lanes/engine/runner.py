@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from lanec.ir.errors import Error
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 from ..sequence import feed
 from .masks import Parked
 from .outbox import Outbox

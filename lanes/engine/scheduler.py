@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 from .prefixes import BLOCK, Prefixes, whole_blocks
 from .speculation import LONGEST_GUESS, Guesser
 from .task import SNAPSHOT_STRIDE, Share, Task

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 from ..engine.request import Progress, Request, Update
 from ..text.constraints import DeadEnd
 from .metrics import Metrics

@@ -15,7 +15,7 @@ import numpy as np
 from lanec.codegen.wgpu.program import Limits
 from lanec.ir.errors import Error
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 
 INTERFACES = ("Vulkan", "Metal")
 KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")  # the best first

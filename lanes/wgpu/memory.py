@@ -8,7 +8,7 @@ import numpy as np
 
 from lanec.ir.kernels.storage import aligned
 
-from ..backends.base import OutOfMemory
+from ..backends.budget import OutOfMemory
 from ..backends.pages import Memory, Span
 from .device import Device
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from guards import leave_gaps, permits
 
-from lanec.codegen import cache
+from lanec.codegen import cache, keys
 from lanec.codegen.cpu.emit import emit
 from lanec.codegen.cpu.toolchain import NATIVE, Toolchain, format_source
 from lanec.ir.graph import NUMPY_TYPES
@@ -94,7 +94,7 @@ class Driver:
 
     def _build(self, source, suffix, *flags):
         flags = (*self.flags, "-pthread", *flags)
-        name = f"lanec-driver-{cache.digest(self.toolchain.identity, source, flags)}{suffix}"
+        name = f"lanec-driver-{keys.digest(self.toolchain.identity, source, flags)}{suffix}"
         return str(cache.entry(name, lambda path: self.toolchain.build(source, path, flags)))
 
 

@@ -12,6 +12,7 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 from lanec.codegen import cache as build_cache
+from lanec.codegen.keys import digest, files_digest
 
 HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
@@ -46,7 +47,7 @@ def run_compiler(*arguments, folder=None):
 @cache
 def rig_digest():
     files = [path for path in HERE.iterdir() if path.is_file() and path.name != "__init__.py"]
-    return build_cache.digest(build_cache.files_digest(files), run_compiler("--version"))
+    return digest(files_digest(files), run_compiler("--version"))
 
 
 def driver_library():
@@ -79,7 +80,7 @@ def kernel_library(source, headers, capability):
                 *COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder
             )
 
-    key = build_cache.digest(rig_digest(), source, headers, capability, KERNELS, CHECKS)
+    key = digest(rig_digest(), source, headers, capability, KERNELS, CHECKS)
     return build_cache.entry(f"lanec-rig-kernels-{key}.so", make)
 
 
