@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -64,10 +64,8 @@ class Identity:
             raise Error(f"{path} was saved with other weights than {model.checkpoint.label}: `{name}` differs", SAME)
         if (quant := saved["weights"]["quant"]) != model.options.quant:
             raise Error(f"{path} was saved with other weights: `quant` was {quant}, and is {model.options.quant}", SAME)
-        for keys, value in saved["config"]:
-            entry = _entry(model.config, keys)
-            now = {} if value == {} and isinstance(entry, Mapping) else _plain(entry)
-            if now != value and repr(now) != repr(value):  # NaN is not equal to itself
+        for keys, value, now in self._changes(saved):
+            if not self._is_read_anew(saved, keys):
                 name = ".".join(map(str, keys))
                 raise Error(f"{path} was saved with another config: `{name}` was {value}, and is {now}", SAME)
         for keys, was_absent in saved.get("absent", ()):
@@ -75,6 +73,33 @@ class Identity:
             if keys and isinstance(part, Mapping) and (keys[-1] not in part) != was_absent:
                 change = "was left out, and is null" if was_absent else "was null, and is left out"
                 raise Error(f"{path} was saved with another config: `{'.'.join(keys)}` {change}", SAME)
+
+    def outdates(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a file without `statements` may come from another reading of the checkpoint than this one."""
+        if "statements" in saved["program"]:
+            return False
+        model, theirs = self._model, {tuple(keys): value for keys, value in saved["config"]}
+        defaulted = (tuple(keys) for keys, absent in self._config.get("absent", ()) if absent)
+        numbers = (tuple(keys) for keys, value in self._config["config"] if isinstance(value, float))
+        return (
+            any(self._changes(saved))
+            or any(keys in theirs for keys in defaulted)
+            or any(keys not in theirs for keys in numbers)
+            or bool(model.options.lora_rank and model.checkpoint.regroupings)
+        )
+
+    def _changes(self, saved: Mapping[str, Any]) -> Iterator[tuple[list[str], Any, Any]]:
+        for keys, value in saved["config"]:
+            entry = _entry(self._model.config, keys)
+            now = {} if value == {} and isinstance(entry, Mapping) else _plain(entry)
+            if now != value and repr(now) != repr(value):  # NaN is not equal to itself
+                yield keys, value, now
+
+    def _is_read_anew(self, saved: Mapping[str, Any], keys: list[str]) -> bool:
+        """A GGUF's config is lanec's reading of its keys, and a file without `statements` has an earlier reading."""
+        checkpoint = self._model.checkpoint
+        as_stored = _entry(checkpoint.config, keys) == _entry(self._model.config, keys)
+        return "statements" not in saved["program"] and checkpoint.metadata is not None and as_stored
 
     @cached_property
     def _weights(self) -> dict[str, str]:

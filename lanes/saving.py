@@ -54,7 +54,7 @@ def load_timeline(place: object, lane: Lane, same_program: bool) -> Timeline:
     saved = stretches[-1].state
     # A file without `length` may hold what an f16 cache made of values past its range.
     overflowed = "length" not in manifest and any(np.isinf(x).any() for name, x in tensors.items() if "/state/" in name)
-    if doubtful or overflowed or length > lane.context:
+    if doubtful or overflowed or length > lane.context or identity.outdates(manifest):
         stretches[-1].state = None
     timeline.load(stretches, variant)
     if doubtful and (any(stretch.state for stretch in stretches) or not _alike(lane, saved, timeline.present())):

@@ -10,6 +10,7 @@ from goldens import FOLDER, expected
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from small_lanes import CHUNK, CONTEXT, COUNTER, KINDS, small_lane, state_of, tokens
+from swept import gguf_with
 
 import lanec
 from tests.fuzz.saved_sequences import write
@@ -237,3 +238,13 @@ def test_a_file_whose_digest_covers_another_install_opens_if_its_calls_give_its_
     with pytest.raises(lanec.Error, match="same_program=True"):
         lane(0.25).restore(path)
     np.testing.assert_allclose(lane(0.25).restore(path, same_program=True).decode(0), total * 0.25, rtol=1e-6)
+
+
+def test_a_file_from_an_earlier_reading_of_a_gguf_opens_with_todays(tmp_path):
+    scaling = {"type": "yarn", "factor": 2.0, "original_context_length": 32, "yarn_attn_factor": 0.75}
+    weights = gguf_with(tmp_path / "w.gguf", "llama", {f"{{arch}}.rope.scaling.{key}": x for key, x in scaling.items()})
+    path = VERSION_1.with_name("version-1-yarn.safetensors")  # of the tokens 1 to 6; never made again
+    lane = llama_from(weights)
+    np.testing.assert_array_equal(lane.restore(path).decode(7), lane.sequence().prefill(range(1, 8)))
+    with pytest.raises(lanec.Error, match="another config: `rms_norm_eps`"):
+        llama_from(weights, config={"rms_norm_eps": 0.5}).restore(path)

@@ -302,7 +302,8 @@ def test_a_trace_and_its_handle_keep_numpys_types():
         t.handle(np.int32(ids), 0.3, ids, out)
 
 
-def test_a_target_without_64_bits_runs_what_it_can_and_leaves_the_rest_to_the_cpu():
+def test_a_target_without_64_bits_runs_what_it_can_and_leaves_the_rest_to_the_cpu(monkeypatch):
+    monkeypatch.setattr("lanec.ir.target._registry", dict(lanec.ir.target._registry))
     lanec.register_target(lanec.Target("narrow", "lanec.lanes.backends.interpreted:InterpretedBackend"))
     jit, ids = partial(lanec.jit, target="narrow"), np.array([2, 0])
 

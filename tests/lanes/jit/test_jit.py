@@ -76,7 +76,7 @@ def test_a_large_norm_that_fetches_its_next_row():
 
 
 def test_ops_has_the_languages_names_and_works_outside_a_trace():
-    assert set(Runner({})._built_in.scope.visible()) - {"longer_than"} <= set(dir(ops))
+    assert set(Runner({})._built_in.scope.visible()) - {"defaults", "longer_than"} <= set(dir(ops))
 
     def f(x, y):
         q = ops.rope(ops.unflatten(x, [4, 10]), ops.arange(6), ops.exp(-ops.f32(ops.arange(5))))
