@@ -66,10 +66,20 @@ fn lc_erf(x: f32) -> f32 {
     return select(lc_signed_as(1.0 - p * u * lc_exp(-t), x), 1.128379167 * x * series, t < 0.25);
 }
 
-// `sin` and `cos` are only accurate between -pi and pi. A turn is taken off in three parts, the first two exactly.
+// `sin` and `cos` are only accurate between -pi and pi. Whole turns are taken off in integers, where they overflow
+// and which no driver reorders: x's 24 bits times the bits of 1 / 2 pi that follow its exponent's place.
 fn lc_angle(x: f32) -> f32 {
-    let turns = round(x * 0.159154943);
-    return fma(turns, -3.01991598e-7, fma(turns, -0.0019350051879882812, fma(turns, -6.28125, x)));
+    var inverse = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    let bits = bitcast<u32>(x);
+    let mantissa = (bits & 0x7fffffu) | 0x800000u;
+    let place = clamp((bits >> 23u) & 0xffu, 128u, 254u) - 118u;
+    let word = place / 32u;
+    let shift = place % 32u;
+    let high = (inverse[word] << shift) | ((inverse[word + 1u] >> 1u) >> (31u - shift));
+    let low = (inverse[word + 1u] << shift) | ((inverse[word + 2u] >> 1u) >> (31u - shift));
+    let fraction = bitcast<i32>(mantissa * high + u32(f32(mantissa) * f32(low) * 0x1p-32f));
+    let angle = f32(select(fraction, -fraction, x < 0.0)) * (6.28318531 * 0x1p-32f);
+    return select(x, angle, abs(x) > 3.0 && lc_is_finite(x));
 }
 
 fn lc_pow(x: f32, y: f32) -> f32 {

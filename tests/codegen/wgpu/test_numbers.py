@@ -56,7 +56,7 @@ def test_scalar_functions_at_their_edges(tmp_path):
     spread = RANDOM.choice([-1, 1], 240) * 10 ** RANDOM.uniform(-8, 2, 240)
     x = np.concatenate([np.repeat(edges, len(edges)), spread]).astype(np.float32)
     y = np.concatenate([np.tile(edges, len(edges)), RANDOM.normal(size=240)]).astype(np.float32)
-    angles = RANDOM.uniform(-131072, 131072, len(x)).astype(np.float32)
+    angles = (RANDOM.choice([-1, 1], len(x)) * 2 ** RANDOM.uniform(-4, 127, len(x))).astype(np.float32)
     text = f"step f(x[{len(x)}]: f32, y[{len(x)}]: f32, a[{len(x)}]: f32) {{ return {', '.join(near + exact)} }}"
     ours, theirs = (
         compile_text(tmp_path, text, target=t).sequence().call("f", x, y, angles) for t in ("wgpu", "numpy")
