@@ -16,7 +16,7 @@ from lanec.codegen.keys import digest, own_digest
 from ..machine import default_threads
 from ..progress import progress
 from .checkpoint import Checkpoint
-from .source import Source
+from .source import Source, Unconvertible
 
 MOST_THREADS = 8
 
@@ -50,5 +50,6 @@ def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
 def _digest(source: Source) -> str:
     contents = hashlib.sha256()
     for rows in source.stretches():
-        contents.update(np.ascontiguousarray(source.blocks(*rows)).reshape(-1).data)
+        with suppress(Unconvertible):  # no program can read these values, but one may leave them unread
+            contents.update(np.ascontiguousarray(source.blocks(*rows)).reshape(-1).data)
     return contents.hexdigest()[:16]

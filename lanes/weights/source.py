@@ -20,6 +20,10 @@ STRETCH = 1 << 21  # weights held at once by whatever walks a whole tensor
 NATIVE = {**FORMATS, "i32": Format("i32", 1, 4)}
 
 
+class Unconvertible(Error):
+    """A tensor's values cannot be given in any native format."""
+
+
 class Source(ABC):
     """Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
 
@@ -95,7 +99,7 @@ class Stored(Source):
             return quantise(decode_blocks(data, self.kind), self.format)
         except NotImplementedError:
             message = f"`{self.key}` is stored as {self.kind.name}, which the gguf package cannot decode"
-            raise Error(message, "use a file of another type, such as Q8_0 or Q4_K_M") from None
+            raise Unconvertible(message, "use a file of another type, such as Q8_0 or Q4_K_M") from None
 
 
 class InMemory(Source):
@@ -146,5 +150,5 @@ def _narrowed(array: np.ndarray, source: Source) -> np.ndarray:
     with np.errstate(all="ignore"):  # a float64 past float32's range becomes inf
         narrow = array.astype(np.int32 if source.format == "i32" else np.float32, order="C")
     if source.format == "i32" and not np.array_equal(narrow, array):
-        raise Error(f"`{source.key}` holds an integer that does not fit in 32 bits", "store it as floats")
+        raise Unconvertible(f"`{source.key}` holds an integer that does not fit in 32 bits", "store it as floats")
     return narrow.view(np.uint8)

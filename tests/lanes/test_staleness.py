@@ -141,6 +141,12 @@ def test_a_live_sequence_is_saved_without_its_checkpoint_or_the_build_cache(fold
     assert lane_of(folder, copy, target="numpy").restore(folder.with_name("s")).pos == 1
 
 
+def test_a_tensor_that_no_format_holds_may_stay_unread(folder):
+    save_file(arrays(1) | {"seed": np.array([1 << 40])}, folder / "model.safetensors")
+    with pytest.warns(lanec.Notice, match="never reads these weights: seed"):
+        assert first_logit(folder) == 16
+
+
 def test_two_installs_share_a_build_cache(folder):
     site = folder.with_name("site")
     shutil.copytree(keys.ROOT / "lanec", site / "lanec")
