@@ -12,7 +12,6 @@ from .common import LANEC, Record, options, save_result
 from .rows import CHECKPOINTS
 from .tables import Results, method, table
 
-TARGET_SECONDS = {"cold": 15.0, "warm": 1.5}
 PROMPT = "Why is the sky blue?"
 
 
@@ -35,17 +34,14 @@ def first_token(command: list[str], cache: str) -> tuple[float, int]:
 
 def startup_table(results: Results) -> str:
     records = results.get("startup", {})
-    rows = []
-    for kind, record in records.items():
-        seconds = [f"{record['seconds']:.2f} s", f"{record['target_seconds']:g} s"]
-        rows.append([kind, *seconds, *(f"{record[key] / 1e6:.0f} MB" for key in ("bytes", "target_bytes"))])
+    rows = [[kind, f"{x['seconds']:.2f} s", f"{x['bytes'] / 1e6:.0f} MB"] for kind, x in records.items()]
     note = f"{method(list(records.values()))} Memory is the highest of the turns."
-    return table(["Build cache", "To the first token", "Target", "Peak memory", "Target"], rows, note)
+    return table(["Build cache", "To the first token", "Peak memory"], rows, note)
 
 
 def main() -> None:
     arguments = options(__doc__, turns=3).parse_args()
-    weights = sum(path.stat().st_size for path in peer.checkpoint("smollm2").glob("*.safetensors"))
+    peer.checkpoint("smollm2")
     command = [str(LANEC), "run", "decode.step", "--weights", CHECKPOINTS["smollm2"], "--prompt", PROMPT, "-n", "1"]
     command += ["--threads", str(arguments.threads)]
     starts: dict[str, list[tuple[float, int]]] = {"cold": [], "warm": []}
@@ -59,12 +55,9 @@ def main() -> None:
         record: Record = {
             "turns": arguments.turns,
             "seconds": median(seconds for seconds, _ in turns),
-            "target_seconds": TARGET_SECONDS[kind],
             "bytes": max(peak for _, peak in turns),
-            "target_bytes": round(1.2 * weights + 150e6),
         }
-        memory = f"{record['bytes'] / 1e6:.0f} MB (target {record['target_bytes'] / 1e6:.0f})"
-        print(f"{kind}: {record['seconds']:.2f} s (target {TARGET_SECONDS[kind]:g}), {memory}")
+        print(f"{kind}: {record['seconds']:.2f} s, {record['bytes'] / 1e6:.0f} MB")
         save_result("startup", kind, record, arguments.threads)
 
 

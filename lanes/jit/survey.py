@@ -238,7 +238,7 @@ class Survey:
         for root, key, path in reads_of(code):
             if root == "global":
                 found = self._look_up(function.__globals__, key, key)
-                self._add(function.__builtins__.get(key) if found is MISSING else found, path, key)  # type: ignore[attr-defined]
+                self._add(function.__builtins__.get(key) if found is MISSING else found, path, key)
             elif root == "cell" and key != "__class__":
                 self._add(self._probe(cell_contents, cells[key], "", key), path, key)
             elif root == "any" and not (path == ("__class__",) and code.co_name in COMPARISONS):

@@ -69,14 +69,14 @@ def test_the_report_replaces_only_what_is_between_markers(engines):
     common.save_result("perplexity", "granite-q8_0", {"lanec": 10.1, "peer": 10, "tokens": 2040, "python": "3"}, 2)
     worth = common.ratios([3], [2])
     common.save_result("passes", "fuse", {"turns": 1, "prefill": worth, "decode": worth}, 2)
-    start = {"turns": 1, "seconds": 1.2, "target_seconds": 1.5, "bytes": 4e8, "target_bytes": 5e8}
+    start = {"turns": 1, "seconds": 1.2, "bytes": 4e8}
     common.save_result("startup", "warm", start, 2)
     page = report.fill(PAGE, common.load_results())
     assert "| decode | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 50% | bf16, flash attention off |" in page
     assert "| 4,096 | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 1.50× |" in page
     assert "| 10.100 | 10.000 | +1.00% | 2,040 |" in page
     assert "| `fuse` | **1.50×**" in page
-    assert "| warm | 1.20 s | 1.5 s | 400 MB | 500 MB |" in page
+    assert "| warm | 1.20 s | 400 MB |" in page
     assert (page.count("prose"), page.count("\nold\n")) == (5, 0)
     assert report.fill(page, common.load_results()) == page
     assert report.fill(page, {}).count("Not measured.") == 5
