@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import lanec
-from lanec.lanes.tools.reference import Transformers
+from lanec.tools.reference import Transformers
 
 from . import peer
 from .common import Record, chosen, options, run, save_result

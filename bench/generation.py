@@ -11,7 +11,7 @@ from typing import Any
 
 import lanec
 from lanec.cli.output import stream
-from lanec.lanes.tools.bench import bench
+from lanec.tools.bench import bench
 
 from . import peer
 from .common import Record, chosen, options, save_result

@@ -50,14 +50,8 @@ def gather(python: str) -> None:
 
 
 def lay_out_site(site: Path) -> None:
-    """A folder to work in, with lanec laid out as it is installed, and the wheels that this Python lacks.
-
-    In the checkout, Python would take the folder `lanec` for the package, and find no `lanec.ir` there.
-    """
-    (site / "lanec").mkdir(parents=True)
-    for path in (*(ROOT / "lanec").iterdir(), *(ROOT / x for x in ("codegen", "ir", "lanes", "lang", "programs"))):
-        (site / "lanec" / path.name).symlink_to(path)
-    for name in ("bench", "examples", "tests", "pyproject.toml"):
+    """A folder to work in, with the checkout's code, and the wheels that this Python lacks."""
+    for name in ("lanec", "bench", "examples", "tests", "pyproject.toml"):
         (site / name).symlink_to(ROOT / name)
     for name in GATHERED:
         if not find_spec(name.removeprefix("pytest-").replace("-", "_")):

@@ -15,10 +15,10 @@ from typing import Any
 import lanec
 from lanec.codegen.cuda import toolchain
 from lanec.ir.formats import FORMATS
-from lanec.lanes.cuda.backend import CudaBackend
-from lanec.lanes.cuda.driver import open_device
+from lanec.lanes.backends.cuda.backend import CudaBackend
+from lanec.lanes.backends.cuda.driver import open_device
 from lanec.lanes.lane import Lane
-from lanec.lanes.tools.workload import random_tokens
+from lanec.tools.workload import random_tokens
 
 from .gpu_shapes import CONTEXT, DECODE, PREFILL, PROMPT, REPEATS, SHAPES, layer_matrices
 

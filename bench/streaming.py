@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 
 import lanec
-from lanec.codegen.cache import cache_folder
-from lanec.lanes.backends import streaming
-from lanec.lanes.options import DEFAULT_READERS
+from lanec.base.cache import cache_folder
+from lanec.lanes.backends.cpu import streaming
+from lanec.lanes.model.options import DEFAULT_READERS
 
 from . import peer
 from .common import Record, options, ratios, save_result

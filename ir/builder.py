@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lanec.base.errors import Error, Origin, Span
+
 from .affine import Dim, bounds
-from .errors import Error, Origin, Span
 from .graph import NUMPY_TYPES, VIEWS, DType, Op, Range, Role, Score, Shape, Tensor, shape_text
 from .ops import PRIMITIVES, element_count
 

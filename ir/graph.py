@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from lanec.base.errors import Error, Origin, suggest
+
 from .affine import Dim
-from .errors import Error, Origin, suggest
 
 DType: TypeAlias = Literal["f32", "i32", "bool", "f64", "i64"]  # only traces of NumPy code have the last two
 Role: TypeAlias = Literal["parameter", "state", "constant", "activation"]

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from lanec.base.errors import Error
+
 from .affine import Affine, Symbol, evaluate, leaves
 from .constants import derive, ingredients
-from .errors import Error
 from .graph import NUMPY_TYPES, Op, Port, Range, Score, StepGraph, Tensor
 from .ops import PRIMITIVES
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .errors import Origin
+from lanec.base.errors import Origin
+
 from .target import Target
 
 # The passes that can be switched off, in the order in which they run.

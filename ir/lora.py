@@ -8,8 +8,9 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from lanec.base.errors import Error
+
 from .builder import Builder
-from .errors import Error
 from .graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from .passes.rewrite import made_by, rewrite, swap_last
 

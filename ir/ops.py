@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lanec.base.errors import CacheOverflow, Error
+
 from .affine import Dim
 from .attend import attend
-from .errors import CacheOverflow, Error
 from .fourier import LONGEST
 from .graph import NUMPY_TYPES, DType, Range, Shape, Tensor, along, shape_text
 from .scalars import SCALARS

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .collector import collector_paused
+from lanec.base.collector import collector_paused
+
 from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from lanec.base.errors import Origin
+
 from .affine import Dim
-from .errors import Origin
 from .graph import Port, StepGraph
 from .kernels.storage import StateLayout
 

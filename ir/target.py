@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, replace
 
-from .errors import Error, Notice, suggest
+from lanec.base.errors import Error, Notice, suggest
+
 from .formats import CACHE_FORMATS, FORMATS
 from .graph import NUMPY_TYPES, Op, StepGraph
 from .ops import PRIMITIVES
@@ -65,8 +66,8 @@ _registry = {
     target.name: target
     for target in (
         Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", dtypes=DTYPES, half_arrays=True),
-        Target("cuda", "lanec.lanes.cuda.backend:CudaBackend", vector_width=4, on_device=True),
-        Target("wgpu", "lanec.lanes.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
+        Target("cuda", "lanec.lanes.backends.cuda.backend:CudaBackend", vector_width=4, on_device=True),
+        Target("wgpu", "lanec.lanes.backends.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend", dtypes=DTYPES),
     )
 }

@@ -7,24 +7,24 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.errors import Error, Notice
 from lanec.ir.graph import StepGraph
 from lanec.ir.job import PASSES
 from lanec.ir.target import Target, register_target
-from lanec.lanes.adapters import Adapter
 from lanec.lanes.backends.budget import OutOfMemory
 from lanec.lanes.engine.engine import Engine
 from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import Program, load_model, program_for
-from lanec.lanes.options import context_for
-from lanec.lanes.sequence import Sequence
-from lanec.lanes.weights.config import overlay
+from lanec.lanes.model.options import context_for
+from lanec.lanes.state.sequence import Sequence
+from lanec.weights.adapters import Adapter
+from lanec.weights.config import overlay
 
 if TYPE_CHECKING:
     from lanec import ops
-    from lanec.lanes.jit.function import jit
-    from lanec.lanes.jit.trace import trace
+    from lanec.tracing.function import jit
+    from lanec.tracing.trace import trace
 
 __all__ = [
     "PASSES",
@@ -53,7 +53,7 @@ Arguments = ParamSpec("Arguments")
 
 def __getattr__(name: str) -> Any:
     """Tracing needs the parser, which a warm start of a lane does not load."""
-    modules = {"jit": "lanec.lanes.jit.function", "trace": "lanec.lanes.jit.trace", "ops": "lanec.ops"}
+    modules = {"jit": "lanec.tracing.function", "trace": "lanec.tracing.trace", "ops": "lanec.ops"}
     if name not in modules:
         raise AttributeError(f"module 'lanec' has no attribute {name!r}")
     module = import_module(modules[name])

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lanec.lanes.jit.eager import traced_or_eager
-from lanec.lang import traced_built_ins
 from lanec.lang.library import function_names
+from lanec.lang.trace import traced_built_ins
+from lanec.tracing.eager import traced_or_eager
 
 
 def _operation(name: str) -> Callable[..., Any]:

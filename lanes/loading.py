@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.checks import byte_size, names, one_of, whole
+from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
+from lanec.weights.checkpoint import Weights, open_checkpoint, overlay
 
-from . import options as checked
 from .backends.base import Backend, backend_class
-from .model import Model
-from .weights.checkpoint import Weights, open_checkpoint, overlay
+from .model import options as checked
+from .model.model import Model
 
 Program = str | os.PathLike[str] | None
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -94,20 +95,20 @@ def load_model(
     found = automatic_target() if target == "auto" else find_target(str(target))
     checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
-    off = [checked.one_of("without", name, PASSES) for name in checked.names("without", without)]
+    off = [one_of("without", name, PASSES) for name in names("without", without)]
     options = checked.Options(
         context=checked.context_for({}, context),
         threads=checked.thread_count(threads),
-        chunk=checked.DEFAULT_CHUNK if chunk is None else checked.whole("chunk", chunk, 1, checked.MAX_CHUNK),
-        quant=None if quant is None else checked.one_of("quant", quant, FORMATS),
-        cache=None if cache is None else checked.one_of("cache", cache, CACHE_FORMATS),
+        chunk=checked.DEFAULT_CHUNK if chunk is None else whole("chunk", chunk, 1, checked.MAX_CHUNK),
+        quant=None if quant is None else one_of("quant", quant, FORMATS),
+        cache=None if cache is None else one_of("cache", cache, CACHE_FORMATS),
         without=tuple(off) if optimize else PASSES,
-        capture=checked.names("capture", capture),
+        capture=names("capture", capture),
         prefetch=checked.readers(prefetch),
         stream=stream,
         device_results=bool(device_results),
-        memory=None if memory is None else checked.byte_size("memory", memory),
-        lora_rank=None if lora_rank is None else checked.whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
+        memory=None if memory is None else byte_size("memory", memory),
+        lora_rank=None if lora_rank is None else whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
     )
     checkpoint = open_checkpoint(weights)
     merged = overlay(checkpoint.config, config)

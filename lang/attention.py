@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from lanec.base.errors import Error
 from lanec.ir.builder import NO_LENGTH
-from lanec.ir.errors import Error
 from lanec.ir.graph import Shape, Tensor, shape_text
 
 from .emitter import Emitter, broadcasts

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, Term, bounds
 from lanec.ir.builder import Builder
-from lanec.ir.errors import Error
 from lanec.ir.graph import DType, Range, Shape, Tensor, shape_text
 
 from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from lanec.base.errors import Error, Origin, Span, suggest
 from lanec.ir.affine import Affine
-from lanec.ir.errors import Error, Origin, Span, suggest
 from lanec.ir.graph import Tensor
 
 from . import indexing

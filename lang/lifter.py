@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lanec.base.collector import collector_paused
+from lanec.base.errors import Error, Span
 from lanec.ir.builder import NOWHERE, assign_roles
-from lanec.ir.collector import collector_paused
-from lanec.ir.errors import Error, Span
 from lanec.ir.graph import StepGraph
 
 from .expressions import MissingKey

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from . import syntax as s
 from .limits import MAX_USE_DEPTH

@@ -8,8 +8,8 @@ from functools import reduce
 
 import numpy as np
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, bounds
-from lanec.ir.errors import Error
 from lanec.ir.graph import Tensor
 
 from .emitter import I32_MAX, Emitter, is_countable, wrapped

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from lark import Lark, Transformer, UnexpectedToken, v_args
 
-from lanec.ir.errors import Span
+from lanec.base.errors import Span
 
 from . import syntax as s
 from .limits import MAX_INTEGER_BITS, MAX_NESTING, MAX_STRING

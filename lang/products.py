@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.ir.graph import Tensor, shape_text
 
 from .emitter import Emitter

@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Dim
-from lanec.ir.errors import Error
 from lanec.ir.graph import Range, Tensor, shape_text
 from lanec.ir.ops import element_count
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-from lanec.ir.errors import Call, Error, Span
+from lanec.base.errors import Call, Error, Span
 from lanec.ir.graph import Tensor
 
 from .limits import MAX_CALL_DEPTH

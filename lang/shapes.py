@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, at_least_zero
 from lanec.ir.builder import check_shape
-from lanec.ir.errors import Error
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
 from lanec.ir.ops import element_count
 

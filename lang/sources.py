@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lanec.ir.errors import Error, suggest
-from lanec.ir.text import decode_text
+from lanec.base.errors import Error, suggest
+from lanec.base.text import decode_text
 
 from .limits import MAX_FILE_BYTES
 

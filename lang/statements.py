@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lanec.base.errors import Error, Span
 from lanec.ir.builder import check_shape
-from lanec.ir.errors import Error, Span
 from lanec.ir.graph import DType, Tensor
 
 from . import indexing

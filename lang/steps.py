@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lanec.base.errors import Error
 from lanec.ir import affine
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, check_shape
-from lanec.ir.errors import Error
 from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
 from lanec.ir.ops import PRIMITIVES
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lanec.ir.errors import Error, Origin
+from lanec.base.errors import Error, Origin
 from lanec.ir.graph import Tensor
 
 from .limits import MAX_SOURCES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lanec.ir.errors import Error, Origin, Span
+from lanec.base.errors import Error, Origin, Span
 
 
 @dataclass(slots=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from lark import Token, UnexpectedCharacters
 
-from lanec.ir.errors import Error, Span
+from lanec.base.errors import Error, Span
 
 from .limits import MAX_NESTING
 from .syntax import mistake

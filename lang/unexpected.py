@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .syntax import mistake, spelling
 from .tokens import Word

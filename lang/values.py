@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lanec.base.errors import Error, suggest
 from lanec.ir.affine import Affine, Dim
-from lanec.ir.errors import Error, suggest
 from lanec.ir.graph import Tensor
 
 from .limits import MAX_INTEGER_BITS, MAX_ITEMS, MAX_LIST_DEPTH, MAX_STRING

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 Result = TypeVar("Result")
 MAX_EXACT = 2**53

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from lanec.ir.errors import Error, suggest
+from lanec.base import cache as build_cache
+from lanec.base.errors import Error, suggest
+from lanec.base.keys import digest, files_digest, version_of
 from lanec.ir.formats import FORMATS
 
 from .. import SHARED_HEADERS
-from .. import cache as build_cache
-from ..keys import digest, files_digest, version_of
 
 NATIVE = Path(__file__).parent / "native"
 

@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lanec.ir.errors import Error, Notice
+from lanec.base import cache as build_cache
+from lanec.base.errors import Error, Notice
+from lanec.base.keys import digest
 
 from .. import SHARED_HEADERS
-from .. import cache as build_cache
-from ..keys import digest
 
 NATIVE = Path(__file__).parent / "native"
 OLDEST = 75

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.ir.formats import FORMATS
 from lanec.ir.graph import Tensor, fixed_sizes
 

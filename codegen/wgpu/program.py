@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..arguments import Argument, arguments_of, launches_in, matrices_in
 from .emit import Kernel, emit

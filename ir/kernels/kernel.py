@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from lanec.base.errors import Origin
+
 from ..affine import Affine
-from ..errors import Origin
 from ..graph import Op, Tensor
 from .expr import Load, Nest, loads
 

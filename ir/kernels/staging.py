@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+from lanec.base.errors import Error
+
 from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..builder import Builder, check_shape
 from ..constants import derive
-from ..errors import Error
 from ..fourier import transform_of
 from ..graph import DType, Op, Shape, StepGraph, Tensor, along, viewed
 from ..interpreter import Constants

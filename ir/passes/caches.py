@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanec.base.errors import CacheOverflow
+
 from ..builder import Builder
-from ..errors import CacheOverflow
 from ..graph import Op, Range, StepGraph, Tensor
 from ..job import Job
 from .rewrite import builder_after, rewrite

@@ -1,9 +1,9 @@
-"""The command line. Each command parses its flags, calls one of `lanec.lanes.tools`, and prints."""
+"""The command line. Each command parses its flags, calls one of `lanec.tools`, and prints."""
 
 import warnings
 from collections.abc import Sequence
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.errors import Error, Notice
 
 from . import output
 

@@ -20,7 +20,7 @@ def bench(
     repeat: Annotated[int, count_option("Runs to take the median of.", 1)] = 3,
 ) -> None:
     """Measure tokens a second, in prefill and decoding."""
-    from lanec.lanes.tools.bench import bench
+    from lanec.tools.bench import bench
 
     show(bench(decoder(flags.model()), prefill, decode, depth, repeat), flags.json, _lines)
 

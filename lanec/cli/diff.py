@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .flags import Flags, kind_of, text_option
 from .layout import as_written, table, times
@@ -34,7 +34,7 @@ def diff(
     other_target: Annotated[str | None, text_option("NAME", "In place of --target, for the second.")] = None,
 ) -> None:
     """Compare two programs, configs, checkpoints or targets. The second is the first, but for what is given."""
-    from lanec.lanes.tools.diff import diff
+    from lanec.tools.diff import diff
 
     settings = other_set and [*(flags.settings or ()), *other_set]
     named = {"weights": other_weights, "config": other_config, "settings": settings or None, "target": other_target}

@@ -15,7 +15,7 @@ def doctor(
     limits: Annotated[bool, Option("--limits", help="Measure bandwidth and multiply-adds a second.")] = False,
 ) -> bool:
     """List the compilers, targets and caches, and what is missing."""
-    from lanec.lanes.tools.doctor import examine
+    from lanec.tools.doctor import examine
 
     result = examine(flags.target, flags.threads, limits)
     show(result, flags.json, _lines)

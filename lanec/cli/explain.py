@@ -23,7 +23,7 @@ def explain(
     everything: Annotated[bool, Option("--all", help="List every match of each pass, not only the first few.")] = False,
 ) -> None:
     """Show what each pass did, and the kernels, waves and memory."""
-    from lanec.lanes.tools.explain import explain
+    from lanec.tools.explain import explain
 
     result = explain(flags.outline(), emit and Path(os.path.expanduser(emit)), arch)
     show(result, flags.json, partial(_lines, most=None if everything else SHOWN_MATCHES))

@@ -14,15 +14,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
 from lanec.ir.job import PASSES
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
-from lanec.lanes.model import Model
-from lanec.lanes.options import DEFAULT_CHUNK, DEFAULT_READERS
-from lanec.lanes.tools.outline import outline
-from lanec.lanes.weights.checkpoint import KINDS_HINT, overlay, read_json
+from lanec.lanes.model.model import Model
+from lanec.lanes.model.options import DEFAULT_CHUNK, DEFAULT_READERS
+from lanec.tools.outline import outline
+from lanec.weights.checkpoint import KINDS_HINT, overlay, read_json
 
 OTHER_USES = {"embed": "embed", "score": "rerank"}  # by a step that the program has
 

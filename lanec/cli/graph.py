@@ -17,8 +17,8 @@ def graph(
     svg: Annotated[Path | None, text_option("FILE", "Draw it, with repeated layers folded.", "--svg", "-o")] = None,
 ) -> None:
     """Print or draw a step's ops, roles and caches."""
-    from lanec.lanes.tools.drawing import draw
-    from lanec.lanes.tools.listing import chosen_step, listing
+    from lanec.tools.drawing import draw
+    from lanec.tools.listing import chosen_step, listing
 
     model = flags.outline()
     chosen = chosen_step(model, step)

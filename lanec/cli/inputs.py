@@ -7,8 +7,8 @@ from typing import Annotated, BinaryIO
 
 from typer import Option
 
-from lanec.ir.errors import Error
-from lanec.ir.text import decode_text
+from lanec.base.errors import Error
+from lanec.base.text import decode_text
 
 from .flags import text_option
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, TextIO
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports the two signals
 WRITE_SECONDS = 1 / 30

@@ -23,7 +23,7 @@ def perplexity(
     ] = None,
 ) -> None:
     """Score a text, and measure what quantising costs."""
-    from lanec.lanes.tools.perplexity import perplexity
+    from lanec.tools.perplexity import perplexity
 
     text = given_text(file, "text", "give `--file PATH`, or pipe it in")
     lane, exact = decoder(flags.model()), None

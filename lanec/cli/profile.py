@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .bench import Decode, Depth, Prefill
 from .doctor import limits_text
@@ -28,9 +28,9 @@ def profile(
     out: Annotated[Path | None, text_option("FILE.npz", "Save what is captured.", "--out", "-o")] = None,
 ) -> None:
     """Show time and bytes by kernel and source line."""
-    from lanec.lanes.tools import capture as capturing
-    from lanec.lanes.tools.explain import is_interpreted
-    from lanec.lanes.tools.profile import profile
+    from lanec.tools import capture as capturing
+    from lanec.tools.explain import is_interpreted
+    from lanec.tools.profile import profile
 
     if not capture and (out is not None or tokens is not None):
         raise Error("`--out` and `--tokens` go with `--capture`", "add `--capture NAME`, or `--capture '*'` for all")

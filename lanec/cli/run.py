@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.generation import Generation
 from lanec.lanes.text.sampling import Sampling
-from lanec.lanes.tools.chat import Chat, opening
+from lanec.tools.chat import Chat, opening
 
 from .flags import Flags, count_option, decoder, parse_tokens, text_option
 from .inputs import given_text, is_typed

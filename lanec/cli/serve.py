@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from lanec.ir.errors import Error
-from lanec.lanes.extras import install_hint
+from lanec.base.errors import Error
+from lanec.base.extras import install_hint
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, count_option, text_option

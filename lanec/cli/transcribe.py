@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lanec.ir.errors import Error
+from lanec.base.checks import one_of
+from lanec.base.errors import Error
 from lanec.lanes.lane import Lane
-from lanec.lanes.options import one_of
 
 from .flags import Flags, text_option
 from .output import json_text, say, write

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lanec.ir.errors import Error
-from lanec.lanes.options import one_of
-from lanec.lanes.progress import progress
+from lanec.base.checks import one_of
+from lanec.base.errors import Error
+from lanec.base.progress import progress
 
 from .flags import Flags, count_option, parse_tokens, text_option
 from .layout import counted, table
@@ -40,8 +40,8 @@ def verify(
 
     On a mismatch, it names the first line that differs.
     """
-    from lanec.lanes.tools.reference import Transformers
-    from lanec.lanes.tools.thresholds import Outside, verify_thresholds
+    from lanec.tools.reference import Transformers
+    from lanec.tools.thresholds import Outside, verify_thresholds
 
     outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
     if reference is not None and not outside:

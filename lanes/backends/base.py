@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.ir.plan import Signature
 from lanec.ir.target import Target
 
-from ..model import Model
+from ..model.model import Model
 from ..text.sampling import Sampler
 from .budget import Budget
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lanec.codegen import cache as build_cache
-from lanec.codegen.keys import ROOT, digest, own_digest
+from lanec.base import cache as build_cache
+from lanec.base.keys import ROOT, digest, own_digest
+from lanec.base.progress import progress
 from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.kernel import KEY_BLOCK
@@ -20,14 +21,13 @@ from lanec.ir.kernels.storage import element_size
 from lanec.ir.passes.caches import check_f16_range
 from lanec.ir.plan import Plan
 from lanec.lang.sources import fingerprint
+from lanec.weights import packing
+from lanec.weights.digests import checkpoint_digests
+from lanec.weights.packing import Packed, Panels, Pieces
+from lanec.weights.recipes import recipe_for
 
-from ..model import Model
-from ..options import RUN_TIME_OPTIONS
-from ..progress import progress
-from ..weights import packing
-from ..weights.digests import checkpoint_digests
-from ..weights.packing import Packed, Panels, Pieces
-from ..weights.recipes import recipe_for
+from ..model.model import Model
+from ..model.options import RUN_TIME_OPTIONS
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled

@@ -13,9 +13,9 @@ from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
 from lanec.ir.passes.products import select_products
 from lanec.ir.plan import Signature
+from lanec.weights.recipes import recipe_for
 
-from ..model import Model
-from ..weights.recipes import recipe_for
+from ..model.model import Model
 from .base import Backend, Segment, State
 from .quantised_state import declared_names, read_maybe_quantised, write_maybe_quantised
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from lanec.base.errors import Error
 from lanec.ir.affine import MAX_ROWS, evaluate
-from lanec.ir.errors import Error
 from lanec.ir.graph import Port, fixed_sizes
 from lanec.ir.interpreter import row_counts
 from lanec.ir.ops import failed_check

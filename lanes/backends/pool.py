@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
+from lanec.weights.packing import anonymous
 
-from ..weights.packing import anonymous
 from .budget import Budget, Charge, OutOfMemory
 
 SLAB_BYTES = 8 << 20  # blocks are cut from slabs, which can lie on huge pages

@@ -9,11 +9,11 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from functools import partial
 from typing import Any, Literal, Self
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+from lanec.weights.adapters import Adapter
 
-from ..adapters import Adapter
 from ..lane import Lane, Prompt, sampling_for
-from ..options import whole
 from ..tasks.images import Picture
 from ..tasks.opening import open_prompt
 from ..text.answer import Answer

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..text import constraints
 from .worker import Worker

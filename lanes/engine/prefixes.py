@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..sequence import Sequence
+from ..state.sequence import Sequence
 
 if TYPE_CHECKING:
     from .task import Task

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 if TYPE_CHECKING:
     from ..text.logprobs import TokenLogprobs

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..backends.budget import OutOfMemory
-from ..sequence import feed
+from ..state.sequence import feed
 from .masks import Parked
 from .outbox import Outbox
 from .request import Finish, QueueFull, Request, Update

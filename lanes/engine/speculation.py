@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
-from ..sequence import feed
+from ..state.sequence import feed
 
 if TYPE_CHECKING:
     from ..lane import Lane

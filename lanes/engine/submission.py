@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
-from ..arguments import as_arguments
+from ..state.arguments import as_arguments
 from ..text.constraints import constraint_for
 from .masks import Constraint
 from .task import Start

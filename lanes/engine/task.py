@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..adapters import Adapter
-from ..sequence import Sequence
+from lanec.weights.adapters import Adapter
+
+from ..state.sequence import Sequence
 from ..text import constraints
 from ..text.answer import Answer
 from ..text.logprobs import TokenLogprobs, token_logprobs

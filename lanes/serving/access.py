@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from starlette.requests import Request
 from starlette.types import Scope
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .refusals import Refusal
 

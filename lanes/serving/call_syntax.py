@@ -11,7 +11,7 @@ from importlib import resources
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .refusals import Json
 

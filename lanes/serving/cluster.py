@@ -16,7 +16,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from lanec.ir.errors import Error, suggest
+from lanec.base.errors import Error, suggest
 
 try:
     import ray
@@ -28,11 +28,12 @@ except ImportError:
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
+from lanec.base.checks import whole
+from lanec.weights.text_files import read_text
+
 from ..engine.worker import Worker
 from ..lane import Lane
 from ..loading import load_model
-from ..options import whole
-from ..weights.text_files import read_text
 from .access import HEALTH, Access, on_loopback, path_of
 from .app import LARGE_BODY
 from .refusals import Refusal

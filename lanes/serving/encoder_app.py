@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..engine.request import QueueFull
 from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width

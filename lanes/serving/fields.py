@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from lanec.ir.errors import suggest
+from lanec.base.errors import suggest
 
 from .refusals import Json, Refusal
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.errors import Error, Notice
 
 from ..text.constraints import Constraint, constraint_for
 from ..text.limits import TooLong, within

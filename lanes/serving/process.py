@@ -11,7 +11,7 @@ from collections.abc import Callable
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .access import ANY, HOST
 from .service import Service

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from lanec.ir.errors import Error, suggest
+from lanec.base.errors import Error, suggest
 
 Json = dict[str, Any]
 LONGEST_MESSAGE = 1000  # characters; a message may quote its input

@@ -14,10 +14,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
 
 from ..engine.request import QueueFull
-from ..options import whole
 from .access import HEALTH, Access, path_of
 from .exchange import Exchange
 from .metrics import Metrics

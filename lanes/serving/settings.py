@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..engine.engine import Engine
 from ..lane import Lane

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .refusals import Refusal
 

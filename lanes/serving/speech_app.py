@@ -15,7 +15,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..engine.request import QueueFull
 from ..tasks.audio import Recording

@@ -14,10 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+from lanec.base.extras import imported
 
-from ..extras import imported
-from ..options import whole
 from .audio_file import BLOCK, FORMATS_HINT, decoded
 
 Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray

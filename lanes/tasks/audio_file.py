@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
+from lanec.base.extras import imported
 
-from ..extras import imported
 from .audio_parts import TAGS, Part, damaged_page, parts_of
 
 BLOCK = 1 << 16  # samples, over all channels

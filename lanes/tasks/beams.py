@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
 
-from ..options import whole
 from ..text.generation import Generation
 from ..text.logprobs import log_total
 from ..text.sampling import Sampling, check_between, largest
 
 if TYPE_CHECKING:
-    from ..sequence import Sequence
+    from ..state.sequence import Sequence, decode_batch
 
 MOST_BEAMS = 256
 
@@ -61,7 +61,9 @@ class Search(NamedTuple):
                 break
             del candidates, over  # they hold the sequences of beams that have lost
             beams = list(_with_own_sequences(beams))
-            rows = np.asarray(lane.decode([beam.sequence for beam in beams], [beam.tokens[-1] for beam in beams]))
+            rows = np.asarray(
+                decode_batch(lane, [beam.sequence for beam in beams], [beam.tokens[-1] for beam in beams])
+            )
         return finished[0][1]
 
     def _children(self, beams: list[Beam], rows: np.ndarray, ends: int, size: int | None) -> Iterator[Beam]:
@@ -93,7 +95,7 @@ class SearchedGeneration(Generation):
         self._found: Iterator[int] = iter(())
 
     def _first_token(self, logits: np.ndarray) -> int:
-        tokenizer = self._start.lane.optional_tokenizer
+        tokenizer = self._start.lane.optional_tokenizer  # type: ignore[attr-defined]
         size = tokenizer.size if tokenizer else None
         best = self._search.best(self._start, np.asarray(logits), self._answer.left, self._answer.ends, size)
         self._found = iter(best)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
 
-from ..arguments import as_tokens
-from ..options import whole
+from ..state.arguments import as_tokens
 from .encoder_texts import Pair, TextReader, pooling_of, too_long
 
 if TYPE_CHECKING:

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from lanec.ir.errors import Error
+from lanec.base.checks import one_of, whole
+from lanec.base.errors import Error
+from lanec.weights.text_files import bundled, optional_json
 
-from ..options import MAX_CONTEXT, one_of, whole
+from ..model.options import MAX_CONTEXT
 from ..text.limits import Side, TooLong
-from ..weights.text_files import bundled, optional_json
 
 if TYPE_CHECKING:
     from pathlib import Path

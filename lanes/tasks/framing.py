@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lanec.ir.errors import Error
-
-from ..options import whole
+from lanec.base.checks import whole
+from lanec.base.errors import Error
 
 KEYS = ("sampling_rate", "hop_length", "n_fft", "chunk_length")
 MOST_SAMPLES = 1 << 26  # in a window

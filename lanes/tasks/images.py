@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+from lanec.base.extras import install_hint
 from lanec.lang.sources import BUNDLED
 
-from ..extras import install_hint
-from ..options import whole
 from ..text.answer import checked_prompt
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from ..text.answer import checked_prompt
 
 if TYPE_CHECKING:
     from ..lane import Lane, Prompt
-    from ..sequence import Sequence
+    from ..state.sequence import Sequence
     from .images import Picture
 
 START_KEYS = ("decoder_start_token_id", "bos_token_id")

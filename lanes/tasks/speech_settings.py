@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+from lanec.weights.text_files import bundled, optional_json
 
-from ..options import whole
 from ..text.sampling import Sampling
-from ..weights.text_files import bundled, optional_json
 
 if TYPE_CHECKING:
     from ..lane import Lane

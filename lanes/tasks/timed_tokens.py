@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Error
-
-from ..options import one_of, whole
-from ..weights.text_files import bundled
+from lanec.base.checks import one_of, whole
+from lanec.base.errors import Error
+from lanec.weights.text_files import bundled
 
 UNILINGUAL = "en"  # what `is_multilingual: false` means
 

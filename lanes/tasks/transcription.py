@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.checks import whole
+from lanec.base.errors import Error
 
-from ..options import whole
-from ..sequence import Sequence
+from ..state.sequence import Sequence
 from ..text.limits import TooLong
 from ..text.sampling import Sampler, Sampling
 from .audio import Audio, Recording, open_recording

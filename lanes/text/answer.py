@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .sampling import Sampler, Sampling, check_whole
 from .stream import TextStream, stop_strings

@@ -12,7 +12,7 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .sandbox import OverLimit, Sandbox, render_limited
 

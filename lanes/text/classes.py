@@ -8,7 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from ..weights.text_files import bundled
+from lanec.weights.text_files import bundled
+
 from .pipeline import STAGES, set_stages
 
 Rules = Mapping[str, Any]

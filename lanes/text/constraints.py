@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lanec.ir.errors import Error
-from lanec.ir.text import plain_lines
+from lanec.base.errors import Error
+from lanec.base.text import plain_lines
 
 from . import grammar_trial
 

@@ -9,10 +9,10 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
+from lanec.weights.files import DOWNLOAD_AGAIN
+from lanec.weights.text_files import optional_json, read_json, read_text
 
-from ..weights.files import DOWNLOAD_AGAIN
-from ..weights.text_files import optional_json, read_json, read_text
 from .classes import Rules, apply_class, class_rules, fits, named_class, reads_bytes
 from .pipeline import set_ends, set_frame
 from .vocabulary import NoTokenizer, Stripping, Vocabulary, end_ids, frame_ids, refusing, templates_among

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .answer import Answer, Finish
 from .sampling import Sampler, Sampling

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Literal
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .vocabulary import refusing
 

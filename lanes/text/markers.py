@@ -11,7 +11,8 @@ from functools import cached_property
 import tokenizers
 from tokenizers import AddedToken
 
-from ..weights.text_files import bundled
+from lanec.weights.text_files import bundled
+
 from .vocabulary import Vocabulary, any_of
 
 BRACKETED = re.compile(r"<.+>|\[.+\]")  # other added tokens are plain text, such as runs of spaces

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .markers import Markers
 

@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models
 
-from ..weights.text_files import bundled
+from lanec.weights.text_files import bundled
+
 from .pipeline import set_ends, set_stages
 from .special_tokens import known_tokens, stripping
 from .vocabulary import NoTokenizer, Vocabulary, refusing, templates_among

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 COLDEST = 1e-6  # below this temperature, the likeliest token is taken
 HOTTEST = 1e6

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..weights.text_files import bundled
+from lanec.weights.text_files import bundled
+
 from .vocabulary import Stripping
 
 ASCII_SPACE = r"[ \t-\r]"

@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import Encoding
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .folder import read_folder
 from .limits import Side, TooLong, encodings, overflow, shortened, within

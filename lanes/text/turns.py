@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 from .chat import check_messages
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from lanec.ir.errors import Error, Notice
+from lanec.base.errors import Error, Notice
 
 if TYPE_CHECKING:
     import tokenizers

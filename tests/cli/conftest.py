@@ -41,4 +41,4 @@ def cli(capsys):
 @pytest.fixture
 def small_probe(monkeypatch):
     """Measuring the machine's limits need not take half a gigabyte."""
-    monkeypatch.setattr("lanec.lanes.tools.limits.PROBE_BYTES", 16 << 20)
+    monkeypatch.setattr("lanec.tools.limits.PROBE_BYTES", 16 << 20)

@@ -16,7 +16,7 @@ import lanec
 from lanec.cli.app import commands
 from lanec.cli.flags import Flags
 
-FIXTURES = Path(__file__).parents[1] / "lanes" / "weights" / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "weights" / "fixtures"
 TEXT_MODEL = ("--weights", FIXTURES / "llama", "--context", 128)
 GOLDEN = ("--weights", FOLDER / "llama", "--cache", "f32", "--context", 48)
 PYTHON_ONLY = {"capture", "stream", "device_results"}
@@ -203,7 +203,7 @@ def test_a_captured_hidden_state_leads_to_the_logits(cli, tmp_path):
     tokens, logits = expected("llama")
     flags = ("--capture", "model.norm.return", "--tokens", listed(tokens), "--prefill", 0, "--decode", 0)
     assert "model.norm.return" in cli("profile", *GOLDEN, *flags, "--out", tmp_path / "h.npz").out
-    head = lanec.lanes.weights.checkpoint.open_checkpoint(FOLDER / "llama").tensors["model.embed_tokens.weight"]
+    head = lanec.weights.checkpoint.open_checkpoint(FOLDER / "llama").tensors["model.embed_tokens.weight"]
     with np.load(tmp_path / "h.npz") as arrays:
         np.testing.assert_allclose(head.values() @ arrays["model.norm.return"], logits[-1], atol=1e-4)
 

@@ -12,8 +12,8 @@ from goldens import FOLDER
 from safetensors.numpy import load_file
 
 from lanec.ir import pipeline
-from lanec.lanes.tools.reference import Ends
 from lanec.lang.sources import BUNDLED
+from lanec.tools.reference import Ends
 
 LLAMA = ("--weights", FOLDER / "llama")
 AGAINST = (*LLAMA, "--against", "transformers", "--target", "numpy")
@@ -91,7 +91,7 @@ class PlainLlama:
 @pytest.fixture(params=["stand-in", "transformers"])
 def reference(request, monkeypatch):
     if request.param == "stand-in":
-        monkeypatch.setattr("lanec.lanes.tools.reference.Transformers", PlainLlama)
+        monkeypatch.setattr("lanec.tools.reference.Transformers", PlainLlama)
     elif not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
         pytest.skip("the `verify` extra, with torch and transformers, is not installed")
 

@@ -14,7 +14,7 @@ from machines import ON_HOST
 from raw_blocks import write_gguf
 
 import lanec
-from lanec.codegen import cache
+from lanec.base import cache
 from lanec.codegen.cpu import toolchain
 
 PROGRAM = """

@@ -12,7 +12,7 @@ import lanec
 pytestmark = pytest.mark.filterwarnings("ignore::lanec.Notice")
 machine = machine_fixture(*SAME_FLOATS)
 
-FIXTURES = Path(__file__).parents[1] / "lanes" / "weights" / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "weights" / "fixtures"
 TOKENS = np.random.default_rng(0).integers(0, 300, 70)
 
 

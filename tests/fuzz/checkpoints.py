@@ -10,12 +10,12 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import lanec
-from lanec.lanes.weights.checkpoint import open_checkpoint
+from lanec.weights.checkpoint import open_checkpoint
 
 from .damage import damage_safetensors, damage_text_file, damaged_gguf
 
 TESTS = Path(__file__).parents[1]
-FIXTURES, GOLDENS = TESTS / "lanes/weights/fixtures", TESTS / "programs/goldens"
+FIXTURES, GOLDENS = TESTS / "weights/fixtures", TESTS / "programs/goldens"
 ENCODERS = TESTS / "programs/encoder_goldens"
 FOLDERS = sorted(path.parent for path in GOLDENS.glob("*/config.json"))
 GGUFS = sorted([*GOLDENS.glob("*.gguf"), *FIXTURES.glob("*-q8_0.gguf")])

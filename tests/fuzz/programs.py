@@ -13,9 +13,9 @@ from plans import job_for, planned
 from random_programs import random_decode, random_steps
 
 from lanec import PASSES
+from lanec.base.errors import Error
 from lanec.codegen.cpu.emit import emit
 from lanec.ir.affine import evaluate
-from lanec.ir.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.interpreter import Constants, interpret, row_counts
 from lanec.lang.library import BUILT_IN, function_names

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 ROOT = Path(__file__).parents[2]
 RESULT, REFUSAL, FAULT = "results", "refusals", "faults"

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from tests.fuzz.runner import REFUSAL, RESULT, fuzz, replay
 
 

@@ -8,7 +8,7 @@ import tokenizers
 from tiny_tokenizers import load_tokenizer
 
 from lanec.lanes.text.stream import TextStream
-from lanec.lanes.weights.checkpoint import open_checkpoint
+from lanec.weights.checkpoint import open_checkpoint
 
 from .checkpoints import ENCODERS, FIXTURES, TESTS
 from .damage import damage_text_file, damaged_gguf

@@ -3,9 +3,9 @@
 import pytest
 from lifting import lift_text
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Symbol, of
 from lanec.ir.builder import Builder, assign_roles, check_shape
-from lanec.ir.errors import Error
 from lanec.ir.graph import Range, Tensor
 
 T = of(Symbol("T"))

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Symbol, of
 from lanec.ir.builder import Builder
-from lanec.ir.errors import Error
 from lanec.ir.graph import Range, StepGraph, Tensor
 from lanec.ir.interpreter import Constants, interpret, row_counts
 

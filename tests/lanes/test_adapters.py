@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from small_lanes import alone, drain, small_lane, tokens
 
 import lanec
-from lanec.lanes.weights.checkpoint import open_checkpoint
+from lanec.weights.checkpoint import open_checkpoint
 
 RANK = 4
 

@@ -9,8 +9,8 @@ from raw_blocks import assert_product, random_blocks, values_of, write_gguf
 
 import lanec
 from lanec.ir.formats import FORMATS
-from lanec.lanes.weights import packing
-from lanec.lanes.weights.quantise import quantise
+from lanec.weights import packing
+from lanec.weights.quantise import quantise
 
 pytestmark = pytest.mark.filterwarnings("ignore::lanec.Notice")
 

@@ -12,9 +12,10 @@ from compiling import compile_text
 from goldens import expected, golden_lane
 
 import lanec
-from lanec.lanes import machine, options
-from lanec.lanes.backends import streaming
-from lanec.lanes.machine import default_threads, memory_limit
+from lanec.base import machine
+from lanec.base.machine import default_threads, memory_limit
+from lanec.lanes.backends.cpu import streaming
+from lanec.lanes.model import options
 
 TOKENS, LOGITS = expected("llama")
 # A pass over all of its rows would take minutes, in many short waves.

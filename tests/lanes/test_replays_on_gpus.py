@@ -24,7 +24,7 @@ step decode(token, pos) {
 
 
 def wgpu():
-    from lanec.lanes.wgpu.device import open_device
+    from lanec.lanes.backends.wgpu.device import open_device
 
     try:
         open_device()

@@ -8,8 +8,8 @@ from compiling import compile_text
 from small_lanes import COUNTER, KINDS, small_lane, state_of, tokens
 
 import lanec
+from lanec.base.checks import byte_size
 from lanec.lanes.backends.pool import SLAB_BYTES, Memory
-from lanec.lanes.options import byte_size
 
 UNWINDOWED = ["attention", "recurrent", "hybrid"]
 

@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import lanec
-from lanec.codegen import cache, keys
-from lanec.lanes.weights import files
+from lanec.base import cache, keys
+from lanec.weights import files
 
 PROGRAM = """
 tensor w[16, 16]
@@ -149,9 +149,7 @@ def test_a_tensor_that_no_format_holds_may_stay_unread(folder):
 
 def test_two_installs_share_a_build_cache(folder):
     site = folder.with_name("site")
-    shutil.copytree(keys.ROOT / "lanec", site / "lanec")
-    for name in keys.PACKAGES:
-        shutil.copytree(keys.ROOT / name, site / "lanec" / name)
+    shutil.copytree(keys.ROOT, site / "lanec")
 
     def packed_by_the_copy():
         code = f"import lanec; print(lanec.compile('p.step', weights={str(folder)!r}).backend.build.weights)"

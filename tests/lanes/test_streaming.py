@@ -12,8 +12,8 @@ from raw_blocks import random_blocks, write_gguf
 
 import lanec
 from bench.streaming import evict
-from lanec.lanes.backends import streaming
-from lanec.lanes.backends.streaming import routes_of
+from lanec.lanes.backends.cpu import streaming
+from lanec.lanes.backends.cpu.streaming import routes_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are evicted through Linux's interfaces")
 

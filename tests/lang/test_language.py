@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from lifting import interpreted, lift_text
 
+from lanec.base.errors import Error
 from lanec.ir.affine import Symbol, of
-from lanec.ir.errors import Error
 
 CONFIG = {"n": 3, "null": None, "off": False, "if": 1, "rope": {"type": "yarn", "list": [1, {"a": 2}, None]}}
 

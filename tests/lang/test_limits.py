@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from lifting import interpreted, lift_text
 
-from lanec.ir.errors import Error, suggest
+from lanec.base.errors import Error, suggest
 from lanec.lang import emitter, pace
 from lanec.lang.sources import source_of
 from lanec.lang.statements import Runner

@@ -1,4 +1,4 @@
-"""A snapshot of every diagnostic of `lang/` and `lanes/jit/`. `UPDATE_SNAPSHOTS=1 pytest` writes the errors anew.
+"""A snapshot of every diagnostic of `lang/` and `lanec/tracing/`. `UPDATE_SNAPSHOTS=1 pytest` writes the errors anew.
 
 messages.txt holds faulty programs, and python_messages.txt faulty calls from Python. An entry is `=== its name`, the
 text of main.step or main.py, any other files after `+++ name`, then `---` and the error.
@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import lanec
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lang.lifter import lift
 from lanec.lang.sources import bundled_program
 
@@ -83,7 +83,7 @@ def test_every_diagnostic_has_an_entry():
     reached = set().union(*(failure_of(name)[1] for name in ENTRIES))
     sites = [
         (path, node.lineno)
-        for path in [*ROOT.glob("lang/*.py"), *ROOT.glob("lanes/jit/*.py")]
+        for path in [*ROOT.glob("lang/**/*.py"), *ROOT.glob("lanec/tracing/*.py")]
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Error", "mistake")
     ]

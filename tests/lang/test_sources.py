@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from lifting import lift_text
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lang.lifter import lift
 from lanec.lang.sources import BUNDLED, PRELUDE, bundled_program, find_program
 

@@ -10,9 +10,9 @@ from goldens import CONTEXT, expected
 from safetensors.numpy import save_file
 
 import lanec
-from lanec.lanes.weights.checkpoint import open_checkpoint
-from lanec.lanes.weights.text_files import bundled
 from lanec.lang.sources import BUNDLED, MODEL_TYPE
+from lanec.weights.checkpoint import open_checkpoint
+from lanec.weights.text_files import bundled
 
 TOKENS = 9
 ONES = np.ones(32, "f")

@@ -3,7 +3,7 @@
 import pytest
 from goldens import CONTEXT, GOLDENS, golden_config, golden_lane
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.ir.pipeline import Job, compile_steps
 from lanec.ir.target import find_target
 from lanec.lang.lifter import lift

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 
 CONTEXT = 16  # what every case is lifted with
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from guards import leave_gaps, permits
 
-from lanec.codegen import cache, keys
+from lanec.base import cache, keys
 from lanec.codegen.cpu.emit import emit
 from lanec.codegen.cpu.toolchain import NATIVE, Toolchain, format_source
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.lanes.backends import build, cpu
-from lanec.lanes.backends.cpu_native import interface
+from lanec.lanes.backends.cpu.native import interface
+from lanec.lanes.backends.cpu.streaming import routes_of
 from lanec.lanes.backends.planned import NO_ERROR, WANTED, pass_shape, raise_failed_check
-from lanec.lanes.backends.streaming import routes_of
 
 SUPPORT = Path(__file__).parents[1] / "codegen" / "native"
 TO_KERNELS, TO_FORMAT = -1, -2

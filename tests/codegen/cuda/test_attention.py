@@ -5,7 +5,7 @@ import pytest
 from compiling import compile_text
 from cuda_rig import emulated
 
-from lanec.lanes.sequence import feed
+from lanec.lanes.state.sequence import feed
 
 VOCABULARY = 50
 PROGRAM = """

@@ -15,9 +15,9 @@ import lanec
 from bench.gpu_shapes import SHAPES
 from lanec.cli import main
 from lanec.codegen.cuda import toolchain
-from lanec.lanes.cuda.builder import CudaBuilder
+from lanec.lanes.backends.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
-from lanec.lanes.tools.explain import compile_model, explain
+from lanec.tools.explain import compile_model, explain
 
 pytestmark = needs_nvrtc
 

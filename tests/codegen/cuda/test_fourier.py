@@ -13,9 +13,9 @@ from tiny_whisper import WHISPER, check_logits, chirps
 from transforms import LENGTHS, PLACES, assert_spectrum, check_lengths, check_places, lengths_program, signals
 
 import lanec
-from lanec.lanes.cuda import self_test
-from lanec.lanes.cuda.driver import open_device
-from lanec.lanes.cuda.streams import Stream
+from lanec.lanes.backends.cuda import self_test
+from lanec.lanes.backends.cuda.driver import open_device
+from lanec.lanes.backends.cuda.streams import Stream
 
 TEXT = lengths_program(LENGTHS) + PLACES
 FEW = (2, 105, 400, 34)  # PoCL compiles a kernel for each

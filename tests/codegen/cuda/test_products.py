@@ -8,8 +8,8 @@ from raw_blocks import FLOATS, random_blocks, values_of, write_gguf
 
 from lanec.codegen.rows import to_panels
 from lanec.ir.formats import FORMATS
-from lanec.lanes.cuda import ranges
-from lanec.lanes.weights.quantise import quantise
+from lanec.lanes.backends.cuda import ranges
+from lanec.weights.quantise import quantise
 
 OUTPUTS, INPUTS, EXPERTS, ODD, LONG = 141, 512, 5, 45, 9 * 256
 ROUTED, NARROW = ("bf16", "q4_k"), ("f16", "bf16", "q8_0", "q6_k")

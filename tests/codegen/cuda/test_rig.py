@@ -9,7 +9,7 @@ from cuda_rig import EVERYTHING, emulated, needs_emulator, needs_nvrtc, run_kern
 
 import lanec
 from lanec.codegen.cuda import toolchain
-from lanec.lanes.cuda import self_test
+from lanec.lanes.backends.cuda import self_test
 
 pytestmark = [needs_emulator, needs_nvrtc]
 HERE = Path(__file__).parent

@@ -1,7 +1,7 @@
 import pytest
 
 import lanec
-from lanec.lanes.wgpu.device import open_device
+from lanec.lanes.backends.wgpu.device import open_device
 
 
 @pytest.fixture

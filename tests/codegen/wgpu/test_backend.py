@@ -12,9 +12,9 @@ from goldens import FOLDER, check_golden, expected, golden_lane
 
 import lanec
 from lanec.cli import main
-from lanec.lanes.sequence import feed
-from lanec.lanes.tools.doctor import examine
-from lanec.lanes.wgpu import device as adapters
+from lanec.lanes.backends.wgpu import device as adapters
+from lanec.lanes.state.sequence import feed
+from lanec.tools.doctor import examine
 
 HYBRID = "jamba"  # attention, a scan and routed experts
 TOKENS, LOGITS = expected(HYBRID)

@@ -13,8 +13,8 @@ from goldens import expected, golden_lane
 
 import lanec
 from lanec.lanes.backends.base import Segment
-from lanec.lanes.cuda.driver import open_device
-from lanec.lanes.cuda.streams import STAGE_BYTES, STAGES, Event, Stream
+from lanec.lanes.backends.cuda.driver import open_device
+from lanec.lanes.backends.cuda.streams import STAGE_BYTES, STAGES, Event, Stream
 
 TOKENS, LOGITS = expected("llama")
 COUNTER = """

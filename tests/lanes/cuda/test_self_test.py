@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import lanec
 from lanec.cli import main
 from lanec.codegen.cuda import toolchain
-from lanec.lanes.cuda import reference, self_test, verdict
+from lanec.lanes.backends.cuda import reference, self_test, verdict
 
 pytestmark = [needs_emulator, needs_nvrtc]
 

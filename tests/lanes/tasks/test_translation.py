@@ -8,8 +8,8 @@ from encoder_goldens import FOLDER, check_translation, expected, new_lane, share
 
 import lanec
 from lanec.cli import main
-from lanec.lanes.tools.chat import Chat
-from lanec.lanes.tools.perplexity import perplexity
+from lanec.tools.chat import Chat
+from lanec.tools.perplexity import perplexity
 
 CASES = ["t5", "t5_flan"]
 

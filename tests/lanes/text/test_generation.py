@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tiny_tokenizers import byte_level
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lanes.text.generation import Generation
 from lanec.lanes.text.sampling import Sampling
 

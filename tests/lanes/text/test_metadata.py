@@ -14,7 +14,7 @@ from tiny_tokenizers import (
 from lanec.lanes.text.metadata import read_metadata
 from lanec.lanes.text.tokenizer import BYTE_OF
 from lanec.lanes.text.vocabulary import NoTokenizer
-from lanec.lanes.weights.text_files import bundled
+from lanec.weights.text_files import bundled
 
 SPLITS = {
     "default": "I|'|M| abCd| éÉ|/|\n|/| a|$|`|b| | |123|456|7| 日本語か|。| e|\u0301| x|\u200c|y|  \n\n ",

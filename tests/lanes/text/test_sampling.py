@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lanes.text.sampling import Sampler, Sampling, largest
 
 DRAWS = 3000

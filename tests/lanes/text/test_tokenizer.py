@@ -17,7 +17,7 @@ from tiny_tokenizers import (
 )
 
 from lanec import programs
-from lanec.ir.errors import Error
+from lanec.base.errors import Error
 from lanec.lanes.text.metadata import read_metadata
 
 GPT2 = {"model_type": "gpt2"}

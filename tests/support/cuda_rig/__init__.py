@@ -23,10 +23,10 @@ import numpy as np
 import pytest
 
 from lanec.codegen.cuda import toolchain
-from lanec.lanes.cuda import driver
-from lanec.lanes.cuda.driver import KernelLaunch, open_device
-from lanec.lanes.cuda.driver import Module as LoadedModule
-from lanec.lanes.cuda.streams import Stream
+from lanec.lanes.backends.cuda import driver
+from lanec.lanes.backends.cuda.driver import KernelLaunch, open_device
+from lanec.lanes.backends.cuda.driver import Module as LoadedModule
+from lanec.lanes.backends.cuda.streams import Stream
 
 from .building import SANITIZED, driver_library, kernel_library, run_compiler
 

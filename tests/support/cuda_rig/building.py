@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
-from lanec.codegen import cache as build_cache
-from lanec.codegen.keys import digest, files_digest
+from lanec.base import cache as build_cache
+from lanec.base.keys import digest, files_digest
 
 HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, text, the build cache, progress, and the machine."""

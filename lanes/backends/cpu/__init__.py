@@ -1,0 +1,153 @@
+"""The `cpu` target: hands a plan's tables, and each pass's segments, to the C runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanec.base.cache import cache_folder
+from lanec.base.errors import Error
+from lanec.codegen.cpu import panels
+from lanec.codegen.cpu.toolchain import Toolchain, native_files
+from lanec.ir.plan import StepPlan
+from lanec.weights.packing import Panels
+
+from ...model.model import Model
+from ..base import Segment, write_emitted
+from ..build import build_or_load, contents
+from ..pages import Memory, Span
+from ..planned import PlannedBackend, raise_failed_check
+from .direct import DirectStep
+from .native import PAUSED, Pool, interface, load, refused
+from .streaming import Readers, Route, routes_of
+from .tables import PassTables
+
+if TYPE_CHECKING:
+    from lanec.ir.pipeline import Compiled
+
+
+class CpuBuilder:
+    def __init__(self) -> None:
+        self.toolchain = Toolchain.for_host()
+        self.identity = self.toolchain.identity
+        self.panels: Panels = panels
+
+    def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[str, Mapping[str, Callable[[], Path]]]:
+        from lanec.codegen.cpu.emit import emit
+        from lanec.ir.kernels.code import StagesCode
+
+        source = emit(compiled.codes)
+        runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
+        jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
+        return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
+
+
+class CpuBackend(PlannedBackend):
+    def __init__(self, model: Model) -> None:
+        builder = CpuBuilder()
+        self.toolchain, build = builder.toolchain, build_or_load(model, builder)
+        self.weights, self._constants = contents(build.weights), contents(build.constants)
+        constants = Span(self._constants, self._constants.ctypes.data, len(self._constants))
+        self.bind(build, Memory(), constants, model.options.context)
+        if self.toolchain.isa.name == "plain":
+            self.notices = [*self.notices, "the kernels are plain C, without vector instructions, and so are slow"]
+
+        folder, self._ffi = cache_folder(), interface()
+        self._runtime, self._threads = folder / build.libraries["runtime"], model.options.threads
+        self._libraries = {name: load(folder / file) for name, file in build.libraries.items()}
+        start = self._ffi.from_buffer("uint8_t[]", self.weights)
+        matrices = [
+            (start + m.offset, self._libraries[m.format].lc_the_format(), m.panel_bytes, m.stack_bytes)
+            for m in build.matrices
+        ]
+        self._matrices = self._ffi.new("lc_matrix[]", matrices)
+        self._kept: list[Any] = []  # the runtime holds pointers into these
+        routes = {name: routes_of(step) for name, step in self.plan.steps.items()}
+        self._steps = {name: self._step(step, *routes[name]) for name, step in self.plan.steps.items()}
+        self._tables = {name: PassTables(step) for name, step in self.plan.steps.items()}
+        self._routed_steps = [self._steps[name] for name, (own, _) in routes.items() if own]
+        stacks = {number for own, _ in routes.values() for number in own}
+        self.readers = None
+        if stacks and isinstance(build.weights, str):
+            self.readers = Readers(self._pool.library, self.weights, self._matrices, build.matrices, stacks)
+        self.prefetch(model.options.prefetch)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self._runtime, self._threads)
+
+    def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None]:
+        return DirectStep(self.plan.steps[step], self._steps[step], self._runtime, self._threads).run
+
+    def prefetch(self, threads: int | None) -> None:
+        if self.readers:
+            self.readers.resize(threads)
+            for step in self._routed_steps:
+                step.readers = self._ffi.NULL if threads is None else self.readers.handle
+
+    @classmethod
+    def describe(cls) -> str:
+        from lanec.codegen.cpu.emit import emit
+
+        toolchain = Toolchain.for_host()
+        load(toolchain.kernels(emit([])))
+        return f"{toolchain.isa.name} kernels, built by {' '.join(toolchain.compiler)}"
+
+    @classmethod
+    def emit(cls, compiled: Compiled, formats: Sequence[str], folder: Path | None, arch: str | None) -> dict[str, Any]:
+        from lanec.codegen.cpu.emit import emit
+
+        if arch is not None:
+            raise Error("`--arch` is for GPU targets", "LANEC_ISA chooses the CPU's instruction set")
+        files = {}
+        if folder is not None:
+            files = {f"{name}.so": job() for name, job in CpuBuilder().generate(compiled, formats)[1].items()}
+            files |= {path.name: path for path in native_files()}
+        return write_emitted(folder, "kernels.c", emit(compiled.codes), files)
+
+    def _step(self, plan: StepPlan, stacks: list[int], routes: Sequence[Route]) -> Any:
+        loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}
+        waves, launches, args = [], list[tuple[int, ...]](), list[int]()
+        for index, wave in enumerate(plan.waves):
+            waves.append((len(launches), len(launches) + len(wave), *loops.get(index, (-1, -1))))
+            for launch in wave:
+                launches.append((launch.code, launch.domain, len(args), *routes[len(launches)]))
+                args += launch.args
+        new = self._ffi.new
+        tables = [new("lc_wave[]", waves), new("lc_launch[]", launches)]
+        tables += [new("int64_t[]", args), new("int64_t[]", plan.row_bytes)]
+        routed = new("int32_t[]", stacks)
+        self._kept += [*tables, routed]
+        kernels, constants = self._libraries["kernels"].lc_kernels(), self._ffi.from_buffer(self._constants)
+        return new("lc_step *", (kernels, self._matrices, constants, *tables, len(waves), len(plan.row_bytes), routed))
+
+    def time_launches(self, step: str) -> np.ndarray:
+        """From now on, each launch of a step adds its seconds to its entry of this array."""
+        seconds = np.zeros(sum(map(len, self.plan.steps[step].waves)))
+        self._kept.append(self._ffi.from_buffer("double[]", seconds))
+        self._steps[step].seconds = self._kept[-1]
+        return seconds
+
+    def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
+        tables, prepared, positions = self._tables[step], [], []
+        for segment in segments:
+            prepared.append(self.prepare(step, segment))
+            positions.append(segment.pos or 0)
+        args: Sequence[np.ndarray] = segments[0].args
+        if len(segments) > 1:
+            args = [np.concatenate(parts, axis=None) for parts in zip(*(x.args for x in segments), strict=True)]
+        results = tables.fill(prepared, positions, args)
+
+        runtime, pool = self._pool.library, self._pool.handle
+        status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
+        while status == PAUSED and not self.aborting:
+            status = runtime.lc_resume(pool)
+        if status or self.aborting:
+            self.check_abort()
+            raise refused(tables.activation_bytes)
+        raise_failed_check(self.plan.steps[step], [segment.error for segment in tables.each])
+        return results

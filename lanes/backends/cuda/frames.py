@@ -1,0 +1,112 @@
+"""A frame is a step's launches for passes up to some size, with every address worked out."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from lanec.codegen.cuda import kernels
+from lanec.codegen.cuda.program import Program
+from lanec.ir.plan import Launch, StepPlan
+
+from ..layout import Layout
+from ..planned import TURN
+from ..tables import Carver
+from .driver import Kernel, KernelLaunch
+from .fourier import Transforms
+
+AREAS = 6  # in `lc_launch`
+
+
+class Size(NamedTuple):
+    step: str
+    capacity: tuple[int, ...]  # rows, by domain
+    segments: int
+    turns: tuple[int, ...]  # the most rows in each turn of a loop over time
+    one_each: bool  # every segment has one row of `decode`
+
+
+class Binding(NamedTuple):
+    """What lasts as long as the lane."""
+
+    program: Program
+    function: Callable[[kernels.Function], Kernel]
+    processors: int
+    matrices: Sequence[int]
+    constants: int
+    aborted: int
+    counters: int
+    transforms: Transforms | None
+
+
+class _Placed(NamedTuple):
+    launch: Launch
+    turn: int
+    slot: int  # within its wave
+    call: kernels.Launch
+    areas: tuple[int, ...]  # offsets
+
+
+class Frame:
+    """It needs `bytes` of working memory, which it shares with the lane's other frames."""
+
+    def __init__(self, plan: StepPlan, size: Size, binding: Binding) -> None:
+        self._size, self._binding = size, binding
+        self.layout = Layout(plan, size.capacity, size.segments, size.turns)
+        self.bytes = self.layout.size
+        self._waves: list[list[_Placed]] = []
+        for wave, turn in self.layout.waves():
+            carver = Carver(self.layout.size)  # a wave's areas are free again in the next
+            phases = [self._place(launch, turn, slot, carver) for slot, launch in enumerate(wave)]
+            self._waves += [[x for some in phase for x in some] for phase in zip_longest(*phases, fillvalue=[])]
+            self.bytes = max(self.bytes, carver.used)
+
+    def _place(self, launch: Launch, turn: int, slot: int, carver: Carver) -> list[list[_Placed]]:
+        _, rows = self.layout.rows(launch.domain, turn)
+        if not rows:
+            return []
+        kernel = self._binding.program.entry(launch).kernel
+        phases = kernel.launches(rows, self._binding.processors, launch.domain == TURN or self._size.one_each)
+        if isinstance(kernel, kernels.Fourier) and self._binding.transforms:
+            phases = kernel.through_library(rows, self._binding.processors)
+        common = [carver.take(size) for size in phases[0][0].areas]
+
+        def placed(call: kernels.Launch) -> _Placed:
+            scratch = carver.take(call.function.scratch * call.grid[0] * call.grid[1])
+            return _Placed(launch, turn, slot, call, (scratch, *common))
+
+        return [[placed(call) for call in phase] for phase in phases]
+
+    def launches(self, base: int) -> list[list[KernelLaunch]]:
+        """By wave, for working memory at `base`."""
+        return [[self._bound(placed, base) for placed in wave] for wave in self._waves]
+
+    def transforms(self, base: int) -> dict[int, Callable[[], None]]:
+        """What a library queues after some launches, by their number among all."""
+        library, launches = self._binding.transforms, enumerate(chain.from_iterable(self._waves))
+        return {
+            n: library.bind(base + x.areas[1], x.call.transform) for n, x in launches if library and x.call.transform
+        }
+
+    def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
+        launch, turn, slot, call, offsets = placed
+        binding, layout = self._binding, self.layout
+        rows, _ = layout.rows(launch.domain, turn)
+        count = len(self._size.capacity) + turn if launch.domain == TURN else launch.domain
+        words = [base + rows, base + layout.tables.counts + 4 * count, binding.aborted]
+        words += [binding.counters + 4 * kernels.COUNTERS * slot, *(base + offset for offset in offsets)]
+        words += [0] * (AREAS - len(offsets))
+        for number, argument in zip(launch.args, binding.program.entry(launch).arguments, strict=True):
+            if (offset := layout.offset(argument, number)) is not None:
+                number = base + offset
+            elif argument.space == "constant":
+                number += binding.constants
+            elif argument.space == "matrix":
+                number = binding.matrices[number]
+            words.append(number)
+        params = struct.pack(f"{len(words)}Q8x", *words)  # C has no empty array, so there is always one argument
+        return KernelLaunch(
+            binding.function(call.function), call.grid, call.function.threads, call.function.shared, params
+        )

@@ -1,0 +1,154 @@
+"""What the kernels of an excerpt should give, by the NumPy interpreter.
+
+Each tensor is worked out from the tensors before it as the device had them. So rounding errors do not add up across
+kernels, both sides route to the same experts, and a wrong tensor points to its own kernel.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lanec.base.errors import Error
+from lanec.ir.affine import evaluate
+from lanec.ir.graph import Op, Tensor, fixed_sizes
+from lanec.ir.interpreter import apply
+
+from .excerpt import PACKED, Step
+from .stand_ins import Weights
+
+Array = np.ndarray
+FAILED = Tensor("the outcome of the program's checks", (), "bool", "activation")
+SUMS = ("product", "matvec", "attention", "rfft", "reduce", "cumsum")
+LAST_BITS = 2.0**-20  # by how much an elementwise function may differ from NumPy's
+
+
+class Recording(NamedTuple):
+    """One forward pass on the device."""
+
+    step: str
+    calls: list[tuple[Array, ...]]  # the arguments of each
+    counts: Mapping[str, int]
+    state: Mapping[str, Array]  # as the pass found it
+    values: dict[Tensor, Array]  # with the calls along a first axis; but state is as the pass left it
+    precision: float  # of its sums
+
+
+class Reference:
+    """For one pass: the tensors `wanted`, and all that they need."""
+
+    def __init__(self, step: Step, weights: Weights, recording: Recording, wanted: Collection[Tensor]) -> None:
+        self._graph, self._weights, self._recording, self._wanted = step.graph, weights, recording, wanted
+        kept = [op for site in step.sites for op in site.ops()]
+        writes = defaultdict(list)
+        for op in kept:
+            writes[op.output.state].append(op)
+        needed: set[Op] = set()
+        pending = [op for op in kept if FAILED in wanted or op.output.storage in wanted]
+        while pending:
+            needed.add(op := pending.pop())
+            for x in op.inputs:
+                if x.storage.role == "state":
+                    pending += writes.pop(x.storage, ())
+                elif x.op and x not in step.places and x.op not in needed:
+                    pending.append(x.op)
+        self._ops = [op for op in step.graph.ops if op in needed]
+
+    def run(self, noise: np.random.Generator | None = None) -> dict[Tensor, Array]:
+        """With `noise`, results are moved by somewhat more than the device's rounding could move them."""
+        state = dict(self._recording.state)
+        calls = [self._call(index, state, noise) for index in range(len(self._recording.calls))]
+        found = {x: np.stack([call[x] for call in calls]) for x in self._wanted if x in calls[0]}
+        found |= {x: state[x.name] for x in self._wanted if x.role == "state"}
+        return found | {FAILED: np.array(any(call[FAILED] for call in calls))}
+
+    def _call(self, index: int, state: dict[str, Array], noise: np.random.Generator | None) -> dict[Tensor, Array]:
+        recording = self._recording
+        values = {**dict(zip(self._graph.params, recording.calls[index], strict=True)), FAILED: np.array(False)}
+
+        def value(x: Tensor) -> Array:
+            if x.storage.role == "state":
+                return state[x.storage.name] if x.storage.name in state else self._weights.constants[x.storage]
+            if x in recording.values:
+                return recording.values[x][index]
+            return values[x] if x in values else self._weights.constants[x]
+
+        for op in self._ops:
+            if op.kind in PACKED:
+                matrix, inputs = self._weights.matrices[op], map(value, op.inputs[1:])
+                result = matrix.times(*inputs) if op.kind == "product" else matrix.rows(*inputs)
+            else:
+                try:
+                    result = _apply(op, [value(x) for x in op.inputs], recording.counts)
+                except Error:  # a check, perhaps one within attention's `score`
+                    values[FAILED] = np.array(True)
+                    result = np.full([evaluate(size, recording.counts) for size in op.output.shape], np.nan)
+            if op.kind == "write":
+                state[op.output.storage.name] = result
+            else:
+                values[op.output] = _jittered(op, result, recording.precision, noise) if noise else result
+        return values
+
+
+def _jittered(op: Op, result: Array, precision: float, noise: np.random.Generator) -> Array:
+    if result.dtype.kind != "f" or op.kind not in (*SUMS, "map"):
+        return result
+    with np.errstate(all="ignore"):
+        size = LAST_BITS * np.abs(result) if op.kind == "map" else 3 * precision * typical_size(result)
+        noisy = result + size * noise.standard_normal(result.shape)
+        return np.where(np.isfinite(result), noisy, result).astype(result.dtype)
+
+
+def typical_size(values: Array) -> float:
+    """Zeros do not count, since most of a cache is still unwritten."""
+    seen = values[values != 0].astype(np.float64)
+    return float(np.sqrt(np.square(finite).mean())) if (finite := seen[np.isfinite(seen)]).size else 0.0
+
+
+def _apply(op: Op, inputs: list[Array], counts: Mapping[str, int]) -> Array:
+    """Paged state is held as its first rows, of which the last is unwritten and so stands for all the rest."""
+    if op.kind == "write":  # after a failed check the device goes on, with clamped indices
+        sizes = (size for size, part in zip(inputs[0].shape, op.attrs["index"], strict=True) if part is None)
+        ids = (index.clip(0, size - 1) for index, size in zip(inputs[2:], sizes, strict=True))
+        value = _whole(op.inputs[1], inputs[1])
+        return apply(op, [np.array(inputs[0], order="C"), value, *ids], counts)
+    short = [len(value) for x, value in zip(op.inputs, inputs, strict=True) if _is_short(x, value)]
+    if short and _keeps_rows(op, inputs):
+        resized = {"shape": (short[0], *op.attrs["shape"][1:])} if "shape" in op.attrs else {}
+        return apply(replace(op, attrs={**op.attrs, **resized}), inputs, counts)
+    spared = _seen_in_part(op, inputs, short[0]) if short else ()
+    return apply(op, [v if n in spared else _whole(op.inputs[n], v) for n, v in enumerate(inputs)], counts)
+
+
+def _is_short(x: Tensor, value: Array) -> bool:
+    return bool(x.shape) and isinstance(x.shape[0], int) and len(value) < x.shape[0]
+
+
+def _whole(x: Tensor, value: Array) -> Array:
+    return value[np.minimum(np.arange(fixed_sizes(x.shape)[0]), len(value) - 1)] if _is_short(x, value) else value
+
+
+def _keeps_rows(op: Op, inputs: Sequence[Array]) -> bool:
+    """Whether each row of the output comes from the same row of the short inputs, and in the same way."""
+    shape = op.output.shape
+    if op.kind not in ("map", "reshape", "broadcast", "copy", "slice", "concat") or op.attrs.get("axis") == 0:
+        return False
+    return all(
+        x.shape[:1] == shape[:1] and (op.kind == "reshape" or len(x.shape) == len(shape))
+        if _is_short(x, value)
+        else op.kind == "map" and (len(x.shape) < len(shape) or x.shape[0] == 1)
+        for x, value in zip(op.inputs, inputs, strict=True)
+    )
+
+
+def _seen_in_part(op: Op, inputs: Sequence[Array], rows: int) -> tuple[int, ...]:
+    """The inputs of which an op needs only so many rows."""
+    if op.kind == "attention":
+        pos, length = inputs[3:5]
+        ends = np.minimum(pos.astype(np.int64) + 1, length) if op.attrs["causal"] else length
+        return (1, 2) if (ends <= rows).all() else ()
+    return (0,) if op.kind == "gather" and op.attrs["axis"] == 0 else ()

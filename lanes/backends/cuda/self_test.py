@@ -1,0 +1,190 @@
+"""Runs each kernel of a build on the device, and holds what it gives against the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from lanec.base.errors import CacheOverflow
+from lanec.codegen.arguments import Argument
+from lanec.codegen.cuda.kernels import MOST_STREAMED
+from lanec.codegen.cuda.program import is_precise
+from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
+from lanec.ir.kernels.staging import POSITIONED_STEPS
+from lanec.ir.passes.caches import LEVELS
+from lanec.ir.pipeline import Compiled
+
+from ...model.model import Model
+from ...text.generation import StepAheadError
+from ...text.sampling import Sampler, Sampling
+from ..base import Segment, State
+from ..build import Build
+from ..planned import NO_ERROR
+from ..tables import put
+from .backend import PlanRunner
+from .driver import Module
+from .excerpt import POSITIONS, Excerpt, Step
+from .memory import StreamMemory
+from .reference import FAILED, Recording, Reference, typical_size
+from .stand_ins import Weights, argument, row_counts_near
+from .streams import Stream
+from .workspace import Workspace
+
+# Rows for tensor cores and a second page; then for the kernels that take a few rows, and for those that take one.
+TOKENS = (40, 3, 1, 1)
+ROWS = (1, 3, 8, 40)  # the last call leaves the state that `decode` reads
+FEW_PROCESSORS = 4
+SAMPLINGS = (Sampling(), Sampling(temperature=1, top_k=3, top_p=0.9, seed=0))
+ROUNDED, PRECISE = 2.0**-9, 2.0**-12  # the error of a sum: where tensor cores round its operands, and elsewhere
+TOLERANCE = 4  # times that
+MOST_JITTERED = 32  # each run tips a close call with a chance of about 0.4
+
+
+def find_fault(model: Model, build: Build, compiled: Compiled, module: Module) -> str:
+    """What is wrong with the kernels in `module`; empty if nothing is."""
+    return next(filter(None, _Trial(model, build, Excerpt(compiled, build.generated), module).faults()), "")
+
+
+class _Trial(PlanRunner):
+    def __init__(self, model: Model, build: Build, excerpt: Excerpt, module: Module) -> None:
+        memory = StreamMemory(module.device, Stream(module.device))
+        self._excerpt, self._precise = excerpt, is_precise(build.plan)
+        self._weights = weights = Weights(memory, excerpt.matrices, [matrix.format for matrix in build.matrices])
+        image = np.zeros(excerpt.plan.constant_bytes, np.uint8)
+        for x, offset in excerpt.constants.items():
+            put(image, offset, weights.constants[x])
+        build = build._replace(plan=excerpt.plan, generated=excerpt.program)
+        super().__init__(model, build, module, memory, weights.addresses, memory.holding(image, "the constants"))
+        self._room, self._random = min(model.options.context, POSITIONS - 1), np.random.default_rng(0)
+        # A short context takes from the prefill, so that the decodes remain.
+        sizes = (min(size, self._room - sum(TOKENS[at + 1 :])) for at, size in enumerate(TOKENS))
+        self._tokens = [size for size in sizes if size > 0]
+
+    def faults(self) -> Iterator[str]:
+        """One for each pass, empty if it has none. The steps that take tokens come last: others prepare their state."""
+        shared = self.new_state()
+        for name, x in self._excerpt.state.items():
+            if x.initial or x.sources:
+                with suppress(CacheOverflow):  # these are not the values that the lane will have
+                    shared.write(name, self._weights.constants[x])
+        for step in sorted(self.plan.steps, key=POSITIONED_STEPS.__contains__):
+            state = shared.fork() if step in POSITIONED_STEPS else shared
+            for segment, counts in self._decodes(state) if step == "decode" else self._calls(step, state):
+                before = state.fork() if step == "decode" else None
+                recording = self._record(step, segment, counts)
+                yield _disagreement(self._excerpt.steps[step], self._weights, recording)
+            if step == "decode" and before:
+                yield self._sampling_fault(segment._replace(state=before), recording)
+
+    def _decodes(self, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
+        graph, port, pos = self._excerpt.steps["decode"].graph, self.signatures["decode"].params[0], 0
+        for count in self._tokens:
+            tokens = argument(graph, port._replace(shape=(count,)), {}, self._random)
+            yield Segment(state, (tokens,), pos, count), {}
+            pos += count
+
+    def _calls(self, step: str, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
+        graph, plan, pos = self._excerpt.steps[step].graph, self.plan.steps[step], 0
+        positioned = step in POSITIONED_STEPS
+        for wanted in self._tokens if positioned else ROWS if plan.counts else (1, 1):
+            if (counts := row_counts_near(plan, wanted)) is None:
+                return
+            args = tuple(argument(graph, port, counts, self._random) for port in plan.signature.params)
+            if not positioned:
+                yield Segment(state, args), counts
+            elif pos + len(args[0]) <= self._room:
+                yield Segment(state, (args[0], np.array(pos, np.int32)), pos), counts
+                pos += len(args[0])
+
+    def _record(self, step: str, segment: Segment, counts: dict[str, int]) -> Recording:
+        state, args, pos, _ = segment
+        excerpt, calls = self._excerpt.steps[step], [args]
+        if step == "decode":
+            calls = [(np.asarray(token), np.array(at, np.int32)) for at, token in enumerate(args[0], pos or 0)]
+        touched = {x for site in excerpt.sites for x in site.tensors("state", "page")}
+        before = {x.name: state.read(x.name) for x in touched}
+        # Attention has a kernel for more queries than the device has room for, so the device is made to seem small.
+        many = max([len(calls), *counts.values()]) > MOST_STREAMED
+        processors = min(self.device.multiprocessors, FEW_PROCESSORS) if many else self.device.multiprocessors
+        self._workspace = Workspace(self._memory, self._binding._replace(processors=processors))
+        ready, work = self._upload(step, [segment])
+        ready.launch(self.stream)
+
+        data, values = self._memory.read(ready.work.part(0, ready.layout.size)), {}
+        for x, (buffer, number) in excerpt.places.items():
+            count, dtype = work.rows[buffer.domain], np.dtype(NUMPY_TYPES[x.dtype])
+            start = ready.layout.offset(Argument(buffer.space, buffer.domain), number)
+            lines = data[start:][: count * buffer.stride * dtype.itemsize].view(dtype).reshape(count, buffer.stride)
+            rows = lines[:, : x.row_size].reshape(count, *fixed_sizes(x.shape))
+            values[x] = rows[None] if buffer.domain else rows
+        values |= {x: state.read(x.name) for site in excerpt.sites for x in site.kernel.writes if x in touched}
+        values[FAILED] = np.array(data[ready.layout.tables.errors :][:8].view(np.uint64)[0] != NO_ERROR)
+        tiled = any("tiled" in launch.kernel.name for wave in ready.waves for launch in wave)
+        return Recording(step, calls, counts, before, values, ROUNDED if tiled and not self._precise else PRECISE)
+
+    def _sampling_fault(self, segment: Segment, recording: Recording) -> str:
+        """The same step again, followed by the sampler, which must choose among the largest logits."""
+        results = self._excerpt.steps["decode"].graph.outputs
+        if not self.burst or recording.values[FAILED] or not results or results[0] not in recording.values:
+            return ""
+        logits = recording.values[results[0]][0]
+        if logits.dtype != np.float32 or logits.ndim != 1 or not np.isfinite(logits).all():
+            return ""
+        for sampling in SAMPLINGS:
+            least = np.sort(logits)[-max(1, sampling.top_k) :][0] - PRECISE * typical_size(logits)
+            try:
+                (token,) = self.run_ahead(segment._replace(state=segment.state.fork()), Sampler(sampling))
+            except StepAheadError:
+                token = -1
+            if not 0 <= token < len(logits) or logits[token] < least:
+                return f"the sampler chose token {token}, which is not among the likeliest"
+        return ""
+
+
+def _disagreement(step: Step, weights: Weights, recording: Recording) -> str:
+    """A value is right if it is near the interpreter's, or near what that gives when its sums are jittered.
+
+    The second covers what rounding can change by much: a close call in `top_k`, or the logarithm of nearly zero.
+    """
+    writers = {x: site.launch for site in step.sites for x in site.kernel.writes if x in recording.values}
+    expected, noise = Reference(step, weights, recording, [*writers, FAILED]).run(), np.random.default_rng(0)
+    for x in filter(expected.__contains__, [*writers, FAILED]):
+        bounds = _Bounds(recording.values[x], expected[x], recording.precision, x.name.endswith(LEVELS))
+        if not bounds.outside.size:
+            continue
+        reference = Reference(step, weights, recording, [x])
+        if any(bounds.widened_by(reference.run(noise)[x]) for _ in range(MOST_JITTERED)):
+            continue
+        if x is FAILED:
+            return f"a check in `{recording.step}` {'passed' if expected[x] else 'failed'}, but not in the interpreter"
+        ours, theirs = (np.ravel(values[x])[bounds.outside[0]] for values in (recording.values, expected))
+        launch, share = writers[x], f"{len(bounds.outside):,} of {expected[x].size:,} values"
+        return f"the kernel for {launch.origin} ({launch.label}) got {share} wrong: {ours:.4g}, not {theirs:.4g}"
+    return ""
+
+
+class _Bounds:
+    """The elements of a tensor that lie outside what the interpreter has given so far. Its NaN allows anything."""
+
+    def __init__(self, actual: np.ndarray, expected: np.ndarray, precision: float, levels: bool) -> None:
+        self.outside = np.flatnonzero(actual != expected)
+        self._actual = np.ravel(actual)[self.outside].astype(np.float64)
+        self._low = self._high = np.ravel(expected)[self.outside].astype(np.float64)
+        self._slack = np.full(len(self.outside), float(levels))  # those of a quantised cache may round either way
+        if expected.dtype.kind == "f":
+            sizes = np.abs(np.nan_to_num(self._low, posinf=0, neginf=0)) + typical_size(expected)
+            self._slack = TOLERANCE * precision * sizes
+        self.widened_by(expected)
+
+    def widened_by(self, expected: np.ndarray) -> bool:
+        """Whether all are inside now."""
+        values = np.ravel(expected)[self.outside]
+        low, high = np.minimum(self._low, values), np.maximum(self._high, values)
+        with np.errstate(all="ignore"):
+            slack = self._slack + np.nan_to_num(high - low)  # a few runs do not reach the ends of what can happen
+            left = ~(np.isnan(low) | ((low - slack <= self._actual) & (self._actual <= high + slack)))
+        self.outside, self._actual, self._slack = self.outside[left], self._actual[left], self._slack[left]
+        self._low, self._high = low[left], high[left]
+        return not left.any()

@@ -1,0 +1,71 @@
+"""The working memory that a lane's passes share, and the launches that are ready in it for each size of pass."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from lanec.ir.plan import StepPlan
+
+from ..layout import Pass
+from ..pages import Span
+from .frames import Binding, Frame, Size
+from .graphs import Graph
+from .memory import StreamMemory
+from .streams import Stream
+
+MOST_FRAMES = 32
+ROW_STEP = 64  # above this, capacities are multiples of it; below, powers of two
+
+
+def size_of(step: str, work: Pass, turns: tuple[int, ...]) -> Size:
+    one_each = step == "decode" and bool((work.counts == 1).all())
+    capacity, segments = tuple(map(_bucket, work.rows)), _bucket(len(work.counts))
+    return Size(step, capacity, segments, tuple(map(_bucket, turns)) if one_each else turns, one_each)
+
+
+def _bucket(rows: int) -> int:
+    return 1 << (rows - 1).bit_length() if 0 < rows < ROW_STEP else rows + -rows % ROW_STEP
+
+
+class Ready:
+    """A frame at its address. A graph takes longer to build than one pass's launches, so it is for sizes that recur."""
+
+    def __init__(self, frame: Frame, work: Span, recurs: bool) -> None:
+        self.layout, self.work, self.waves = frame.layout, work, frame.launches(work.address)
+        self.sampling_graph: Graph | None = None
+        self._transforms = frame.transforms(work.address)  # a library's launches, which no graph of ours can hold
+        self._recurs = recurs
+        self._graph: Graph | None = None
+
+    def launch(self, stream: Stream) -> None:
+        if self._recurs and not self._transforms:
+            self._graph = self._graph or Graph(stream.device, self.waves)
+            self._graph.launch(stream)
+            return
+        self._recurs = True
+        for number, launch in enumerate(chain.from_iterable(self.waves)):
+            stream.launch(launch)
+            if number in self._transforms:
+                self._transforms[number]()
+
+
+class Workspace:
+    def __init__(self, memory: StreamMemory, binding: Binding) -> None:
+        self._memory, self._binding = memory, binding
+        self._work: Span | None = None
+        self._frames: dict[Size, Ready] = {}  # the most recently used last
+
+    def ready(self, plan: StepPlan, size: Size) -> Ready:
+        ready = self._frames.pop(size, None)
+        if ready is None:
+            frame = Frame(plan, size, self._binding)
+            if self._work is None or frame.bytes > self._work.size:
+                self._frames.clear()  # their addresses were in the old memory, which is freed first
+                self._work = None
+                purpose = f"a pass of {max(size.capacity):,} rows (lower `chunk`)"
+                self._work = self._memory.allocate(frame.bytes, purpose)
+            ready = Ready(frame, self._work, recurs=size.one_each)
+            if len(self._frames) >= MOST_FRAMES:
+                del self._frames[next(iter(self._frames))]
+        self._frames[size] = ready
+        return ready

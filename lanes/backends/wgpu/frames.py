@@ -1,0 +1,77 @@
+"""A frame is a step's dispatches for passes of one size, with every address worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanec.codegen.wgpu.program import Entry
+from lanec.ir.plan import Launch, StepPlan
+
+from ..layout import Layout
+from ..planned import CALLS, TURN
+from .device import LAUNCH_BYTES, Dispatch
+
+MOST_WORKGROUPS = 65535  # in one dispatch, on any adapter
+SCRATCH_SHARE = 8  # of a binding, for tiles that do not fit a workgroup's memory
+
+
+class Size(NamedTuple):
+    step: str
+    rows: tuple[int, ...]  # by domain
+    turns: tuple[int, ...]
+
+
+class Loaded(NamedTuple):
+    """A launch's kernel, ready to run."""
+
+    entry: Entry
+    pipeline: Any
+    matrices: Any
+
+
+class Frame:
+    """Its `work` buffer holds the pass's arguments and results where `tables` says, then activations, then scratch.
+
+    Its `tables` buffer holds the pass's rows, and then `args`.
+    """
+
+    def __init__(self, plan: StepPlan, size: Size, kernels: Mapping[object, Loaded], binding_bytes: int) -> None:
+        self._plan, self._size, self._scratch_bytes = plan, size, binding_bytes // SCRATCH_SHARE
+        self.layout = Layout(plan, size.rows, size.turns[0], size.turns)
+        self.tables = self.layout.tables
+        self.args_at = [*self.tables.io[: len(plan.signature.params)], self.tables.errors][0]
+        self.fault_bytes = 4 * (2 + size.rows[CALLS] * len(plan.checks))
+        self.work_bytes = self._scratch = self.layout.size
+        self.dispatches: list[Dispatch] = []
+        self._args: list[int] = []
+        self._launches: list[tuple[int, ...]] = []
+        for wave, turn in self.layout.waves():
+            for launch in wave:
+                self._add(launch, turn, kernels[launch.code, launch.args])
+        self.args = np.array(self._args, np.int64).astype(np.int32)  # a frame whose addresses wrap is never run
+        self.launches = np.zeros((max(1, len(self._launches)), LAUNCH_BYTES // 4), np.int32)
+        if self._launches:
+            self.launches[:, : len(self._launches[0])] = np.array(self._launches, np.int64)
+
+    @property
+    def binding_bytes(self) -> int:
+        """Of its largest buffer."""
+        return max(self.work_bytes, self.fault_bytes, self.args_at + self.args.nbytes)
+
+    def _add(self, launch: Launch, turn: int, loaded: Loaded) -> None:
+        kernel, turns = loaded.entry.kernel, self._size.turns
+        rows, count = self.layout.rows(TURN if kernel.stretch else launch.domain, turn)
+        args = self.args_at // 4 + len(self._args)
+        for number, argument in zip(launch.args, loaded.entry.arguments, strict=True):
+            self._args.append(number if (offset := self.layout.offset(argument, number)) is None else offset)
+        tasks, most = kernel.tasks(count), max(1, min(MOST_WORKGROUPS, self._scratch_bytes // max(1, kernel.scratch)))
+        self.work_bytes = max(self.work_bytes, self._scratch + min(tasks, most) * kernel.scratch)
+        rest = (args, self._scratch // 4, self.tables.rows[CALLS] // 4, len(self._plan.checks))
+        for stretch in range(-(-len(turns) // kernel.stretch) if kernel.stretch else 1):
+            for first in range(0, tasks, most):
+                workgroups = min(most, tasks - first)
+                self.dispatches.append(Dispatch(loaded.pipeline, loaded.matrices, len(self._launches), workgroups))
+                self._launches.append((rows // 4, count, first, stretch, *rest))  # `Launch` in kernel.wgsl

@@ -1,0 +1,104 @@
+"""A program, its weights and its options: all that a back end is built from. Each part is made on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lanec.base.checks import one_of
+from lanec.base.errors import Error, suggest
+from lanec.ir.constants import stored_behind
+from lanec.ir.graph import StepGraph, Tensor
+from lanec.ir.job import Job
+from lanec.ir.lora import with_lora
+from lanec.ir.target import Target
+from lanec.weights.checkpoint import Checkpoint, Source
+
+from .accounting import BundledModel, bundled_model, some_of
+from .options import Options
+
+if TYPE_CHECKING:
+    from lanec.lang.lifter import Lifted
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    program: Path
+    config: Mapping[str, Any]
+    checkpoint: Checkpoint
+    target: Target
+    options: Options
+
+    @cached_property
+    def bundled(self) -> BundledModel | None:
+        return bundled_model(self.program, self.config)
+
+    @cached_property
+    def lifted(self) -> Lifted:
+        from lanec.lang.lifter import lift
+
+        if self.bundled:
+            self.bundled.check_config(self.options.context)
+            for reason in self.checkpoint.unsupported:
+                raise self.bundled.refuse(reason)
+        return lift(self.program, self.config, self.options.context)
+
+    @cached_property
+    def captured(self) -> dict[str, tuple[str, ...]]:
+        """For each step, the names of the intermediates that were asked for."""
+        graphs, patterns = self.lifted.graphs, self.options.capture
+        known = {step: [name for name, x in g.bindings.items() if x.role == "activation"] for step, g in graphs.items()}
+        everything = [name for some in known.values() for name in some]
+        for pattern in patterns:
+            if pattern != "*" and not any(fnmatchcase(name, pattern) for name in everything):
+                hint = suggest(pattern, everything, "a name is the layers' path, then a variable; `*` matches anything")
+                raise Error(f"no intermediate is named `{pattern}`", hint)
+        return {
+            step: tuple(n for n in some if any(fnmatchcase(n, p) for p in patterns)) for step, some in known.items()
+        }
+
+    @cached_property
+    def graphs(self) -> dict[str, StepGraph]:
+        """The steps, each with its captured intermediates after its own outputs, and with any LoRA branches."""
+        if not self.lifted.graphs:
+            raise Error(f"`{self.program}` has no step", "add one, such as `step decode(token, pos) { … }`")
+        graphs = {
+            step: replace(graph, outputs=(*graph.outputs, *(graph.bindings[name] for name in self.captured[step])))
+            for step, graph in self.lifted.graphs.items()
+        }
+        rank = self.options.lora_rank
+        return with_lora(graphs, rank, self.checkpoint.regroupings) if rank else graphs
+
+    @cached_property
+    def sources(self) -> dict[Tensor, Source]:
+        """The weights behind every declared tensor that the program reads."""
+        graphs = self.graphs.values()
+        read = dict.fromkeys(x for graph in graphs for op in graph.ops for x in op.inputs if x.op is None)
+        others = (x for graph in graphs for x in (*graph.outputs, *graph.of_role("state")))
+        wanted, checkpoint = list(stored_behind(dict.fromkeys([*read, *others]))), self.checkpoint
+        bound = checkpoint.bind(wanted, self.config, ties=not self.bundled)  # a bundled program says what it ties
+        if self.bundled:
+            self.bundled.check_unread(checkpoint.unused(bound.values()), checkpoint.label, checkpoint.config)
+        return bound
+
+    @cached_property
+    def cache_format(self) -> str:
+        matrices = (source.transposed or source for source in self.sources.values() if len(source.shape) > 1)
+        formats = {self.options.quant} if self.options.quant else {source.format for source in matrices}
+        chosen = self.options.cache or ("f32" if formats <= {"f32", "i32"} else "f16")
+        return one_of("cache", chosen, sorted(self.target.cache_formats))
+
+    def job(self) -> Job:
+        return Job(self.target, frozenset(self.options.without))
+
+    def notices(self, job: Job) -> list[str]:
+        """What a user should know once `job` has run: unread weights, and slow paths."""
+        notices = [f"{note.origin}: {note.text}" for note in job.notes if note.outcome == "slow"]
+        if unused := self.checkpoint.unused(self.sources.values()):
+            notices.append(f"the program never reads these weights: {some_of(unused)}")
+        notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]
+        return list(dict.fromkeys(notices))

@@ -1,0 +1,61 @@
+"""The options of `lanec.compile`, checked, and their defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+from lanec.base.machine import MAX_THREADS, default_threads
+from lanec.ir.target import Target
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_CHUNK = 512
+DEFAULT_READERS, MAX_READERS = 4, 64
+MAX_CONTEXT = 1 << 24
+MAX_CHUNK = 1 << 16
+MAX_LORA_RANK = 512
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
+RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "stream", "device_results", "memory")  # no build reads them
+
+
+@dataclass(frozen=True)
+class Options:
+    context: int
+    threads: int
+    chunk: int
+    quant: str | None
+    cache: str | None  # none: chosen from the weights
+    without: tuple[str, ...]  # passes
+    capture: tuple[str, ...]  # patterns of names
+    prefetch: int | None = DEFAULT_READERS
+    stream: Any = None  # a caller's CUDA stream
+    device_results: bool = False
+    memory: int | None = None  # bytes, for the state of all sequences
+    lora_rank: int | None = None
+
+
+def thread_count(threads: object) -> int:
+    return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+def check_device_options(target: Target, stream: object, device_results: object) -> None:
+    if (stream is not None or device_results) and not target.on_device:
+        raise Error(f"the `{target.name}` target has no streams or device arrays", 'use `target="cuda"`')
+
+
+def readers(prefetch: object) -> int | None:
+    return None if prefetch is None else whole("prefetch", prefetch, 0, MAX_READERS)
+
+
+def context_for(config: Mapping[str, Any], context: object) -> int:
+    """The one asked for, else the config's limit, else the default."""
+    if context is not None:
+        return whole("context", context, 1, MAX_CONTEXT)
+    for part in (config, config.get("text_config")):
+        for limit in (part.get(key) for key in CONTEXT_KEYS if isinstance(part, Mapping)):
+            if isinstance(limit, int | float) and not isinstance(limit, bool) and limit >= 1:
+                return int(min(limit, MAX_CONTEXT))
+    return DEFAULT_CONTEXT

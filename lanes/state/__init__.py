@@ -1,0 +1,1 @@
+"""Sequences: their state, their history and their saved files."""

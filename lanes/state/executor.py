@@ -1,0 +1,215 @@
+"""Runs calls on a back end: the part of a lane that sequences need."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable
+from collections.abc import Sequence as Listed
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from lanec.base.errors import CacheOverflow, Error, Notice, suggest
+from lanec.base.machine import default_budget
+from lanec.ir.lengths import flag_name, thresholds_of
+from lanec.ir.lora import LOAD_STEP
+from lanec.ir.plan import Signature
+from lanec.weights.adapters import Adapter, adapter_files, read_adapter
+
+from ..backends.base import Backend, Segment, State, backend_class
+from ..backends.budget import Budget
+from ..loading import open_backend
+from ..model.identity import Identity
+from ..model.model import Model
+from ..model.options import readers
+from .calls import Call
+
+if TYPE_CHECKING:
+    pass
+
+MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
+MOST_ADAPTERS = 8
+Result = TypeVar("Result")
+
+_lanes: weakref.WeakSet[Executor] = weakref.WeakSet()
+
+
+class Variant(NamedTuple):
+    """What state depends on, besides the calls that made it."""
+
+    widened: bool
+    passed: int  # how many of the thresholds the sequence is longer than
+
+
+class Executor:
+    """It may be shared between threads; their calls take turns."""
+
+    def __init__(self, model: Model) -> None:
+        self.widened = False  # whether its KV cache has moved to f32
+        try:
+            model, backend = open_backend(model)
+        except CacheOverflow as overflow:  # in the values that a cache starts with
+            model, backend = open_backend(_with_f32_cache(model, overflow))
+        self.budget = Budget(model.options.memory or default_budget(backend.weight_bytes))
+        self._bind(model, backend)
+        self.identity = Identity(model, backend.files)
+        self.thresholds = thresholds_of(backend.state_names)  # of `longer_than`
+        self.state_names = [name for name in backend.state_names if name not in map(flag_name, self.thresholds)]
+        self.lock = threading.RLock()
+        self._running, self._prefetch = False, model.options.prefetch
+        self._adapters: dict[tuple[str, ...], Adapter] = {}
+        self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
+        self.target, self.config = model.target.name, model.config
+        self.context, self.threads = model.options.context, model.options.threads
+        self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, self.backend.row_bytes)))
+        self.steps = tuple(self.backend.signatures)
+        _lanes.add(self)
+        for notice in self.backend.notices:
+            warnings.warn(notice, Notice, stacklevel=3)
+
+    def _bind(self, model: Model, backend: Backend) -> None:
+        """A device refuses state that it has no room for, so there the default budget holds only the histories."""
+        asked = model.options.memory is not None
+        if (asked or not model.target.on_device) and not backend.charge_to(self.budget) and asked:
+            raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
+        self.model, self.backend = model, backend
+
+    def widen(self, overflow: CacheOverflow) -> None:
+        """Compiles again with an f32 KV cache. Each sequence follows at its next call."""
+        model = _with_f32_cache(self.model, overflow)
+        self.backend.synchronize()
+        backend = backend_class(model.target)(model)
+        if backend.files != self.backend.files:
+            raise Error(f"{overflow.MESSAGE}, and `{model.program}` has changed", "compile it again") from None
+        backend.prefetch(self._prefetch)
+        self._bind(model, backend)
+        self.widened = True
+
+    def widening(self, work: Callable[[], Result]) -> Result:
+        """Does the work again if it overflows the KV cache."""
+        try:
+            return work()
+        except CacheOverflow as overflow:
+            self.widen(overflow)
+        return work()
+
+    def variant(self, length: int) -> Variant:
+        return Variant(self.widened, bisect_left(self.thresholds, length))
+
+    def steady_tokens(self, length: int) -> int:
+        """How many tokens a sequence of this length can take before its earlier ones must run again."""
+        return min((threshold for threshold in self.thresholds if threshold >= length), default=self.context) - length
+
+    def new_state(self, variant: Variant) -> State:
+        state = self.backend.new_state()
+        for threshold in self.thresholds[: variant.passed]:
+            state.write(flag_name(threshold), np.array(1, np.int32))
+        return state
+
+    def converted(self, state: State, variant: Variant) -> State:
+        """A copy of a state that any of this lane's back ends made."""
+        copy = self.new_state(variant)
+        for name in self.state_names:
+            values, rows = state.read(name), state.rows(name)
+            copy.write(name, values if rows is None else values[:rows])
+        copy.floor = state.floor
+        return copy
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits."""
+        signature = self.signature("decode")
+        shapes = [port.shape for port in signature.results]
+        if len(shapes) - len(signature.captured) != 1 or len(shapes[0]) != 1 or not isinstance(shapes[0][0], int):
+            raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")
+        return shapes[0][0]
+
+    def adapter(self, place: Adapter | str | os.PathLike[str]) -> Adapter:
+        """Reads the LoRA adapter in a folder. The last few stay in memory while their files are unchanged."""
+        if self.model.options.lora_rank is None:
+            raise Error("this lane has no LoRA branches", "compile it with `lora_rank=`, at least the adapter's `r`")
+        signature = self.signature(LOAD_STEP)
+        if isinstance(place, Adapter):
+            if place.signature is not signature and place.signature != signature:
+                raise Error(f"{place!r} was read for a lane of other shapes", "read it with this lane's `adapter`")
+            return place
+        files = adapter_files(place)
+        key = tuple(file.stamp for file in files)
+        adapter = self._adapters.get(key) or read_adapter(*files, signature)
+        self._adapters = dict([*(self._adapters | {key: adapter}).items()][-MOST_ADAPTERS:])
+        return adapter
+
+    def prefetch(self, threads: int | None) -> None:
+        """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""
+        with self.lock:
+            self._prefetch = readers(threads)
+            self.backend.prefetch(self._prefetch)
+
+    def abort(self) -> None:
+        """From another thread, makes the call that is running fail. If none is, nothing happens."""
+        with self._switch:
+            if self._running:
+                self.backend.abort()
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all that this lane has queued."""
+        self.backend.synchronize()
+
+    def abortable(self, work: Callable[[], Result]) -> Result:
+        self._running = True
+        try:
+            return work()
+        finally:
+            with self._switch:
+                self._running = False
+                if self.backend.aborting:
+                    self.backend.recover()
+
+    def signature(self, step: str) -> Signature:
+        if not isinstance(step, str) or step not in self.backend.signatures:
+            hint = suggest(str(step), self.steps, f"its steps are {', '.join(self.steps)}")
+            raise Error(f"the program has no step `{step}`", hint)
+        return self.backend.signatures[step]
+
+    def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
+        """Runs one call of any length, or several of one token each, in passes of at most `chunk` rows."""
+        step, args, at = calls[0][:3]
+        if at is None:
+            return self.backend.run(step, [Segment(states[0], args)])
+        if len(calls) == 1 and step == "decode" and len(args[0]) == 1:
+            return self.backend.run(step, [Segment(states[0], args, at)])
+        if len(calls) > 1:
+            segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
+            passes = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
+        else:
+            passes = []
+            for start in range(0, len(args[0]), self.chunk):
+                tokens = args[0][start : start + self.chunk]
+                if step == "prefill":
+                    passes.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
+                else:
+                    wanted = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
+                    passes.append([Segment(states[0], (tokens,), at + start, wanted)])
+        results = [self.backend.run(step, segments) for segments in passes]
+        return results[0] if len(results) == 1 else [self.backend.join(parts) for parts in zip(*results, strict=True)]
+
+
+def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:
+    if model.options.cache is not None:
+        raise overflow
+    message = "this model's keys or values pass the range of f16, so its KV cache is f32, which is slower and larger"
+    warnings.warn(message, Notice, stacklevel=1)
+    return replace(model, options=replace(model.options, cache="f32"))
+
+
+def _after_fork() -> None:
+    for lane in _lanes:  # the thread that held a lock does not exist in the child
+        lane.lock, lane._switch = threading.RLock(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

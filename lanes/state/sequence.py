@@ -1,0 +1,268 @@
+"""A sequence: state, a position, and the calls that change them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Sequence as Listed
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from lanec.base.checks import whole
+from lanec.base.errors import Error, suggest
+from lanec.ir.lora import LOAD_STEP
+
+from ..backends.base import Segment, State
+from ..text.sampling import Sampler
+from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
+from .calls import Call
+from .executor import Executor
+from .history import checked_call
+from .timeline import Timeline, advance
+
+if TYPE_CHECKING:
+    from lanec.weights.adapters import Adapter
+
+
+class UnknownStateError(Error, KeyError):
+    pass
+
+
+class Sequence:
+    """A call that fails or is interrupted leaves the sequence as it was."""
+
+    def __init__(self, lane: Executor) -> None:
+        self.lane = lane
+        self.captured: dict[str, np.ndarray] = {}  # the intermediates that `capture` asked for, from the last call
+        self._timeline = Timeline(lane)
+
+    @property
+    def pos(self) -> int:
+        """The tokens consumed."""
+        return self._timeline.pos
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids that it has consumed."""
+        with self.lane.lock:
+            return self._timeline.history.tokens()
+
+    @property
+    def begun(self) -> bool:
+        """Whether it has consumed a token, or run `encode`."""
+        return self.pos > 0 or self._timeline.history.has_run("encode")
+
+    @property
+    def state(self) -> Mapping[str, np.ndarray]:
+        """A copy of each state tensor, by its path."""
+        return _StateView(self._timeline)
+
+    def prefill(self, tokens: Any, all_logits: bool = False) -> Any:
+        """Consumes tokens. Gives the last one's logits, or with `all_logits` a row for each."""
+        tokens = as_tokens(tokens)
+        step = "prefill" if "prefill" in self.lane.steps and not all_logits else "decode"
+        with self.lane.lock:
+            results = advance([self._timeline], [self._next(step, tokens)], self.lane.execute, all_logits)
+            return self._returned(step, results if all_logits else [result[-1, ...] for result in results])
+
+    def decode(self, token: Any) -> Any:
+        """Consumes one token, and gives the next one's logits."""
+        tokens = np.array([token], np.int32) if type(token) is int and token in INT_RANGE else _one_token(token)
+        lane, timeline = self.lane, self._timeline
+        with lane.lock:
+            call = checked_call(lane, "decode", (tokens,), timeline.pos, timeline.pos)
+            results = advance([timeline], [call], lane.execute)
+            if len(results) == 1 and not lane.backend.signatures["decode"].captured:
+                return results[0][0, ...]
+            return self._returned("decode", [result[0, ...] for result in results])
+
+    def call(self, step: str, *values: Any) -> Any:
+        """Runs any step. `decode` and `prefill` advance the position if they are given the sequence's own."""
+        signature = self.lane.signature(step)
+        args: tuple[np.ndarray, ...]
+        with self.lane.lock:
+            if step in ("decode", "prefill"):
+                tokens, pos = as_arguments(step, signature.params, values)
+                args, at = (tokens.reshape(-1),), int(pos)
+            else:
+                args, at = as_arguments(step, signature.params, values, self.lane.backend.adopt), None
+            call = checked_call(self.lane, step, args, at, self.pos)
+            if at not in (None, self.pos):
+                self._timeline.keep_all_rows()
+            results = advance([self._timeline], [call], self.lane.execute)
+            fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
+            return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
+
+    def run_ahead(self, token: int, most: int, sampler: Sampler) -> list[int]:
+        """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices."""
+        with self.lane.lock:
+            most = min(most, self.lane.backend.burst, 1 + self.lane.steady_tokens(self.pos + 1))
+            fed = np.full(most, token, np.int32)
+
+            def run(states: Listed[State], calls: Listed[Call]) -> list[int]:
+                chosen = self.lane.backend.run_ahead(Segment(states[0], (fed,), calls[0].at), sampler)
+                fed[1:] = chosen[:-1]
+                return chosen
+
+            return advance([self._timeline], [self._next("decode", fed)], run)
+
+    def fork(self) -> Sequence:
+        """A copy that shares memory with this one until either writes it."""
+        other = Sequence(self.lane)
+        with self.lane.lock:
+            other._timeline.copy(self._timeline)
+        return other
+
+    def rollback(self, pos: int) -> None:
+        """Returns to an earlier position, as if no later token had been consumed."""
+        with self.lane.lock:
+            self._timeline.rollback(whole("pos", pos, 0, self.pos))
+
+    def adapt(self, adapter: Adapter | str | os.PathLike[str]) -> None:
+        """Later calls run with this LoRA adapter. State that is already there stays as it is."""
+        with self.lane.lock:
+            call = checked_call(self.lane, LOAD_STEP, self.lane.adapter(adapter).factors, None, self.pos)
+            advance([self._timeline], [call], self.lane.execute)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes its state, and the calls that made it, for `Lane.restore`."""
+        from .saving import save_timeline
+
+        with self.lane.lock:
+            save_timeline(path, self._timeline)
+
+    @classmethod
+    def restore(cls, lane: Executor, path: str | os.PathLike[str], same_program: bool = False) -> Self:
+        from .saving import load_timeline
+
+        sequence = cls(lane)
+        with lane.lock:
+            sequence._timeline = lane.widening(partial(load_timeline, path, lane, same_program))
+            sequence.checkpoint()
+        return sequence
+
+    def expect(self, length: int) -> None:
+        """Says how long it is about to grow, so that `longer_than` answers for that length at once."""
+        self._timeline.expected = whole("length", length, 0, self.lane.context)
+
+    def checkpoint(self) -> None:
+        """Makes a later rollback to the present position cost no replay."""
+        with self.lane.lock:
+            if self.lane.backend.windowed or not self.lane.backend.truncates:
+                self._timeline.history.snapshot(self._timeline.present(), self.pos, asked=True)
+
+    def cheap_rollback(self, pos: int, length: int = 0) -> int:
+        """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since.
+
+        `length` is what it would then grow to.
+        """
+        with self.lane.lock:
+            if self.lane.variant(max(pos, length)) != self._timeline.variant:
+                return 0
+            state = self._timeline.state
+            if state and (pos == self.pos or (self.lane.backend.truncates and pos >= state.floor)):
+                return pos
+            return self._timeline.history.last_snapshot(pos)
+
+    def reserve(self, count: int) -> None:
+        """Takes the memory for `count` more tokens now. If it raises `OutOfMemory`, nothing has been lost."""
+        lane, timeline = self.lane, self._timeline
+        with lane.lock:
+            state = lane.widening(timeline.ready)
+            lane.backend.reserve(state, timeline.pos, whole("count", count, 1, lane.context - timeline.pos))
+
+    def shed(self) -> bool:
+        """Frees the snapshots that only make rollback faster. Tells whether there were any."""
+        with self.lane.lock:
+            return self._timeline.history.shed()
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of state and history it holds, shared or not."""
+        state, history = self._timeline.state, self._timeline.history
+        return (state.size if state else 0) + history.snapshots * self.lane.backend.snapshot_bytes + history.size
+
+    def close(self) -> None:
+        with self.lane.lock:
+            self._timeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _next(self, step: str, tokens: np.ndarray) -> Call:
+        return checked_call(self.lane, step, (tokens,), self._timeline.pos, self._timeline.pos)
+
+    def _returned(self, step: str, results: Listed[np.ndarray]) -> Any:
+        names = self.lane.signature(step).captured
+        count = len(results) - len(names)
+        self.captured = dict(zip(names, results[count:], strict=True))
+        return _unwrapped(results[:count])
+
+
+def decode_batch(lane: Executor, sequences: Listed[Sequence], tokens: Any) -> Any:
+    sequences = list(sequences) if isinstance(sequences, Iterable) else [sequences]
+    if not all(isinstance(sequence, Sequence) and sequence.lane is lane for sequence in sequences):
+        raise Error("`decode` takes a list of this lane's sequences", "make them with `lane.sequence()`")
+    tokens = as_tokens(tokens)
+    if len(tokens) != len(sequences):
+        raise Error(f"{len(sequences)} sequence(s) cannot take {len(tokens)} token(s)", "give one token for each")
+    if len(set(sequences)) < len(sequences):
+        raise Error("a sequence stands twice in one batch", "list each once; `fork` makes a copy")
+    with lane.lock:
+        calls = [seq._next("decode", tokens[i : i + 1]) for i, seq in enumerate(sequences)]
+        results = advance([sequence._timeline for sequence in sequences], calls, lane.execute)
+        names = lane.signature("decode").captured
+        count = len(results) - len(names)
+        for index, sequence in enumerate(sequences):
+            sequence.captured = {name: x[index, ...] for name, x in zip(names, results[count:], strict=True)}
+        return _unwrapped(results[:count])
+
+
+def feed(sequences: Listed[Sequence], tokens: Listed[Listed[int]], wanted: Listed[int]) -> np.ndarray:
+    """One pass in which each sequence consumes its tokens. Gives the logits of each one's last `wanted`, in turn."""
+    lane = sequences[0].lane
+    with lane.lock:
+        calls = [seq._next("decode", np.array(some, np.int32)) for seq, some in zip(sequences, tokens, strict=True)]
+
+        def run(states: Listed[State], calls: Listed[Call]) -> np.ndarray:
+            parts = zip(states, calls, wanted, strict=True)
+            return lane.backend.run("decode", [Segment(state, call.args, call.at, n) for state, call, n in parts])[0]
+
+        return advance([sequence._timeline for sequence in sequences], calls, run)
+
+
+def _unwrapped(results: Listed[np.ndarray]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def _one_token(value: object) -> np.ndarray:
+    token = as_array("token", value, "i32")
+    if token.ndim:
+        raise Error(f"`decode` takes one token, not {token.size}", "use `prefill` for several")
+    return token.reshape(1)
+
+
+class _StateView(Mapping[str, np.ndarray]):
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._names = timeline.lane.state_names
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise UnknownStateError(f"there is no state `{name}`", suggest(str(name), self._names, "list `seq.state`"))
+        with self._timeline.lane.lock:
+            return self._timeline.present().read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,1 @@
+"""The tracer: Python and NumPy code, recorded as a `StepGraph`."""

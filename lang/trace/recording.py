@@ -1,0 +1,171 @@
+"""Records what Python does to symbolic tensors as a `StepGraph`, through the language's own operators and built-ins."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from lanec.base.errors import Error, Origin, Span
+from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, assign_roles, check_shape
+from lanec.ir.graph import DType, Op, Score, StepGraph, Tensor, literal_value
+
+from ..emitter import Emitter
+from ..scope import Frame, Scope
+from ..statements import Runner
+from ..steps import Draft, assemble
+from ..values import Value
+from .feed import Feed
+
+STEP = "trace"
+WIDE = ("f64", "i64")
+CONTEXT = 1  # a trace has no positions
+NOT_THE_USER = tuple(f"{folder}/" for folder in (Path(__file__).parents[2], Path(np.__file__).parent))
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.slot: list[Recording] = []
+
+    @property
+    def recording(self) -> Recording | None:
+        return self.slot[0] if self.slot else None
+
+
+current = _Current()
+
+
+def python_origin() -> Origin:
+    """The innermost line that is not ours or NumPy's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(NOT_THE_USER):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, line).rstrip()
+    indent = len(text) - len(text.lstrip())
+    return Origin(Span(file, line, indent + 1, len(text) - indent, text))
+
+
+class WideEmitter(Emitter):
+    """Lets the language's views, reductions and products take 64 bits. Such operands come with one type."""
+
+    def dtype_of(self, *values: Value) -> DType:
+        wide = [x.dtype for x in values if isinstance(x, Tensor) and x.dtype in WIDE]
+        return wide[0] if wide else super().dtype_of(*values)
+
+    def number_type(self, *values: Value) -> DType:
+        return "i32" if (dtype := self.dtype_of(*values)) == "bool" else dtype
+
+
+class Recording:
+    """The ops of one trace. It belongs to the thread that began it."""
+
+    def __init__(self) -> None:
+        if current.recording:
+            raise Error("a trace is already open in this thread", "end or abort it first", python_origin())
+        self._runner = Runner({})
+        self._frame = Frame(Scope())
+        self.emitter = self._runner.emitter = WideEmitter()
+        self.params: list[Tensor] = []
+        self.feed = Feed()
+        self.names: dict[str, None] = {}  # of what the user called, in order
+        self.on_value: Callable[[Any], None] = _ignore  # is shown each new traced value
+        self.on_array: Callable[[np.ndarray], None] = _ignore  # and each array that is read from outside
+        self.in_score = False  # attention's `score` computes in f32, whatever NumPy would promote to
+        self._busy = False
+        self._slot = current.slot
+        self._slot.append(self)
+
+    def close(self) -> None:
+        """From any thread."""
+        if self in self._slot:
+            self._slot.clear()
+
+    def parameter(self, shape: tuple[int, ...], dtype: DType, source: int) -> Tensor:
+        """`source` is its value's number in the feed."""
+        check_shape(shape, MAX_RUNTIME_ELEMENTS)
+        self.params.append(Tensor(f"input{len(self.params)}", shape, dtype, "parameter", origin=python_origin()))
+        self.feed.parameters.append(source)
+        return self.params[-1]
+
+    def feed_literals(self, literals: Collection[Op]) -> None:
+        """Makes them parameters, so that the code does not depend on their values."""
+        for op in literals:
+            op.output.op, op.output.role = None, "parameter"
+            self.params.append(op.output)
+            self.feed.parameters.append(self.feed.add(partial(_given, literal_value(op))))
+        self.emitter.ops[:] = [op for op in self.emitter.ops if op.output.op]
+        assign_roles(self.emitter.ops)
+
+    def record(self, name: str, add_ops: Callable[[], Value]) -> Value:
+        """An error takes the user's line, and leaves no op behind. Operations made of others count as one."""
+        if self._busy:
+            return add_ops()
+        origin = self.emitter.origin = python_origin()
+        count, depth, self._busy = len(self.emitter.ops), self._runner.depth, True
+        try:
+            value = add_ops()
+        except Error as error:
+            self.emitter.ops[count:], self._runner.depth = [], depth
+            raise error.at(origin) from None
+        finally:
+            self._busy = False
+        if name:
+            self.names[name] = None
+        return value
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """The user's `score` function runs inside the operation that was given it."""
+        self._busy, self.in_score = False, True
+        try:
+            yield
+        finally:
+            self._busy, self.in_score = True, False
+
+    def built_in(self, name: str, /, *positional: Value, **keywords: Value) -> Value:
+        site = self.emitter.origin.span
+        return self._runner.call(self._runner.built_in(name), list(positional), keywords, site, self._frame)
+
+    def graph(self, outputs: Sequence[Tensor]) -> StepGraph:
+        return assemble(Draft(STEP, self.params, [], self.emitter.ops, list(outputs), {}), [], {}, CONTEXT)
+
+
+def _ignore(_: object) -> None:
+    return
+
+
+def _given(value: np.ndarray, _: object) -> np.ndarray:
+    return value
+
+
+def signature_of(graph: StepGraph, types: Iterable[object] = (), literals: bool = True) -> str:
+    """Equal for graphs that compute alike on arrays of these types, wherever they were written."""
+    digest = hashlib.sha256(repr(list(types)).encode())
+    for part in _parts(graph.params, graph.ops, graph.outputs, literals):
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def _parts(params: Sequence[Tensor], ops: Sequence[Op], outputs: Sequence[Tensor], literals: bool) -> Iterator[bytes]:
+    numbers = {x: number for number, x in enumerate([*params, *(op.output for op in ops)])}
+    yield repr(([x.type for x in params], [numbers[x] for x in outputs])).encode()
+    for op in ops:
+        yield repr((op.kind, [numbers[x] for x in op.inputs], list(op.attrs))).encode()
+        for value in op.attrs.values():
+            if isinstance(value, Score):
+                yield from _parts(value.params, value.ops, [value.result], literals)
+            elif not isinstance(value, bytes):
+                yield repr(value).encode()
+            elif literals:
+                yield value

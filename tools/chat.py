@@ -1,0 +1,57 @@
+"""A conversation on one sequence, which is rolled back only as far as each turn's tokens differ from the last's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lanec.base.errors import Error, Notice
+from lanec.lanes.lane import Lane
+from lanec.lanes.tasks.opening import reads_source
+from lanec.lanes.text.generation import Generation
+
+Message = dict[str, str]
+
+
+def opening(text: str, system: str | None) -> list[Message]:
+    return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": text}]
+
+
+class Chat:
+    """With `raw`, or without a chat template, each message is continued by itself."""
+
+    def __init__(self, lane: Lane, system: str | None = None, raw: bool = False) -> None:
+        self.lane, self.system = lane, system
+        self.templated = lane.tokenizer.has_template and not raw
+        self.messages: list[Message] = []
+        self._sequence = lane.sequence()
+        if not self.templated and system is not None:
+            raise Error("a system message needs a chat template, and none is in use", "leave it out")
+        if not self.templated and not raw:
+            warnings.warn("this model has no chat template, so each line is continued as it is", Notice, stacklevel=2)
+
+    def clear(self) -> None:
+        self.messages = []
+
+    @contextmanager
+    def answer(self, text: str, **options: Any) -> Iterator[Generation]:
+        """`options` are those of `Lane.generate`. As much of the answer as was read joins the conversation."""
+        messages = [*self.messages, *opening(text, None if self.messages else self.system)]
+        ids = self.lane.encode(messages if self.templated else text, raw=True)
+        if len(ids) >= self.lane.context:
+            message = f"the conversation has {len(ids):,} tokens, and the context holds {self.lane.context:,}"
+            raise Error(message, "clear it, or raise `context`")
+        if reads_source(self.lane):  # each line is a source of its own
+            self._sequence = self.lane.sequence()
+        # The last token always runs, for its logits.
+        pairs = list(zip(self._sequence.tokens, ids[:-1], strict=False))
+        kept = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        self._sequence.rollback(kept)
+        with self.lane.generate(ids[kept:], sequence=self._sequence, **options) as generation:
+            try:
+                yield generation
+            finally:
+                if generation.tokens or generation.finish:
+                    self.messages = [*messages, {"role": "assistant", "content": generation.text}]

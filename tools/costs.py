@@ -1,0 +1,64 @@
+"""What a plan's launches read and multiply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lanec.ir.formats import FORMATS
+from lanec.ir.kernels.kernel import WANTED
+from lanec.ir.kernels.schedule import FIXED_DOMAINS
+from lanec.ir.plan import Launch, StepPlan
+from lanec.lanes.lane import Lane
+
+
+def launches_of(step: StepPlan) -> list[Launch]:
+    return [launch for wave in step.waves for launch in wave]
+
+
+def macs(launch: Launch) -> int:
+    """For one row, in products with weights."""
+    return sum(count for _, _, count in launch.matrices)
+
+
+def weight_bytes(launch: Launch, formats: Sequence[str], rows: int = 1) -> int:
+    """Rows share a matrix. Of a stack they read what they choose, taken to be evenly spread."""
+    total = 0.0
+    for number, share, count in launch.matrices:
+        if count:
+            total += FORMATS[formats[number]].nbytes(round(count / share)) * (1 - (1 - min(share, 1)) ** rows)
+    return round(total)
+
+
+def runs_for_each_token(launch: Launch, step: str) -> bool:
+    """Else it runs once for a prompt."""
+    if step == "prefill":
+        return launch.domain >= len(FIXED_DOMAINS)
+    return launch.domain != FIXED_DOMAINS.index(WANTED)
+
+
+class Costs(NamedTuple):
+    steps: dict[str, list[Launch]]
+    formats: list[str]  # of each matrix
+
+    @staticmethod
+    def of(lane: Lane) -> Costs | None:
+        """None where the back end keeps no `build`, with a plan and its packed matrices."""
+        build: Any = getattr(lane.backend, "build", None)
+        if build is None:
+            return None
+        steps = {name: launches_of(step) for name, step in build.plan.steps.items()}
+        return Costs(steps, [matrix.format for matrix in build.matrices])
+
+    @property
+    def prefill_step(self) -> str:
+        return "prefill" if "prefill" in self.steps else "decode"
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(weight_bytes(launch, self.formats) for launch in self.steps["decode"])
+
+    @property
+    def macs_per_token(self) -> int:
+        step = self.prefill_step
+        return sum(macs(launch) for launch in self.steps[step] if runs_for_each_token(launch, step))

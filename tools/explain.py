@@ -1,0 +1,155 @@
+"""What the compiler makes of a program: each pass's notes, then state, kernels, waves and memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from lanec.base.errors import Error
+from lanec.base.progress import progress
+from lanec.ir.constants import RecipeKeys
+from lanec.ir.graph import shape_text
+from lanec.ir.job import PASSES, Job, Note
+from lanec.ir.kernels.kernel import KEY_BLOCK
+from lanec.ir.kernels.storage import element_size
+from lanec.ir.pipeline import ORDER, Compiled, compile_steps
+from lanec.ir.plan import Launch, StepPlan
+from lanec.ir.target import FUSIONS
+from lanec.lanes.backends.base import Backend, backend_class
+from lanec.lanes.backends.interpreted import InterpretedBackend
+from lanec.lanes.model.model import Model
+from lanec.lang.sources import source_of
+from lanec.weights.recipes import Recipe, recipe_for
+
+from .costs import launches_of, weight_bytes
+from .folding import folded_path, grouped, located, pattern, site
+
+ROWS = ("all", "wanted", "in turn")  # for people, the fixed domains
+
+
+def is_interpreted(model: Model) -> bool:
+    return issubclass(backend_class(model.target), InterpretedBackend)
+
+
+def compile_model(model: Model, job: Job) -> Compiled:
+    with progress("Compiling"):
+        return compile_steps(model.graphs, model.cache_format, job, model.captured)
+
+
+def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> dict[str, Any]:
+    """Reads no weights. The generated source and the binaries go into the folder `emit`, if it is given."""
+    result = {
+        "program": source_of(model.program).shown,
+        "target": model.target.name,
+        "context": model.options.context,
+        "interpreted": is_interpreted(model),
+    }
+    if is_interpreted(model):
+        if emit is not None or arch is not None:
+            raise Error(f"the `{model.target.name}` target is interpreted, so it has no code", "use `--target cpu`")
+        return {**result, "steps": {name: {"ops": len(graph.ops)} for name, graph in model.graphs.items()}}
+    job = model.job()
+    compiled = compile_model(model, job)
+    quant, readable = model.options.quant, model.target.formats
+    recipes = [
+        recipe_for(m.tensor, model.sources, quant if m.multiplied else None, readable) for m in compiled.matrices
+    ]
+    formats = [recipe.format.name for recipe in recipes]
+    result |= {
+        "passes": _passes(job),
+        "slow": _folded([note for note in job.notes if note.outcome == "slow"]),
+        "notices": list(dict.fromkeys(notice for recipe in recipes for notice in recipe.notices)),
+        "state": _state(model, compiled, job),
+        "steps": {name: _step(step, formats) for name, step in compiled.plan.steps.items()},
+        "kernels": len(compiled.codes),
+        "memory": _memory(model, compiled, recipes),
+    }
+    backend = backend_class(model.target)
+    emits = next(kind for kind in backend.__mro__ if "emit" in vars(kind)) is not Backend
+    if emits or emit is not None:
+        with progress("Generating code"):
+            result["code"] = backend.emit(compiled, formats, emit, arch)
+    return result
+
+
+def _passes(job: Job) -> list[dict[str, Any]]:
+    off = job.without | (FUSIONS - job.target.fusions)
+    names = dict.fromkeys([*ORDER, *PASSES, *(note.stage for note in job.notes)])
+    notes = {name: _folded([note for note in job.notes if note.stage == name]) for name in names}
+    return [
+        {"name": name, "on": name not in off, "notes": notes[name]} for name in names if notes[name] or name in PASSES
+    ]
+
+
+def _folded(notes: list[Note]) -> list[dict[str, Any]]:
+    return [
+        {"outcome": same[0].outcome, "text": same[0].text, **located([note.origin for note in same])}
+        for same in grouped(notes, lambda note: (note.outcome, note.text, site(note.origin)))
+    ]
+
+
+def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
+    """The `rows` pass leaves its note on a state's write. A quantised cache is two slabs, named with a NUL."""
+    ways = {note.origin: note.text for note in job.notes if note.stage == "rows"}
+    writes = [op for graph in model.graphs.values() for op in graph.ops if op.kind == "write"]
+    runs = {op.output.storage.name: ways[op.origin] for op in writes if op.origin in ways}
+    rows = []
+    for x in compiled.state:
+        slab = compiled.plan.state.slabs[x.name]
+        rows.append(
+            {
+                "name": x.name.replace("\0", ":"),
+                "type": f"{slab.element}{shape_text(slab.shape)}",
+                "stored": "paged" if slab.paged else "whole",
+                "bytes": slab.size * element_size(slab.element),
+                "runs": runs.get(x.name.partition("\0")[0], "with the kernel that writes it"),
+                "line": str(x.origin),
+            }
+        )
+    groups = grouped(rows, lambda row: tuple({**row, "name": pattern(str(row["name"]))}.values()))
+    return [{**same[0], "name": folded_path(str(row["name"]) for row in same), "count": len(same)} for same in groups]
+
+
+def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:
+    looped = {index for loop in step.loops for index in loop}
+    domains = [*ROWS, *map(str, step.counts)]
+
+    def likeness(index: int) -> object:
+        return index in looped, *((x.label, x.domain, site(x.origin)) for x in step.waves[index])
+
+    def kernel(same: tuple[Launch, ...]) -> dict[str, Any]:
+        facts = {"kernel": same[0].code, "label": same[0].label, "rows": domains[same[0].domain]}
+        return {**facts, "weight_bytes": weight_bytes(same[0], formats), **located([x.origin for x in same])}
+
+    schedule = [
+        {
+            "waves": same,
+            "looped": same[0] in looped,
+            "kernels": [kernel(launches) for launches in zip(*(step.waves[index] for index in same), strict=True)],
+        }
+        for same in grouped(range(len(step.waves)), likeness)
+    ]
+    return {
+        "waves": len(step.waves),
+        "launches": len(launches_of(step)),
+        "activation_bytes": {name: size for name, size in zip(domains, step.row_bytes, strict=True) if size},
+        "schedule": schedule,
+    }
+
+
+def _memory(model: Model, compiled: Compiled, recipes: list[Recipe]) -> dict[str, Any]:
+    keys = RecipeKeys(lambda x: model.sources[x].key if x.sources else None)
+    weights: Counter[str] = Counter()
+    for recipe in {(keys[recipe.tensor], recipe.format): recipe for recipe in recipes}.values():
+        weights[recipe.format.name] += recipe.format.nbytes(recipe.tensor.row_size)
+    state = compiled.plan.state
+    return {
+        "weights": dict(weights.most_common()),
+        "formats_assumed": model.checkpoint.catalogue is None and model.options.quant is None,
+        "constant_bytes": compiled.plan.constant_bytes,
+        "state_bytes": state.dense_bytes,
+        "page_bytes": state.page_bytes,
+        "page_positions": KEY_BLOCK,
+        "pages": -(-model.options.context // KEY_BLOCK) if state.page_bytes else 0,
+    }

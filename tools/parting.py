@@ -1,0 +1,158 @@
+"""Finds where a program parts from a reference that was written another way.
+
+The interpreter's values are compared with the reference's where a layer of the same path begins and ends. Between those
+places, a value agrees if the reference computes the same numbers anywhere, in any order. A value that agrees clears all
+that it was computed from, so two layers that share a name but not a meaning mislead nobody. The first value that
+differs and is not cleared names the layer, and the lines behind it that are not cleared are the suspects.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
+from lanec.ir.interpreter import Constants, interpret
+from lanec.ir.lengths import flag_name, thresholds_of
+from lanec.lanes.model.model import Model
+from lanec.weights.names import spellings
+
+from .folding import grouped
+from .reference import Ends, Reference
+from .traces import Difference, error_of, line_of, result_name
+
+MARGIN = 10  # a fault may be this much smaller where it starts than it is in the logits
+LOOKED_INTO = 6  # values that differ; all that leads up to them is kept in memory
+
+
+def find_parting(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
+    """None if the program itself agrees, on its stored weights and with caches in f32."""
+    graph = model.lifted.graphs["decode"]
+    logits = graph.outputs[0]
+    expected = _counterparts(graph, reference.layers(tokens))
+    expected[logits] = [reference.logits(tokens)]
+    values = _interpreted(model, tokens, expected)
+    compared = {x: nearest for x in values if (nearest := _nearest(x, values[x], expected[x], tolerance))}
+    if logits not in compared or compared[logits].error <= tolerance:
+        return None
+    limit = min(tolerance, compared[logits].error / MARGIN)
+    agreeing = [x for x, difference in compared.items() if difference.error <= limit]
+    cleared = _behind(graph, agreeing)
+    differing = [x for x in compared if x not in cleared][:LOOKED_INTO]
+    unsure = _behind(graph, differing) - cleared - set(differing)
+    inner = _interpreted(model, tokens, filter(_comparable, unsure))
+    cleared |= _behind(graph, _computed_too(inner, reference, tokens, limit))
+    first = next((x for x in compared if x not in cleared), logits)
+    unsure = _behind(graph, [first]) - cleared
+    lines = grouped((op for op in graph.ops if op.output in unsure), lambda op: str(op.origin))
+    suspects = [line_of(ops[0].origin) for ops in sorted(lines, key=_only_prepares)]
+    record = compared[first]._replace(name=_name(graph, first)).record()
+    return {**record, **next(iter(suspects), {}), "suspects": suspects[1:]}
+
+
+def _comparable(x: Tensor) -> bool:
+    return x.role == "activation" and x.dtype == "f32"
+
+
+def _enclosing(path: str) -> set[str]:
+    """A path, and those of the layers round it."""
+    return set(accumulate(path.split("."), "{}.{}".format))
+
+
+def _counterparts(graph: StepGraph, layers: Mapping[str, Ends]) -> dict[Tensor, list[np.ndarray]]:
+    """For each value that enters or leaves a layer, what enters or leaves the reference's."""
+
+    def ends(path: str) -> Ends:
+        return next((layers[name] for name in spellings(path) if path and name in layers), Ends([], []))
+
+    found: dict[Tensor, list[np.ndarray]] = defaultdict(list)
+    for op in graph.ops:
+        if _comparable(x := op.output):
+            maker = _enclosing(op.origin.path)
+            readers = [_enclosing(reader.origin.path) for reader in graph.users.get(x, ())]
+            for path in {path for reader in readers for path in maker - reader}:
+                found[x] += ends(path).outputs
+            for path in {path for reader in readers for path in reader - maker}:
+                found[x] += ends(path).inputs
+    return dict(found)
+
+
+def _interpreted(model: Model, tokens: list[int], wanted: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
+    """Each wanted value with a row for each token, in the order in which they are computed."""
+    kept, rows = set(wanted), defaultdict(list)
+    constants, state = Constants(lambda x: model.sources[x].values()), dict[str, np.ndarray]()
+    for threshold in thresholds_of(model.lifted.graphs["decode"].tensors):
+        state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
+
+    def watch(x: Tensor, value: np.ndarray) -> None:
+        if x in kept:
+            rows[x].append(value)
+
+    for pos, token in enumerate(tokens):
+        interpret(model.lifted.graphs["decode"], (np.asarray(token), np.asarray(pos)), constants, state, watch)
+    return {x: np.stack(each) for x, each in rows.items()}
+
+
+def _nearest(x: Tensor, ours: np.ndarray, candidates: list[np.ndarray], tolerance: float) -> Difference | None:
+    """From the most alike. Its position is the first at which the error is plain."""
+    rows = ours.reshape(len(ours), -1)
+    layouts = [each for theirs in candidates if theirs.size == ours.size for each in _by_token(theirs, len(ours))]
+    if not layouts:
+        return None
+    theirs = min(layouts, key=lambda each: error_of(rows, each))
+    errors = [error_of(a, b)[0] for a, b in zip(rows, theirs, strict=True)]
+    position = next(pos for pos, error in enumerate(errors) if error >= min(tolerance, max(errors)))
+    return Difference(x.name, x, position, *error_of(rows, theirs))
+
+
+def _by_token(array: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Any axis of the right length may be the tokens'."""
+    for axis, size in enumerate(array.shape):
+        if size == count:
+            yield np.moveaxis(array, axis, 0).reshape(count, -1)
+
+
+def _behind(graph: StepGraph, values: Iterable[Tensor]) -> set[Tensor]:
+    """These values and all that they were computed from, at this position and at earlier ones."""
+    last_written = {op.output.storage: op.output for op in graph.ops if op.kind == "write"}
+    seen, pending = set(), list(values)
+    while pending:
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            pending += x.op.inputs if x.op else [last_written[x]] if x in last_written else []
+    return seen
+
+
+def _computed_too(
+    values: Mapping[Tensor, np.ndarray], reference: Reference, tokens: list[int], limit: float
+) -> list[Tensor]:
+    sought: dict[int, dict[Tensor, np.ndarray]] = defaultdict(dict)
+    for x, value in values.items():
+        if np.ptp(value) > 0:  # a value that is the same all over could match by chance
+            sought[value.size][x] = np.sort(value, axis=None)
+    found = []
+
+    def see(array: np.ndarray) -> None:
+        if alike := sought.get(array.size):
+            theirs = np.sort(array, axis=None)
+            for x in [x for x, ours in alike.items() if error_of(ours, theirs)[0] <= limit]:
+                found.append(x)
+                del alike[x]
+
+    reference.watch(tokens, see)
+    return found
+
+
+def _only_prepares(ops: list[Op]) -> bool:
+    """A line that only makes constants, views or copies is suspected last."""
+    return all(op.output.role != "activation" or op.kind in {*VIEWS, "check", "write"} for op in ops)
+
+
+def _name(graph: StepGraph, x: Tensor) -> str:
+    """Empty for a value that the program never names."""
+    names = (name for name, bound in graph.bindings.items() if bound is x)
+    return next(names, result_name(0) if x is graph.outputs[0] else "")

@@ -1,0 +1,174 @@
+"""Opening weights of any kind, and binding a program's tensors to them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lanec.base.errors import Error, suggest
+from lanec.ir.graph import Tensor
+from lanec.ir.lora import Regrouping
+
+from .config import folder_config, overlay
+from .files import DOWNLOAD_AGAIN, File
+from .gguf_file import MAGIC, read_gguf
+from .gguf_mapping import present
+from .hub import Repository, repository
+from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
+from .names import Catalogue
+from .pooling import model_folder
+from .random_weights import random_source
+from .safetensors_file import read_safetensors
+from .source import InMemory, Source
+from .text_files import read_json
+
+__all__ = ["Checkpoint", "Source", "Weights", "open_checkpoint", "overlay", "read_config", "read_json"]
+
+Weights: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any]"
+KINDS_HINT = 'give a checkpoint folder, a .safetensors or .gguf file, a Hugging Face id, or "random"'
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    label: str  # for messages
+    catalogue: Catalogue | None  # none for random weights, which have every name
+    config: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None  # where the tokenizer's files lie
+    metadata: Mapping[str, Any] | None = None  # a GGUF's own keys and values
+    identity: str | None = None  # changes whenever the weights' files do
+    unsupported: Sequence[str] = ()  # what a GGUF's keys ask for that `config` cannot say
+    regroupings: Mapping[str, Regrouping] = field(default_factory=dict)  # by the end of a matrix's path
+
+    @property
+    def tensors(self) -> Mapping[str, Source]:
+        """What is stored, by name."""
+        return self.catalogue.tensors if self.catalogue else {}
+
+    def bind(self, tensors: Sequence[Tensor], config: Mapping[str, Any], ties: bool = True) -> dict[Tensor, Source]:
+        """The source of each tensor that is filled from the weights. With `ties`, an embedding can serve as a head."""
+        wanted = [tensor for tensor in tensors if tensor.sources]
+        if self.catalogue is None:
+            return {tensor: random_source(tensor, config) for tensor in wanted}
+        bound = {}
+        try:
+            for tensor in wanted:
+                bound[tensor] = self.catalogue.resolve(tensor, config, ties)
+            read = {name for source in bound.values() for name in source.stored}
+            for tensor in wanted:
+                self.catalogue.check_scales(bound[tensor], read)
+        except Error as error:
+            raise error.at(tensor.origin) from None
+        return bound
+
+    def unused(self, sources: Iterable[Source]) -> list[str]:
+        """The stored tensors that none of `sources` reads, but for known buffers and a copy of a tied head."""
+        return self.catalogue.unused(sources) if self.catalogue else []
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.label}>"
+
+
+def open_checkpoint(weights: Weights) -> Checkpoint:
+    """Reads headers and config only, after downloading what a Hugging Face id needs."""
+    if isinstance(weights, Mapping):
+        return _open_arrays(weights)
+    if isinstance(weights, str) and weights == "random":
+        return Checkpoint("random weights", None)
+    place, label = _locate(weights), os.fspath(weights)
+    if isinstance(place, Repository):
+        return _open_file(place.weights(), label)
+    return _open_file(place / main_file(file_names(place), label) if place.is_dir() else place, label)
+
+
+def read_config(weights: Weights) -> dict[str, Any]:
+    """The config that `open_checkpoint` would give. No weights are fetched, and a folder need not have any."""
+    if isinstance(weights, Mapping) or (isinstance(weights, str) and weights == "random"):
+        return {}
+    place = _locate(weights)
+    if isinstance(place, Repository):
+        place = place.cached_gguf() or place.config_folder()
+    if place.is_dir() and not any(name.lower().endswith(".gguf") for name in file_names(place)):
+        return folder_config(place)
+    return open_checkpoint(place).config
+
+
+def _locate(weights: object) -> Path | Repository:
+    text = os.fspath(weights) if isinstance(weights, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        what = "an empty string" if text == "" else type(weights).__name__
+        raise Error(f"`weights` cannot be {what}", f"{KINDS_HINT}, or a mapping of arrays")
+    path = Path(os.path.expanduser(text))
+    if os.path.exists(path):
+        return model_folder(path) if path.is_dir() else path
+    if isinstance(weights, str) and (found := repository(text)):
+        return found
+    siblings = file_names(path.parent) if os.path.isdir(path.parent) else []
+    raise Error(f"there is no file or folder {text}", suggest(path.name, siblings, KINDS_HINT))
+
+
+def _open_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
+    tensors: dict[str, Source] = {}
+    by_memory: dict[object, Source] = {}
+    for name, value in arrays.items():
+        if not isinstance(name, str):
+            raise Error(f"a weight's name must be a string, not {name!r}", "use the path that the program declares")
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Error(f"the weight `{name}` is not an array: {error}", "convert it to a NumPy array") from None
+        memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        tensors[name] = by_memory.setdefault(memory, InMemory(name, array))
+    label = "the given arrays"
+    return Checkpoint(label, Catalogue(tensors, label))
+
+
+def _open_file(path: Path, label: str) -> Checkpoint:
+    if path.name.endswith(INDEX_SUFFIX):
+        return _open_shards(path.parent, read_index(path), label)
+    file = File(path)
+    if file.start.startswith(MAGIC) or path.suffix.lower() == ".gguf":
+        return _open_gguf(file, label)
+    if path.name.endswith(PICKLE_SUFFIXES) and file.start[8:9] != b"{":
+        raise pickle_error(str(path))
+    tensors, header = read_safetensors(file)
+    identity = _identity([(file, header)])
+    return Checkpoint(label, Catalogue(tensors, label), folder_config(path.parent), path.parent, None, identity)
+
+
+def _open_gguf(file: File, label: str) -> Checkpoint:
+    gguf = read_gguf(file)
+    config, tensors, unsupported, regroupings = present(gguf)
+    naming = repr([(name, source.key) for name, source in tensors.items()])
+    identity = _identity(gguf.headers, naming)
+    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf.metadata, identity, unsupported, regroupings)
+
+
+def _open_shards(folder: Path, index: Mapping[str, str], label: str) -> Checkpoint:
+    shards, headers = {}, []
+    for name in sorted(set(index.values())):
+        if not os.path.exists(folder / name):
+            raise Error(f"{folder / name} is missing, and the index needs it", DOWNLOAD_AGAIN)
+        file = File(folder / name)
+        shards[name], header = read_safetensors(file)
+        headers.append((file, header))
+    for tensor, name in index.items():
+        if tensor not in shards[name]:
+            message = f"{folder / name} has no tensor `{tensor}`, though the index says so"
+            raise Error(message, "take the index and the shards from the same version of the checkpoint")
+    tensors = {tensor: shards[name][tensor] for tensor, name in index.items()}
+    identity = _identity(headers, repr(index))
+    return Checkpoint(label, Catalogue(tensors, label), folder_config(folder), folder, None, identity)
+
+
+def _identity(headers: Iterable[tuple[File, bytes]], naming: str = "") -> str:
+    digest = hashlib.sha256(naming.encode())
+    for file, header in headers:
+        digest.update(file.stamp.encode())
+        digest.update(header)
+    return digest.hexdigest()

@@ -1,0 +1,83 @@
+"""A folder's config, and changes laid over it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lanec.base.errors import Error
+
+from .pooling import read_pooling
+from .text_files import MAX_NESTING, optional_json, read_json, too_deep
+
+PREPROCESSOR_PARTS = ("image_processor", "feature_extractor", "audio_processor")  # of processor_config.json
+TOKEN_KEYS = ("_token_id", "vocab_size")  # read outside programs too, so the language cannot make them integers
+
+
+def folder_config(folder: Path) -> dict[str, Any]:
+    """config.json, with its `preprocessor` and its `pooling` from the files beside it. Any may be absent."""
+    config, preprocessor = optional_json(folder / "config.json"), folder / "preprocessor_config.json"
+    processor = optional_json(folder / "processor_config.json")
+    if nested := [processor[part] for part in PREPROCESSOR_PARTS if isinstance(processor.get(part), dict)]:
+        config["preprocessor"] = nested[0]
+    elif os.path.lexists(preprocessor):
+        config["preprocessor"] = read_json(preprocessor)
+    if pooling := read_pooling(folder):
+        config["pooling"] = pooling
+    return config
+
+
+def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of `config` with `changes` merged in, part by part. The key `a.b` reaches `b` inside `a`."""
+    if changes is not None and not isinstance(changes, Mapping):
+        raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
+    merged = _copied(config, "the config")
+    _merge(merged, _copied(changes or {}, "the config"))
+    return merged
+
+
+def _merge(target: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if not isinstance(key, str) or key in target or "." not in key:
+            part, last = target, key
+        else:
+            part, last = _reach(target, key)
+        if isinstance(value, dict):
+            if not isinstance(part.get(last), dict):
+                part[last] = {}
+            _merge(part[last], value)
+        else:
+            part[last] = value
+
+
+def _reach(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
+    """The part that holds a dotted key's last name, made where it is absent or null, and that name."""
+    *path, last = dotted.split(".")
+    if len(path) > MAX_NESTING:
+        raise too_deep("a config key")
+    for name in path:
+        if config.get(name) is None:
+            config[name] = {}
+        if not isinstance(config[name], dict):
+            raise Error(f"cannot set `{dotted}`: `{name}` has no keys of its own", f"set `{name}` as a whole")
+        config = config[name]
+    return config, last
+
+
+def _copied(value: Any, what: str, depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        raise too_deep(what)
+    if isinstance(value, Mapping):
+        copies = ((key, _copied(item, what, depth + 1)) for key, item in value.items())
+        return {key: _integers(item) if str(key).endswith(TOKEN_KEYS) else item for key, item in copies}
+    if isinstance(value, list | tuple):
+        return [_copied(item, what, depth + 1) for item in value]
+    return value
+
+
+def _integers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,55 @@
+"""The digests of a checkpoint's tensors, by which the build cache and saved sequences know weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lanec.base import cache as build_cache
+from lanec.base.keys import digest, own_digest
+from lanec.base.machine import default_threads
+from lanec.base.progress import progress
+
+from .checkpoint import Checkpoint
+from .source import Source, Unconvertible
+
+MOST_THREADS = 8
+
+_known: WeakKeyDictionary[Checkpoint, dict[str, str]] = WeakKeyDictionary()
+
+
+def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    """Every byte is read, once for each version of the files. The answer outlasts them, and needs no build cache."""
+    if checkpoint not in _known:
+        _known[checkpoint] = _stored_digests(checkpoint) if checkpoint.identity else tensor_digests(checkpoint.tensors)
+    return _known[checkpoint]
+
+
+def _stored_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    name = f"lanec-digests-{digest(own_digest(), checkpoint.identity)}"
+    if path := build_cache.find(name):
+        return json.loads(path.read_bytes())
+    digests = tensor_digests(checkpoint.tensors)
+    with suppress(build_cache.CacheFull):
+        build_cache.entry(name, lambda path: path.write_text(json.dumps(digests)))
+    return digests
+
+
+def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with progress("Identifying the weights"), ThreadPoolExecutor(min(MOST_THREADS, default_threads())) as pool:
+        return dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))
+
+
+def _digest(source: Source) -> str:
+    contents = hashlib.sha256()
+    for rows in source.stretches():
+        with suppress(Unconvertible):  # no program can read these values, but one may leave them unread
+            contents.update(np.ascontiguousarray(source.blocks(*rows)).reshape(-1).data)
+    return contents.hexdigest()[:16]

@@ -1,0 +1,149 @@
+"""Finding a program's tensors among a checkpoint's, under the spellings that programs/names.json allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import count, product, takewhile
+from typing import Any
+
+from lanec.base.errors import Error, suggest
+from lanec.ir.graph import Tensor, shape_text
+
+from .source import Source, same_bytes
+from .text_files import bundled
+from .views import Joined, Rows, Stacked, as_floats
+
+CONFIG_HINT = "check that the program and the config are this checkpoint's"
+
+
+def spellings(name: str) -> Iterator[str]:
+    """The name itself, then with one prefix less or more, or another beginning; then those with another ending."""
+    rules = bundled("names.json")
+    shorter = [name.removeprefix(prefix) for prefix in rules["prefixes"] if name.startswith(prefix)]
+    names = [name, *shorter, *(prefix + name for prefix in rules["prefixes"])]
+    for pair in rules["beginnings"]:
+        names += [new + name.removeprefix(old) for old, new in (pair, pair[::-1]) if name.startswith(old)]
+    yield from names
+    for pair in rules["endings"]:
+        for old, new in (pair, pair[::-1]):
+            yield from (each.removesuffix(old) + new for each in names if each.endswith(old))
+
+
+class Catalogue:
+    """A checkpoint's tensors, by name."""
+
+    def __init__(self, tensors: Mapping[str, Source], label: str) -> None:
+        self.tensors = tensors
+        self.label = label
+
+    def resolve(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> Source:
+        name, source = self._first_present(tensor.sources, config, ties)
+        if source.shape != tensor.shape:
+            found, declared = shape_text(source.shape), shape_text(tensor.shape)
+            hint = CONFIG_HINT
+            if source.shape == tensor.shape[::-1]:
+                hint = f"it is stored transposed: declare it as {found}, and use `transpose` or `vecmat`"
+            message = f"`{name}` is {found} in {self.label}, but is declared as {declared}"
+            raise Error(message, _packed_hint(config) or hint)
+        if tensor.dtype == "i32" and source.format != "i32":
+            message = f"`{name}` is {source.format} in {self.label}, but is declared as i32"
+            raise Error(message, "drop the `: i32`, and convert it with `i32(...)`")
+        if tensor.dtype == "f32" and source.format == "i32":
+            if hint := _packed_hint(config):
+                raise Error(f"`{name}` holds integers in {self.label}, but is declared as f32", hint)
+            return as_floats(source)
+        return source
+
+    def check_scales(self, source: Source, read: set[str]) -> None:
+        """Refuses a tensor whose values mean nothing without a scale that the program leaves unread."""
+        for name, pattern in product(source.stored, bundled("names.json")["scales"]):
+            scale = pattern.format(name=name, module=name.removesuffix(".weight"))
+            if scale in self._stored and scale not in read:
+                message = f"the program does not read `{scale}`, which scales a weight in {self.label}"
+                hint = "use the unquantised checkpoint or a GGUF file such as Q8_0, or multiply by it in the program"
+                raise Error(message, hint)
+
+    def unused(self, sources: Iterable[Source]) -> list[str]:
+        read = {name for source in sources for name in source.stored}
+        buffers = bundled("names.json")["buffers"]
+        return [
+            name
+            for name, source in self.tensors.items()
+            if not self._shared(source).stored <= read and not any(fnmatchcase(name, buffer) for buffer in buffers)
+        ]
+
+    @cached_property
+    def _stored(self) -> set[str]:
+        """The names in the file, which for a GGUF are not the presented ones."""
+        return {name for source in self.tensors.values() for name in source.stored}
+
+    def _first_present(self, names: tuple[str, ...], config: Mapping[str, Any], ties: bool) -> tuple[str, Source]:
+        for find, name in product((self._as_stored, self._fused_or_split), names):
+            if source := find(name):
+                return name, self._shared(source)
+        hint = _packed_hint(config)
+        for name in names:
+            if source := self._tied_to(name):
+                if ties and config.get("tie_word_embeddings") is not False:
+                    return name, source
+                hint = "if the head and the embedding are one matrix, set `tie_word_embeddings=true`"
+        wanted = " or ".join(f"`{name}`" for name in names)
+        hint = hint or suggest(names[0].replace("{*}", "0"), self.tensors, CONFIG_HINT)
+        raise Error(f"there is no tensor {wanted} in {self.label}", hint)
+
+    def _as_stored(self, name: str) -> Source | None:
+        return self._stack(name) if "{*}" in name else self._find(name)
+
+    def _fused_or_split(self, name: str) -> Source | None:
+        """Experts' fused matrices from their two halves, or a half from the fused ones."""
+        for fused, layouts in bundled("names.json")["fused"].items():
+            for halves in layouts:
+                if name.endswith(fused):
+                    first, second = (self._as_stored(name.removesuffix(fused) + half) for half in halves)
+                    if first and second and len(first.shape) == 3 and first.shape == second.shape:
+                        return Joined(first, second)
+                for index, half in enumerate(halves):
+                    whole = self._find(name.removesuffix(half) + fused) if name.endswith(half) else None
+                    if whole and len(whole.shape) == 3 and whole.shape[1] % 2 == 0:
+                        rows = whole.shape[1] // 2
+                        return Rows(whole, index * rows, (index + 1) * rows)
+        return None
+
+    def _find(self, *names: str) -> Source | None:
+        return next((self.tensors[each] for name in names for each in spellings(name) if each in self.tensors), None)
+
+    def _stack(self, pattern: str) -> Source | None:
+        numbered = (self._find(pattern.replace("{*}", str(number))) for number in count())
+        parts = [part for part in takewhile(bool, numbered) if part is not None]
+        for part in parts:
+            if part.shape != parts[0].shape:
+                shapes = f"`{parts[0].key}` is {shape_text(parts[0].shape)} and `{part.key}` {shape_text(part.shape)}"
+                raise Error(f"cannot stack `{pattern}`: {shapes}", "declare tensors of different shapes separately")
+        return Stacked(parts) if parts else None
+
+    def _tied_to(self, name: str) -> Source | None:
+        """The embedding, for the name of a head; the head, for the name of an embedding."""
+        rules = bundled("names.json")
+        for own, other in (("heads", "embeddings"), ("embeddings", "heads")):
+            if not set(spellings(name)).isdisjoint(rules[own]):
+                return self._find(*rules[other])
+        return None
+
+    def _shared(self, source: Source) -> Source:
+        """The embedding in place of a copy of it, such as a tied head."""
+        return self._copies.get(source, source)
+
+    @cached_property
+    def _copies(self) -> dict[Source, Source]:
+        rules = bundled("names.json")
+        embedding = self._find(*rules["embeddings"])
+        others = (self._find(*rules["heads"]), *map(self._find, rules["copies"]))
+        return {other: embedding for other in others if embedding and other and same_bytes(other, embedding)}
+
+
+def _packed_hint(config: Mapping[str, Any]) -> str:
+    if not config.get("quantization_config"):
+        return ""
+    return "this checkpoint has a `quantization_config`: use the unquantised one with `--quant`, or a GGUF file"

@@ -1,0 +1,121 @@
+"""A matrix as a lazy recipe: a source, views of it, and a format."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanec.base.errors import Error
+from lanec.ir.constants import stored_behind
+from lanec.ir.formats import FORMATS, Format
+from lanec.ir.graph import VIEWS, Op, Tensor
+from lanec.ir.interpreter import Constants
+from lanec.ir.ops import PRIMITIVES
+
+from .quantise import dequantise, quantise
+from .source import STRETCH, Source
+
+ROW_MULTIPLE = 64  # stretches of rows hold whole panels
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tensor: Tensor  # [n, k], or a stack [E, n, k]
+    format: Format
+    notices: tuple[str, ...]
+    source: Source | None  # none if its values must be computed
+    views: tuple[Op, ...]  # of the source, which move whole blocks
+    sources: Mapping[Tensor, Source]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        *stack, rows, inputs = (size for size in self.tensor.shape if isinstance(size, int))
+        return (stack[0] if stack else 1, rows, inputs)
+
+    def stretches(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Which matrix of the stack, the first of some rows, and their bytes in this recipe's format."""
+        stack, rows, inputs = self.shape
+        stored = self.source.format if self.source else "f32"
+        step = max(1, STRETCH // inputs // ROW_MULTIPLE) * ROW_MULTIPLE
+        blocks = self._blocks()
+        for index in range(stack):
+            matrix = blocks[index] if len(self.tensor.shape) == 3 else blocks
+            for start in range(0, rows, step):
+                part = np.ascontiguousarray(matrix[start : start + step]).view(np.uint8)
+                yield index, start, part if stored == self.format.name else self._convert(part, stored)
+
+    def values(self) -> np.ndarray:
+        """The numbers that a kernel will multiply by."""
+        parts = [dequantise(part, self.format.name) for _, _, part in self.stretches()]
+        return np.concatenate(parts).reshape(self.shape[-len(self.tensor.shape) :])
+
+    def _blocks(self) -> np.ndarray:
+        """The matrix with one opaque element for each block."""
+        if self.source is None:
+            return Constants(lambda x: self.sources[x].values())[self.tensor]
+        format = FORMATS[self.source.format]
+        blocks = self.source.blocks().view(f"V{format.size}" if format.quantised else f"u{format.size}")
+        blocks = blocks.reshape(self.source.shape) if not format.quantised else blocks
+        for op in self.views:
+            attrs = _on_blocks(op, format.block)
+            assert attrs is not None
+            blocks = PRIMITIVES[op.kind].meaning(blocks, **attrs)
+        return blocks
+
+    def _convert(self, part: np.ndarray, stored: str) -> np.ndarray:
+        try:
+            return quantise(dequantise(part, stored), self.format.name)
+        except Error as error:
+            raise error.at(self.tensor.origin) from None
+
+
+def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | None, formats: Collection[str]) -> Recipe:
+    """`quant` is the format that was asked for, if any, and `formats` are those that the target reads."""
+    views: list[Op] = []
+    base = tensor
+    while base.initial or (base.op and base.op.kind in VIEWS):
+        views = [base.op, *views] if base.op else views
+        base = base.op.inputs[0] if base.op else base.initial or base
+    source, notices = sources.get(base), []
+    if source and source.transposed and views and views[0].attrs == {"axes": (1, 0)}:
+        source, views = source.transposed, views[1:]
+    if source and source.notice:
+        notices.append(source.notice)
+    if source and source.format == "i32":
+        source = None
+    if source and any(_on_blocks(op, FORMATS[source.format].block) is None for op in views):
+        notices.append(
+            f"a view cuts across the blocks of a {source.format} matrix ({tensor.origin}), so it is converted"
+        )
+        source = None
+    name = source.format if source else "f32"
+    if quant and any(stored_behind([tensor])):  # a matrix that the program computes, such as a filter bank, stays exact
+        inputs = tensor.shape[-1]
+        fitting = (x for x in (quant, FORMATS[quant].fallback) if x and inputs % FORMATS[x].block == 0)
+        name = next(fitting, name)
+        if name != quant:
+            notices.append(f"{quant} blocks do not divide rows of {inputs} weights, so those matrices are {name}")
+    if name not in formats:
+        notices.append(f"this target cannot read {name} matrices, so they are converted to f32")
+        name = "f32"
+    return Recipe(tensor, FORMATS[name], tuple(notices), source, tuple(views), sources)
+
+
+def _on_blocks(op: Op, block: int) -> dict[str, object] | None:
+    """A view's attributes for an array of blocks; none if it does not keep them whole."""
+    attrs, last = dict(op.attrs), len(op.output.shape) - 1
+    if block == 1:
+        return attrs
+    if last < 0 or op.output.shape[-1] % block:
+        return None
+    if op.kind == "transpose":
+        return attrs if attrs["axes"][-1] == last else None
+    if op.kind != "slice":
+        return {"shape": (*op.output.shape[:-1], op.output.shape[-1] // block)}
+    start, step, size = attrs["range"]
+    if attrs["axis"] < last:
+        return attrs
+    whole = step == 1 and start % block == 0
+    return {**attrs, "range": attrs["range"]._replace(start=start // block, size=size // block)} if whole else None

@@ -1,0 +1,154 @@
+"""A `Source` is one tensor of a checkpoint, read on demand, a range of its first axis at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from lanec.base.errors import Error
+from lanec.ir.formats import FORMATS, Format
+
+from .files import File
+from .quantise import decode_blocks, dequantise, quantise
+
+MAX_AXES = 8
+MAX_ELEMENTS = 1 << 48
+STRETCH = 1 << 21  # weights held at once by whatever walks a whole tensor
+NATIVE = {**FORMATS, "i32": Format("i32", 1, 4)}
+
+
+class Unconvertible(Error):
+    """A tensor's values cannot be given in any native format."""
+
+
+class Source(ABC):
+    """Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
+
+    def __init__(self, key: str, shape: tuple[int, ...], format: str, *parts: Source) -> None:
+        self.key = key
+        self.shape = shape
+        self.format = format  # a key of FORMATS, or "i32"
+        self.notice: str | None = next((part.notice for part in parts if part.notice), None)  # of a conversion
+        self.transposed: Source | None = None  # the matrix as stored, where that is this one's transpose
+        self.stored: frozenset[str] = frozenset().union(*(part.stored for part in parts)) or frozenset([key])
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """uint8[stop - start, *shape[1:-1], row bytes]. A vector or scalar is one row, and is read whole."""
+        if len(self.shape) < 2:
+            return self._read(0, 1).reshape(self.row_bytes)
+        start, stop, _ = slice(start, stop).indices(self.shape[0])
+        shape = (max(0, stop - start), *self.shape[1:-1], self.row_bytes)
+        return self._read(start, stop).reshape(shape) if prod(shape) else np.empty(shape, np.uint8)
+
+    def values(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """float32 or int32 [stop - start, *shape[1:]]."""
+        blocks = self.blocks(start, stop)
+        values = blocks.view(np.int32) if self.format == "i32" else dequantise(blocks, self.format)
+        if not self.shape:
+            return values.reshape(())
+        return values[start:stop] if len(self.shape) == 1 else values
+
+    @property
+    def row_bytes(self) -> int:
+        return NATIVE[self.format].nbytes(prod(self.shape[-1:]))
+
+    @property
+    def entry_size(self) -> int:
+        """The weights in one index of `_read`'s range."""
+        return prod(self.shape[1:] if len(self.shape) > 1 else self.shape)
+
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """Ranges that cover the first axis, each of a modest size."""
+        count = self.shape[0] if len(self.shape) > 1 else 1
+        step = max(1, STRETCH // self.entry_size if self.entry_size else count)
+        return ((start, min(start + step, count)) for start in range(0, count, step))
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        """The bytes of a range of the first axis, contiguous and in any shape. Below two axes, the range is 0 to 1."""
+
+    def __repr__(self) -> str:
+        return f"<Source {self.key}: {self.format}{list(self.shape)}>"
+
+
+class Stored(Source):
+    """A tensor in a file. `kind` is its type there: a native format, a NumPy or ml_dtypes type, or a block type."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], kind: Format, file: File, offset: int) -> None:
+        super().__init__(name, shape, _format_for(kind))
+        if len(shape) > MAX_AXES or prod(max(1, size) for size in shape) > MAX_ELEMENTS:
+            raise file.damaged(f"`{name}` has an absurd shape")
+        if prod(shape[-1:]) % kind.block:
+            raise file.damaged(f"the rows of `{name}` are not whole {kind.name} blocks")
+        self.kind, self.file, self.offset = kind, file, offset
+        self.end = offset + kind.nbytes(prod(shape))
+        if kind.name != self.format:
+            self.notice = f"{kind.name} tensors in {file.path.name} are converted to {self.format}"
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        entry = self.kind.nbytes(self.entry_size)
+        data = self.file.read_array(self.offset + start * entry, (stop - start) * entry)
+        if self.kind.name == self.format:
+            return data
+        if not self.kind.quantised:
+            return _narrowed(data.view(_numpy_type(self.kind.name)), self)
+        try:
+            return quantise(decode_blocks(data, self.kind), self.format)
+        except NotImplementedError:
+            message = f"`{self.key}` is stored as {self.kind.name}, which the gguf package cannot decode"
+            raise Unconvertible(message, "use a file of another type, such as Q8_0 or Q4_K_M") from None
+
+
+class InMemory(Source):
+    """A caller's array, which is not copied."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        type_name = array.dtype.name
+        if array.dtype.kind in "iub":
+            format = "i32"
+        elif type_name.startswith(("float", "bfloat")):
+            format = {"float16": "f16", "bfloat16": "bf16"}.get(type_name, "f32")
+        else:
+            raise Error(f"the weight `{name}` holds {type_name}, not real numbers", "give an array of floats or ints")
+        super().__init__(name, array.shape, format)
+        self.array = array
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        part = np.atleast_2d(self.array)[start:stop]
+        if self.format in ("f16", "bf16"):
+            return part.astype(part.dtype.newbyteorder("="), order="C").view(np.uint8)
+        return _narrowed(part, self)
+
+
+def same_bytes(first: Source, second: Source) -> bool:
+    if (first.shape, first.format) != (second.shape, second.format):
+        return False
+    return all(np.array_equal(first.blocks(*stretch), second.blocks(*stretch)) for stretch in first.stretches())
+
+
+def _format_for(kind: Format) -> str:
+    if kind.name in NATIVE:
+        return kind.name
+    if kind.quantised:
+        return "q8_0"  # these types have at most about 4 bits a weight, so q8_0's rounding is lost in theirs
+    return "f32" if kind.name.startswith("float") else "i32"
+
+
+def _numpy_type(name: str) -> np.dtype:
+    if name.startswith("float8"):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def _narrowed(array: np.ndarray, source: Source) -> np.ndarray:
+    """The bytes of a copy of `array` in the source's format, f32 or i32."""
+    with np.errstate(all="ignore"):  # a float64 past float32's range becomes inf
+        narrow = array.astype(np.int32 if source.format == "i32" else np.float32, order="C")
+    if source.format == "i32" and not np.array_equal(narrow, array):
+        raise Unconvertible(f"`{source.key}` holds an integer that does not fit in 32 bits", "store it as floats")
+    return narrow.view(np.uint8)
