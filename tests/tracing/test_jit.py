@@ -133,6 +133,17 @@ def test_a_contiguous_array_is_not_copied(monkeypatch):
     assert [array.ctypes.data for array in seen] == [Y.ctypes.data] * 2
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.bool_])
+def test_any_layout_is_read_on_the_cached_path(dtype):
+    f, x = lanec.jit(lambda x: np.where(x, x, x[::-1])), np.maximum(X, 0).astype(dtype)
+    read_only = np.frombuffer(x.tobytes(), dtype).reshape(x.shape)
+    strided, broadcast = np.repeat(x, 2, 1)[:, ::2], np.broadcast_to(x[0], x.shape)
+    for given in (x, x, read_only, np.asfortranarray(x), strided, x[::-1], broadcast, x[:0], x[:0]):
+        got = f(given)
+        assert got.dtype == dtype
+        np.testing.assert_array_equal(got, np.where(given, given, given[::-1]))
+
+
 def test_a_large_result_is_used_again_only_once_it_is_dropped():
     f, x = lanec.jit(lambda x, t: x * t), np.ones(1 << 20, np.float32)
     view, second = f(x, 1.0)[5:], f(x, 2.0)

@@ -84,17 +84,6 @@ void lc_pool_free(lc_pool *pool);
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io);
 int32_t lc_resume(lc_pool *pool);
 
-typedef struct {
-    lc_pool *pool;
-    const lc_step *step;
-    lc_segment *segment;
-    char **io;
-    int32_t count, tuple_header, object_header; // of `io`; bytes before a tuple's items, and before an array's fields
-} lc_direct;
-
-// The same on a tuple of NumPy arrays, by its address. Gives -2 if one is not contiguous, and -3 if a check failed.
-int32_t lc_run_arrays(lc_direct *call, uintptr_t tuple);
-
 // The machine's limits, on all of the pool's threads: bytes read, and f32 and int8 multiply-adds, a second.
 int32_t lc_measure(lc_pool *pool, const char *memory, int64_t bytes, double *rates);
 

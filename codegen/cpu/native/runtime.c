@@ -1,6 +1,5 @@
 // Walks a step's plan: lists the rows of a pass, then runs its waves on the pool.
 #define _GNU_SOURCE
-#include "arrays.h"
 #include "stages.h"
 
 #ifdef LC_STAGES_ONLY // it builds ten times sooner
