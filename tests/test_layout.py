@@ -1,88 +1,57 @@
-"""The folders import in one direction, and a wheel holds all of them."""
+"""The folders import in one direction, and a checkout works as an installed package does."""
 
-import ast
+import os
 import re
+import shutil
+import subprocess
+import sys
 import tomllib
-from importlib.util import resolve_name
+from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
+import grimp
 
 ROOT = Path(__file__).parent.parent
-SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-MAY_IMPORT = {
-    "ir": set(),
-    "lang": {"ir"},
-    "codegen": {"ir"},
-    "lanes": {"ir", "lang", "codegen", "programs"},
-    "programs": set(),
-    "lanec": {"ir", "lang", "codegen", "lanes", "programs"},
-}
 
 
-def files_of(folder):
-    paths = (ROOT / folder).rglob("*")
-    return [path for path in paths if path.is_file() and "__pycache__" not in path.parts and path.name[0] != "."]
+def lint_imports(folder):
+    code = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
+    return subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
 
 
-def package_of(path):
-    parts = path.parent.relative_to(ROOT).parts
-    return ".".join(parts if parts[0] == "lanec" else ("lanec", *parts))
+def test_imports_keep_to_the_layers():
+    result = lint_imports(ROOT)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
-def imported_folders(source, package):
-    """Which of our folders a module imports, at any depth. A bare `import ir` is given as "bare ir"."""
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{base}.{alias.name}" for alias in node.names]
-    folders = set()
-    for first, second, *_ in (f"{name}.".split(".") for name in names):
-        if first == "lanec":
-            folders.add(second if second in MAY_IMPORT else "lanec")
-        elif first in {*MAY_IMPORT, "bench", "tests"}:
-            folders.add(f"bare {first}")
-    return folders
+def test_a_cycle_that_only_type_checking_sees_is_found(tmp_path):
+    shutil.copytree(ROOT / "lanec", tmp_path / "lanec", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    with (tmp_path / "lanec/ir/affine.py").open("a") as file:
+        file.write("from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    from .graph import Tensor\n")
+    assert "No cycle, at any depth BROKEN" in lint_imports(tmp_path).stdout
 
 
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("from lanec.lang.parser import parse", {"lang"}),
-        ("from lanec import lanes, Error", {"lanes", "lanec"}),
-        ("def f():\n    from ...codegen import cpu", {"codegen"}),
-        ("from .. import graph\nimport numpy", {"ir"}),
-        ("import lanes.text", {"bare lanes"}),
-    ],
-)
-def test_every_spelling_of_an_import_is_seen(source, expected):
-    assert imported_folders(source, "lanec.ir.passes") == expected
+def test_no_cycle_passes_through_a_package_itself():
+    """import-linter compares siblings, so it does not see a module that imports its own `__init__.py` and back."""
+    graph = grimp.build_graph("lanec", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports) > 100
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_go_one_way(folder):
-    modules = [path for path in files_of(folder) if path.suffix == ".py"]
-    assert modules
-    for path in modules:
-        imported = imported_folders(path.read_text(encoding="utf-8"), package_of(path))
-        assert imported <= {folder, *MAY_IMPORT[folder]}, path
+def test_a_checkout_runs_without_being_installed():
+    libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
+    command = [sys.executable, "-S", "-m", "lanec", "run", "--help"]  # -S: no .pth file
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": libraries}, check=True, capture_output=True)
 
 
-def test_every_source_folder_is_a_listed_package():
-    modules = [path for folder in MAY_IMPORT for path in files_of(folder) if path.suffix == ".py"]
-    assert {package_of(path) for path in modules} == set(SETUPTOOLS["packages"])
-    assert [path for path in modules if not path.with_name("__init__.py").exists()] == []
-
-
-def test_every_data_file_is_packaged():
-    files = [path for folder in MAY_IMPORT for path in files_of(folder)]
+def test_every_file_is_packaged():
+    walked = os.walk(ROOT / "lanec", followlinks=True)
+    files = [Path(folder, name) for folder, _, names in walked if "__pycache__" not in folder for name in names]
     packages = [path.parent for path in files if path.name == "__init__.py"]
-    patterns = SETUPTOOLS["package-data"]["*"]
-    packaged = {path for package in packages for pattern in patterns for path in package.glob(pattern)}
-    assert [path for path in files if path.suffix != ".py" and path not in packaged] == []
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]["*"]
+    packaged = {path for package in packages for pattern in ("*.py", *patterns) for path in package.glob(pattern)}
+    assert [path for path in files if path not in packaged] == []
 
 
 def test_the_lock_file_names_only_pypi():
