@@ -13,6 +13,7 @@ import numpy as np
 from lanec.base.errors import Error, suggest
 from lanec.ir.graph import StepGraph
 
+from .backends.optional import DeviceSampling
 from .state.batched import call_batch
 from .state.executor import Executor
 from .state.sequence import Sequence, decode_batch
@@ -156,7 +157,9 @@ class Lane(Executor):
             end_tokens=end_ids(self.config),
             ignore_end=ignore_end,
             on_close=None if sequence else running.close,
-            run_ahead=running if self.backend.burst else None,
+            run_ahead=(lambda token, most, x: running.run_ahead(token, most, DeviceSampling(**x.hand_over())))
+            if self.burst
+            else None,
             on_start=partial(opening.run_calls, running),
             source_tokens=opening.source_tokens,
             earlier=earlier,

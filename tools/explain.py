@@ -16,7 +16,7 @@ from lanec.ir.kernels.storage import element_size
 from lanec.ir.pipeline import ORDER, Compiled, compile_steps
 from lanec.ir.plan import Launch, StepPlan
 from lanec.ir.target import FUSIONS
-from lanec.lanes.backends.base import Backend, backend_class
+from lanec.lanes.backends.base import Builds, backend_class
 from lanec.lanes.backends.interpreted import InterpretedBackend
 from lanec.lanes.model.model import Model
 from lanec.lang.sources import source_of
@@ -66,7 +66,7 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
         "memory": _memory(model, compiled, recipes),
     }
     backend = backend_class(model.target)
-    emits = next(kind for kind in backend.__mro__ if "emit" in vars(kind)) is not Backend
+    emits = next(kind for kind in backend.__mro__ if "emit" in vars(kind)) is not Builds
     if emits or emit is not None:
         with progress("Generating code"):
             result["code"] = backend.emit(compiled, formats, emit, arch)

@@ -21,6 +21,7 @@ from lanec.ir.passes.long_sums import split_long_sums
 from lanec.ir.pipeline import compile_steps
 from lanec.ir.target import Target, find_target
 from lanec.lanes.backends.base import Segment
+from lanec.lanes.backends.optional import DirectCalls
 from lanec.lanes.backends.planned import PlannedBackend
 from lanec.lanes.loading import open_backend
 from lanec.lanes.model.model import Model
@@ -63,7 +64,7 @@ class CompiledTrace:
         self.from_disk, self.launches = False, len(graph.ops)
         if isinstance(backend, PlannedBackend):
             self.from_disk, self.launches = backend.build.reused, sum(map(len, backend.plan.steps[STEP].waves))
-        self.direct = backend.on_buffers(STEP)
+        self.direct = backend.on_buffers(STEP) if isinstance(backend, DirectCalls) else None
         ports, first = (*graph.params, *graph.outputs), len(graph.params)
         self.held = [
             dtypes[at] if at in graph.stored_as else np.dtype(NUMPY_TYPES[x.dtype]) for at, x in enumerate(ports)
@@ -87,7 +88,7 @@ class CompiledTrace:
     def prepared(self, parameters: Sequence[Any]) -> list[Any]:
         """A device's arrays stay there if they have the kernels' types."""
         return [
-            x if not isinstance(x, np.ndarray) and x.dtype == dtype else converted(self.backend.to_host(x), dtype)
+            x if not isinstance(x, np.ndarray) and x.dtype == dtype else converted(np.asarray(x), dtype)
             for x, dtype in zip(parameters, self.held, strict=False)
         ]
 

@@ -13,7 +13,7 @@ import numpy as np
 from lanec.base.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.target import Target, find_target
-from lanec.lanes.backends.base import NotContiguous
+from lanec.lanes.backends.optional import DeviceArrays, NotContiguous
 from lanec.lanes.loading import automatic_target
 from lanec.lanes.model import options as checked
 from lanec.lang.trace.array_types import F64, I32, I64, Bounds, as_numpy, held_as, limits, numpy_type, short_name
@@ -137,11 +137,13 @@ class Handle:
 
     def _argument(self, place: int, value: Any, wanted: ArrayType | type[float]) -> Any:
         array = readable(value)
-        if not isinstance(array, np.ndarray) and (array := self._compiled.backend.adopt(value)) is value:
-            raise Error(f"argument {place} lies on a device", 'copy it to the host, or use `target="cuda"`')
+        if not isinstance(array, np.ndarray):
+            backend = self._compiled.backend
+            if not isinstance(backend, DeviceArrays) or (array := backend.adopt(value)) is value:
+                raise Error(f"argument {place} lies on a device", 'copy it to the host, or use `target="cuda"`')
         if not isinstance(wanted, ArrayType):
             _check_type(place, array, ArrayType((), array.dtype if array.dtype.kind == "f" else F64))
-            return float(self._compiled.backend.to_host(array))
+            return float(np.asarray(array))
         if is_float(value) and wanted.dtype.kind == "f":
             array = array.astype(wanted.dtype)
         _check_type(place, array, wanted)

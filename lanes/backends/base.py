@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -16,7 +16,6 @@ from lanec.ir.plan import Signature
 from lanec.ir.target import Target
 
 from ..model.model import Model
-from ..text.sampling import Sampler
 from .budget import Budget
 
 if TYPE_CHECKING:
@@ -28,10 +27,6 @@ class Usage(NamedTuple):
 
     pages: int = 0
     bytes: int = 0
-
-
-class NotContiguous(Exception):
-    """From what `Backend.on_buffers` gives, before anything has run."""
 
 
 class State(ABC):
@@ -75,31 +70,21 @@ class Segment(NamedTuple):
     wanted: int = 1  # how many of the last calls' results are wanted
 
 
-class Backend(ABC):
+class Builds(ABC):
+    """Turns a model into something that can run, and says what it made."""
+
     signatures: Mapping[str, Signature]
-    state_names: Sequence[str]
     notices: Sequence[str]
     files: Mapping[str, str | None] = {}  # the digest of each file that the program was read from
-    written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
-    snapshot_bytes: int  # what a sequence must copy to keep a fork of its state that is not paged
-    windowed = False  # whether it frees rows behind a window
     row_bytes: int = 0  # the activations of one row of `decode`
     weight_bytes: int = 0
-
-    burst: int = 0  # the most steps that `run_ahead` takes; 0 if the host must choose each token
-    aborting = False
 
     @abstractmethod
     def __init__(self, model: Model) -> None: ...
 
-    @property
-    def truncates(self) -> bool:
-        """Whether truncation undoes `decode`."""
-        return self.written.get("decode") != "any"
-
     @classmethod
     def describe(cls) -> str:
-        """What it would run on. Raises `Error`, with the cure, if it cannot run on this machine."""
+        """What the target would run on. Raises `Error`, with the cure, if it cannot run on this machine."""
         return cls.__doc__ or cls.__name__
 
     @classmethod
@@ -107,66 +92,66 @@ class Backend(ABC):
         """Facts about the generated code, for matrices in `formats`. Source and binaries go to `folder`, if given."""
         raise Error("this target generates no code", "choose another with `--target`")
 
-    @abstractmethod
-    def new_state(self) -> State: ...
+
+class Executes(ABC):
+    """Runs forward passes, one at a time."""
+
+    aborting = False
 
     @abstractmethod
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
-        """Each result, for all wanted calls along its first axis, or for all rows if a row count leads it.
+        """Each result, with the logits rows along its first axis, or all rows if a row count leads it.
 
-        If it raises, the segments' state may be half written: the caller undoes it.
+        If it raises, the segments' state may be half written: the caller undoes that.
         """
+
+    def synchronize(self) -> None:
+        """Waits for the work that has been queued."""
+        return
+
+    def abort(self) -> None:
+        """From another thread, makes the running forward pass raise soon."""
+        self.aborting = True
+
+    def recover(self) -> None:
+        """Called once after `abort`, when nothing is running."""
+        self.aborting = False
+
+    def check_abort(self) -> None:
+        if self.aborting:
+            raise Error("the call was aborted", "its sequences are as they were before it")
+
+
+class HoldsState(ABC):
+    """Makes sequences' state, and accounts for its memory."""
+
+    state_names: Sequence[str]
+    written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
+    snapshot_bytes: int  # what a fork must copy, once written, of the state that is not paged
+    windowed = False  # whether rows behind a window are freed
+
+    @property
+    def truncates(self) -> bool:
+        """Whether truncation undoes `decode`."""
+        return self.written.get("decode") != "any"
+
+    @abstractmethod
+    def new_state(self) -> State: ...
 
     def reserve(self, state: State, pos: int, count: int) -> None:
         """Takes the memory that `count` calls of `decode` will write. If it raises `OutOfMemory`, nothing is lost."""
         return
 
     def charge_to(self, budget: Budget) -> bool:
-        """From now on, its states take their bytes from this budget. Tells whether it can count them."""
+        """From now on, states take their bytes from this budget. Tells whether the back end can count them."""
         return False
 
     def usage(self) -> Usage:
         return Usage()
 
-    def run_ahead(self, segment: Segment, sampler: Sampler) -> list[int]:
-        """Runs `decode` once for each of the segment's tokens, choosing all but the first itself. Gives its choices."""
-        raise NotImplementedError
 
-    def adopt(self, value: Any) -> Any:
-        """A copy of an array that already lies on this target's device; anything else as it is."""
-        return value
-
-    def to_host(self, value: Any) -> np.ndarray:
-        """An array that `adopt` gave, as NumPy's."""
-        return np.asarray(value)
-
-    def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """One result of several passes."""
-        return np.concatenate(parts)
-
-    def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None] | None:
-        """If the target can, a quick way to run a step that has no state or row count on its arguments and results."""
-        return None
-
-    def prefetch(self, threads: int | None) -> None:
-        """Sets how many threads read routed experts from their file, if the weights stay in one."""
-        return
-
-    def abort(self) -> None:
-        """From another thread, makes the running pass raise soon."""
-        self.aborting = True
-
-    def recover(self) -> None:
-        """Called once after `abort`, when no pass is running."""
-        self.aborting = False
-
-    def synchronize(self) -> None:
-        """Waits for the work that has been queued."""
-        return
-
-    def check_abort(self) -> None:
-        if self.aborting:
-            raise Error("the call was aborted", "its sequences are as they were before it")
+class Backend(Builds, Executes, HoldsState):
+    """All that a lane needs of a target. `optional.py` has what a target may offer besides."""
 
 
 def backend_class(target: Target) -> type[Backend]:

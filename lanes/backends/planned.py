@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
 
 from lanec.base.errors import Error
 from lanec.ir.affine import MAX_ROWS, evaluate
@@ -49,11 +46,6 @@ class PlannedBackend(Backend):
 
     def usage(self) -> Usage:
         return Usage(self.pages.pages.in_use, self.pages.pages.budget.used)
-
-    def to_host(self, value: Any) -> np.ndarray:
-        if isinstance(value, np.ndarray):
-            return value
-        return self.pages.memory.read(value.span).view(value.dtype).reshape(value.shape)
 
     def reserve(self, state: State, pos: int, count: int) -> None:
         _own(self.plan.steps["decode"], state, pos, count)

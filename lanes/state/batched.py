@@ -29,7 +29,7 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
     if not all(isinstance(values, tuple) for values in listed):
         raise Error("each call must be a tuple of arguments", f'such as `lane.call("{step}", [(x,), (y,)])`')
     with lane.lock:
-        checked = [as_arguments(step, signature.params, values, lane.backend.adopt) for values in listed]
+        checked = [as_arguments(step, signature.params, values, lane.adopt) for values in listed]
     writes, results = lane.backend.written[step] != "none", list[Any]()
     for group in _passes(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
         with lane.lock:  # other threads get a turn between passes

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,16 +21,14 @@ from lanec.ir.lora import LOAD_STEP
 from lanec.ir.plan import Signature
 from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
-from ..backends.base import Backend, Segment, State, backend_class
+from ..backends.base import Backend, Segment, State, Usage, backend_class
 from ..backends.budget import Budget
+from ..backends.optional import DeviceArrays, PrefetchesExperts, RunsAhead
 from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
 from ..model.options import readers
 from .calls import Call
-
-if TYPE_CHECKING:
-    pass
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
 MOST_ADAPTERS = 8
@@ -78,6 +76,16 @@ class Executor:
         if (asked or not model.target.on_device) and not backend.charge_to(self.budget) and asked:
             raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
         self.model, self.backend = model, backend
+        self.burst = backend.burst if isinstance(backend, RunsAhead) else 0  # the most tokens of `run_ahead`
+        self.windowed, self.truncates = backend.windowed, backend.truncates
+        self.needs_snapshots = backend.windowed or not backend.truncates  # or a rollback may replay
+
+    def usage(self) -> Usage:
+        return self.backend.usage()
+
+    def adopt(self, value: Any) -> Any:
+        """A copy of an array that lies on this lane's device; anything else as it is."""
+        return self.backend.adopt(value) if isinstance(self.backend, DeviceArrays) else value
 
     def widen(self, overflow: CacheOverflow) -> None:
         """Compiles again with an f32 KV cache. Each sequence follows at its next call."""
@@ -86,8 +94,8 @@ class Executor:
         backend = backend_class(model.target)(model)
         if backend.files != self.backend.files:
             raise Error(f"{overflow.MESSAGE}, and `{model.program}` has changed", "compile it again") from None
-        backend.prefetch(self._prefetch)
         self._bind(model, backend)
+        self.prefetch(self._prefetch)
         self.widened = True
 
     def widening(self, work: Callable[[], Result]) -> Result:
@@ -148,7 +156,8 @@ class Executor:
         """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""
         with self.lock:
             self._prefetch = readers(threads)
-            self.backend.prefetch(self._prefetch)
+            if isinstance(self.backend, PrefetchesExperts):
+                self.backend.prefetch(self._prefetch)
 
     def abort(self) -> None:
         """From another thread, makes the call that is running fail. If none is, nothing happens."""
@@ -196,7 +205,8 @@ class Executor:
                     wanted = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
                     passes.append([Segment(states[0], (tokens,), at + start, wanted)])
         results = [self.backend.run(step, segments) for segments in passes]
-        return results[0] if len(results) == 1 else [self.backend.join(parts) for parts in zip(*results, strict=True)]
+        join = self.backend.concatenate if isinstance(self.backend, DeviceArrays) else np.concatenate
+        return results[0] if len(results) == 1 else [join(parts) for parts in zip(*results, strict=True)]
 
 
 def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:

@@ -34,7 +34,7 @@ def save_timeline(place: object, timeline: Timeline) -> None:
             tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.state_names}
         for index, call in enumerate(stretch.calls):
             record["calls"].append({"step": call.step, "at": call.at, "args": len(call.args)})
-            tensors |= {f"{number}/call/{index}/{n}": lane.backend.to_host(arg) for n, arg in enumerate(call.args)}
+            tensors |= {f"{number}/call/{index}/{n}": np.asarray(arg) for n, arg in enumerate(call.args)}
         records.append(record)
     sizes = {"context": lane.context, "length": max(timeline.pos, timeline.expected)}
     write_file(path, {**lane.identity.record(), **sizes, "stretches": records}, tensors)

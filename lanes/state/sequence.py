@@ -15,7 +15,7 @@ from lanec.base.errors import Error, suggest
 from lanec.ir.lora import LOAD_STEP
 
 from ..backends.base import Segment, State
-from ..text.sampling import Sampler
+from ..backends.optional import DeviceSampling, RunAheadError, RunsAhead
 from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
 from .calls import Call
 from .executor import Executor
@@ -87,7 +87,7 @@ class Sequence:
                 tokens, pos = as_arguments(step, signature.params, values)
                 args, at = (tokens.reshape(-1),), int(pos)
             else:
-                args, at = as_arguments(step, signature.params, values, self.lane.backend.adopt), None
+                args, at = as_arguments(step, signature.params, values, self.lane.adopt), None
             call = checked_call(self.lane, step, args, at, self.pos)
             if at not in (None, self.pos):
                 self._timeline.keep_all_rows()
@@ -95,18 +95,25 @@ class Sequence:
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
             return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
 
-    def run_ahead(self, token: int, most: int, sampler: Sampler) -> list[int]:
-        """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices."""
-        with self.lane.lock:
-            most = min(most, self.lane.backend.burst, 1 + self.lane.steady_tokens(self.pos + 1))
-            fed = np.full(most, token, np.int32)
+    def run_ahead(self, token: int, most: int, sampling: DeviceSampling) -> list[int]:
+        """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices.
+
+        If a step fails, it consumes and gives none. That step may lie past the text's end, so the host should find out.
+        """
+        lane = self.lane
+        with lane.lock:
+            fed = np.full(min(most, lane.burst, 1 + lane.steady_tokens(self.pos + 1)), token, np.int32)
 
             def run(states: Listed[State], calls: Listed[Call]) -> list[int]:
-                chosen = self.lane.backend.run_ahead(Segment(states[0], (fed,), calls[0].at), sampler)
+                assert isinstance(lane.backend, RunsAhead)
+                chosen = lane.backend.run_ahead(Segment(states[0], (fed,), calls[0].at), sampling)
                 fed[1:] = chosen[:-1]
                 return chosen
 
-            return advance([self._timeline], [self._next("decode", fed)], run)
+            try:
+                return advance([self._timeline], [self._next("decode", fed)], run)
+            except RunAheadError:
+                return []
 
     def fork(self) -> Sequence:
         """A copy that shares memory with this one until either writes it."""
@@ -150,7 +157,7 @@ class Sequence:
     def checkpoint(self) -> None:
         """Makes a later rollback to the present position cost no replay."""
         with self.lane.lock:
-            if self.lane.backend.windowed or not self.lane.backend.truncates:
+            if self.lane.needs_snapshots:
                 self._timeline.history.snapshot(self._timeline.present(), self.pos, asked=True)
 
     def cheap_rollback(self, pos: int, length: int = 0) -> int:

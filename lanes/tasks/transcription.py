@@ -193,7 +193,7 @@ class Transcription:
             logits = self._host(sequence.decode(token))
 
     def _host(self, result: np.ndarray) -> np.ndarray:
-        return self._lane.backend.to_host(result)
+        return np.asarray(result)
 
 
 def transcribes(lane: Lane) -> bool:

@@ -9,17 +9,11 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
-from lanec.base.errors import Error
-
 from .answer import Answer, Finish
 from .sampling import Sampler, Sampling
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
-
-
-class StepAheadError(Error):
-    """One of the steps that a device ran ahead failed a check, or gave logits that are not finite."""
 
 
 class Stepper(Protocol):
@@ -31,12 +25,6 @@ class Stepper(Protocol):
     def prefill(self, tokens: list[int], /) -> np.ndarray: ...
 
     def decode(self, token: int, /) -> np.ndarray: ...
-
-
-class RunsAhead(Protocol):
-    """A sequence whose device can choose several tokens before the host sees one."""
-
-    def run_ahead(self, token: int, most: int, sampler: Sampler, /) -> list[int]: ...
 
 
 class Generation:
@@ -62,7 +50,7 @@ class Generation:
         end_tokens: Iterable[int] = (),
         ignore_end: bool = False,
         on_close: Callable[[], object] | None = None,
-        run_ahead: RunsAhead | None = None,
+        run_ahead: Callable[[int, int, Sampler], list[int]] | None = None,
         on_start: Callable[[], object] = lambda: None,
         source_tokens: int = 0,
         earlier: list[int] | None = None,
@@ -170,9 +158,8 @@ class Generation:
 
     def _decode(self) -> int:
         if self._run_ahead and not self._chosen:
-            try:
-                self._chosen = self._run_ahead.run_ahead(self.tokens[-1], self._answer.left, self._sampler)
-            except StepAheadError:  # it may lie past the end, so the host takes over and finds out
+            self._chosen = self._run_ahead(self.tokens[-1], self._answer.left, self._sampler)
+            if not self._chosen:  # the step that failed may lie past the end, so the host takes over and finds out
                 self._run_ahead = None
         if not self._chosen:
             return self._sampler.sample(self._sequence.decode(self.tokens[-1]))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -122,9 +123,12 @@ class Sampler:
         self.saw(token)
         return token
 
-    def hand_over(self) -> tuple[Sampling, int | None, np.ndarray, int]:
-        """For a device that chooses some tokens itself: the settings, the size, the penalised ids, and a seed."""
-        return self._sampling, self._size, self._seen, int(self._random.integers(2**63)) if self._random else 0
+    def hand_over(self) -> dict[str, Any]:
+        """The settings for a device that chooses the next few tokens itself. Each call draws a seed."""
+        filters = {name: getattr(self._sampling, name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
+        if self._random:
+            filters |= {"temperature": self._sampling.temperature, "seed": int(self._random.integers(2**63))}
+        return filters | {"penalised": self._seen, "size": self._size}
 
     def saw(self, token: int) -> None:
         if self._penalised and token not in self._seen:

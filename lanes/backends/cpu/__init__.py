@@ -19,6 +19,7 @@ from lanec.weights.packing import Panels
 from ...model.model import Model
 from ..base import Segment, write_emitted
 from ..build import build_or_load, contents
+from ..optional import DirectCalls, PrefetchesExperts, TimesLaunches
 from ..pages import Memory, Span
 from ..planned import PlannedBackend, raise_failed_check
 from .direct import DirectStep
@@ -46,7 +47,7 @@ class CpuBuilder:
         return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
 
 
-class CpuBackend(PlannedBackend):
+class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
     def __init__(self, model: Model) -> None:
         builder = CpuBuilder()
         self.toolchain, build = builder.toolchain, build_or_load(model, builder)
@@ -126,7 +127,6 @@ class CpuBackend(PlannedBackend):
         return new("lc_step *", (kernels, self._matrices, constants, *tables, len(waves), len(plan.row_bytes), routed))
 
     def time_launches(self, step: str) -> np.ndarray:
-        """From now on, each launch of a step adds its seconds to its entry of this array."""
         seconds = np.zeros(sum(map(len, self.plan.steps[step].waves)))
         self._kept.append(self._ffi.from_buffer("double[]", seconds))
         self._steps[step].seconds = self._kept[-1]

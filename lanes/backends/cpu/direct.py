@@ -12,7 +12,7 @@ import numpy as np
 
 from lanec.ir.plan import StepPlan
 
-from ..base import NotContiguous
+from ..optional import NotContiguous
 from ..planned import NO_ERROR, raise_failed_check
 from .native import PAUSED, Pool, interface, refused
 

@@ -15,11 +15,10 @@ from lanec.base.progress import progress
 from lanec.codegen.cuda import kernels, toolchain
 
 from ...model.model import Model
-from ...text.generation import StepAheadError
-from ...text.sampling import Sampler
 from ..base import Segment
 from ..build import Build, build_or_load, contents
 from ..layout import Pass
+from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
 from ..pages import Span
 from ..planned import NO_ERROR, PlannedBackend, raise_failed_check
 from ..tables import put
@@ -43,7 +42,7 @@ if TYPE_CHECKING:
 DEFAULT_ARCH = "sm_90"
 
 
-class PlanRunner(PlannedBackend):
+class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
     """Runs a build whose kernels, matrices and constants are on the device."""
 
     burst = BURST
@@ -85,12 +84,12 @@ class PlanRunner(PlannedBackend):
         raise_failed_check(self.plan.steps[step], errors)
         return results
 
-    def run_ahead(self, segment: Segment, sampler: Sampler) -> list[int]:
+    def run_ahead(self, segment: Segment, sampling: DeviceSampling) -> list[int]:
         (tokens,) = segment.args
         with self._pass():
             self.prepare("decode", segment)  # the pages of all the steps
             ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
-            self._sampler.start(sampler)
+            self._sampler.start(sampling)
             if ready.sampling_graph is None:
                 waves = [*ready.waves, [self._sampler.launch(ready.layout.tables, ready.work.address)]]
                 ready.sampling_graph = Graph(self.device, waves)
@@ -100,7 +99,7 @@ class PlanRunner(PlannedBackend):
             chosen = self._sampler.chosen(len(tokens))
         self.check_abort()
         if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
-            raise StepAheadError("a step failed")
+            raise RunAheadError
         return chosen
 
     @cached_property
@@ -154,9 +153,9 @@ class PlanRunner(PlannedBackend):
         self.stream.synchronize()  # the caller may then reuse its array, on any stream
         return ours
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def concatenate(self, parts: Sequence[Any]) -> Any:
         if not self._device_results:
-            return super().join(parts)
+            return np.concatenate(parts)
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
         return DeviceRows.copied(self._memory, [part.span for part in parts], shape, parts[0].dtype)
 

@@ -9,7 +9,7 @@ import numpy as np
 from lanec.ir.graph import fixed_sizes
 from lanec.ir.plan import StepPlan
 
-from ...text.sampling import Sampler
+from ..optional import DeviceSampling
 from ..planned import COUNTS
 from ..tables import Tables
 from .driver import Kernel, KernelLaunch
@@ -33,14 +33,15 @@ class DeviceSampler:
         params = struct.pack("7Q", self._state.address, base + logits, self._seen.address, base + token, *rows)
         return KernelLaunch(self._kernel, (1, 1, 1), THREADS, 0, params)
 
-    def start(self, sampler: Sampler) -> None:
-        sampling, size, seen, seed = sampler.hand_over()
-        size = min(size or self._vocabulary, self._vocabulary)
-        numbers = (0 if sampling.greedy else 1 / sampling.temperature, sampling.top_p, sampling.min_p)
-        settings = SETTINGS.pack(seed, *numbers, sampling.repetition_penalty, min(sampling.top_k, size), size, 0, 0)
+    def start(self, sampling: DeviceSampling) -> None:
+        size = min(sampling.size or self._vocabulary, self._vocabulary)
+        numbers = (sampling.temperature and 1 / sampling.temperature, sampling.top_p, sampling.min_p)
+        settings = SETTINGS.pack(
+            sampling.seed, *numbers, sampling.repetition_penalty, min(sampling.top_k, size), size, 0, 0
+        )
         self._memory.write(self._state, np.frombuffer(settings, np.uint8))
         if sampling.repetition_penalty != 1:
-            flags = np.zeros(self._vocabulary, np.uint8)
+            flags, seen = np.zeros(self._vocabulary, np.uint8), np.asarray(sampling.penalised, np.int64)
             flags[seen[seen < size]] = 1
             self._memory.write(self._seen, flags)
 

@@ -17,10 +17,9 @@ from lanec.ir.passes.caches import LEVELS
 from lanec.ir.pipeline import Compiled
 
 from ...model.model import Model
-from ...text.generation import StepAheadError
-from ...text.sampling import Sampler, Sampling
 from ..base import Segment, State
 from ..build import Build
+from ..optional import DeviceSampling, RunAheadError
 from ..planned import NO_ERROR
 from ..tables import put
 from .backend import PlanRunner
@@ -36,7 +35,7 @@ from .workspace import Workspace
 TOKENS = (40, 3, 1, 1)
 ROWS = (1, 3, 8, 40)  # the last call leaves the state that `decode` reads
 FEW_PROCESSORS = 4
-SAMPLINGS = (Sampling(), Sampling(temperature=1, top_k=3, top_p=0.9, seed=0))
+SAMPLINGS = (DeviceSampling(), DeviceSampling(temperature=1, top_k=3, top_p=0.9, seed=1))
 ROUNDED, PRECISE = 2.0**-9, 2.0**-12  # the error of a sum: where tensor cores round its operands, and elsewhere
 TOLERANCE = 4  # times that
 MOST_JITTERED = 32  # each run tips a close call with a chance of about 0.4
@@ -135,8 +134,8 @@ class _Trial(PlanRunner):
         for sampling in SAMPLINGS:
             least = np.sort(logits)[-max(1, sampling.top_k) :][0] - PRECISE * typical_size(logits)
             try:
-                (token,) = self.run_ahead(segment._replace(state=segment.state.fork()), Sampler(sampling))
-            except StepAheadError:
+                (token,) = self.run_ahead(segment._replace(state=segment.state.fork()), sampling)
+            except RunAheadError:
                 token = -1
             if not 0 <= token < len(logits) or logits[token] < least:
                 return f"the sampler chose token {token}, which is not among the likeliest"
