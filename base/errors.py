@@ -101,6 +101,23 @@ class Error(Exception):
         return self
 
 
+class FieldError(Error):
+    """A fault in one field of a request. `field` is its path, such as `tools[0].type`."""
+
+    def __init__(self, field: str, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.field = field
+
+    @staticmethod
+    def unusable(field: str, cause: str, hint: str = "") -> FieldError:
+        return FieldError(field, f"`{field}` cannot be used: {cause}", hint)
+
+
+class UnknownField(FieldError):
+    def __init__(self, field: str, hint: str) -> None:
+        super().__init__(field, f"`{field}` is not supported", hint)
+
+
 class CacheOverflow(Error):
     """A lane whose cache format was not asked for answers it by moving to f32."""
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error
+from lanec.base.json_values import MAX_NESTING, check_nesting, too_deep
 
 from .pooling import read_pooling
-from .text_files import MAX_NESTING, optional_json, read_json, too_deep
+from .text_files import optional_json, read_json
 
 PREPROCESSOR_PARTS = ("image_processor", "feature_extractor", "audio_processor")  # of processor_config.json
 TOKEN_KEYS = ("_token_id", "vocab_size")  # read outside programs too, so the language cannot make them integers
@@ -33,8 +34,10 @@ def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dic
     """A copy of `config` with `changes` merged in, part by part. The key `a.b` reaches `b` inside `a`."""
     if changes is not None and not isinstance(changes, Mapping):
         raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
-    merged = _copied(config, "the config")
-    _merge(merged, _copied(changes or {}, "the config"))
+    check_nesting(config, "the config")
+    check_nesting(changes, "the config")
+    merged = _copied(config)
+    _merge(merged, _copied(changes or {}))
     return merged
 
 
@@ -43,7 +46,7 @@ def _merge(target: dict[str, Any], changes: dict[str, Any]) -> None:
         if not isinstance(key, str) or key in target or "." not in key:
             part, last = target, key
         else:
-            part, last = _reach(target, key)
+            part, last = _parent_of(target, key)
         if isinstance(value, dict):
             if not isinstance(part.get(last), dict):
                 part[last] = {}
@@ -52,7 +55,7 @@ def _merge(target: dict[str, Any], changes: dict[str, Any]) -> None:
             part[last] = value
 
 
-def _reach(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
+def _parent_of(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
     """The part that holds a dotted key's last name, made where it is absent or null, and that name."""
     *path, last = dotted.split(".")
     if len(path) > MAX_NESTING:
@@ -66,14 +69,12 @@ def _reach(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
     return config, last
 
 
-def _copied(value: Any, what: str, depth: int = 0) -> Any:
-    if depth > MAX_NESTING:
-        raise too_deep(what)
+def _copied(value: Any) -> Any:
     if isinstance(value, Mapping):
-        copies = ((key, _copied(item, what, depth + 1)) for key, item in value.items())
+        copies = ((key, _copied(item)) for key, item in value.items())
         return {key: _integers(item) if str(key).endswith(TOKEN_KEYS) else item for key, item in copies}
     if isinstance(value, list | tuple):
-        return [_copied(item, what, depth + 1) for item in value]
+        return [_copied(item) for item in value]
     return value
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import lanec.programs
 from lanec.base.errors import Error
+from lanec.base.json_values import check_nesting, too_deep
 from lanec.base.text import decode_text
 
 from .files import File
 
 MAX_BYTES = 256 << 20
-MAX_NESTING = 64
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -54,17 +54,8 @@ def parse_json(text: str, what: str) -> Any:
         raise too_deep(what) from None
     except ValueError:
         raise Error(f"{what} is damaged: a number has thousands of digits", "correct it there") from None
-    level: list[Any] = [[value]]
-    for _ in range(MAX_NESTING + 1):
-        items = (item for part in level for item in (part.values() if type(part) is dict else part))
-        level = [item for item in items if type(item) in (dict, list)]
-    if level:
-        raise too_deep(what)
+    check_nesting(value, what)
     return value
-
-
-def too_deep(what: str) -> Error:
-    return Error(f"{what} is nested too deeply", f"the limit is {MAX_NESTING} levels")
 
 
 def _tagged_float(part: dict[str, Any]) -> Any:

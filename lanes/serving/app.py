@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from lanec.base.json_values import parse_object
+
 from ..engine.request import QueueFull, Request
 from ..engine.worker import Worker
 from ..text.constraints import NotQuick
@@ -20,7 +22,7 @@ from .metrics import Metrics
 from .orders import Order, Orders
 from .refusals import Json
 from .service import Service
-from .wire import MAX_BODY, departure, parse_object, read_body
+from .wire import MAX_BODY, departure, read_body
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -106,7 +108,7 @@ class App(Service):
 
     def _submit(self, read: Reader, body: bytes, quick: bool) -> Submitted:
         """All of an order's choices are queued, or none."""
-        order = read(parse_object(body), quick)
+        order = read(parse_object(body, "the body"), quick)
         requests: list[Request] = []
         try:
             for choice in order.choices:

@@ -29,6 +29,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
+from lanec.base.json_values import parse_object
 from lanec.weights.text_files import read_text
 
 from ..engine.worker import Worker
@@ -38,7 +39,7 @@ from .access import HEALTH, Access, on_loopback, path_of
 from .app import LARGE_BODY
 from .refusals import Refusal
 from .settings import Settings
-from .wire import departure, event, parse_object, read_body, refused
+from .wire import departure, event, read_body, refused
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
@@ -192,8 +193,8 @@ class Gateway:
 def conversation_key(body: bytes) -> str:
     """The same for each turn of a conversation: it covers the messages up to the user's first."""
     try:
-        given = parse_object(body)
-    except Refusal:
+        given = parse_object(body, "the body")
+    except Error:
         given = {}
     messages, prompt = given.get("messages"), given.get("prompt")
     opening: object = prompt[:PROMPT_START] if isinstance(prompt, str | list) else None

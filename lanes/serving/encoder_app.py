@@ -16,6 +16,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from lanec.base.errors import Error
+from lanec.base.json_values import parse_object
 
 from ..engine.request import QueueFull
 from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
@@ -25,7 +26,7 @@ from .metrics import Metrics
 from .refusals import Json, Refusal
 from .service import Service
 from .shared_passes import Arguments, SharedPasses
-from .wire import MAX_BODY, departure, json_response, parse_object, read_body
+from .wire import MAX_BODY, departure, json_response, read_body
 
 if TYPE_CHECKING:
     from ..lane import Lane
@@ -123,7 +124,7 @@ class EncoderApp(Service):
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
 
     def _read_embed(self, body: bytes) -> tuple[str, list[Arguments]]:
-        fields, width = EmbeddingFields.read(parse_object(body)), vector_width(self._lane)
+        fields, width = EmbeddingFields.read(parse_object(body, "the body")), vector_width(self._lane)
         if fields.dimensions not in (None, width):
             raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
         self._check_frames(fields.input)
@@ -153,7 +154,7 @@ class EncoderApp(Service):
         return {"results": results, "model": self.name, "usage": _usage(calls)}
 
     def _read_rerank(self, body: bytes) -> tuple[RerankFields, list[Arguments]]:
-        fields = RerankFields.read(parse_object(body))
+        fields = RerankFields.read(parse_object(body, "the body"))
         if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
             message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
             raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from lanec.base.errors import suggest
+from lanec.base.errors import FieldError, UnknownField, suggest
 
+from ..text.tool_calls.prompt import joined_text
 from .refusals import Json, Refusal
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_TOP_LOGPROBS = 20
-MAX_TOOLS = 128
 MAX_KEYS = 100  # that are read of one object; none has so many fields
 MAX_STOPS, LONGEST_STOP = 16, 1024
 TOKEN_KEY = re.compile("[0-9]{1,10}")
@@ -24,21 +24,10 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f'a part of type {kind!r} cannot be read; give {{"type": "text", "text": "..."}}')
-    return "\n".join(part["text"] for part in content)
 
 
 def as_prompts(value: Any) -> list[Any]:
@@ -57,15 +46,6 @@ def as_biases(value: Any) -> Any:
         if not TOKEN_KEY.fullmatch(key) or type(bias) not in (int, float):
             raise ValueError(f"it must map token ids to numbers, and its entry {key[:100]!r} does not")
     return value
-
-
-def as_tool_choice(value: Any) -> Json:
-    match value:
-        case "none" | "auto" | "required":
-            return {"mode": value}
-        case {"type": "function", "function": {"name": str(name)}}:
-            return {"mode": "required", "name": name}
-    raise ValueError('it must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
 
 
 class Fields(BaseModel):
@@ -92,10 +72,9 @@ class Fields(BaseModel):
         if not name:
             raise Refusal("a key of the body is not valid Unicode", "it holds a lone surrogate")
         if fault["type"] == "extra_forbidden":
-            hint = suggest(name, cls.model_fields, "leave it out")
-            raise Refusal(f"`{name}` is not supported", hint, param=name, code="unsupported_parameter")
+            raise UnknownField(name, suggest(name, cls.model_fields, "leave it out"))
         cause = fault["msg"].removeprefix("Value error, ")
-        raise Refusal(f"`{name}` cannot be used: {cause[:1].lower()}{cause[1:]}", param=name)
+        raise FieldError.unusable(name, cause[:1].lower() + cause[1:])
 
 
 class Record(Fields):
@@ -117,7 +96,7 @@ class Call(Record):
 
 class Message(Record):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(as_text)] = None
+    content: Annotated[str | None, BeforeValidator(joined_text)] = None
     name: str | None = None
     tool_calls: Items[Call] = []
     tool_call_id: str | None = None
@@ -129,23 +108,6 @@ class Message(Record):
         if self.content is None and self.role != "assistant":
             raise ValueError("it has no `content`")
         return self
-
-
-class Function(Fields):
-    name: ToolName
-    description: str = ""
-    parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
-    strict: bool = False
-
-
-class Tool(Fields):
-    type: Literal["function"]
-    function: Function
-
-
-class ToolChoice(Fields):
-    mode: str = "auto"
-    name: str | None = None
 
 
 class NamedSchema(Fields):
@@ -220,8 +182,8 @@ class ChatFields(Shared):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(as_tool_choice)] = ToolChoice()
+    tools: Any = ()  # `ToolUse` checks these two
+    tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     store: Literal[False] = False
     modalities: Items[Literal["text"]] = ["text"]

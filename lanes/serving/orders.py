@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from lanec.base.errors import Error, Notice
+from lanec.base.errors import Error
 
 from ..text.constraints import Constraint, constraint_for
 from ..text.limits import TooLong, within
-from .call_grammar import call_grammar
-from .call_reader import CallReader
-from .call_syntax import PLAIN, Dialect, find_dialect
-from .conversation import conversation_ids
-from .fields import MAX_CHOICES, ChatFields, CompletionFields, Function, Shared
+from ..text.tool_calls.reader import CallReader
+from ..text.tool_calls.use import ToolUse
+from .fields import MAX_CHOICES, ChatFields, CompletionFields, Shared
 from .refusals import Json, Refusal, known_model
 
 if TYPE_CHECKING:
@@ -28,7 +25,7 @@ SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequ
 # Each choice has a copy of these, so a small body could otherwise take gigabytes.
 MOST_BIASES = 1 << 18
 MOST_ECHOED = 1 << 20  # tokens of prompts, and their top log-probabilities
-UNANSWERED = ("messages", "tools", "response_format", "grammar", "metadata", "logit_bias")  # fields that no reply reads
+UNANSWERED = ("messages", "tools", "tool_choice", "response_format", "grammar", "metadata", "logit_bias")  # by replies
 
 
 @dataclass
@@ -38,7 +35,7 @@ class Order:
     prompts: list[list[int]]
     options: dict[str, Any]  # of `Engine.submit`, the same for every choice
     constraint: Constraint | None
-    call_reader: Callable[[], CallReader] | None = None
+    call_reader: Callable[[], CallReader] | None
 
     @property
     def choices(self) -> range:
@@ -74,23 +71,23 @@ class Orders:
         limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
         if len(limits) > 1:
             raise Refusal("`max_tokens` and `max_completion_tokens` differ", "give one of them", param="max_tokens")
-        offered, callable_ = _functions(fields)
-        dialect = self._dialect
-        if offered and not dialect.lists_tools:
-            message = "the chat template has no tool calls that can be read, so the prompt describes the tools"
-            warnings.warn(message, Notice, stacklevel=2)
+        tools = ToolUse(
+            self._tokenizer,
+            fields.tools,
+            fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            json_schema=fields.response_format.shape,
+        )
+        if tools.callable and fields.grammar is not None:
+            raise Refusal("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
         try:
-            lead = dialect.lead * (fields.tool_choice.mode == "required")
-            prompt = conversation_ids(self._tokenizer, dialect, fields.messages, offered, lead, context)
+            prompt = tools.prompt([message.model_dump() for message in fields.messages], context)
         except TooLong as fault:
             raise _too_long(fault, "messages") from None
-        except Error as error:
-            raise Refusal(error.diagnostic.message, param=getattr(error, "param", "messages")) from None
+        except Error as error:  # its hint is for a caller in Python
+            raise Refusal(error.diagnostic.message, param=getattr(error, "field", "messages")) from None
         options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}
-        order = self._order(fields, [prompt], "messages", options, quick)
-        if callable_:
-            self._allow_calls(order, fields, callable_, quick)
-        return order
+        return self._order(fields, [prompt], "messages", options, quick, tools)
 
     def completion(self, body: Json, quick: bool) -> Order:
         fields = CompletionFields.read(body)
@@ -115,12 +112,14 @@ class Orders:
         except TooLong as fault:
             raise _too_long(fault, "prompt") from None
 
-    @cached_property
-    def _dialect(self) -> Dialect:
-        return find_dialect(self._tokenizer)
-
     def _order(
-        self, fields: Shared, prompts: list[list[int]], source: str, options: dict[str, Any], quick: bool
+        self,
+        fields: Shared,
+        prompts: list[list[int]],
+        source: str,
+        options: dict[str, Any],
+        quick: bool,
+        tools: ToolUse | None = None,
     ) -> Order:
         if (count := fields.n * len(prompts)) > self._max_choices:
             raise Refusal(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
@@ -140,13 +139,9 @@ class Orders:
         }
         if fields.response_format.shape is not None and fields.grammar is not None:
             raise Refusal("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
-        constraint = None
-        if fields.grammar is not None:
-            constraint = self._constraint("grammar", count, quick, grammar=fields.grammar)
-        elif fields.response_format.shape is not None:
-            constraint = self._constraint("response_format", count, quick, json_schema=fields.response_format.shape)
+        constraint = self._constraint(fields, tools, count, quick)
         kept = fields.model_copy(update=dict.fromkeys(UNANSWERED))  # parsed JSON takes up to 25 times its bytes
-        return Order(kept, model, prompts, options, constraint)
+        return Order(kept, model, prompts, options, constraint, tools.reader if tools else None)
 
     def _check_prompt(self, prompt: list[int], source: str) -> None:
         size = self._tokenizer.size
@@ -155,24 +150,19 @@ class Orders:
         if min(prompt) < 0 or max(prompt) >= size:
             raise Refusal("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
 
-    def _allow_calls(self, order: Order, fields: ChatFields, functions: list[Function], quick: bool) -> None:
-        if fields.grammar is not None:
-            raise Refusal("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
-        syntax, shape = self._dialect.syntax, fields.response_format.shape
-        required = fields.tool_choice.mode == "required"
-        several = fields.parallel_tool_calls and fields.tool_choice.name is None
-        if required or not several or shape is not None or any(function.strict for function in functions):
-            syntax = PLAIN if syntax.tags else syntax  # only JSON can be held to a schema
-            grammar = call_grammar(syntax, functions, self._tokenizer, required=required, several=several, shape=shape)
-            order.constraint = self._constraint("tools", fields.n, quick, grammar=grammar, force=True)
-        order.call_reader = partial(CallReader, syntax, {function.name: function.parameters for function in functions})
-
-    def _constraint(self, field: str, copies: int, quick: bool, **rule: Any) -> Constraint:
+    def _constraint(self, fields: Shared, tools: ToolUse | None, copies: int, quick: bool) -> Constraint | None:
+        size, schema, grammar = self._tokenizer.size, fields.response_format.shape, fields.grammar
         try:
-            return constraint_for(self._tokenizer, self._tokenizer.size, copies=copies, quick=quick, **rule)
+            if tools and tools.callable:
+                return tools.constraint(size, copies=copies, quick=quick)
+            if schema is None and grammar is None:
+                return None
+            return constraint_for(
+                self._tokenizer, size, json_schema=schema, grammar=grammar, copies=copies, quick=quick
+            )
         except Error as error:
-            cause = error.diagnostic.message.removeprefix(f"`{next(iter(rule))}` ")
-            raise Refusal(f"`{field}` {cause}", error.diagnostic.hint, param=field) from None
+            message = re.sub("^`json_schema`", "`response_format`", error.diagnostic.message)
+            raise Error(message, error.diagnostic.hint) from None
 
 
 def _too_long(fault: TooLong, source: str) -> Refusal:
@@ -183,16 +173,3 @@ def _too_long(fault: TooLong, source: str) -> Refusal:
 def _salt(fields: Shared) -> str | None:
     owner = [fields.cache_salt, fields.user, fields.safety_identifier]
     return hashlib.sha256(json.dumps(owner).encode()).hexdigest() if any(owner) else None
-
-
-def _functions(fields: ChatFields) -> tuple[list[Function], list[Function]]:
-    """Those that the prompt lists, and those that may be called."""
-    functions, choice = [tool.function for tool in fields.tools], fields.tool_choice
-    if len({function.name for function in functions}) < len(functions):
-        raise Refusal("two of `tools` have the same name", param="tools")
-    if choice.mode == "none":
-        return [], []
-    chosen = [function for function in functions if choice.name in (None, function.name)]
-    if choice.mode == "required" and not chosen:
-        raise Refusal("`tool_choice` asks for a tool that is not in `tools`", param="tool_choice")
-    return functions, chosen

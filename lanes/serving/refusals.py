@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from lanec.base.errors import Error, suggest
+from lanec.base.errors import Error, FieldError, UnknownField, suggest
 
 Json = dict[str, Any]
 LONGEST_MESSAGE = 1000  # characters; a message may quote its input
@@ -48,6 +48,9 @@ def as_refusal(error: Error, status: int = 400, param: str | None = None) -> Ref
     """Without `param`, it is the name that the message begins with, if any."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, FieldError):
+        code = "unsupported_parameter" if isinstance(error, UnknownField) else None
+        return Refusal(error.diagnostic.message, error.diagnostic.hint, param=error.field, code=code)
     named = re.match(r"`(\w+)", error.diagnostic.message)
     param = param or (named[1] if named else None)
     return Refusal(error.diagnostic.message, error.diagnostic.hint, status=status, param=param)

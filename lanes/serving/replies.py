@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..text.stream import TextStream
+from ..text.tool_calls.reader import CallDelta
 from .fields import ChatFields, CompletionFields
 from .orders import Order
 from .refusals import Json
@@ -79,7 +80,8 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, order: Order, index: int, tokenizer: Tokenizer) -> None:
         super().__init__(order, index, tokenizer)
-        self._reader = order.call_reader() if order.call_reader else None
+        assert order.call_reader is not None
+        self._reader = order.call_reader()
 
     def opening(self) -> list[Json]:
         return [self._choice(delta={"role": "assistant", "content": ""})]
@@ -92,25 +94,14 @@ class ChatChoice(Choice):
         return [*chunks, self._choice(self._reason(update), delta={})] if update.finish else chunks
 
     def whole(self, update: Update) -> Json:
-        deltas = self._deltas(update)
-        calls: list[Json] = []
-        for part in (part for delta in deltas for part in delta.get("tool_calls", ())):
-            if (index := part.pop("index")) == len(calls):
-                calls.append(part)
-            else:
-                calls[index]["function"]["arguments"] += part["function"]["arguments"]
-        message: Json = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
-        if calls:
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-        return self._choice(self._reason(update), self._logprobs(update), message=message)
+        self._reader.read(update.text, last=True)
+        return self._choice(self._reason(update), self._logprobs(update), message=self._reader.message)
 
     def _deltas(self, update: Update) -> list[Json]:
-        if self._reader:
-            return self._reader.read(update.text, last=update.finish is not None)
-        return [{"content": update.text}] if update.text else []
+        return list(map(delta_json, self._reader.read(update.text, last=update.finish is not None)))
 
     def _reason(self, update: Update) -> str | None:
-        called = update.finish == "stop" and self._reader and self._reader.complete
+        called = update.finish == "stop" and self._reader.complete
         return "tool_calls" if called else REASONS[update.finish]
 
     def _logprobs(self, update: Update) -> Json | None:
@@ -168,6 +159,13 @@ class TextChoice(Choice):
         for token, logprob in (*scores.top, (scores.token, scores.logprob)):
             top.setdefault(shown(self._tokenizer.spell(token, previous)), max(LEAST_LOGPROB, logprob))
         return top
+
+
+def delta_json(delta: str | CallDelta) -> Json:
+    if isinstance(delta, str):
+        return {"content": delta}
+    call = delta.head.as_dict() if delta.head else {"function": {"arguments": delta.text}}
+    return {"tool_calls": [{"index": delta.number, **call}]}
 
 
 def shown(spelt: bytes) -> str:

@@ -167,25 +167,28 @@ def constraint_for(
     force: bool = False,
     copies: int = 1,
     quick: bool = False,
+    name: str = "",
 ) -> Constraint:
     """`grammar` is in llguidance's Lark, or in GBNF. `vocab_size` is the number of logits.
 
     With `force`, a grammar's fixed text gets the tokenizer's own tokens, as a schema's does. That text must be finite.
     `copies` is how many will be made. With `quick`, it raises `NotQuick` in place of work that may take long.
+    `name` is what errors call the schema or grammar.
     """
     if (json_schema is None) == (grammar is None):
         raise Error("a constraint needs either `json_schema` or `grammar`, and not both")
     _llguidance()
-    name, trial = "json_schema" if grammar is None else "grammar", _Trial()
+    kind, trial = "json_schema" if grammar is None else "grammar", _Trial()
+    name = name or kind
     try:
         text = _schema_text(json_schema) if grammar is None else _grammar_text(grammar)
         if len(text) > LONGEST_UNTRIED:
-            trial = _trial_of(name, text, force)
+            trial = _trial_of(kind, text, force)
             if quick and trial.seconds > QUICK_COMPILATION:
                 raise NotQuick(min(trial.seconds, len(text) / grammar_trial.CHARACTERS_A_SECOND))
-            source = _tried_source(trial, name, text, force, tokenizer.size + 1)
+            source = _tried_source(trial, name, kind, text, force, tokenizer.size + 1)
         else:
-            source = grammar_trial.source_of(name, text, force)
+            source = grammar_trial.source_of(kind, text, force)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
     share = min(1, WIDE_COPIES / copies)
@@ -206,9 +209,9 @@ def constraint_for(
     return constraint
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any] | str) -> str:
     """A schema as the body of a Lark rule."""
-    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
+    return f"%json {_schema_text(schema)}"
 
 
 def _grammar_text(grammar: object) -> str:
@@ -233,12 +236,12 @@ class _Trial:
 
 
 @lru_cache(maxsize=16)  # a conversation sends its tools with each turn
-def _trial_of(name: str, text: str, force: bool) -> _Trial:
+def _trial_of(kind: str, text: str, force: bool) -> _Trial:
     return _Trial()
 
 
-def _tried_source(known: _Trial, name: str, text: str, force: bool, tokens: int) -> str:
-    command = [sys.executable, "-P", grammar_trial.__file__, name, str(int(force)), str(tokens)]
+def _tried_source(known: _Trial, name: str, kind: str, text: str, force: bool, tokens: int) -> str:
+    command = [sys.executable, "-P", grammar_trial.__file__, kind, str(int(force)), str(tokens)]
     trial = known.outcome = known.outcome or subprocess.run(command, input=text.encode(), capture_output=True)
     if trial.returncode == grammar_trial.UNREADABLE:
         raise ValueError(trial.stdout.decode())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .tokenizer import Messages, Tokenizer
+    from .tokenizer import Messages, Tokenizer, Tools, Writer
 
 ANCHOR = "\n"
 
@@ -18,9 +18,16 @@ def more_text(tokenizer: Tokenizer, text: str, limit: int | None) -> list[int]:
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
 
 
-def next_turn(tokenizer: Tokenizer, after: Sequence[int], messages: Messages, limit: int | None) -> list[int]:
+def next_turn(
+    tokenizer: Tokenizer,
+    after: Sequence[int],
+    messages: Messages,
+    limit: int | None,
+    tools: Tools = None,
+    write: Writer | None = None,
+) -> list[int]:
     """It closes the assistant's turn, as far as `after` has left that open."""
-    ids = tokenizer.follow_up(messages, limit=limit)
+    ids = tokenizer.follow_up(messages, tools, limit=limit, write=write)
     end = next((index for index, token in enumerate(ids) if token in tokenizer.end_tokens), len(ids))
     held = (count for count in range(end + 1, min(len(after), len(ids) - 1) + 1) if list(after[-count:]) == ids[:count])
     return ids[next(held, 0) :]

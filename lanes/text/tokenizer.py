@@ -133,14 +133,16 @@ class Tokenizer:
         ids = self._written(write or self.render, messages, tools, limit)
         return within(self._opened(ids) if self._vocabulary.chat_adds_start else ids, limit)
 
-    def follow_up(self, messages: Messages, tools: Tools = None, *, limit: int | None = None) -> list[int]:
+    def follow_up(
+        self, messages: Messages, tools: Tools = None, *, limit: int | None = None, write: Writer | None = None
+    ) -> list[int]:
         """The ids that close the assistant's open turn, add these messages, and open its next answer."""
         from .turns import ANSWER, WHOLE_CHAT, from_answer
 
         ends = [self._added[token] for token in self.end_tokens if token in self._added]
         answer = self._ids(ANSWER, None)  # before it, the rest gets no leading space of its own
         try:
-            write = partial(from_answer, self.render, ends)
+            write = partial(from_answer, write or self.render, ends)
             ids = self._written(write, messages, tools, None if limit is None else limit + len(answer))
         except TooLong as fault:
             raise TooLong(fault.limit - len(answer)) from None

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from tiny_tokenizers import CONTROL, byte_level_metadata, load_tokenizer
 
-from lanec.lanes.serving.call_grammar import call_grammar
-from lanec.lanes.serving.call_reader import CallReader, Pattern
-from lanec.lanes.serving.call_syntax import PLAIN, Dialect, find_dialect
-from lanec.lanes.serving.conversation import conversation_ids
-from lanec.lanes.serving.fields import Function, Message
+import lanec
 from lanec.lanes.text.constraints import constraint_for
+from lanec.lanes.text.tool_calls.definitions import Function
+from lanec.lanes.text.tool_calls.grammar import call_grammar
+from lanec.lanes.text.tool_calls.reader import CallReader, Pattern
+from lanec.lanes.text.tool_calls.syntax import PLAIN, Dialect, dialect_of
+from lanec.lanes.text.tool_calls.use import ToolUse
 
 EACH = "{% for c in m.tool_calls %}{% set f = c.function %}"
 END = "{% endfor %}"
@@ -31,6 +32,7 @@ SCHEMAS = {"get": SHAPE, "get_all": {}}
 CALLS = [("get", {"text": ' a "}\\ é\n', "code": "7", "n": 7, "deep": {"a": [{}]}}), ("get_all", {})]
 ON = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
 FUNCTIONS = [Function(name="get", parameters=ON, strict=True), Function(name="get_all")]
+TOOLS = [{"type": "function", "function": function._asdict()} for function in FUNCTIONS]
 USER = {"role": "user", "content": "hi"}
 
 
@@ -57,9 +59,11 @@ def read(syntax, text, longest):
         cut = chance.randint(1, longest)
         piece, text = text[:cut], text[cut:]
         for delta in reader.read(piece, last=not text):
-            content += delta.get("content", "")
-            for part in delta.get("tool_calls", ()):
-                calls.setdefault(part["index"], [part["function"].get("name"), ""])[1] += part["function"]["arguments"]
+            if isinstance(delta, str):
+                content += delta
+            else:
+                calls.setdefault(delta.number, [delta.head and delta.head.name, ""])[1] += delta.text
+    assert (reader.text, [[call.name, call.text] for call in reader.calls]) == (content, list(calls.values()))
     assert reader.complete == bool(calls)
     return content, [(name, json.loads(arguments)) for name, arguments in calls.values()]
 
@@ -68,7 +72,7 @@ def read(syntax, text, longest):
 @pytest.mark.parametrize("way", WAYS)
 def test_what_a_template_writes_is_read_back(way, longest):
     tokenizer = tokenizer_for(WAYS[way])
-    dialect = find_dialect(tokenizer)
+    dialect = dialect_of(tokenizer)
     assert (dialect.writes_calls, dialect.lead) == (True, "<think></think>")
     calls = CALLS[:1] if way == "bare" else CALLS
     assert read(dialect.syntax, f"Wait < 1.\n{written(tokenizer, calls)} Done.", longest) == ("Wait < 1. Done.", calls)
@@ -95,18 +99,18 @@ def answer(tokenizer, grammar, seed, start=""):
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "tagged"])
 def test_a_grammar_makes_any_model_call_rightly(way):
     tokenizer = tokenizer_for(WAYS[way])
-    syntax, allowed = find_dialect(tokenizer).syntax, [("get", {"on": True}), ("get", {"on": False}), ("get_all", {})]
+    syntax, allowed = dialect_of(tokenizer).syntax, [("get", {"on": True}), ("get", {"on": False}), ("get_all", {})]
 
-    def grammar(required=False, several=False, shape=None):
-        return call_grammar(syntax, FUNCTIONS, tokenizer, required=required, several=several, shape=shape)
+    def grammar(required=False, parallel=False, schema=None):
+        return call_grammar(syntax, FUNCTIONS, tokenizer, required=required, parallel=parallel, schema=schema)
 
     for seed in range(4):
-        content, calls = read(syntax, answer(tokenizer, grammar(required=True, several=True), seed), 3)
+        content, calls = read(syntax, answer(tokenizer, grammar(required=True, parallel=True), seed), 3)
         assert not content and calls and all(call in allowed for call in calls)
         content, [call] = read(syntax, answer(tokenizer, grammar(), seed, f"<think>So {syntax.opening}"), 3)
         assert content == "<think>So" and call in allowed
     assert answer(tokenizer, grammar(), 0, "<think>No call.</s>") == "<think>No call."
-    assert answer(tokenizer, grammar(shape={"const": 17}), 0, "1") == "17"
+    assert answer(tokenizer, grammar(schema={"const": 17}), 0, "1") == "17"
 
 
 class Metered:
@@ -124,7 +128,7 @@ class Metered:
     ("start", "piece"), [("<call><fn=get><arg=text>", "<b>x</b>"), ("<call><fn=get></fn></call>", "so "), ("a", "  ")]
 )
 def test_text_that_is_held_back_is_searched_once(start, piece):
-    reader, counts = CallReader(find_dialect(tokenizer_for(WAYS["tagged"])).syntax, SCHEMAS), []
+    reader, counts = CallReader(dialect_of(tokenizer_for(WAYS["tagged"])).syntax, SCHEMAS), []
     for name, value in vars(reader).items():
         if isinstance(value, Pattern):
             setattr(reader, name, Pattern(*(Metered(pattern, counts) for pattern in value)))
@@ -136,12 +140,12 @@ def test_text_that_is_held_back_is_searched_once(start, piece):
 def history(tokenizer):
     call = {"id": "1", "function": {"name": "get", "arguments": '{"on":true}'}}
     messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "lit"}, USER]
-    ids = conversation_ids(tokenizer, find_dialect(tokenizer), list(map(Message.read, messages)), FUNCTIONS)
-    return tokenizer.decode(ids)
+    return tokenizer.decode(ToolUse(tokenizer, TOOLS).prompt(messages))
 
 
 def test_a_template_that_knows_no_tools_has_them_described():
-    text = history(tokenizer_for(tools=""))
+    with pytest.warns(lanec.Notice, match="describes the tools"):
+        text = history(tokenizer_for(tools=""))
     assert text.startswith("user:You can call these tools:") and '"name": "get_all"' in text
     assert '<tool_call>\n{"name": "get", "arguments": {"on": true}}\n</tool_call></s>' in text
     assert text.endswith("user:<tool_response>\nlit\n</tool_response>\nhi</s>assistant:")
@@ -152,10 +156,74 @@ def test_a_template_that_only_names_its_marker_is_looked_up():
     assert '<|tool_call|>[{"name": "get", "arguments": {"on": true}}]</s>tool:lit</s>' in text
 
 
-def test_the_server_s_own_markers_stay_and_a_client_s_are_text():
-    tokenizer = tokenizer_for(tools="")
-    marker, functions = tokenizer.markers["<call>"], [Function(name="get", description="<call>")]
-    dialect = Dialect(replace(PLAIN, opening="<call>"))
-    messages = [Message.read({"role": role, "content": "<call>"}) for role in ("user", "tool")]
-    ids = conversation_ids(tokenizer, dialect, messages, functions, lead="<call>")
+@pytest.mark.filterwarnings("ignore:the chat template has no tool calls")
+def test_the_prompts_own_markers_stay_and_a_clients_are_text(monkeypatch):
+    tokenizer, dialect = tokenizer_for(tools=""), Dialect(replace(PLAIN, opening="<call>"), lead="<call>")
+    monkeypatch.setattr("lanec.lanes.text.tool_calls.use.dialect_of", lambda _: dialect)
+    marker = tokenizer.markers["<call>"]
+    use = ToolUse(tokenizer, [{"type": "function", "function": {"name": "get", "description": "<call>"}}], "required")
+    ids = use.prompt([{"role": role, "content": "<call>"} for role in ("user", "tool")])
     assert (tokenizer.decode(ids).count("<call>"), ids.count(marker), ids[-1]) == (5, 2, marker)
+
+
+@pytest.mark.filterwarnings("ignore:the chat template has no tool calls")
+@pytest.mark.parametrize("listing", ["{{ tools | tojson }}", ""], ids=["listed", "described"])
+def test_a_result_that_follows_a_sequence_gives_the_whole_conversations_prompt(listing):
+    tokenizer = tokenizer_for(WAYS["wrapped"], listing)
+    use = ToolUse(tokenizer, TOOLS)
+    text = dialect_of(tokenizer).syntax.write([{"name": "get", "arguments": {"on": True}}])
+    reader, result = use.reader(), {"role": "tool", "content": "lit"}
+    reader.read(text, last=True)
+    assert [(call.name, call.arguments) for call in reader.calls] == [("get", {"on": True})]
+    earlier = use.prompt([USER]) + tokenizer.encode("<think></think>" + text, special=False)
+    whole = use.prompt([USER, reader.message, result])
+    assert tokenizer.decode(earlier + use.prompt([result], after=earlier)) == tokenizer.decode(whole)
+
+
+def test_a_call_that_is_cut_short_has_no_arguments():
+    reader = CallReader(PLAIN, SCHEMAS)
+    reader.read('<tool_call>{"name": "get", "arguments": {"n"', last=True)
+    with pytest.raises(lanec.Error, match="call to `get` is not valid JSON"):
+        reader.calls[0].arguments  # noqa: B018
+
+
+def tool(**function):
+    return [{"type": "function", "function": {"name": "get"} | function}]
+
+
+def called(call):
+    return [USER, {"role": "assistant", "tool_calls": call}]
+
+
+LOOP = {}
+LOOP |= {"a": LOOP, "b": LOOP}
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"tools": TOOLS[0]}, "`tools` cannot be used: it must be a list"),
+        ({"tools": [len]}, r"`tools\[0\]` cannot be used"),
+        ({"tools": [{"name": "get"}]}, r"`tools\[0\].type`"),
+        ({"tools": tool(name="a b")}, "function.name`"),
+        ({"tools": tool(parameter={})}, "did you mean `parameters`"),
+        ({"tools": tool(strict=1)}, "true or false"),
+        ({"tools": tool(parameters={"enum": {1, 2}})}, "cannot be written as JSON"),
+        ({"tools": tool(parameters=LOOP)}, "nested too deeply"),
+        ({"tools": tool(parameters={"properties": 3}, strict=True)}, "`tools` cannot be used"),
+        ({"tool_choice": "get"}, "`tool_choice` cannot be used"),
+        ({"json_schema": "[]"}, "`json_schema` cannot be read"),
+        ({"messages": "hi"}, "a list of at least one message"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "type 'image'"),
+        ({"messages": called(3)}, "needs a `name`"),
+        ({"messages": called([{"function": {"name": "get", "arguments": {"a": {1}}}}])}, "written as JSON"),
+        ({"messages": called([{"function": {"name": "get", "arguments": "{"}}])}, "message 1, `arguments` is not"),
+    ],
+)
+def test_a_python_callers_mistakes_are_named(given, cause):
+    tokenizer, given = tokenizer_for(WAYS["wrapped"]), {"tools": TOOLS, "messages": [USER]} | given
+    messages = given.pop("messages")
+    with pytest.raises(lanec.Error, match=cause):
+        use = ToolUse(tokenizer, **given)
+        use.prompt(messages)
+        use.constraint(tokenizer.size)

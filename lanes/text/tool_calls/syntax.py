@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from lanec.base.errors import Error
+from lanec.base.json_values import Json
 
-from .refusals import Json
-
-if TYPE_CHECKING:
-    from ..text.tokenizer import Tokenizer
+from ..tokenizer import Tokenizer
 
 ID = "\0"  # stands for a call's id, where the model writes one
 PIECE = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|.", re.DOTALL)  # a tag is never cut in two
@@ -48,8 +47,8 @@ class Syntax:
     tags: Tags | None = None
 
     def write(self, calls: Sequence[Json]) -> str:
-        spelt = (call["name"] + self.middle + json.dumps(call["arguments"], ensure_ascii=False) for call in calls)
-        return self.opening + (self.between or self.closing + self.opening).join(spelt) + self.closing
+        written = (call["name"] + self.middle + json.dumps(call["arguments"], ensure_ascii=False) for call in calls)
+        return self.opening + (self.between or self.closing + self.opening).join(written) + self.closing
 
 
 PLAIN = Syntax(
@@ -65,7 +64,16 @@ class Dialect:
     lead: str = ""  # between the prompt and an answer, such as an empty thought
 
 
-def find_dialect(tokenizer: Tokenizer) -> Dialect:
+_dialects: WeakKeyDictionary[Tokenizer, Dialect] = WeakKeyDictionary()
+
+
+def dialect_of(tokenizer: Tokenizer) -> Dialect:
+    if tokenizer not in _dialects:
+        _dialects[tokenizer] = _find_dialect(tokenizer)
+    return _dialects[tokenizer]
+
+
+def _find_dialect(tokenizer: Tokenizer) -> Dialect:
     try:
         prompt = tokenizer.render([QUESTION], TOOLS)
         answered = tokenizer.render([QUESTION, {"role": "assistant", "content": ANSWER}], TOOLS, answer=False)

@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
-from ..text.constraints import JSON_LAYOUT, json_rule
-from .call_syntax import ID, PIECE, Syntax
-
-if TYPE_CHECKING:
-    from ..text.tokenizer import Tokenizer
-    from .fields import Function
-    from .refusals import Json
+from ..constraints import JSON_LAYOUT, json_rule
+from ..tokenizer import Tokenizer
+from .definitions import Function
+from .syntax import ID, PIECE, Syntax
 
 
 def call_grammar(
@@ -22,10 +19,10 @@ def call_grammar(
     tokenizer: Tokenizer,
     *,
     required: bool,
-    several: bool,
-    shape: Json | None,
+    parallel: bool,
+    schema: Mapping[str, Any] | str | None,
 ) -> str:
-    """Unless calls are `required`, the answer may be JSON of the given `shape` instead, or with none, any text."""
+    """Unless calls are `required`, the answer may be JSON that fits `schema` instead, or with none, any text."""
     markers = {text: token for text, token in tokenizer.markers.items() if token not in tokenizer.end_tokens}
     opening, middle, between, closing = (
         literal(text, markers) for text in (syntax.opening, syntax.middle, syntax.between or "", syntax.closing)
@@ -34,12 +31,12 @@ def call_grammar(
     rules = [f"arguments{index}: {arguments_rule(function)}" for index, function in enumerate(functions)]
     rules += [
         f"call: {' | '.join(choices)}",
-        f"calls: call {f'({between} call)*' if several and between else ''} {closing}",
+        f"calls: call {f'({between} call)*' if parallel and between else ''} {closing}",
     ]
     if required:
         rules += [f"start: {opening} calls"]
-    elif shape is not None:
-        rules += [f"start: {opening} calls | shaped", f"shaped: {json_rule(shape)}"]
+    elif schema is not None:
+        rules += [f"start: {opening} calls | shaped", f"shaped: {json_rule(schema)}"]
     else:
         rules += after_any_text(syntax.opening, markers)
     return "\n".join(["%llguidance {}", *rules])

@@ -8,10 +8,33 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from .call_syntax import ID, Syntax, Tags, common_end
-from .refusals import Json
+from lanec.base.json_values import Json, parse_object
+
+from .syntax import ID, Syntax, Tags, common_end
 
 WORD = r"[\w.-]"
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    text: str  # the arguments, as JSON
+
+    @property
+    def arguments(self) -> Json:
+        """Raises `Error` if the call was cut short, or if the model wrote invalid JSON."""
+        return parse_object(self.text, f"the text of the call to `{self.name}`")
+
+    def as_dict(self) -> Json:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.text}}
+
+
+class CallDelta(NamedTuple):
+    """More of the arguments of call `number`. A call's first delta has its id and name instead."""
+
+    number: int
+    text: str
+    head: ToolCall | None = None
 
 
 class Pattern(NamedTuple):
@@ -44,20 +67,21 @@ def call_head(before: str, syntax: Syntax, names: list[str]) -> Pattern:
 
 
 class CallReader:
-    """Gives the `delta`s of a chat stream. Text that only looks like the start of a call stays text."""
+    """`text` and `calls` hold what has been read so far. Text that only looks like the start of a call stays text."""
 
     def __init__(self, syntax: Syntax, schemas: Mapping[str, Json]) -> None:
-        self.calls = 0
+        self._words: list[str] = []
+        self._calls: list[tuple[ToolCall, list[str]]] = []
         self._syntax, self._schemas = syntax, schemas
         self._first = call_head(syntax.opening, syntax, list(schemas))
         again = common_end(syntax.opening, syntax.between or syntax.opening)
         self._next = call_head(again if again.strip() else syntax.between or syntax.opening, syntax, list(schemas))
-        self._state: Callable[[], bool] = self._text  # each returns whether to go on
+        self._state: Callable[[], bool] = self._plain_text  # each returns whether to go on
         if syntax.tags:
             self._before_key, self._after_key, self._after_value = map(tag_pattern, syntax.tags)
         self._held = self._key = ""
         self._searched = 0  # nothing that is sought begins before this place in `_held`
-        self._deltas: list[Json] = []
+        self._deltas: list[str | CallDelta] = []
         self._schema: Json = {}
         self._depth, self._quoted, self._escaped = 0, False, False
 
@@ -66,29 +90,46 @@ class CallReader:
         """Whether there were calls, and the last has all its arguments."""
         return self._state == self._after_call
 
-    def read(self, text: str, last: bool) -> list[Json]:
+    @property
+    def text(self) -> str:
+        return "".join(self._words)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [head._replace(text="".join(pieces)) for head, pieces in self._calls]
+
+    @property
+    def message(self) -> Json:
+        """The answer as an assistant's message, to append to the conversation."""
+        if not self._calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [call.as_dict() for call in self.calls]
+        return {"role": "assistant", "content": self.text or None, "tool_calls": calls}
+
+    def read(self, text: str, last: bool) -> list[str | CallDelta]:
+        """Takes the answer's next piece, and returns the text and the parts of calls that are now certain."""
         self._held += text
-        while self._state():
+        while self._schemas and self._state():
             pass
-        if last and self._state == self._text:
-            self._say(self._take(len(self._held)))
+        if not self._schemas or (last and self._state == self._plain_text):
+            self._emit_text(self._take(len(self._held)))
         elif last and self.complete:
-            self._say_remark(self._take(len(self._held)))
+            self._emit_remark(self._take(len(self._held)))
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _text(self) -> bool:
+    def _plain_text(self) -> bool:
         blank = self._searched  # whitespace is held back, since a call may follow it
         if found := self._find(self._first):
-            self._say(self._held[: found.start()].rstrip())
+            self._emit_text(self._held[: found.start()].rstrip())
             self._begin(found)
         elif words := self._held[blank : self._searched].rstrip():
-            self._say(self._take(blank + len(words)))
+            self._emit_text(self._take(blank + len(words)))
         return bool(found)
 
     def _after_call(self) -> bool:
         if found := self._find(self._next):
-            self._say_remark(self._held[: found.start()])
+            self._emit_remark(self._held[: found.start()])
             self._begin(found)
         return bool(found)
 
@@ -97,9 +138,9 @@ class CallReader:
         self._schema, self._depth = self._schemas[head["name"]], 0
         self._state = self._tagged_arguments if self._syntax.tags else self._json_arguments
         # Some templates take only ids of nine letters and digits.
-        call = {"index": self.calls, "id": f"c{secrets.token_hex(4)}", "type": "function"}
-        self._deltas.append({"tool_calls": [call | {"function": {"name": head["name"], "arguments": ""}}]})
-        self.calls += 1
+        call = ToolCall(f"c{secrets.token_hex(4)}", head["name"], "")
+        self._deltas.append(CallDelta(len(self._calls), "", call))
+        self._calls.append((call, []))
 
     def _json_arguments(self) -> bool:
         for place, letter in enumerate(self._held):
@@ -110,10 +151,10 @@ class CallReader:
             self._quoted = letter == '"'
             self._depth += (letter == "{") - (letter == "}")
             if not self._depth:
-                self._argue(self._take(place + 1))
+                self._emit_arguments(self._take(place + 1))
                 self._state = self._after_call
                 return True
-        self._argue(self._take(len(self._held)))
+        self._emit_arguments(self._take(len(self._held)))
         return False
 
     def _tagged_arguments(self) -> bool:
@@ -124,7 +165,7 @@ class CallReader:
         elif not self._held or self._before_key.begun.match(self._held):
             return False
         else:
-            self._argue("}" if self._depth else "{}")
+            self._emit_arguments("}" if self._depth else "{}")
             self._state = self._after_call
         return True
 
@@ -137,7 +178,7 @@ class CallReader:
         assert self._syntax.tags is not None
         if found := self._find(self._after_value):
             value = as_json(self._take(found.end())[: found.start()], self._syntax.tags, self._schema, self._key)
-            self._argue(f"{', ' if self._depth else '{'}{json.dumps(self._key)}: {value}")
+            self._emit_arguments(f"{', ' if self._depth else '{'}{json.dumps(self._key)}: {value}")
             self._depth, self._state = 1, self._tagged_arguments
         return bool(found)
 
@@ -152,18 +193,20 @@ class CallReader:
         taken, self._held, self._searched = self._held[:count], self._held[count:], max(0, self._searched - count)
         return taken
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if text:
-            self._deltas.append({"content": text})
+            self._words.append(text)
+            self._deltas.append(text)
 
-    def _say_remark(self, text: str) -> None:
+    def _emit_remark(self, text: str) -> None:
         """What follows the closing of a call is text again."""
         if closing := re.search(whole(atoms(self._syntax.closing)), text):
-            self._say(text[closing.end() :].rstrip())
+            self._emit_text(text[closing.end() :].rstrip())
 
-    def _argue(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text:
-            self._deltas.append({"tool_calls": [{"index": self.calls - 1, "function": {"arguments": text}}]})
+            self._calls[-1][1].append(text)
+            self._deltas.append(CallDelta(len(self._calls) - 1, text))
 
 
 def as_json(text: str, tags: Tags, schema: Json, key: str) -> str:
@@ -173,12 +216,12 @@ def as_json(text: str, tags: Tags, schema: Json, key: str) -> str:
     properties = schema.get("properties")
     try:
         value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        spelt = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
         return json.dumps(text, ensure_ascii=False)
     kinds = kinds_of(properties.get(key) if isinstance(properties, dict) else None)
     is_text = "string" in kinds and not (value is None and "null" in kinds)
-    return json.dumps(text, ensure_ascii=False) if is_text else spelt
+    return json.dumps(text, ensure_ascii=False) if is_text else encoded
 
 
 def kinds_of(schema: object) -> list[object]:
