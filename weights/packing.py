@@ -84,11 +84,11 @@ def anonymous(size: int) -> np.ndarray:
 def blob_in_memory(size: int, pieces: Pieces) -> np.ndarray:
     memory = anonymous(size)
     for offset, piece in pieces():
-        memory[offset : offset + piece.nbytes] = _bytes_of(piece)
+        memory[offset : offset + piece.nbytes] = bytes_of(piece)
     return memory
 
 
-def _bytes_of(piece: np.ndarray) -> np.ndarray:
+def bytes_of(piece: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
 
 
@@ -98,7 +98,7 @@ def blob_in_cache(name: str, size: int, pieces: Pieces) -> Path:
         page, start = np.zeros(HUGE_PAGE, np.uint8), 0
         with path.open("wb") as file:
             for offset, piece in pieces():
-                data = _bytes_of(piece)
+                data = bytes_of(piece)
                 assert offset >= start or not len(data)
                 while len(data):
                     if offset >= start + HUGE_PAGE:
