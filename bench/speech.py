@@ -11,7 +11,8 @@ from statistics import median
 import numpy as np
 
 import lanec
-from lanec.lanes.tasks.framing import Framing, Tape
+from lanec.lanes.tasks.framing import WindowReader
+from lanec.lanes.tasks.whisper.settings import framing_of
 
 from .common import Record, chosen, options, ratios, save_result, say
 from .peer import HOME, python_with
@@ -30,7 +31,7 @@ def our_turn(lane: lanec.Lane, samples: np.ndarray) -> Record:
     segments = list(lane.transcribe(samples, language="en", timestamps=False, temperature=0))
     middle = time.perf_counter()
     with lane.sequence() as sequence:
-        sequence.call("encode", *Tape([samples], Framing.of(lane.config)).window(0), 0.0)
+        sequence.call("encode", *WindowReader([samples], framing_of(lane.config)).window(0), 0.0)
     tokens = [token for segment in segments for token in segment.tokens]
     return {"seconds": middle - began, "encode": time.perf_counter() - middle, "tokens": tokens}
 

@@ -13,6 +13,7 @@ from lanec.ir.builder import NOWHERE, assign_roles
 from lanec.ir.graph import StepGraph
 
 from .expressions import MissingKey
+from .modules import Module
 from .sources import source_of
 from .statements import Runner
 from .steps import assemble, check_run_time_size, run_step
@@ -27,6 +28,7 @@ class Lifted:
     sources: dict[str, str | None]  # each file read, by absolute path: its SHA-256; none where a `use` found no file
     defaults: list[tuple[Span, str, Any]]  # each default taken: its place, the key, and the value as plain data
     named: set[str]  # the paths of all declared tensors
+    variables: dict[str, str | float]  # the strings and numbers that the top level binds
 
 
 @collector_paused()
@@ -38,20 +40,21 @@ def _lift(path: Path, config: Config, context: int) -> Lifted:
     runner = Runner({"config": config, "context": context})
     runner.emitter.context = context
     try:
-        graphs = _graphs(runner, path, context)
+        module = runner.load(source_of(path))
+        graphs = _graphs(runner, module, context)
     except Error as error:
         cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
-    return Lifted(graphs, runner.modules.files.digests, list(runner.defaults), set(runner.storage.tensors))
+    variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
+    return Lifted(graphs, runner.modules.files.digests, list(runner.defaults), set(runner.storage.tensors), variables)
 
 
-def _graphs(runner: Runner, path: Path, context: int) -> dict[str, StepGraph]:
-    steps = runner.load(source_of(path)).steps
+def _graphs(runner: Runner, module: Module, context: int) -> dict[str, StepGraph]:
     top_level, declared, bindings = runner.emitter.ops, runner.storage.seen, runner.bindings
     runner.in_step = True
     drafts = []
-    for step in steps.values():
+    for step in module.steps.values():
         runner.emitter.spend(len(top_level) + len(declared) + len(bindings))
         runner.emitter.ops, runner.bindings = [], dict(bindings)
         runner.storage.start_step(declared)

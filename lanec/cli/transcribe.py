@@ -31,7 +31,6 @@ def transcribe(
 ) -> None:
     """Turn speech into text or subtitles."""
     from lanec.lanes.tasks.audio import open_recording
-    from lanec.lanes.tasks.speech_settings import TEMPERATURES
     from lanec.lanes.tasks.transcript import WRITERS
 
     if audio is None:  # the one argument is the audio
@@ -46,7 +45,7 @@ def transcribe(
     with open_recording(sys.stdin.buffer if audio == "-" else audio) as recording:  # before the model: it is quicker
         lane, began = Lane(flags.model()), time.perf_counter()
         options = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
-        heard = lane.transcribe(recording, **options, temperature=temperature or TEMPERATURES)
+        heard = lane.transcribe(recording, **options, **({"temperature": temperature} if temperature else {}))
         if flags.json or format == "json":
             write(json_text(heard.result().as_dict()) + "\n")
         else:

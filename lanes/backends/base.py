@@ -76,6 +76,7 @@ class Builds(ABC):
     signatures: Mapping[str, Signature]
     notices: Sequence[str]
     files: Mapping[str, str | None] = {}  # the digest of each file that the program was read from
+    variables: Mapping[str, str | float] = {}  # the strings and numbers that the program's top level binds
     row_bytes: int = 0  # the activations of one row of `decode`
     weight_bytes: int = 0
 

@@ -51,6 +51,7 @@ class Builder(Protocol):
 class Build(NamedTuple):
     plan: Plan
     files: Mapping[str, str | None]  # the digest of each file that the program was read from
+    variables: Mapping[str, str | float]
     notices: list[str]
     matrices: list[Packed]
     generated: Any
@@ -126,6 +127,7 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
     return Build(
         compiled.plan,
         model.lifted.sources,
+        model.lifted.variables,
         list(dict.fromkeys(notices)),
         places,
         generated,

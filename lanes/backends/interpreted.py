@@ -70,7 +70,7 @@ class InterpretedBackend(Backend):
         self.signatures = {
             step: Signature.of(graph, model.captured.get(step, ())) for step, graph in self._graphs.items()
         }
-        self.files = model.lifted.sources
+        self.files, self.variables = model.lifted.sources, model.lifted.variables
         self.state_names = declared_names(state)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {

@@ -24,7 +24,7 @@ CALLS, WANTED, TURN, COUNTS = range(4)  # domains; the row counts follow the fix
 class PlannedBackend(Backend):
     def bind(self, build: Build, memory: Memory, constants: Span, context: int) -> None:
         self.build, plan = build, build.plan
-        self.plan, self.files = plan, build.files
+        self.plan, self.files, self.variables = plan, build.files, build.variables
         self.signatures = {name: step.signature for name, step in plan.steps.items()}
         self.state_names = declared_names(plan.state.slabs)
         self.notices = list(build.notices)

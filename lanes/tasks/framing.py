@@ -1,17 +1,11 @@
-"""Cuts a recording into the windows that a speech program hears, and keeps only one in memory."""
+"""Cuts a recording into the windows that a speech program encodes, and keeps only one in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-
-from lanec.base.checks import whole
-from lanec.base.errors import Error
-
-KEYS = ("sampling_rate", "hop_length", "n_fft", "chunk_length")
-MOST_SAMPLES = 1 << 26  # in a window
 
 
 class Framing(NamedTuple):
@@ -19,18 +13,6 @@ class Framing(NamedTuple):
     hop: int  # samples from one frame to the next
     size: int  # samples in a frame
     window: int  # frames
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        given = config.get("preprocessor")
-        if not isinstance(given, Mapping) or not all(key in given for key in KEYS):
-            hint = f"put a preprocessor_config.json with {', '.join(KEYS)} beside the weights"
-            raise Error("this checkpoint does not say how its audio is framed", hint)
-        rate, hop, size, seconds = (whole(f"preprocessor.{key}", given[key], 1, 1 << 20) for key in KEYS)
-        if seconds * rate > MOST_SAMPLES:
-            message = f"a window of {seconds:,} s at {rate:,} Hz has more than the limit of {MOST_SAMPLES:,} samples"
-            raise Error(message, "correct `chunk_length` or `sampling_rate` in preprocessor_config.json")
-        return cls(rate, hop, size, seconds * rate // hop)
 
     def seconds(self, frames: int) -> float:
         return frames * self.hop / self.rate
@@ -45,7 +27,7 @@ class Window(NamedTuple):
     frames: int  # the rest are padding
 
 
-class Tape:
+class WindowReader:
     """Frames are centred, so the recording is mirrored at both ends. Silence first fills it up to one window."""
 
     def __init__(self, blocks: Iterable[np.ndarray], framing: Framing) -> None:
@@ -54,20 +36,20 @@ class Tape:
         self._held, self._start = np.zeros(0, np.float32), 0
 
     def window(self, first: int) -> Window:
-        """The one that starts with this frame. The tape only moves forward, by at most a window."""
+        """The window that starts at this frame. The reader only moves forward, by at most a window."""
         _, hop, size, window = self._framing
-        wanted = self._framing.rows(window) * hop
-        self._held = _joined(self._held[first * hop - self._start :], self._blocks, wanted + size)
+        length = self._framing.rows(window) * hop
+        self._held = _joined(self._held[first * hop - self._start :], self._blocks, length + size)
         self._start = first * hop
-        hops = np.pad(self._held[:wanted], (0, max(0, wanted - len(self._held)))).reshape(-1, hop)
+        hops = np.pad(self._held[:length], (0, max(0, length - len(self._held)))).reshape(-1, hop)
         return Window(hops, min(window, max(window, self.samples // hop) - first))
 
     def _extended(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         half, least = self._framing.size // 2, self._framing.window * self._framing.hop
-        opening = _joined(np.zeros(0, np.float32), blocks, least)
-        self.samples = len(opening)
-        last = np.pad(opening, (0, max(0, least - len(opening))))
-        del opening
+        head = _joined(np.zeros(0, np.float32), blocks, least)
+        self.samples = len(head)
+        last = np.pad(head, (0, max(0, least - len(head))))
+        del head
         yield from (last[half:0:-1], last)
         for block in blocks:
             self.samples += len(block)

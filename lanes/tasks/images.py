@@ -1,14 +1,13 @@
-"""Images in a prompt, for a program with `see(cells[T, side, side, 3]: f32, width)`. Each cell is one token."""
+"""Images in a prompt, for a program with a step `see`. Its image scheme turns each into that step's arguments."""
 
 from __future__ import annotations
 
 import io
-import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,6 +17,8 @@ from lanec.base.extras import install_hint
 from lanec.lang.sources import BUNDLED
 
 from ..text.answer import checked_prompt
+from .qwen2_vl import Qwen2VlImages
+from .schemes import chosen_scheme
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,8 +27,20 @@ if TYPE_CHECKING:
 
 Picture: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | Image"
 MOST_TOKENS = 16384  # of one prompt's images, unless the config has `max_image_tokens`
-MOST_ASPECT = 200
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+
+
+class ImageScheme(Protocol):
+    """One family's image preprocessing. It is made from the config and the signature of `see`."""
+
+    size_key: str  # the config key by which a user makes images take fewer tokens
+    delimiters: tuple[int | None, int | None]  # the tokens around an image that no chat template places
+
+    def prepare(self, image: Image) -> tuple[int, tuple[Any, ...]]:
+        """How many tokens an RGB image takes, and the arguments of `see`."""
+
+
+SCHEMES: dict[str, Callable[..., ImageScheme]] = {"qwen2_vl": Qwen2VlImages}
 
 
 def vision_program(program: Path) -> Path:
@@ -39,24 +52,25 @@ def vision_program(program: Path) -> Path:
 def with_images(
     lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Sequence[int] = ()
 ) -> tuple[list[int], tuple[tuple[str, tuple[Any, ...]], ...]]:
-    """The prompt's ids, with each image's token repeated for its cells, and the calls that queue those."""
+    """The prompt's ids, with the image token repeated for each image's embeddings, and the calls that queue those."""
     single = isinstance(images, str | bytes | np.ndarray) or not isinstance(images, Iterable)
     pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
     if not pictures:
         return lane.encode(prompt, raw, limit=lane.context, after=after), ()
-    side, marker = _cell_side(lane), whole("image_token_id", lane.config.get("image_token_id"), 0, 2**31 - 1)
-    ids = _marked(lane, prompt, raw, len(pictures), marker, after)
+    scheme, marker = _scheme(lane), whole("image_token_id", lane.config.get("image_token_id"), 0, 2**31 - 1)
+    ids = _marked(lane, prompt, raw, len(pictures), marker, scheme, after)
     most = whole("max_image_tokens", lane.config.get("max_image_tokens") or MOST_TOKENS, 1, 2**31 - 1)
-    most, grids = min(most, lane.context), list[np.ndarray]()
+    most, sizes, calls = min(most, lane.context), [], []
     for picture in pictures:
-        grids.append(cells_of(read_image(picture), side, lane.config.get("preprocessor") or {}))
-        if (total := sum(grid.shape[0] * grid.shape[1] for grid in grids)) > most:
-            hint = "shrink them, or lower `preprocessor.max_pixels`; or raise `context` and `max_image_tokens`"
-            raise Error(f"the images take {total:,} tokens, but there is room for {most:,}", hint)
+        size, args = scheme.prepare(read_image(picture))
+        sizes.append(size)
+        calls.append(("see", args))
+        if sum(sizes) > most:
+            hint = f"shrink them, or lower `{scheme.size_key}`; or raise `context` and `max_image_tokens`"
+            raise Error(f"the images take {sum(sizes):,} tokens, but there is room for {most:,}", hint)
     counts = np.ones(len(ids), np.int64)
-    counts[np.equal(ids, marker)] = [grid.shape[0] * grid.shape[1] for grid in grids]
-    calls = tuple(("see", (grid.reshape(-1, side, side, 3), grid.shape[1])) for grid in grids)
-    return np.repeat(ids, counts).tolist(), calls
+    counts[np.equal(ids, marker)] = sizes
+    return np.repeat(ids, counts).tolist(), tuple(calls)
 
 
 def read_image(picture: Picture) -> Image:
@@ -101,47 +115,26 @@ def _opened(picture: Picture) -> Image:
         return image
 
 
-def cells_of(image: Image, side: int, settings: Mapping[str, Any]) -> np.ndarray:
-    """[lines, width, side, side, 3]: the image, resized to whole cells within the preprocessor's limits on its area."""
-    if not min(image.size) or max(image.size) > MOST_ASPECT * min(image.size):
-        raise Error(f"an image of {image.width} × {image.height} is too thin", f"crop it to {MOST_ASPECT}:1 or less")
-    size = settings.get("size") or {}
-    if not isinstance(size, Mapping):
-        raise Error(f"the preprocessor's `size` is {size!r}", "it must give `shortest_edge` and `longest_edge`")
-    least = whole("min_pixels", settings.get("min_pixels") or size.get("shortest_edge") or 1, 1, 2**31)
-    most = whole("max_pixels", settings.get("max_pixels") or size.get("longest_edge") or 2**24, 1, 2**31)
-    area, counts = image.width * image.height, [round(pixels / side) for pixels in image.size]
-    if math.prod(counts) * side**2 > most:
-        counts = [max(1, math.floor(pixels / math.sqrt(area / most) / side)) for pixels in image.size]
-    elif math.prod(counts) * side**2 < least:
-        counts = [math.ceil(pixels * math.sqrt(least / area) / side) for pixels in image.size]
-    width, lines = counts
-    resample = whole("resample", settings.get("resample", 3), 0, 5)  # pillow's numbers; 3 is bicubic
-    pixels = np.asarray(image.resize((width * side, lines * side), resample))
-    return pixels.reshape(lines, side, width, side, 3).swapaxes(1, 2)
-
-
-def _cell_side(lane: Lane) -> int:
+def _scheme(lane: Lane) -> ImageScheme:
     if "see" not in lane.steps:
         other = vision_program(lane.model.program)
         hint = f"compile the program `{other.stem}`" if other != lane.model.program else "use a vision-language model"
         raise Error(f"`{lane.model.program.name}` has no step `see`, so it cannot read images", hint)
-    match [param.shape for param in lane.signature("see").params]:
-        case [(_, int(side), other_side, 3), ()] if side == other_side:
-            return side
-    raise Error("`see` has other parameters than images need", "declare `see(cells[T, side, side, 3]: f32, width)`")
+    return chosen_scheme(lane, "image_scheme", SCHEMES)(lane.config, lane.signature("see"))
 
 
-def _marked(lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int, after: Sequence[int]) -> list[int]:
-    """Ids with one marker for each image. Those of a prompt that has none come first."""
+def _marked(
+    lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, after: Sequence[int]
+) -> list[int]:
+    """Ids with one marker for each image. A raw prompt that has no markers gets them at its start."""
     if isinstance(prompt, str) and not raw and lane.tokenizer.has_template:
         prompt = [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]}]
     given: Any = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else prompt
     templated = isinstance(given, list) and any(isinstance(item, Mapping) for item in given)
     ids = lane.encode(given, raw, limit=lane.context, after=after)
     if marker not in ids and not templated:
-        frame = (lane.config.get("vision_start_token_id"), marker, lane.config.get("vision_end_token_id"))
-        ids = [token for token in frame if token is not None] * count + ids
+        start, end = scheme.delimiters
+        ids = [token for token in (start, marker, end) if token is not None] * count + ids
     if ids.count(marker) != count:
         hint = 'give one for each: a part {"type": "image"} in a message, or the image token in raw text or ids'
         raise Error(f"the prompt has {ids.count(marker)} place(s) for {count} image(s)", hint)

@@ -114,9 +114,10 @@ def our_result(case, weights):
         if "decode" not in lane.steps:
             return sequence.call("encode", tokens)
         if "level" in lane.steps:
-            from lanec.lanes.tasks.framing import Framing, Tape
+            from lanec.lanes.tasks.framing import WindowReader
+            from lanec.lanes.tasks.whisper.settings import framing_of
 
-            hops, frames = Tape([SOUND], Framing.of(lane.config)).window(0)
+            hops, frames = WindowReader([SOUND], framing_of(lane.config)).window(0)
             sequence.call("encode", hops, frames, sequence.call("level", hops))
         elif "encode" in lane.steps:
             sequence.call("encode", tokens[::-1])

@@ -25,9 +25,10 @@ def chirps(seconds, seed, rate=RATE):
 
 
 def check_logits(lane, tolerance=2e-4):
-    from lanec.lanes.tasks.framing import Framing, Tape  # the script that makes the golden runs without lanec
+    from lanec.lanes.tasks.framing import WindowReader  # the script that makes the golden runs without lanec
+    from lanec.lanes.tasks.whisper.settings import framing_of
 
-    hops, frames = Tape([chirps(1.5, 0)], Framing.of(lane.config)).window(0)
+    hops, frames = WindowReader([chirps(1.5, 0)], framing_of(lane.config)).window(0)
     with np.load(WHISPER / "expected.npz") as expected, lane.sequence() as sequence:
         sequence.call("encode", hops, frames, sequence.call("level", hops))
         logits = sequence.prefill(expected["tokens"], all_logits=True)

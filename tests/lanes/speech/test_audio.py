@@ -14,7 +14,7 @@ from tiny_whisper import RATE, chirps
 
 import lanec
 from lanec.lanes.tasks.audio import open_recording
-from lanec.lanes.tasks.framing import Framing, Tape
+from lanec.lanes.tasks.framing import Framing, WindowReader
 
 
 def read(audio, rate=None):
@@ -180,12 +180,12 @@ def test_what_is_not_audio_is_refused(audio, words):
 @pytest.mark.parametrize("length", [0, 7, 40, 41, 43, 44, 50, 203])
 def test_windows_are_those_of_the_mirrored_signal(length):
     random, signal = np.random.default_rng(length), np.arange(1, length + 1, dtype=np.float32)
-    tape = Tape(np.split(signal, np.sort(random.integers(length + 1, size=20))), Framing(40, 4, 10, 10))
+    reader = WindowReader(np.split(signal, np.sort(random.integers(length + 1, size=20))), Framing(40, 4, 10, 10))
     whole = np.pad(np.pad(signal, (0, max(0, 40 - length))), 5, "reflect")
     first, total = 0, max(length, 40) // 4
     while first < total:
-        hops, frames = tape.window(first)
+        hops, frames = reader.window(first)
         assert frames == min(10, total - first)
         np.testing.assert_array_equal(hops.ravel(), np.pad(whole, (0, 48))[4 * first :][:48])
         first += random.integers(1, frames + 1)
-    assert tape.window(first).frames == 0 and tape.samples == length
+    assert reader.window(first).frames == 0 and reader.samples == length

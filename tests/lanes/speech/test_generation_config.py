@@ -8,7 +8,7 @@ import pytest
 from tiny_whisper import WHISPER, chirps
 
 import lanec
-from lanec.lanes.tasks.timed_tokens import TimedTokens
+from lanec.lanes.tasks.whisper.tokens import WhisperTokens
 
 GENERATION = json.loads((WHISPER / "generation_config.json").read_text())
 GERMAN, FRENCH, TRANSLATE, TRANSCRIBE, NO_TIMES = 31, 32, 33, 34, 37
@@ -33,7 +33,7 @@ def tokens_of(lane, sound=SOUND, **options):
 
 
 @pytest.mark.parametrize(
-    ("settings", "asked", "orders"),
+    ("settings", "asked", "prefix"),
     [
         ({}, (None, None), (None, "transcribe", [TRANSCRIBE])),
         ({"language": "German"}, (None, None), ("de", "transcribe", [GERMAN, TRANSCRIBE])),
@@ -47,8 +47,8 @@ def tokens_of(lane, sound=SOUND, **options):
         ({"lang_to_id": None, "task_to_id": None, "language": "english"}, (None, None), ("en", "transcribe", [])),
     ],
 )
-def test_the_language_and_the_task(settings, asked, orders):
-    assert TimedTokens(GENERATION | settings, 139).orders(*asked) == orders
+def test_the_language_and_the_task(settings, asked, prefix):
+    assert WhisperTokens(GENERATION | settings, 139).prefix(*asked) == prefix
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_the_language_and_the_task(settings, asked, orders):
         ({"forced_decoder_ids": None}, FORCED),
     ],
 )
-def test_a_checkpoint_gives_its_own_orders(whisper, changed, generation, config):
+def test_a_checkpoint_gives_its_own_language_and_task(whisper, changed, generation, config):
     wanted = tokens_of(whisper, language="de", task="translate")
     assert tokens_of(changed(generation, config)) == wanted != tokens_of(whisper)
 
@@ -95,9 +95,9 @@ def test_repeats_can_be_forbidden_or_made_less_likely(whisper, changed):
 
 
 def test_a_window_can_see_the_text_before_it(changed, monkeypatch):
-    shown, opening = [], TimedTokens.opening
+    shown, build = [], WhisperTokens.prompt
     monkeypatch.setattr(
-        TimedTokens, "opening", lambda self, text, *rest: shown.append(text) or opening(self, text, *rest)
+        WhisperTokens, "prompt", lambda self, text, *rest: shown.append(text) or build(self, text, *rest)
     )
     tokens_of(changed({"condition_on_prev_tokens": True}), chirps(6, 1), prompt="ab")
     prompt, first, second = shown[:3]  # the constructor asks once, too
@@ -117,7 +117,7 @@ def test_a_window_that_loops_is_tried_again_and_the_result_repeats(whisper):
 def test_a_window_in_doubt_gets_every_attempt_and_keeps_the_best(changed, monkeypatch):
     lane, attempts = changed({"logprob_threshold": 0, "compression_ratio_threshold": 99}), []
     heard = lane.transcribe(SOUND, timestamps=False)
-    write = heard._write
-    monkeypatch.setattr(heard, "_write", lambda *args: attempts.append(write(*args)) or attempts[-1])
+    generate = heard._scheme._generate
+    monkeypatch.setattr(heard._scheme, "_generate", lambda *args: attempts.append(generate(*args)) or attempts[-1])
     assert next(heard).avg_logprob == max(logprob for _, logprob in attempts)
     assert len(attempts) == 6

@@ -10,7 +10,8 @@ from tiny_whisper import RATE, WHISPER
 
 import lanec
 from lanec.lanes.tasks.audio import open_recording
-from lanec.lanes.tasks.framing import Framing, Tape
+from lanec.lanes.tasks.framing import WindowReader
+from lanec.lanes.tasks.whisper.settings import framing_of
 
 PREPROCESSOR = {"sampling_rate": RATE, "hop_length": 160, "n_fft": 400, "chunk_length": 30}
 
@@ -20,10 +21,10 @@ def tone(seconds):
 
 
 def test_stereo_at_44_khz_is_cut_into_windows_of_30_seconds():
-    sound, framing = tone(np.arange(32 * 44100) / 44100), Framing.of({"preprocessor": PREPROCESSOR})
+    sound, framing = tone(np.arange(32 * 44100) / 44100), framing_of({"preprocessor": PREPROCESSOR})
     soundfile.write(file := io.BytesIO(), sound[:, None] * [0.5, 1.5], 44100, format="WAV")
     with open_recording(file.getvalue()) as recording:
-        tape = Tape(recording.blocks(RATE), framing)
+        tape = WindowReader(recording.blocks(RATE), framing)
         for first, frames in [(0, 3000), (3000, 200)]:
             window = tape.window(first)
             heard = np.arange(1600, frames * 160 - 1600)  # a frame is centred, so the hops begin 200 samples early
@@ -41,4 +42,4 @@ def test_the_mel_bands_are_the_configs():
 
 def test_a_window_that_no_memory_would_hold_is_refused():
     with pytest.raises(lanec.Error, match="more than the limit"):
-        Framing.of({"preprocessor": PREPROCESSOR | {"chunk_length": 1 << 20}})
+        framing_of({"preprocessor": PREPROCESSOR | {"chunk_length": 1 << 20}})

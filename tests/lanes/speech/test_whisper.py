@@ -10,8 +10,8 @@ import soundfile
 from tiny_whisper import CASES, RATE, WHISPER, check_logits, chirps
 
 import lanec
-from lanec.lanes.tasks.timed_tokens import TimedTokens
 from lanec.lanes.tasks.transcript import Segment, Transcript
+from lanec.lanes.tasks.whisper.tokens import WhisperTokens
 
 pytestmark = pytest.mark.filterwarnings("error::lanec.Notice")
 EXPECTED = json.loads((WHISPER / "expected.json").read_text())
@@ -118,7 +118,7 @@ def test_the_wrong_use_of_a_model_is_refused(whisper):
 
 
 @pytest.mark.parametrize(
-    ("spelt", "times", "resume"),
+    ("text", "times", "resume"),
     [
         ("", [(0, None)], None),
         ("0 a", [(0, None)], None),
@@ -128,10 +128,10 @@ def test_the_wrong_use_of_a_model_is_refused(whisper):
         ("0 a 5 5 a 8 9", [(0, 5), (5, 8)], 8),
     ],
 )
-def test_where_a_window_is_cut(spelt, times, resume):
-    tokens = [1 if word == "a" else NO_TIMESTAMPS + 1 + int(word) for word in spelt.split()]
-    cuts, goes_on = TimedTokens(GENERATION, 139).cut(tokens)
-    assert ([cut[:2] for cut in cuts], goes_on) == (times, resume)
+def test_where_a_window_is_split(text, times, resume):
+    tokens = [1 if word == "a" else NO_TIMESTAMPS + 1 + int(word) for word in text.split()]
+    spans, goes_on = WhisperTokens(GENERATION, 139).split(tokens)
+    assert ([span[:2] for span in spans], goes_on) == (times, resume)
 
 
 def test_subtitles_keep_text_as_text():

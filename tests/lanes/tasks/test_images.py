@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import lanec
 from lanec.cli import main
-from lanec.lanes.tasks.images import cells_of, read_image
+from lanec.lanes.tasks.images import read_image
 from lanec.lanes.tasks.opening import open_prompt
 
 Image = pytest.importorskip("PIL.Image")
@@ -147,5 +147,6 @@ def test_the_run_command_picks_the_vision_program_and_fills_the_template(tmp_pat
 
 
 def test_a_size_that_is_no_mapping_is_refused():
+    lane = new_lane(CASE, "numpy", config={"preprocessor": {"size": 224}})
     with pytest.raises(lanec.Error, match="`size` is 224"):
-        cells_of(Image.new("RGB", (8, 8)), 4, {"size": 224})
+        lane.generate([1], images=pictures()[0])

@@ -1,4 +1,4 @@
-"""A speech checkpoint's generation config: each key that changes a transcript is honoured, or refused by name."""
+"""Whisper's generation and preprocessor configs: each key that changes a transcript is honoured, or refused."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
+from lanec.weights.checkpoint import Checkpoint
 from lanec.weights.text_files import bundled, optional_json
 
-from ..text.sampling import Sampling
+from ...text.sampling import Sampling
+from ..framing import Framing
 
-if TYPE_CHECKING:
-    from ..lane import Lane
-
+FRAMING_KEYS = ("sampling_rate", "hop_length", "n_fft", "chunk_length")
+MOST_SAMPLES = 1 << 26  # in a window
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 THRESHOLDS = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "compression_ratio_threshold": 1.35}
 SAMPLING = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}  # transformers' defaults
@@ -26,19 +27,28 @@ SAMPLING = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} 
 FROM_CONFIG = ("forced_decoder_ids", "max_source_positions", *THRESHOLDS)
 
 
-def generation_settings(lane: Lane) -> dict[str, Any]:
-    """Without nulls. The generation config outranks the checkpoint's config, but not what the user laid over that."""
-    checkpoint = lane.model.checkpoint
+def framing_of(config: Mapping[str, Any]) -> Framing:
+    given = config.get("preprocessor")
+    if not isinstance(given, Mapping) or not all(key in given for key in FRAMING_KEYS):
+        hint = f"put a preprocessor_config.json with {', '.join(FRAMING_KEYS)} beside the weights"
+        raise Error("this checkpoint does not say how its audio is framed", hint)
+    rate, hop, size, seconds = (whole(f"preprocessor.{key}", given[key], 1, 1 << 20) for key in FRAMING_KEYS)
+    if seconds * rate > MOST_SAMPLES:
+        message = f"a window of {seconds:,} s at {rate:,} Hz has more than the limit of {MOST_SAMPLES:,} samples"
+        raise Error(message, "correct `chunk_length` or `sampling_rate` in preprocessor_config.json")
+    return Framing(rate, hop, size, seconds * rate // hop)
+
+
+def generation_settings(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Has no nulls. The user's overrides outrank the generation config, which outranks config.json."""
     generation = optional_json(checkpoint.folder / "generation_config.json") if checkpoint.folder else {}
     stored = checkpoint.config
     settings = {key: value for key, value in stored.items() if key in FROM_CONFIG or not generation}
     settings |= {key: value for key, value in generation.items() if value is not None}
-    settings |= {key: value for key, value in lane.config.items() if key not in stored or value != stored[key]}
-    for key, only in bundled("speech.json")["only_values"].items():
-        if settings.get(key) not in (None, only, []):
-            message = (
-                f"transcription does not implement the generation config's `{key}`, which is {settings[key]!r:.100}"
-            )
+    settings |= {key: value for key, value in config.items() if key not in stored or value != stored[key]}
+    for key, only in bundled("whisper.json")["only_values"].items():
+        if (value := settings.get(key)) not in (None, only, []):
+            message = f"transcription does not implement the generation config's `{key}`, which is {value!r:.100}"
             raise Error(message, f"to go without it, give `--set {key}=null`")
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -52,19 +62,19 @@ class Decoding:
         given: list[Any] = list(temperature) if isinstance(temperature, list | tuple) and temperature else [temperature]
         self._penalty, self._token_bytes = sampling.repetition_penalty, int(math.log2(vocab_size) / 8) + 1
         self.attempts = [replace(sampling, temperature=one, repetition_penalty=1.0) for one in given]
-        self.reads_earlier_text = bool(settings.get("condition_on_prev_tokens"))
+        self.conditions_on_previous = bool(settings.get("condition_on_prev_tokens"))
         self._ngram = whole("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), 0, 1 << 30)
-        # Whisper's `max_length` does not count the tokens that open a window.
+        # Whisper's `max_length` does not count a window's prompt.
         key = "max_new_tokens" if "max_new_tokens" in settings else "max_length"
         self.most_tokens = whole(key, settings.get(key, 1 << 30), 1, 1 << 30)
 
-    def penalise(self, logits: np.ndarray, opening: list[int], tokens: list[int]) -> None:
+    def penalise(self, logits: np.ndarray, prompt: list[int], tokens: list[int]) -> None:
         """In place, before the rules for timestamps, which compare logits."""
         if self._penalty != 1:
-            seen = np.unique([*opening, *tokens])
+            seen = np.unique([*prompt, *tokens])
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
         if size := self._ngram:
-            before = [*opening, *tokens]
+            before = [*prompt, *tokens]
             begun = before[len(before) - size + 1 :]
             logits[[before[at] for at in range(size - 1, len(before)) if before[at - size + 1 : at] == begun]] = -np.inf
 

@@ -1,4 +1,4 @@
-"""Tokens with timestamps among them: which may come next, and how they fall into segments.
+"""Whisper's special tokens: a window's prompt, which tokens may come next, and how timestamps bound segments.
 
 The ids come from a checkpoint's generation config, and the rules are those that transformers gives its keys.
 """
@@ -14,27 +14,27 @@ from lanec.base.checks import one_of, whole
 from lanec.base.errors import Error
 from lanec.weights.text_files import bundled
 
-UNILINGUAL = "en"  # what `is_multilingual: false` means
+MONOLINGUAL = "en"  # what `is_multilingual: false` means
 
 
-class Cut(NamedTuple):
-    """Times count timestamps from the start of a window. No `end` means the window's."""
+class Span(NamedTuple):
+    """A segment's tokens. Times count timestamps from the start of the window, and no `end` means the window's."""
 
     start: int
     end: int | None
     tokens: list[int]
 
 
-class Orders(NamedTuple):
-    """What follows the start token, but for the choice of timestamps."""
+class Prefix(NamedTuple):
+    """The language and task tokens, which follow the start token."""
 
     language: str | None  # none until it is detected; its token then goes first
     task: str
     tokens: list[int]
 
 
-class TimedTokens:
-    """Text comes before the end token, then markers, then the timestamps."""
+class WhisperTokens:
+    """In the vocabulary, text comes before the end token, then other special tokens, then the timestamps."""
 
     def __init__(self, settings: Mapping[str, Any], vocab_size: int) -> None:
         self._settings, self._most = settings, vocab_size - 1
@@ -66,7 +66,7 @@ class TimedTokens:
             raise Error(f"the generation config's `{key}` is not an object", "it maps names to token ids")
         return {name: whole(key, token, 0, self._most) for name, token in (given or {}).items()}
 
-    def orders(self, language: str | None, task: str | None) -> Orders:
+    def prefix(self, language: str | None, task: str | None) -> Prefix:
         """The caller's choices outrank the config's. `forced_decoder_ids` counts only if neither names any."""
         language = self._settings.get("language") if language is None else language
         task = self._settings.get("task") if task is None else task
@@ -75,9 +75,9 @@ class TimedTokens:
         language = None if language is None else self._code(language)
         if not forced:
             forced = [self.languages.get(language or ""), self.tasks.get(task)]
-        heard = None if self.languages and forced[0] is None else UNILINGUAL
-        return Orders(
-            next((code for code, token in self.languages.items() if token == forced[0]), heard),
+        known = None if self.languages and forced[0] is None else MONOLINGUAL
+        return Prefix(
+            next((code for code, token in self.languages.items() if token == forced[0]), known),
             next((name for name, token in self.tasks.items() if token in forced), task),
             [token for token in forced[: len(forced) - (forced[-1] == self.no_timestamps)] if token is not None],
         )
@@ -88,8 +88,8 @@ class TimedTokens:
             language = language[0]
         if isinstance(language, str):
             name = language.strip("<|>").lower()
-            language = name if name in self.languages else bundled("speech.json")["language_codes"].get(name, name)
-        return one_of("language", language, self.languages or [UNILINGUAL])
+            language = name if name in self.languages else bundled("whisper.json")["language_codes"].get(name, name)
+        return one_of("language", language, self.languages or [MONOLINGUAL])
 
     def _forced(self) -> list[int | None]:
         """A null stands for the language that is detected."""
@@ -102,17 +102,17 @@ class TimedTokens:
             raise Error(f"`{key}` cannot be {pairs!r:.100}", hint)
         return [None if token is None else whole(key, token, 0, self._most) for _, token in pairs]
 
-    def detected(self, orders: Orders, logits: np.ndarray) -> Orders:
-        """With a language, from the logits that follow the start token."""
-        if orders.language is not None:
-            return orders
+    def with_language(self, prefix: Prefix, logits: np.ndarray) -> Prefix:
+        """Detects the language, if none is set, from the logits that follow the start token."""
+        if prefix.language is not None:
+            return prefix
         language = max(self.languages, key=lambda language: logits[self.languages[language]])
-        return Orders(language, orders.task, [self.languages[language], *orders.tokens])
+        return Prefix(language, prefix.task, [self.languages[language], *prefix.tokens])
 
-    def opening(self, earlier: Sequence[int], orders: Orders, timestamps: bool) -> list[int]:
-        """All that comes before a window's own tokens."""
-        before = [self._id("prev_sot_token_id"), *earlier] if earlier else []
-        return [*before, self.start, *orders.tokens, *[self.no_timestamps] * (not timestamps)]
+    def prompt(self, previous: Sequence[int], prefix: Prefix, timestamps: bool) -> list[int]:
+        """The decoder's prompt for a window. `previous` is the text that it is conditioned on."""
+        before = [self._id("prev_sot_token_id"), *previous] if previous else []
+        return [*before, self.start, *prefix.tokens, *[self.no_timestamps] * (not timestamps)]
 
     def restrict(self, logits: np.ndarray, before: Sequence[int], timestamps: bool) -> None:
         """Gives -inf to the tokens that cannot follow `before`."""
@@ -136,16 +136,16 @@ class TimedTokens:
         if log_sum_exp(times) > others.max():
             others[:] = -np.inf
 
-    def cut(self, tokens: list[int]) -> tuple[list[Cut], int | None]:
+    def split(self, tokens: list[int]) -> tuple[list[Span], int | None]:
         """A window's segments, and the time at which to go on, if the window's end broke one off."""
         times = [token - self.first_timestamp for token in tokens]
         seams = [at for at in range(1, len(tokens)) if min(times[at - 1 : at + 1]) >= 0]
         if not seams:
-            return [Cut(0, next((time for time in reversed(times) if time >= 0), 0) or None, tokens)], None
+            return [Span(0, next((time for time in reversed(times) if time >= 0), 0) or None, tokens)], None
         finished = times[-2] < 0 <= times[-1]
         ends = [*seams, len(tokens)] if finished else seams
-        cuts = [Cut(max(0, times[a]), times[b - 1], tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
-        return cuts, None if finished else cuts[-1].end
+        spans = [Span(max(0, times[a]), times[b - 1], tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+        return spans, None if finished else spans[-1].end
 
 
 def log_sum_exp(logits: np.ndarray) -> float:

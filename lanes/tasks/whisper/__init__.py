@@ -1,0 +1,1 @@
+"""The speech scheme `whisper`: its special tokens, generation config and temperature fallback."""

@@ -1,0 +1,125 @@
+"""Decodes a recording's windows in order, with language detection and temperature fallback."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence as Listed
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lanec.base.checks import whole
+from lanec.base.errors import Error
+
+from ...state.sequence import Sequence
+from ...text.limits import TooLong
+from ...text.sampling import Sampler, Sampling
+from ..transcript import Segment
+from .settings import TEMPERATURES, Decoding, framing_of, generation_settings
+from .tokens import WhisperTokens, log_sum_exp
+
+if TYPE_CHECKING:
+    from ...lane import Lane
+
+HOT = 0.5  # text that was sampled at this temperature or above is not shown to the next window
+
+
+class Attempt(NamedTuple):
+    tokens: list[int]  # without the end token
+    avg_logprob: float
+    no_speech_prob: float
+    temperature: float
+    loops: bool
+
+
+class WhisperDecoder:
+    def __init__(
+        self,
+        lane: Lane,
+        language: str | None = None,
+        task: str | None = None,
+        prompt: str = "",
+        timestamps: bool = True,
+        temperature: float | Listed[float] = TEMPERATURES,
+    ) -> None:
+        settings = generation_settings(lane.model.checkpoint, lane.config)
+        self.framing = framing_of(lane.config)
+        self._lane, self._tokens = lane, WhisperTokens(settings, lane.vocab_size)
+        positions = whole("max_source_positions", settings.get("max_source_positions"), 1, self.framing.window)
+        self._tick = self.framing.window // positions  # the frames from one timestamp to the next
+        self._prefix, self._timestamps = self._tokens.prefix(language, task), bool(timestamps)
+        self.language, self.task = self._prefix.language, self._prefix.task
+        self._decoding = Decoding(settings, temperature, lane.vocab_size)
+        self._user_prompt = self._previous = self._encoded(prompt)  # the second stands before the next window
+        self._history = deque(self._previous, max(0, lane.context // 2 - 1))
+        self._tokens.prompt(self._previous, self._prefix, self._timestamps)  # a missing id is refused at once
+
+    def decode(self, sequence: Sequence, first: int, frames: int) -> tuple[list[Segment], int]:
+        if not (best := self._best_attempt(sequence, first)):
+            return [], frames
+        spans, resume = self._tokens.split(best.tokens)
+        segments, figures = [], (best.avg_logprob, best.no_speech_prob, best.temperature)
+        for start, end, tokens in spans:
+            ticks = start, frames // self._tick if end is None else end
+            begins, ends = (self.framing.seconds(first + tick * self._tick) for tick in ticks)
+            words = [token for token in tokens if token < self._tokens.end]
+            segments.append(Segment(begins, ends, self._lane.tokenizer.decode(words), words, *figures))
+            self._history.extend(tokens)
+        shown = self._decoding.conditions_on_previous and best.temperature < HOT
+        self._previous = list(self._history) if shown else self._user_prompt
+        return segments, min(resume * self._tick, frames) if resume else frames
+
+    def _encoded(self, prompt: str) -> list[int]:
+        if not isinstance(prompt, str):
+            raise Error(f"`prompt` cannot be {type(prompt).__name__}", "give text")
+        tokenizer, most = self._lane.tokenizer, self._lane.context // 2 - 1
+        try:
+            tokens = tokenizer.encode(" " + prompt.strip(), special=False, limit=most) if prompt.strip() else []
+        except TooLong as fault:
+            raise Error(f"`prompt` has {fault.amount} tokens", f"the limit is {most:,}") from None
+        if markers := [token for token in tokens if token >= self._tokens.end]:
+            raise Error(f"`prompt` spells the special token {tokenizer.decode(markers[:1])}", "leave it out")
+        return tokens
+
+    def _best_attempt(self, sequence: Sequence, first: int) -> Attempt | None:
+        """The first attempt that neither loops nor is in doubt, else the best. None if the window has no speech."""
+        special, decoding, attempts = self._tokens, self._decoding, list[Attempt]()
+        logits = np.asarray(sequence.prefill([special.start]))
+        no_speech = math.exp(logits[special.no_speech] - log_sum_exp(logits))
+        prefix = special.with_language(self._prefix, logits)
+        prompt = special.prompt(self._previous, prefix, self._timestamps)
+        if self._previous:
+            sequence.rollback(0)
+        if rest := prompt[sequence.pos :]:
+            logits = np.asarray(sequence.prefill(rest))
+        for number, sampling in enumerate(decoding.attempts):
+            sequence.rollback(len(prompt))
+            seeded = replace(sampling, seed=first * len(decoding.attempts) + number)
+            tokens, logprob = self._generate(sequence, logits.copy(), prompt, seeded)
+            if decoding.is_silence(no_speech, logprob):
+                return None
+            loops = decoding.loops(tokens)
+            written = [token for token in tokens if token != special.end]
+            attempts.append(Attempt(written, logprob, no_speech, float(sampling.temperature), loops))
+            if not loops and not decoding.doubts(logprob):
+                break
+        self._prefix, self.language = prefix, prefix.language
+        return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
+
+    def _generate(
+        self, sequence: Sequence, logits: np.ndarray, prompt: list[int], sampling: Sampling
+    ) -> tuple[list[int], float]:
+        """Tokens up to and with the end token, or to a limit, and their mean log-probability."""
+        sampler, tokens, logprobs = Sampler(sampling), list[int](), []
+        most = min(self._decoding.most_tokens, self._lane.context - len(prompt))
+        while True:
+            self._decoding.penalise(logits, prompt, tokens)
+            self._tokens.restrict(logits, tokens, self._timestamps)
+            tokens.append(token := sampler.sample(logits))
+            logprobs.append(float(logits[token]) - log_sum_exp(logits))
+            if token == self._tokens.end or len(tokens) >= most:
+                return tokens, fmean(logprobs)
+            logits = np.asarray(sequence.decode(token))
