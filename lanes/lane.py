@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Listed
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,54 +14,26 @@ from lanec.base.errors import Error, suggest
 from lanec.ir.graph import StepGraph
 
 from .backends.optional import DeviceSampling
-from .state.batched import call_batch
-from .state.executor import Executor
+from .engine.prompts import prepare_prompt
+from .engine.text_lane import Calls, Picture, Prompt, TextLane
 from .state.sequence import Sequence, decode_batch
 from .tasks import embedding
 from .tasks.beams import Search, SearchedGeneration
-from .tasks.opening import open_prompt
-from .text.continuation import more_text, next_turn
 from .text.generation import Generation
 from .text.sampling import Sampling
 
 if TYPE_CHECKING:
     from .tasks.audio import Audio, Recording
-    from .tasks.images import Picture
     from .tasks.transcription import Transcription
-    from .text.tokenizer import Tokenizer
-
-Prompt = str | Listed[Mapping[str, Any]] | Iterable[int]
 
 
-class Lane(Executor):
+class Lane(TextLane):
     """It may be shared between threads; their calls take turns."""
 
     @property
     def graphs(self) -> Mapping[str, StepGraph]:
         """The steps as they were lifted."""
         return self.model.lifted.graphs
-
-    @cached_property
-    def optional_tokenizer(self) -> Tokenizer | None:
-        """None also if it is of a kind that is not known, so that token ids work."""
-        from .text.vocabulary import NoTokenizer
-
-        try:
-            return self._read_tokenizer()
-        except NoTokenizer:
-            return None
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.optional_tokenizer or self._read_tokenizer()
-
-    def _read_tokenizer(self) -> Tokenizer:
-        from .text.tokenizer import find_tokenizer, required
-
-        return required(find_tokenizer(self.model.checkpoint.folder, self.model.checkpoint.metadata, self.config))
-
-    def sequence(self) -> Sequence:
-        return Sequence(self)
 
     def restore(self, path: str | os.PathLike[str], *, same_program: bool = False) -> Sequence:
         """The sequence that `Sequence.save` wrote. With `same_program`, the caller vouches for the program."""
@@ -70,10 +42,6 @@ class Lane(Executor):
     def decode(self, sequences: Listed[Sequence], tokens: Any) -> Any:
         """One token for each sequence, in one pass. If any fails, none has changed."""
         return decode_batch(self, sequences, tokens)
-
-    def call(self, step: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """Runs a step for each tuple of arguments, as if on a new sequence, packed into passes of `chunk` rows."""
-        return call_batch(self, step, calls)
 
     def embed(
         self,
@@ -101,24 +69,12 @@ class Lane(Executor):
         pairs = embedding.pair_ids(self, query, documents, truncate, prompt_name, prompt)
         return embedding.ranked(self.call("score", pairs))
 
-    def encode(
-        self, prompt: Prompt, raw: bool = False, *, limit: int | None = None, after: Listed[int] = ()
-    ) -> list[int]:
-        """Text goes through the chat template, if there is one and unless `raw`; so do messages. Ids pass through.
+    def encode_with_images(
+        self, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Listed[int]
+    ) -> tuple[list[int], Calls]:
+        from .tasks.images import with_images
 
-        Text of more than `limit` tokens is refused early. `after` are the ids that the result will follow.
-        """
-        if isinstance(prompt, str):
-            if raw or not self.tokenizer.has_template:
-                tokenizer = self.tokenizer
-                return more_text(tokenizer, prompt, limit) if after else tokenizer.encode(prompt, end=True, limit=limit)
-            prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
-            raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text, a list of messages, or token ids")
-        items: list[Any] = list(prompt)
-        if not items or not isinstance(items[0], Mapping):
-            return items
-        return next_turn(self.tokenizer, after, items, limit) if after else self.tokenizer.chat(items, limit=limit)
+        return with_images(self, prompt, raw, images, after)
 
     def generate(
         self,
@@ -143,7 +99,7 @@ class Lane(Executor):
         if sequence is not None and getattr(sequence, "lane", None) is not self:
             raise Error("`sequence` must be one of this lane's", "make it with `lane.sequence()`")
         earlier = sequence.tokens if sequence else None
-        opening = open_prompt(self, prompt, raw, images, sequence is not None and sequence.begun, earlier or ())
+        opening = prepare_prompt(self, prompt, raw, images, sequence is not None and sequence.begun, earlier or ())
         running = sequence or self.sequence()
         kind = partial(SearchedGeneration, search) if search else Generation
         return kind(

@@ -12,9 +12,9 @@ import numpy as np
 from lanec.base.checks import whole
 from lanec.base.errors import Error, Notice
 from lanec.base.progress import progress
+from lanec.lanes.engine.prompts import reads_source
 from lanec.lanes.lane import Lane
 from lanec.lanes.model.options import MAX_CONTEXT
-from lanec.lanes.tasks.opening import reads_source
 from lanec.lanes.text.tokenizer import Tokenizer
 
 LOGITS_AT_ONCE = 1 << 22

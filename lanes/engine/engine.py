@@ -13,19 +13,19 @@ from lanec.base.checks import whole
 from lanec.base.errors import Error
 from lanec.weights.adapters import Adapter
 
-from ..lane import Lane, Prompt, sampling_for
-from ..tasks.images import Picture
-from ..tasks.opening import open_prompt
+from ..lane import Lane, sampling_for
 from ..text.answer import Answer
 from ..text.vocabulary import end_ids
 from .following import AsyncUpdates, Stepper, Updates, follow, follow_async
 from .masks import Constraint
+from .prompts import prepare_prompt
 from .request import Request, Update
 from .runner import COUNTS, Runner
 from .scheduler import Scheduler
 from .speculation import Draft, Guesser, Lookup
 from .submission import MOST_LOGPROBS, check_ids, checked_constraint, checked_start
 from .task import Task
+from .text_lane import Picture, Prompt
 
 RULES = ("json_schema", "grammar", "constraint")
 
@@ -76,7 +76,7 @@ class Engine:
         self._runner.check_room()
         settings = sampling_for("submit", sampling)
         start = checked_start(lane, calls, adapter, cache_salt)
-        opening = open_prompt(lane, prompt, raw, images, begun=any(step == "encode" for step, _ in start.calls))
+        opening = prepare_prompt(lane, prompt, raw, images, begun=any(step == "encode" for step, _ in start.calls))
         if opening.source_tokens and prompt_logprobs is not None:
             raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
         answer = Answer(

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 
+from ..state.sequence import Sequence, decode_batch
 from ..text.generation import Generation
 from ..text.logprobs import log_total
 from ..text.sampling import Sampling, check_between, largest
-
-if TYPE_CHECKING:
-    from ..state.sequence import Sequence, decode_batch
 
 MOST_BEAMS = 256
 

@@ -23,7 +23,8 @@ from .schemes import chosen_scheme
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from ..lane import Lane, Prompt
+    from ..engine.text_lane import Prompt
+    from ..lane import Lane
 
 Picture: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | Image"
 MOST_TOKENS = 16384  # of one prompt's images, unless the config has `max_image_tokens`

@@ -65,10 +65,10 @@ def pictures(case="qwen3_5_vision"):
 
 
 def check_vision(lane, case):
-    from lanec.lanes.tasks.opening import open_prompt
+    from lanec.lanes.engine.prompts import prepare_prompt
 
     golden = expected(case)
-    opening = open_prompt(lane, golden["prompt"], False, pictures(case), begun=False)
+    opening = prepare_prompt(lane, golden["prompt"], False, pictures(case), begun=False)
     assert opening.tokens == golden["tokens"].tolist()
     with lane.sequence() as sequence:
         opening.run_calls(sequence)

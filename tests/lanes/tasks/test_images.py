@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import lanec
 from lanec.cli import main
+from lanec.lanes.engine.prompts import prepare_prompt
 from lanec.lanes.tasks.images import read_image
-from lanec.lanes.tasks.opening import open_prompt
 
 Image = pytest.importorskip("PIL.Image")
 CASE = "qwen3_5_vision"
@@ -32,7 +32,7 @@ def png(array, **options):
 
 def opened(lane):
     sequence = lane.sequence()
-    open_prompt(lane, GOLDEN["prompt"], False, pictures(), begun=False).run_calls(sequence)
+    prepare_prompt(lane, GOLDEN["prompt"], False, pictures(), begun=False).run_calls(sequence)
     return sequence
 
 
@@ -61,7 +61,7 @@ def test_images_can_come_turn_by_turn_through_a_short_queue():
     lane, tokens = new_lane(CASE, "numpy", config={"max_image_tokens": 13}), GOLDEN["prompt"]
     with lane.sequence() as sequence:
         for part, picture in zip(np.split(tokens, [6, 9]), pictures(), strict=True):
-            opening = open_prompt(lane, part, False, picture, begun=True)
+            opening = prepare_prompt(lane, part, False, picture, begun=True)
             opening.run_calls(sequence)
             logits = sequence.prefill(opening.tokens)
     assert_close(logits, GOLDEN["logits"][-1])

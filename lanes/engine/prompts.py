@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from collections.abc import Sequence as Listed
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from lanec.base.errors import Error
 
+from ..state.sequence import Sequence
 from ..text.answer import checked_prompt
-
-if TYPE_CHECKING:
-    from ..lane import Lane, Prompt
-    from ..state.sequence import Sequence
-    from .images import Picture
+from .text_lane import Calls, Picture, Prompt, TextLane
 
 START_KEYS = ("decoder_start_token_id", "bos_token_id")
 
 
-class Opening(NamedTuple):
+class PreparedPrompt(NamedTuple):
     tokens: list[int]
-    calls: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    calls: Calls = ()
     source_tokens: int = 0  # those that go to `encode`
 
     def run_calls(self, sequence: Sequence) -> None:
@@ -28,7 +25,7 @@ class Opening(NamedTuple):
             sequence.call(step, *args)
 
 
-def reads_source(lane: Lane) -> bool:
+def reads_source(lane: TextLane) -> bool:
     """Whether it has an `encode(tokens[T])` that leaves state for its `decode`."""
     if not {"encode", "decode"} <= set(lane.steps) or lane.backend.written["encode"] == "none":
         return False
@@ -38,28 +35,26 @@ def reads_source(lane: Lane) -> bool:
     return False
 
 
-def open_prompt(
-    lane: Lane,
+def prepare_prompt(
+    lane: TextLane,
     prompt: Prompt,
     raw: bool,
     images: Picture | Iterable[Picture] | None,
     begun: bool,
     after: Listed[int] = (),
-) -> Opening:
+) -> PreparedPrompt:
     """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`. They follow `after`."""
     if images is not None:
-        from .images import with_images
-
-        return Opening(*with_images(lane, prompt, raw, images, after))
+        return PreparedPrompt(*lane.encode_with_images(prompt, raw, images, after))
     if not reads_source(lane) or (begun and not isinstance(prompt, str)):
-        return Opening(lane.encode(prompt, raw, limit=lane.context - len(after), after=after))
+        return PreparedPrompt(lane.encode(prompt, raw, limit=lane.context - len(after), after=after))
     if begun:
         raise Error("this model reads a text prompt into a new sequence", "to continue one, give the decoder's ids")
     source = checked_prompt(lane.encode(prompt, raw, limit=lane.context), 0, lane.context)
-    return Opening([_start_token(lane)], (("encode", (source,)),), len(source))
+    return PreparedPrompt([_start_token(lane)], (("encode", (source,)),), len(source))
 
 
-def _start_token(lane: Lane) -> int:
+def _start_token(lane: TextLane) -> int:
     for key in START_KEYS:
         if isinstance(token := lane.config.get(key), int):
             return token
