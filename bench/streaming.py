@@ -1,7 +1,9 @@
-"""Expert streaming on Granite: prefetching against none, with the weights evicted from memory and resident."""
+"""Expert streaming on Granite: prefetching against none, with the weights evicted from memory and resident.
+
+Under a memory cap that the weights do not fit, such as `systemd-run --user --scope -p MemoryMax=1G`, it names the cap.
+"""
 
 import ctypes
-import gc
 import mmap
 import os
 import resource
@@ -9,14 +11,13 @@ import sys
 import time
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 import lanec
 from lanec.base.cache import cache_folder
-from lanec.lanes.backends.cpu import streaming
-from lanec.lanes.model.options import DEFAULT_READERS
+from lanec.base.machine import memory_limit
+from lanec.lanes.backends.cpu.streaming import DEFAULT_READERS, automatic_readers
 
 from . import peer
 from .common import Record, options, ratios, save_result
@@ -37,7 +38,7 @@ def evict(lane: lanec.Lane) -> bool:
     return not ctypes.CDLL(None).mincore(start, size, ctypes.c_void_p(pages.ctypes.data)) and (pages & 1).mean() < 0.01
 
 
-def turn(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
+def trial(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
     """Tokens a second, major faults, and the last logits."""
     tokens = np.random.default_rng(0).integers(0, 40_000, TOKENS[phase])
     if cold and not evict(lane):
@@ -50,11 +51,11 @@ def turn(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
 
 def compare(lane: lanec.Lane, phase: str, cold: bool, turns: int) -> Record:
     runs: dict[int | None, list[tuple[float, int, bytes]]] = {DEFAULT_READERS: [], None: []}
-    turn(lane, phase, cold)
+    trial(lane, phase, cold)
     for _ in range(turns):
         for threads, results in runs.items():
             lane.prefetch(threads)
-            results.append(turn(lane, phase, cold))
+            results.append(trial(lane, phase, cold))
     (speeds, faults, logits), (plain_speeds, plain_faults, plain_logits) = (zip(*x, strict=True) for x in runs.values())
     if len({*logits, *plain_logits}) > 1:
         sys.exit("error: prefetching changed the logits")
@@ -79,18 +80,15 @@ def streaming_table(results: Results) -> str:
 
 def main() -> None:
     arguments = options(__doc__, turns=5).parse_args()
-    for tight in (False, True):  # the second runs as if the weights did not fit in memory
-        with mock.patch.object(streaming, "is_tight", return_value=tight):
-            lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
-        cases = [(phase, True) for phase in TOKENS] + [(phase, False) for phase in list(TOKENS)[1:] if not tight]
-        for phase, cold in cases:
-            name = f"{phase}, {'evicted' if cold else 'resident'}{', as if memory were tight' * tight}"
-            record = compare(lane, phase, cold, arguments.turns * (1 if cold else 4))
-            summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
-            print(f"{name}: {summary.format(**record)}", flush=True)
-            save_result("streaming", name, record, arguments.threads)
-        del lane
-        gc.collect()  # pages that a lane has mapped cannot be evicted
+    lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
+    cases = [(phase, True) for phase in TOKENS] + [(phase, False) for phase in list(TOKENS)[1:]]
+    capped = automatic_readers(lane.backend.weight_bytes) is not None
+    for phase, cold in cases:
+        name = f"{phase}, {'evicted' if cold else 'resident'}" + f", in {memory_limit() / 1e9:.1f} GB" * capped
+        record = compare(lane, phase, cold, arguments.turns * (1 if cold else 4))
+        summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
+        print(f"{name}: {summary.format(**record)}", flush=True)
+        save_result("streaming", name, record, arguments.threads)
 
 
 if __name__ == "__main__":

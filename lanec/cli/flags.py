@@ -20,7 +20,7 @@ from lanec.ir.job import PASSES
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
 from lanec.lanes.model.model import Model
-from lanec.lanes.model.options import DEFAULT_CHUNK, DEFAULT_READERS
+from lanec.lanes.model.options import DEFAULT_CHUNK
 from lanec.tools.outline import outline
 from lanec.weights.checkpoint import KINDS_HINT, overlay, read_json
 
@@ -69,7 +69,7 @@ class Flags:
         list[str] | None, text_option("PASS", f"Switch a pass off: {', '.join(PASSES)}. Repeatable.")
     ] = None
     memory: Annotated[str | None, text_option("SIZE", "A budget for the state of all sequences, such as 2GB.")] = None
-    prefetch: Annotated[str, text_option("N|off", "Threads that read routed experts ahead.")] = str(DEFAULT_READERS)
+    prefetch: Annotated[str, text_option("N|auto|off", "Threads that read routed experts ahead.")] = "auto"
     lora_rank: Annotated[int | None, Option(metavar="N", help="Compile branches for adapters up to this rank.")] = None
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
@@ -150,10 +150,10 @@ def _read_config(text: str) -> dict[str, Any]:
         raise Error(f"`--config` is not valid JSON: {error}", hint) from None
 
 
-def _readers(text: str) -> int | None:
-    if not re.fullmatch("[0-9]{1,10}|off", text):
-        raise Error(f"`--prefetch` cannot be {text!r}", "give a number of threads, or `off`")
-    return None if text == "off" else int(text)
+def _readers(text: str) -> int | str | None:
+    if not re.fullmatch("[0-9]{1,10}|auto|off", text):
+        raise Error(f"`--prefetch` cannot be {text!r}", "give a number of threads, `auto`, or `off`")
+    return int(text) if text.isdigit() else None if text == "off" else text
 
 
 def _json_or_text(text: str) -> Any:

@@ -29,6 +29,10 @@ class Usage(NamedTuple):
     bytes: int = 0
 
 
+class Aborted(Error):
+    """Another thread stopped the call."""
+
+
 class State(ABC):
     """One sequence's state tensors."""
 
@@ -120,7 +124,14 @@ class Executes(ABC):
 
     def check_abort(self) -> None:
         if self.aborting:
-            raise Error("the call was aborted", "its sequences are as they were before it")
+            raise Aborted("the call was aborted", "its sequences are as they were before it")
+
+    def close(self) -> None:
+        """Called once, when nothing is running. Threads, mappings and device memory end with the objects that own them.
+
+        Those are dropped here, since a traceback may keep the back end itself alive.
+        """
+        vars(self).clear()
 
 
 class HoldsState(ABC):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..model.options import Prefetch
 from .base import Segment
 
 
@@ -64,7 +65,7 @@ class DirectCalls(ABC):
 
 class PrefetchesExperts(ABC):
     @abstractmethod
-    def prefetch(self, threads: int | None) -> None:
+    def prefetch(self, threads: Prefetch) -> None:
         """Sets how many threads read routed experts from the weights' file."""
 
 

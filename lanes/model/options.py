@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
@@ -13,12 +13,13 @@ from lanec.ir.target import Target
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
-DEFAULT_READERS, MAX_READERS = 4, 64
+MAX_READERS = 64
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
 RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "stream", "device_results", "memory")  # no build reads them
+Prefetch = int | Literal["auto"] | None  # threads that read routed experts
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Options:
     cache: str | None  # none: chosen from the weights
     without: tuple[str, ...]  # passes
     capture: tuple[str, ...]  # patterns of names
-    prefetch: int | None = DEFAULT_READERS
+    prefetch: Prefetch = "auto"
     stream: Any = None  # a caller's CUDA stream
     device_results: bool = False
     memory: int | None = None  # bytes, for the state of all sequences
@@ -46,7 +47,9 @@ def check_device_options(target: Target, stream: object, device_results: object)
         raise Error(f"the `{target.name}` target has no streams or device arrays", 'use `target="cuda"`')
 
 
-def readers(prefetch: object) -> int | None:
+def prefetch_threads(prefetch: object) -> Prefetch:
+    if isinstance(prefetch, str) and prefetch == "auto":
+        return "auto"
     return None if prefetch is None else whole("prefetch", prefetch, 0, MAX_READERS)
 
 

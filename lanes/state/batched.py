@@ -30,7 +30,7 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
         raise Error("each call must be a tuple of arguments", f'such as `lane.call("{step}", [(x,), (y,)])`')
     with lane.lock:
         checked = [as_arguments(step, signature.params, values, lane.adopt) for values in listed]
-    writes, results = lane.backend.written[step] != "none", list[Any]()
+    writes, results = lane.written[step] != "none", list[Any]()
     for group in _passes(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
         with lane.lock:  # other threads get a turn between passes
             results += _apart(signature, group, lane.widening(partial(_run, lane, step, group)))
@@ -38,7 +38,7 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
 
 
 def _run(lane: Executor, step: str, group: list[Arguments]) -> list[np.ndarray]:
-    shared = lane.backend.new_state() if lane.backend.written[step] == "none" else None
+    shared = lane.backend.new_state() if lane.written[step] == "none" else None
     segments = [Segment(shared or lane.backend.new_state(), args) for args in group]
     return lane.abortable(partial(lane.backend.run, step, segments))
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
+import traceback
 import warnings
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,20 +22,20 @@ from lanec.ir.lora import LOAD_STEP
 from lanec.ir.plan import Signature
 from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
-from ..backends.base import Backend, Segment, State, Usage, backend_class
+from ..backends.base import Aborted, Backend, Segment, State, Usage, backend_class
 from ..backends.budget import Budget
 from ..backends.optional import DeviceArrays, PrefetchesExperts, RunsAhead
 from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
-from ..model.options import readers
+from ..model.options import Prefetch, prefetch_threads
 from .calls import Call
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
 MOST_ADAPTERS = 8
 Result = TypeVar("Result")
 
-_lanes: weakref.WeakSet[Executor] = weakref.WeakSet()
+_lanes: weakref.WeakSet[Executor] = weakref.WeakSet()  # those that are open
 
 
 class Variant(NamedTuple):
@@ -44,11 +45,14 @@ class Variant(NamedTuple):
     passed: int  # how many of the thresholds the sequence is longer than
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class Executor:
-    """It may be shared between threads; their calls take turns."""
+    """Threads may share it: their calls run one at a time, and the back end is used only under `lock`."""
 
     def __init__(self, model: Model) -> None:
-        self.widened = False  # whether its KV cache has moved to f32
         try:
             model, backend = open_backend(model)
         except CacheOverflow as overflow:  # in the values that a cache starts with
@@ -56,32 +60,73 @@ class Executor:
         self.budget = Budget(model.options.memory or default_budget(backend.weight_bytes))
         self._bind(model, backend)
         self.identity = Identity(model, backend.files)
-        self.thresholds = thresholds_of(backend.state_names)  # of `longer_than`
-        self.state_names = [name for name in backend.state_names if name not in map(flag_name, self.thresholds)]
-        self.lock = threading.RLock()
-        self._running, self._prefetch = False, model.options.prefetch
-        self._adapters: dict[tuple[str, ...], Adapter] = {}
-        self._switch = threading.Lock()  # guards `_running`, so that an abort never reaches a later call
         self.target, self.config = model.target.name, model.config
         self.context, self.threads = model.options.context, model.options.threads
-        self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, self.backend.row_bytes)))
-        self.steps = tuple(self.backend.signatures)
+        self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, backend.row_bytes)))
+        self.steps = tuple(backend.signatures)
+        self.thresholds = thresholds_of(backend.state_names)  # of `longer_than`
+        self.state_names = [name for name in backend.state_names if name not in map(flag_name, self.thresholds)]
+
+        self.widened = False  # whether the KV cache has moved to f32
+        self.closed = self._running = False
+        self._prefetch = model.options.prefetch
+        self._adapters: dict[tuple[str, ...], Adapter] = {}
+        self._dependents: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self._new_locks()
         _lanes.add(self)
-        for notice in self.backend.notices:
+        for notice in backend.notices:
             warnings.warn(notice, Notice, stacklevel=3)
+
+    def _new_locks(self) -> None:
+        self.lock = threading.RLock()
+        self._status = threading.RLock()  # for what must not wait for a call: aborting, closing and counting
 
     def _bind(self, model: Model, backend: Backend) -> None:
         """A device refuses state that it has no room for, so there the default budget holds only the histories."""
         asked = model.options.memory is not None
         if (asked or not model.target.on_device) and not backend.charge_to(self.budget) and asked:
             raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
-        self.model, self.backend = model, backend
+        self.model, self._backend = model, backend
+        self.signatures, self.written, self.snapshot_bytes = backend.signatures, backend.written, backend.snapshot_bytes
         self.burst = backend.burst if isinstance(backend, RunsAhead) else 0  # the most tokens of `run_ahead`
         self.windowed, self.truncates = backend.windowed, backend.truncates
         self.needs_snapshots = backend.windowed or not backend.truncates  # or a rollback may replay
 
+    @property
+    def backend(self) -> Backend:
+        self.check_open()
+        return self._backend
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Error("this lane is closed", "make another with `lanec.compile`") from None
+
+    def close(self) -> None:
+        """Frees the lane's threads, weights, state and device memory. A call that is running fails first."""
+        with self._status:
+            self.closed = True
+            self.abort()
+        with self.lock:
+            if not self._running:  # else a signal handler has interrupted this thread's call, whose end frees them
+                self._release()
+
+    def _release(self) -> None:
+        if self in _lanes:
+            _lanes.remove(self)
+            for dependent in list(self._dependents):
+                dependent.close()
+            self._adapters = {}
+            self._backend.close()
+
+    def close_with(self, dependent: Closable) -> None:
+        """Closing the lane will close `dependent`, if that is still alive."""
+        with self._status:
+            self.check_open()
+            self._dependents.add(dependent)
+
     def usage(self) -> Usage:
-        return self.backend.usage()
+        with self._status:
+            return Usage() if self.closed else self._backend.usage()
 
     def adopt(self, value: Any) -> Any:
         """A copy of an array that lies on this lane's device; anything else as it is."""
@@ -152,38 +197,49 @@ class Executor:
         self._adapters = dict([*(self._adapters | {key: adapter}).items()][-MOST_ADAPTERS:])
         return adapter
 
-    def prefetch(self, threads: int | None) -> None:
-        """Resizes the pool that reads experts ahead. With 0 the system reads them; with none, nothing does."""
+    def prefetch(self, threads: Prefetch) -> None:
+        """Changes the `prefetch` option: how many threads read routed experts from storage."""
         with self.lock:
-            self._prefetch = readers(threads)
+            self._prefetch = prefetch_threads(threads)
             if isinstance(self.backend, PrefetchesExperts):
                 self.backend.prefetch(self._prefetch)
 
-    def abort(self) -> None:
-        """From another thread, makes the call that is running fail. If none is, nothing happens."""
-        with self._switch:
-            if self._running:
-                self.backend.abort()
-
     def synchronize(self) -> None:
         """Waits until the device has done all that this lane has queued."""
-        self.backend.synchronize()
+        with self.lock:
+            self.backend.synchronize()
+
+    def abort(self) -> None:
+        """From another thread, makes the call that is running fail. If none is, nothing happens."""
+        with self._status:
+            if self._running:
+                self._backend.abort()
 
     def abortable(self, work: Callable[[], Result]) -> Result:
+        """All that runs kernels goes through this."""
         self._running = True
         try:
-            return work()
+            self.check_open()
+            result = work()
+        except Aborted as error:
+            traceback.clear_frames(error.__traceback__)  # they hold state, which `close` is to free
+            self.check_open()
+            raise
         finally:
-            with self._switch:
+            with self._status:
                 self._running = False
-                if self.backend.aborting:
-                    self.backend.recover()
+                if self.closed:
+                    self._release()
+                elif self._backend.aborting:
+                    self._backend.recover()
+        self.check_open()
+        return result
 
     def signature(self, step: str) -> Signature:
-        if not isinstance(step, str) or step not in self.backend.signatures:
+        if not isinstance(step, str) or step not in self.signatures:
             hint = suggest(str(step), self.steps, f"its steps are {', '.join(self.steps)}")
             raise Error(f"the program has no step `{step}`", hint)
-        return self.backend.signatures[step]
+        return self.signatures[step]
 
     def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
         """Runs one call of any length, or several of one token each, in passes of at most `chunk` rows."""
@@ -219,7 +275,7 @@ def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:
 
 def _after_fork() -> None:
     for lane in _lanes:  # the thread that held a lock does not exist in the child
-        lane.lock, lane._switch = threading.RLock(), threading.Lock()
+        lane._new_locks()
 
 
 os.register_at_fork(after_in_child=_after_fork)

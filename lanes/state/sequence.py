@@ -74,7 +74,7 @@ class Sequence:
         with lane.lock:
             call = checked_call(lane, "decode", (tokens,), timeline.pos, timeline.pos)
             results = advance([timeline], [call], lane.execute)
-            if len(results) == 1 and not lane.backend.signatures["decode"].captured:
+            if len(results) == 1 and not lane.signatures["decode"].captured:
                 return results[0][0, ...]
             return self._returned("decode", [result[0, ...] for result in results])
 
@@ -169,7 +169,7 @@ class Sequence:
             if self.lane.variant(max(pos, length)) != self._timeline.variant:
                 return 0
             state = self._timeline.state
-            if state and (pos == self.pos or (self.lane.backend.truncates and pos >= state.floor)):
+            if state and (pos == self.pos or (self.lane.truncates and pos >= state.floor)):
                 return pos
             return self._timeline.history.last_snapshot(pos)
 
@@ -189,7 +189,7 @@ class Sequence:
     def size(self) -> int:
         """About how many bytes of state and history it holds, shared or not."""
         state, history = self._timeline.state, self._timeline.history
-        return (state.size if state else 0) + history.snapshots * self.lane.backend.snapshot_bytes + history.size
+        return (state.size if state else 0) + history.snapshots * self.lane.snapshot_bytes + history.size
 
     def close(self) -> None:
         with self.lane.lock:

@@ -24,13 +24,15 @@ class Timeline:
         self.lane = lane
         self.pos = 0
         self.state: State | None = None  # none: it must be rebuilt from the history
-        self._history: History | None = History(lane.backend.snapshot_bytes, forgets=not lane.thresholds)
+        self._history: History | None = History(lane.snapshot_bytes, forgets=not lane.thresholds)
         self.expected = 0  # the length that it is on its way to, if that is past `pos`
         self.variant = lane.variant(0)  # of its state and snapshots
+        lane.close_with(self)
 
     @property
     def history(self) -> History:
         if self._history is None:
+            self.lane.check_open()
             raise Error("this sequence is closed", "start another with `lane.sequence()`")
         return self._history
 
@@ -49,7 +51,7 @@ class Timeline:
             state = snapshot.fork() if snapshot else lane.new_state(variant)
             state.frees = not self.history.out_of_place
             for call in calls:
-                lane.execute([state], [call])
+                lane.abortable(partial(lane.execute, [state], [call]))
             self.state = state
         return self.state
 
@@ -84,7 +86,7 @@ class Timeline:
 
     def keep_all_rows(self) -> None:
         """A call at another position may read any row, so those behind a window are brought back, and kept."""
-        if (self.lane.backend.windowed or self.present().floor) and not self.history.out_of_place:
+        if (self.lane.windowed or self.present().floor) and not self.history.out_of_place:
             self.history.out_of_place, self.state = True, None
             self.history.shed()
 
@@ -92,9 +94,11 @@ class Timeline:
         self.state = self._history = None
 
     def _take_back(self, call: Call) -> None:
+        if self._history is None:
+            return
         self.pos = call.pos
-        self.history.cut(call.pos)
-        if self.lane.backend.written[call.step] != "none":
+        self._history.cut(call.pos)
+        if self.lane.written[call.step] != "none":
             self._undo(call.appends)
 
     def _undo(self, by_truncation: bool) -> None:

@@ -143,7 +143,7 @@ def test_memory_is_the_machines_or_the_containers(groups, files, cap, tmp_path):
 def test_the_default_budget_and_expert_streaming_follow_the_cap(monkeypatch):
     for module in (machine, streaming):
         monkeypatch.setattr(module, "memory_limit", lambda: 1 << 20)
-    assert [streaming.is_tight(size) for size in (1 << 18, 1 << 20)] == [False, True]
+    assert [streaming.automatic_readers(size) for size in (1 << 18, 1 << 20)] == [None, 4]
     lane, sequences = golden_lane("llama", "cpu"), []
     with pytest.raises(lanec.OutOfMemory, match="raise `memory`"):
         for _ in range(1000):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from raw_blocks import random_blocks, write_gguf
+from small_lanes import settles
 
 import lanec
 from bench.streaming import evict
@@ -49,8 +50,8 @@ def expected(compile_lane):
 
 
 @pytest.fixture
-def cold(compile_lane, expected, monkeypatch, request):
-    monkeypatch.setattr(streaming, "is_tight", lambda _: getattr(request, "param", True))
+def cold(compile_lane, expected, monkeypatch):
+    monkeypatch.setattr(streaming, "memory_limit", lambda: 2 * LAYERS * EXPERTS * EXPERT_BYTES)
     gc.collect()  # pages that an earlier lane has mapped cannot be evicted
     lane = compile_lane()
     lane.backend.weights.base.obj.madvise(mmap.MADV_RANDOM)  # so that a fault reads nothing else
@@ -92,15 +93,21 @@ def test_prefill_looks_ahead_and_cools_only_what_it_read(cold, expected):
     assert counts["routed_bytes"] + counts["ahead_bytes"] <= 2 * LAYERS * EXPERTS * EXPERT_BYTES
 
 
-@pytest.mark.parametrize("cold", [False], indirect=True)
-def test_with_memory_to_spare_nothing_is_cooled(cold, expected):
+def test_with_memory_to_spare_it_is_off_unless_asked_for(cold, expected, monkeypatch):
+    monkeypatch.undo()
+    cold.prefetch("auto")
+    np.testing.assert_array_equal(cold.sequence().decode(0), expected[0])
+    assert not any(cold.backend.readers.counts().values())
+    cold.prefetch(4)
     np.testing.assert_array_equal(cold.sequence().prefill(TOKENS, all_logits=True), expected)
-    counts = cold.backend.readers.counts()
-    assert counts["routed_bytes"] + counts["ahead_bytes"] > 0 == counts["cooled_bytes"]
+    assert cold.backend.readers.counts()["routed_bytes"] > 0
 
 
-def test_memory_is_tight_only_for_large_weights():
-    assert [streaming.is_tight(size) for size in (1 << 20, 1 << 50)] == [False, True]
+def test_closing_ends_the_readers(cold):
+    cold.sequence().decode(0)
+    running = len(os.listdir("/proc/self/task"))
+    cold.close()
+    assert settles(lambda: len(os.listdir("/proc/self/task")) <= running - streaming.DEFAULT_READERS - 1)
 
 
 def test_without_threads_the_system_is_advised(cold, expected):
@@ -142,7 +149,7 @@ def test_the_system_reads_ahead_only_without_readers(compile_lane):
             entry = file.read().partition(f"\n{lane.backend.weights.ctypes.data:x}-")[2]
         return "rr" not in entry.partition("VmFlags:")[2].splitlines()[0].split()
 
-    lane = compile_lane()
+    lane = compile_lane(prefetch=4)
     assert not reads_ahead()
     lane.prefetch(None)
     assert reads_ahead()

@@ -1,5 +1,6 @@
 """Tiny lanes for each kind of state, shared among tests, and ways to drive an engine."""
 
+import time
 from functools import cache
 
 import numpy as np
@@ -44,6 +45,11 @@ def tokens(count, seed=0):
 
 def state_of(sequence):
     return {name: values.tobytes() for name, values in sequence.state.items()}
+
+
+def settles(condition):
+    """A thread that has been joined may stay in /proc for a moment."""
+    return any(condition() or time.sleep(0.01) for _ in range(200))
 
 
 def drain(engine):

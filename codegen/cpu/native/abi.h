@@ -95,8 +95,7 @@ typedef struct {
 } lc_reader_counts;
 
 // None of these may be called during a pass. A registered stack lies in a mapped file; freeing forgets them all.
-// Unless memory is `tight`, they read whole huge pages, with any neighbouring experts, and mark nothing cold.
-lc_readers *lc_readers_new(int32_t tight);
+lc_readers *lc_readers_new(void);
 int32_t lc_register_stack(lc_matrix *stack, int32_t count);
 void lc_readers_resize(lc_readers *readers, int32_t threads);
 lc_reader_counts lc_readers_counts(lc_readers *readers);

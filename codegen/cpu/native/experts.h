@@ -31,9 +31,6 @@ static void request_routed(const lc_step *step, const lc_launch *entry, int32_t 
     }
 }
 
-// Whether this pass has had to read from storage, and memory has room for all that later ones will want.
-LC_INLINE int is_filling(const lc_readers *readers) { return !readers->tight && readers->last_doubt == readers->pass; }
-
 static void look_ahead(const lc_step *step, const lc_launch *entry) {
     for (int32_t place = entry->routed_end; place < entry->ahead_end; place++) {
         const lc_matrix *stack = &step->matrices[step->routed[place]];

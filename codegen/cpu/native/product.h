@@ -71,9 +71,8 @@ static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, 
 static void request_experts(const launch *at, const batch *batches, int32_t count, int32_t entries, int32_t choices) {
     if (at->self->id == 0) begin_routing(at->site.step->readers, at->entry);
     for (int32_t index = 0; index < count; index++) request_routed(at->site.step, at->entry, batches[index].choice);
-    // With this many entries, the next router will choose nearly every expert. With fewer, later tokens will.
-    if (at->self->id == 0 && (entries >= 2 * choices || is_filling(at->site.step->readers)))
-        look_ahead(at->site.step, at->entry);
+    // With this many entries, the next router will choose nearly every expert.
+    if (at->self->id == 0 && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
 }
 
 static void prepare(const product *p, batch entries) {

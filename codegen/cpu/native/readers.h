@@ -28,7 +28,7 @@ struct lc_readers {
     pthread_mutex_t lock;
     pthread_cond_t queued, done;
     pid_t owner;
-    int32_t tight, wanted, started, stopping;
+    int32_t wanted, started, stopping;
     pthread_t threads[MOST_READERS];
     queue queues[2]; // by state, less LOOKING_AHEAD
     lc_expert *to_cool;
@@ -67,15 +67,15 @@ static void read_expert(lc_readers *readers, lc_expert *expert) {
     pthread_mutex_unlock(&readers->lock);
     unsigned char *resident = residence(expert);
     int64_t bytes = 0, size = page_size();
-    // Advice reads just the expert, into small pages. A fault reads huge ones, which are quicker to fill and to use.
-    if (resident && readers->tight) advise_absent(expert, resident, MADV_WILLNEED);
+    // Advice reads just the expert. A fault would read whole huge pages, with its neighbours.
+    if (resident) advise_absent(expert, resident, MADV_WILLNEED);
     for (int64_t page = 0; resident && page < expert->pages; page++) {
         bytes += resident[page] & 1 ? 0 : size;
         (void)*(volatile char *)(expert->start + page * size);
     }
     pthread_mutex_lock(&readers->lock);
     *(ahead ? &readers->counts.ahead_bytes : &readers->counts.routed_bytes) += bytes;
-    if (ahead && resident && readers->tight && !expert->resident) {
+    if (ahead && resident && !expert->resident) {
         expert->resident = resident;
         expert->next_to_cool = readers->to_cool;
         readers->to_cool = expert;
@@ -126,18 +126,13 @@ static void start_readers(lc_readers *readers) {
 // In a forked child, the threads do not exist, and one of them may have held the lock.
 static void adopt_readers(lc_readers *readers) {
     if (readers->owner == getpid()) return;
-    *readers = (lc_readers){readers->counts, .owner = getpid(), .tight = readers->tight, .wanted = readers->wanted,
-                            .pass = readers->pass};
+    *readers = (lc_readers){readers->counts, .owner = getpid(), .wanted = readers->wanted, .pass = readers->pass};
     pthread_mutex_init(&readers->lock, NULL);
     pthread_cond_init(&readers->queued, NULL);
     pthread_cond_init(&readers->done, NULL);
 }
 
-lc_readers *lc_readers_new(int32_t tight) {
-    lc_readers *readers = calloc(1, sizeof(lc_readers));
-    if (readers) readers->tight = tight;
-    return readers;
-}
+lc_readers *lc_readers_new(void) { return calloc(1, sizeof(lc_readers)); }
 
 void lc_readers_resize(lc_readers *readers, int32_t threads) {
     adopt_readers(readers);

@@ -17,6 +17,7 @@ from lanec.ir.plan import StepPlan
 from lanec.weights.packing import Panels
 
 from ...model.model import Model
+from ...model.options import Prefetch
 from ..base import Segment, write_emitted
 from ..build import build_or_load, contents
 from ..optional import DirectCalls, PrefetchesExperts, TimesLaunches
@@ -24,7 +25,7 @@ from ..pages import Memory, Span
 from ..planned import PlannedBackend, raise_failed_check
 from .direct import DirectStep
 from .native import PAUSED, Pool, interface, load, refused
-from .streaming import Readers, Route, routes_of
+from .streaming import Readers, Route, automatic_readers, routes_of
 from .tables import PassTables
 
 if TYPE_CHECKING:
@@ -84,11 +85,12 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
     def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None]:
         return DirectStep(self.plan.steps[step], self._steps[step], self._runtime, self._threads).run
 
-    def prefetch(self, threads: int | None) -> None:
+    def prefetch(self, threads: Prefetch) -> None:
         if self.readers:
-            self.readers.resize(threads)
+            count = automatic_readers(self.weights.nbytes) if threads == "auto" else threads
+            self.readers.resize(count)
             for step in self._routed_steps:
-                step.readers = self._ffi.NULL if threads is None else self.readers.handle
+                step.readers = self._ffi.NULL if count is None else self.readers.handle
 
     @classmethod
     def describe(cls) -> str:

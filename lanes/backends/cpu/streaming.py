@@ -18,6 +18,8 @@ from lanec.base.machine import memory_limit
 from lanec.ir.plan import StepPlan
 from lanec.weights.packing import Packed
 
+DEFAULT_READERS = 4
+
 
 class Route(NamedTuple):
     """Places in a step's table of stacks, as `lc_launch` describes them."""
@@ -42,9 +44,9 @@ def routes_of(step: StepPlan) -> tuple[list[int], list[Route]]:
     return stacks, routes
 
 
-def is_tight(weight_bytes: int) -> bool:
-    """Whether weights of this size may not all stay in memory."""
-    return 2 * weight_bytes > memory_limit()
+def automatic_readers(weight_bytes: int) -> int | None:
+    """Prefetching pays only if the weights cannot stay in memory, of which state may take a quarter."""
+    return DEFAULT_READERS if weight_bytes > memory_limit() * 3 // 4 else None
 
 
 def faults_read_huge_pages() -> bool:
@@ -59,7 +61,7 @@ class Readers:
     def __init__(
         self, runtime: Any, mapping: np.ndarray, matrices: Any, places: Sequence[Packed], stacks: set[int]
     ) -> None:
-        self._runtime, self.handle = runtime, runtime.lc_readers_new(is_tight(mapping.nbytes))
+        self._runtime, self.handle = runtime, runtime.lc_readers_new()
         self._mapping: Any = mapping
         if self.handle:
             weakref.finalize(self, _free, runtime, self.handle, matrices, mapping).atexit = False
@@ -68,7 +70,7 @@ class Readers:
             raise Error("cannot allocate the table of experts", "free some memory")
 
     def resize(self, threads: int | None) -> None:
-        """None leaves reading ahead to the system. Otherwise its guesses would compete with the chosen experts."""
+        """None leaves reading ahead to the system. Otherwise its reads would compete with the chosen experts."""
         self._runtime.lc_readers_resize(self.handle, threads or 0)
         if faults_read_huge_pages():
             self._mapping.base.obj.madvise(mmap.MADV_NORMAL if threads is None else mmap.MADV_RANDOM)

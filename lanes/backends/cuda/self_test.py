@@ -22,11 +22,11 @@ from ..build import Build
 from ..optional import DeviceSampling, RunAheadError
 from ..planned import NO_ERROR
 from ..tables import put
-from .backend import PlanRunner
 from .driver import Module
 from .excerpt import POSITIONS, Excerpt, Step
 from .memory import StreamMemory
 from .reference import FAILED, Recording, Reference, typical_size
+from .runner import PlanRunner
 from .stand_ins import Weights, argument, row_counts_near
 from .streams import Stream
 from .workspace import Workspace

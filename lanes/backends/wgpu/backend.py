@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -107,6 +108,11 @@ class WgpuBackend(PlannedBackend):
 
     def synchronize(self) -> None:
         self.device.read(self._constants, 0, 4)
+
+    def close(self) -> None:
+        with suppress(Error):  # a forked child cannot use the device
+            self.synchronize()  # the queue holds the buffers of work in flight
+        super().close()
 
     def _run_in_halves(self, step: str, segments: Sequence[Segment], needed: int) -> list[np.ndarray]:
         first = segments[0]

@@ -1,0 +1,169 @@
+"""Runs a plan's launches on a stream, and a decode step as one CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lanec.codegen.cuda import kernels
+
+from ...model.model import Model
+from ..base import Segment
+from ..build import Build
+from ..layout import Pass
+from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
+from ..pages import Span
+from ..planned import NO_ERROR, PlannedBackend, raise_failed_check
+from ..tables import put
+from .arrays import DeviceRows
+from .dlpack import from_dlpack, is_device_array
+from .driver import Module
+from .fourier import find_transforms
+from .frames import Binding
+from .graphs import Graph
+from .memory import StreamMemory
+from .sampling import BURST, DeviceSampler
+from .streams import Stream
+from .workspace import Ready, Workspace, size_of
+
+if TYPE_CHECKING:
+    pass
+
+
+class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
+    """Runs a build whose kernels, matrices and constants are on the device."""
+
+    burst = BURST
+
+    def __init__(
+        self, model: Model, build: Build, module: Module, memory: StreamMemory, matrices: Sequence[int], constants: Span
+    ) -> None:
+        self.device, self.stream, self._memory, self._module = memory.device, memory.stream, memory, module
+        self._device_results = model.options.device_results
+        self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
+        self.stream.synchronize()  # or these zeros could land on an abort
+        self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
+        self.notices = [*self.notices, *build.generated.notices(build.plan)]
+        transforming = {name for name, step in self.plan.steps.items() if build.generated.transforms(step)}
+        transforms, notices = find_transforms(self.stream.handle) if transforming else (None, [])
+        self.notices += notices
+        if transforms and "decode" in transforming:
+            self.burst = 0
+        self._binding = Binding(
+            build.generated,
+            cache(lambda function: module.kernel(function.name, function.shared)),
+            self.device.multiprocessors,
+            matrices,
+            constants.address,
+            aborted=self._flags.address + self._flags.size - 4,
+            counters=self._flags.address,
+            transforms=transforms,
+        )
+        self._aside = Stream(self.device)  # an abort must not wait behind the work that it stops
+        self._signal(0)  # pins its buffer now: doing that later could wait for the device
+        self._workspace = Workspace(memory, self._binding)
+
+    def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
+        with self._pass():
+            ready, work = self._upload(step, segments)
+            ready.launch(self.stream)
+            results, errors = self._download(ready, work)
+        self.check_abort()
+        raise_failed_check(self.plan.steps[step], errors)
+        return results
+
+    def run_ahead(self, segment: Segment, sampling: DeviceSampling) -> list[int]:
+        (tokens,) = segment.args
+        with self._pass():
+            self.prepare("decode", segment)  # the pages of all the steps
+            ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
+            self._sampler.start(sampling)
+            if ready.sampling_graph is None:
+                waves = [*ready.waves, [self._sampler.launch(ready.layout.tables, ready.work.address)]]
+                ready.sampling_graph = Graph(self.device, waves)
+            for _ in tokens:
+                ready.sampling_graph.launch(self.stream)
+            error = self.stream.receive(ready.work.address + ready.layout.tables.errors, 8)
+            chosen = self._sampler.chosen(len(tokens))
+        self.check_abort()
+        if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
+            raise RunAheadError
+        return chosen
+
+    @cached_property
+    def _sampler(self) -> DeviceSampler:
+        return DeviceSampler(self._memory, self._module.kernel("lc_sample"), self.plan.steps["decode"])
+
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        self.device.activate()
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, Pass]:
+        """Sends a pass's tables and arguments."""
+        plan, work = self.plan.steps[step], Pass.prepared(self, step, segments)
+        turns = work.turns if plan.loops else ()
+        ready = self._workspace.ready(plan, size_of(step, work, turns))
+        image, on_device = ready.layout.tables.image(ready.work.address, *work, turns), []
+        for offset, part in ready.layout.arguments(segments):
+            if isinstance(part, DeviceRows):
+                on_device.append((ready.work.part(offset, part.nbytes), part.span))
+            else:
+                put(image, offset, part)
+        self.stream.send(ready.work.address, image)
+        for to, source in on_device:
+            self._memory.copy(to, source)
+        return ready, work
+
+    def _download(self, ready: Ready, work: Pass) -> tuple[list[Any], list[int]]:
+        """The results, and each segment's error. Those for the host lie behind the errors, and come in one copy."""
+        start, error_bytes, places = ready.layout.tables.errors, 8 * len(work.counts), ready.layout.results(work.rows)
+        if self._device_results or not places:
+            results: list[Any] = [
+                DeviceRows.copied(self._memory, [ready.work.part(x.offset, x.size)], x.shape, x.dtype) for x in places
+            ]
+            data = self._memory.read(ready.work.part(start, error_bytes))
+        else:
+            data = self._memory.read(ready.work.part(start, places[-1].offset + places[-1].size - start))
+            results = [place.within(data, start) for place in places]
+        return results, data[:error_bytes].view(np.uint64).tolist()
+
+    def adopt(self, value: Any) -> Any:
+        if not is_device_array(value):
+            return value
+        theirs = from_dlpack(value, self.stream)
+        span = Span(theirs, theirs.address, prod(theirs.shape) * theirs.dtype.itemsize)
+        ours = DeviceRows.copied(self._memory, [span], theirs.shape, theirs.dtype)
+        self.stream.synchronize()  # the caller may then reuse its array, on any stream
+        return ours
+
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        if not self._device_results:
+            return np.concatenate(parts)
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        return DeviceRows.copied(self._memory, [part.span for part in parts], shape, parts[0].dtype)
+
+    def abort(self) -> None:
+        super().abort()
+        self._signal(1)
+
+    def _signal(self, aborted: int) -> None:
+        self._aside.send(self._binding.aborted, np.array([aborted], np.int32))
+        self._aside.synchronize()
+
+    def recover(self) -> None:
+        self._memory.clear(self._flags)  # behind the aborted work, which may have left counters half way
+        self.stream.synchronize()
+        super().recover()
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
