@@ -14,7 +14,7 @@ from lanec.weights.quantise import quantise
 
 pytestmark = pytest.mark.filterwarnings("ignore::lanec.Notice")
 
-FIXTURES = Path(__file__).parent / "weights" / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "weights" / "fixtures"
 RANDOM = np.random.default_rng(0)
 SHAPES = {"wide": (20, 256), "narrow": (20, 96), "odd": (20, 50), "table": (9, 256), "gain": (2, 256)}
 ARRAYS = {name: RANDOM.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
