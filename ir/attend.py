@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-Array = np.ndarray
+from .graph import Array
 
 
 def attend(

@@ -4,22 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lanec.base.errors import Error, Origin, Span
 
 from .affine import Dim, bounds
-from .graph import NUMPY_TYPES, VIEWS, DType, Op, Range, Role, Score, Shape, Tensor, shape_text
-from .ops import PRIMITIVES, element_count
+from .graph import NUMPY_TYPES, DType, Op, Range, Role, Score, Shape, Tensor, shape_text
+from .ops import (
+    Attention,
+    Broadcast,
+    Check,
+    Concat,
+    Count,
+    Gather,
+    Iota,
+    Literal,
+    Map,
+    Require,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+    Write,
+    element_count,
+)
+
+AnyOp = TypeVar("AnyOp", bound=Op)
 
 MAX_ELEMENTS = 2**34  # in a constant: a stack of experts
 MAX_RUNTIME_ELEMENTS = 2**31 - 1  # in state, or in one row of an activation
 MAX_AXES = 12
 NO_LENGTH = 2**31 - 1
 NOWHERE = Origin(Span("<python>", 1, 1, 0, ""))
-SCORE_OPS = VIEWS | {"map", "gather", "concat", "check"}
+SCORE_OPS = (View, Map, Gather, Concat, Check)
 
 
 def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
@@ -42,15 +62,24 @@ def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
         raise Error(f"a tensor of shape {shape_text(shape)} is too large", f"the limit is {limit:,} elements")
 
 
-def role_of(kind: str, inputs: Iterable[Tensor], shape: Shape) -> Role:
-    fixed = kind not in ("write", "copy", "count", "require") and all(isinstance(size, int) for size in shape)
-    return "constant" if fixed and all(x.role == "constant" for x in inputs) else "activation"
+def role_of(op: Op, shape: Shape) -> Role:
+    fixed = op.foldable and all(isinstance(size, int) for size in shape)
+    return "constant" if fixed and all(x.role == "constant" for x in op.inputs) else "activation"
+
+
+def moved(op: AnyOp, inputs: tuple[Tensor, ...]) -> AnyOp:
+    """An op of another graph, on inputs of the same types as its own. Its output keeps its name."""
+    if inputs == op.inputs:
+        return op
+    new, old = op.with_inputs(inputs), op.output
+    output = Tensor(old.name, old.shape, old.dtype, role_of(new, old.shape), origin=old.origin, state=old.state)
+    return new.define(output, op.origin)
 
 
 def assign_roles(ops: Iterable[Op]) -> None:
     """Infers the roles of the ops' outputs again, once those of the declared tensors are known."""
     for op in ops:
-        op.output.role = role_of(op.kind, op.inputs, op.output.shape)
+        op.output.role = role_of(op, op.output.shape)
 
 
 class Builder:
@@ -61,44 +90,38 @@ class Builder:
         self.origin = NOWHERE
         self._names = (f"%{number}" for number in count(first))
 
-    def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
-        """Any primitive, as it is. The methods below add the checks that a program's ops need."""
+    def add(self, op: Op) -> Tensor:
+        """Any new op, as it is. The methods below add the checks that a program's ops need."""
         try:
-            shape, dtype = PRIMITIVES[kind].rule(*inputs, **attrs)
+            shape, dtype = op.rule()
             check_shape(shape)
         except Error as error:
             raise error.at(self.origin) from None
-        output = Tensor(next(self._names), shape, dtype, role_of(kind, inputs, shape), origin=self.origin)
-        if kind == "write":
-            output.state = inputs[0].storage
-        output.op = Op(kind, inputs, attrs, output, self.origin)
-        self.ops.append(output.op)
+        output = Tensor(next(self._names), shape, dtype, role_of(op, shape), origin=self.origin)
+        if op.writes:
+            output.state = op.inputs[0].storage
+        self.ops.append(op.define(output, self.origin))
         return output
 
-    def keep(self, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
-        """An op of another graph, on inputs of the same types as its own."""
-        if inputs != op.inputs:
-            old = op.output
-            role = role_of(op.kind, inputs, old.shape)
-            output = Tensor(old.name, old.shape, old.dtype, role, origin=old.origin, state=old.state)
-            op = output.op = Op(op.kind, inputs, op.attrs, output, op.origin)
-        self.ops.append(op)
-        return op.output
+    def keep(self, op: Op, inputs: tuple[Tensor, ...] | None = None) -> Tensor:
+        """An op of another graph, perhaps `moved` to other inputs."""
+        self.ops.append(op if inputs is None else moved(op, inputs))
+        return self.ops[-1].output
 
-    def literal(self, value: Any, dtype: DType) -> Tensor:
+    def literal(self, value: ArrayLike, dtype: DType) -> Tensor:
         with np.errstate(over="ignore"):
             array: np.ndarray = np.asarray(value).astype(NUMPY_TYPES[dtype])
-        return self.add("literal", data=array.tobytes(), shape=array.shape, dtype=dtype)
+        return self.add(Literal(array.tobytes(), array.shape, dtype))
 
     def map(self, fn: str, *inputs: Tensor) -> Tensor:
         """An elementwise function of operands that already have the types that it takes."""
         if fn in ("floordiv", "mod") and inputs[1].dtype == "i32":
             nonzero = self.map("ne", inputs[1], self.literal(0, "i32"))
             self.check(nonzero, "integer division by zero", "guard the divisor, as with `maximum(n, 1)`")
-        return self.add("map", *inputs, fn=fn)
+        return self.add(Map(inputs, fn))
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
-        return x if x.shape == shape else self.add("broadcast", x, shape=shape)
+        return x if x.shape == shape else self.add(Broadcast(x, shape))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
@@ -111,33 +134,33 @@ class Builder:
         if not isinstance(excess, int) or (excess and (x.rows is not None or not all(type(n) is int for n in shape))):
             message = f"the rows do not fit: {shape_text(x.shape)} cannot become {shape_text(shape)}"
             self.require(excess, message, "pass a number of rows that fills the new shape", exact=True)
-        return self.add("reshape", x, shape=shape)
+        return self.add(Reshape(x, shape))
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return x if list(axes) == sorted(axes) else self.add("transpose", x, axes=tuple(axes))
+        return x if list(axes) == sorted(axes) else self.add(Transpose(x, tuple(axes)))
 
     def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
         """`part` must lie inside the axis."""
-        return x if part == (0, 1, x.shape[axis]) else self.add("slice", x, axis=axis, range=part)
+        return x if part == (0, 1, x.shape[axis]) else self.add(Slice(x, axis, part))
 
     def gather(self, x: Tensor, ids: Sequence[Tensor], axis: int, name: str) -> Tensor:
         """`x[:, ..., *ids]`. A bad index fails the call, in a message that calls `x` by `name`."""
         for index, size in zip(ids, x.shape[axis:], strict=False):
-            self._check_index(index, size, name)
-        return self.add("gather", x, *ids, axis=axis)
+            self.check_index(index, size, name)
+        return self.add(Gather(x, tuple(ids), axis))
 
     def write(self, target: Tensor, value: Tensor, index: Sequence[Range | Tensor]) -> Tensor:
         """The next version of `target`. `index` covers every axis; `value` has the ids' axes, then the ranges'."""
         for part, size in zip(index, target.shape, strict=True):
             if isinstance(part, Tensor):
-                self._check_index(part, size, target.storage.name)
-        ids = [part for part in index if isinstance(part, Tensor)]
+                self.check_index(part, size, target.storage.name)
+        ids = tuple(part for part in index if isinstance(part, Tensor))
         ranges = tuple(None if isinstance(part, Tensor) else part for part in index)
-        return self.add("write", target, value, *ids, index=ranges)
+        return self.add(Write(target, value, ids, ranges))
 
     def check(self, condition: Tensor, message: str, hint: str = "") -> None:
         """Fails the call unless every element of a bool tensor is true."""
-        self.add("check", self.add("map", condition, fn="i32"), low=1, high=1, message=message, hint=hint)
+        self.add(Check(self.map("i32", condition), 1, 1, message, hint))
 
     def require(self, value: Dim, message: str, hint: str, exact: bool = False) -> None:
         """Fails the call unless an expression of row counts is at least zero, or zero if `exact`."""
@@ -145,7 +168,7 @@ class Builder:
         if high < 0 or (exact and low > 0):
             raise Error(message, hint, self.origin)
         if low < 0 or (exact and high > 0):
-            self.add("require", value=value, exact=exact, message=message, hint=hint)
+            self.add(Require(value, exact, message, hint))
 
     def attention(
         self,
@@ -168,16 +191,20 @@ class Builder:
             return self.reshape(self.broadcast(x, lead), (rows,))
 
         body, captured = self._score(score) if score else (None, ())
-        inputs = (
+        op = Attention(
             self.reshape(q, (rows, *q.shape[-2:])),
             keys,
             values,
-            self.add("iota", size=rows) if pos is None else per_row(pos),
+            self.add(Iota(rows)) if pos is None else per_row(pos),
             per_row(length or self.literal(NO_LENGTH, "i32")),
             self.broadcast(sink or self.literal(-np.inf, "f32"), (heads,)),
-            *captured,
+            captured,
+            causal=pos is not None,
+            scale=scale,
+            window=window,
+            score=body,
         )
-        out = self.add("attention", *inputs, causal=pos is not None, scale=scale, window=window, score=body)
+        out = self.add(op)
         return self.reshape(out, (*lead, *out.shape[1:]))
 
     def _score(self, function: Callable[..., Tensor]) -> tuple[Score, tuple[Tensor, ...]]:
@@ -190,7 +217,7 @@ class Builder:
         if result.shape or result.dtype != "f32":
             raise Error(f"`score` must give one `f32` for each pair, not {result.type}", "return a scalar", origin)
         added, self.ops[start:] = self.ops[start:], []
-        inner, body = set(params), []
+        inner, body = set(params), list[Op]()
         stand_ins: dict[Tensor, Tensor] = {}
 
         def inside(x: Tensor) -> Tensor:
@@ -199,18 +226,17 @@ class Builder:
             return stand_ins.setdefault(x, Tensor(x.name, x.shape, x.dtype, "parameter"))
 
         for op in added:
-            if op.kind != "write" and inner.isdisjoint(op.inputs):
+            if not op.writes and inner.isdisjoint(op.inputs):
                 self.ops.append(op)
                 continue
-            if op.kind not in SCORE_OPS:
+            if not isinstance(op, SCORE_OPS):
                 raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
-            op.inputs = tuple(map(inside, op.inputs))
+            body.append(op.with_inputs([inside(x) for x in op.inputs]).define(op.output, op.origin))
             inner.add(op.output)
-            body.append(op)
         result = inside(result)
         return Score((*params, *stand_ins.values()), tuple(body), result), tuple(stand_ins)
 
-    def _check_index(self, index: Tensor, size: Dim, name: str) -> None:
+    def check_index(self, index: Tensor, size: Dim, name: str) -> None:
         if index.dtype != "i32":
             return  # the op's own rule refuses it
         hint = "a run-time index cannot be negative, or reach the size of its axis"
@@ -218,9 +244,9 @@ class Builder:
             if size == 0:
                 raise Error(f"`{name}` is empty, so no index lies inside it", hint, self.origin)
             message = f"index \0 is outside `{name}`, whose axis has size {size}"
-            self.add("check", index, low=0, high=size - 1, message=message, hint=hint)
+            self.add(Check(index, 0, size - 1, message, hint))
             return
         self.require(size - 1, f"`{name}` has no rows to index", "pass more rows")
-        below = self.map("lt", index, self.add("count", value=size))
+        below = self.map("lt", index, self.add(Count(size)))
         inside = self.map("and", self.map("le", self.literal(0, "i32"), index), below)
         self.check(inside, f"an index is outside the {size} rows of `{name}`", hint)

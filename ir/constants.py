@@ -59,9 +59,9 @@ class RecipeKeys:
         return hashlib.sha256(repr((what, x.shape, x.dtype, parts)).encode()).hexdigest()[:32]
 
 
-def _spelt(score: Score | None) -> list[object] | None:
+def _spelt(score: object) -> list[object] | None:
     """A score function in full: its own `repr` only counts its ops."""
-    if score is None:
+    if not isinstance(score, Score):
         return None
     numbers = {x: number for number, x in enumerate((*score.params, *(op.output for op in score.ops)))}
     return [*((op.kind, op.attrs, [numbers[x] for x in op.inputs]) for op in score.ops), numbers[score.result]]

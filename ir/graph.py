@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import FrozenInstanceError, dataclass, field
 from functools import cached_property
+from inspect import get_annotations
 from math import prod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from .affine import Dim
 DType: TypeAlias = Literal["f32", "i32", "bool", "f64", "i64"]  # only traces of NumPy code have the last two
 Role: TypeAlias = Literal["parameter", "state", "constant", "activation"]
 Shape: TypeAlias = tuple[Dim, ...]
+Type: TypeAlias = tuple[Shape, DType]
+Array: TypeAlias = np.ndarray
+Counts: TypeAlias = Mapping[str, int]  # the values of a call's row counts, by name
 
 ROLES = ("parameter", "state", "constant", "activation")
 NUMPY_TYPES: dict[str, type] = {
@@ -27,7 +31,6 @@ NUMPY_TYPES: dict[str, type] = {
     "f64": np.float64,
     "i64": np.int64,
 }
-VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -43,6 +46,7 @@ class Tensor:
     sources: tuple[str, ...] = ()  # declared: the checkpoint names to try, in order; `{*}` stacks numbered tensors
     initial: Tensor | None = None  # declared with `= e`: that constant, broadcast to `shape`
     state: Tensor | None = None  # a written version: the declared tensor that it is a version of
+    part: Literal["levels", "scales"] | None = None  # declared: which half of a quantised KV cache it is
 
     @property
     def storage(self) -> Tensor:
@@ -67,27 +71,112 @@ class Tensor:
         return f"{self.name}: {self.type}"
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass_transform(eq_default=False, frozen_default=True)
 class Op:
-    """One primitive, applied. `ops.PRIMITIVES[kind]` says what it means."""
+    """One primitive, applied. Each primitive is a subclass, and is built and matched as a frozen dataclass is.
 
-    kind: str
-    inputs: tuple[Tensor, ...]
-    attrs: Mapping[str, Any]
-    output: Tensor
+    A subclass's first fields are its operands: each is a `Tensor`, but the last may be a `tuple[Tensor, ...]`. The
+    fields after them are its attributes. It defines `rule` and `meaning`, and overrides the traits that differ.
+    """
+
+    kind: ClassVar[str]
+    effect: ClassVar[bool] = False  # whether it runs even if nothing reads its output
+    foldable: ClassVar[bool] = True  # whether constant operands give a constant
+    writes: ClassVar[bool] = False  # whether it changes its first operand in place, and gives that state's next version
+    meaning: Callable[..., Array]  # takes the row counts, then an array for each of `inputs`
+
+    inputs: tuple[Tensor, ...]  # the operands, in order
+    output: Tensor  # this and `origin` are there once `define` has been called, as a `Builder` does
     origin: Origin
+
+    _fields: ClassVar[tuple[str, ...]] = ()
+    _single: ClassVar[tuple[str, ...]] = ()  # the names of the operands that are one tensor
+    _variadic: ClassVar[str] = ""
+    _attributes: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        """`dataclass` itself would add half a millisecond for each primitive to every start."""
+        for name, annotation in get_annotations(cls, eval_str=True).items():
+            cls._fields += (name,)
+            if annotation not in (Tensor, tuple[Tensor, ...]):
+                cls._attributes += (name,)
+            elif cls._variadic or cls._attributes:
+                raise TypeError(f"the operand `{cls.__name__}.{name}` follows an attribute or a tuple of operands")
+            elif annotation is Tensor:
+                cls._single += (name,)
+            else:
+                cls._variadic = name
+        cls.__match_args__ = cls._fields  # type: ignore[misc]
+
+    def __init__(self, *values: object, **named: object) -> None:
+        own = vars(self)
+        own.update(zip(self._fields, values, strict=not named), **named)
+        own["inputs"] = tuple([own[name] for name in self._single]) + own.get(self._variadic, ())
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to `{name}`: build another op")
+
+    def rule(self) -> Type:
+        """The output's shape and type. Raises `Error` if the operands do not fit."""
+        raise NotImplementedError
+
+    def define(self, output: Tensor, origin: Origin) -> Self:
+        """Makes this op the one that computes `output`."""
+        vars(self).update(output=output, origin=origin)
+        output.op = self
+        return self
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> Self:
+        """The same primitive and attributes on other operands. It has no output yet."""
+        own, count = vars(self), len(self._single)
+        operands = (*inputs[:count], tuple(inputs[count:])) if self._variadic else inputs
+        return type(self)(*operands, *[own[name] for name in self._attributes])
+
+    def apply(self, inputs: Sequence[Array], counts: Counts) -> Array:
+        """The output's value."""
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(self.meaning(counts, *inputs)).astype(NUMPY_TYPES[self.output.dtype], copy=False)
+        except Error as error:
+            raise error.at(self.origin) from None
+
+    @property
+    def attrs(self) -> Mapping[str, object]:
+        """The attributes by name, for code that prints, hashes or compares any op."""
+        own = vars(self)
+        return {name: own[name] for name in self._attributes}
 
     @property
     def label(self) -> str:
-        return self.attrs.get("fn", self.kind)
+        return self.kind
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        """The operands whose contents matter."""
+        return self.inputs
+
+    @property
+    def shown(self) -> tuple[Tensor, ...]:
+        """The operands whose elements the output shows unchanged."""
+        return ()
+
+    @property
+    def attended(self) -> tuple[Tensor, ...]:
+        """The operands that are read as keys or values."""
+        return ()
+
+    @property
+    def inner(self) -> tuple[Op, ...]:
+        """The ops of a nested body."""
+        return ()
+
+    def attribute_texts(self) -> list[str]:
+        hidden = ("fn", "shape", "message", "hint")
+        return [f"{key}={value}" for key, value in self.attrs.items() if key not in hidden and value is not None]
 
     def __repr__(self) -> str:
-        operands = [tensor.name for tensor in self.inputs]
-        if self.kind == "literal":
-            operands.append(np.array2string(literal_value(self), threshold=6, separator=", ").replace("\n", ""))
-        hidden = ("fn", "data", "dtype", "shape", "message", "hint")
-        operands += [f"{key}={value}" for key, value in self.attrs.items() if key not in hidden and value is not None]
-        return f"{self.output!r} = {self.label}({', '.join(operands)})"
+        call = f"{self.label}({', '.join([*(x.name for x in self.inputs), *self.attribute_texts()])})"
+        return f"{self.output!r} = {call}" if hasattr(self, "output") else call
 
 
 class Port(NamedTuple):
@@ -114,7 +203,7 @@ class Score:
     """Attention's `score` function, over scalars.
 
     `params` are the score, the head, the query's position and the key's, then a stand-in for each of the
-    attention op's inputs past the sixth.
+    tensors that the attention op has `captured`.
     """
 
     params: tuple[Tensor, ...]
@@ -143,6 +232,10 @@ class StepGraph:
         """Every tensor, by name. A declared tensor's name is its path."""
         return {t.name: t for t in (*self.params, *self.declared, *(op.output for op in self.ops))}
 
+    def all_ops(self) -> list[Op]:
+        """The ops, each after those nested in it."""
+        return [nested for op in self.ops for nested in (*op.inner, op)]
+
     @cached_property
     def users(self) -> Mapping[Tensor, list[Op]]:
         """The ops that take each tensor, once for each use."""
@@ -162,11 +255,11 @@ class StepGraph:
         if name not in self.tensors:
             raise Error(f"step `{self.name}` has no tensor `{name}`", suggest(name, self.tensors))
         tensor = self.tensors[name]
-        return [op for op in self.ops if any(tensor in (read, read.state) for read in reads(op))]
+        return [op for op in self.ops if any(tensor in (read, read.state) for read in op.reads)]
 
     def caches(self) -> set[str]:
         """The state from which attention reads keys or values, directly or through slices and views."""
-        roots = (root for op in self.ops if op.kind == "attention" for x in op.inputs[1:3] for root in viewed(x))
+        roots = (root for op in self.ops for x in op.attended for root in viewed(x))
         return {root.storage.name for root in roots if root.storage.role == "state"}
 
     def __repr__(self) -> str:
@@ -194,29 +287,16 @@ def shape_text(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def literal_value(op: Op) -> np.ndarray:
-    return np.frombuffer(op.attrs["data"], NUMPY_TYPES[op.attrs["dtype"]]).reshape(op.attrs["shape"])
-
-
-def is_whole_write(op: Op) -> bool:
-    return op.kind == "write" and op.attrs["index"] == tuple(Range(0, 1, size) for size in op.output.shape)
-
-
-def reads(op: Op) -> tuple[Tensor, ...]:
-    """The inputs whose contents matter to an op."""
-    return op.inputs[1:] if is_whole_write(op) else op.inputs
-
-
 def viewed(tensor: Tensor) -> set[Tensor]:
     """The tensors whose elements `tensor` shows, through views, concatenation and indexing."""
     roots, seen, pending = set(), {tensor}, [tensor]
     while pending:
         current = pending.pop()
         op = current.op
-        if op is None or (op.kind not in VIEWS and op.kind not in ("concat", "gather")):
+        if op is None or not op.shown:
             roots.add(current)
             continue
-        fresh = set(op.inputs if op.kind == "concat" else op.inputs[:1]) - seen
+        fresh = set(op.shown) - seen
         seen |= fresh
         pending += fresh
     return roots

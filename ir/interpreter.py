@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from lanec.base.errors import Error
 
-from .affine import Affine, Symbol, evaluate, leaves
+from .affine import Symbol, leaves
 from .constants import derive, ingredients
-from .graph import NUMPY_TYPES, Op, Port, Range, Score, StepGraph, Tensor
-from .ops import PRIMITIVES
+from .graph import NUMPY_TYPES, Array, Counts, Op, Port, StepGraph, Tensor
 
-Array = np.ndarray
 Load = Callable[[Tensor], Array]
 
 SMALL = 4096  # elements
@@ -91,14 +87,14 @@ def interpret(
         return state[x.name] if x.role == "state" and x.name in state else constants[x]
 
     for op in graph.ops:
-        if op.output.role == "constant" and not PRIMITIVES[op.kind].effect:
+        if op.output.role == "constant" and not op.effect:
             continue
         inputs = [value(x) for x in op.inputs]
         with _memory_for(op.output):
-            if op.kind == "write":
+            if op.writes:
                 inputs[0] = inputs[0].copy()
             result = values[op.output] = apply(op, inputs, counts)
-        if op.kind == "write":
+        if op.writes:
             written[op.output.storage.name] = result
         if watch:
             watch(op.output, result)
@@ -118,39 +114,6 @@ def _memory_for(tensor: Tensor) -> Iterator[None]:
         raise Error(f"there is no memory for a tensor {tensor.type}", "make it smaller", tensor.origin) from None
 
 
-def apply(op: Op, inputs: Sequence[Array], counts: Mapping[str, int]) -> Array:
-    """One op's output."""
-    attrs = {key: _concrete(value, counts) for key, value in op.attrs.items()}
-    try:
-        with np.errstate(all="ignore"):
-            result = np.asarray(PRIMITIVES[op.kind].meaning(*inputs, **attrs))
-            return result.astype(NUMPY_TYPES[op.output.dtype], copy=False)
-    except Error as error:
-        raise error.at(op.origin) from None
-
-
-def _concrete(value: Any, counts: Mapping[str, int]) -> Any:
-    if isinstance(value, Affine):
-        return evaluate(value, counts)
-    if isinstance(value, Range):
-        return Range(evaluate(value.start, counts), value.step, evaluate(value.size, counts))
-    if isinstance(value, Score):
-        return partial(_score_pairs, value, counts)
-    return tuple(_concrete(part, counts) for part in value) if isinstance(value, tuple) else value
-
-
-def _score_pairs(score: Score, counts: Mapping[str, int], pairs: Sequence[Array], captured: Sequence[Array]) -> Array:
-    """Runs a scalar function on many pairs: each value gains a leading axis, of size 1 where all pairs share it."""
-    values = dict(zip(score.params, [*pairs, *(x[None] for x in captured)], strict=True))
-    size = len(pairs[0])
-    for op in score.ops:
-        inputs = [values[x] for x in op.inputs]
-        if op.kind in ("map", "check"):
-            rank = max(x.ndim for x in inputs)
-            aligned = [x.reshape(x.shape[:1] + (1,) * (rank - x.ndim) + x.shape[1:]) for x in inputs]
-            values[op.output] = apply(op, aligned, counts)
-        elif op.kind == "gather" and op.attrs["axis"] == 0 and all(x.ndim == 1 for x in inputs[1:]):
-            values[op.output] = apply(op, [inputs[0], np.arange(len(inputs[0]), dtype=np.int32), *inputs[1:]], counts)
-        else:
-            values[op.output] = np.stack([apply(op, [x[i % len(x)] for x in inputs], counts) for i in range(size)])
-    return np.broadcast_to(values[score.result], (size,))
+def apply(op: Op, inputs: Sequence[Array], counts: Counts) -> Array:
+    """One op's output. A write changes its first input in place."""
+    return op.apply(inputs, counts)

@@ -12,7 +12,8 @@ from lanec.base.errors import Error
 
 from .builder import Builder
 from .graph import Op, Range, StepGraph, Tensor, fixed_sizes
-from .passes.rewrite import made_by, rewrite, swap_last
+from .ops import Concat, Matvec, Transpose
+from .passes.rewrite import rewrite, swap_last
 
 LOAD_STEP = "load_lora"  # it has a parameter for each factor, under the factor's name and `PARAMETER`
 PARAMETER = ".new"
@@ -72,20 +73,19 @@ def with_lora(
         raise Error("this program has no product with a stored matrix, so `lora_rank` has nothing to adapt")
     factors = tuple(x for branch in branches.values() for x in branch)
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if op.kind != "matvec" or (branch := branches.get(_matrix(op))) is None:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if not isinstance(op, Matvec) or (branch := branches.get(_matrix(op))) is None:
             return None
-        low = builder.add("matvec", branch.down, inputs[1])
-        change = builder.add("matvec", swap_last(builder, branch.up), low)
-        return builder.map("add", builder.add("matvec", *inputs), change)
+        low = builder.add(Matvec(branch.down, op.vector))
+        change = builder.add(Matvec(swap_last(builder, branch.up), low))
+        return builder.map("add", builder.add(Matvec(op.matrix, op.vector)), change)
 
     adapted = {step: rewrite(replace(g, declared=(*g.declared, *factors)), rule) for step, g in graphs.items()}
     return adapted | {LOAD_STEP: _loader(branches.values(), regroupings, next(iter(graphs.values())).context)}
 
 
-def _matrix(product: Op) -> Tensor:
-    transposed = made_by(product.inputs[0], "transpose")
-    return transposed.inputs[0] if transposed else product.inputs[0]
+def _matrix(op: Matvec) -> Tensor:
+    return op.matrix.op.x if isinstance(op.matrix.op, Transpose) else op.matrix
 
 
 def _module(weight: Tensor) -> str:
@@ -96,13 +96,14 @@ def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]
     """The matrices that only products read, always the same way round. A branch would miss any other use."""
     shapes: dict[Tensor, tuple[int, ...]] = {}
     ways: dict[Tensor, set[bool | None]] = {}  # whether it is transposed; none for any other use
-    for op in (op for graph in graphs.values() for op in graph.ops if op.kind != "transpose"):
+    for op in (op for graph in graphs.values() for op in graph.ops if not isinstance(op, Transpose)):
         for index, x in enumerate(op.inputs):
             weight = x
-            while transposed := made_by(weight, "transpose"):
-                weight = transposed.inputs[0]
+            while isinstance(weight.op, Transpose):
+                weight = weight.op.x
             if weight.sources and weight.role == "constant" and weight.dtype == "f32" and len(weight.shape) == 2:
-                product = op.kind == "matvec" and index == 0 and op.output.role != "constant" and _matrix(op) is weight
+                product = isinstance(op, Matvec) and index == 0 and _matrix(op) is weight
+                product = product and op.output.role != "constant"
                 ways.setdefault(weight, set()).add(x is not weight if product else None)
                 shapes[weight] = fixed_sizes(x.shape)
     plain = [weight for weight, found in ways.items() if len(found) == 1 and None not in found]
@@ -146,7 +147,7 @@ def _parameter(name: str, factor: Tensor) -> Tensor:
 
 
 def _joined(builder: Builder, parts: list[Tensor]) -> Tensor:
-    return builder.add("concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+    return builder.add(Concat(tuple(parts), 1)) if len(parts) > 1 else parts[0]
 
 
 def _original(module: str, regroupings: Mapping[str, Regrouping]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from . import ops
 from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
@@ -98,11 +99,9 @@ class Planner:
             loops=tuple(waves.loops),
             checks=tuple(checks.values()),
             requirements=tuple(
-                Requirement(
-                    op.attrs["value"], op.attrs["exact"], Check(op.attrs["message"], op.attrs["hint"], op.origin)
-                )
+                Requirement(op.value, op.exact, Check(op.message, op.hint, op.origin))
                 for op in graph.ops
-                if op.kind == "require"
+                if isinstance(op, ops.Require)
             ),
             writes_dense=any(not slab.paged and not slab.settled for slab in written),
             writes_pages=any(slab.paged for slab in written),
@@ -131,8 +130,7 @@ class Planner:
 
 def _checks(graph: StepGraph) -> dict[Tensor, Check]:
     """In the program's order, so that the lowest number that fails is the first."""
-    ops = (inner for op in graph.ops for inner in (op.attrs["score"].ops if op.attrs.get("score") else (op,)))
-    return {op.output: Check(op.attrs["message"], op.attrs["hint"], op.origin) for op in ops if op.kind == "check"}
+    return {op.output: Check(op.message, op.hint, op.origin) for op in graph.all_ops() if isinstance(op, ops.Check)}
 
 
 def _label(kernel: Kernel) -> str:

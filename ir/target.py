@@ -9,7 +9,7 @@ from lanec.base.errors import Error, Notice, suggest
 
 from .formats import CACHE_FORMATS, FORMATS
 from .graph import NUMPY_TYPES, Op, StepGraph
-from .ops import PRIMITIVES
+from .ops import PRIMITIVES, Map
 from .scalars import SCALARS
 
 ENTRY_POINTS = "lanec.targets"
@@ -24,7 +24,7 @@ class Target:
 
     name: str
     backend: str  # `module:class` of its `lanec.lanes.backends.base.Backend`
-    ops: frozenset[str] = frozenset(PRIMITIVES)  # the fused ones, `product` and `lookup`, are expanded if absent
+    ops: frozenset[str] = PRIMITIVES  # the fused ones, `product` and `lookup`, are expanded if absent
     functions: frozenset[str] = frozenset(SCALARS)
     fusions: frozenset[str] = FUSIONS
     dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})  # a trace may also have f64 and i64
@@ -53,13 +53,12 @@ class Target:
 
     def _check_op(self, op: Op) -> None:
         hint = "spell it with other operations, or choose another target"
-        if op.kind not in self.ops or (op.kind == "map" and op.label not in self.functions):
+        if op.kind not in self.ops or (isinstance(op, Map) and op.fn not in self.functions):
             raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
-        if op.output.dtype not in self.dtypes and not PRIMITIVES[op.kind].effect:
+        if op.output.dtype not in self.dtypes and not op.effect:
             raise Error(f"the `{self.name}` target has no `{op.output.dtype}` for `{op.label}`", hint, op.origin)
-        if op.kind == "attention" and op.attrs["score"]:
-            for inner in op.attrs["score"].ops:
-                self._check_op(inner)
+        for inner in op.inner:
+            self._check_op(inner)
 
 
 _registry = {

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, Term, bounds
 from lanec.ir.builder import Builder
-from lanec.ir.graph import DType, Range, Shape, Tensor, shape_text
+from lanec.ir.graph import DType, Op, Range, Shape, Tensor, shape_text
+from lanec.ir.ops import Concat, Count, Gather, Iota
 
 from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
@@ -38,11 +38,11 @@ class Emitter(Builder):
         if work > MAX_WORK:
             raise _too_much_work()
 
-    def add(self, kind: str, *inputs: Tensor, **attrs: Any) -> Tensor:
-        self.spend(OP_WORK + len(inputs))
+    def add(self, op: Op) -> Tensor:
+        self.spend(OP_WORK + len(op.inputs))
         if len(self.ops) >= MAX_OPS:
             raise _too_many_ops()
-        output = super().add(kind, *inputs, **attrs)
+        output = super().add(op)
         if output.rows is not None:
             self.checked_count(output.rows)
         return output
@@ -66,13 +66,13 @@ class Emitter(Builder):
         """Any numeric value as a tensor: of its own type, or converted to `dtype`."""
         dtype = dtype or self.dtype_of(value)
         if isinstance(value, Affine):
-            value = self.add("count", value=value)
+            value = self.add(Count(value))
         if isinstance(value, Tensor):
             if value.dtype == dtype:
                 return value
             if dtype == "bool":
-                return self.add("map", value, self.literal(0, value.dtype), fn="ne")
-            return self.add("map", value, fn=dtype)
+                return self.map("ne", value, self.literal(0, value.dtype))
+            return self.map(dtype, value)
         if isinstance(value, tuple):
             return self._from_list(value, dtype)
         return self.literal(_element(value, dtype), dtype)
@@ -86,7 +86,7 @@ class Emitter(Builder):
             if part.shape != parts[0].shape:
                 shapes = f"{shape_text(parts[0].shape)} and {shape_text(part.shape)}"
                 raise Error(f"a list with items of shapes {shapes} cannot be a tensor", "give them all one shape")
-        return self.add("concat", *(self.reshape(part, (1, *part.shape)) for part in parts), axis=0)
+        return self.add(Concat(tuple(self.reshape(part, (1, *part.shape)) for part in parts), 0))
 
     def dtype_of(self, *values: Value) -> DType:
         """The type that holds all of `values`: `bool`, then `i32`, then `f32`."""
@@ -151,7 +151,7 @@ class Emitter(Builder):
 
     def range_ids(self, part: Range) -> Tensor:
         """The indices of a range, as a tensor."""
-        ids = self.add("iota", size=part.size)
+        ids = self.add(Iota(part.size))
         if part.step != 1:
             ids = self.map("mul", ids, self.tensor(part.step))
         return ids if part.start == 0 else self.map("add", ids, self.tensor(part.start))
@@ -159,11 +159,8 @@ class Emitter(Builder):
     def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
         if x.rows is None and isinstance(part.start, Affine) and isinstance(part.size, int):
             # No shape here shows the row count, so a slice of a constant would pass for a constant.
-            return self.add("gather", x, self.range_ids(part), axis=axis)
+            return self.add(Gather(x, (self.range_ids(part),), axis))
         return super().slice(x, axis, part)
-
-    def check_index(self, index: Tensor, size: Dim, name: str) -> None:
-        self._check_index(index, size, name)
 
 
 def is_countable(count: Dim) -> bool:

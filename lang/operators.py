@@ -11,6 +11,7 @@ import numpy as np
 from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, bounds
 from lanec.ir.graph import Tensor
+from lanec.ir.ops import Map
 
 from .emitter import I32_MAX, Emitter, is_countable, wrapped
 from .limits import MAX_INTEGER_BITS
@@ -93,7 +94,7 @@ def _arithmetic(b: Emitter, symbol: str, x: Value, y: Value) -> Value:
         x, y = (wrapped(side) if isinstance(side, int) else side for side in (x, y))
     operands = b.tensor(x, dtype), b.tensor(y, dtype)
     if isinstance(y, int) and y:
-        return b.add("map", *operands, fn=fn)  # a known divisor needs no check
+        return b.add(Map(tuple(operands), fn))  # a known divisor needs no check
     return b.elementwise(fn, *operands)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lanec.base.errors import Error
 from lanec.ir.graph import Tensor, shape_text
+from lanec.ir.ops import Matvec, Reduce
 
 from .emitter import Emitter
 from .values import Value
@@ -41,7 +42,7 @@ def _operands(b: Emitter, x: Value, y: Value) -> tuple[Tensor, Tensor]:
 def _apply(b: Emitter, m: Tensor, v: Tensor) -> Tensor:
     if len(m.shape) == len(v.shape) + 1 > 2:
         v = b.with_rows(v, m.shape[0])
-    return b.add("matvec", m, v)
+    return b.add(Matvec(m, v))
 
 
 def _dot(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def _dot(b: Emitter, x: Tensor, y: Tensor) -> Tensor:
         return _across_rows(b, x, y)
     _check_lengths(x, y, -1)
     m, v = (y, x) if y.role == "constant" else (x, y)
-    return b.reshape(b.add("matvec", b.reshape(m, (1, *m.shape)), v), ())
+    return b.reshape(b.add(Matvec(b.reshape(m, (1, *m.shape)), v)), ())
 
 
 def _by_columns(b: Emitter, v: Tensor, m: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ def _across_rows(b: Emitter, v: Tensor, m: Tensor) -> Tensor:
     v = b.with_rows(v, m.shape[0])
     _check_lengths(v, m, 0)
     terms = b.map("mul", b.reshape(v, (*v.shape, *(1 for _ in m.shape[1:]))), m)
-    return b.reshape(b.add("reduce", terms, fn="sum", axis=0), m.shape[1:])
+    return b.reshape(b.add(Reduce(terms, "sum", 0)), m.shape[1:])
 
 
 def _swapped(b: Emitter, m: Tensor) -> Tensor:

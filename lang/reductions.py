@@ -9,7 +9,7 @@ import numpy as np
 from lanec.base.errors import Error
 from lanec.ir.affine import Dim
 from lanec.ir.graph import Range, Tensor, shape_text
-from lanec.ir.ops import element_count
+from lanec.ir.ops import Cumsum, Gather, Iota, Reduce, Rfft, TopK, element_count
 
 from .elementwise import extreme
 from .emitter import Emitter
@@ -43,7 +43,7 @@ def reduction(fn: str, b: Emitter, x: Value, axis: Value = LAST, keepdims: Value
     for along in axes:
         if fn not in ("sum", "mean") and not isinstance(shape[along], int):
             b.require(shape[along] - 1, f"`{fn}` of no rows has no value", "pass more rows")
-        x = b.add("reduce", x, fn="sum" if fn == "mean" else fn, axis=along)
+        x = b.add(Reduce(x, "sum" if fn == "mean" else fn, along))
     if fn == "mean":
         x = b.map("div", x, b.tensor(element_count(tuple(shape[along] for along in axes)), "f32"))
     return x if keep else b.reshape(x, tuple(size for along, size in enumerate(shape) if along not in axes))
@@ -74,7 +74,7 @@ def _axes(axis: Value, rank: int) -> list[int]:
 
 def cumsum(b: Emitter, x: Value, axis: Value = -1) -> Tensor:
     x = b.tensor(x, b.number_type(x))
-    return b.add("cumsum", x, axis=axis_of(axis, len(x.shape)))
+    return b.add(Cumsum(x, axis_of(axis, len(x.shape))))
 
 
 def top_k(b: Emitter, x: Value, k: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
@@ -82,7 +82,7 @@ def top_k(b: Emitter, x: Value, k: Value, axis: Value = -1) -> tuple[Tensor, Ten
     axis, k = axis_of(axis, len(x.shape)), integer(k, "`k`")
     if not isinstance(x.shape[axis], int):
         b.require(x.shape[axis] - k, f"cannot take the top {k} of fewer rows", "pass more rows")
-    ids = b.add("top_k", x, k=k, axis=axis)
+    ids = b.add(TopK(x, k, axis))
     return _along(b, x, ids, axis), ids
 
 
@@ -105,10 +105,10 @@ def take_along(b: Emitter, x: Value, ids: Value, axis: Value = -1) -> Tensor:
 
 def _along(b: Emitter, x: Tensor, ids: Tensor, axis: int) -> Tensor:
     def counting(along: int, size: Dim) -> Tensor:
-        return b.reshape(b.add("iota", size=size), (size, *(1 for _ in x.shape[along + 1 :])))
+        return b.reshape(b.add(Iota(size)), (size, *(1 for _ in x.shape[along + 1 :])))
 
     every = [ids if along == axis else counting(along, size) for along, size in enumerate(x.shape)]
-    return b.add("gather", x, *every, axis=0)
+    return b.add(Gather(x, tuple(every), 0))
 
 
 def rfft(b: Emitter, x: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,7 @@ def rfft(b: Emitter, x: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
     axis = axis_of(axis, last + 1)
     order = list(range(last + 1))
     order[axis], order[last] = last, axis
-    both = b.add("rfft", b.transpose(x, order))
+    both = b.add(Rfft(b.transpose(x, order)))
     shape = (*both.shape[:-2], both.shape[-1])
     real, imaginary = (b.transpose(b.reshape(b.slice(both, last, Range(at, 1, 1)), shape), order) for at in (0, 1))
     return real, imaginary

@@ -8,7 +8,7 @@ from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, at_least_zero
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
-from lanec.ir.ops import element_count
+from lanec.ir.ops import Concat, Iota, element_count
 
 from .emitter import I32_MAX, Emitter
 from .values import NUMBERS, Config, Value, axis_of, check_list, describe, integer, listed, size_of
@@ -95,7 +95,7 @@ def concat(b: Emitter, xs: Value, axis: Value = -1) -> Tensor:
     axis = axis_of(axis, len(parts[0].shape))
     if axis == 0:
         _added(b, [part.shape[0] for part in parts])
-    return parts[0] if len(parts) == 1 else b.add("concat", *(b.aligned(parts) if axis else parts), axis=axis)
+    return parts[0] if len(parts) == 1 else b.add(Concat(tuple(b.aligned(parts) if axis else parts), axis))
 
 
 def stack(b: Emitter, xs: Value, axis: Value = 0) -> Tensor:
@@ -174,7 +174,7 @@ def _float_range(b: Emitter, start: Value, stop: Value, step: float) -> Tensor:
     length = (stop - start) / step
     if not math.isfinite(length) or length > I32_MAX:
         raise Error(f"`arange` cannot count from {start} to {stop} by {step}", f"the limit is {I32_MAX:,} elements")
-    counts = b.tensor(b.add("iota", size=max(0, math.ceil(length))), "f32")
+    counts = b.tensor(b.add(Iota(max(0, math.ceil(length)))), "f32")
     return b.map("add", b.map("mul", counts, b.tensor(step, "f32")), b.tensor(start, "f32"))
 
 

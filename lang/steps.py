@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from lanec.base.errors import Error
 from lanec.ir import affine
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, check_shape
-from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
-from lanec.ir.ops import PRIMITIVES
+from lanec.ir.graph import Op, StepGraph, Tensor
+from lanec.ir.ops import Gather, View
 
 from . import syntax as s
 from .scope import UNBOUND, Frame, Function, Scope
@@ -83,7 +83,7 @@ def assemble(draft: Draft, top_level: list[Op], order: dict[Op, int], context: i
     declared = dict.fromkeys(draft.declared)
     needed: set[Op] = set()
     pending = [*draft.outputs, *(x for op in draft.ops for x in op.inputs)]
-    pending += [op.output for op in top_level if PRIMITIVES[op.kind].effect]
+    pending += [op.output for op in top_level if op.effect]
     pending += [x.initial for x in declared if x.initial]
     while pending:
         tensor = pending.pop()
@@ -109,8 +109,8 @@ def _check_sizes(ops: tuple[Op, ...]) -> None:
     """Views and gathers of a constant, such as the chosen experts, are never stored, so they may be as large."""
     unstored = set()
     for op in ops:
-        shows = op.kind in VIEWS or op.kind == "gather"
-        if op.output.role == "constant" or (shows and (op.inputs[0].role == "constant" or op.inputs[0] in unstored)):
+        of_constant = isinstance(op, View | Gather) and (op.x.role == "constant" or op.x in unstored)
+        if op.output.role == "constant" or of_constant:
             unstored.add(op.output)
         else:
             check_run_time_size(op.output)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lanec.ir.graph import Op, StepGraph, Tensor
+from lanec.ir.ops import Attention
 from lanec.lanes.model.model import Model
 
 from .check import signature, weight_count
@@ -96,7 +97,7 @@ def _spelt(graph: StepGraph) -> Iterator[tuple[object, str]]:
     def form(op: Op) -> object:
         numbers[op.output] = len(numbers)
         attrs = dict(op.attrs, message=None, hint=None)
-        if score := attrs.get("score"):
+        if isinstance(op, Attention) and (score := op.score):
             for x in score.params:
                 numbers[x] = len(numbers)
             attrs["score"] = [form(inner) for inner in score.ops]

@@ -92,7 +92,7 @@ def _folded(notes: list[Note]) -> list[dict[str, Any]]:
 def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
     """The `rows` pass leaves its note on a state's write. A quantised cache is two slabs, named with a NUL."""
     ways = {note.origin: note.text for note in job.notes if note.stage == "rows"}
-    writes = [op for graph in model.graphs.values() for op in graph.ops if op.kind == "write"]
+    writes = [op for graph in model.graphs.values() for op in graph.ops if op.writes]
     runs = {op.output.storage.name: ways[op.origin] for op in writes if op.origin in ways}
     rows = []
     for x in compiled.state:

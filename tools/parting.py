@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
+from lanec.ir.graph import Op, StepGraph, Tensor
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.lengths import flag_name, thresholds_of
+from lanec.ir.ops import Check, View, Write
 from lanec.lanes.model.model import Model
 from lanec.weights.names import spellings
 
@@ -118,7 +119,7 @@ def _by_token(array: np.ndarray, count: int) -> Iterator[np.ndarray]:
 
 def _behind(graph: StepGraph, values: Iterable[Tensor]) -> set[Tensor]:
     """These values and all that they were computed from, at this position and at earlier ones."""
-    last_written = {op.output.storage: op.output for op in graph.ops if op.kind == "write"}
+    last_written = {op.output.storage: op.output for op in graph.ops if op.writes}
     seen, pending = set(), list(values)
     while pending:
         if (x := pending.pop()) not in seen:
@@ -149,7 +150,7 @@ def _computed_too(
 
 def _only_prepares(ops: list[Op]) -> bool:
     """A line that only makes constants, views or copies is suspected last."""
-    return all(op.output.role != "activation" or op.kind in {*VIEWS, "check", "write"} for op in ops)
+    return all(op.output.role != "activation" or isinstance(op, View | Check | Write) for op in ops)
 
 
 def _name(graph: StepGraph, x: Tensor) -> str:

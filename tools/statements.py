@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from lanec.base.errors import Origin
 from lanec.ir.constants import stored_behind
-from lanec.ir.graph import VIEWS, Op, StepGraph, Tensor
-from lanec.ir.ops import PRIMITIVES
+from lanec.ir.graph import Op, StepGraph, Tensor
+from lanec.ir.ops import View
 
 from .folding import NUMBER, folded_path, grouped, pattern
 
@@ -101,7 +101,7 @@ def _statements(graph: StepGraph) -> list[Statement]:
         computed, lambda op: (op.origin.span.file, op.origin.span.line, op.origin.calls, op.origin.path)
     ):
         ops = list(run)
-        work = [op for op in ops if op.kind not in VIEWS]
+        work = [op for op in ops if not isinstance(op, View)]
         if not work:
             for op in ops:
                 source = op.inputs[0]
@@ -111,7 +111,7 @@ def _statements(graph: StepGraph) -> list[Statement]:
                     shown[op.output] = shown.get(source, source)
             continue
         read = [shown.get(x, x) for op in ops for x in op.inputs]
-        written = {op.output.storage for op in ops if op.kind == "write"}
+        written = {op.output.storage for op in ops if op.writes}
         uses = {use.tensor.name: use for x in read for use in uses_of(x, x.storage in written)}
         inputs = list(dict.fromkeys(made_by[x] for x in read if x in made_by))
         labels = list(dict.fromkeys(op.label for op in work))
@@ -124,4 +124,4 @@ def _statements(graph: StepGraph) -> list[Statement]:
 
 
 def _is_check(op: Op) -> bool:
-    return op.kind != "write" and PRIMITIVES[op.kind].effect
+    return op.effect and not op.writes

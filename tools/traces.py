@@ -67,7 +67,7 @@ def _values(sequence: Sequence, returned: Any) -> Values:
 def differences(graph: StepGraph, found: Trace, expected: Trace) -> Iterator[Difference]:
     """By position, and then in the order in which the step computes them."""
     tensors = {**graph.bindings, **{result_name(index): x for index, x in enumerate(graph.outputs)}}
-    tensors |= {op.output.storage.name: op.output for op in graph.ops if op.kind == "write"}
+    tensors |= {op.output.storage.name: op.output for op in graph.ops if op.writes}
     order: Mapping[Tensor, int] = {op.output: index for index, op in enumerate(graph.ops)}
     names = sorted(tensors, key=lambda name: order.get(tensors[name], -1))
     for pos, values in found.items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, Notice
+from lanec.ir.ops import Check
 from lanec.lanes.lane import Lane
 from lanec.lanes.model.options import MAX_CONTEXT
 from lanec.lanes.state.sequence import Sequence
@@ -22,8 +23,8 @@ def random_tokens(lane: Lane, count: int, seed: int = 0) -> list[int]:
     ids = lane.config.get("vocab_size")
     if not isinstance(ids, int) or ids < 1:
         graph = lane.graphs["decode"]
-        checks = (op for op in graph.users.get(graph.params[0], ()) if op.kind == "check")
-        ids = min((op.attrs["high"] + 1 for op in checks), default=UNCHECKED_IDS)
+        checks = (op for op in graph.users.get(graph.params[0], ()) if isinstance(op, Check))
+        ids = min((op.high + 1 for op in checks), default=UNCHECKED_IDS)
     return np.random.default_rng(seed).integers(ids, size=count).tolist()
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from lanec.base.errors import Error
 from lanec.ir.constants import stored_behind
 from lanec.ir.formats import FORMATS, Format
-from lanec.ir.graph import VIEWS, Op, Tensor
+from lanec.ir.graph import Range, Tensor
 from lanec.ir.interpreter import Constants
-from lanec.ir.ops import PRIMITIVES
+from lanec.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 
 from .quantise import dequantise, quantise
 from .source import STRETCH, Source
@@ -26,7 +26,7 @@ class Recipe:
     format: Format
     notices: tuple[str, ...]
     source: Source | None  # none if its values must be computed
-    views: tuple[Op, ...]  # of the source, which move whole blocks
+    views: tuple[View, ...]  # of the source, which move whole blocks
     sources: Mapping[Tensor, Source]
 
     @property
@@ -59,9 +59,9 @@ class Recipe:
         blocks = self.source.blocks().view(f"V{format.size}" if format.quantised else f"u{format.size}")
         blocks = blocks.reshape(self.source.shape) if not format.quantised else blocks
         for op in self.views:
-            attrs = _on_blocks(op, format.block)
-            assert attrs is not None
-            blocks = PRIMITIVES[op.kind].meaning(blocks, **attrs)
+            view = _on_blocks(op, format.block)
+            assert view is not None
+            blocks = view.meaning({}, blocks)
         return blocks
 
     def _convert(self, part: np.ndarray, stored: str) -> np.ndarray:
@@ -73,13 +73,13 @@ class Recipe:
 
 def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | None, formats: Collection[str]) -> Recipe:
     """`quant` is the format that was asked for, if any, and `formats` are those that the target reads."""
-    views: list[Op] = []
+    views: list[View] = []
     base = tensor
-    while base.initial or (base.op and base.op.kind in VIEWS):
-        views = [base.op, *views] if base.op else views
-        base = base.op.inputs[0] if base.op else base.initial or base
+    while base.initial or isinstance(base.op, View):
+        views = [base.op, *views] if isinstance(base.op, View) else views
+        base = base.initial or views[0].x
     source, notices = sources.get(base), []
-    if source and source.transposed and views and views[0].attrs == {"axes": (1, 0)}:
+    if source and source.transposed and views and isinstance(views[0], Transpose) and views[0].axes == (1, 0):
         source, views = source.transposed, views[1:]
     if source and source.notice:
         notices.append(source.notice)
@@ -103,19 +103,20 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
     return Recipe(tensor, FORMATS[name], tuple(notices), source, tuple(views), sources)
 
 
-def _on_blocks(op: Op, block: int) -> dict[str, object] | None:
-    """A view's attributes for an array of blocks; none if it does not keep them whole."""
-    attrs, last = dict(op.attrs), len(op.output.shape) - 1
+def _on_blocks(op: View, block: int) -> View | None:
+    """The same view of an array of blocks; none if it does not keep them whole."""
+    shape, last = op.output.shape, len(op.output.shape) - 1
     if block == 1:
-        return attrs
-    if last < 0 or op.output.shape[-1] % block:
+        return op
+    if last < 0 or shape[-1] % block:
         return None
-    if op.kind == "transpose":
-        return attrs if attrs["axes"][-1] == last else None
-    if op.kind != "slice":
-        return {"shape": (*op.output.shape[:-1], op.output.shape[-1] // block)}
-    start, step, size = attrs["range"]
-    if attrs["axis"] < last:
-        return attrs
-    whole = step == 1 and start % block == 0
-    return {**attrs, "range": attrs["range"]._replace(start=start // block, size=size // block)} if whole else None
+    match op:
+        case Reshape() | Broadcast():
+            return type(op)(op.x, (*shape[:-1], shape[-1] // block))
+        case Transpose() if op.axes[-1] == last:
+            return op
+        case Slice() if op.axis < last:
+            return op
+        case Slice(range=Range(start, 1, size)) if start % block == 0:
+            return Slice(op.x, op.axis, Range(start // block, 1, size // block))
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 
 from lanec.ir.fourier import transform_of
-from lanec.ir.kernels.code import ACROSS, Block, Buffer
+from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, nominal, symbols
 from lanec.ir.kernels.storage import aligned
 
@@ -202,7 +202,7 @@ class BlockPrinter(Expressions):
             return self._loops(nest.loops, lines, simd=True)
         if holds_totals(nest):
             return self._fold_across(nest)
-        if nest.numbers == ACROSS:
+        if nest.across:
             *outer, last = nest.loops
             clear = self._loops([last], [f"{out} = {start};"], simd=True)
             return self._loops(outer, clear + self._loops([nest.inner, last], [self._folded(nest, out)], simd=True))
@@ -296,7 +296,7 @@ class BlockPrinter(Expressions):
 
     def _rfft(self, nest: Nest) -> Lines:
         assert nest.inner is not None
-        transform, table = transform_of(nominal(nest.inner.extent)), f"b{nest.numbers[0]}"
+        transform, table = transform_of(nominal(nest.inner.extent)), f"b{nest.table}"
         calls, result, spectrum = calls_for(transform, table)
         (points, signal), (part, bin_) = BUFFERS, (variable(loop.symbol) for loop in nest.fills)
         sample = f"{signal}[{variable(nest.inner.symbol)}] = {self.value(nest.value)};"
@@ -312,12 +312,12 @@ class BlockPrinter(Expressions):
 
     def _lookup(self, nest: Nest) -> Lines:
         (fill,) = nest.fills
-        row = f"lc_lookup(b{nest.numbers[0]}, {self.value(nest.value)}, {fill.extent}, &{self.element(nest.out)});"
+        row = f"lc_lookup(b{nest.table}, {self.value(nest.value)}, {fill.extent}, &{self.element(nest.out)});"
         return [f"const int64_t {variable(fill.symbol)} = 0;", row]
 
     def _check(self, nest: Nest) -> Lines:
         """A loop that may call `lc_fail` cannot be vectorised, so it runs only once one that can has found a fault."""
-        low, high = nest.numbers
+        low, high = nest.limits
         value, outside = f"const int32_t value = {self.value(nest.value)};", f"(value < {low}) | (value > {high})"
         report = self._loops(nest.loops, [value, f"if ({outside}) lc_fail(site->row, b{nest.out.slot}, value);"])
         if not nest.loops:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from lanec.ir.affine import Dim, bounds, of
-from lanec.ir.kernels.code import ACROSS, Block
+from lanec.ir.kernels.code import Block
 from lanec.ir.kernels.expr import (
     PART,
     Apply,
@@ -31,7 +31,7 @@ LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would kee
 
 def holds_totals(nest: Nest) -> bool:
     """Whether a nest is a long fold with few enough outputs side by side to keep their totals in registers."""
-    if nest.fn not in ("sum", "max", "min") or nest.numbers != ACROSS or not nest.inner:
+    if nest.fn not in ("sum", "max", "min") or not nest.across or not nest.inner:
         return False
     return nominal(nest.inner.extent) >= LANES and nest.loops[-1].extent in range(LANES, MOST_TOTALS + 1, LANES)
 

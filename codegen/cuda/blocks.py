@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from lanec.ir.kernels.code import ACROSS, Block, Buffer
+from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Loop, Nest, loads, nominal
 from lanec.ir.kernels.storage import aligned
 
@@ -82,11 +82,11 @@ class TeamPrinter(Expressions):
         if not nest.fn:
             return self._map(nest)
         if nest.fn == "check":
-            low, high = nest.numbers
+            low, high = nest.limits
             fail = f"if (value < {low} || value > {high}) lc_fail(segment, b{nest.out.slot}, value);"
             return self._shared_out(nest.loops, EACH_THREAD, [f"const int32_t value = {self.value(nest.value)};", fail])
         if nest.fn == "lookup":
-            (fill,), table = nest.fills, nest.numbers[0]
+            (fill,), table = nest.fills, nest.table
             routine = f"lc_lookup<lc_format_{self._formats[self.block.buffers[table].number]}, {fill.extent}>"
             row = f"{routine}(team, (const uint8_t *)b{table}, {self.value(nest.value)}, &{self.element(nest.out)});"
             return self._shared_out(nest.loops, WHOLE_TEAM, [f"const int64_t {variable(fill.symbol)} = 0;", row])
@@ -131,7 +131,7 @@ class TeamPrinter(Expressions):
         join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
         if self._alone or nominal(inner.extent) < GANG:
             return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
-        if nest.numbers == ACROSS and _independent((*nest.loops, inner)):
+        if nest.across and _independent((*nest.loops, inner)):
             outputs, indices = turns_of(nest.loops), self._all_indices(nest)
             head = f"lc_fold_across<{outputs}, {inner.extent}>(team, ({kind})({first}), "
             return [

@@ -18,7 +18,7 @@ def transform_in(nest: Nest) -> Transform:
 def whole_line(printer: Expressions, nest: Nest, offset: int) -> tuple[Lines, int]:
     """It works in the block's local memory from `offset` on, and gives also the bytes that it takes there."""
     transform = transform_in(nest)
-    calls, result, _ = calls_for(transform, f"b{nest.numbers[0]}")
+    calls, result, _ = calls_for(transform, f"b{nest.table}")
     first, second = BUFFERS
     return [
         f"float *const {first} = (float *)(site.locals + {offset}), *const {second} = {first} + {2 * transform.size};",
@@ -37,7 +37,7 @@ def line_begin(printer: Expressions, nest: Nest, points: str, pairs: bool) -> st
 def line_end(printer: Expressions, nest: Nest, points: str, pairs: bool) -> str:
     indices = ", ".join(f"int64_t {variable(loop.symbol)}" for loop in nest.fills)
     store = f"[&]({indices}, float value) {{ {printer.element(nest.out)} = value; }}"
-    return f"lc_rfft_end<{_layout(nest, pairs)}>(team, {points}, b{nest.numbers[0]}, {store});"
+    return f"lc_rfft_end<{_layout(nest, pairs)}>(team, {points}, b{nest.table}, {store});"
 
 
 def _layout(nest: Nest, pairs: bool) -> str:

@@ -73,11 +73,11 @@ class BlockPrinter(Expressions):
         if not nest.fn:
             return self._shared_out(nest.loops, [self.assign(nest.out, value)])
         if nest.fn == "check":
-            low, high = max(nest.numbers[0], -(2**31)), min(nest.numbers[1], 2**31 - 1)
+            low, high = max(nest.limits[0], -(2**31)), min(nest.limits[1], 2**31 - 1)
             fail = f"if (value < {low}) || (value > {high}) {{ lc_fail(site.row, b{nest.out.slot}, value); }}"
             return self._shared_out(nest.loops, [f"let value = i32({value});", fail])
         if nest.fn == "lookup":
-            table, column = self.block.buffers[nest.numbers[0]].number, variable(nest.fills[0].symbol)
+            table, column = self.block.buffers[nest.table].number, variable(nest.fills[0].symbol)
             weight = f"lc_weight(lc_matrix{table}({value}, {column} / 8), {column} % 8)"
             return self._shared_out((*nest.loops, *nest.fills), [self.assign(nest.out, weight)])
         assert nest.inner is not None
@@ -87,7 +87,7 @@ class BlockPrinter(Expressions):
     def _rfft(self, nest: Nest, inner: Loop, value: str) -> Lines:
         """Each bin is summed directly."""
         length, (part, bin_) = inner.extent, (variable(loop.symbol) for loop in nest.fills)
-        root = f"lc_root(b{nest.numbers[0]}, phase, {length}, {part})"
+        root = f"lc_root(b{nest.table}, phase, {length}, {part})"
         turn = [f"total += {value} * {root};", f"phase = (phase + {bin_}) % {length};"]
         lines = ["var total = 0.0;", "var phase = 0;", *self._in_turn([inner], turn), self.assign(nest.out, "total")]
         return self._shared_out((*nest.loops, *nest.fills), lines)

@@ -37,15 +37,12 @@ class Block(NamedTuple):
     """Nests that one task runs in order.
 
     Every load's index is a pair: the row along a row count, or the page, and then the element. The last of a
-    nest's loops is the one to vectorise, and a fold with `numbers == ACROSS` is best turned outside that loop.
+    nest's loops is the one to vectorise.
     """
 
     buffers: tuple[Buffer, ...]
     nests: tuple[Nest, ...]
     counts: tuple[Dim, ...]  # the step's row counts, by domain
-
-
-ACROSS = (1,)
 
 
 class StagesCode(NamedTuple):

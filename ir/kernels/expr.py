@@ -67,9 +67,8 @@ class Nest(NamedTuple):
     """`out[loops] = fn?(value)`.
 
     With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` fold it over `inner`. `top_k` and
-    `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of a table. That
-    table, or `rfft`'s, is operand `numbers[0]`. `check` stores nothing, and fails the call unless `value` lies between
-    its two `numbers`.
+    `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of `table`.
+    `check` stores nothing, and fails the call unless `value` lies within `limits`.
     """
 
     loops: tuple[Loop, ...]
@@ -78,7 +77,9 @@ class Nest(NamedTuple):
     fn: str = ""
     inner: Loop | None = None
     fills: tuple[Loop, ...] = ()
-    numbers: tuple[int, ...] = ()
+    table: int = 0  # the slot of `lookup`'s rows, or of `rfft`'s factors
+    limits: tuple[int, int] = (0, 0)  # of `check`, both included
+    across: bool = False  # whether a reduction is best run outside the last loop, which is then the one to vectorise
 
     @property
     def work(self) -> int:

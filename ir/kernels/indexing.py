@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 from ..affine import Dim
-from ..graph import Op, Shape, Tensor, along, fixed_sizes, literal_value
+from ..graph import Op, Shape, Tensor, along, fixed_sizes
+from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
 from .expr import Expr, Load, Position, apply, as_index, choose, constant
 
 Index = tuple[Dim, ...]
@@ -38,30 +39,26 @@ class Reader:
 
     def compute(self, op: Op, at: Index) -> Expr:
         """The element of an op's output at an index."""
-        inputs, attrs = op.inputs, op.attrs
-        match op.kind:
-            case "literal":
-                return constant(literal_value(op).item(), op.output.dtype)
-            case "iota":
+        match op:
+            case Literal():
+                return constant(op.value.item(), op.dtype)
+            case Iota():
                 return Position(at[0])
-            case "count":
-                return Position(attrs["value"])
-            case "map":
-                return apply(attrs["fn"], inputs[-1].dtype, tuple(self.read(x, at) for x in inputs))
-            case "broadcast" | "copy":
-                return self.read(inputs[0], at)
-            case "reshape":
-                return self.read(inputs[0], _regroup(at, op.output.shape, inputs[0].shape))
-            case "transpose":
-                return self.read(inputs[0], tuple(at[attrs["axes"].index(axis)] for axis in range(len(at))))
-            case "slice":
-                axis, part = attrs["axis"], attrs["range"]
-                return self.read(inputs[0], along(at, axis, part.start + at[axis] * part.step))
-            case "concat":
-                return self._piece([x for x in inputs if x.shape[attrs["axis"]] != 0], attrs["axis"], at)
-            case "gather":
-                table, *ids = inputs
-                axis = attrs["axis"]
+            case Count(value):
+                return Position(value)
+            case Map(args, fn):
+                return apply(fn, args[-1].dtype, tuple(self.read(x, at) for x in args))
+            case Broadcast(x) | Copy(x):
+                return self.read(x, at)
+            case Reshape(x, shape):
+                return self.read(x, _regroup(at, shape, x.shape))
+            case Transpose(x, axes):
+                return self.read(x, tuple(at[axes.index(axis)] for axis in range(len(at))))
+            case Slice(x, axis, part):
+                return self.read(x, along(at, axis, part.start + at[axis] * part.step))
+            case Concat(parts, axis):
+                return self._piece([x for x in parts if x.shape[axis] != 0], axis, at)
+            case Gather(table, ids, axis):
                 end = axis + len(at) - len(table.shape) + len(ids)
                 sizes = table.shape[axis : axis + len(ids)]
                 chosen = (as_index(self.read(x, at[axis:end]), size) for x, size in zip(ids, sizes, strict=True))

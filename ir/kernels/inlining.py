@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from math import inf, prod
 
-from ..graph import VIEWS, Op, Tensor
+from ..graph import Op, Tensor
 from ..job import Job
+from ..ops import Attention, Concat, Count, Gather, Iota, Literal, Lookup, Map, Matmul, Matvec, Reshape, View, Write
 from ..passes.rewrite import under_views
 from .expr import nominal
 
-INLINABLE = VIEWS | {"map", "concat", "gather", "iota", "count"}
+INLINABLE = (View, Map, Concat, Gather, Iota, Count)
 INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
 HEAVIEST = 96  # nodes in one expression, which bounds its depth too
 MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
@@ -32,16 +33,16 @@ def choose_inlined(
     for op in reversed(ops):
         x = op.output
         once = demand[x] <= size(x) * _repeats(op) or (demand[x] < inf and _shifts_an_argument(op))
-        if x in free or (fuse and op.kind in INLINABLE and once):
+        if x in free or (fuse and isinstance(op, INLINABLE) and once):
             inlined.add(x)
         turns = demand[x] if x in inlined else _turns(op)
         for operand in op.inputs:
             demand[operand] += (
-                turns * size(operand) / max(1, size(x)) if op.kind == "concat" and size(operand) else turns
+                turns * size(operand) / max(1, size(x)) if isinstance(op, Concat) and size(operand) else turns
             )
 
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
-    expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.kind == "write"}
+    expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.writes}
     weight: dict[Tensor, int] = {}
     copies: dict[Tensor, int] = {}
     for op in ops:
@@ -51,13 +52,13 @@ def choose_inlined(
         expires = min((expiry.get(operand, inf) for operand in op.inputs), default=inf)
         nodes = 1 + sum(weight.get(operand, 1) for operand in op.inputs)
         repeats = max((copies.get(operand, 1) for operand in op.inputs), default=1) * _merged_axes(op)
-        if op.kind == "gather":  # the ids stand wherever the table's index does
-            nodes *= copies.get(op.inputs[0], 1)
+        if isinstance(op, Gather):  # the ids stand wherever the table's index does
+            nodes *= copies.get(op.x, 1)
         if last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES:
             inlined.remove(x)
             continue
         expiry[x], weight[x], copies[x] = expires, nodes, repeats
-        if op.kind == "map" and x not in free:
+        if isinstance(op, Map) and x not in free:
             job.matched(op.origin, f"`{op.label}` is computed inside the loop that reads it")
     return inlined
 
@@ -84,20 +85,20 @@ def _shifts_an_argument(op: Op) -> bool:
 
 def _turns(op: Op) -> float:
     """How many times an op that is stored evaluates each of its inputs' expressions."""
-    if op.kind in ("product", "attention"):
+    if isinstance(op, Matmul | Attention):
         return inf  # what a product's input fuses with is decided among kernels
-    if op.kind == "matvec":
-        return size(op.output) * nominal(op.inputs[1].shape[-1])
-    if op.kind in ("write", "lookup"):
-        return size(op.inputs[1])
-    return size(op.output if op.kind in INLINABLE or not op.inputs else op.inputs[0])
+    if isinstance(op, Matvec):
+        return size(op.output) * nominal(op.vector.shape[-1])
+    if isinstance(op, Write | Lookup):
+        return size(op.value if isinstance(op, Write) else op.ids)
+    return size(op.output if isinstance(op, INLINABLE) or not op.inputs else op.inputs[0])
 
 
 def _merged_axes(op: Op) -> int:
     """How many of its input's indices a reshape takes from one flat index."""
-    if op.kind != "reshape":
+    if not isinstance(op, Reshape):
         return 1
-    before, after = ([n for n in x.shape if n != 1] for x in (op.inputs[0], op.output))
+    before, after = ([n for n in x.shape if n != 1] for x in (op.x, op.output))
     for end in (0, -1):
         while before and after and before[end] == after[end]:
             del before[end], after[end]
@@ -110,13 +111,13 @@ def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[T
     whole = set(caches)
     for op in ops:
         x = op.output
-        counting = op.kind in ("iota", "count") or (op.kind == "literal" and x.row_size == 1)
-        affine = op.kind in VIEWS or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")
+        counting = isinstance(op, Iota | Count) or (isinstance(op, Literal) and x.row_size == 1)
+        affine = isinstance(op, View) or (op.label in INDEX_ARITHMETIC and x.dtype == "i32")
         if counting or (affine and indices.issuperset(op.inputs)):
             indices.add(x)
         keeps_rows = any(operand in whole and operand.shape[:1] == x.shape[:1] for operand in op.inputs)
-        if keeps_rows and (op.kind in INLINABLE or op.kind == "write"):
+        if keeps_rows and (isinstance(op, INLINABLE) or op.writes):
             whole.add(x)
-        if x in indices or op.kind in VIEWS or (x in whole and op.kind != "write"):
+        if x in indices or isinstance(op, View) or (x in whole and not op.writes):
             free.add(x)
     return free

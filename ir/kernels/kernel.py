@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from lanec.base.errors import Origin
 
+from .. import ops
 from ..affine import Affine
 from ..graph import Op, Tensor
 from .expr import Load, Nest, loads
@@ -81,12 +82,12 @@ class Stages(Kernel):
 
 
 class Member(NamedTuple):
-    op: Op  # a `product`
+    op: ops.Matmul
     sums: Tensor  # its result, which exists only a tile at a time
 
     @property
     def matrix(self) -> Tensor:
-        return self.op.inputs[0]
+        return self.op.matrix
 
 
 class Section(NamedTuple):
@@ -142,7 +143,7 @@ class Product(Kernel):
 class Attention(Kernel):
     """Attention. Each stage fills or reads a tile for one query and key head, or for one block of keys."""
 
-    op: Op
+    op: ops.Attention
     extent: tuple[Stage, Stage]  # the query's position, and the number of keys
     query: tuple[Stage, Stage]  # [heads in a group, d], and the sinks
     keys: Stage  # [d, KEY_BLOCK]

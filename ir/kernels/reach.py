@@ -42,7 +42,7 @@ def _earliest_key(kernel: Kernel, stage: Stage, load: Load) -> Dim | None:
     """The first row that a query sees, if this load gives attention its keys or values through a window."""
     if not isinstance(kernel, Attention) or not (stage is kernel.keys or stage is kernel.values):
         return None
-    window, query = kernel.op.attrs["window"], kernel.extent[0].nest.value
-    if not window or not isinstance(query, Position) or load.at[:1] != (key_position(kernel.op.inputs[1].shape[0]),):
+    window, query = kernel.op.window, kernel.extent[0].nest.value
+    if not window or not isinstance(query, Position) or load.at[:1] != (key_position(kernel.op.keys.shape[0]),):
         return None
-    return query.value - (int(window) - 1)
+    return query.value - (window - 1)

@@ -59,9 +59,9 @@ def _append_only(cache: Tensor, users: Sequence[Kernel], pos: Dim) -> bool:
             rows = [load.at[:1] for load in (*stage.loads_of(cache), *[stage.nest.out] * (stage.out is cache))]
             own = pos
             if rows and isinstance(kernel, Attention) and (stage is kernel.keys or stage is kernel.values):
-                if not kernel.op.attrs["causal"] or kernel.extent[0].nest.value != Position(pos):
+                if not kernel.op.causal or kernel.extent[0].nest.value != Position(pos):
                     return False
-                attended, own = True, key_position(kernel.op.inputs[1].shape[0])
+                attended, own = True, key_position(kernel.op.keys.shape[0])
             if any(not row or unclamped(row[0]) != own for row in rows):
                 return False
     return True

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from ..affine import Dim, Symbol, leaves, of
 from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
+from ..ops import Literal
 from ..target import Target
-from .code import ACROSS, AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
+from .code import AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
 from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nominal, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .indexing import flat_index
@@ -82,8 +83,8 @@ class Scheduler:
         def hook(*stages: Stage) -> Block:
             return self._block(group_of(stages, [stage.out for stage in stages]), len(stages))
 
-        q, _, values = kernel.op.inputs[:3]
-        attrs, key_heads = kernel.op.attrs, nominal(values.shape[1])
+        op, q, values = kernel.op, kernel.op.q, kernel.op.values
+        key_heads = nominal(values.shape[1])
         sources = (kernel.keys, kernel.values)
         varying = any(x.role not in ("state", "constant") for stage in sources for x in stage.reads)
         varying = varying or any(POS in symbols(stage.nest.value) for stage in sources)
@@ -98,9 +99,9 @@ class Scheduler:
             group=nominal(q.shape[1]) // key_heads,
             features=nominal(q.shape[2]),
             width=width,
-            causal=attrs["causal"],
-            window=attrs["window"],
-            scale=attrs["scale"],
+            causal=op.causal,
+            window=op.window,
+            scale=op.scale,
             shared=not varying,
             extent=hook(*kernel.extent),
             query=hook(*kernel.query),
@@ -113,7 +114,7 @@ class Scheduler:
     def _block(self, tiled: Tiled | None, ports: int, private: Collection[Tensor] = ()) -> Block:
         assert tiled is not None
         group, tensors = tiled
-        tables = {nest.numbers[0] for nest in group.nests if nest.fn == "lookup"}
+        tables = {nest.table for nest in group.nests if nest.fn == "lookup"}
         checks = {nest.out.slot for nest in group.nests if nest.fn == "check"}
         buffers, strips, tiles = [], dict(group.strips), group.tiles_by_slot()
         for slot, x in enumerate(tensors):
@@ -139,7 +140,7 @@ class Scheduler:
             space = "page" if slab.paged or slab.settled else "state"
             return Buffer(space, slab.element, x.shape, slab=slab._replace(offset=0))
         domain, size = 0 if x.rows is None else self.domains.index(x.rows), element_size(x.dtype)
-        if x.role == "constant" and (x.op is None or x.op.kind == "literal"):
+        if x.role == "constant" and (x.op is None or isinstance(x.op, Literal)):
             return Buffer("constant", x.dtype, x.shape)
         if element := self._port_elements.get(x):
             return Buffer("argument" if x.op is None else "result", element, x.shape, 0, x.row_size, domain)
@@ -198,7 +199,7 @@ def _ordered(nest: Nest, buffers: Sequence[Buffer]) -> Nest:
     if nest.inner and nest.fn != "argmax":
         folding = 16 / max(1, nominal(nest.inner.extent))  # the lanes' partial results must be joined
         if cost(best, [*reads, nest.out]) < cost(nest.inner, reads) + min(1, folding):
-            return nest._replace(numbers=ACROSS)
+            return nest._replace(across=True)
     return nest
 
 

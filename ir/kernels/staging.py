@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lanec.base.errors import Error
 
+from .. import ops
 from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..builder import Builder, check_shape
 from ..constants import derive
 from ..fourier import transform_of
-from ..graph import DType, Op, Shape, StepGraph, Tensor, along, viewed
+from ..graph import DType, Op, Score, Shape, StepGraph, Tensor, along, viewed
 from ..interpreter import Constants
 from ..job import Job
-from ..passes.rewrite import made_by, under_views
+from ..passes.rewrite import under_views
 from .expr import (
     BLOCK,
     INT_MAX,
@@ -88,49 +89,48 @@ class _Stager:
         self.known: dict[Tensor, Expr | Tensor] = {}
         if graph.name in POSITIONED_STEPS:
             self.known[graph.params[1]] = Position(position(graph.context))
-        keyed = (x for op in graph.ops if op.kind == "attention" for x in op.inputs[1:3])
+        keyed = (x for op in graph.ops for x in op.attended)
         caches = {x for operand in keyed for x in _state_behind(operand)}
         self.inlined = choose_inlined(graph.ops, (), self.known, caches, job)
         self.nests: dict[Nest, Nest] = {}
         self.weighted: dict[Tensor, bool] = {}
         self.constants = Constants(_no_weights)
 
-    def kernels(self, ops: Sequence[Op]) -> Iterator[Kernel]:
-        for op in ops:
-            if op.output in self.inlined or op.kind in ("literal", "require") or not op.output.row_size:
+    def kernels(self, body: Sequence[Op]) -> Iterator[Kernel]:
+        for op in body:
+            if op.output in self.inlined or isinstance(op, ops.Literal | ops.Require) or not op.output.row_size:
                 continue
             try:
                 check_shape(op.output.shape, self.job.target.max_elements)
             except Error as error:
                 raise error.at(op.origin) from None
-            if op.kind == "product":
+            if isinstance(op, ops.Matmul):
                 yield self.product(op)
-            elif op.kind == "attention":
+            elif isinstance(op, ops.Attention):
                 yield self.attention(op)
-            elif op.kind == "write":
+            elif isinstance(op, ops.Write):
                 yield from self.write(op)
             elif op.output in self.results:
                 yield from self.result(op)
-            elif op.kind != "check" or not self.proven(op):
+            elif not isinstance(op, ops.Check) or not self.proven(op):
                 yield self.plain(op)
 
     def reader(self, out: Tensor) -> Reader:
         return Reader(out, self.inlined, self.known)
 
-    def stage(self, op: Op, reader: Reader, loops: Sequence[Loop], at: Index, value: Expr, **rest: Any) -> Stage:
-        operands = tuple(reader.slots)
-        nest = Nest(tuple(loop for loop in loops if loop.extent != 1), Load(0, at, operands[0].dtype), value, **rest)
-        return Stage(self.nests.setdefault(nest, nest), operands, op)
+    def stage(self, op: Op, reader: Reader, nest: Nest) -> Stage:
+        return Stage(self.nests.setdefault(nest, nest), tuple(reader.slots), op)
 
     def copy(self, op: Op, x: Tensor, out: Tensor) -> Stages:
         reader, space = self.reader(out), _Space(out.shape)
-        return Stages(space.rows, (self.stage(op, reader, space.loops, space.at, reader.read(x, space.at)),))
+        nest = _store(out, space.loops, space.at, reader.read(x, space.at))
+        return Stages(space.rows, (self.stage(op, reader, nest),))
 
-    def proven(self, op: Op) -> bool:
+    def proven(self, op: ops.Check) -> bool:
         """Whether a check cannot fail."""
-        x = op.inputs[0]
-        if ranking := made_by(under_views(x), "top_k", "argmax"):
-            low, high = 0, bounds(ranking.inputs[0].shape[ranking.attrs["axis"]])[1] - 1
+        x, ranking = op.x, under_views(op.x).op
+        if isinstance(ranking, ops.TopK | ops.Reduce) and ranking.label in ("top_k", "argmax"):
+            low, high = 0, bounds(ranking.x.shape[ranking.axis])[1] - 1
         elif isinstance(value := self.reader(op.output).read(x, _Space(x.shape).at), Position):
             low, high = bounds(value.value)
         elif x.role == "constant" and x.row_size and not derive(x, self.weighted, _is_weighted):
@@ -139,47 +139,44 @@ class _Stager:
             low, high = int(values.min()), int(values.max())
         else:
             return False
-        return not x.row_size or (op.attrs["low"] <= low and high <= op.attrs["high"])
+        return not x.row_size or (op.low <= low and high <= op.high)
 
     def plain(self, op: Op) -> Stages:
-        reader, shape, rest = self.reader(op.output), op.output.shape, dict[str, Any]()
-        x = op.inputs[0] if op.inputs else op.output
-        if op.kind in ("reduce", "cumsum", "top_k"):
-            axis = op.attrs["axis"]
-            space, inner = _Space(shape, [axis]), loop_over("#r", x.shape[axis])
-            source = along(space.at, axis, of(inner.symbol))
-            value, at, rest = reader.read(x, source), space.at, {"fn": op.label, "inner": inner}
-            if op.kind == "cumsum":
-                at = source
-            elif op.kind == "top_k":
-                fill = loop_over("#f", shape[axis])
-                at, rest["fills"] = along(at, axis, of(fill.symbol)), (fill,)
-        elif op.kind == "matvec":
-            space, inner = _Space(shape), loop_over("#r", x.shape[-1])
-            at, k = space.at, of(inner.symbol)
-            value = apply("mul", x.dtype, (reader.read(x, (*at, k)), reader.read(op.inputs[1], (*at[:-1], k))))
-            rest = {"fn": "sum", "inner": inner}
-        elif op.kind == "rfft":
-            space, inner = _Space(shape[:-2]), loop_over("#r", x.shape[-1])
-            fills = (loop_over("#c", 2), loop_over("#f", shape[-1]))
-            value, at = reader.read(x, (*space.at, of(inner.symbol))), (*space.at, *(of(f.symbol) for f in fills))
-            table = Builder().literal(transform_of(x.shape[-1]).table(), "f32")
-            rest = {"fn": "rfft", "inner": inner, "fills": fills, "numbers": (reader.slot(table),)}
-        elif op.kind == "lookup":
-            space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
-            value, at = (
-                Position(as_index(reader.read(op.inputs[1], space.at), x.shape[0])),
-                (*space.at, of(fill.symbol)),
-            )
-            rest = {"fn": "lookup", "fills": (fill,), "numbers": (reader.slot(x),)}
-        elif op.kind == "check":
-            space = _Space(x.shape)
-            value, at = reader.read(x, space.at), ()
-            rest = {"fn": "check", "numbers": (op.attrs["low"], op.attrs["high"])}
-        else:
-            space = _Space(shape)
-            value, at = reader.compute(op, space.at), space.at
-        return Stages(space.rows, (self.stage(op, reader, space.loops, at, value, **rest),))
+        out, shape, reader = op.output, op.output.shape, self.reader(op.output)
+        match op:
+            case ops.Reduce(x, _, axis) | ops.Cumsum(x, axis) | ops.TopK(x, _, axis):
+                space, inner = _Space(shape, [axis]), loop_over("#r", x.shape[axis])
+                source = along(space.at, axis, of(inner.symbol))
+                at, fills = source if isinstance(op, ops.Cumsum) else space.at, tuple[Loop, ...]()
+                if isinstance(op, ops.TopK):
+                    fills = (loop_over("#f", op.k),)
+                    at = along(at, axis, of(fills[0].symbol))
+                nest = _store(out, space.loops, at, reader.read(x, source))
+                nest = nest._replace(fn=op.label, inner=inner, fills=fills)
+            case ops.Matvec(matrix, vector):
+                space, inner = _Space(shape), loop_over("#r", matrix.shape[-1])
+                at, k = space.at, of(inner.symbol)
+                value = apply("mul", matrix.dtype, (reader.read(matrix, (*at, k)), reader.read(vector, (*at[:-1], k))))
+                nest = _store(out, space.loops, at, value)._replace(fn="sum", inner=inner)
+            case ops.Rfft(x):
+                space, inner = _Space(shape[:-2]), loop_over("#r", x.shape[-1])
+                fills = (loop_over("#c", 2), loop_over("#f", shape[-1]))
+                at = (*space.at, *(of(fill.symbol) for fill in fills))
+                nest = _store(out, space.loops, at, reader.read(x, (*space.at, of(inner.symbol))))
+                table = Builder().literal(transform_of(x.shape[-1]).table(), "f32")
+                nest = nest._replace(fn="rfft", inner=inner, fills=fills, table=reader.slot(table))
+            case ops.Lookup(table, ids):
+                space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
+                row = Position(as_index(reader.read(ids, space.at), table.shape[0]))
+                nest = _store(out, space.loops, (*space.at, of(fill.symbol)), row)
+                nest = nest._replace(fn="lookup", fills=(fill,), table=reader.slot(table))
+            case ops.Check(x, low, high):
+                space = _Space(x.shape)
+                nest = _store(out, space.loops, (), reader.read(x, space.at))._replace(fn="check", limits=(low, high))
+            case _:
+                space = _Space(shape)
+                nest = _store(out, space.loops, space.at, reader.compute(op, space.at))
+        return Stages(space.rows, (self.stage(op, reader, nest),))
 
     def result(self, op: Op) -> Iterator[Kernel]:
         """Results are stored only for the wanted rows, so their stages stay out of scans: they never read state."""
@@ -190,10 +187,10 @@ class _Stager:
             kernel = self.copy(op, whole, op.output)
         yield kernel
 
-    def write(self, op: Op) -> Iterator[Kernel]:
+    def write(self, op: ops.Write) -> Iterator[Kernel]:
         """In place if each element depends on no other element of the same tensor; else through copies."""
-        operands = op.inputs[1:]
-        if not operands[0].row_size:
+        operands = (op.value, *op.ids)
+        if not op.value.row_size:
             return
         kernel = self.scatter(op, operands)
         (stage,) = kernel.stages
@@ -204,32 +201,33 @@ class _Stager:
             kernel = self.scatter(op, copies)
         yield kernel
 
-    def scatter(self, op: Op, operands: Sequence[Tensor], parallel: bool = True) -> Stages:
+    def scatter(self, op: ops.Write, operands: Sequence[Tensor], parallel: bool = True) -> Stages:
         value, *ids = operands
         reader, space = self.reader(op.output), _Space(value.shape, parallel=parallel)
-        rank = len(value.shape) - sum(part is not None for part in op.attrs["index"])  # of the ids
+        rank = len(value.shape) - sum(part is not None for part in op.index)  # of the ids
         pending, ranged = iter(ids), iter(space.at[rank:])
         at = tuple(
             as_index(reader.read(next(pending), space.at[:rank]), size)
             if part is None
             else part.start + next(ranged) * part.step
-            for part, size in zip(op.attrs["index"], op.output.shape, strict=True)
+            for part, size in zip(op.index, op.output.shape, strict=True)
         )
         choosers = [i.terms[0][0].name for i in space.at[:rank] if not isinstance(i, int)]  # type: ignore[union-attr]
         distinct = not choosers or (len(choosers) == 1 and any(coefficient(unclamped(i), choosers[0]) for i in at))
         if not distinct and space.rows != CALLS:
             return self.scatter(op, operands, parallel=False)
         loops = [loop._replace(serial=not distinct and loop.symbol.name in choosers) for loop in space.loops]
-        return Stages(space.rows, (self.stage(op, reader, loops, at, reader.read(value, space.at)),))
+        nest = _store(op.output, loops, at, reader.read(value, space.at))
+        return Stages(space.rows, (self.stage(op, reader, nest),))
 
-    def product(self, op: Op) -> Product:
-        vector, *ids = (self.copy(op, x, _temporary(op, "input", x.shape, x.dtype)) for x in op.inputs[1:])
+    def product(self, op: ops.Matmul) -> Product:
+        vector, *ids = (self.copy(op, x, _temporary(op, "input", x.shape, x.dtype)) for x in (op.vector, *op.ids))
         member = Member(op, _temporary(op, "sums", op.output.shape, "f32"))
         section = Section((member,), self.copy(op, member.sums, op.output).stages)
         return Product(vector.rows, vector.stages[0], ids[0].stages[0] if ids else None, (section,))
 
-    def attention(self, op: Op) -> Attention:
-        q, keys, values, pos, length, sink = op.inputs[:6]
+    def attention(self, op: ops.Attention) -> Attention:
+        q, keys, values = op.q, op.keys, op.values
         count, heads, features = q.shape
         slots, key_heads, width = values.shape
         assert isinstance(heads, int) and isinstance(key_heads, int) and isinstance(width, int)
@@ -240,36 +238,40 @@ class _Stager:
         head = key_head * group + of(member.symbol)
 
         def fill(x: Tensor, at: Index, loops: Sequence[Loop], shape: Shape = (), most: Dim | None = None) -> Stage:
-            reader = self.reader(_temporary(op, "tile", shape or tuple(loop.extent for loop in loops), x.dtype))
+            out = _temporary(op, "tile", shape or tuple(loop.extent for loop in loops), x.dtype)
+            reader = self.reader(out)
             value = reader.read(x, at)
             if most is not None:
                 value = apply("minimum", "i32", (value, Position(most)))
-            return self.stage(op, reader, loops, tuple(of(loop.symbol) for loop in loops), value)
+            return self.stage(op, reader, _store(out, loops, tuple(of(loop.symbol) for loop in loops), value))
 
         mixed, reader = _temporary(op, "tile", (group, width), "f32"), self.reader(op.output)
         tile = reader.read(mixed, (of(member.symbol), of(column.symbol)))
         return Attention(
             CALLS if isinstance(count, int) else count,
             op,
-            extent=(fill(pos, (query,), ()), fill(length, (query,), (), most=slots)),
-            query=(fill(q, (query, head, of(feature.symbol)), (member, feature)), fill(sink, (head,), (member,))),
+            extent=(fill(op.pos, (query,), ()), fill(op.length, (query,), (), most=slots)),
+            query=(fill(q, (query, head, of(feature.symbol)), (member, feature)), fill(op.sink, (head,), (member,))),
             keys=fill(keys, (key, key_head, of(feature.symbol)), (feature, in_block), (features, KEY_BLOCK)),
             values=fill(
                 values, (key, key_head, of(column.symbol)), (in_block, column), (KEY_BLOCK, -(-width // lanes) * lanes)
             ),
-            score=self.score(op, heads) if op.attrs["score"] else (),
-            result=self.stage(op, reader, (member, column), (query, head, of(column.symbol)), tile),
+            score=self.score(op, op.score, heads) if op.score else (),
+            result=self.stage(op, reader, _store(op.output, (member, column), (query, head, of(column.symbol)), tile)),
         )
 
-    def score(self, op: Op, heads: int) -> tuple[Stage, ...]:
-        body = op.attrs["score"]
+    def score(self, op: ops.Attention, body: Score, heads: int) -> tuple[Stage, ...]:
         old, pair, captured = body.params[0], body.params[1:4], body.params[4:]
         symbols = (PAIR[0]._replace(high=heads - 1), *PAIR[1:])
         self.known |= {x: Position(of(symbol)) for x, symbol in zip(pair, symbols, strict=True)}
-        self.known |= dict(zip(captured, op.inputs[6:], strict=True))
+        self.known |= dict(zip(captured, op.captured, strict=True))
         self.inlined |= choose_inlined(body.ops, [body.result], pair, (), self.job)
         kernels = [*self.kernels(body.ops), self.copy(op, body.result, old)]
         return tuple(stage for kernel in kernels for stage in kernel.all_stages())
+
+
+def _store(out: Tensor, loops: Sequence[Loop], at: Index, value: Expr) -> Nest:
+    return Nest(tuple(loop for loop in loops if loop.extent != 1), Load(0, at, out.dtype), value)
 
 
 def _is_weighted(x: Tensor, ingredients: list[bool]) -> bool:
@@ -289,7 +291,7 @@ def _state_behind(x: Tensor, depth: int = 4) -> Iterator[Tensor]:
     for base in viewed(x):
         if base.storage.role == "state":
             yield base.storage
-        elif depth and base.op is not None and base.op.kind == "map":
-            for operand in base.op.inputs:
+        elif depth and isinstance(base.op, ops.Map):
+            for operand in base.op.args:
                 if operand.shape[:1] == base.shape[:1]:
                     yield from _state_behind(operand, depth - 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..affine import Dim, of
 from ..graph import DType, StepGraph, Tensor, fixed_sizes
-from ..passes.caches import CacheStorage
+from ..passes.caches import CacheStorage, PartNames
 from ..target import Target
 from .expr import ROW, loop_over, unclamped
 from .groups import in_strips
@@ -99,7 +99,8 @@ class StateLayout(NamedTuple):
     slabs: Mapping[str, Slab]
     dense_bytes: int
     page_bytes: int
-    settled_bytes: int = 0
+    settled_bytes: int
+    quantised: PartNames
 
 
 def lay_out_state(
@@ -124,7 +125,7 @@ def lay_out_state(
             if isinstance(kernel, Stages):
                 strips |= in_strips(kernel, target)
             elif isinstance(kernel, Attention):
-                key = key_position(kernel.op.inputs[1].shape[0])
+                key = key_position(kernel.op.keys.shape[0])
                 for stage, order in ((kernel.keys, "keys"), (kernel.values, "values")):
                     for x in stage.reads:
                         if x.role == "state" and all(load.at[:1] == (key,) for load in stage.loads_of(x)):
@@ -143,7 +144,7 @@ def lay_out_state(
         slab = slab._replace(settled=settled.get(x, 0))
         slabs[x] = slab._replace(reach=reaches.get(x), strips=strips.get(x) if order == "plain" else None)
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in tensors}, *ends.values())
+    return StateLayout({x.name: slabs[x] for x in tensors}, ends["dense"], ends["page"], ends["settled"], caches.parts)
 
 
 def _settled(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], unpaged: Sequence[Tensor]) -> dict[Tensor, int]:

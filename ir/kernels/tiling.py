@@ -82,7 +82,7 @@ def _group(
 @remember
 def renumbered(nest: Nest, slots: tuple[int, ...]) -> Nest:
     nest = Substitution({}, lambda load: load._replace(slot=slots[load.slot])).nest(nest)
-    return nest._replace(numbers=(slots[nest.numbers[0]],)) if nest.fn in ("lookup", "rfft") else nest
+    return nest._replace(table=slots[nest.table]) if nest.fn in ("lookup", "rfft") else nest
 
 
 @remember

@@ -10,14 +10,16 @@ import numpy as np
 
 from lanec.base.errors import CacheOverflow
 
-from ..builder import Builder
-from ..graph import Op, Range, StepGraph, Tensor
+from ..builder import Builder, moved
+from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..job import Job
+from ..ops import Check, Copy, Reduce, Write
 from .rewrite import builder_after, rewrite
 
 BLOCK = 32
 F16_OVERFLOW = 65520  # the least value that rounds to infinity
-LEVELS, SCALES = "\0levels", "\0scales"  # they end the two tensors' names, and no path can
+
+PartNames = Mapping[str, tuple[str, str]]  # for each quantised cache, the names of its levels and of its scales
 
 
 class Quantised(NamedTuple):
@@ -31,6 +33,10 @@ class CacheStorage(NamedTuple):
     halves: frozenset[Tensor]  # the caches that are stored as f16
     quantised: Mapping[Tensor, Quantised]
 
+    @property
+    def parts(self) -> PartNames:
+        return {x.name: (levels.name, scales.name) for x, (levels, scales) in self.quantised.items()}
+
 
 def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> CacheStorage:
     """A cache that is written in parts of its last axis, or does not start as zeros, is f16 in place of q8_0."""
@@ -39,16 +45,16 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
     caches = {x for x in caches if x.dtype == "f32" and x.shape and x.row_size}
     quantised = {}
     if format == "q8_0":
-        writes = (op for graph in graphs for op in graph.ops if op.kind == "write" and op.output.storage in caches)
-        partial = {op.output.storage for op in writes if op.attrs["index"][-1] != (0, 1, op.output.shape[-1])}
+        writes = (op for graph in graphs for op in graph.ops if isinstance(op, Write) and op.output.storage in caches)
+        partial = {op.output.storage for op in writes if op.index[-1] != (0, 1, op.output.shape[-1])}
         for x in sorted(caches, key=lambda x: x.name):
             assert x.origin is not None and isinstance(x.shape[-1], int)
             if x in partial or x.initial or x.sources:
                 job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
                 continue
             blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
-            scales = replace(x, name=x.name + SCALES, shape=(*x.shape[:-1], blocks))
-            quantised[x] = Quantised(replace(x, name=x.name + LEVELS, dtype="i32"), scales)
+            scales = replace(x, name=f"{x.name}(scales)", part="scales", shape=(*x.shape[:-1], blocks))
+            quantised[x] = Quantised(replace(x, name=f"{x.name}(levels)", part="levels", dtype="i32"), scales)
     return CacheStorage(frozenset(caches - quantised.keys()), quantised)
 
 
@@ -57,22 +63,21 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     current = dict(storage.quantised)
     values: dict[Tensor, Tensor] = {}
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         cache = op.output.state
-        for x in op.inputs:  # the first version is unpacked before the first op that names it
+        for x in old.inputs:  # the first version is unpacked before the first op that names it
             if x in storage.quantised and x not in values:
                 values[x] = _unpack(builder, storage.quantised[x])
-        inputs = tuple(values.get(x, x) for x in inputs)
-        if cache in storage.halves:
-            return builder.keep(op, (inputs[0], _to_f16(builder, inputs[1]), *inputs[2:]))
-        if cache not in current:
-            return builder.keep(op, inputs)
+        op = moved(op, tuple(values.get(x, x) for x in op.inputs))
+        if isinstance(op, Write) and cache in storage.halves:
+            return builder.keep(op, (op.target, _to_f16(builder, op.value), *op.ids))
+        if not isinstance(op, Write) or cache not in current:
+            return builder.keep(op)
         levels, scales = current[cache]
-        new = _pack(builder, inputs[1], scales.shape[-1])  # type: ignore[arg-type]
-        index = op.attrs["index"]
+        new = _pack(builder, op.value, fixed_sizes(scales.shape)[-1])
         current[cache] = Quantised(
-            builder.add("write", levels, new.levels, *inputs[2:], index=index),
-            builder.add("write", scales, new.scales, *inputs[2:], index=(*index[:-1], Range(0, 1, scales.shape[-1]))),
+            builder.add(Write(levels, new.levels, op.ids, op.index)),
+            builder.add(Write(scales, new.scales, op.ids, (*op.index[:-1], Range(0, 1, scales.shape[-1])))),
         )
         return _unpack(builder, current[cache])
 
@@ -85,7 +90,7 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
 def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     """A cache that is returned as it is gets an op to read it."""
     builder = builder_after(graph)
-    outputs = tuple(builder.add("copy", x) if x in storage.quantised else x for x in graph.outputs)
+    outputs = tuple(builder.add(Copy(x)) if x in storage.quantised else x for x in graph.outputs)
     return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
 
 
@@ -98,14 +103,13 @@ def check_f16_range(values: np.ndarray) -> None:
 def _to_f16(builder: Builder, x: Tensor) -> Tensor:
     """The call fails where a finite value would become infinite."""
     whole = builder.map("i32", builder.map("add", x, builder.map("sub", x, x)))  # an infinity gives NaN, and so 0
-    texts = {"message": CacheOverflow.MESSAGE, "hint": CacheOverflow.HINT}
-    builder.add("check", whole, low=1 - F16_OVERFLOW, high=F16_OVERFLOW - 1, **texts)
+    builder.add(Check(whole, 1 - F16_OVERFLOW, F16_OVERFLOW - 1, CacheOverflow.MESSAGE, CacheOverflow.HINT))
     return builder.map("f16", x)
 
 
 def _pack(builder: Builder, x: Tensor, blocks: int) -> Quantised:
     grouped = builder.reshape(x, (*x.shape[:-1], blocks, x.shape[-1] // blocks))
-    largest = builder.add("reduce", builder.map("abs", grouped), fn="max", axis=len(x.shape))
+    largest = builder.add(Reduce(builder.map("abs", grouped), "max", len(x.shape)))
     scales = builder.map("div", largest, builder.literal(127, "f32"))
     levels = builder.map("i32", builder.map("round", builder.map("div", grouped, scales)))  # 0 / 0 gives 0
     return Quantised(builder.reshape(levels, x.shape), builder.reshape(_to_f16(builder, scales), grouped.shape[:-1]))

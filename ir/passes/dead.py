@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from ..graph import Op, StepGraph
 from ..job import Job
-from ..ops import PRIMITIVES
+from ..ops import Attention, Map, Matvec, Reduce
 
 
 def drop_dead_code(graph: StepGraph, job: Job) -> StepGraph:
     """Ops that feed no output, write or check are dropped."""
 
     def drop(op: Op) -> bool:
-        if op.output.role != "constant" and op.kind in ("matvec", "attention", "reduce", "map"):
+        if op.output.role != "constant" and isinstance(op, Matvec | Attention | Reduce | Map):
             job.matched(op.origin, f"nothing reads this `{op.label}`")
         return True
 
@@ -34,5 +34,4 @@ def drop_unread(graph: StepGraph, may_drop: Callable[[Op], bool]) -> StepGraph:
 
 
 def _has_effect(op: Op) -> bool:
-    score = op.attrs["score"] if op.kind == "attention" and op.output.role != "constant" else None
-    return PRIMITIVES[op.kind].effect or (score is not None and any(map(_has_effect, score.ops)))
+    return op.effect or (op.output.role != "constant" and any(map(_has_effect, op.inner)))

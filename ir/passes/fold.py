@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..builder import Builder
-from ..graph import VIEWS, Op, StepGraph, Tensor
+from ..graph import Op, StepGraph, Tensor
 from ..job import Job
+from ..ops import Broadcast, Check, Iota, Literal, Packed, View
 from .dead import drop_unread
 from .rewrite import rewrite, under_views
 
@@ -23,16 +24,15 @@ def fold_constants(graph: StepGraph, job: Job) -> StepGraph:
             return x
         if x not in folded:
             folded[x] = Tensor(x.name + "'", x.shape, x.dtype, "constant", origin=x.origin, initial=x)
-            if (base := under_views(x).op) and base.kind != "literal":
+            if (base := under_views(x).op) and not isinstance(base, Literal):
                 job.matched(base.origin, f"`{base.label}` is computed once, at binding")
         return folded[x]
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
-        free = op.kind in ("broadcast", "iota") or (op.kind == "literal" and op.output.row_size == 1)
-        free = free or (op.kind in VIEWS and inputs[0] in kept)
-        if op.kind in ("product", "lookup"):
-            inputs = (leaf(inputs[0]), *inputs[1:])
-        if "fold" not in job.without and (free or op.kind == "check" or op.output.role != "constant"):
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
+        free = isinstance(op, Broadcast | Iota) or (isinstance(op, Literal) and op.output.row_size == 1)
+        free = free or (isinstance(op, View) and op.x in kept)
+        inputs = (leaf(op.matrix), *op.inputs[1:]) if isinstance(op, Packed) else op.inputs
+        if "fold" not in job.without and (free or isinstance(op, Check) or op.output.role != "constant"):
             inputs = tuple(x if x in kept else leaf(x) for x in inputs)
         result = builder.keep(op, inputs)
         if free:

@@ -10,8 +10,9 @@ from ..affine import Dim
 from ..builder import MAX_AXES, Builder
 from ..graph import Op, Range, StepGraph, Tensor, along, fixed_sizes, viewed
 from ..job import Job
+from ..ops import Matmul, Matvec, Reduce, Reshape
 from ..scalars import FLOAT
-from .rewrite import made_by, rewrite, with_rank
+from .rewrite import args_of, rewrite, with_rank
 
 BLOCK = 512  # terms
 LONGEST = 1 << 15  # terms that stay one sum; no model's norm has more
@@ -21,23 +22,24 @@ LONGEST_PACKED = 1 << 18  # inputs of a packed matrix, whose kernels sum in bloc
 def split_long_sums(graph: StepGraph, job: Job, longest: int = LONGEST) -> StepGraph:
     """A long sum or dot product becomes a sum of the sums of blocks, which threads can also share."""
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if op.output.dtype not in FLOAT or op.output.role == "constant" or not inputs:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if op.output.dtype not in FLOAT or op.output.role == "constant" or not op.inputs:
             return None
-        x = inputs[0]
+        x = op.inputs[0]
         if len(x.shape) >= MAX_AXES - 1 or not x.row_size:
             return None
-        if op.label == "sum" and not isinstance(x.shape[op.attrs["axis"]], int):
-            terms = made_by(x, "mul") if len(graph.users[op.inputs[0]]) == 1 else None
-            return _sum_of_rows(builder, [builder.broadcast(y, x.shape) for y in terms.inputs] if terms else [x])
-        if op.label == "sum" and _exceeds(x.shape[op.attrs["axis"]], longest):
-            job.matched(op.origin, "this sum is taken in blocks")
-            return _sum(builder, x, op.attrs["axis"])
-        if op.kind in ("matvec", "product") and len(inputs) == 2 and (x.rows is None or len(x.shape) > 2):
-            packed = x.dtype == "f32" and any(y.role == "constant" for operand in inputs for y in viewed(operand))
-            if _exceeds(x.shape[-1], LONGEST_PACKED if packed else longest):
-                job.matched(op.origin, "this product is summed in blocks")
-                return _matvec(builder, x, inputs[1])
+        match op:
+            case Reduce(fn="sum") if not isinstance(x.shape[op.axis], int):
+                factors = args_of(x, "mul") if len(graph.users[old.inputs[0]]) == 1 else ()
+                return _sum_of_rows(builder, [builder.broadcast(y, x.shape) for y in factors] or [x])
+            case Reduce(fn="sum") if _exceeds(x.shape[op.axis], longest):
+                job.matched(op.origin, "this sum is taken in blocks")
+                return _sum(builder, x, op.axis)
+            case Matvec(_, vector) | Matmul(_, vector, ()) if x.rows is None or len(x.shape) > 2:
+                packed = x.dtype == "f32" and any(y.role == "constant" for y in viewed(x) | viewed(vector))
+                if _exceeds(x.shape[-1], LONGEST_PACKED if packed else longest):
+                    job.matched(op.origin, "this product is summed in blocks")
+                    return _matvec(builder, x, vector)
         return None
 
     return rewrite(graph, rule)
@@ -52,12 +54,12 @@ def _cut(builder: Builder, x: Tensor, axis: int, block: int) -> tuple[Tensor, Te
     blocks, left = x.shape[axis] // block, x.shape[axis] % block
     whole = builder.slice(x, axis, Range(0, 1, blocks * block))
     rest = builder.slice(x, axis, Range(blocks * block, 1, left))
-    return builder.add("reshape", whole, shape=along(x.shape, axis, blocks, block)), rest
+    return builder.add(Reshape(whole, along(x.shape, axis, blocks, block))), rest
 
 
 def _sum(builder: Builder, x: Tensor, axis: int) -> Tensor:
     if not _exceeds(x.shape[axis], BLOCK):
-        return builder.add("reduce", x, fn="sum", axis=axis)
+        return builder.add(Reduce(x, "sum", axis))
     return _sum_of_blocks(builder, *_cut(builder, x, axis, BLOCK), axis)
 
 
@@ -86,6 +88,6 @@ def _matvec(builder: Builder, m: Tensor, v: Tensor) -> Tensor:
     (m_blocks, m_rest), (v_blocks, v_rest) = _cut(builder, m, rank, block), _cut(builder, v, rank - 1, block)
     # [..., blocks, n, block] times [..., blocks, block], so that each block is a product like the whole.
     m_blocks = builder.transpose(m_blocks, [*range(rank - 1), rank, rank - 1, rank + 1])
-    total = _sum(builder, builder.add("matvec", m_blocks, v_blocks), rank - 1)
+    total = _sum(builder, builder.add(Matvec(m_blocks, v_blocks)), rank - 1)
     total = builder.reshape(total, along(total.shape, rank - 1))
-    return total if m_rest.shape[-1] == 0 else builder.map("add", total, builder.add("matvec", m_rest, v_rest))
+    return total if m_rest.shape[-1] == 0 else builder.map("add", total, builder.add(Matvec(m_rest, v_rest)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..builder import Builder
 from ..graph import Op, Shape, StepGraph, Tensor, fixed_sizes, viewed
 from ..job import Job
+from ..ops import Gather, Iota, Lookup, Matmul, Matvec, Reshape, Slice, Transpose
 from .rewrite import is_stored, rewrite, swap_last
 
 NARROWEST_TABLE = 32  # a narrower one is read as plain f32
@@ -24,21 +25,21 @@ class Choice(NamedTuple):
 def select_products(graph: StepGraph, job: Job) -> StepGraph:
     """`matvec` of a constant or gathered constant matrix becomes `product`; a gather of stored rows, `lookup`."""
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if op.output.role == "constant" or op.output.dtype != "f32" or not all(x.row_size for x in inputs):
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if op.output.role == "constant" or op.output.dtype != "f32" or not all(x.row_size for x in op.inputs):
             return None
-        if op.kind == "gather" and op.attrs["axis"] == 0 and len(inputs) == 2 and _is_table(inputs[0]):
+        if isinstance(op, Gather) and op.axis == 0 and len(op.ids) == 1 and _is_table(op.x):
             job.matched(op.origin, "rows are read from the stored table")
-            return builder.add("lookup", *inputs)
-        if op.kind != "matvec":
+            return builder.add(Lookup(op.x, *op.ids))
+        if not isinstance(op, Matvec):
             return None
-        matrix, vector = inputs
+        matrix, vector = op.matrix, op.vector
         if result := _product(builder, matrix, vector, op.output.shape):
             job.matched(op.origin, "a product with a packed matrix")
             return result
         if vector.role == "constant" and len(matrix.shape) == len(vector.shape) == 2 and matrix.rows is None:
             job.matched(op.origin, "a product with a packed matrix, transposed")
-            return swap_last(builder, builder.add("product", vector, matrix))
+            return swap_last(builder, builder.add(Matmul(vector, matrix, ids=())))
         if any(map(is_stored, viewed(matrix))):
             job.slow(op.origin, "this product's matrix is rearranged at run time, so it is read as plain f32")
         return None
@@ -63,7 +64,7 @@ def _product(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> 
     items = (*lead[: len(lead) - len(fixed)], prod(fixed)) if len(fixed) > 1 else lead
     vector = builder.reshape(builder.broadcast(vector, (*lead, vector.shape[-1])), (*items, vector.shape[-1]))
     ids = [builder.reshape(builder.broadcast(x, lead), items) for x in ids]
-    return builder.reshape(builder.add("product", stack, vector, *ids), shape)
+    return builder.reshape(builder.add(Matmul(stack, vector, tuple(ids))), shape)
 
 
 def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
@@ -71,24 +72,21 @@ def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
     lead, rank, op = x.shape[:-2], len(x.shape), x.op
     if x.role == "constant":
         count = prod(lead)
-        return Choice(
-            builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add("iota", size=count), lead)
-        )
-    if op is None or not depth or not op.inputs or len(op.inputs[0].shape) < 2:
+        return Choice(builder.reshape(x, (count, *x.shape[-2:])), builder.reshape(builder.add(Iota(count)), lead))
+    if not isinstance(op, Gather | Transpose | Slice | Reshape) or not depth or len(op.x.shape) < 2:
         return None
-    base = op.inputs[0]
-    if op.kind == "gather":
-        chosen = base.role == "constant" and len(base.shape) == 3 and op.attrs["axis"] == 0 and len(op.inputs) == 2
-        return Choice(*op.inputs) if chosen else None
-    inner = _choice(builder, base, depth - 1) if op.kind in ("transpose", "slice", "reshape") else None
-    if inner is None:
+    if isinstance(op, Gather):
+        chosen = op.x.role == "constant" and len(op.x.shape) == 3 and op.axis == 0 and len(op.ids) == 1
+        return Choice(op.x, *op.ids) if chosen else None
+    if (inner := _choice(builder, op.x, depth - 1)) is None:
         return None
-    if op.kind == "transpose" and op.attrs["axes"] == (*range(rank - 2), rank - 1, rank - 2):
-        return Choice(swap_last(builder, inner.stack), inner.ids)
-    if op.kind == "slice" and op.attrs["axis"] >= rank - 2:
-        return Choice(builder.slice(inner.stack, op.attrs["axis"] - rank + 3, op.attrs["range"]), inner.ids)
-    if op.kind == "slice":
-        return Choice(inner.stack, builder.slice(inner.ids, op.attrs["axis"], op.attrs["range"]))
-    if op.kind == "reshape" and base.shape[-2:] == x.shape[-2:]:
-        return Choice(inner.stack, builder.reshape(inner.ids, lead))
+    match op:
+        case Transpose() if op.axes == (*range(rank - 2), rank - 1, rank - 2):
+            return Choice(swap_last(builder, inner.stack), inner.ids)
+        case Slice() if op.axis >= rank - 2:
+            return Choice(builder.slice(inner.stack, op.axis - rank + 3, op.range), inner.ids)
+        case Slice():
+            return Choice(inner.stack, builder.slice(inner.ids, op.axis, op.range))
+        case Reshape() if op.x.shape[-2:] == x.shape[-2:]:
+            return Choice(inner.stack, builder.reshape(inner.ids, lead))
     return None

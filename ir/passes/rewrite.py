@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-from ..builder import Builder
-from ..graph import VIEWS, Op, StepGraph, Tensor
+from ..builder import Builder, moved
+from ..graph import Op, StepGraph, Tensor
+from ..ops import Map, View
 from .dead import drop_unread
 
-Rule = Callable[[Builder, Op, tuple[Tensor, ...]], Tensor | None]
+Rule = Callable[[Builder, Op, Op], Tensor | None]
 
 
 def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
-    """Offers `rule` each op, with its inputs as rewritten so far. It gives the op's new value, or none to keep it.
+    """Offers `rule` each op twice: on its inputs as rewritten so far, and as it stands in `graph`.
 
+    The rule gives the op's new value, or none to keep it.
     Ops that lose their last reader to the rule are dropped, so use counts stay true for the next pass.
     """
     builder = builder_after(graph)
     new: dict[Tensor, Tensor] = {}
-    for op in graph.ops:
-        inputs = tuple([new.get(x, x) for x in op.inputs])
+    for old in graph.ops:
+        op = moved(old, tuple([new.get(x, x) for x in old.inputs]))
         builder.origin = op.origin
-        result = rule(builder, op, inputs) or builder.keep(op, inputs)
-        if result is not op.output:
-            new[op.output] = result
+        result = rule(builder, op, old) or builder.keep(op)
+        if result is not old.output:
+            new[old.output] = result
     if not new and len(builder.ops) == len(graph.ops):
         return graph
     read = {*graph.outputs, *(x for op in graph.ops for x in op.inputs)}
@@ -44,14 +46,14 @@ def builder_after(graph: StepGraph) -> Builder:
     return Builder(first=1 + max((int(number) for number in numbers if number.isdigit()), default=-1))
 
 
-def made_by(x: Tensor, *labels: str) -> Op | None:
-    """The op that makes `x`, if it is one of these primitives or elementwise functions."""
-    return x.op if x.op is not None and x.op.label in labels else None
+def args_of(x: Tensor, fn: str) -> tuple[Tensor, ...]:
+    """The arguments of the elementwise function `fn`, if that is what makes `x`."""
+    return x.op.args if isinstance(x.op, Map) and x.op.fn == fn else ()
 
 
 def under_views(x: Tensor) -> Tensor:
-    while x.op is not None and x.op.kind in VIEWS:
-        x = x.op.inputs[0]
+    while isinstance(x.op, View):
+        x = x.op.x
     return x
 
 
@@ -70,8 +72,3 @@ def with_rank(builder: Builder, x: Tensor, rank: int) -> Tensor:
 def swap_last(builder: Builder, x: Tensor) -> Tensor:
     rank = len(x.shape)
     return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
-
-
-def again(builder: Builder, op: Op, inputs: Sequence[Tensor]) -> Tensor:
-    """The same primitive, on other inputs."""
-    return builder.add(op.kind, *inputs, **op.attrs)

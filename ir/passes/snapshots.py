@@ -8,9 +8,9 @@ from operator import or_
 from typing import NamedTuple
 
 from ..builder import Builder
-from ..graph import VIEWS, Op, StepGraph, Tensor, viewed
+from ..graph import Op, StepGraph, Tensor, viewed
 from ..job import Job
-from .caches import SCALES
+from ..ops import Attention, Copy, Gather, Map, Matmul, Matvec, Write
 from .rewrite import builder_after, rewrite, under_views
 
 LARGEST_COPY = 1 << 16  # elements for each row; a loop over time is better than a copy of a whole cache
@@ -25,36 +25,36 @@ def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
     """
     graph = _copy_outputs(graph)
     position = {op: at for at, op in enumerate(graph.ops)}
-    written = {op.output.storage for op in graph.ops if op.kind == "write"}
+    written = {op.output.storage for op in graph.ops if op.writes}
     snapshots: dict[Tensor, Tensor] = {}
     late = _late_reads(graph, written)
 
     def changes(x: Tensor) -> bool:
         return any(base.storage in written for base in viewed(x))
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
-        inputs = tuple(snapshots.get(old, new) for old, new in zip(op.inputs, inputs, strict=True))
-        if op.kind == "write" and position[graph.users[op.inputs[0]][-1]] > position[op]:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
+        inputs = tuple(snapshots.get(x, new) for x, new in zip(old.inputs, op.inputs, strict=True))
+        if isinstance(old, Write) and position[graph.users[old.target][-1]] > position[old]:
             job.matched(op.origin, f"`{op.output.storage.name}` is copied first: its old value is read later")
-            snapshots[op.inputs[0]] = builder.add("copy", inputs[0])
-        apart = late.get(op) or [_is_better_apart(op, at, graph.context) and changes(x) for at, x in enumerate(inputs)]
-        inputs = tuple(builder.add("copy", x) if copied else x for x, copied in zip(inputs, apart, strict=True))
+            snapshots[old.target] = builder.add(Copy(inputs[0]))
+        pairs = zip(old.inputs, inputs, strict=True)
+        apart = late.get(old) or [_is_better_apart(old, x, graph.context) and changes(new) for x, new in pairs]
+        inputs = tuple(builder.add(Copy(x)) if copied else x for x, copied in zip(inputs, apart, strict=True))
         return builder.keep(op, inputs)
 
     return rewrite(graph, rule)
 
 
-def _is_better_apart(op: Op, at: int, context: int) -> bool:
+def _is_better_apart(op: Op, x: Tensor, context: int) -> bool:
     """A counter in the same scan as a matrix would leave that scan no axis to split along."""
-    if op.kind == "product":
+    if isinstance(op, Matmul):
         return True
-    if op.kind == "attention":
-        return at in (3, 4)  # the position and the length
-    x = op.inputs[at]
-    if op.kind not in ("map", "matvec", "gather", "write") or x.row_size > min(SMALL_STATE, op.output.row_size // 4):
+    if isinstance(op, Attention):
+        return x in (op.pos, op.length)
+    if not isinstance(op, Map | Matvec | Gather | Write) or x.row_size > min(SMALL_STATE, op.output.row_size // 4):
         return False
     is_cache = len(x.shape) > 1 and x.shape[0] == context
-    return not is_cache and not under_views(x).storage.name.endswith(SCALES)
+    return not is_cache and under_views(x).storage.part != "scales"
 
 
 class _Sources(NamedTuple):
@@ -68,17 +68,17 @@ class _Sources(NamedTuple):
 def _late_reads(graph: StepGraph, written: set[Tensor]) -> dict[Op, list[bool]]:
     """The elementwise ops, and which of their inputs, that show state which another input has from a product."""
     sources = {x: _Sources(1 << bit, 1 << bit) for bit, x in enumerate(written)}
-    late = {}
+    late: dict[Op, list[bool]] = {}
     for op in graph.ops:
         inputs = [sources.get(x, _Sources()) for x in op.inputs]
         shown, behind, multiplied = (reduce(or_, masks) for masks in zip(_Sources(), *inputs, strict=True))
-        if op.kind == "map" and shown & multiplied and op.output.row_size <= LARGEST_COPY:
+        if isinstance(op, Map) and shown & multiplied and op.output.row_size <= LARGEST_COPY:
             late[op] = [bool(x.shown & multiplied & ~x.multiplied) for x in inputs]
-        if op.kind == "write":
+        if op.writes:
             shown = inputs[0].shown
-        elif op.kind not in VIEWS and op.kind not in ("map", "concat", "gather"):
+        elif not op.shown and not isinstance(op, Map):
             shown = 0
-        sources[op.output] = _Sources(shown, behind, behind if op.kind == "product" else multiplied)
+        sources[op.output] = _Sources(shown, behind, behind if isinstance(op, Matmul) else multiplied)
     return late
 
 
@@ -87,5 +87,5 @@ def _copy_outputs(graph: StepGraph) -> StepGraph:
     outputs = []
     for x in graph.outputs:
         builder.origin = x.origin or builder.origin
-        outputs.append(builder.add("copy", x))
+        outputs.append(builder.add(Copy(x)))
     return replace(graph, ops=(*graph.ops, *builder.ops), outputs=tuple(outputs))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor, viewed
 from ..job import Job
-from .rewrite import is_stored, made_by, rewrite, swap_last, with_rank
+from ..ops import Matvec, Reduce
+from .rewrite import args_of, is_stored, rewrite, swap_last, with_rank
 
 SMALLEST = 1024  # weights; a smaller matrix does as well in a plain loop
 
@@ -13,27 +14,26 @@ SMALLEST = 1024  # weights; a smaller matrix does as well in a plain loop
 def recognise_spelt_products(graph: StepGraph, job: Job) -> StepGraph:
     """`sum(w * x)` over either axis of a stored matrix `w` becomes `matvec`."""
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        terms = made_by(inputs[0], "mul") if op.label == "sum" and op.output.role != "constant" else None
-        if terms is None or terms.output.dtype != "f32":
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if not isinstance(op, Reduce) or op.fn != "sum" or op.output.role == "constant" or op.x.dtype != "f32":
             return None
-        shape, rank = terms.output.shape, len(terms.output.shape)
-        along = op.attrs["axis"] - rank
-        if rank < 2 or along < -2:
+        factors, shape, rank = args_of(op.x, "mul"), op.x.shape, len(op.x.shape)
+        along = op.axis - rank
+        if not factors or rank < 2 or along < -2:
             return None
-        for matrix, vector in (terms.inputs, terms.inputs[::-1]):
+        for matrix, vector in (factors, factors[::-1]):
             whole = matrix.shape[-2:] == shape[-2:] and matrix.row_size >= SMALLEST
             sizes = (1, 1, *vector.shape)
             if not (
                 whole and all(map(is_stored, viewed(matrix))) and (sizes[along], sizes[-3 - along]) == (shape[along], 1)
             ):
                 continue
-            if len(graph.users[op.inputs[0]]) > 1:
+            if len(graph.users[old.inputs[0]]) > 1:
                 job.missed(op.origin, "this sum is a product, but its terms are read elsewhere")
                 return None
             job.matched(op.origin, "this sum is a product with a stored matrix")
             flat = builder.reshape(vector, (*with_rank(builder, vector, rank).shape[:-2], shape[along]))
-            product = builder.add("matvec", matrix if along == -1 else swap_last(builder, matrix), flat)
+            product = builder.add(Matvec(matrix if along == -1 else swap_last(builder, matrix), flat))
             return builder.reshape(product, op.output.shape)
         return None
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import TypeGuard
 
 from ..builder import Builder
 from ..graph import Op, Range, StepGraph, Tensor
 from ..job import Job
-from .rewrite import again, rewrite
+from ..ops import Map, Matmul, Slice
+from .rewrite import rewrite
 
 MOST_PIECES = 8
 DEEPEST = 4  # elementwise ops between the product and the slices
@@ -21,10 +23,10 @@ def split_products(graph: StepGraph, job: Job) -> StepGraph:
     outputs = set(graph.outputs)
 
     def follows_product(x: Tensor, depth: int) -> bool:
-        if x.op is None or x.op.kind == "product":
-            return x.op is not None
-        varying = [y for y in x.op.inputs if y.role != "constant"]
-        if x.op.kind != "map" or not depth or len(varying) != 1 or varying[0].shape != x.shape:
+        if not isinstance(x.op, Map):
+            return isinstance(x.op, Matmul)
+        varying = [y for y in x.op.args if y.role != "constant"]
+        if not depth or len(varying) != 1 or varying[0].shape != x.shape:
             return False
         return (
             len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_product(varying[0], depth - 1)
@@ -47,23 +49,23 @@ def split_products(graph: StepGraph, job: Job) -> StepGraph:
         job.missed(users[0].origin, f"the product stays in one piece: {reason}")
         return False
 
-    def rule(builder: Builder, op: Op, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if _slices_last_axis(op) and can_split(op.inputs[0]):
-            return _sliced(builder, inputs[0], op.attrs["range"])
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if _slices_last_axis(op) and can_split(old.inputs[0]):
+            return _sliced(builder, op.x, op.range)
         return None
 
     return rewrite(graph, rule)
 
 
-def _slices_last_axis(op: Op) -> bool:
-    return op.kind == "slice" and op.attrs["axis"] == len(op.output.shape) - 1 and op.output.row_size > 0
+def _slices_last_axis(op: Op) -> TypeGuard[Slice]:
+    return isinstance(op, Slice) and op.axis == len(op.output.shape) - 1 and op.output.row_size > 0
 
 
 def _sliced(builder: Builder, x: Tensor, part: Range) -> Tensor:
     if x.role == "constant":
         return builder.slice(x, len(x.shape) - 1, part) if x.shape and x.shape[-1] != 1 else x
-    assert x.op is not None
-    if x.op.kind == "map":
-        return again(builder, x.op, [_sliced(builder, y, part) for y in x.op.inputs])
-    matrix, *rest = x.op.inputs
-    return builder.add("product", builder.slice(matrix, len(matrix.shape) - 2, part), *rest)
+    op = x.op
+    if isinstance(op, Map):
+        return builder.add(Map(tuple(_sliced(builder, y, part) for y in op.args), op.fn))
+    assert isinstance(op, Matmul)
+    return builder.add(Matmul(builder.slice(op.matrix, len(op.matrix.shape) - 2, part), op.vector, op.ids))

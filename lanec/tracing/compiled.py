@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,9 @@ import numpy as np
 
 from lanec.base.errors import Error, Notice
 from lanec.base.keys import digest
-from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, fixed_sizes
+from lanec.ir.graph import NUMPY_TYPES, StepGraph, fixed_sizes
 from lanec.ir.job import Job
+from lanec.ir.ops import Check
 from lanec.ir.passes.long_sums import split_long_sums
 from lanec.ir.pipeline import compile_steps
 from lanec.ir.target import Target, find_target
@@ -78,7 +79,7 @@ class CompiledTrace:
 
     @cached_property
     def can_fail(self) -> bool:
-        return any(op.kind == "check" for op in _all_ops(self.model.graph))
+        return any(isinstance(op, Check) for op in self.model.graph.all_ops())
 
     @cached_property
     def in_place(self) -> set[tuple[int, int]]:
@@ -107,15 +108,9 @@ class CompiledTrace:
         return [x.astype(dtype, copy=False) if isinstance(x, np.ndarray) else x for x, (_, dtype) in pairs]
 
 
-def _all_ops(graph: StepGraph) -> Iterator[Op]:
-    for op in graph.ops:
-        yield from op.attrs["score"].ops if op.attrs.get("score") else ()
-        yield op
-
-
 def capable_target(graph: StepGraph, target: Target, options: Options) -> Target:
     """The CPU takes a trace that needs 64 bits where the target has none."""
-    used = (x for op in _all_ops(graph) if op.output.role != "constant" for x in (*op.inputs, op.output))
+    used = (x for op in graph.all_ops() if op.output.role != "constant" for x in (*op.inputs, op.output))
     lacking = [x for x in (*used, *graph.outputs, *graph.params) if x.dtype in WIDE and x.dtype not in target.dtypes]
     if not lacking:
         return target
@@ -134,7 +129,7 @@ def compiled_trace(
     graph: StepGraph, signature: str, dtypes: Sequence[np.dtype], target: Target, options: Options
 ) -> tuple[CompiledTrace, bool]:
     """It, and whether it was found in memory or on disk. `dtypes` has the parameters', then the results'."""
-    places = [op.origin.span for op in _all_ops(graph) if op.kind == "check"]  # a failed check names its own line
+    places = [op.origin.span for op in graph.all_ops() if isinstance(op, Check)]  # a failed check names its line
     identity = digest(signature, places)
     found = _kept.pop((identity, target, options), None)
     if not (compiled := found):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lanec.ir.ops import Literal
 from lanec.lang.trace.recording import Recording, signature_of
 from lanec.lang.trace.traced import Traced
 
@@ -13,7 +14,7 @@ SMALL = 4096  # bytes
 class Literals:
     def __init__(self, recording: Recording, outputs: Sequence[Traced]) -> None:
         self.structure = signature_of(recording.graph([x.tensor for x in outputs]), literals=False)
-        self._data = [op.attrs["data"] for op in recording.emitter.ops if op.kind == "literal"]
+        self._data = [op.data for op in recording.emitter.ops if isinstance(op, Literal)]
         self._fed: set[int] = set()
         self.size = sum(map(len, self._data))
 
@@ -23,7 +24,7 @@ class Literals:
             self._fed = self._changed(own)
         elif other:
             self._fed = {at for at in self._changed(other) if len(self._data[at]) <= SMALL}
-        ops = [op for op in recording.emitter.ops if op.kind == "literal"]
+        ops = [op for op in recording.emitter.ops if isinstance(op, Literal)]
         recording.feed_literals([ops[at] for at in sorted(self._fed)])
 
     def _changed(self, earlier: Literals) -> set[int]:

@@ -7,11 +7,14 @@ from typing import Self
 
 import numpy as np
 
+from lanec.ir.builder import Builder
 from lanec.ir.constants import stored_behind
-from lanec.ir.graph import NUMPY_TYPES, StepGraph, fixed_sizes
+from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, Tensor, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
-from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
+from lanec.ir.ops import Matmul
+from lanec.ir.passes.caches import PartNames, choose_cache_storage, narrow_caches
 from lanec.ir.passes.products import select_products
+from lanec.ir.passes.rewrite import rewrite
 from lanec.ir.plan import Signature
 from lanec.weights.recipes import recipe_for
 
@@ -23,27 +26,27 @@ from .quantised_state import declared_names, read_maybe_quantised, write_maybe_q
 class InterpretedState(State):
     """Arrays that are replaced, never changed."""
 
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: dict[str, np.ndarray], quantised: PartNames) -> None:
+        self.arrays, self._quantised = arrays, quantised
 
     @property
     def size(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
     def fork(self) -> Self:
-        other = type(self)(dict(self.arrays))
+        other = type(self)(dict(self.arrays), self._quantised)
         other.floor = self.floor
         return other
 
     def read(self, name: str) -> np.ndarray:
-        return read_maybe_quantised(name, self.arrays, lambda part: np.array(self.arrays[part]))
+        return read_maybe_quantised(name, self._quantised, lambda part: np.array(self.arrays[part]))
 
     def write(self, name: str, values: np.ndarray) -> None:
         def fill(part: str, rows: np.ndarray) -> None:
             self.arrays[part] = np.array(self.arrays[part])
             self.arrays[part][tuple(map(slice, rows.shape))] = rows
 
-        write_maybe_quantised(name, values, self.arrays, fill)
+        write_maybe_quantised(name, values, self._quantised, fill)
 
     def truncate(self, pos: int) -> None:
         """Nothing is paged."""
@@ -56,11 +59,12 @@ class InterpretedBackend(Backend):
         job = model.job()
         caches = choose_cache_storage(model.graphs.values(), model.cache_format, job)
         self._graphs = {step: narrow_caches(graph, caches) for step, graph in model.graphs.items()}
+        self._quantised = caches.parts
         self.constants = Constants(lambda x: model.sources[x].values())
         notices = [source.notice for source in model.sources.values() if source.notice and not source.transposed]
         if model.options.quant:
-            self._graphs = {step: select_products(graph, job) for step, graph in self._graphs.items()}
-            notices += [notice for graph in self._graphs.values() for notice in self._quantise(graph, model)]
+            for step, graph in self._graphs.items():
+                self._graphs[step] = self._quantise(select_products(graph, job), model, notices)
         for graph in self._graphs.values():
             model.target.check(graph)
             for x in stored_behind(x for op in graph.ops for x in op.inputs if x.op is None):
@@ -71,25 +75,25 @@ class InterpretedBackend(Backend):
             step: Signature.of(graph, model.captured.get(step, ())) for step, graph in self._graphs.items()
         }
         self.files, self.variables = model.lifted.sources, model.lifted.variables
-        self.state_names = declared_names(state)
+        self.state_names = declared_names(state, caches.parts)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
-        self.written = {
-            step: "any" if any(op.kind == "write" for op in g.ops) else "none" for step, g in self._graphs.items()
-        }
+        self.written = {step: "any" if any(op.writes for op in g.ops) else "none" for step, g in self._graphs.items()}
         self.snapshot_bytes = sum(4 * x.row_size for x in state.values())
 
-    def _quantise(self, graph: StepGraph, model: Model) -> list[str]:
+    def _quantise(self, graph: StepGraph, model: Model, notices: list[str]) -> StepGraph:
         """Products see their weights as rounded to the format. Their inputs stay f32."""
-        notices: list[str] = []
-        for op in graph.ops:
-            if op.kind == "product":
-                recipe = recipe_for(op.inputs[0], model.sources, model.options.quant, model.target.formats)
-                op.inputs = (self.constants.stand_in(op.inputs[0], recipe.values()), *op.inputs[1:])
-                notices += recipe.notices
-        return notices
+
+        def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+            if not isinstance(op, Matmul):
+                return None
+            recipe = recipe_for(op.matrix, model.sources, model.options.quant, model.target.formats)
+            notices.extend(recipe.notices)
+            return builder.keep(op, (self.constants.stand_in(op.matrix, recipe.values()), op.vector, *op.ids))
+
+        return rewrite(graph, rule)
 
     def new_state(self) -> InterpretedState:
-        return InterpretedState(dict(self._start))
+        return InterpretedState(dict(self._start), self._quantised)
 
     def evaluate(self, graph: StepGraph, args: Sequence[np.ndarray], state: dict[str, np.ndarray]) -> list[np.ndarray]:
         """One call of a step. A target that runs whole graphs in its own way overrides only this."""

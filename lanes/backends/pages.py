@@ -13,7 +13,7 @@ import numpy as np
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import Slab, StateLayout, element_size
-from lanec.ir.passes.caches import LEVELS, check_f16_range
+from lanec.ir.passes.caches import check_f16_range
 
 from .base import State
 from .budget import Budget
@@ -155,14 +155,14 @@ class PagedState(State):
         self._cut = pos if self._cut is None else min(pos, self._cut)
 
     def read(self, name: str) -> np.ndarray:
-        return read_maybe_quantised(name, self._pool.layout.slabs, self._read)
+        return read_maybe_quantised(name, self._pool.layout.quantised, self._read)
 
     def rows(self, name: str) -> int | None:
-        slabs = self._pool.layout.slabs
-        return self._end if (slabs.get(name) or slabs[name + LEVELS]).paged else None
+        layout = self._pool.layout
+        return self._end if layout.slabs[layout.quantised.get(name, (name,))[0]].paged else None
 
     def write(self, name: str, values: np.ndarray) -> None:
-        write_maybe_quantised(name, values, self._pool.layout.slabs, self._write)
+        write_maybe_quantised(name, values, self._pool.layout.quantised, self._write)
 
     def _own_page(self, index: int) -> Span:
         shared = self._pages.get(index)

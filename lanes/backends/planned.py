@@ -26,7 +26,7 @@ class PlannedBackend(Backend):
         self.build, plan = build, build.plan
         self.plan, self.files, self.variables = plan, build.files, build.variables
         self.signatures = {name: step.signature for name, step in plan.steps.items()}
-        self.state_names = declared_names(plan.state.slabs)
+        self.state_names = declared_names(plan.state.slabs, plan.state.quantised)
         self.notices = list(build.notices)
         self.written = {name: _written(step) for name, step in plan.steps.items()}
         self.snapshot_bytes = plan.state.dense_bytes

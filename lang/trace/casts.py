@@ -10,6 +10,7 @@ import numpy as np
 
 from lanec.base.errors import Error
 from lanec.ir.graph import NUMPY_TYPES, DType, Tensor
+from lanec.ir.ops import Map
 
 from .array_types import (
     BOOL,
@@ -132,7 +133,7 @@ def wrapped(tensor: Tensor, dtype: np.dtype, bounds: Bounds) -> Traced:
             b.check(b.map("le", b.literal(0, held), tensor), "this uint64 is too large", hint)
         elif dtype not in (I32, I64):
             low = b.literal(bounds.low, held)
-            tensor = b.map("add", b.add("map", b.map("sub", tensor, low), b.literal(2**bits, held), fn="mod"), low)
+            tensor = b.map("add", b.add(Map((b.map("sub", tensor, low), b.literal(2**bits, held)), "mod")), low)
     return Traced(b.tensor(tensor, held_as(dtype, bounds)), dtype, bounds)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanec.ir.graph import literal_value
+from lanec.ir.ops import Literal, Map
 
 from ..operators import MAX_UNROLLED_POWER, binary
 from .array_types import BOOL, F32
@@ -20,12 +20,12 @@ LOG10_2 = 1233 / 4096, 4.605038981195214e-06  # in two parts, so that an exponen
 
 
 def primitive(fn: str, *xs: Traced) -> Traced:
-    tensor = xs[0].recording.emitter.add("map", *(x.tensor for x in xs), fn=fn)
+    tensor = xs[0].recording.emitter.add(Map(tuple(x.tensor for x in xs), fn))
     return Traced(tensor, BOOL if tensor.dtype == "bool" else xs[0].dtype)
 
 
 def _power(x: Traced, y: Traced) -> Any:
-    known = literal_value(op).item() if (op := y.tensor.op) and op.kind == "literal" and not y.shape else None
+    known = op.value.item() if isinstance(op := y.tensor.op, Literal) and not y.shape else None
     if known in range(1, MAX_UNROLLED_POWER + 1):
         return x.like(binary(x.recording.emitter, "**", x.tensor, known))
     if known == 0.5:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lanec.ir.graph import DType, Tensor
+from lanec.ir.ops import Map
 
 from ..operators import MAX_UNROLLED_POWER, binary
 from .array_types import I32, Bounds, limits
@@ -31,7 +32,7 @@ def corners(function: Callable[[int, int], int], x: Bounds, y: Bounds) -> Bounds
 
 
 def _mapped(fn: str, rule: Callable[..., Bounds], *xs: Traced) -> Traced:
-    return computed(partial(xs[0].recording.emitter.add, "map", fn=fn), rule(*(x.bounds for x in xs)), *xs)
+    return computed(lambda *args: xs[0].recording.emitter.add(Map(args, fn)), rule(*(x.bounds for x in xs)), *xs)
 
 
 def _size(x: Bounds) -> Bounds:

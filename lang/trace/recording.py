@@ -17,7 +17,8 @@ import numpy as np
 
 from lanec.base.errors import Error, Origin, Span
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, assign_roles, check_shape
-from lanec.ir.graph import DType, Op, Score, StepGraph, Tensor, literal_value
+from lanec.ir.graph import DType, Op, Score, StepGraph, Tensor
+from lanec.ir.ops import Literal
 
 from ..emitter import Emitter
 from ..scope import Frame, Scope
@@ -97,12 +98,12 @@ class Recording:
         self.feed.parameters.append(source)
         return self.params[-1]
 
-    def feed_literals(self, literals: Collection[Op]) -> None:
+    def feed_literals(self, literals: Collection[Literal]) -> None:
         """Makes them parameters, so that the code does not depend on their values."""
         for op in literals:
             op.output.op, op.output.role = None, "parameter"
             self.params.append(op.output)
-            self.feed.parameters.append(self.feed.add(partial(_given, literal_value(op))))
+            self.feed.parameters.append(self.feed.add(partial(_given, op.value)))
         self.emitter.ops[:] = [op for op in self.emitter.ops if op.output.op]
         assign_roles(self.emitter.ops)
 

@@ -170,7 +170,7 @@ def test_a_fault_in_the_compiler_is_found(cli, tmp_path, monkeypatch):
         graph = pipeline.drop_dead_code(graph, job)
         for op in graph.ops:
             if op.label == "sin":
-                op.attrs = {**op.attrs, "fn": "cos"}
+                vars(op)["fn"] = "cos"
         return graph
 
     program = tmp_path / "wave.step"

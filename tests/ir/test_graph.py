@@ -136,5 +136,5 @@ def test_a_score_keeps_only_what_depends_on_the_pair():
 
     b.attention(parameter((1, 2)), keys, keys, pos=None, scale=1.0, score=score)
     op = next(op for op in b.ops if op.kind == "attention")
-    assert [inner.label for inner in op.attrs["score"].ops] == ["mul"]
-    assert [x.op.label for x in op.inputs[6:]] == ["exp"]
+    assert [inner.label for inner in op.score.ops] == ["mul"]
+    assert [x.op.label for x in op.captured] == ["exp"]

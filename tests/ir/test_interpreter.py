@@ -8,6 +8,7 @@ from lanec.ir.affine import Symbol, of
 from lanec.ir.builder import Builder
 from lanec.ir.graph import Range, StepGraph, Tensor
 from lanec.ir.interpreter import Constants, interpret, row_counts
+from lanec.ir.ops import TopK
 
 NO_WEIGHTS = Constants({}.__getitem__)
 
@@ -79,5 +80,5 @@ def test_integers_at_their_edges():
 
 def test_top_k_takes_nan_first_and_ties_by_the_lower_id():
     b, x = Builder(), Tensor("x", (5,), "f32", "parameter")
-    graph = graph_of(b, [x], [], [b.add("top_k", x, k=4, axis=0)])
+    graph = graph_of(b, [x], [], [b.add(TopK(x, k=4, axis=0))])
     assert interpret(graph, [[1, np.inf, np.nan, 1, -np.inf]], NO_WEIGHTS, {})[0].tolist() == [2, 1, 0, 3]

@@ -17,11 +17,12 @@ from lanec.ir.kernels.code import Buffer
 from lanec.ir.kernels.kernel import Attention, Kernel
 from lanec.ir.kernels.schedule import Argument
 from lanec.ir.kernels.storage import StateLayout, aligned, element_size
+from lanec.ir.ops import Packed
 from lanec.ir.pipeline import Compiled
 from lanec.ir.plan import Launch, Plan, StepPlan
 
 POSITIONS = 64  # that its paged state has
-PACKED = ("product", "lookup")  # the ops whose first input is a packed matrix
+
 WORKING = ("activation", "result")  # the spaces of what a pass computes
 
 
@@ -61,7 +62,7 @@ class Excerpt:
             twins |= {x.kernel: firsts.setdefault((program.entry(x.launch).kernel, x.launch.domain), x) for x in some}
         kept = _with_writers([x for some in sites.values() for x in some], twins.values())
         self.state = {x.name: x for site in kept.values() for x in site.tensors("state", "page")}
-        self.matrices: dict[Op, int] = {}  # the number in the plan of each product's matrix, and each lookup's table
+        self.matrices: dict[Packed, int] = {}  # the number in the plan of each op's matrix
         self.constants: dict[Tensor, int] = {}  # with their offsets
         self.steps: dict[str, Step] = {}
         self._layout, self._constant_bytes = _layout(compiled.plan.state, self.state), 0
@@ -118,7 +119,7 @@ class Excerpt:
             elif buffer.space == "constant":
                 number = self._constant(self._constant_at[number]) if x.row_size else 0
             elif buffer.space == "matrix":
-                self.matrices |= {op: number for op in site.ops() if op.kind in PACKED and op.inputs[0] is x}
+                self.matrices |= {op: number for op in site.ops() if isinstance(op, Packed) and op.matrix is x}
             args.append(number)
         self._entries[site.launch.code, tuple(args)] = self._program.entry(site.launch)
         return site.launch._replace(args=tuple(args))
@@ -160,7 +161,7 @@ def _layout(whole: StateLayout, names: Iterable[str]) -> StateLayout:
         shape = (min(POSITIONS, slab.shape[0]), *slab.shape[1:]) if slab.paged else slab.shape
         slabs[name] = slab._replace(shape=shape, offset=ends[block], reach=None)
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout(slabs, *ends.values())
+    return StateLayout(slabs, ends["dense"], ends["page"], ends["settled"], whole.quantised)
 
 
 def _port(port: Port, used: bool) -> Port:

@@ -8,22 +8,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.ir import ops
 from lanec.ir.affine import evaluate
 from lanec.ir.graph import Op, Tensor, fixed_sizes
 from lanec.ir.interpreter import apply
 
-from .excerpt import PACKED, Step
+from .excerpt import Step
 from .stand_ins import Weights
 
 Array = np.ndarray
 FAILED = Tensor("the outcome of the program's checks", (), "bool", "activation")
-SUMS = ("product", "matvec", "attention", "rfft", "reduce", "cumsum")
+SUMS = (ops.Matmul, ops.Matvec, ops.Attention, ops.Rfft, ops.Reduce, ops.Cumsum)
 LAST_BITS = 2.0**-20  # by how much an elementwise function may differ from NumPy's
 
 
@@ -78,16 +78,16 @@ class Reference:
             return values[x] if x in values else self._weights.constants[x]
 
         for op in self._ops:
-            if op.kind in PACKED:
+            if isinstance(op, ops.Packed):
                 matrix, inputs = self._weights.matrices[op], map(value, op.inputs[1:])
-                result = matrix.times(*inputs) if op.kind == "product" else matrix.rows(*inputs)
+                result = matrix.times(*inputs) if isinstance(op, ops.Matmul) else matrix.rows(*inputs)
             else:
                 try:
                     result = _apply(op, [value(x) for x in op.inputs], recording.counts)
                 except Error:  # a check, perhaps one within attention's `score`
                     values[FAILED] = np.array(True)
                     result = np.full([evaluate(size, recording.counts) for size in op.output.shape], np.nan)
-            if op.kind == "write":
+            if op.writes:
                 state[op.output.storage.name] = result
             else:
                 values[op.output] = _jittered(op, result, recording.precision, noise) if noise else result
@@ -95,10 +95,10 @@ class Reference:
 
 
 def _jittered(op: Op, result: Array, precision: float, noise: np.random.Generator) -> Array:
-    if result.dtype.kind != "f" or op.kind not in (*SUMS, "map"):
+    if result.dtype.kind != "f" or not isinstance(op, (*SUMS, ops.Map)):
         return result
     with np.errstate(all="ignore"):
-        size = LAST_BITS * np.abs(result) if op.kind == "map" else 3 * precision * typical_size(result)
+        size = LAST_BITS * np.abs(result) if isinstance(op, ops.Map) else 3 * precision * typical_size(result)
         noisy = result + size * noise.standard_normal(result.shape)
         return np.where(np.isfinite(result), noisy, result).astype(result.dtype)
 
@@ -111,15 +111,16 @@ def typical_size(values: Array) -> float:
 
 def _apply(op: Op, inputs: list[Array], counts: Mapping[str, int]) -> Array:
     """Paged state is held as its first rows, of which the last is unwritten and so stands for all the rest."""
-    if op.kind == "write":  # after a failed check the device goes on, with clamped indices
-        sizes = (size for size, part in zip(inputs[0].shape, op.attrs["index"], strict=True) if part is None)
+    if isinstance(op, ops.Write):  # after a failed check the device goes on, with clamped indices
+        sizes = (size for size, part in zip(inputs[0].shape, op.index, strict=True) if part is None)
         ids = (index.clip(0, size - 1) for index, size in zip(inputs[2:], sizes, strict=True))
-        value = _whole(op.inputs[1], inputs[1])
+        value = _whole(op.value, inputs[1])
         return apply(op, [np.array(inputs[0], order="C"), value, *ids], counts)
     short = [len(value) for x, value in zip(op.inputs, inputs, strict=True) if _is_short(x, value)]
     if short and _keeps_rows(op, inputs):
-        resized = {"shape": (short[0], *op.attrs["shape"][1:])} if "shape" in op.attrs else {}
-        return apply(replace(op, attrs={**op.attrs, **resized}), inputs, counts)
+        if isinstance(op, ops.Reshape | ops.Broadcast):
+            return type(op)(op.inputs[0], (short[0], *op.shape[1:])).meaning(counts, *inputs)
+        return apply(op, inputs, counts)
     spared = _seen_in_part(op, inputs, short[0]) if short else ()
     return apply(op, [v if n in spared else _whole(op.inputs[n], v) for n, v in enumerate(inputs)], counts)
 
@@ -135,20 +136,21 @@ def _whole(x: Tensor, value: Array) -> Array:
 def _keeps_rows(op: Op, inputs: Sequence[Array]) -> bool:
     """Whether each row of the output comes from the same row of the short inputs, and in the same way."""
     shape = op.output.shape
-    if op.kind not in ("map", "reshape", "broadcast", "copy", "slice", "concat") or op.attrs.get("axis") == 0:
+    inside_rows = isinstance(op, ops.Slice | ops.Concat) and op.axis > 0
+    if not inside_rows and not isinstance(op, ops.Map | ops.Reshape | ops.Broadcast | ops.Copy):
         return False
     return all(
-        x.shape[:1] == shape[:1] and (op.kind == "reshape" or len(x.shape) == len(shape))
+        x.shape[:1] == shape[:1] and (isinstance(op, ops.Reshape) or len(x.shape) == len(shape))
         if _is_short(x, value)
-        else op.kind == "map" and (len(x.shape) < len(shape) or x.shape[0] == 1)
+        else isinstance(op, ops.Map) and (len(x.shape) < len(shape) or x.shape[0] == 1)
         for x, value in zip(op.inputs, inputs, strict=True)
     )
 
 
 def _seen_in_part(op: Op, inputs: Sequence[Array], rows: int) -> tuple[int, ...]:
     """The inputs of which an op needs only so many rows."""
-    if op.kind == "attention":
-        pos, length = inputs[3:5]
-        ends = np.minimum(pos.astype(np.int64) + 1, length) if op.attrs["causal"] else length
+    if isinstance(op, ops.Attention):
+        pos, length = (inputs[op.inputs.index(x)] for x in (op.pos, op.length))
+        ends = np.minimum(pos.astype(np.int64) + 1, length) if op.causal else length
         return (1, 2) if (ends <= rows).all() else ()
-    return (0,) if op.kind == "gather" and op.attrs["axis"] == 0 else ()
+    return (0,) if isinstance(op, ops.Gather) and op.axis == 0 else ()

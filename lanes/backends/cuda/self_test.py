@@ -13,7 +13,6 @@ from lanec.codegen.cuda.kernels import MOST_STREAMED
 from lanec.codegen.cuda.program import is_precise
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
 from lanec.ir.kernels.staging import POSITIONED_STEPS
-from lanec.ir.passes.caches import LEVELS
 from lanec.ir.pipeline import Compiled
 
 from ...model.model import Model
@@ -150,7 +149,7 @@ def _disagreement(step: Step, weights: Weights, recording: Recording) -> str:
     writers = {x: site.launch for site in step.sites for x in site.kernel.writes if x in recording.values}
     expected, noise = Reference(step, weights, recording, [*writers, FAILED]).run(), np.random.default_rng(0)
     for x in filter(expected.__contains__, [*writers, FAILED]):
-        bounds = _Bounds(recording.values[x], expected[x], recording.precision, x.name.endswith(LEVELS))
+        bounds = _Bounds(recording.values[x], expected[x], recording.precision, x.part == "levels")
         if not bounds.outside.size:
             continue
         reference = Reference(step, weights, recording, [x])

@@ -12,8 +12,9 @@ import numpy as np
 from lanec.codegen import rows
 from lanec.ir.affine import Symbol, evaluate, leaves
 from lanec.ir.formats import FORMATS
-from lanec.ir.graph import NUMPY_TYPES, Op, Port, StepGraph, fixed_sizes, viewed
+from lanec.ir.graph import NUMPY_TYPES, Port, StepGraph, fixed_sizes, viewed
 from lanec.ir.interpreter import Constants
+from lanec.ir.ops import Check, Packed
 from lanec.ir.plan import StepPlan
 from lanec.weights.quantise import dequantise, quantise
 from lanec.weights.random_weights import Random, random_source
@@ -46,12 +47,12 @@ class Matrix(NamedTuple):
 class Weights:
     """Matrices of one format and width share their memory, and start at different rows of it."""
 
-    def __init__(self, memory: StreamMemory, matrices: Mapping[Op, int], formats: Sequence[str]) -> None:
+    def __init__(self, memory: StreamMemory, matrices: Mapping[Packed, int], formats: Sequence[str]) -> None:
         self.constants = Constants(lambda x: random_source(x, {}).values())
-        self.matrices: dict[Op, Matrix] = {}
+        self.matrices: dict[Packed, Matrix] = {}
         self.addresses = [0] * len(formats)
         self._spans: list[Span] = []
-        shapes = {op: fixed_sizes(op.inputs[0].shape) for op in matrices}
+        shapes = {op: fixed_sizes(op.matrix.shape) for op in matrices}
         kinds = {op: (formats[number], shapes[op][-1]) for op, number in matrices.items()}
         for format, inputs in dict.fromkeys(kinds.values()):
             alike = [op for op, kind in kinds.items() if kind == (format, inputs)]
@@ -109,6 +110,6 @@ def argument(graph: StepGraph, port: Port, counts: Mapping[str, int], random: np
 
 def _checked_range(graph: StepGraph, port: Port, usual: int) -> tuple[int, int]:
     param = graph.tensors[port.name]
-    checks = [op.attrs for op in graph.ops if op.kind == "check" and param in viewed(op.inputs[0])]
-    low, high = max([0, *(x["low"] for x in checks)]), min((x["high"] for x in checks), default=usual)
+    checks = [op for op in graph.ops if isinstance(op, Check) and param in viewed(op.x)]
+    low, high = max([0, *(x.low for x in checks)]), min((x.high for x in checks), default=usual)
     return low, max(low, high)
