@@ -19,7 +19,7 @@ from starlette.types import Scope
 
 from lanec.base.errors import Error
 
-from .refusals import Refusal
+from .errors import HttpError
 
 ANY = "*"
 HEALTH = "/health"
@@ -52,10 +52,10 @@ class Access:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if origin is not None and not self._admits_origin(origin.lower(), host, request):
             hint = "list it with `--allow-origin`, or set an API key"
-            raise Refusal(f"pages from {origin} may not use this server", hint, status=403, code="foreign_origin")
+            raise HttpError(f"pages from {origin} may not use this server", hint, status=403, code="foreign_origin")
         if origin is None and not self._admits_host(host, request):
             hint = "list it with `--allow-host`, or have the proxy send X-Forwarded-For, or set an API key"
-            raise Refusal(f"this server is not known as {host}", hint, status=403, code="foreign_host")
+            raise HttpError(f"this server is not known as {host}", hint, status=403, code="foreign_host")
 
     def _is_ours(self, name: str | None) -> bool:
         """Whether a stranger's DNS cannot be what led a browser here."""
@@ -90,7 +90,8 @@ class Access:
             return True
         # A browser asks before it sends these. This server never agrees, so the application that mounts it has.
         asked = headers.get("content-type", "").partition(";")[0] == "application/json" or "authorization" in headers
-        return "app" in request.scope and asked and name != ours and self._admits_host(host, request)
+        mounted = "router" in request.scope  # this check comes before our own router
+        return mounted and asked and name != ours and self._admits_host(host, request)
 
 
 def path_of(scope: Scope) -> str:
@@ -109,7 +110,7 @@ def _check_key(request: Request, digest: bytes) -> None:
     right = hmac.compare_digest(hashlib.sha256(given.strip().encode()).digest(), digest)
     if not right or scheme.lower() != "bearer":
         hint = "send it as `Authorization: Bearer KEY`"
-        raise Refusal("the API key is missing or wrong", hint, status=401, code="invalid_api_key")
+        raise HttpError("the API key is missing or wrong", hint, status=401, code="invalid_api_key")
 
 
 def _proxied(request: Request) -> bool:

@@ -1,36 +1,33 @@
-"""The ASGI application of a model that generates: the way from a body to the engine."""
+"""The ASGI application of a model that generates text: /v1/chat/completions and /v1/completions."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from lanec.base.json_values import parse_object
+from lanec.base.json_values import Json, parse_object
 
-from ..engine.request import QueueFull, Request
+from ..engine.engine import Engine
+from ..engine.request import Request
 from ..engine.worker import Worker
 from ..text.constraints import NotQuick
 from .access import Access
-from .exchange import Exchange
+from .bodies import MAX_BODY, read_body
+from .completion import Completion
 from .metrics import Metrics
-from .orders import Order, Orders
-from .refusals import Json
+from .parsing import ParsedRequest, RequestParser
 from .service import Service
-from .wire import MAX_BODY, departure, read_body
-
-if TYPE_CHECKING:
-    from ..engine.engine import Engine
 
 PREPARING_THREADS = 4  # so that one long prompt does not hold up the short ones
 LARGE_BODY = 1 << 20  # bytes; one may take a second to read, and 25 times its size in memory
-Reader = Callable[[Json, bool], Order]
-Submitted = tuple[Order, list[Request]]
+Parse = Callable[[Json, bool], ParsedRequest]
+Submitted = tuple[ParsedRequest, list[Request]]
 
 
 class App(Service):
@@ -48,73 +45,61 @@ class App(Service):
         allow_origins: Iterable[str] = (),
     ) -> None:
         name = name or engine.lane.model.checkpoint.label
-        super().__init__(name, engine.lane.context, Metrics(engine), api_key, max_body, engine.max_queue)
-        self.engine, self.access = engine, Access(api_key, allow_hosts, allow_origins)
-        self._orders = Orders(engine.lane, name, adapters or {}, engine.max_queue)
+        access = Access(api_key, allow_hosts, allow_origins)
+        super().__init__(name, engine.lane.context, Metrics(engine), access, max_body, engine.max_queue)
+        self.engine = engine
+        self._parser = RequestParser(engine.lane, name, adapters or {}, engine.max_queue)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "lanec-prepare")
         self._slow = Worker("lanec-prepare-slowly")  # for large bodies and costly grammars, one at a time
-        self._preparing = 0
-        self._routes["/v1/chat/completions"] = ("POST", partial(self._generate, self._orders.chat))
-        self._routes["/v1/completions"] = ("POST", partial(self._generate, self._orders.completion))
+        for path, parse in (("/v1/chat/completions", self._parser.chat), ("/v1/completions", self._parser.completion)):
+            self.add_route(path, partial(self._generate, parse), ["POST"])
 
     def close(self) -> None:
         self.engine.close()
 
     def _model_names(self) -> Collection[str]:
-        return self._orders.models
+        return self._parser.models
 
-    async def _generate(self, read: Reader, request: HttpRequest) -> Exchange:
-        loop = asyncio.get_running_loop()
-        began = loop.time()
+    async def _generate(self, parse: Parse, request: HttpRequest) -> Any:
+        arrival = time.monotonic()
         body = await read_body(request, self._max_body)
-        if self._preparing >= self.engine.max_queue:
-            raise QueueFull("too many requests are being prepared")
-        self._preparing += 1
-        try:
-            order, requests = await self._prepare(read, body, request)
-        finally:
-            self._preparing -= 1
-        return Exchange(self.engine, order, requests, self._metrics, began)
+        with self._place_in_queue():
+            parsed, requests = await self._prepare(parse, body)
+        return Completion(self.engine, parsed, requests, self._metrics, arrival)
 
-    async def _prepare(self, read: Reader, body: bytes, request: HttpRequest) -> Submitted:
-        """Slow work starts again from the bytes, so that only they wait for their turn."""
+    async def _prepare(self, parse: Parse, body: bytes) -> Submitted:
+        """Slow work starts again from the bytes, so that a waiting request holds nothing else."""
         seconds = len(body) / LARGE_BODY
         if len(body) <= LARGE_BODY:
             try:
-                return await self._outcome(self._threads.submit(self._submit, read, body, True), request)
+                return await self._outcome(self._threads.submit(self._submit, parse, body, True))
             except NotQuick as slow:
                 seconds = slow.seconds
-        return await self._outcome(self._slow.submit(seconds, partial(self._submit, read, body, False)), request)
+        return await self._outcome(self._slow.submit(seconds, partial(self._submit, parse, body, False)))
 
-    async def _outcome(self, job: Future[Submitted], request: HttpRequest) -> Submitted:
-        """If the client leaves first, the job is dropped, or what it submits is cancelled."""
-        work, left = asyncio.wrap_future(job), asyncio.create_task(departure(request.receive))
+    async def _outcome(self, job: Future[Submitted]) -> Submitted:
+        """If the client leaves first, the job is dropped, or the requests that it submits are cancelled."""
         try:
-            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
-            if left.done():
-                raise ClientDisconnect
-            return work.result()
-        except BaseException:
-            work.cancel()
+            return await asyncio.wrap_future(job)
+        except asyncio.CancelledError:
             job.add_done_callback(self._abandon)
             raise
         finally:
-            left.cancel()
-            del job, work  # they hold the error, whose traceback holds this frame and the parsed body
+            del job  # it holds the error, whose traceback holds this frame and the parsed body
 
     def _abandon(self, job: Future[Submitted]) -> None:
         for request in [] if job.cancelled() or job.exception() else job.result()[1]:
             self.engine.cancel(request)
 
-    def _submit(self, read: Reader, body: bytes, quick: bool) -> Submitted:
-        """All of an order's choices are queued, or none."""
-        order = read(parse_object(body, "the body"), quick)
+    def _submit(self, parse: Parse, body: bytes, quick: bool) -> Submitted:
+        """All of a request's choices are queued, or none."""
+        parsed = parse(parse_object(body, "the body"), quick)
         requests: list[Request] = []
         try:
-            for choice in order.choices:
-                requests.append(self.engine.submit(order.prompt(choice), **order.options_of(choice)))
+            for choice in parsed.choices:
+                requests.append(self.engine.submit(parsed.prompt(choice), **parsed.options_of(choice)))
         except BaseException:
             for request in requests:
                 self.engine.cancel(request)
             raise
-        return order, requests
+        return parsed, requests

@@ -25,7 +25,8 @@ try:
 except ImportError:
     raise Error("serving on a cluster needs Ray Serve", "install the `ray` extra: `lanec[ray]`") from None
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.applications import Starlette
+from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
@@ -37,9 +38,10 @@ from ..lane import Lane
 from ..loading import load_model
 from .access import HEALTH, Access, on_loopback, path_of
 from .app import LARGE_BODY
-from .refusals import Refusal
+from .bodies import event, read_body
+from .errors import HttpError
+from .middleware import ERROR_HANDLERS, guards
 from .settings import Settings
-from .wire import departure, event, read_body, refused
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
@@ -132,40 +134,29 @@ class Gateway:
         self._reader = Worker("lanec-route")  # one body at a time, since a parsed one takes up to 25 times its size
         self._local_only = not (access.has_key or open_)  # Serve keeps the address that it was first started with
 
-    def __serve_build_asgi_app__(self) -> Any:
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] == "http":
-                with suppress(ClientDisconnect):
-                    await self._serve(Request(scope, receive), send)
-
+    def __serve_build_asgi_app__(self) -> Starlette:
+        app = Starlette(middleware=guards(self._check), exception_handlers=ERROR_HANDLERS)
+        app.router.default = self._relay
         return app
 
-    async def _serve(self, request: Request, send: Send) -> None:
-        try:
-            self._access.check(request)
-            if self._local_only and not on_loopback(request.scope) and path_of(request.scope) != HEALTH:
-                message = "this deployment has no API key, so it answers only on the loopback address"
-                raise Refusal(message, "deploy it with a key, or with `open: true` to let anybody in", status=403)
-            body = await read_body(request, self._max_body)
-        except Refusal as refusal:
-            await refused(refusal)(request.scope, request.receive, send)
-            return
-        tasks = [asyncio.create_task(work) for work in (self._relay(request, body, send), departure(request.receive))]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
+    def _check(self, request: Request) -> None:
+        self._access.check(request)
+        if self._local_only and not on_loopback(request.scope) and path_of(request.scope) != HEALTH:
+            message = "this deployment has no API key, so it answers only on the loopback address"
+            raise HttpError(message, "deploy it with a key, or with `open: true` to let anybody in", status=403)
 
-    async def _relay(self, request: Request, body: bytes, send: Send) -> None:
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         """If its replica dies, a request goes to another, unless the client has had a part of the answer."""
+        if scope["type"] != "http":
+            return
+        request = Request(scope, receive)
+        body = await read_body(request, self._max_body)
         headers = [(name, value) for name, value in request.scope["headers"] if name == b"content-type"]
         scope = {"type": "http", "method": request.method, "headers": headers, "path": path_of(request.scope)}
         key = request.headers.get("x-session-id") or await asyncio.wrap_future(
             self._reader.submit(len(body) / LARGE_BODY, partial(conversation_key, body))
         )
-        lost = Refusal("the replica that had this request has died", "send the request again", status=503)
+        lost = HttpError("the replica that had this request has died", "send the request again", status=503)
         for _ in range(ATTEMPTS):
             head, begun = None, False
             messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
@@ -187,7 +178,7 @@ class Gateway:
             except asyncio.CancelledError:
                 messages.cancel()
                 raise
-        await refused(lost)(request.scope, request.receive, send)
+        raise lost
 
 
 def conversation_key(body: bytes) -> str:
@@ -197,12 +188,12 @@ def conversation_key(body: bytes) -> str:
     except Error:
         given = {}
     messages, prompt = given.get("messages"), given.get("prompt")
-    opening: object = prompt[:PROMPT_START] if isinstance(prompt, str | list) else None
+    prefix: object = prompt[:PROMPT_START] if isinstance(prompt, str | list) else None
     if isinstance(messages, list):
         users = (place for place, one in enumerate(messages) if isinstance(one, dict) and one.get("role") == "user")
-        opening = messages[: next(users, 0) + 1]
+        prefix = messages[: next(users, 0) + 1]
     identity = [
         *map(given.get, ("model", "cache_salt", "user", "safety_identifier")),
-        given.get("prompt_cache_key") or opening,
+        given.get("prompt_cache_key") or prefix,
     ]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

@@ -7,29 +7,26 @@ import base64
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.requests import Request
 from starlette.responses import Response
 
 from lanec.base.errors import Error
-from lanec.base.json_values import parse_object
+from lanec.base.json_values import Json, parse_object
 
-from ..engine.request import QueueFull
+from ..lane import Lane
 from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
 from ..tasks.encoder_texts import TextReader, frame_of
+from .access import Access
+from .batching import Arguments, Batcher
+from .bodies import MAX_BODY, json_response, read_body
+from .errors import HttpError
 from .fields import Fields, Items, as_prompts
 from .metrics import Metrics
-from .refusals import Json, Refusal
 from .service import Service
-from .shared_passes import Arguments, SharedPasses
-from .wire import MAX_BODY, departure, json_response, read_body
-
-if TYPE_CHECKING:
-    from ..lane import Lane
 
 MAX_TEXTS = 2048  # in one request
 READERS = 2  # bodies that are parsed and tokenised at once: each can take 25 times its size
@@ -67,66 +64,51 @@ class EncoderApp(Service):
         self,
         lane: Lane,
         name: str | None = None,
-        api_key: str | None = None,
+        access: Access | None = None,
         max_body: int = MAX_BODY,
         max_queue: int = 1024,
     ) -> None:
         super().__init__(
-            name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), api_key, max_body, max_queue
+            name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), access, max_body, max_queue
         )
         self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
-        self._lane, self._open = lane, 0
+        self._lane = lane
         self._readers = ThreadPoolExecutor(READERS, "lanec-read")
-        self._passes: dict[str, SharedPasses] = {}
+        self._batchers: dict[str, Batcher] = {}
         for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
             if step in lane.steps:
-                self._passes[step] = SharedPasses(lane, embed_step(lane) if step == "embed" else step)
-                self._routes[path] = ("POST", partial(self._handle, answer))
+                self._batchers[step] = Batcher(lane, embed_step(lane) if step == "embed" else step)
+                self.add_route(path, partial(self._handle, answer), ["POST"])
 
     def close(self) -> None:
-        for passes in self._passes.values():
-            passes.close()
+        for batcher in self._batchers.values():
+            batcher.close()
 
-    async def _handle(self, answer: Callable[[bytes], Awaitable[Json]], request: HttpRequest) -> Response:
+    async def _handle(self, answer: Callable[[bytes], Awaitable[Json]], request: Request) -> Response:
         body = await read_body(request, self._max_body)
-        if self._open >= self.max_queue:
-            raise QueueFull("too many requests are open")
-
-        async def respond() -> Response:
+        with self._place_in_queue():
             return await asyncio.to_thread(json_response, await answer(body))
-
-        self._open += 1
-        work, left = asyncio.create_task(respond()), asyncio.create_task(departure(request.receive))
-        try:
-            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ClientDisconnect
-            return work.result()
-        finally:
-            self._open -= 1
-            work.cancel()
-            left.cancel()
 
     async def _read(self, reader: Callable[[bytes], Read], body: bytes) -> Read:
         def work() -> Read:
             try:
                 return reader(body)
-            except Error as refusal:  # its frames and its cause would keep the parsed body until the next collection
-                refusal.__context__ = None
-                raise refusal.with_traceback(None) from None
+            except Error as error:  # its frames and its cause would keep the parsed body until the next collection
+                error.__context__ = None
+                raise error.with_traceback(None) from None
 
         return await asyncio.wrap_future(self._readers.submit(work))
 
     async def _embed(self, body: bytes) -> Json:
         format, calls = await self._read(self._read_embed, body)
         vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
-        data = [{"object": "embedding", "index": n, "embedding": _spelt(format, x)} for n, x in enumerate(vectors)]
+        data = [{"object": "embedding", "index": n, "embedding": _encoded(format, x)} for n, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
 
     def _read_embed(self, body: bytes) -> tuple[str, list[Arguments]]:
         fields, width = EmbeddingFields.read(parse_object(body, "the body")), vector_width(self._lane)
         if fields.dimensions not in (None, width):
-            raise Refusal(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
+            raise HttpError(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
         self._check_frames(fields.input)
         return fields.encoding_format, _compact(
             embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
@@ -142,7 +124,7 @@ class EncoderApp(Service):
                 frame = ", ".join(map(str, [*before, "…", *after]))
                 message = f"the ids of input {number + 1} lack this model's special tokens, as in [{frame}]"
                 hint = "send text: with LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`"
-                raise Refusal(message, hint, param="input")
+                raise HttpError(message, hint, param="input")
 
     async def _rerank(self, body: bytes) -> Json:
         fields, calls = await self._read(self._read_rerank, body)
@@ -157,14 +139,14 @@ class EncoderApp(Service):
         fields = RerankFields.read(parse_object(body, "the body"))
         if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
             message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
-            raise Refusal(message, "shorten it, or raise `--max-body`", status=413, param="query")
+            raise HttpError(message, "shorten it, or raise `--max-body`", status=413, param="query")
         calls = pair_ids(self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name)
         return fields, _compact(calls)
 
     async def _run(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
-        results = await self._passes[step].run(calls)
-        if not np.isfinite(np.array(results)).all():  # JSON has no way to spell them
-            raise Refusal("the model gave numbers that are not finite", "check its weights", status=500)
+        results = await self._batchers[step].run(calls)
+        if not np.isfinite(np.array(results)).all():  # JSON has no way to write them
+            raise HttpError("the model gave numbers that are not finite", "check its weights", status=500)
         return results
 
 
@@ -173,7 +155,7 @@ def _compact(calls: Sequence[Arguments]) -> list[Arguments]:
     return [tuple(np.array(argument, np.int32) for argument in call) for call in calls]
 
 
-def _spelt(format: str, vector: np.ndarray) -> object:
+def _encoded(format: str, vector: np.ndarray) -> object:
     return vector.tolist() if format == "float" else base64.b64encode(vector.tobytes()).decode()
 
 

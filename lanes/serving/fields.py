@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from lanec.base.errors import FieldError, UnknownField, suggest
+from lanec.base.json_values import Json
 
 from ..text.tool_calls.prompt import joined_text
-from .refusals import Json, Refusal
+from .errors import HttpError
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_TOP_LOGPROBS = 20
@@ -70,7 +71,7 @@ class Fields(BaseModel):
             fault = faults.errors(include_input=False, include_url=False)[0]
         name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in fault["loc"])[1:]
         if not name:
-            raise Refusal("a key of the body is not valid Unicode", "it holds a lone surrogate")
+            raise HttpError("a key of the body is not valid Unicode", "it holds a lone surrogate")
         if fault["type"] == "extra_forbidden":
             raise UnknownField(name, suggest(name, cls.model_fields, "leave it out"))
         cause = fault["msg"].removeprefix("Value error, ")
@@ -137,7 +138,7 @@ class StreamOptions(Fields):
     include_obfuscation: Literal[False] = False
 
 
-class Shared(Fields):
+class GenerationFields(Fields):
     """The sampler checks the ranges of its own settings."""
 
     model: str | None = None
@@ -153,7 +154,7 @@ class Shared(Fields):
     frequency_penalty: float = 0.0
     logit_bias: Annotated[dict[str, float], BeforeValidator(as_biases)] = {}
     response_format: ResponseFormat = ResponseFormat()
-    # Not OpenAI's, but spelt as other servers spell them.
+    # Not OpenAI's, but named as other servers name them.
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
@@ -168,7 +169,7 @@ class Shared(Fields):
     metadata: Json = {}
 
 
-class CompletionFields(Shared):
+class CompletionFields(GenerationFields):
     prompt: Annotated[list[Any], BeforeValidator(as_prompts)]
     max_tokens: Count | None = 16
     logprobs: Top | None = None
@@ -177,7 +178,7 @@ class CompletionFields(Shared):
     suffix: Literal[""] = ""
 
 
-class ChatFields(Shared):
+class ChatFields(GenerationFields):
     messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False

@@ -1,49 +1,51 @@
-"""What every ASGI application here has: routing, access, errors, the list of models, health and metrics."""
+"""The Starlette application that every kind of model is served by: access, limits, /v1/models, health and metrics."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
-from lanec.base.errors import Error
 
 from ..engine.request import QueueFull
 from .access import HEALTH, Access, path_of
-from .exchange import Exchange
+from .bodies import error_response, json_response
+from .errors import HttpError, known_model
 from .metrics import Metrics
-from .refusals import Refusal, as_refusal, known_model
-from .wire import CLIENT_LEFT, json_response, refused
-
-MODELS = "/v1/models"
-Handler = Callable[[HttpRequest], Awaitable[Response | Exchange]]
+from .middleware import CLIENT_LEFT, ERROR_HANDLERS, STATUS, guards, on_http
 
 
-class Service:
-    """A subclass adds its own paths to `_routes`."""
+class Service(Starlette):
+    """A subclass adds its own routes."""
 
     def __init__(
-        self, name: str, context: int, metrics: Metrics, api_key: str | None, max_body: int, max_queue: int
+        self, name: str, context: int, metrics: Metrics, access: Access | None, max_body: int, max_queue: int
     ) -> None:
-        self.name, self.max_queue = name, whole("max_queue", max_queue, 1, 1 << 40)
-        self._context, self._metrics = context, metrics
-        self.access = Access(api_key)
+        super().__init__(
+            routes=[
+                Route("/v1/models", self._list_models),
+                Route("/v1/models/{name:path}", self._list_models),
+                Route(HEALTH, self._health),
+                Route("/metrics", self._scrape),
+            ],
+            middleware=[on_http(self._measure), *guards((access or Access()).check)],
+            exception_handlers={**ERROR_HANDLERS, 404: self._no_path, 405: _wrong_method, QueueFull: self._queue_full},
+        )
+        self.router.redirect_slashes = False
+        self.name, self._context, self._metrics = name, context, metrics
+        self._max_queue = whole("max_queue", max_queue, 1, 1 << 40)
         self._max_body = whole("max_body", max_body, 1, 1 << 40)
-        self._created = int(time.time())
-        self._routes: dict[str, tuple[str, Handler]] = {
-            MODELS: ("GET", self._models),
-            HEALTH: ("GET", self._health),
-            "/metrics": ("GET", self._scrape),
-        }
+        self._created, self._queued = int(time.time()), 0
 
     def close(self) -> None:
         """Ends the requests that are still running."""
@@ -52,51 +54,67 @@ class Service:
     def _model_names(self) -> Collection[str]:
         return [self.name]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        began, path = time.monotonic(), path_of(scope)
-        route = MODELS if path.startswith(MODELS + "/") else path
-        with self._metrics.open.track_inprogress() if scope["method"] == "POST" else nullcontext():
-            response = await self._respond(route, HttpRequest(scope, receive))
-            await response(scope, receive, send)
-        self._metrics.responses.labels(route if route in self._routes else "other", response.status_code).inc()
-        if isinstance(response, Exchange) and response.status_code == 200:
-            self._metrics.duration.observe(time.monotonic() - began)
-
-    async def _respond(self, route: str, request: HttpRequest) -> Response | Exchange:
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._queued >= self._max_queue:
+            raise QueueFull("too many requests are open")
+        self._queued += 1
         try:
-            self.access.check(request)
-            if route not in self._routes:
-                raise Refusal(f"there is nothing at {route}", f"the paths are {', '.join(self._routes)}", status=404)
-            method, handler = self._routes[route]
-            if request.method.replace("HEAD", "GET") != method:
-                return json_response(Refusal(f"{route} takes only {method}").body, 405, {"allow": method})
-            return await handler(request)
-        except ClientDisconnect:
-            return Response(status_code=CLIENT_LEFT)
-        except QueueFull:
-            message = f"the queue is full: it holds {self.max_queue:,} requests"
-            return refused(Refusal(message, "try again later, or raise `--max-queue`", status=429, code="queue_full"))
-        except Error as error:
-            return refused(as_refusal(error))
-        except Exception:
-            logging.getLogger(__name__).exception("a request to %s failed", route)
-            return refused(Refusal("the server failed on this request", "its log says why", status=500))
+            yield
+        finally:
+            self._queued -= 1
 
-    async def _models(self, request: HttpRequest) -> Response:
-        cards = {
-            name: {"id": name, "object": "model", "created": self._created, "owned_by": "lanec"}
-            | {"max_model_len": self._context}
-            for name in self._model_names()
-        }
-        if name := path_of(request.scope)[len(MODELS) + 1 :]:
+    async def _list_models(self, request: Request) -> Response:
+        card = {"object": "model", "created": self._created, "owned_by": "lanec", "max_model_len": self._context}
+        cards = {name: {"id": name} | card for name in self._model_names()}
+        if name := request.path_params.get("name"):
             return json_response(cards[known_model(name, cards)])
         return json_response({"object": "list", "data": list(cards.values())})
 
-    async def _health(self, _: HttpRequest) -> Response:
+    async def _health(self, _: Request) -> Response:
         return json_response({"status": "ok"})
 
-    async def _scrape(self, _: HttpRequest) -> Response:
+    async def _scrape(self, _: Request) -> Response:
         page = await asyncio.to_thread(generate_latest, self._metrics.registry)
         return Response(page, headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def _measure(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        status = CLIENT_LEFT
+
+        async def record(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                scope[STATUS] = message["status"]
+            elif not message.get("more_body"):
+                status = scope[STATUS]
+            await send(message)
+
+        try:
+            with self._metrics.open.track_inprogress() if scope["method"] == "POST" else nullcontext():
+                await app(scope, receive, record)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            paths = (_path(route) for route in self.routes if route.matches(scope)[0] != Match.NONE)
+            self._metrics.responses.labels(next(paths, "other"), status).inc()
+
+    async def _no_path(self, request: Request, _: Exception) -> Response:
+        hint = f"the paths are {', '.join(dict.fromkeys(map(_path, self.routes)))}"
+        return error_response(HttpError(f"there is nothing at {path_of(request.scope)}", hint, status=404))
+
+    async def _queue_full(self, _: Request, __: Exception) -> Response:
+        message = f"the queue is full: it holds {self._max_queue:,} requests"
+        hint = "try again later, or raise `--max-queue`"
+        return error_response(HttpError(message, hint, status=429, code="queue_full"))
+
+
+async def _wrong_method(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    headers = dict(error.headers or {})
+    return json_response(HttpError(f"{path_of(request.scope)} takes only {headers['Allow']}").body, 405, headers)
+
+
+def _path(route: object) -> str:
+    """A route's path, up to its first parameter."""
+    return getattr(route, "path", "other").partition("/{")[0]

@@ -14,10 +14,10 @@ from ..loading import load_model
 from ..tasks.transcription import transcribes
 from .access import Access
 from .app import App
+from .bodies import MAX_BODY
 from .encoder_app import EncoderApp
 from .service import Service
 from .speech_app import SpeechApp
-from .wire import MAX_BODY
 
 
 @dataclass(frozen=True)
@@ -37,30 +37,33 @@ class Settings:
         return Access(self.api_key, self.allow_hosts, self.allow_origins)
 
     def app(self, lane: Lane) -> Service:
-        app = self._service(lane)
-        app.access = self.access()
-        return app
-
-    def _service(self, lane: Lane) -> Service:
         if transcribes(lane):
             if self.adapters or self.speculate:
                 raise Error("a speech model is served without adapters or speculation", "leave them out")
-            return SpeechApp(lane, self.name, self.api_key, self.max_body, self.max_queue)
+            return SpeechApp(lane, self.name, self.access(), self.max_body, self.max_queue)
         if "decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps):
             if self.adapters or self.speculate:
                 raise Error("an encoder is served without adapters or speculation", "leave them out")
-            return EncoderApp(lane, self.name, self.api_key, self.max_body, self.max_queue)
+            return EncoderApp(lane, self.name, self.access(), self.max_body, self.max_queue)
         adapters: dict[str, Any] = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
         engine = Engine(
             lane,
             max_batch=self.max_batch,
             max_queue=self.max_queue,
             prefix_cache=self.prefix_cache,
-            speculate=self._guesser(lane),
+            speculate=self._drafter(lane),
         )
-        return App(engine, name=self.name, adapters=adapters, api_key=self.api_key, max_body=self.max_body)
+        return App(
+            engine,
+            name=self.name,
+            adapters=adapters,
+            api_key=self.api_key,
+            max_body=self.max_body,
+            allow_hosts=self.allow_hosts,
+            allow_origins=self.allow_origins,
+        )
 
-    def _guesser(self, lane: Lane) -> Literal["lookup"] | Lane | None:
+    def _drafter(self, lane: Lane) -> Literal["lookup"] | Lane | None:
         if self.speculate is None:
             return None
         if self.speculate == "lookup":

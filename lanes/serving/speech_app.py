@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO, TYPE_CHECKING, Literal
+from typing import IO, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -17,23 +17,21 @@ from starlette.responses import Response
 
 from lanec.base.errors import Error
 
-from ..engine.request import QueueFull
+from ..lane import Lane
 from ..tasks.audio import Recording
 from ..tasks.audio_file import limit_allocations
 from ..tasks.transcript import Transcript
+from .access import Access
+from .bodies import MAX_BODY, json_response, read_body
+from .errors import HttpError, as_http_error, known_model, server_stopped
 from .fields import Fields
 from .metrics import Metrics
-from .refusals import Refusal, as_refusal, known_model
 from .service import Service
-from .wire import MAX_BODY, departure, json_response, read_body
-
-if TYPE_CHECKING:
-    from ..lane import Lane
 
 AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
 LONGEST_HOURS = 8  # a few bytes of FLAC can hold minutes
 LARGEST_TABLE = 32 << 20  # bytes in one of FFmpeg's, unless a body may be larger: it indexes 8 hours of AAC
-AT_ONCE = 4  # recordings, whose windows take turns
+AT_ONCE = 4  # recordings, whose windows are interleaved
 MOST_FIELDS = 32
 
 
@@ -63,7 +61,7 @@ class _Upload(Recording):
         try:
             super().__init__(file, "`file`")
         except Error as error:
-            raise as_refusal(error, param="file") from None
+            raise as_http_error(error, param="file") from None
         self._check = check
 
     def blocks(self, rate: int) -> Iterator[np.ndarray]:
@@ -71,7 +69,9 @@ class _Upload(Recording):
         for block in super().blocks(rate):
             self._check()
             if (samples := samples + len(block)) > LONGEST_HOURS * 3600 * rate:
-                raise Refusal(f"`file` lasts over {LONGEST_HOURS} hours", "send it in parts", status=413, param="file")
+                raise HttpError(
+                    f"`file` lasts over {LONGEST_HOURS} hours", "send it in parts", status=413, param="file"
+                )
             yield block
 
 
@@ -80,36 +80,31 @@ class SpeechApp(Service):
         self,
         lane: Lane,
         name: str | None = None,
-        api_key: str | None = None,
+        access: Access | None = None,
         max_body: int = MAX_BODY,
         max_queue: int = 1024,
     ) -> None:
         max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
-        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), api_key, max_body, max_queue)
+        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), access, max_body, max_queue)
         # A checkpoint that lacks a file is refused before the server listens.
         self._own_task = lane.transcribe(np.zeros(0)).task
         limit_allocations(max(LARGEST_TABLE, max_body))
-        self._lane, self._open, self._closed = lane, 0, False
+        self._lane, self._closed = lane, False
         self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
         for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
-            self._routes[f"/v1/audio/{path}"] = ("POST", partial(self._answer, task))
+            self.add_route(f"/v1/audio/{path}", partial(self._answer, task), ["POST"])
 
     def close(self) -> None:
         self._closed = True
 
     async def _answer(self, task: str, request: Request) -> Response:
-        if self._open >= self.max_queue:
-            raise QueueFull("too many recordings are open")
-        self._open += 1
-        try:
+        with self._place_in_queue():
             form = await self._form(request)
             try:
                 file, fields = self._read(form)
-                transcript = await self._transcribe(file, fields, task, request)
+                transcript = await self._transcribe(file, fields, task)
             finally:
                 await form.close()
-        finally:
-            self._open -= 1
         return _response(transcript, fields.response_format, task)
 
     async def _form(self, request: Request) -> FormData:
@@ -119,15 +114,15 @@ class SpeechApp(Service):
             yield await read_body(request, self._max_body)
 
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise Refusal("the body must be multipart/form-data", "with curl, give `-F file=@speech.wav`")
+            raise HttpError("the body must be multipart/form-data", "with curl, give `-F file=@speech.wav`")
         try:
             return await MultiPartParser(request.headers, body(), max_files=1, max_fields=MOST_FIELDS).parse()
         except (MultiPartException, ValueError) as fault:
-            raise Refusal(f"the form cannot be read: {getattr(fault, 'message', fault)}") from None
+            raise HttpError(f"the form cannot be read: {getattr(fault, 'message', fault)}") from None
 
     def _read(self, form: FormData) -> tuple[IO[bytes], TranscriptionFields]:
         if not isinstance(file := form.get("file"), UploadFile) or not file.size:
-            raise Refusal("`file` is missing or empty", "upload the audio under that name", param="file")
+            raise HttpError("`file` is missing or empty", "upload the audio under that name", param="file")
         fields = TranscriptionFields()
         for name, value in form.multi_items():  # one at a time, since a list repeats its name
             if name != "file":
@@ -137,14 +132,12 @@ class SpeechApp(Service):
             known_model(fields.model, [self.name])
         return file.file, fields
 
-    async def _transcribe(
-        self, file: IO[bytes], fields: TranscriptionFields, task: str, request: Request
-    ) -> Transcript:
+    async def _transcribe(self, file: IO[bytes], fields: TranscriptionFields, task: str) -> Transcript:
         def check() -> None:
-            if left.done():
+            if cancelled:
                 raise ClientDisconnect
             if self._closed:
-                raise Refusal("the server stopped before the answer was complete", "send it again", status=503)
+                raise server_stopped()
 
         def work() -> Transcript:
             # To name a task sets the checkpoint's `forced_decoder_ids` aside, and with them its language.
@@ -152,11 +145,15 @@ class SpeechApp(Service):
             options = {"language": fields.language or None, "prompt": fields.prompt, "task": named}
             return self._lane.transcribe(_Upload(file, check), **options).result()
 
-        left = asyncio.create_task(departure(request.receive))
+        cancelled = False
+        job = self._threads.submit(work)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        finally:
-            left.cancel()
+            return await asyncio.wrap_future(job)
+        except asyncio.CancelledError:
+            cancelled = True
+            if not job.cancel():  # the file must stay open until the thread has stopped
+                await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
+            raise
 
 
 def _response(transcript: Transcript, format: str, task: str) -> Response:

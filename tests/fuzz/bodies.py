@@ -66,13 +66,6 @@ def app_for(name, target):
     return Settings("tiny", speculate="lookup" if name == "no tools" else None).app(lane)
 
 
-class Raising(logging.Handler):
-    """Raises what the application would log before it sends a 500."""
-
-    def emit(self, record):
-        raise record.exc_info[1]
-
-
 def case(random, scratch, target="cpu"):
     name, path, make = random.choice(ROUTES)
     with warnings.catch_warnings():
@@ -84,12 +77,7 @@ def case(random, scratch, target="cpu"):
         async def ask():
             return await asyncio.gather(*(post_async(app, path, body, kind, leave) for leave in leaves))
 
-        logger, handler = logging.getLogger("lanec"), Raising()
-        logger.addHandler(handler)
-        try:
-            reply, *_ = asyncio.run(ask())
-        finally:
-            logger.removeHandler(handler)
+        reply, *_ = asyncio.run(ask())  # the application raises what it answers with a 500
     if isinstance(app, App):
         check_idle(app.engine)
     if error := reply.error:
@@ -102,7 +90,7 @@ def case(random, scratch, target="cpu"):
 
 
 def check_idle(engine):
-    while engine.busy:  # a client that left is noticed when the running pass ends
+    while engine.busy:  # a client that left is noticed when the running forward pass ends
         time.sleep(0.001)
     engine.clear_prefixes()
     assert engine.stats()["state_bytes"] == 0, "state has leaked"

@@ -11,7 +11,7 @@ import lanec
 from lanec.lanes.serving import process
 from lanec.lanes.serving.access import Access
 from lanec.lanes.serving.app import App
-from lanec.lanes.serving.refusals import Refusal
+from lanec.lanes.serving.errors import HttpError
 from lanec.lanes.serving.settings import Settings
 
 PUBLIC, PROXY = {"host": "llm.example.com"}, {"x-forwarded-for": "192.0.2.1"}
@@ -25,8 +25,8 @@ def status(headers, access=None, **scope):
     usual = {"type": "http", "method": "POST", "path": "/v1/models", "server": ("127.0.0.1", 8000), "headers": pairs}
     try:
         (access or Access()).check(Request(usual | scope))
-    except Refusal as refusal:
-        return refusal.status
+    except HttpError as error:
+        return error.status
     return 200
 
 
@@ -109,7 +109,7 @@ def test_every_application_checks(reference):
         (reference, "/v1/completions", {"prompt": "a", "max_tokens": 1}),
         (shared_lane("bert_scores", "numpy"), "/v1/rerank", {"query": "a", "documents": ["a"]}),
     ]:
-        app = Settings(allow_origins=[OURS["origin"]]).app(lane)
+        app = Settings(allow_origins=[OURS["origin"]]).app(lane)  # it is not mounted, so JSON gets no pass
         assert [post(app, path, body, headers=one).status for one in (OURS, THEIRS, PUBLIC)] == [200, 403, 403]
 
 

@@ -12,7 +12,7 @@ from encoder_goldens import FOLDER, assert_close, expected, hidden_states, share
 
 import lanec
 from bench.tiny_chat import serving
-from lanec.lanes.serving.shared_passes import SharedPasses
+from lanec.lanes.serving.batching import Batcher
 
 TEXTS = expected("bert")["texts"].tolist()
 VECTORS = [unit(rows.mean(0)) for rows in hidden_states()]
@@ -107,24 +107,24 @@ def test_a_completion_of_an_encoder_and_decoder():
     assert reply.usage.prompt_tokens == len(shared_lane("t5_flan", "numpy").encode(answer["prompt"]))
 
 
-def test_requests_share_passes_and_fail_or_leave_alone(monkeypatch):
-    lane, passes = shared_lane("bert", "numpy"), []
+def test_requests_share_batches_and_fail_or_leave_alone(monkeypatch):
+    lane, batches = shared_lane("bert", "numpy"), []
     call, text = lane.call, ([2, 5, 3],)
     monkeypatch.setattr(lane, "chunk", 12)
-    monkeypatch.setattr(lane, "call", lambda step, calls: passes.append(len(calls)) or call(step, calls))
+    monkeypatch.setattr(lane, "call", lambda step, calls: batches.append(len(calls)) or call(step, calls))
 
     async def requests():
-        shared = SharedPasses(lane, "embed")
-        endless = asyncio.create_task(shared.run([text] * 1000))
-        short, bad = await asyncio.gather(shared.run([text] * 2), shared.run([([2, 99, 3],)]), return_exceptions=True)
+        batcher = Batcher(lane, "embed")
+        endless = asyncio.create_task(batcher.run([text] * 1000))
+        short, bad = await asyncio.gather(batcher.run([text] * 2), batcher.run([([2, 99, 3],)]), return_exceptions=True)
         endless.cancel()
-        await shared.run([text])
-        shared.close()
+        await batcher.run([text])
+        batcher.close()
         with pytest.raises(lanec.Error, match="shutting down"):
-            await shared.run([text])
+            await batcher.run([text])
         return short, bad
 
     short, bad = asyncio.run(requests())
     assert_close(short, [VECTORS[3]] * 2)
     assert isinstance(bad, lanec.Error)
-    assert passes[0] == 4 and sum(passes) < 30
+    assert batches[0] == 4 and sum(batches) < 30

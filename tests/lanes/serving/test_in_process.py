@@ -50,6 +50,7 @@ def test_a_grammar_that_cannot_go_on_is_the_clients_fault(reference, stream):
     reply = post(app, TEXT, {"prompt": "a", "grammar": 'start: "a" endless\nendless: endless "b"', "stream": stream})
     assert (reply.status, reply.error["type"]) == (200 if stream else 400, "invalid_request_error")
     assert "grammar" in reply.error["message"] and not app.engine.busy
+    assert (responses(app, 200), responses(app, 400)) == (None, 1)
 
 
 def test_so_is_a_request_that_outgrows_the_budget(monkeypatch):
@@ -160,3 +161,37 @@ def test_slow_compilations_hold_up_no_other_client_and_end_with_their_own(refere
     monkeypatch.setattr(constraints, "QUICK_COMPILATION", -1)
     asyncio.run(main())
     assert len(tried) <= 2 and not app.engine.busy
+
+
+def responses(app, status):
+    return app._metrics.registry.get_sample_value("lanec_http_responses_total", {"path": TEXT, "status": str(status)})
+
+
+@pytest.mark.parametrize("spec", ["2.3", "2.4"])  # from 2.4 on, Starlette's streams do not listen for a disconnect
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_before_its_first_token_frees_its_place(reference, monkeypatch, stream, spec):
+    app, inbox, sent = App(lanec.Engine(reference)), asyncio.Queue(), asyncio.Queue()
+    body = json.dumps({"prompt": "a", "n": 2, "stream": stream}).encode()
+    inbox.put_nowait({"type": "http.request", "body": body})
+
+    async def never(request):
+        inbox.put_nowait({"type": "http.disconnect"})
+        yield await asyncio.Future()
+
+    monkeypatch.setattr(app.engine, "stream", never)
+    scope = {"type": "http", "asgi": {"spec_version": spec}, "method": "POST", "path": TEXT, "headers": []}
+    asyncio.run(asyncio.wait_for(app(scope, inbox.get, sent.put), 60))
+    assert responses(app, 499) == 1 and not app.engine.busy
+
+
+def test_a_crash_is_answered_in_json_and_raised_for_the_log(reference, monkeypatch):
+    app, crashes = App(lanec.Engine(reference)), []
+    monkeypatch.setattr(app.engine, "submit", lambda *_, **__: 1 / 0)
+
+    async def logging(*call):
+        with pytest.raises(ZeroDivisionError) as crash:
+            await app(*call)
+        crashes.append(crash)
+
+    reply = post(logging, TEXT, {"prompt": "a"})
+    assert (reply.status, reply.error["type"], len(crashes), responses(app, 500)) == (500, "server_error", 1, 1)

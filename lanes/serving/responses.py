@@ -6,18 +6,17 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from lanec.base.json_values import Json
+
+from ..engine.request import Request, Update
+from ..text.logprobs import TokenLogprobs
 from ..text.stream import TextStream
+from ..text.tokenizer import Tokenizer
 from ..text.tool_calls.reader import CallDelta
 from .fields import ChatFields, CompletionFields
-from .orders import Order
-from .refusals import Json
-
-if TYPE_CHECKING:
-    from ..engine.request import Request, Update
-    from ..text.logprobs import TokenLogprobs
-    from ..text.tokenizer import Tokenizer
+from .parsing import ParsedRequest
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 REASONS = {None: None, "stop": "stop", "length": "length", "context": "length"}
@@ -39,19 +38,19 @@ class Scores:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], offset: int = 0) -> None:
         self._stream = TextStream(tokenizer, prompt)
         self._previous = prompt[-1] if prompt else None
-        self._spelt = self._released = offset
+        self._decoded = self._released = offset
         self._held: deque[Scored] = deque()
 
     def place(self, token: int, scores: TokenLogprobs | None) -> Scored:
-        start, previous = self._spelt, self._previous
-        self._spelt, self._previous = start + len(self._stream.push(token)), token
-        return Scored(scores, token, previous, start, self._spelt)
+        start, previous = self._decoded, self._previous
+        self._decoded, self._previous = start + len(self._stream.push(token)), token
+        return Scored(scores, token, previous, start, self._decoded)
 
     def release(self, update: Update) -> list[Scored]:
         self._held += [self.place(scores.token, scores) for scores in update.logprobs]
         self._released += len(update.text)
         if update.finish:
-            return [one for one in self._held if one.start < self._released or self._spelt <= self._released]
+            return [one for one in self._held if one.start < self._released or self._decoded <= self._released]
         ready = []
         while self._held and self._held[0].start < self._released >= self._held[0].stop:
             ready.append(self._held.popleft())
@@ -59,12 +58,12 @@ class Scores:
 
 
 class Choice:
-    def __init__(self, order: Order, index: int, tokenizer: Tokenizer) -> None:
-        self._order, self._index, self._tokenizer = order, index, tokenizer
-        self._scores = None if order.options["logprobs"] is None else Scores(tokenizer, order.prompt(index))
+    def __init__(self, parsed: ParsedRequest, index: int, tokenizer: Tokenizer) -> None:
+        self._parsed, self._index, self._tokenizer = parsed, index, tokenizer
+        self._scores = None if parsed.options["logprobs"] is None else Scores(tokenizer, parsed.prompt(index))
         self._begun = False
 
-    def opening(self) -> list[Json]:
+    def first_chunks(self) -> list[Json]:
         return []
 
     def chunks(self, update: Update) -> list[Json]:
@@ -78,12 +77,12 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    def __init__(self, order: Order, index: int, tokenizer: Tokenizer) -> None:
-        super().__init__(order, index, tokenizer)
-        assert order.call_reader is not None
-        self._reader = order.call_reader()
+    def __init__(self, parsed: ParsedRequest, index: int, tokenizer: Tokenizer) -> None:
+        super().__init__(parsed, index, tokenizer)
+        assert parsed.call_reader is not None
+        self._reader = parsed.call_reader()
 
-    def opening(self) -> list[Json]:
+    def first_chunks(self) -> list[Json]:
         return [self._choice(delta={"role": "assistant", "content": ""})]
 
     def chunks(self, update: Update) -> list[Json]:
@@ -115,8 +114,8 @@ class ChatChoice(Choice):
         return {"content": content}
 
     def _entry(self, token: int, previous: int | None, logprob: float) -> Json:
-        spelt = self._tokenizer.spell(token, previous)
-        return {"token": shown(spelt), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(spelt)}
+        data = self._tokenizer.spell(token, previous)
+        return {"token": shown(data), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
 
 
 class TextChoice(Choice):
@@ -131,7 +130,7 @@ class TextChoice(Choice):
         return self._choice(REASONS[update.finish], logprobs, text=text + update.text)
 
     def _echo(self, request: Request) -> tuple[str, list[Scored]]:
-        fields, tokenizer, prompt = self._order.fields, self._tokenizer, self._order.prompt(self._index)
+        fields, tokenizer, prompt = self._parsed.fields, self._tokenizer, self._parsed.prompt(self._index)
         if not (isinstance(fields, CompletionFields) and fields.echo):
             return "", []
         given = fields.prompt[self._index // fields.n]
@@ -168,48 +167,44 @@ def delta_json(delta: str | CallDelta) -> Json:
     return {"tool_calls": [{"index": delta.number, **call}]}
 
 
-def shown(spelt: bytes) -> str:
+def shown(data: bytes) -> str:
     try:
-        return spelt.decode()
+        return data.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class Reply:
-    def __init__(self, order: Order, tokenizer: Tokenizer) -> None:
-        chat = isinstance(order.fields, ChatFields)
-        self._order = order
-        self._choices = [(ChatChoice if chat else TextChoice)(order, index, tokenizer) for index in order.choices]
-        self._unopened = self._choices
+class ResponseWriter:
+    def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
+        chat = isinstance(parsed.fields, ChatFields)
+        self._parsed = parsed
+        self._choices = [(ChatChoice if chat else TextChoice)(parsed, index, tokenizer) for index in parsed.choices]
+        self._unstarted = self._choices
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": "chat.completion" + ".chunk" * order.fields.stream if chat else "text_completion",
+            "object": "chat.completion" + ".chunk" * parsed.fields.stream if chat else "text_completion",
             "created": int(time.time()),
-            "model": order.model,
+            "model": parsed.model,
         }
 
     def whole(self, updates: Sequence[Update]) -> Json:
         choices = [choice.whole(update) for choice, update in zip(self._choices, updates, strict=True)]
         return self._head | {"choices": choices, "usage": self._usage([update.request for update in updates])}
 
-    def opening(self) -> list[Json]:
-        """The first time, a chunk for each choice. OpenAI's client needs them to appear in order."""
-        unopened, self._unopened = self._unopened, []
-        return self._wrapped([chunk for choice in unopened for chunk in choice.opening()])
-
     def chunks(self, index: int, update: Update) -> list[Json]:
-        return self._wrapped(self._choices[index].chunks(update))
-
-    def _wrapped(self, choices: list[Json]) -> list[Json]:
-        usage = {"usage": None} if self._order.fields.stream_options.include_usage else {}
+        """The first call also gives every choice's first chunk, since OpenAI's client needs those in order."""
+        unstarted, self._unstarted = self._unstarted, []
+        choices = [chunk for choice in unstarted for chunk in choice.first_chunks()]
+        choices += self._choices[index].chunks(update)
+        usage = {"usage": None} if self._parsed.fields.stream_options.include_usage else {}
         return [{**self._head, "choices": [choice], **usage} for choice in choices]
 
     def last_chunks(self, requests: Sequence[Request]) -> list[Json]:
-        wanted = self._order.fields.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._usage(requests)}] if wanted else []
+        asked = self._parsed.fields.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage(requests)}] if asked else []
 
     def _usage(self, requests: Sequence[Request]) -> Json:
-        firsts = requests[:: self._order.fields.n]  # a prompt counts once, however many choices it has
+        firsts = requests[:: self._parsed.fields.n]  # a prompt counts once, however many choices it has
         prompt, completion = sum(one.prompt_tokens for one in firsts), sum(len(one.tokens) for one in requests)
         return {
             "prompt_tokens": prompt,

@@ -1,18 +1,16 @@
-"""Packs the calls of concurrent requests into the same passes."""
+"""Batches the encoder calls of concurrent requests."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lanec.base.errors import Error
 
-from .refusals import Refusal
-
-if TYPE_CHECKING:
-    from ..lane import Lane
+from ..lane import Lane
+from .errors import HttpError
 
 Arguments = tuple[Any, ...]  # tokens first
 
@@ -23,8 +21,8 @@ class Job(NamedTuple):
     done: asyncio.Future[None]
 
 
-class SharedPasses:
-    """Requests take turns to put a call into each pass, so a short one never waits for all of a long one."""
+class Batcher:
+    """A batch takes calls from the requests round-robin, so a short request never waits for all of a long one."""
 
     def __init__(self, lane: Lane, step: str) -> None:
         self._lane, self._step = lane, step
@@ -46,14 +44,14 @@ class SharedPasses:
         self._closed = True
 
     async def _work(self) -> None:
-        while taken := self._take():
-            await self._run_pass(taken)
-            for job, _ in taken:
+        while batch := self._next_batch():
+            await self._run_batch(batch)
+            for job, _ in batch:
                 if not job.calls and not job.done.done():
                     job.done.set_result(None)
 
-    def _take(self) -> list[tuple[Job, Arguments]]:
-        taken: list[tuple[Job, Arguments]] = []
+    def _next_batch(self) -> list[tuple[Job, Arguments]]:
+        batch: list[tuple[Job, Arguments]] = []
         rows = 0
         while self._jobs:
             job = self._jobs[0]
@@ -61,25 +59,25 @@ class SharedPasses:
                 self._jobs.popleft()
                 continue
             rows += len(job.calls[0][0])
-            if taken and rows > self._lane.chunk:
+            if batch and rows > self._lane.chunk:
                 break
-            taken.append((job, job.calls.popleft()))
+            batch.append((job, job.calls.popleft()))
             self._jobs.rotate(-1)
-        return taken
+        return batch
 
-    async def _run_pass(self, taken: list[tuple[Job, Arguments]]) -> None:
+    async def _run_batch(self, batch: list[tuple[Job, Arguments]]) -> None:
         try:
             if self._closed:
-                raise Refusal("the server is shutting down", "send the request again", status=503)
-            results = await asyncio.to_thread(self._lane.call, self._step, [call for _, call in taken])
+                raise HttpError("the server is shutting down", "send the request again", status=503)
+            results = await asyncio.to_thread(self._lane.call, self._step, [call for _, call in batch])
         except Exception as error:
-            if isinstance(error, Error) and taken[1:]:  # only the request that caused it fails
-                for one in taken:
-                    await self._run_pass([one])
+            if isinstance(error, Error) and batch[1:]:  # only the request that caused it fails
+                for one in batch:
+                    await self._run_batch([one])
                 return
-            for job, _ in taken:
+            for job, _ in batch:
                 if not job.done.done():
                     job.done.set_exception(error)
         else:
-            for (job, _), result in zip(taken, results, strict=True):
+            for (job, _), result in zip(batch, results, strict=True):
                 job.results.append(result)

@@ -7,13 +7,13 @@ import json
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive
 
-from .refusals import Json, Refusal
+from lanec.base.json_values import Json
+
+from .errors import HEADERS, HttpError
 
 MAX_BODY = 4 << 20  # bytes, by default
 UPLOAD_SECONDS = 60
-CLIENT_LEFT = 499  # a status for the metrics, which nobody receives
 
 compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -29,28 +29,22 @@ async def read_body(request: Request, limit: int) -> bytes:
                 body += chunk
                 _check_size(len(body), limit)
     except TimeoutError:
-        raise Refusal(f"the body did not arrive within {UPLOAD_SECONDS} seconds", status=408) from None
+        raise HttpError(f"the body did not arrive within {UPLOAD_SECONDS} seconds", status=408) from None
     return bytes(body)
 
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         hint = "send less, or raise `--max-body`"
-        raise Refusal(f"the body is over the limit of {limit:,} bytes", hint, status=413, code="request_too_large")
-
-
-async def departure(receive: Receive) -> None:
-    """Returns when the client has left."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
+        raise HttpError(f"the body is over the limit of {limit:,} bytes", hint, status=413, code="request_too_large")
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(compact(body), status, headers, "application/json")
 
 
-def refused(refusal: Refusal) -> Response:
-    return json_response(refusal.body, refusal.status, refusal.headers)
+def error_response(error: HttpError) -> Response:
+    return json_response(error.body, error.status, HEADERS.get(error.status))
 
 
 def event(body: Json) -> bytes:

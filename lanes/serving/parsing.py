@@ -1,4 +1,4 @@
-"""Turns a request's fields into work for the engine. It tokenises and compiles grammars, so it runs in a thread."""
+"""Parses a request's body into what the engine takes. It tokenises and compiles grammars, so it runs in a thread."""
 
 from __future__ import annotations
 
@@ -7,30 +7,32 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lanec.base.errors import Error
+from lanec.base.json_values import Json
 
+from ..lane import Lane
 from ..text.constraints import Constraint, constraint_for
 from ..text.limits import TooLong, within
 from ..text.tool_calls.reader import CallReader
 from ..text.tool_calls.use import ToolUse
-from .fields import MAX_CHOICES, ChatFields, CompletionFields, Shared
-from .refusals import Json, Refusal, known_model
-
-if TYPE_CHECKING:
-    from ..lane import Lane
+from .errors import HttpError, known_model
+from .fields import MAX_CHOICES, ChatFields, CompletionFields, GenerationFields
 
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 # Each choice has a copy of these, so a small body could otherwise take gigabytes.
 MOST_BIASES = 1 << 18
 MOST_ECHOED = 1 << 20  # tokens of prompts, and their top log-probabilities
-UNANSWERED = ("messages", "tools", "tool_choice", "response_format", "grammar", "metadata", "logit_bias")  # by replies
+# No response reads these fields, and parsed JSON takes up to 25 times its bytes.
+NOT_KEPT = ("messages", "tools", "tool_choice", "response_format", "grammar", "metadata", "logit_bias")
 
 
 @dataclass
-class Order:
-    fields: Shared
+class ParsedRequest:
+    """What every API that generates text is translated to. Each prompt has `fields.n` choices."""
+
+    fields: GenerationFields
     model: str
     prompts: list[list[int]]
     options: dict[str, Any]  # of `Engine.submit`, the same for every choice
@@ -49,7 +51,7 @@ class Order:
         return self.options | {"seed": seed, "constraint": self.constraint and self.constraint.copy()}
 
 
-class Orders:
+class RequestParser:
     def __init__(self, lane: Lane, name: str, adapters: Mapping[str, Any], max_queue: int) -> None:
         if name in adapters:
             raise Error(f"the model and an adapter are both named `{name}`", "rename one of them")
@@ -58,19 +60,19 @@ class Orders:
         self._lane, self._tokenizer = lane, lane.tokenizer
         self._max_choices = min(MAX_CHOICES, max_queue)
 
-    def chat(self, body: Json, quick: bool) -> Order:
+    def chat(self, body: Json, quick: bool) -> ParsedRequest:
         """With `quick`, a grammar that may take long to compile raises `NotQuick`."""
         context = self._lane.context
         if isinstance(messages := body.get("messages"), list) and len(messages) > context:
             raise _too_long(TooLong(context), "messages")
         fields = ChatFields.read(body)
         if not self._tokenizer.has_template:
-            raise Refusal("this model has no chat template", "use /v1/completions", param="messages")
+            raise HttpError("this model has no chat template", "use /v1/completions", param="messages")
         if fields.top_logprobs and not fields.logprobs:
-            raise Refusal("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
+            raise HttpError("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
         limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
         if len(limits) > 1:
-            raise Refusal("`max_tokens` and `max_completion_tokens` differ", "give one of them", param="max_tokens")
+            raise HttpError("`max_tokens` and `max_completion_tokens` differ", "give one of them", param="max_tokens")
         tools = ToolUse(
             self._tokenizer,
             fields.tools,
@@ -79,29 +81,29 @@ class Orders:
             json_schema=fields.response_format.shape,
         )
         if tools.callable and fields.grammar is not None:
-            raise Refusal("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
+            raise HttpError("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
         try:
             prompt = tools.prompt([message.model_dump() for message in fields.messages], context)
         except TooLong as fault:
             raise _too_long(fault, "messages") from None
         except Error as error:  # its hint is for a caller in Python
-            raise Refusal(error.diagnostic.message, param=getattr(error, "field", "messages")) from None
+            raise HttpError(error.diagnostic.message, param=getattr(error, "field", "messages")) from None
         options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}
-        return self._order(fields, [prompt], "messages", options, quick, tools)
+        return self._request(fields, [prompt], "messages", options, quick, tools)
 
-    def completion(self, body: Json, quick: bool) -> Order:
+    def completion(self, body: Json, quick: bool) -> ParsedRequest:
         fields = CompletionFields.read(body)
         if len(fields.prompt) > self._max_choices:
-            raise Refusal(
+            raise HttpError(
                 f"`prompt` has {len(fields.prompt)} prompts, over the limit of {self._max_choices}", param="prompt"
             )
         prompts = list(map(self._prompt_ids, fields.prompt))
         if fields.echo and (count := fields.n * sum(map(len, prompts)) * (1 + (fields.logprobs or 0))) > MOST_ECHOED:
             message = f"`echo` asks for {count:,} tokens and top log-probabilities, over the limit of {MOST_ECHOED:,}"
-            raise Refusal(message, "send fewer prompts at once, or lower `n` or `logprobs`", param="echo")
+            raise HttpError(message, "send fewer prompts at once, or lower `n` or `logprobs`", param="echo")
         echoed = fields.logprobs if fields.echo else None
         options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
-        return self._order(fields, prompts, "prompt", options, quick)
+        return self._request(fields, prompts, "prompt", options, quick)
 
     def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
         limit = self._lane.context
@@ -112,20 +114,20 @@ class Orders:
         except TooLong as fault:
             raise _too_long(fault, "prompt") from None
 
-    def _order(
+    def _request(
         self,
-        fields: Shared,
+        fields: GenerationFields,
         prompts: list[list[int]],
         source: str,
         options: dict[str, Any],
         quick: bool,
         tools: ToolUse | None = None,
-    ) -> Order:
+    ) -> ParsedRequest:
         if (count := fields.n * len(prompts)) > self._max_choices:
-            raise Refusal(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
+            raise HttpError(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
         if (biases := count * len(fields.logit_bias)) > MOST_BIASES:
             message = f"`logit_bias` has {biases:,} entries over all choices, and the limit is {MOST_BIASES:,}"
-            raise Refusal(message, "give fewer, or lower `n`", param="logit_bias")
+            raise HttpError(message, "give fewer, or lower `n`", param="logit_bias")
         for prompt in prompts:
             self._check_prompt(prompt, source)
         # With one model there is no choice to make, so any name will do.
@@ -138,19 +140,21 @@ class Orders:
             "cache_salt": _salt(fields),
         }
         if fields.response_format.shape is not None and fields.grammar is not None:
-            raise Refusal("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
+            raise HttpError("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
         constraint = self._constraint(fields, tools, count, quick)
-        kept = fields.model_copy(update=dict.fromkeys(UNANSWERED))  # parsed JSON takes up to 25 times its bytes
-        return Order(kept, model, prompts, options, constraint, tools.reader if tools else None)
+        kept = fields.model_copy(update=dict.fromkeys(NOT_KEPT))
+        return ParsedRequest(kept, model, prompts, options, constraint, tools.reader if tools else None)
 
     def _check_prompt(self, prompt: list[int], source: str) -> None:
         size = self._tokenizer.size
         if not prompt:
-            raise Refusal("the prompt is empty", "give at least one token to continue from", param=source)
+            raise HttpError("the prompt is empty", "give at least one token to continue from", param=source)
         if min(prompt) < 0 or max(prompt) >= size:
-            raise Refusal("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
+            raise HttpError("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
 
-    def _constraint(self, fields: Shared, tools: ToolUse | None, copies: int, quick: bool) -> Constraint | None:
+    def _constraint(
+        self, fields: GenerationFields, tools: ToolUse | None, copies: int, quick: bool
+    ) -> Constraint | None:
         size, schema, grammar = self._tokenizer.size, fields.response_format.shape, fields.grammar
         try:
             if tools and tools.callable:
@@ -165,11 +169,11 @@ class Orders:
             raise Error(message, error.diagnostic.hint) from None
 
 
-def _too_long(fault: TooLong, source: str) -> Refusal:
+def _too_long(fault: TooLong, source: str) -> HttpError:
     message = f"the prompt has {fault.amount} tokens, but the context holds {fault.limit}"
-    return Refusal(message, "shorten it, or raise `--context`", param=source, code="context_length_exceeded")
+    return HttpError(message, "shorten it, or raise `--context`", param=source, code="context_length_exceeded")
 
 
-def _salt(fields: Shared) -> str | None:
+def _salt(fields: GenerationFields) -> str | None:
     owner = [fields.cache_salt, fields.user, fields.safety_identifier]
     return hashlib.sha256(json.dumps(owner).encode()).hexdigest() if any(owner) else None
