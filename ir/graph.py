@@ -106,7 +106,7 @@ class Op:
                 cls._single += (name,)
             else:
                 cls._variadic = name
-        cls.__match_args__ = cls._fields  # type: ignore[misc]
+        cls.__match_args__ = cls._fields  # type: ignore[attr-defined,misc]
 
     def __init__(self, *values: object, **named: object) -> None:
         own = vars(self)
