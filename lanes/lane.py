@@ -5,22 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Listed
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from lanec.base.errors import Error, suggest
 from lanec.ir.graph import StepGraph
 
-from .backends.optional import DeviceSampling
-from .engine.prompts import prepare_prompt
+from .engine.generation import Generation
+from .engine.options import new_task
 from .engine.text_lane import Calls, Picture, Prompt, TextLane
 from .state.sequence import Sequence, decode_batch
 from .tasks import embedding
-from .tasks.beams import Search, SearchedGeneration
-from .text.generation import Generation
-from .text.sampling import Sampling
 
 if TYPE_CHECKING:
     from .tasks.audio import Audio, Recording
@@ -28,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Lane(TextLane):
-    """It may be shared between threads; their calls take turns."""
+    """A lane may be shared between threads, whose calls run one at a time."""
 
     @property
     def graphs(self) -> Mapping[str, StepGraph]:
@@ -76,50 +72,9 @@ class Lane(TextLane):
 
         return with_images(self, prompt, raw, images, after)
 
-    def generate(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = None,
-        *,
-        raw: bool = False,
-        stop: str | Iterable[str] | None = None,
-        ignore_end: bool = False,
-        sequence: Sequence | None = None,
-        images: Picture | Iterable[Picture] | None = None,
-        beams: int = 1,
-        length_penalty: float = 1.0,
-        **sampling: Any,
-    ) -> Generation:
-        """An iterator of text pieces. `sampling` has the fields of `Sampling`; `sequence` is one to continue."""
-        from .text.vocabulary import end_ids
-
-        self.vocab_size  # noqa: B018  it refuses a program that gives no logits
-        settings = sampling_for("generate", sampling)
-        search = Search.checked(beams, length_penalty, settings, stop)
-        if sequence is not None and getattr(sequence, "lane", None) is not self:
-            raise Error("`sequence` must be one of this lane's", "make it with `lane.sequence()`")
-        earlier = sequence.tokens if sequence else None
-        opening = prepare_prompt(self, prompt, raw, images, sequence is not None and sequence.begun, earlier or ())
-        running = sequence or self.sequence()
-        kind = partial(SearchedGeneration, search) if search else Generation
-        return kind(
-            running,
-            opening.tokens,
-            self.context,
-            self.optional_tokenizer,
-            settings,
-            max_tokens=max_tokens,
-            stop=stop,
-            end_tokens=end_ids(self.config),
-            ignore_end=ignore_end,
-            on_close=None if sequence else running.close,
-            run_ahead=(lambda token, most, x: running.run_ahead(token, most, DeviceSampling(**x.hand_over())))
-            if self.burst
-            else None,
-            on_start=partial(opening.run_calls, running),
-            source_tokens=opening.source_tokens,
-            earlier=earlier,
-        )
+    def generate(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Generation:
+        """An iterator of text pieces. The options are the fields of `Options` and `Sampling`; see `docs/text.md`."""
+        return Generation(self, new_task(self, "generate", prompt, max_tokens, options))
 
     def transcribe(self, audio: Audio | Recording, **options: Any) -> Transcription:
         """An iterator of timed segments. `docs/speech.md` describes the options."""
@@ -129,12 +84,11 @@ class Lane(TextLane):
             raise Error(f"`transcribe` has no option `{name}`", suggest(name, OPTIONS, f"it has {', '.join(OPTIONS)}"))
         return Transcription(self, audio, **options)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
-
-
-def sampling_for(function: str, options: Mapping[str, Any]) -> Sampling:
-    for name in options.keys() - Sampling.__dataclass_fields__.keys():
-        hint = suggest(name, [*Sampling.__dataclass_fields__, "max_tokens"])
-        raise Error(f"`{function}` has no option `{name}`", hint)
-    return Sampling(**options)

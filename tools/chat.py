@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from lanec.base.errors import Error, Notice
+from lanec.lanes.engine.generation import Generation
 from lanec.lanes.engine.prompts import reads_source
 from lanec.lanes.lane import Lane
-from lanec.lanes.text.generation import Generation
 
 Message = dict[str, str]
 

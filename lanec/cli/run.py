@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from lanec.base.errors import Error
+from lanec.lanes.engine.generation import Generation
 from lanec.lanes.tasks.images import read_image, vision_program
-from lanec.lanes.text.generation import Generation
 from lanec.lanes.text.sampling import Sampling
 from lanec.tools.chat import Chat, opening
 

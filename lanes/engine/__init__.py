@@ -1,1 +1,1 @@
-"""Continuous batching, with prefix reuse and speculation."""
+"""The one decode loop, with continuous batching, a prefix cache, speculative decoding and beam search."""

@@ -1,33 +1,23 @@
-"""Continuous batching: many requests share each pass, and come and go between passes."""
+"""Continuous batching: many requests share each forward pass, and come and go between passes."""
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
-from lanec.weights.adapters import Adapter
 
-from ..lane import Lane, sampling_for
-from ..text.answer import Answer
-from ..text.vocabulary import end_ids
-from .following import AsyncUpdates, Stepper, Updates, follow, follow_async
-from .masks import Constraint
-from .prompts import prepare_prompt
+from .loop import Loop
+from .options import Speculate, drafter_for, new_task
 from .request import Request, Update
-from .runner import COUNTS, Runner
-from .scheduler import Scheduler
-from .speculation import Draft, Guesser, Lookup
-from .submission import MOST_LOGPROBS, check_ids, checked_constraint, checked_start
+from .runner import Runner
+from .streams import AsyncUpdates, Stepper, Updates, follow, follow_async
 from .task import Task
-from .text_lane import Picture, Prompt
+from .text_lane import Prompt, TextLane
 
-RULES = ("json_schema", "grammar", "constraint")
+COMPILED = ("json_schema", "grammar", "tools")  # options that may take seconds to check
 
 
 class Engine:
@@ -35,77 +25,29 @@ class Engine:
 
     def __init__(
         self,
-        lane: Lane,
+        lane: TextLane,
         *,
         max_batch: int = 32,
         max_queue: int = 1024,
         prefix_cache: bool = True,
-        speculate: Literal["lookup"] | Lane | None = None,
+        speculate: Speculate = None,
     ) -> None:
-        _check_lane("lane", lane)
-        self.lane = lane
+        if not isinstance(lane, TextLane):
+            raise Error(f"`lane` cannot be {type(lane).__name__}", "give what `lanec.compile` returned")
+        lane.check_open()
+        self.lane, self._vocab_size = lane, lane.vocab_size
         self.max_batch = whole("max_batch", max_batch, 1, 1 << 16)
         self.max_queue = whole("max_queue", max_queue, 1, 1 << 24)
-        counts = Counter(dict.fromkeys(COUNTS, 0))
-        scheduler = Scheduler(lane, self.max_batch, prefix_cache, _guessers(speculate, lane, counts), counts)
-        self._runner = Runner(lane, scheduler, self.max_queue, counts)
-        self._ids = itertools.count()
+        self._new_drafter = drafter_for(speculate, lane)
+        self._runner = Runner(lane, Loop(lane, self.max_batch, prefix_cache), self.max_queue)
         self._stepper = Stepper()
 
-    def submit(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = None,
-        *,
-        raw: bool = False,
-        stop: str | Iterable[str] | None = None,
-        ignore_end: bool = False,
-        logprobs: int | None = None,
-        prompt_logprobs: int | None = None,
-        json_schema: Mapping[str, Any] | str | None = None,
-        grammar: str | None = None,
-        constraint: Constraint | None = None,
-        adapter: Adapter | str | os.PathLike[str] | None = None,
-        calls: Iterable[tuple[str, Any]] = (),
-        images: Picture | Iterable[Picture] | None = None,
-        cache_salt: str | None = None,
-        **sampling: Any,
-    ) -> Request:
-        """Checks a request, and queues it. `sampling` is as for `Lane.generate`."""
-        lane = self.lane
-        self._runner.check_room()
-        settings = sampling_for("submit", sampling)
-        start = checked_start(lane, calls, adapter, cache_salt)
-        opening = prepare_prompt(lane, prompt, raw, images, begun=any(step == "encode" for step, _ in start.calls))
-        if opening.source_tokens and prompt_logprobs is not None:
-            raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
-        answer = Answer(
-            opening.tokens,
-            0,
-            lane.context,
-            lane.optional_tokenizer,
-            settings,
-            max_tokens=max_tokens,
-            stop=stop,
-            end_tokens=end_ids(lane.config),
-            ignore_end=ignore_end,
-            source_tokens=opening.source_tokens,
-        )
-        check_ids(lane, answer.prompt)
-        task = Task(
-            Request(next(self._ids), answer.prompt_tokens),
-            answer,
-            checked_start(lane, start.calls + opening.calls, start.adapter, cache_salt) if opening.calls else start,
-            checked_constraint(lane, json_schema, grammar, constraint),
-            None if logprobs is None else whole("logprobs", logprobs, 0, MOST_LOGPROBS),
-            None if prompt_logprobs is None else whole("prompt_logprobs", prompt_logprobs, 0, MOST_LOGPROBS),
-            lane.optional_tokenizer.size if lane.optional_tokenizer else None,
-        )
-        self._runner.add(task)
-        return task.request
+    def submit(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Request:
+        """Checks a request, and queues it. The options are those of `Lane.generate`."""
+        return self._runner.add(self._task(prompt, max_tokens, **options))
 
     def step(self) -> list[Update]:
-        """Runs one pass, and gives an update for each request that has news, from this pass or another thread's."""
+        """Runs one forward pass, and gives an update for each request that has news, from any thread's passes."""
         return self._runner.step()
 
     def cancel(self, request: Request) -> None:
@@ -153,6 +95,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _task(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Task:
+        self._runner.check_room()
+        task = new_task(self.lane, "submit", prompt, max_tokens, options)
+        if (largest := max(task.answer.prompt)) >= self._vocab_size:  # it would cost its whole batch a second pass
+            raise Error(f"the prompt holds {largest}, which is not a token id", f"ids run up to {self._vocab_size - 1}")
+        if "speculate" not in options:
+            task.new_drafter = self._new_drafter
+        task.start.key  # noqa: B018  images take long to digest, and other requests should not wait for that
+        return task
+
     def _updates(
         self, request: Request | Prompt, args: tuple[Any, ...], options: dict[str, Any]
     ) -> Generator[Update, None, None]:
@@ -167,9 +119,9 @@ class Engine:
     ) -> AsyncGenerator[Update, None]:
         import asyncio  # slow to import, and of no use to most callers
 
-        if not isinstance(request, Request) and any(options.get(name) is not None for name in RULES[:2]):
-            rules = [options.pop(name, None) for name in RULES]  # compiling may take seconds
-            options["constraint"] = await asyncio.to_thread(checked_constraint, self.lane, *rules)
+        if not isinstance(request, Request) and any(options.get(name) is not None for name in COMPILED):
+            request = self._runner.add(await asyncio.to_thread(self._task, request, *args, **options))
+            args, options = (), {}
         request = self._follow(request, args, options)
         updates = follow_async(request)
         try:
@@ -196,20 +148,3 @@ class Engine:
         self._runner.outbox.follow(request)
         self._stepper.start(self._runner.step_or_fail, lambda: self._runner.unfinished)
         return request
-
-
-def _guessers(speculate: object, lane: Lane, counts: Counter[str]) -> Callable[[], Guesser] | None:
-    if isinstance(speculate, Lane):
-        _check_lane("speculate", speculate)
-        return partial(Draft, counts, speculate, lane.vocab_size)
-    if speculate not in (None, "lookup"):
-        raise Error(f"`speculate` cannot be {speculate!r}", 'give "lookup", a draft lane, or None')
-    return partial(Lookup, counts) if speculate else None
-
-
-def _check_lane(name: str, lane: object) -> None:
-    if not isinstance(lane, Lane):
-        raise Error(f"`{name}` cannot be {type(lane).__name__}", "give what `lanec.compile` returned")
-    if lane.model.options.device_results:
-        raise Error(f"the engine samples on the host, so `{name}` cannot have `device_results`", "compile it without")
-    lane.vocab_size  # noqa: B018  it refuses a program that gives no logits

@@ -1,4 +1,4 @@
-"""Remembers which requests have updates that `step` has yet to give, whichever thread ran their passes."""
+"""Remembers which requests have updates that `step` has yet to give, whichever thread ran their forward passes."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Outbox:
     def __bool__(self) -> bool:
         return bool(self._held or self._loose)
 
-    def publish(self, request: Request, piece: str, finish: Finish | None) -> None:
+    def publish(self, request: Request, finish: Finish | None) -> None:
         with self._lock:
-            request.publish(piece, finish)
+            request.publish(finish)
             if finish and (finish == "cancelled" or _read_elsewhere(request)):
                 self.discard(request)
             elif len(self._held) < self._most:

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import sys
 from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..state.sequence import Sequence
-
-if TYPE_CHECKING:
-    from .task import Task
 
 MOST_PREFIXES = 64
 MOST_BYTES = 1 << 30  # where the lane has no budget
 BLOCK = 16  # tokens
+PROMPT_TAIL = 8  # tokens at a prompt's end that a chat template may write otherwise on the next turn
+SNAPSHOT_STRIDE = 2 * BLOCK  # tokens of an answer; each snapshot copies the recurrent state once
 
 
 def whole_blocks(count: int) -> int:
@@ -34,18 +34,58 @@ def with_new_blocks(hashes: list[bytes], tokens: list[int]) -> list[bytes]:
     return hashes
 
 
+class Hashed(Protocol):
+    """A cached prefix, or a running task."""
+
+    @property
+    def hashes(self) -> list[bytes]:
+        """Of at least the blocks that the sequence has consumed."""
+
+    @property
+    def sequence(self) -> Sequence: ...
+
+
 class Prefix(NamedTuple):
-    hashes: list[bytes]  # of at least the blocks that the sequence has consumed
+    hashes: list[bytes]
     sequence: Sequence
-    has_state: bool = True  # as a running task may not
 
 
-class Match(NamedTuple):
-    sequence: Sequence | None  # a fork, rolled back to where it is of use
-    agreed: int  # the most tokens that any prefix shares, which may be more than its state can return to
+class Snapshots:
+    """Of a running request whose state truncation cannot undo, at the positions where later ones may start."""
+
+    def __init__(self, pos: int, agreed: int, prompt_end: int) -> None:
+        self._marks = sorted(mark for mark in {agreed, whole_blocks(prompt_end - PROMPT_TAIL)} if mark > pos)
+        self.due = prompt_end + -prompt_end % SNAPSHOT_STRIDE  # the next in the answer; a forward pass must end there
+        self._latest: Sequence | None = None  # in the answer
+
+    def take_due(self, sequence: Sequence, end: int) -> int:
+        """Takes any that is due before a forward pass up to `end`. Gives where that pass must end."""
+        pos = sequence.pos
+        while self._marks and self._marks[0] <= pos:
+            if self._marks.pop(0) == pos:
+                sequence.checkpoint()
+        if pos >= self.due:
+            if pos == self.due:
+                self._latest = sequence.fork()
+            self.due = pos - pos % SNAPSHOT_STRIDE + SNAPSHOT_STRIDE
+        return min([end, *self._marks[:1]])
+
+    def furthest(self, sequence: Sequence) -> Sequence:
+        """The sequence or the latest snapshot, whichever can start a later request further on."""
+        usable = sequence.cheap_rollback(whole_blocks(sequence.pos), sequence.pos)
+        return self._latest if self._latest and self._latest.pos > usable else sequence
+
+    def shed(self) -> bool:
+        """Frees the latest, and then takes no more. Tells whether there was one."""
+        latest, self._latest = self._latest, None
+        if latest:
+            self.due = sys.maxsize
+        return latest is not None
 
 
-class Prefixes:
+class PrefixCache:
+    """`has_work` says that calls came before a prompt, so that its state is worth having even at position 0."""
+
     def __init__(self, budgeted: bool) -> None:
         self._budgeted = budgeted
         self._kept: list[Prefix] = []  # the least recently used first
@@ -53,36 +93,42 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def match(self, task: Task, running: Iterable[Task]) -> Match:
-        best, usable, agreed = None, -1, 0
-        ours, most = task.hashes, task.reusable // BLOCK
-        place, wanted = slice(1), ours[:1]  # a hash that a better prefix must have: most fail on it at once
-        candidates: list[Prefix | Task] = [*self._kept, *running]
+    def match(
+        self, hashes: list[bytes], reusable: int, length: int, running: Iterable[Hashed], has_work: bool
+    ) -> tuple[Sequence | None, int]:
+        """A fork that holds as many as possible of the first `reusable` of `length` tokens.
+
+        Also the most tokens that any prefix shares, which may be more than its state can return to.
+        """
+        best, usable, agreed, most = None, -1, 0, reusable // BLOCK
+        place, needed = slice(1), hashes[:1]  # a hash that a better prefix must have: most fail on it at once
+        candidates: list[Hashed] = [*self._kept, *running]
         for index, prefix in enumerate(candidates):
-            if prefix.hashes[place] == wanted and prefix.has_state:
-                common = BLOCK * _common_blocks(prefix.hashes, ours, min(prefix.sequence.pos // BLOCK, most))
+            if prefix.hashes[place] == needed:
+                common = BLOCK * _common_blocks(prefix.hashes, hashes, min(prefix.sequence.pos // BLOCK, most))
                 agreed = max(agreed, common)
-                if (pos := prefix.sequence.cheap_rollback(common, len(task.tokens))) > usable:
+                if (pos := prefix.sequence.cheap_rollback(common, length)) > usable:
                     best, usable, place = (index, prefix), pos, slice(pos // BLOCK + 1, pos // BLOCK + 2)
-                    wanted = ours[place]
+                    needed = hashes[place]
                     if usable == most * BLOCK:
                         break
-        if best is None or not (usable or task.start.calls or task.start.adapter):
-            return Match(None, agreed)
+        if best is None or not (usable or has_work):
+            return None, agreed
         if best[0] < len(self._kept):
             self._kept.append(self._kept.pop(best[0]))
         sequence = best[1].sequence.fork()
         sequence.rollback(usable)  # which also lets go of pages that a running request has reserved
-        return Match(sequence, agreed)
+        return sequence, agreed
 
-    def add(self, task: Task) -> None:
-        """A new prefix replaces the cached prefixes that it extends."""
-        sequence = task.furthest_state()
-        hashes = task.hashes[: sequence.pos // BLOCK + 1]
-        if len(hashes) == 1 and not (task.start.calls or task.start.adapter):
+    def add(self, hashes: list[bytes], sequence: Sequence, has_work: bool) -> None:
+        """Takes the sequence's state over. A new prefix replaces the cached prefixes that it extends."""
+        hashes = hashes[: sequence.pos // BLOCK + 1]
+        if len(hashes) == 1 and not has_work:
             return
+        moved = Sequence(sequence.lane)
+        moved.swap(sequence)
         kept = [x for x in self._kept if hashes[len(x.hashes) - 1 : len(x.hashes)] != x.hashes[-1:]]
-        self._kept = [*kept, Prefix(hashes, sequence)][-MOST_PREFIXES:]
+        self._kept = [*kept, Prefix(hashes, moved)][-MOST_PREFIXES:]
         if not self._budgeted:
             excess = sum(prefix.sequence.size for prefix in self._kept) - MOST_BYTES
             while excess > 0 and len(self._kept) > 1:

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Listed
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lanec.base.errors import Error
+from lanec.weights.adapters import Adapter
 
+from ..state.arguments import as_arguments
+from ..state.executor import Executor
 from ..state.sequence import Sequence
 from ..text.answer import checked_prompt
 from .text_lane import Calls, Picture, Prompt, TextLane
+
+if TYPE_CHECKING:
+    from ..text.tool_calls.use import ToolUse
 
 START_KEYS = ("decoder_start_token_id", "bos_token_id")
 
@@ -20,14 +30,58 @@ class PreparedPrompt(NamedTuple):
     calls: Calls = ()
     source_tokens: int = 0  # those that go to `encode`
 
-    def run_calls(self, sequence: Sequence) -> None:
+
+@dataclass
+class Start:
+    """What comes before a prompt. `borrowed` is a sequence of the caller's, in place of a new one."""
+
+    adapter: Adapter | None = None
+    calls: Calls = ()
+    salt: str | None = None
+    borrowed: Sequence | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.adapter or self.calls)
+
+    @cached_property
+    def key(self) -> bytes:
+        """Requests with equal keys have equal state here, and may share it."""
+        digest = hashlib.sha256(json.dumps([self.salt, self.adapter and self.adapter.digest.hex()]).encode())
+        for step, args in self.calls:
+            digest.update(json.dumps([step, [(arg.dtype.name, arg.shape) for arg in args]]).encode())
+            for arg in args:
+                digest.update(arg)
+        return digest.digest()
+
+    def sequence(self, lane: Executor) -> Sequence:
+        """If memory runs short, it can be called again."""
+        sequence = self.borrowed or Sequence(lane)
+        if self.adapter:
+            sequence.adapt(self.adapter)
         for step, args in self.calls:
             sequence.call(step, *args)
+            if self.borrowed:  # which must not get it twice
+                self.calls = self.calls[1:]
+        return sequence
+
+
+def checked_calls(lane: Executor, calls: Iterable[Any]) -> Calls:
+    """The arguments are copied, since they are used later."""
+    checked = []
+    for call in calls if isinstance(calls, Iterable) else [calls]:
+        if not isinstance(call, tuple | list) or len(call) != 2 or not isinstance(call[1], tuple | list):
+            raise Error("each of `calls` must be a step's name and its arguments", 'such as ("encode", (tokens,))')
+        step, params = call[0], lane.signature(call[0]).params
+        if step in ("decode", "prefill"):
+            raise Error(f"`calls` cannot hold `{step}`", "put its tokens in the prompt")
+        checked.append((step, as_arguments(step, params, call[1])))
+    return tuple(checked)
 
 
 def reads_source(lane: TextLane) -> bool:
-    """Whether it has an `encode(tokens[T])` that leaves state for its `decode`."""
-    if not {"encode", "decode"} <= set(lane.steps) or lane.backend.written["encode"] == "none":
+    """Whether the program has an `encode(tokens[T])` that leaves state for its `decode`."""
+    if not {"encode", "decode"} <= set(lane.steps) or lane.written["encode"] == "none":
         return False
     match lane.signature("encode").params:
         case [param]:
@@ -42,8 +96,15 @@ def prepare_prompt(
     images: Picture | Iterable[Picture] | None,
     begun: bool,
     after: Listed[int] = (),
+    tools: ToolUse | None = None,
 ) -> PreparedPrompt:
     """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`. They follow `after`."""
+    if tools:
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        listed = isinstance(messages, Listed) and all(isinstance(message, Mapping) for message in messages)
+        if raw or images is not None or not listed or reads_source(lane):
+            raise Error("`tools` need a chat of text", "give a string or messages, without `raw` or `images`")
+        return PreparedPrompt(tools.prompt(messages, lane.context - len(after), after))
     if images is not None:
         return PreparedPrompt(*lane.encode_with_images(prompt, raw, images, after))
     if not reads_source(lane) or (begun and not isinstance(prompt, str)):

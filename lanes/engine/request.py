@@ -1,4 +1,4 @@
-"""What a caller sees of the engine's work."""
+"""What a caller sees of the loop's work."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lanec.base.errors import Error
+from lanec.base.json_values import Json
 
 if TYPE_CHECKING:
     from ..text.logprobs import TokenLogprobs
+    from ..text.tool_calls.reader import CallReader, ToolCall
+    from .chooser import Choice
 
 Finish = Literal["stop", "length", "context", "cancelled", "error"]
 
@@ -39,8 +42,8 @@ class Progress(NamedTuple):
 class Request:
     """One prompt, and its answer so far. `tokens` holds the new ids, without the end token."""
 
-    def __init__(self, id: int, prompt_tokens: int) -> None:
-        self.id = id
+    def __init__(self, prompt_tokens: int) -> None:
+        self.id = 0  # the loop numbers it
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0  # of the prompt, whose state was reused
         self.tokens: list[int] = []
@@ -51,7 +54,8 @@ class Request:
         self.stepped = Progress()  # how much of it `step` has given
         self.followed = False  # by `updates`, `stream` or `wait`
         self.listeners: list[Callable[[], object]] = []  # called, on the stepping thread, after each update
-        self._pieces: list[str] = []
+        self.pieces: list[str] = []
+        self.reader: CallReader | None = None  # takes the tool calls out of the text
 
     @property
     def finish(self) -> Finish | None:
@@ -59,18 +63,36 @@ class Request:
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.pieces)
 
-    def publish(self, piece: str, finish: Finish | None) -> None:
-        """Shows readers the tokens that were added since the last update."""
-        if piece:
-            self._pieces.append(piece)
-        self.progress = Progress(len(self.tokens), len(self._pieces), finish)
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.reader.calls if self.reader else []
+
+    @property
+    def message(self) -> Json:
+        """The answer as an assistant's message, to append to the conversation."""
+        return self.reader.message if self.reader else {"role": "assistant", "content": self.text}
+
+    def add(self, choice: Choice | None, text: str, last: bool) -> None:
+        if choice:
+            token, logprobs = choice
+            self.tokens.append(token)
+            if logprobs:
+                self.logprobs.append(logprobs)
+        if self.reader:
+            text = "".join(part for part in self.reader.read(text, last) if isinstance(part, str))
+        if text:
+            self.pieces.append(text)
+
+    def publish(self, finish: Finish | None) -> None:
+        """Shows readers what was added since the last update."""
+        self.progress = Progress(len(self.tokens), len(self.pieces), finish)
         for listener in tuple(self.listeners):
             listener()
 
     def between(self, start: Progress, stop: Progress) -> Update:
-        new, text = slice(start.tokens, stop.tokens), "".join(self._pieces[start.pieces : stop.pieces])
+        new, text = slice(start.tokens, stop.tokens), "".join(self.pieces[start.pieces : stop.pieces])
         return Update(self, self.tokens[new], text, self.logprobs[new], stop.finish, stop.finish and self.error)
 
     def __repr__(self) -> str:

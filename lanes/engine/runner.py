@@ -1,54 +1,34 @@
-"""Takes checked requests through passes to their end, whichever threads add, step and cancel them."""
+"""Lets many threads share one loop: any of them may add, step and cancel requests."""
 
 from __future__ import annotations
 
-import itertools
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
 
 from lanec.base.errors import Error
 
-from ..backends.budget import OutOfMemory
-from ..state.sequence import feed
-from .masks import Parked
+from ..state.executor import Executor
+from ..state.sequence import Sequence
+from .loop import Loop
+from .masks import LateMasks
 from .outbox import Outbox
-from .request import Finish, QueueFull, Request, Update
-from .scheduler import Scheduler
-from .task import Share, Task
+from .request import QueueFull, Request, Update
+from .task import Task
 
-if TYPE_CHECKING:
-    from ..lane import Lane
-
-COUNTS = (
-    "requests",
-    "passes",
-    "prompt_tokens",
-    "cached_tokens",
-    "generated_tokens",
-    "prefix_hits",
-    "preemptions",
-    "guessed_tokens",
-    "accepted_tokens",
-    "draft_failures",
-)
 LONGEST_IDLE = 0.05  # seconds that a step waits when every request is waiting for its grammar
 
 
 class Runner:
-    def __init__(self, lane: Lane, scheduler: Scheduler, max_queue: int, counts: Counter[str]) -> None:
-        self.lane, self._scheduler, self._max_queue, self._counts = lane, scheduler, max_queue, counts
+    def __init__(self, lane: Executor, loop: Loop, max_queue: int) -> None:
+        self._lane, self._loop, self._max_queue = lane, loop, max_queue
         self._tasks: dict[Request, Task] = {}  # the unfinished
-        self.outbox = Outbox(max_queue + scheduler.max_batch)
+        self._borrowed: set[Sequence | None] = set()  # the sequences that they continue
+        self.outbox = Outbox(max_queue + loop.scheduler.max_batch)
         self._cancelled: list[Task] = []
         self._wake = threading.Event()  # something has happened that may give a step work
-        self._parked = Parked(self._wake)
+        self._late = LateMasks(self._wake)
         self._closed = False
         self._entering = threading.RLock()  # guards `_tasks` and `_closed`; never held for long
-        self._stepping = threading.Lock()  # guards the scheduler
+        self._stepping = threading.Lock()  # guards the loop
 
     @property
     def unfinished(self) -> bool:
@@ -66,36 +46,41 @@ class Runner:
     def check_room(self) -> None:
         if self._closed:
             raise Error("this engine is closed", "make another with `lanec.Engine(lane)`")
-        if max(len(self._scheduler.waiting), len(self._tasks) - self._scheduler.max_batch) >= self._max_queue:
+        scheduler = self._loop.scheduler
+        if max(len(scheduler.waiting), len(self._tasks) - scheduler.max_batch) >= self._max_queue:
             raise QueueFull(
                 f"{self._max_queue:,} requests are already waiting", "try again later, or raise `max_queue`"
             )
 
-    def add(self, task: Task) -> None:
+    def add(self, task: Task) -> Request:
         with self._entering:
             self.check_room()
+            if task.start.borrowed and task.start.borrowed in self._borrowed:
+                raise Error("another request is continuing this sequence", "wait for it to end, or fork the sequence")
+            self._borrowed.add(task.start.borrowed)
             self._tasks[task.request] = task
-            self._counts["requests"] += 1
-            self._scheduler.waiting.add(task)
-        if self._parked:
+            self._loop.add(task)
+        if self._late:
             self._wake.set()
+        return task.request
 
     def step(self) -> list[Update]:
         self._advance()
         return self.outbox.take()
 
     def _advance(self) -> None:
-        with self._stepping, self.lane.lock:
-            self._reap()
-            if self._parked:
-                self._wake.clear()
-                self._resume(0)
-            if shares := self._scheduler.plan(self._fail):
-                self._run(shares)
-                if self._parked:
-                    self._resume(self._scheduler.pass_seconds)
-            idle = self._parked and not shares
-            del shares  # they may hold forks
+        with self._stepping, self._lane.lock:
+            try:
+                self._reap()
+                if self._late:
+                    self._wake.clear()
+                    self._resume(0)
+                ran = self._loop.step()
+            finally:
+                self._publish()
+            if ran and self._late:
+                self._resume(self._loop.pass_seconds)
+            idle = self._late and not ran
         self._reap_if_idle()
         if idle:
             self._wake.wait(LONGEST_IDLE)
@@ -107,14 +92,13 @@ class Runner:
         self.outbox.discard(request)
 
     def stats(self) -> dict[str, int]:
-        scheduler, usage = self._scheduler, self.lane.backend.usage()
-        held = {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
-        held |= {"prefixes": len(scheduler.prefixes), "pages": usage.pages, "state_bytes": usage.bytes}
-        return held | self._counts
+        loop, usage = self._loop, self._lane.usage()
+        held = {"running": len(loop.scheduler.running), "waiting": len(loop.scheduler.waiting)}
+        return held | {"prefixes": len(loop.prefixes), "pages": usage.pages, "state_bytes": usage.bytes} | loop.counts
 
     def clear_prefixes(self) -> None:
         with self._stepping:
-            self._scheduler.prefixes.clear()
+            self._loop.prefixes.clear()
         self._reap_if_idle()
 
     def close(self) -> None:
@@ -123,7 +107,7 @@ class Runner:
             self._cancelled += self._tasks.values()
         with self._stepping:
             self._reap()
-            self._scheduler.prefixes.clear()
+            self._loop.prefixes.clear()
             self.outbox.clear()
 
     def step_or_fail(self) -> None:
@@ -132,84 +116,44 @@ class Runner:
             self._advance()
         except Exception as fault:
             with self._stepping:
-                for task in [*self._scheduler.running] or [*self._tasks.values()]:
-                    self._fail(task, fault)
+                tasks = [*self._tasks.values()]
+                for task in [task for task in tasks if task.request.id in self._loop.scheduler.running] or tasks:
+                    self._loop.fail(task, fault)
+                self._publish()
         except BaseException:  # such as a constraint's `SystemExit`, which has ended its own request
             pass
 
-    def _run(self, shares: list[Share]) -> None:
-        began = time.perf_counter()
-        try:
-            sequences, tokens = [s.task.sequence for s in shares], [s.known + s.guess for s in shares]
-            logits = feed(sequences, tokens, [share.wanted for share in shares])
-        except Error as error:
-            self._run_apart(shares, error)
-            return
-        self._scheduler.pass_seconds = min(1.05 * self._scheduler.pass_seconds, time.perf_counter() - began)
-        self._counts["passes"] += 1
-        interrupt = None
-        for share, end in zip(shares, itertools.accumulate(share.wanted for share in shares), strict=True):
-            try:
-                if share.wanted:
-                    self._take(share.task, partial(share.task.take, share, logits[end - share.wanted : end]))
-            except (KeyboardInterrupt, SystemExit) as raised:  # the others have consumed their tokens, and need these
-                interrupt = raised
-        if interrupt:
-            raise interrupt
-
     def _resume(self, patience: float) -> None:
-        for task, error in self._parked.take_done(patience):
+        for task, error in self._late.take_done(patience):
             if error:
-                self._fail(task, error)
+                self._loop.fail(task, error)
             else:
-                self._take(task, task.resume)
+                self._loop.resume(task)
+        self._publish()
 
-    def _run_apart(self, shares: list[Share], error: Error) -> None:
-        """A failed pass changed nothing. Halves of it find the request at fault, and a guess is never its fault."""
-        if len(shares) > 1:
-            self._run(shares[: len(shares) // 2])
-            self._run(shares[len(shares) // 2 :])
-        elif shares[0].guess:
-            self._run([Share(shares[0].task, shares[0].known, [], 1)])
-        elif not isinstance(error, OutOfMemory):  # the next plan finds it memory, or ends it
-            self._fail(shares[0].task, error)
+    def _publish(self) -> None:
+        changed, self._loop.changed = self._loop.changed, {}
+        for task in changed:
+            request = task.request
+            if task.finish:
+                self._end(task)
+                continue
+            if len(request.tokens) > request.progress.tokens:
+                self.outbox.publish(request, None)
+            if task.late:
+                self._late.add(task, task.late)
 
-    def _take(self, task: Task, new_text: Callable[[], str]) -> None:
-        answer = task.answer
-        before = len(answer.tokens)
-        try:
-            piece = new_text()
-        except BaseException as error:  # it may have stopped anywhere, so the request cannot go on
-            self._fail(task, error)
-            if not isinstance(error, Exception):
-                raise
-            return
-        self._counts["generated_tokens"] += len(answer.tokens) - before
-        if answer.finish:
-            self._end(task, piece, answer.finish)
-        elif len(answer.tokens) > before:
-            self.outbox.publish(task.request, piece, None)
-        if task.late:
-            self._parked.add(task, task.late.constraint)
-
-    def _fail(self, task: Task, error: BaseException) -> None:
-        if not isinstance(error, Error):
-            error = Error(f"the request failed with {error!r}")
-        error.__traceback__ = error.__context__ = None  # their frames would keep state alive
-        task.request.error = error
-        self._end(task, "", "error")
-
-    def _end(self, task: Task, piece: str, finish: Finish) -> None:
-        self._parked.discard(task)
-        self._scheduler.remove(task, keep=finish != "error")
+    def _end(self, task: Task) -> None:
+        self._late.discard(task)
         with self._entering:  # whoever sees it finished must also see it gone
-            self.outbox.publish(task.request, piece, finish)
+            self._borrowed.discard(task.start.borrowed)
+            self.outbox.publish(task.request, task.finish)
             del self._tasks[task.request]
 
     def _reap(self) -> None:
         while self._cancelled:
-            if (task := self._cancelled.pop()).request in self._tasks:
-                self._end(task, "", "cancelled")
+            self._loop.end(self._cancelled.pop(), "cancelled")
+        self._publish()
 
     def _reap_if_idle(self) -> None:
         while self._cancelled and self._stepping.acquire(blocking=False):

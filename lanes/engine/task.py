@@ -1,199 +1,213 @@
-"""A request at work: its sequence, the tokens that it has yet to consume, and what it makes of logits."""
+"""A request inside the loop: its sequence, the tokens that it has yet to consume, and those chosen for it."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from lanec.weights.adapters import Adapter
+from lanec.base.errors import Error
 
 from ..state.sequence import Sequence
 from ..text import constraints
 from ..text.answer import Answer
-from ..text.logprobs import TokenLogprobs, token_logprobs
-from .masks import Constraint, masked
-from .prefixes import BLOCK, whole_blocks, with_new_blocks
-from .request import Request
+from ..text.logprobs import token_logprobs
+from .chooser import Choice, Chooser
+from .drafters import Drafter
+from .prefixes import BLOCK, Snapshots, with_new_blocks
+from .prompts import Start
+from .request import Finish, Request
 
-if TYPE_CHECKING:
-    from ..lane import Lane
-    from .speculation import Guesser
-
-MOST_SCORED_ROWS = 64  # of a prompt in one pass, since each brings a row of logits
-SNAPSHOT_STRIDE = 2 * BLOCK  # tokens of an answer; each snapshot copies the recurrent state once
-
-
-class Start(NamedTuple):
-    """What comes before a prompt. Requests with equal keys have equal state here, and may share it."""
-
-    adapter: Adapter | None
-    calls: tuple[tuple[str, tuple[Any, ...]], ...]
-    key: bytes
-
-    def sequence(self, lane: Lane) -> Sequence:
-        sequence = lane.sequence()
-        if self.adapter:
-            sequence.adapt(self.adapter)
-        for step, args in self.calls:
-            sequence.call(step, *args)
-        sequence.checkpoint()
-        return sequence
-
-
-class Share(NamedTuple):
-    """A task's rows in one pass."""
-
-    task: Task
-    known: list[int]
-    guess: list[int]
-    wanted: int  # how many of the last rows must give logits
-    before: Sequence | None = None  # where to return if a guess is wrong, for state that truncation cannot undo
-
-
-class LateToken(NamedTuple):
-    """A token that joins the answer once its grammar has caught up, since it may be the last."""
-
-    constraint: constraints.Constraint
-    scores: TokenLogprobs | None
+MOST_SCORED_ROWS = 64  # of a prompt in one forward pass, since each brings a row of logits
+Rows = tuple[Sequence, list[int], int]  # a sequence, the tokens that it consumes, and how many of the last give logits
 
 
 class Task:
-    sequence: Sequence  # while it runs
+    """Each forward pass takes it through `plan`, `choose`, `take` and `settle`."""
+
+    sequence: Sequence  # while it has state
 
     def __init__(
         self,
-        request: Request,
         answer: Answer,
+        chooser: Chooser,
         start: Start,
-        constraint: Constraint | None,
-        logprobs: int | None,
-        prompt_logprobs: int | None,
-        size: int | None,
+        prompt_logprobs: int | None = None,
+        new_drafter: Callable[[], Drafter] | None = None,
     ) -> None:
-        """Ids from `size` on pad the vocabulary."""
-        self.request, self.answer, self.start = request, answer, start
-        self.marks: list[int] = []  # positions ahead that other requests may want to start from, in order
-        self.next_snapshot: int | None = None  # a position in its answer, for state that truncation cannot undo
-        self.late: LateToken | None = None  # while it has one, it sits out the passes
-        self.guesser: Guesser | None = None
+        self.request = Request(answer.prompt_tokens)
+        self.answer, self.chooser, self.start = answer, chooser, start
+        self.finish: Finish | None = None
+        self.tokens: list[int] = []  # from its start on: a borrowed sequence's, the prompt's, and then those chosen
+        self.hashes: list[bytes] = []  # of their blocks, if it uses the prefix cache
+        self.pos = 0  # how many of them the sequence has consumed
+        self.prompt_end = 0
         self.begun = False
-        self._constraint, self._logprobs, self._prompt_logprobs = constraint, logprobs, prompt_logprobs
-        self.family = constraint.family if isinstance(constraint, constraints.Constraint) else None
-        self._size = size
-        self._snapshot: Sequence | None = None
-        request.tokens = answer.tokens
+        self.snapshots: Snapshots | None = None
+        self.drafter: Drafter | None = None
+        self.on_device = False  # whether a device may choose its tokens
+        self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
+        self._late_choice: Choice | None = None
+        self.new_drafter, self._top = new_drafter, prompt_logprobs or 0
+        self._unscored = 0  # the prompt's tokens whose log-probabilities are still to come
+        self._unshown: deque[tuple[Choice | None, str]] = deque()  # each with its text; an end token is None
         if prompt_logprobs is not None:
-            request.prompt_logprobs.append(None)
+            self._unscored = len(answer.prompt) - 1
+            self.request.prompt_logprobs.append(None)
 
-    @cached_property
-    def tokens(self) -> list[int]:
-        """The prompt's, and then the answer's. A task that waits holds no second copy of its prompt."""
-        return list(self.answer.prompt)
-
-    @cached_property
-    def hashes(self) -> list[bytes]:
-        return with_new_blocks([self.start.key], self.tokens)
-
-    @property
-    def has_state(self) -> bool:
-        return hasattr(self, "sequence")
+        # Its part in the next forward pass:
+        self.rows: list[Rows] = []
+        self.draft: list[int] = []  # what the sequence consumes after the known tokens
+        self._known = 0
+        self._before: Sequence | None = None  # where to return if a draft is wrong and truncation cannot undo it
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.sequence.pos
-
-    @property
-    def scoring(self) -> bool:
-        """Whether some of the prompt's log-probabilities are still to come."""
-        return 0 < len(self.request.prompt_logprobs) < self.request.prompt_tokens
+        return len(self.tokens) - self.pos
 
     @property
     def reusable(self) -> int:
         """How many of its tokens need give no logits."""
-        return len(self.request.prompt_logprobs if self.scoring else self.tokens) - 1
+        return len(self.tokens) - 1 - self._unscored
 
-    def share(self, rows: int) -> Share:
-        """Its next known tokens, up to `rows` of them."""
-        if self.sequence.lane.thresholds:
-            self.sequence.expect(len(self.tokens))
-        pos = self.sequence.pos
-        while self.marks and self.marks[0] <= pos:
-            if self.marks.pop(0) == pos:
-                self.sequence.checkpoint()
-        end = min(len(self.tokens), pos + rows, *self.marks[:1])
-        if self.next_snapshot is not None and pos >= self.next_snapshot:
-            if pos == self.next_snapshot:
-                self._snapshot = self.sequence.fork()
-            self.next_snapshot = pos - pos % SNAPSHOT_STRIDE + SNAPSHOT_STRIDE
-        if self.scoring:
-            end = min(end, self.reusable + MOST_SCORED_ROWS)
-        return Share(self, self.tokens[pos:end], [], max(0, end - self.reusable))
+    @property
+    def scoring(self) -> bool:
+        return self._unscored > 0
 
-    def take(self, share: Share, logits: np.ndarray) -> str:
-        """Reads the logits of its share, and gives the new text. A guess stands only if the sampler chooses it."""
-        answer, pieces, right = self.answer, [], 0
-        for row in logits:
-            if self.scoring:
-                scores = self.request.prompt_logprobs
-                scores.append(token_logprobs(row, self.tokens[len(scores)], self._prompt_logprobs or 0))
-                continue
-            pieces.append(self._choose(row) if answer.left else answer.end())
-            if answer.finish or self.late or right == len(share.guess) or self.tokens[-1] != share.guess[right]:
+    def list_tokens(self, hashed: bool) -> None:
+        """Not before they are needed, so that a task that waits holds no second copy of its prompt."""
+        if not self.tokens:
+            borrowed = self.start.borrowed
+            self.tokens = [*(borrowed.tokens if borrowed else ()), *self.answer.prompt]
+            self.prompt_end = len(self.tokens)
+            if hashed and not borrowed:
+                self.hashes = with_new_blocks([self.start.key], self.tokens)
+
+    def begin(self, sequence: Sequence) -> None:
+        self.sequence, self.pos = sequence, sequence.pos
+        self.drafter = self.new_drafter() if self.new_drafter else None
+
+    def plan(self, most: int) -> int:
+        """Puts up to `most` of its known tokens in `rows`, and gives their number."""
+        sequence, pos, end = self.sequence, self.pos, len(self.tokens)
+        if sequence.pos != pos:
+            del self.sequence  # so that nothing rolls it back
+            raise Error("the sequence changed while a request was continuing it", "end the request first, or fork it")
+        if sequence.lane.thresholds:
+            expect(sequence, end)
+        reusable, end = end - 1 - self._unscored, min(end, pos + most)
+        if self.snapshots:
+            end = self.snapshots.take_due(sequence, end)
+        if self._unscored:
+            end = min(end, reusable + MOST_SCORED_ROWS)
+        self.rows = [(sequence, self.tokens[pos:end], 0 if self.answer.finish else max(0, end - reusable))]
+        self._known = end - pos
+        return self._known
+
+    def room_ahead(self) -> int:
+        """The most tokens that the next forward pass may choose. A task that was set back catches up first."""
+        answer = self.answer
+        if answer.finish or not answer.tokens or self.pending > 1:
+            return 0
+        most = min(answer.left, 1 + self.sequence.lane.steady_tokens(len(self.tokens)))
+        return min(most, self.snapshots.due - self.pos) if self.snapshots else most
+
+    def add_draft(self, draft: list[int]) -> None:
+        """Raises `OutOfMemory`, with nothing changed, if the draft does not fit."""
+        sequence = self.sequence
+        before = None if sequence.lane.truncates else sequence.fork()
+        sequence.reserve(1 + len(draft))
+        self.rows, self.draft, self._before = [(sequence, [self.tokens[-1], *draft], 1 + len(draft))], draft, before
+
+    def choose(self, logits: np.ndarray) -> Iterator[Choice]:
+        """A token for each row, and none before the last has been taken: a rejected draft's rows are never read."""
+        for index in range(len(logits)):
+            if self._unscored:
+                self.request.prompt_logprobs.append(
+                    token_logprobs(logits[index], self.tokens[-self._unscored], self._top)
+                )
+                self._unscored -= 1
+            elif self.answer.left:
+                yield self.chooser.choose(self.tokens, logits[index])
+
+    def take(self, choices: Iterable[Choice]) -> None:
+        """A drafted token stands only if it is also the one chosen."""
+        answer, draft = self.answer, self.draft
+        self.pos += self._known
+        for index, choice in enumerate(choices):
+            self._accept(choice)
+            if answer.finish or self.late or (index < len(draft) and choice[0] != draft[index]):
                 break
-            right += 1
-        if right < len(share.guess):
-            if share.before:  # the tokens that stood are consumed again, beside the next one
-                self.sequence = share.before
+            self.pos += index < len(draft)
+        if not answer.finish and not answer.left and self.pos == len(self.tokens):  # it was to make no token
+            self._unshown.append((None, answer.end()))
+
+    def resume(self) -> None:
+        """Once its grammar has caught up. Only then is it known whether the token is the last."""
+        assert self._late_choice is not None
+        self.late = None
+        self._add(self._late_choice)
+
+    def settle(self) -> None:
+        """Takes back what the sequence consumed in vain, and moves the new tokens to the request.
+
+        A borrowed sequence consumes each token before the caller sees it, so the two agree wherever the request stops.
+        """
+        if self.rows and self.sequence.pos != self.pos:
+            if self._before:  # the tokens that stood are consumed again, beside the next one
+                self.sequence.swap(self._before)
+                self.pos = self.sequence.pos
             else:
-                self.sequence.rollback(self.sequence.pos - len(share.guess) + right)
-        if share.guess and self.guesser:
-            self.guesser.learn(len(share.guess), right)
-        return "".join(pieces)
-
-    def resume(self) -> str:
-        """Gives the text of its late token."""
-        assert self.late is not None
-        scores, self.late = self.late.scores, None
-        return self._add(scores)
-
-    def furthest_state(self) -> Sequence:
-        """The sequence or its snapshot, whichever can start a later request further on."""
-        sequence, snapshot = self.sequence, self._snapshot
-        usable = sequence.cheap_rollback(whole_blocks(sequence.pos), sequence.pos)
-        return snapshot if snapshot and snapshot.pos > usable else sequence
+                self.sequence.rollback(self.pos)
+        self.rows, self.draft, self._before = [], [], None
+        request, unshown = self.request, self._unshown
+        while unshown:
+            choice, text = unshown[0]
+            if choice and self.start.borrowed and self.prompt_end + len(request.tokens) >= self.pos:
+                return
+            unshown.popleft()
+            request.add(choice, text, last=not unshown and self.answer.finish is not None)
+        self.finish = self.finish or self.answer.finish
 
     def shed(self) -> bool:
-        """Frees its snapshots, and takes no more. Tells whether there were any."""
-        snapshot, self._snapshot = self._snapshot, None
-        if snapshot:
-            self.next_snapshot = None
-        return self.sequence.shed() or snapshot is not None
+        """Frees the snapshots that only save time. Tells whether there were any."""
+        dropped = bool(self.snapshots and self.snapshots.shed())
+        return self.sequence.shed() or dropped
 
     def release(self) -> None:
-        """Gives up its state. It can run again, from its tokens."""
-        vars(self).pop("sequence", None)
-        self.guesser = self._snapshot = None
+        """Gives up its own state, and can run again from its tokens. A borrowed sequence never keeps half a prompt."""
+        sequence: Sequence | None = vars(self).pop("sequence", None)
+        self.rows, self.drafter, self.snapshots = [], None, None
+        if sequence and not self.start.borrowed:
+            sequence.close()  # a traceback may still hold it
+        elif sequence and self.pos == sequence.pos < self.prompt_end:
+            with suppress(Error):  # the caller has closed it
+                sequence.rollback(self.prompt_end - len(self.answer.prompt))
 
-    def _choose(self, logits: np.ndarray) -> str:
-        answer, constraint = self.answer, self._constraint
-        token = answer.sampler.sample(logits if constraint is None else masked(constraint, logits, self._size))
-        if token in answer.ends:
-            return answer.add(token)
-        scores = None if self._logprobs is None else token_logprobs(logits, token, self._logprobs)
+    def _accept(self, choice: Choice) -> None:
+        token, constraint = choice[0], self.chooser.constraint
+        if token in self.answer.ends:
+            self._unshown.append((None, self.answer.end("stop")))
+            return
         self.tokens.append(token)
-        if not len(self.tokens) % BLOCK:
+        if self.hashes and not len(self.tokens) % BLOCK:
             with_new_blocks(self.hashes, self.tokens)
-        if type(constraint) is constraints.Constraint:
-            if not constraint.accept_if_quick(token):
-                self.late = LateToken(constraint, scores)
-                return ""
-        elif constraint is not None:
-            constraint.accept(token)
-        return self._add(scores)
+        if constraint is not None:
+            if not (grammar := self.chooser.grammar):
+                constraint.accept(token)
+            elif not grammar.accept_if_quick(token):
+                self.late, self._late_choice = grammar, choice
+                return
+        self._add(choice)
 
-    def _add(self, scores: TokenLogprobs | None) -> str:
-        if scores:
-            self.request.logprobs.append(scores)
-        return self.answer.add(self.tokens[-1], last=self._constraint is not None and self._constraint.finished)
+    def _add(self, choice: Choice) -> None:
+        constraint = self.chooser.constraint
+        self._unshown.append((choice, self.answer.add(choice[0], constraint is not None and constraint.finished)))
+
+
+def expect(sequence: Sequence, length: int) -> None:
+    """If it is about to pass a threshold of `longer_than`, its tokens run again only once, when memory is reserved."""
+    if sequence.lane.steady_tokens(sequence.pos) < length - sequence.pos:
+        sequence.expect(length)

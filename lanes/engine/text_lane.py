@@ -67,7 +67,7 @@ class TextLane(Executor, ABC):
                 tokenizer = self.tokenizer
                 return more_text(tokenizer, prompt, limit) if after else tokenizer.encode(prompt, end=True, limit=limit)
             prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping) or not getattr(prompt, "ndim", 1):
             raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text, a list of messages, or token ids")
         items: list[Any] = list(prompt)
         if not items or not isinstance(items[0], Mapping):

@@ -12,7 +12,7 @@ from typing import Any
 from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
-from ..lane import Lane
+from ..engine.text_lane import TextLane
 from ..text.constraints import Constraint, constraint_for
 from ..text.limits import TooLong, within
 from ..text.tool_calls.reader import CallReader
@@ -52,7 +52,7 @@ class ParsedRequest:
 
 
 class RequestParser:
-    def __init__(self, lane: Lane, name: str, adapters: Mapping[str, Any], max_queue: int) -> None:
+    def __init__(self, lane: TextLane, name: str, adapters: Mapping[str, Any], max_queue: int) -> None:
         if name in adapters:
             raise Error(f"the model and an adapter are both named `{name}`", "rename one of them")
         self.models = {name: None, **adapters}

@@ -122,6 +122,11 @@ class Sequence:
             other._timeline.copy(self._timeline)
         return other
 
+    def swap(self, other: Sequence) -> None:
+        """Exchanges all that two sequences of one lane hold. With an earlier fork, it is a rollback at no cost."""
+        with self.lane.lock:
+            self._timeline, other._timeline = other._timeline, self._timeline
+
     def rollback(self, pos: int) -> None:
         """Returns to an earlier position, as if no later token had been consumed."""
         with self.lane.lock:

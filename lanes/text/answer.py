@@ -9,7 +9,7 @@ import numpy as np
 
 from lanec.base.errors import Error
 
-from .sampling import Sampler, Sampling, check_whole
+from .sampling import check_whole
 from .stream import TextStream, stop_strings
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ LARGEST_ID = 2**31 - 1
 
 
 class Answer:
-    """`tokens` holds the new ids, without the end token. `used` positions, of `earlier` ids, precede the prompt."""
+    """`tokens` holds the new ids, without the end token. `used` positions precede the prompt."""
 
     def __init__(
         self,
@@ -28,14 +28,10 @@ class Answer:
         used: int,
         context: int,
         tokenizer: Tokenizer | None,
-        sampling: Sampling,
-        *,
         max_tokens: int | None,
-        stop: str | Iterable[str] | None,
-        end_tokens: Iterable[int],
-        ignore_end: bool,
+        stop: str | Iterable[str] | None = None,
+        end_tokens: Iterable[int] = (),
         source_tokens: int = 0,
-        earlier: Iterable[int] = (),
     ) -> None:
         """If an encoder has read `source_tokens`, the text starts afresh in place of continuing the prompt's."""
         self.prompt = checked_prompt(prompt, used, context)
@@ -47,8 +43,7 @@ class Answer:
             raise Error("stop strings need a tokenizer, and these weights have none", "leave `stop` out")
         self.tokens: list[int] = []
         self.finish: Finish | None = None
-        self.sampler = Sampler(sampling, [*earlier, *self.prompt], tokenizer.size if tokenizer else None)
-        self.ends = set() if ignore_end else {*end_tokens, *(tokenizer.end_tokens if tokenizer else ())}
+        self.ends = set(end_tokens)
         room = context - used - len(self.prompt)
         self._most = room if max_tokens is None else min(room, max_tokens)
         self._limit: Finish = "length" if self._most == max_tokens else "context"
@@ -60,9 +55,7 @@ class Answer:
         return self._most - len(self.tokens)
 
     def add(self, token: int, last: bool = False) -> str:
-        """Takes the next token, and gives the text that it settles."""
-        if token in self.ends:
-            return self.end("stop")
+        """Takes the next token, which is no end token, and gives the text that is now certain."""
         self.tokens.append(token)
         piece = self._stream.push(token) if self._stream else ""
         if last or (self._stream and self._stream.stopped):

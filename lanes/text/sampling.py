@@ -97,8 +97,8 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, prompt: Iterable[int] = (), size: int | None = None) -> None:
         """Ids from `size` on pad the vocabulary, and are never chosen."""
-        self._sampling = sampling
-        self._size = size
+        self.sampling = sampling
+        self.size = size
         # Greedy decoding does not pay for importing numpy.random.
         self._random = None if sampling.greedy else np.random.default_rng(sampling.seed)
         self._penalised = sampling.repetition_penalty != 1
@@ -107,7 +107,7 @@ class Sampler:
 
     def sample(self, logits: np.ndarray) -> int:
         """Applies penalties, the bias, the temperature, top-k, top-p and min-p, in order, to a copy of `logits`."""
-        logits = np.asarray(logits)[: self._size]
+        logits = np.asarray(logits)[: self.size]
         if self._penalised:
             logits = self._penalise(logits)
         if self._shifts:
@@ -125,10 +125,10 @@ class Sampler:
 
     def hand_over(self) -> dict[str, Any]:
         """The settings for a device that chooses the next few tokens itself. Each call draws a seed."""
-        filters = {name: getattr(self._sampling, name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
+        filters = {name: getattr(self.sampling, name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
         if self._random:
-            filters |= {"temperature": self._sampling.temperature, "seed": int(self._random.integers(2**63))}
-        return filters | {"penalised": self._seen, "size": self._size}
+            filters |= {"temperature": self.sampling.temperature, "seed": int(self._random.integers(2**63))}
+        return filters | {"penalised": self._seen, "size": self.size}
 
     def saw(self, token: int) -> None:
         if self._penalised and token not in self._seen:
@@ -137,7 +137,7 @@ class Sampler:
             self._shifts.saw(token)
 
     def _penalise(self, logits: np.ndarray) -> np.ndarray:
-        penalty = self._sampling.repetition_penalty
+        penalty = self.sampling.repetition_penalty
         seen = self._seen[self._seen < len(logits)]
         logits = logits.copy()
         values = logits[seen]
@@ -146,7 +146,7 @@ class Sampler:
         return logits
 
     def _choose(self, logits: np.ndarray, peak: float, random: np.random.Generator) -> int:
-        sampling = self._sampling
+        sampling = self.sampling
         ids = None  # all of them, until a filter applies
         if 0 < sampling.top_k < len(logits):
             ids = largest(logits, sampling.top_k)

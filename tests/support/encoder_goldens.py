@@ -65,12 +65,11 @@ def pictures(case="qwen3_5_vision"):
 
 
 def check_vision(lane, case):
-    from lanec.lanes.engine.prompts import prepare_prompt
+    from lanec.lanes.engine.prompts import Start, prepare_prompt
 
     golden = expected(case)
-    opening = prepare_prompt(lane, golden["prompt"], False, pictures(case), begun=False)
-    assert opening.tokens == golden["tokens"].tolist()
-    with lane.sequence() as sequence:
-        opening.run_calls(sequence)
+    prepared = prepare_prompt(lane, golden["prompt"], False, pictures(case), begun=False)
+    assert prepared.tokens == golden["tokens"].tolist()
+    with Start(calls=prepared.calls).sequence(lane) as sequence:
         parts = np.split(golden["tokens"], [9])  # the cut lies inside the first image
         assert_close(np.concatenate([sequence.prefill(part, all_logits=True) for part in parts]), golden["logits"])

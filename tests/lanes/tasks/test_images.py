@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import lanec
 from lanec.cli import main
-from lanec.lanes.engine.prompts import prepare_prompt
+from lanec.lanes.engine.prompts import Start, prepare_prompt
 from lanec.lanes.tasks.images import read_image
 
 Image = pytest.importorskip("PIL.Image")
@@ -31,9 +31,7 @@ def png(array, **options):
 
 
 def opened(lane):
-    sequence = lane.sequence()
-    prepare_prompt(lane, GOLDEN["prompt"], False, pictures(), begun=False).run_calls(sequence)
-    return sequence
+    return Start(calls=prepare_prompt(lane, GOLDEN["prompt"], False, pictures(), begun=False).calls).sequence(lane)
 
 
 @pytest.mark.parametrize(("case", "target"), [(CASE, "numpy"), (CASE, "cpu"), ("qwen3_5_moe_vision", "numpy")])
@@ -61,9 +59,9 @@ def test_images_can_come_turn_by_turn_through_a_short_queue():
     lane, tokens = new_lane(CASE, "numpy", config={"max_image_tokens": 13}), GOLDEN["prompt"]
     with lane.sequence() as sequence:
         for part, picture in zip(np.split(tokens, [6, 9]), pictures(), strict=True):
-            opening = prepare_prompt(lane, part, False, picture, begun=True)
-            opening.run_calls(sequence)
-            logits = sequence.prefill(opening.tokens)
+            prepared = prepare_prompt(lane, part, False, picture, begun=True)
+            Start(calls=prepared.calls, borrowed=sequence).sequence(lane)
+            logits = sequence.prefill(prepared.tokens)
     assert_close(logits, GOLDEN["logits"][-1])
     with pytest.raises(lanec.Error, match="tokens, but there is room for 13"):
         lane.generate(tokens, images=pictures())

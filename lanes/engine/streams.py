@@ -1,4 +1,4 @@
-"""Waiting for a request's updates, from a thread or from asyncio, while a background thread steps."""
+"""Output streams: a request's updates, for a thread or for asyncio, while a background thread steps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .request import Progress, Request, Update
 
 
 class Stepper:
-    """Its thread lives only while there is work."""
+    """The background thread, which lives only while there is work."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

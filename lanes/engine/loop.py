@@ -1,0 +1,238 @@
+"""The one decode loop. Each step schedules a batch, runs it, and gives each request its tokens."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from lanec.base.errors import Error
+
+from ..backends.base import Aborted
+from ..backends.budget import OutOfMemory
+from ..state.executor import Executor
+from .drafters import LONGEST_DRAFT
+from .forward import forward, forward_alone
+from .prefixes import BLOCK, PrefixCache, Snapshots
+from .request import Finish
+from .scheduler import Batch, Scheduler
+from .task import Task
+
+COUNTS = (
+    "requests",
+    "passes",
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "prefix_hits",
+    "preemptions",
+    "guessed_tokens",
+    "accepted_tokens",
+    "draft_failures",
+)
+WORTH_A_WAIT = 2 * BLOCK  # tokens that a request can reuse if it enters one step later
+DRAFTING_ROWS = 1 + LONGEST_DRAFT  # in a batch of more, a row is no longer nearly free
+
+
+class Loop:
+    """One thread at a time uses it, but any may `add`. One request's failure never harms the others.
+
+    An `exclusive` loop serves one request in all. Nobody waits behind its prompt, which is therefore one call, and
+    nobody could make room for it, so it reserves no memory.
+    """
+
+    def __init__(self, lane: Executor, max_batch: int = 1, prefix_cache: bool = False, exclusive: bool = False) -> None:
+        self.scheduler = Scheduler(lane.chunk, max_batch)
+        self.prefixes = PrefixCache(budgeted=lane.model.options.memory is not None)
+        self.counts = Counter(dict.fromkeys(COUNTS, 0))
+        self.changed: dict[Task, None] = {}  # those that have run or ended, until the loop's owner removes them
+        self.pass_seconds = float("inf")  # of the fastest recent forward pass
+        self._lane, self._prefix_cache, self._exclusive = lane, prefix_cache, exclusive
+        self._tasks: dict[int, Task] = {}  # the unfinished
+        self._holding: dict[int, Task] = {}  # those of them that have state
+
+    def add(self, task: Task) -> None:
+        chooser, id = task.chooser, self.counts["requests"]
+        # A device draws other numbers than the host, and a seed's tokens must not depend on who else is running.
+        repeatable = self._exclusive or chooser.sampler.sampling.seed is None or chooser.sampler.sampling.greedy
+        task.on_device = (
+            bool(self._lane.burst)
+            and repeatable
+            and not (chooser.needs_logits or task.new_drafter or task.start.borrowed)
+        )
+        task.request.id, self._tasks[id] = id, task
+        self.counts["requests"] += 1
+        self.scheduler.add(id, hash(chooser.grammar.family) if chooser.grammar else None)
+
+    def step(self) -> bool:
+        """Runs one forward pass. Tells whether there was anything to run."""
+        rows = self.scheduler.schedule(self)
+        batch = [self._tasks[id] for id in rows]
+        try:
+            for task in batch:
+                if task.drafter:
+                    spare = min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())
+                    self._draft(task, spare // len(batch))
+            if batch:
+                self._run(batch)
+        except BaseException:
+            for task in batch:
+                if task.rows:  # an interrupt came first, so the next step runs these rows again
+                    self._update(task)
+            raise
+        return bool(batch)
+
+    def resume(self, task: Task) -> None:
+        """Lets a task go on whose grammar has caught up."""
+        self.scheduler.paused.discard(task.request.id)
+        self._update(task, task.resume)
+
+    def end(self, task: Task, finish: Finish) -> None:
+        """A request that has ended already is left alone."""
+        if self._tasks.pop(task.request.id, None):
+            self.scheduler.remove(task.request.id)
+            if self._holding.pop(task.request.id, None) and task.hashes and finish != "error":
+                with suppress(Error):  # the lane is closed
+                    sequence = task.snapshots.furthest(task.sequence) if task.snapshots else task.sequence
+                    self.prefixes.add(task.hashes, sequence, task.start.has_work)
+            task.release()
+            task.finish, self.changed[task] = finish, None
+
+    def fail(self, task: Task, error: BaseException) -> None:
+        if not isinstance(error, Error):
+            cause, error = error, Error(f"the request failed with {error!r}")
+            error.__cause__ = cause
+        if not self._exclusive:
+            error.__traceback__ = error.__context__ = error.__cause__ = None  # their frames would keep state alive
+        task.request.error = error
+        self.end(task, "error")
+
+    def _draft(self, task: Task, most: int) -> None:
+        assert task.drafter is not None
+        try:
+            draft = task.drafter.draft(task.tokens, min(most, task.room_ahead() - 1), self.pass_seconds)
+        except Error:  # the draft lane's context or memory is spent; the request goes on without it
+            self.counts["draft_failures"] += 1
+            task.drafter, draft = None, []
+        if draft:
+            with suppress(OutOfMemory):
+                task.add_draft(draft)
+
+    def _run(self, batch: list[Task]) -> None:
+        began, first = time.perf_counter(), batch[0]
+        try:
+            if len(batch) > 1:
+                choices = forward(batch)
+            else:
+                burst = len(self._tasks) == 1
+                choices = [forward_alone(first, self._prefills(first), burst)]
+        except Error as error:
+            self._run_apart(batch, error)
+            return
+        self.pass_seconds = min(1.05 * self.pass_seconds, time.perf_counter() - began)
+        self.counts["passes"] += 1
+        for task, chosen in zip(batch, choices, strict=True):
+            self._update(task, task.take, chosen)
+
+    def _run_apart(self, batch: list[Task], error: Error) -> None:
+        """A failed pass changed nothing. Halves of the batch find the request at fault, which a draft never is."""
+        task = batch[0]
+        if len(batch) > 1:
+            self._run(batch[: len(batch) // 2])
+            self._run(batch[len(batch) // 2 :])
+        elif task.draft and not isinstance(error, Aborted):
+            task.settle()
+            task.plan(1)
+            self._run(batch)
+        elif self._exclusive or not isinstance(error, OutOfMemory):  # else the next step finds it memory, or ends it
+            self.fail(task, error)
+
+    def _update(self, task: Task, change: Callable[..., None] | None = None, *args: object) -> None:
+        before, drafted, pos = len(task.answer.tokens), len(task.draft), task.pos
+        try:
+            try:
+                if change:
+                    change(*args)
+                if drafted and change and task.drafter:
+                    task.drafter.learn(drafted, accepted := task.pos - pos - 1)
+                    self.counts.update(guessed_tokens=drafted, accepted_tokens=accepted)
+            finally:
+                task.settle()
+        except BaseException as error:  # it may have stopped anywhere, so the request cannot go on
+            self.fail(task, error)
+            if not isinstance(error, Exception):
+                raise
+            return
+        self.counts["generated_tokens"] += len(task.answer.tokens) - before
+        self.changed[task] = None
+        if task.finish:
+            self.end(task, task.finish)
+        elif task.late:
+            self.scheduler.paused.add(task.request.id)
+
+    def _prefills(self, task: Task) -> bool:
+        return self._exclusive and task.pos < task.prompt_end and not task.request.prompt_logprobs
+
+    # What the scheduler asks:
+
+    def allocate(self, request: int, most: int) -> int:
+        task = self._tasks[request]
+        while True:
+            try:
+                if request not in self._holding:
+                    self._begin(task)
+                if self._exclusive:
+                    return task.plan(task.pending if self._prefills(task) else most)
+                count = task.plan(most)
+                for sequence, tokens, _ in task.rows:
+                    sequence.reserve(len(tokens))
+                return count
+            except OutOfMemory as error:
+                if self.prefixes.evict() or any(other.shed() for other in self._holding.values()):
+                    continue
+                if len(self.scheduler.running) > 1:
+                    return 0
+                if most > 1 and self._lane.windowed and request in self._holding:  # fewer rows hold fewer pages
+                    most //= 2
+                    task.sequence.rollback(task.pos)
+                    continue
+                self.fail(task, error)
+            except Exception as error:
+                self.fail(task, error)
+            return 0
+
+    def preempt(self, request: int) -> None:
+        self.counts["preemptions"] += 1
+        if not (task := self._tasks[request]).start.borrowed:  # that state is the caller's, so the request only waits
+            self._holding.pop(request, None)
+            task.release()
+
+    def should_wait(self, request: int, batch: Batch) -> bool:
+        if not self._prefix_cache or (task := self._tasks[request]).start.borrowed:
+            return False
+        task.list_tokens(hashed=True)
+        return any(
+            (block := (other.pos + WORTH_A_WAIT) // BLOCK) <= task.reusable // BLOCK
+            and other.hashes[block : block + 1] == task.hashes[block : block + 1]
+            for other in (self._tasks[id] for id, rows in batch.items() if rows >= WORTH_A_WAIT)
+        )
+
+    def _begin(self, task: Task) -> None:
+        request, sequence = task.request, None
+        task.list_tokens(self._prefix_cache)
+        if task.hashes:
+            running = self._holding.values()
+            sequence, agreed = self.prefixes.match(
+                task.hashes, task.reusable, len(task.tokens), running, task.start.has_work
+            )
+        task.begin(sequence or task.start.sequence(self._lane))
+        if task.hashes and not sequence:
+            task.sequence.checkpoint()
+        self._holding[request.id] = task
+        if task.hashes and self._lane.needs_snapshots:
+            task.snapshots = Snapshots(task.pos, agreed, task.prompt_end)
+        if not task.begun:
+            task.begun, request.cached_tokens = True, sequence.pos if sequence else 0
+            cached = request.cached_tokens
+            self.counts.update(prompt_tokens=request.prompt_tokens, cached_tokens=cached, prefix_hits=int(cached > 0))

@@ -1,0 +1,154 @@
+"""The options that `Lane.generate` and `Engine.submit` share, and the task that they ask for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from lanec.base.checks import whole
+from lanec.base.errors import Error, suggest
+from lanec.weights.adapters import Adapter
+
+from ..state.sequence import Sequence
+from ..text.answer import Answer
+from ..text.constraints import constraint_for
+from ..text.sampling import Sampler, Sampling, check_between
+from ..text.vocabulary import end_ids
+from .beams import MOST_BEAMS, BeamSearch
+from .chooser import Chooser, Constraint, LogitsProcessor
+from .drafters import Drafter, ModelDrafter, NgramDrafter
+from .prompts import Start, checked_calls, prepare_prompt
+from .task import Task
+from .text_lane import Picture, Prompt, TextLane
+
+if TYPE_CHECKING:
+    from ..text.tool_calls.use import ToolUse
+
+MOST_LOGPROBS = 1024
+Speculate = Literal["lookup"] | TextLane | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """All but those of `Sampling`. `docs/text.md` describes them."""
+
+    raw: bool = False
+    images: Picture | Iterable[Picture] | None = None
+    sequence: Sequence | None = None
+    adapter: Adapter | str | os.PathLike[str] | None = None
+    calls: Iterable[tuple[str, Any]] = ()
+    cache_salt: str | None = None
+    stop: str | Iterable[str] | None = None
+    ignore_end: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits_processors: Iterable[LogitsProcessor] | None = None
+    json_schema: Mapping[str, Any] | str | None = None
+    grammar: str | None = None
+    constraint: Constraint | None = None
+    tools: list[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    speculate: Speculate = None
+    beams: int = 1
+    length_penalty: float = 1.0
+
+
+SAMPLING = [field.name for field in fields(Sampling)]
+NAMES = ["max_tokens", *SAMPLING, *(field.name for field in fields(Options))]
+NOT_WITH_BEAMS = ("logprobs", "prompt_logprobs", "json_schema", "grammar", "constraint", "tools", "speculate")
+
+
+def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | None, given: Mapping[str, Any]) -> Task:
+    """Checks a request, and runs nothing. `function` is what the caller called."""
+    lane.check_open()
+    lane.vocab_size  # noqa: B018  it refuses a program that gives no logits
+    for name in given.keys() - NAMES:
+        raise Error(f"`{function}` has no option `{name}`", suggest(name, NAMES))
+    sampling = Sampling(**{name: value for name, value in given.items() if name in SAMPLING})
+    options = Options(**{name: value for name, value in given.items() if name not in SAMPLING})
+    _check(lane, options, sampling)
+
+    sequence, tokenizer, tools = options.sequence, lane.optional_tokenizer, _tool_use(lane, options)
+    earlier, calls = sequence.tokens if sequence else [], checked_calls(lane, options.calls)
+    begun = bool(sequence and sequence.begun) or any(step == "encode" for step, _ in calls)
+    prepared = prepare_prompt(lane, prompt, options.raw, options.images, begun, earlier, tools)
+    if prepared.source_tokens and options.prompt_logprobs is not None:
+        raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
+    ends = () if options.ignore_end else {*end_ids(lane.config), *(tokenizer.end_tokens if tokenizer else ())}
+    answer = Answer(
+        prepared.tokens, len(earlier), lane.context, tokenizer, max_tokens, options.stop, ends, prepared.source_tokens
+    )
+    adapter = None if options.adapter is None else lane.adapter(options.adapter)
+    start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
+    sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
+    chooser = Chooser(sampler, _processors(options), _constraint(lane, options, tools), options.logprobs)
+    if options.beams > 1:
+        return BeamSearch(answer, chooser, start, options.beams, options.length_penalty)
+    task = Task(answer, chooser, start, options.prompt_logprobs, drafter_for(options.speculate, lane))
+    task.request.reader = tools.reader() if tools else None
+    return task
+
+
+def drafter_for(speculate: object, lane: TextLane) -> Callable[[], Drafter] | None:
+    if isinstance(speculate, TextLane):
+        speculate.vocab_size  # noqa: B018  it refuses a program that gives no logits
+        return partial(ModelDrafter, speculate, lane.vocab_size)
+    if speculate not in (None, "lookup"):
+        raise Error(f"`speculate` cannot be {speculate!r}", 'give "lookup", a draft lane, or None')
+    return NgramDrafter if speculate else None
+
+
+def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
+    if options.sequence is not None and getattr(options.sequence, "lane", None) is not lane:
+        raise Error("`sequence` must be one of this lane's", "make it with `lane.sequence()`")
+    if (salt := options.cache_salt) is not None and not (isinstance(salt, str) and salt):
+        found = "empty" if isinstance(salt, str) else type(salt).__name__
+        raise Error(f"`cache_salt` cannot be {found}", "give a string that others cannot guess, or leave it out")
+    for name in ("logprobs", "prompt_logprobs"):
+        if (count := getattr(options, name)) is not None:
+            whole(name, count, 0, MOST_LOGPROBS)
+    check_between("length_penalty", options.length_penalty, -10, 10)
+    if whole("beams", options.beams, 1, MOST_BEAMS) > 1:
+        usual = vars(Sampling(seed=sampling.seed))
+        refused = [name for name, value in vars(sampling).items() if value != usual[name]]
+        refused += [name for name in NOT_WITH_BEAMS if getattr(options, name) is not None]
+        for name in refused + ["stop"] * bool(options.stop):
+            raise Error(f"beam search cannot follow `{name}`", "leave one of them out")
+
+
+def _processors(options: Options) -> tuple[LogitsProcessor, ...]:
+    given = () if options.logits_processors is None else options.logits_processors
+    processors = tuple(given) if isinstance(given, Iterable) else None
+    if processors is None or not all(map(callable, processors)):
+        raise Error("`logits_processors` must be a list of functions", "each takes `(ids, logits)`, and returns logits")
+    return processors
+
+
+def _tool_use(lane: TextLane, options: Options) -> ToolUse | None:
+    if options.tools is None and options.tool_choice == "auto":
+        return None
+    from ..text.tool_calls.use import ToolUse  # it imports jinja2
+
+    parallel, schema = options.parallel_tool_calls, options.json_schema
+    return ToolUse(lane.tokenizer, options.tools, options.tool_choice, parallel_tool_calls=parallel, json_schema=schema)
+
+
+def _constraint(lane: TextLane, options: Options, tools: ToolUse | None) -> Constraint | None:
+    schema, grammar, own = options.json_schema, options.grammar, options.constraint
+    if sum(rule is not None for rule in (schema, grammar, own)) > 1:
+        raise Error("a request takes only one of `json_schema`, `grammar` and `constraint`")
+    if tools and tools.callable:
+        if grammar is not None or own is not None:
+            raise Error("`tools` cannot be followed together with `grammar` or `constraint`", "give one of them")
+        return tools.constraint(lane.vocab_size)
+    if schema is not None or grammar is not None:
+        return constraint_for(lane.tokenizer, lane.vocab_size, json_schema=schema, grammar=grammar)
+    if own is not None and not all(hasattr(own, name) for name in ("mask", "accept", "finished")):
+        raise Error(f"`constraint` cannot be {type(own).__name__}", "it needs `mask`, `accept` and `finished`")
+    if callable(getattr(own, "finished", None)):
+        raise Error("the constraint's `finished` is a method, which always counts as true", "make it a property")
+    return own
