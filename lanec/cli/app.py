@@ -41,8 +41,8 @@ COMMANDS = (
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(asked: bool) -> None:
+    if asked:
         from importlib.metadata import version
 
         write(f"lanec {version('lanec')}\n")

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+from lanec.base.units import counted, size_text
+
 from .flags import Flags, count_option, decoder
-from .layout import counted, size, table
+from .layout import table
 from .output import show
 
 Prefill = Annotated[int, count_option("Tokens to prefill; 0 skips it.")]
@@ -29,7 +31,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     rates = {}
     if "bytes_per_token" in result:
         rates["prefill"] = f"{(result['prefill'] or 0) * result['macs_per_token'] / 1e9:,.1f} GMAC/s"
-        rates["decode"] = f"{size((result['decode'] or 0) * result['bytes_per_token'])}/s of weights"
+        rates["decode"] = f"{size_text((result['decode'] or 0) * result['bytes_per_token'])}/s of weights"
     yield f"{result['target']}, {counted(result['threads'], 'thread')}, at a depth of {result['depth']:,}"
     yield from table(
         ["", ">tokens", ">tokens/s", "range", ""],

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lanec.base.units import counted
+
 from .flags import Flags
-from .layout import as_written, counted, table
+from .layout import as_written, table
 from .output import show
 
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lanec.base.units import size_text
+
 from .flags import Flags
-from .layout import size, table
+from .layout import table
 from .output import show
 
 
@@ -40,7 +42,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         ["instruction sets", ", ".join(result["instruction_sets"])],
         ["threads", result["threads"]],
         *([f"target {name}", status(target)] for name, target in result["targets"].items()),
-        ["build cache", f"{cache['folder']}: {size(cache['bytes'])} in {cache['entries']:,} files"],
+        ["build cache", f"{cache['folder']}: {size_text(cache['bytes'])} in {cache['entries']:,} files"],
     ]
     if "limits" in result:
         rows.append(["limits", limits_text(result["limits"])])

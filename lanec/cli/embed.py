@@ -6,11 +6,11 @@ from typing import Annotated
 
 import numpy as np
 
+from lanec.base.units import counted
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, text_option
 from .inputs import Lines, Truncate, given_lines
-from .layout import counted
 from .output import json_text, save, say, write
 
 PromptName = Annotated[str | None, text_option("NAME", "One of the checkpoint's prompts, such as query.")]

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lanec.base.units import counted, size_text
+
 from .flags import Flags, text_option
-from .layout import counted, size, table, times
+from .layout import table, times
 from .output import show
 
 SHOWN_MATCHES = 4
@@ -75,7 +77,7 @@ def _step(name: str, step: dict[str, Any]) -> Iterator[str]:
     for wave in step["schedule"]:
         start = [f"{wave['waves'][0]}{' (looped)' * wave['looped']}", times(len(wave["waves"]))]
         for x in wave["kernels"]:
-            weights = size(x["weight_bytes"]) if x["weight_bytes"] else ""
+            weights = size_text(x["weight_bytes"]) if x["weight_bytes"] else ""
             rows.append([*start, f"#{x['kernel']}", x["label"], x["rows"], weights, x["place"], x["path"]])
             start = ["", ""]
     yield from table([">wave", "", ">id", "kernel", "rows", ">weights", "line", "layer"], rows)
@@ -83,24 +85,24 @@ def _step(name: str, step: dict[str, Any]) -> Iterator[str]:
 
 def _memory(result: dict[str, Any]) -> Iterator[str]:
     memory = result["memory"]
-    weights = ", ".join(f"{size(count)} in {name}" for name, count in memory["weights"].items()) or "none"
-    pages = f"{size(memory['page_bytes'])} for each {memory['page_positions']} positions"
-    pages += f"; {size(memory['page_bytes'] * memory['pages'])} for a full context"
+    weights = ", ".join(f"{size_text(count)} in {name}" for name, count in memory["weights"].items()) or "none"
+    pages = f"{size_text(memory['page_bytes'])} for each {memory['page_positions']} positions"
+    pages += f"; {size_text(memory['page_bytes'] * memory['pages'])} for a full context"
     rows = [
         ["weights", weights + " (going by the config alone)" * memory["formats_assumed"]],
-        ["other constants", size(memory["constant_bytes"])],
-        ["state, not paged", f"{size(memory['state_bytes'])} a sequence"],
+        ["other constants", size_text(memory["constant_bytes"])],
+        ["state, not paged", f"{size_text(memory['state_bytes'])} a sequence"],
         ["pages", pages if memory["pages"] else "none"],
     ]
     for name, step in result["steps"].items():
-        sizes = ", ".join(f"{size(count)} a row ({rows})" for rows, count in step["activation_bytes"].items())
+        sizes = ", ".join(f"{size_text(count)} a row ({rows})" for rows, count in step["activation_bytes"].items())
         rows.append([f"activations of {name}", sizes or "none"])
     yield "\nMemory"
     yield from table(["", ""], rows)
 
 
 def _code(code: dict[str, Any], kernels: int) -> Iterator[str]:
-    yield f"\nCode: {counted(kernels, 'distinct kernel')}, in {size(code['source_bytes'])} of generated source"
+    yield f"\nCode: {counted(kernels, 'distinct kernel')}, in {size_text(code['source_bytes'])} of generated source"
     columns = ("name", "registers", "shared", "spills")
     yield from table(
         ["name", ">registers", ">shared", ">spills"], ([x[c] for c in columns] for x in code.get("kernels", ()))

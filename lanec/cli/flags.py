@@ -58,13 +58,11 @@ class Flags:
     ] = None
     threads: Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")] = None
     quant: Annotated[str | None, text_option("FORMAT", f"Convert the matrices: {', '.join(FORMATS)}.")] = None
-    cache: Annotated[str | None, text_option("FORMAT", f"Store attention's caches as {', '.join(CACHE_FORMATS)}.")] = (
-        None
-    )
+    cache: Annotated[str | None, text_option("FORMAT", f"Store the KV cache as {', '.join(CACHE_FORMATS)}.")] = None
     chunk: Annotated[
-        int | None, Option(metavar="N", help=f"The most tokens in one pass: {DEFAULT_CHUNK} by default.")
+        int | None, Option(metavar="N", help=f"The most tokens in one forward pass: {DEFAULT_CHUNK} by default.")
     ] = None
-    optimize: Annotated[bool, Option(help="Run the optional passes.")] = True
+    optimize: Annotated[bool, Option(help="Run the optional compiler passes.")] = True
     without: Annotated[
         list[str] | None, text_option("PASS", f"Switch a pass off: {', '.join(PASSES)}. Repeatable.")
     ] = None
@@ -74,7 +72,7 @@ class Flags:
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
     def arguments(self) -> dict[str, Any]:
-        """For `lanec.compile`."""
+        """The keyword arguments of `lanec.compile`."""
         return {
             **{name: value for name, value in vars(self).items() if name not in ("settings", "json")},
             "config": self._changes(),
@@ -90,7 +88,7 @@ class Flags:
         return self._built(load_model)
 
     def outline(self) -> Model:
-        """For the commands that run nothing."""
+        """A model that needs no weights, for the commands that run nothing."""
         return self._built(outline)
 
     def refuse_text_as_program(self, flag: str) -> None:
@@ -175,17 +173,17 @@ def parse_tokens(text: str) -> list[int]:
 
 
 def with_flags(command: Callable[..., bool | None]) -> Callable[..., None]:
-    """Spells out a command's first parameter, a `Flags`, for Typer. A command fails by returning false."""
+    """Expands a command's `Flags` parameter into its fields for Typer. A command fails by returning false."""
     program, *shared = inspect.signature(Flags).parameters.values()
     _, *own = inspect.signature(command).parameters.values()
 
-    def spelt_out(**values: Any) -> None:
+    def expanded(**values: Any) -> None:
         flags = Flags(**{parameter.name: values.pop(parameter.name) for parameter in (program, *shared)})
         if command(flags, **values) is False:
             raise typer.Exit(1)
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (program, *own, *shared)]
-    spelt_out.__name__, spelt_out.__doc__ = command.__name__, command.__doc__
-    spelt_out.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    spelt_out.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return spelt_out
+    expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -24,7 +24,7 @@ def is_typed(path: str | None) -> bool:
 
 
 def given_text(path: str | None, noun: str, hint: str) -> str:
-    """From the file, or from the pipe if the path is `-` or none. It is never empty."""
+    """The text from the file, or from the pipe if the path is `-` or none. It is never empty."""
     if path is not None and path != "-":
         try:
             with open(os.path.expanduser(path), "rb") as file:

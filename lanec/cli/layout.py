@@ -1,4 +1,4 @@
-"""Tables, sizes and counts, for people to read."""
+"""Tables and values, for people to read."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -22,16 +22,5 @@ def as_written(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} B"
-
-
 def times(count: int) -> str:
     return f"×{count}" if count > 1 else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

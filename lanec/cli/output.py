@@ -43,7 +43,7 @@ def write(text: str) -> None:
 
 
 def stream(pieces: Iterable[str]) -> None:
-    """Writes them as one line. Quick ones are joined: each write wakes a reader, which takes a core from the model."""
+    """Writes pieces as a line. Quick ones are joined: each write wakes a reader, which takes a core from the model."""
     held, due = "", 0.0
     try:
         for piece in pieces:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
+from lanec.base.units import counted
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, count_option, decoder, text_option
 from .inputs import given_text
-from .layout import counted
 from .output import show
 
 

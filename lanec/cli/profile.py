@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.units import counted, size_text
 
 from .bench import Decode, Depth, Prefill
 from .doctor import limits_text
 from .flags import Flags, decoder, parse_tokens, text_option
-from .layout import counted, size, table, times
+from .layout import table, times
 from .output import save, show
 
 
@@ -79,11 +80,16 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 def _phase(name: str, phase: dict[str, Any], limits: dict[str, float] | None) -> Iterator[str]:
     def numbers(row: dict[str, Any]) -> list[str]:
         if row["seconds"] is None:
-            return ["", "", size(row["bytes"]), "", "", ""]
+            return ["", "", size_text(row["bytes"]), "", "", ""]
         seconds = row["seconds"] or float("inf")
         share = f"{row['bytes'] / seconds / limits['bandwidth']:.0%}" if limits else ""
         rates = [f"{row['bytes'] / seconds / 1e9:.1f}", share, f"{row['macs'] / seconds / 1e9:.1f}"]
-        return [f"{row['seconds'] * 1e3:.3f}", f"{row['seconds'] / phase['seconds']:.1%}", size(row["bytes"]), *rates]
+        return [
+            f"{row['seconds'] * 1e3:.3f}",
+            f"{row['seconds'] / phase['seconds']:.1%}",
+            size_text(row["bytes"]),
+            *rates,
+        ]
 
     header = [">ms", ">time", ">bytes", ">GB/s", ">of limit", ">GMAC/s"]
     unit = "a token" if name == "decode" else "in all"

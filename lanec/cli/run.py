@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from lanec.base.errors import Error
+from lanec.base.units import counted
 from lanec.lanes.engine.generation import Generation
 from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.sampling import Sampling
@@ -16,7 +17,6 @@ from lanec.tools.chat import Chat, opening
 
 from .flags import Flags, count_option, decoder, parse_tokens, text_option
 from .inputs import given_text, is_typed
-from .layout import counted
 from .output import json_text, say, stream, write
 
 PROMPT_HINT = "give `--prompt TEXT`, `--file PATH` or `--tokens 1,2,3`, or pipe text in"

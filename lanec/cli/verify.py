@@ -9,9 +9,10 @@ from typer import Option
 from lanec.base.checks import one_of
 from lanec.base.errors import Error
 from lanec.base.progress import progress
+from lanec.base.units import counted
 
 from .flags import Flags, count_option, parse_tokens, text_option
-from .layout import counted, table
+from .layout import table
 from .output import show
 
 SHOWN_SUSPECTS = 8

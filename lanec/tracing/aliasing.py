@@ -10,10 +10,10 @@ from lanec.ir.plan import StepPlan
 
 
 def safe_in_place(plan: StepPlan, codes: Sequence[Code]) -> set[tuple[int, int]]:
-    """Pairs of an argument and a result, by their places among both.
+    """The pairs of an argument and a result that may alias, by their places among both.
 
-    It goes by the simplest proof: the last wave is one kernel of stages, and all its reads of the argument are of the
-    very element that the same turn of the same loop then writes.
+    The proof is the simplest one: the last wave is one kernel of stages, and all its reads of the argument are of the
+    very element that the same iteration of the same loop then writes.
     """
     if not plan.waves or len(plan.waves[-1]) > 1 or not isinstance(code := codes[plan.waves[-1][0].code], StagesCode):
         return set()

@@ -94,7 +94,7 @@ class CompiledTrace:
         ]
 
     def run(self, args: Sequence[Any]) -> list[Any]:
-        """On what `prepared` gave."""
+        """Runs the trace on what `prepared` gave."""
         if self.direct:
             results = [allocate() for allocate in self.allocators]
             self.direct((*args, *results))
@@ -128,7 +128,7 @@ _kept: OrderedDict[object, CompiledTrace] = OrderedDict()  # the most recently u
 def compiled_trace(
     graph: StepGraph, signature: str, dtypes: Sequence[np.dtype], target: Target, options: Options
 ) -> tuple[CompiledTrace, bool]:
-    """It, and whether it was found in memory or on disk. `dtypes` has the parameters', then the results'."""
+    """The build, and whether it was cached in memory or on disk."""
     places = [op.origin.span for op in graph.all_ops() if isinstance(op, Check)]  # a failed check names its line
     identity = digest(signature, places)
     found = _kept.pop((identity, target, options), None)

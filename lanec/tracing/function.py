@@ -25,7 +25,6 @@ MOST_SIGNATURES = 256  # for each function; the oldest is then forgotten
 SLOW_STREAK = 3  # calls in a row that had to trace again
 WATCHED_BYTES = 1 << 20  # of arrays, beyond twice those that the trace used. Tracing costs less than comparing more.
 UNTRACED = frozenset({int, bool, str, type(None)})
-ndarray = np.ndarray  # saves a look-up for each argument of each call
 T = TypeVar("T")
 
 
@@ -73,14 +72,11 @@ class Jitted(Transparent):
         if current.slot:
             return self._function(*args, **keywords)
         values = (*args, *keywords.values()) if keywords else args
-        key = (*[(x.shape, x.dtype) if type(x) is ndarray else _kind(x) for x in values], *keywords)
+        key = (*[(x.shape, x.dtype) if type(x) is np.ndarray else _kind(x) for x in values], *keywords)
         if plain := self._plain.get(key):
             entry, places = plain
             arrays: Sequence[Any] = values if places is None else [values[place] for place in places]
-            if (version := entry.version).watch.holds():
-                entry.streak = 0
-            else:
-                version = self._trace_again(entry, version.call, arrays)
+            version = self._current(entry, entry.version.call, arrays)
             self.handle = version.handle
             results = version.handle.execute_alike(arrays)
         else:
@@ -131,7 +127,7 @@ class Jitted(Transparent):
         return Watch([self._function, *call.objects], WATCHED_BYTES + 2 * used_bytes)
 
     def _offer(self, entry: Entry, version: Version) -> None:
-        """A handle stays right too, for whoever keeps it."""
+        """Makes a handle that the caller keeps see later changes, as the function does."""
         handle, holds, call = version.handle, version.watch.holds, version.call
         handle.renewed = lambda arrays: handle if holds() else self._current(entry, call, arrays).handle
 
@@ -141,7 +137,7 @@ class Jitted(Transparent):
             inputs = [traced_input(recording, x, self._where[0]) for x in arrays]
             args, keywords = call.with_leaves(inputs)
             returned = self._function(*args, **keywords)
-            leaves, rebuild = flatten(returned, lambda x: isinstance(x, ndarray | Traced))
+            leaves, rebuild = flatten(returned, lambda x: isinstance(x, np.ndarray | Traced))
             outputs = recording.record("", lambda: [traced(x) for x in leaves])  # an array becomes a constant
             literals = Literals(recording, outputs)
             literals.feed_changed(recording, earlier, self._literals.get(literals.structure))
@@ -159,8 +155,8 @@ class Jitted(Transparent):
 
 
 def _is_plain(x: object) -> bool:
-    """Whether `_kind` tells all of it. An entry keeps its objects alive, so their ids stay their own."""
-    if type(x) is ndarray:
+    """Whether `_kind` identifies an argument fully. An entry keeps its objects alive, so their ids stay their own."""
+    if type(x) is np.ndarray:
         return x.dtype.isnative
     return type(x) is float or type(x) in UNTRACED or (type(x).__eq__ is object.__eq__ and not is_array(x))
 

@@ -38,12 +38,12 @@ def is_array(value: object) -> bool:
 
 
 def is_float(value: object) -> bool:
-    """One of Python's, which takes the type of what it meets. An `np.float64` does not."""
+    """Whether it is a Python float, which takes the type of what it meets. An `np.float64` does not."""
     return isinstance(value, float) and not isinstance(value, np.generic)
 
 
 def readable(value: Any) -> Any:
-    """A NumPy array, unless it lies on a device."""
+    """The value as a NumPy array, unless it lies on a device."""
     if isinstance(value, Traced):
         return value.numpy()
     on_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in DLPACK_HOST
@@ -56,7 +56,7 @@ def type_of(array: Any) -> ArrayType:
 
 @cache
 def _dtype_of(dtype: Any) -> np.dtype:
-    """Any library's type. NumPy takes microseconds to spell one."""
+    """NumPy's type for any library's. It is cached because NumPy takes microseconds to print one."""
     return numpy_type(dtype if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2])
 
 
@@ -97,7 +97,7 @@ class Handle:
         self.fusion = "_".join(recording.names) or "copy"
         self.compile_seconds = perf_counter() - began
         self.last_seconds: float | None = None
-        # Its maker may set this. Given a call's arguments, it finds the handle for the world as it is now.
+        # Given a call's arguments, this finds the handle that is valid now, since what a trace read may change.
         self.renewed: Callable[[Sequence[Any]], Handle] | None = None
         self._inputs = [float if isinstance(x, HostScalar) else ArrayType(x.shape, x.dtype) for x in inputs]
         self._feed = None if recording.feed.is_identity else recording.feed
@@ -117,7 +117,7 @@ class Handle:
         return self._run(self._arguments(arrays), arrays)
 
     def execute_alike(self, arrays: Sequence[Any]) -> list[Any]:
-        """For floats and NumPy arrays that are known to have the traced shapes and types."""
+        """The fast path, for floats and NumPy arrays that are known to have the traced shapes and types."""
         if not (self._quick and (direct := self._compiled.direct)):
             return self.execute(arrays)
         began = perf_counter()
@@ -133,20 +133,20 @@ class Handle:
         if len(arrays) != (count := max([len(self._inputs), *(place + 1 for place in self._stores)])):
             hint = "pass its inputs in order, then the other buffers that it stores to"
             raise Error(f"this trace takes {count} array(s), not {len(arrays)}", hint, python_origin())
-        return [self._argument(place, arrays[place], wanted) for place, wanted in enumerate(self._inputs)]
+        return [self._argument(place, arrays[place], expected) for place, expected in enumerate(self._inputs)]
 
-    def _argument(self, place: int, value: Any, wanted: ArrayType | type[float]) -> Any:
+    def _argument(self, place: int, value: Any, expected: ArrayType | type[float]) -> Any:
         array = readable(value)
         if not isinstance(array, np.ndarray):
             backend = self._compiled.backend
             if not isinstance(backend, DeviceArrays) or (array := backend.adopt(value)) is value:
                 raise Error(f"argument {place} lies on a device", 'copy it to the host, or use `target="cuda"`')
-        if not isinstance(wanted, ArrayType):
+        if not isinstance(expected, ArrayType):
             _check_type(place, array, ArrayType((), array.dtype if array.dtype.kind == "f" else F64))
             return float(np.asarray(array))
-        if is_float(value) and wanted.dtype.kind == "f":
-            array = array.astype(wanted.dtype)
-        _check_type(place, array, wanted)
+        if is_float(value) and expected.dtype.kind == "f":
+            array = array.astype(expected.dtype)
+        _check_type(place, array, expected)
         return array
 
     def _run(self, args: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
@@ -176,7 +176,7 @@ class Handle:
         return results[:first]
 
     def _writes_itself(self, index: int, buffers: dict[int, np.ndarray], args: Sequence[np.ndarray]) -> bool:
-        """Otherwise the result is copied, once nothing can fail or read the buffer any more."""
+        """Whether the kernel may write a buffer in place. If not, the result is copied into it after the run."""
         compiled, buffer = self._compiled, buffers[index]
         plain = buffer.flags.c_contiguous and buffer.dtype == compiled.held[len(args) + index]
         if not plain or compiled.can_fail or sum(np.may_share_memory(buffer, x) for x in buffers.values()) > 1:
@@ -199,7 +199,7 @@ def writable(buffer: Any) -> np.ndarray:
     return array
 
 
-def _check_type(place: int, array: Any, wanted: ArrayType) -> None:
-    if (given := type_of(array)) != wanted:
+def _check_type(place: int, array: Any, expected: ArrayType) -> None:
+    if (given := type_of(array)) != expected:
         hint = "a handle runs the shapes that were traced; `lanec.jit` traces new ones"
-        raise Error(f"argument {place} is {given}, not {wanted}", hint, python_origin())
+        raise Error(f"argument {place} is {given}, not {expected}", hint, python_origin())

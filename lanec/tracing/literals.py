@@ -19,7 +19,7 @@ class Literals:
         self.size = sum(map(len, self._data))
 
     def feed_changed(self, recording: Recording, own: Literals | None, other: Literals | None) -> None:
-        """`own` is of this signature. Another one's large arrays are most likely other weights, and stay packed."""
+        """`own` has this signature. Large arrays that differ from `other`'s are taken for weights, and stay packed."""
         if own and own.structure == self.structure:
             self._fed = self._changed(own)
         elif other:

@@ -14,7 +14,7 @@ MISSING = object()
 
 
 class Probe(NamedTuple):
-    """It holds while `getter(owner, key) is value`."""
+    """A guard, which holds while `getter(owner, key) is value`."""
 
     getter: Callable[[Any, Any], Any]
     owner: Any
@@ -38,7 +38,7 @@ def slot_value(value: Any, member: MemberDescriptorType) -> Any:
 
 
 def items_of(container: Any, base: Any) -> Any:
-    """Its items, or its keys and then its values. A subclass's own methods are not run."""
+    """A container's items, or a dict's keys and then its values. A subclass's own methods are not run."""
     return chain(base.keys(container), base.values(container)) if issubclass(base, dict) else base.__iter__(container)
 
 

@@ -82,5 +82,5 @@ def _record(value: Any) -> tuple[Any, ...] | None:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Of two objects under one key. That they are equal says too little, since `1 == True`."""
+    """Whether two objects with one key give one trace. That they are equal says too little, since `1 == True`."""
     return one is other or _record(one) is not None

@@ -56,7 +56,7 @@ IMPLIED: dict[object, tuple[Path, ...]] = {
 
 
 class Unwatchable(Exception):
-    """Its text says why."""
+    """A function may read something that no probe can check. The message says what."""
 
 
 class Transparent:
@@ -96,7 +96,7 @@ class Survey:
         return value
 
     def _look_up(self, namespace: Any, key: str, name: str) -> Any:
-        """Either way, the answer is watched."""
+        """A name's value, or `MISSING`. Either answer is watched."""
         if key in namespace:
             return self._probe(getitem, namespace, key, name)
         self._probe(contains, namespace, key, name)

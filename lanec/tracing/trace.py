@@ -19,7 +19,7 @@ from .watch import Watch
 
 
 class Trace:
-    """Use it in `with`, or call `begin` and then `end` or `abort`. Nothing runs or is stored before its end."""
+    """A trace, for `with`, or for `begin` and then `end` or `abort`. Nothing runs or is stored before its end."""
 
     def __init__(
         self, *, target: str = "cpu", threads: int | None = None, stream: Any = None, device_results: bool = False
@@ -106,7 +106,7 @@ def _unless_stale(handle: Handle, watch: Watch, _: Sequence[Any]) -> Handle:
 
 
 def _place(arrays: list[Any], buffer: Any) -> int:
-    """Its place among a handle's arguments, to which it is added if it is new."""
+    """A buffer's place among a handle's arguments, to which it is added if it is new."""
     if not any(array is buffer for array in arrays):
         arrays.append(buffer)
     return next(place for place, array in enumerate(arrays) if array is buffer)

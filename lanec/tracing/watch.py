@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from operator import call, is_
 from typing import Any, Self
 
 from lanec.base.errors import Notice
@@ -15,39 +14,32 @@ SLOW_BYTES = 4 << 20
 
 
 class Watch:
-    """It is made before the trace, from the function and the objects that are passed to it."""
+    """A trace's guards. They are made before the trace, from the function and the objects that are passed to it."""
 
     def __init__(self, roots: Sequence[Any], most_bytes: float = float("inf")) -> None:
-        self._fault, self._bytes = "", 0
         try:
             survey = Survey(roots, most_bytes)
-            probes, self._bytes = list(survey.probes.values()), survey.bytes
+            self._probes, self._bytes, self._fault = list(survey.probes.values()), survey.bytes, ""
         except Unwatchable as fault:
-            probes, self._fault = [], str(fault)
-        self._probes = probes
-        self._columns: list[list[Any]] = [[probe[column] for probe in probes] for column in range(4)]
+            self._probes, self._bytes, self._fault = [], 0, str(fault)
 
     @classmethod
     def broken(cls, reason: str) -> Self:
-        """One that never holds."""
+        """A watch that never holds."""
         watch = cls(())
         watch._fault = reason
         return watch
 
     def holds(self) -> bool:
-        getters, owners, keys, values = self._columns
-        try:
-            return not self._fault and all(map(is_, map(call, getters, owners, keys), values))
-        except (LookupError, AttributeError, ValueError):  # something has been deleted
-            return False
+        return not self.reason()
 
     def reason(self) -> str:
-        """Why it does not hold, if it does not."""
+        """Why the watch does not hold, or "" if it does."""
         for getter, owner, key, value, name in self._probes:
             try:
                 if getter(owner, key) is not value:
                     return f"`{name}` changes"
-            except (LookupError, AttributeError, ValueError):
+            except (LookupError, AttributeError, ValueError):  # something has been deleted
                 return f"`{name}` changes"
         return self._fault
 

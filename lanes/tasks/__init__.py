@@ -1,1 +1,1 @@
-"""Tasks other than continuing text: embedding, ranking, beam search, speech and images."""
+"""Tasks other than continuing text: embedding, reranking, speech and images."""

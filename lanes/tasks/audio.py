@@ -26,7 +26,7 @@ MOST_CHANNELS = 1024
 
 
 class Recording:
-    """It can be read several times, but not twice at once. Only an array has a `rate`; none means the wanted one."""
+    """Audio that can be read again, but not twice at once. Only an array has a `rate`, by default the reader's."""
 
     most_streams = 1000  # in a file, with its pictures and subtitles
 
@@ -58,11 +58,11 @@ class Recording:
         return sum(channels.T[1:], channels[:, 0]) / np.float32(full_scale * channels.shape[1])
 
 
-def _resampled(blocks: Iterable[np.ndarray], given: int, wanted: int) -> Iterator[np.ndarray]:
-    if given == wanted:
+def _resampled(blocks: Iterable[np.ndarray], given: int, target: int) -> Iterator[np.ndarray]:
+    if given == target:
         yield from blocks
         return
-    stream = imported("soxr", "audio", "resampling audio").ResampleStream(given, wanted, 1)
+    stream = imported("soxr", "audio", "resampling audio").ResampleStream(given, target, 1)
     yield from map(stream.resample_chunk, blocks)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 

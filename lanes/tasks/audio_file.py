@@ -1,4 +1,4 @@
-"""Decodes an audio file with FFmpeg's libraries, to its real end, and tells where they would pass over damage."""
+"""Decodes an audio file with FFmpeg's libraries, to its real end, and tells where they would overlook damage."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class Coverage:
 
     def __init__(self, container: Any, name: str) -> None:
         self._name, self._format = name, container.format.name.partition(",")[0]
-        self._seconds, self._end = 0.0, 0  # how far the packets so far reach, in time and in bytes
+        self._seconds, self._end = 0.0, 0  # how far the packets so far extend, in time and in bytes
 
     def add(self, packet: Any) -> None:
         if packet.pts is None or not packet.size:
@@ -115,17 +115,17 @@ class Coverage:
         if self._end and self._format == "flac" and packet.pts * unit - self._seconds > unit:
             raise self.damaged()  # its frames are numbered
         if self._end and self._format == "matroska":
-            self._reach(place, packet.pts * unit)
+            self._check_gap(place, packet.pts * unit)
         self._end = max(self._end, place) + packet.size
         self._seconds = max(self._seconds, (packet.pts + (packet.duration or 0)) * unit)
 
     def finish(self, size: int, seconds: float) -> None:
         if self._format == "matroska":
-            self._reach(size, seconds)
+            self._check_gap(size, seconds)
         elif self._format in ("caf", "w64") and size - self._end > TRAILER_BYTES + size // 10:
             raise self.damaged()
 
-    def _reach(self, place: int, seconds: float) -> None:
+    def _check_gap(self, place: int, seconds: float) -> None:
         """A pause moves the time on, and a tag the place. Damage moves both."""
         if place - self._end > LOST_BYTES and seconds - self._seconds > LOST_SECONDS:
             raise self.damaged()

@@ -1,4 +1,4 @@
-"""What FFmpeg passes over in a file's bytes: joins, sizes written before the last sample, and broken Ogg pages."""
+"""What FFmpeg overlooks in a file's bytes: joins, sizes written before the last sample, and broken Ogg pages."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import IO, Literal
 
-# How a file opens, in the formats that cannot simply be read on across a join.
-OPENINGS = [
+# How a file begins, in the formats that cannot simply be read on across a join.
+SIGNATURES = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
         rb"RIFF....WAVE",
@@ -25,7 +25,7 @@ OPENINGS = [
         rb"\.snd\0\0\0",
     )
 ]
-LONGEST_OPENING, SCAN = 16, 1 << 20  # bytes
+LONGEST_SIGNATURE, SCAN = 16, 1 << 20  # bytes
 TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # what taggers put around the audio of any format
 # For files made of chunks: the one with the samples, and the byte order of sizes.
 CHUNKED: dict[bytes, tuple[bytes, Literal["little", "big"]]] = {
@@ -82,7 +82,7 @@ class Part:
         if long := self.peek(0, 4) == b"RF64":
             size = int.from_bytes(self.peek(LONG_SIZE, 8), order)
         for end in {at + 8 + size, at + 8 + size + size % 2}:  # not every writer pads an odd size
-            after = self.peek(end, LONGEST_OPENING)
+            after = self.peek(end, LONGEST_SIGNATURE)
             fits = end + 8 + int.from_bytes(after[4:8], order) <= self.size
             if end == self.size or after.startswith(TAGS) or (fits and re.match(rb"\w[\w ]{3}", after)):
                 return
@@ -101,13 +101,13 @@ def parts_of(file: IO[bytes]) -> Iterator[Part]:
 
 
 def _joins(whole: Part) -> Iterator[int]:
-    """Where the file's own opening comes again."""
-    first = whole.peek(0, LONGEST_OPENING)
-    if (opening := next((pattern for pattern in OPENINGS if pattern.match(first)), None)) is None:
+    """Where the file's own signature comes again."""
+    first = whole.peek(0, LONGEST_SIGNATURE)
+    if (signature := next((pattern for pattern in SIGNATURES if pattern.match(first)), None)) is None:
         return
     same_part = 0
     for start in range(0, whole.size, SCAN):
-        for match in opening.finditer(whole.peek(start, SCAN + LONGEST_OPENING)):
+        for match in signature.finditer(whole.peek(start, SCAN + LONGEST_SIGNATURE)):
             if match.start() >= SCAN:
                 break
             if (at := start + match.start()) != same_part:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 
+from ..engine.text_lane import TextLane
 from ..state.arguments import as_tokens
 from .encoder_texts import Pair, TextReader, pooling_of, too_long
-
-if TYPE_CHECKING:
-    from ..lane import Lane
 
 AFTER_PROMPT = "embed_from"  # the step of a checkpoint that leaves its prompt out of the pooling
 Text = str | Sequence[int]
@@ -26,22 +24,22 @@ class Ranked(NamedTuple):
 
 
 def embed(
-    lane: Lane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
+    lane: TextLane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
 ) -> np.ndarray:
     calls = embed_calls(lane, texts, truncate, prompt_name, prompt)
     return as_vectors(lane, lane.call(embed_step(lane), calls))
 
 
-def embed_step(lane: Lane) -> str:
+def embed_step(lane: TextLane) -> str:
     return "embed" if pooling_of(lane).get("include_prompt", True) or AFTER_PROMPT not in lane.steps else AFTER_PROMPT
 
 
-def vector_width(lane: Lane) -> int:
+def vector_width(lane: TextLane) -> int:
     width, cut = result_width(lane, "embed"), pooling_of(lane).get("truncate_dim")
     return width if cut is None else min(width, whole("pooling.truncate_dim", cut, 1, 1 << 31))
 
 
-def as_vectors(lane: Lane, results: Sequence[np.ndarray]) -> np.ndarray:
+def as_vectors(lane: TextLane, results: Sequence[np.ndarray]) -> np.ndarray:
     """A vector is cut last of all, so one that was normalised ends up shorter than 1."""
     vectors = np.array(results, np.float32).reshape(-1, result_width(lane, "embed"))
     return np.ascontiguousarray(vectors[:, : vector_width(lane)])
@@ -58,9 +56,9 @@ def ranked(results: Sequence[np.ndarray]) -> list[Ranked]:
 
 
 def embed_calls(
-    lane: Lane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
+    lane: TextLane, texts: Iterable[Text], truncate: bool, prompt_name: str | None = None, prompt: str | None = None
 ) -> list[tuple[Any, ...]]:
-    """For `embed_step`. Strings get the prompt and the special tokens. Ids pass as they are, and are never cut."""
+    """The arguments of `embed_step`. Strings get the prompt and special tokens. Ids are never changed or cut."""
     vector_width(lane)
     given, reader = _listed("texts", texts), TextReader(lane, truncate, prompt_name, prompt)
     framed = reader.texts({number: text for number, text in enumerate(given) if isinstance(text, str)})
@@ -80,7 +78,7 @@ def embed_calls(
 
 
 def pair_ids(
-    lane: Lane,
+    lane: TextLane,
     query: str,
     documents: Iterable[str],
     truncate: bool,
@@ -96,7 +94,7 @@ def pair_ids(
     return list(TextReader(lane, truncate, prompt_name, prompt).pairs(query, dict(enumerate(given))).values())
 
 
-def result_width(lane: Lane, step: str) -> int:
+def result_width(lane: TextLane, step: str) -> int:
     if step not in lane.steps:
         other, use = ("score", "`rerank`") if step == "embed" else ("embed", "`embed`")
         hint = f"it is made for {use}" if other in lane.steps else "use an encoder, such as a BERT checkpoint"

@@ -12,6 +12,7 @@ from lanec.base.checks import one_of, whole
 from lanec.base.errors import Error
 from lanec.weights.text_files import bundled, optional_json
 
+from ..engine.text_lane import TextLane
 from ..model.options import MAX_CONTEXT
 from ..text.limits import Side, TooLong
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from tokenizers import Encoding
-
-    from ..lane import Lane
 
 LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
 CHARACTERS_AT_ONCE = 1 << 17  # the tokenizer's records take some hundred bytes for each
@@ -57,15 +56,15 @@ class TokenizerFiles:
         return optional_json(self._folder / name) if self._folder else {}
 
 
-_files: WeakKeyDictionary[Lane, TokenizerFiles] = WeakKeyDictionary()
+_files: WeakKeyDictionary[TextLane, TokenizerFiles] = WeakKeyDictionary()
 
 
-def pooling_of(lane: Lane) -> Mapping[str, Any]:
+def pooling_of(lane: TextLane) -> Mapping[str, Any]:
     pooling = lane.config.get("pooling")
     return pooling if isinstance(pooling, Mapping) else {}
 
 
-def frame_of(lane: Lane) -> tuple[list[int], list[int]]:
+def frame_of(lane: TextLane) -> tuple[list[int], list[int]]:
     """The special tokens before and after every text."""
     return lane.tokenizer.encode(""), lane.tokenizer.encode("", special=False, end=True)
 
@@ -74,7 +73,7 @@ class TextReader:
     """The rules for one call. `prompt` is the text that goes first, and `prompt_name` picks one of the checkpoint's."""
 
     def __init__(
-        self, lane: Lane, truncate: bool = False, prompt_name: str | None = None, prompt: str | None = None
+        self, lane: TextLane, truncate: bool = False, prompt_name: str | None = None, prompt: str | None = None
     ) -> None:
         self._lane, self._truncate, self._pooling = lane, truncate, pooling_of(lane)
         if unsupported := self._pooling.get("unsupported"):
@@ -150,7 +149,7 @@ class TextReader:
         return Pair([ids[index] for index in kept], [types[index] for index in kept])
 
     def _cut(self, owners: list[int | None], pair: tuple[str, str]) -> list[int]:
-        """The places that stay. Special tokens do, and of two texts the longer one is cut first."""
+        """The indices of the tokens that are kept. Special tokens are, and of two texts the longer one is cut first."""
         specials, *places = ([at for at, owner in enumerate(owners) if owner == text] for text in (None, 0, 1))
         room = self.limit - len(specials)
         if room < 1:
@@ -160,11 +159,11 @@ class TextReader:
         if min(sizes) > self.limit:  # both may have been shortened already, and the longer gets an odd token
             sizes = list(map(self._count, pair))
         shorter, longer = places if sizes[0] <= sizes[1] else places[::-1]
-        share = min(len(shorter), room // 2)
-        return sorted([*specials, *shorter[self._kept(share)], *longer[self._kept(room - share)]])
+        half = min(len(shorter), room // 2)
+        return sorted([*specials, *shorter[self._kept(half)], *longer[self._kept(room - half)]])
 
     def _count(self, text: str) -> int:
-        """Its tokens, a few thousand words at a time."""
+        """Counts a text's tokens, a few thousand words at a time."""
         return sum(len(self._lane.tokenizer.encode(piece[0], special=False)) for piece in PIECE.finditer(text))
 
     def _kept(self, count: int) -> slice:
@@ -177,7 +176,7 @@ class TextReader:
 
 
 def _batches(texts: Mapping[int, str], added: int) -> Iterator[list[int]]:
-    """The texts' numbers. Each text is tokenised with `added` more characters."""
+    """The texts' numbers, in batches. Each text is tokenised with `added` more characters."""
     batch, size = list[int](), 0
     for number, text in texts.items():
         batch.append(number)

@@ -7,15 +7,16 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
-from lanec.base.extras import install_hint
+from lanec.base.extras import imported
 from lanec.lang.sources import BUNDLED
 
+from ..engine.text_lane import Calls, Picture, Prompt, TextLane
 from ..text.answer import checked_prompt
 from .qwen2_vl import Qwen2VlImages
 from .schemes import chosen_scheme
@@ -23,10 +24,6 @@ from .schemes import chosen_scheme
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from ..engine.text_lane import Prompt
-    from ..lane import Lane
-
-Picture: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | Image"
 MOST_TOKENS = 16384  # of one prompt's images, unless the config has `max_image_tokens`
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
@@ -51,8 +48,8 @@ def vision_program(program: Path) -> Path:
 
 
 def with_images(
-    lane: Lane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Sequence[int] = ()
-) -> tuple[list[int], tuple[tuple[str, tuple[Any, ...]], ...]]:
+    lane: TextLane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Sequence[int] = ()
+) -> tuple[list[int], Calls]:
     """The prompt's ids, with the image token repeated for each image's embeddings, and the calls that queue those."""
     single = isinstance(images, str | bytes | np.ndarray) or not isinstance(images, Iterable)
     pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
@@ -75,11 +72,10 @@ def with_images(
 
 
 def read_image(picture: Picture) -> Image:
-    """As RGB, upright, and over white where it is transparent."""
-    try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-    except ImportError:
-        raise Error("images need pillow", install_hint("image")) from None
+    """The image as RGB, upright, and over white where it is transparent."""
+    imported("PIL.Image", "image", "reading an image")
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
     name = f"`{os.fspath(picture)}`" if isinstance(picture, str | os.PathLike) else "an image"
     try:
         with warnings.catch_warnings():
@@ -116,7 +112,7 @@ def _opened(picture: Picture) -> Image:
         return image
 
 
-def _scheme(lane: Lane) -> ImageScheme:
+def _scheme(lane: TextLane) -> ImageScheme:
     if "see" not in lane.steps:
         other = vision_program(lane.model.program)
         hint = f"compile the program `{other.stem}`" if other != lane.model.program else "use a vision-language model"
@@ -125,7 +121,7 @@ def _scheme(lane: Lane) -> ImageScheme:
 
 
 def _marked(
-    lane: Lane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, after: Sequence[int]
+    lane: TextLane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, after: Sequence[int]
 ) -> list[int]:
     """Ids with one marker for each image. A raw prompt that has no markers gets them at its start."""
     if isinstance(prompt, str) and not raw and lane.tokenizer.has_template:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from lanec.base.errors import Error, suggest
 
-if TYPE_CHECKING:
-    from ..lane import Lane
+from ..engine.text_lane import TextLane
 
 Scheme = TypeVar("Scheme")
 
 
-def chosen_scheme(lane: Lane, variable: str, schemes: Mapping[str, Scheme]) -> Scheme:
+def chosen_scheme(lane: TextLane, variable: str, schemes: Mapping[str, Scheme]) -> Scheme:
     """The scheme whose name the program binds to `variable` at its top level. The first is the default."""
     name = lane.backend.variables.get(variable, next(iter(schemes)))
     if not isinstance(name, str) or name not in schemes:

@@ -9,21 +9,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from lanec.base.errors import Error
 
+from ..engine.text_lane import TextLane
 from ..state.sequence import Sequence
 from .audio import Audio, Recording, open_recording
 from .framing import Framing, WindowReader
 from .schemes import chosen_scheme
 from .transcript import Segment, Transcript
 from .whisper.decoder import WhisperDecoder
-
-if TYPE_CHECKING:
-    from ..lane import Lane
 
 STEPS = ("level", "encode", "decode")
 OPTIONS = ("rate", "language", "task", "prompt", "timestamps", "temperature")
@@ -47,7 +45,7 @@ SCHEMES: dict[str, Callable[..., SpeechScheme]] = {"whisper": WhisperDecoder}
 class Transcription:
     """An iterator of segments, which keeps none of them. `language` is known from the first on."""
 
-    def __init__(self, lane: Lane, audio: Audio | Recording, *, rate: int | None = None, **options: Any) -> None:
+    def __init__(self, lane: TextLane, audio: Audio | Recording, *, rate: int | None = None, **options: Any) -> None:
         if not transcribes(lane):
             hint = "use the weights of a speech model, or a program with the steps " + ", ".join(STEPS)
             raise Error(f"`{lane.model.program.name}` does not transcribe audio", hint)
@@ -113,5 +111,5 @@ class Transcription:
         self._first += frames
 
 
-def transcribes(lane: Lane) -> bool:
+def transcribes(lane: TextLane) -> bool:
     return set(STEPS) <= set(lane.steps)

@@ -7,22 +7,20 @@ from collections import deque
 from collections.abc import Sequence as Listed
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 
+from ...engine.text_lane import TextLane
 from ...state.sequence import Sequence
 from ...text.limits import TooLong
 from ...text.sampling import Sampler, Sampling
 from ..transcript import Segment
 from .settings import TEMPERATURES, Decoding, framing_of, generation_settings
 from .tokens import WhisperTokens, log_sum_exp
-
-if TYPE_CHECKING:
-    from ...lane import Lane
 
 HOT = 0.5  # text that was sampled at this temperature or above is not shown to the next window
 
@@ -38,7 +36,7 @@ class Attempt(NamedTuple):
 class WhisperDecoder:
     def __init__(
         self,
-        lane: Lane,
+        lane: TextLane,
         language: str | None = None,
         task: str | None = None,
         prompt: str = "",

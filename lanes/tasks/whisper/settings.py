@@ -40,7 +40,7 @@ def framing_of(config: Mapping[str, Any]) -> Framing:
 
 
 def generation_settings(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Has no nulls. The user's overrides outrank the generation config, which outranks config.json."""
+    """The user's overrides outrank the generation config, which outranks config.json. Null keys are dropped."""
     generation = optional_json(checkpoint.folder / "generation_config.json") if checkpoint.folder else {}
     stored = checkpoint.config
     settings = {key: value for key, value in stored.items() if key in FROM_CONFIG or not generation}
@@ -69,7 +69,7 @@ class Decoding:
         self.most_tokens = whole(key, settings.get(key, 1 << 30), 1, 1 << 30)
 
     def penalise(self, logits: np.ndarray, prompt: list[int], tokens: list[int]) -> None:
-        """In place, before the rules for timestamps, which compare logits."""
+        """Penalises repeats in place. It comes before the rules for timestamps, which compare logits."""
         if self._penalty != 1:
             seen = np.unique([*prompt, *tokens])
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
@@ -79,7 +79,7 @@ class Decoding:
             logits[[before[at] for at in range(size - 1, len(before)) if before[at - size + 1 : at] == begun]] = -np.inf
 
     def loops(self, tokens: list[int]) -> bool:
-        """As in transformers, it is the ids that are compressed, not their text."""
+        """Whether the tokens repeat themselves. As in transformers, the ids are compressed, not their text."""
         data = b"".join(token.to_bytes(self._token_bytes, "little") for token in tokens)
         return len(data) / len(zlib.compress(data)) > self._most_ratio
 

@@ -83,7 +83,7 @@ class WhisperTokens:
         )
 
     def _code(self, language: object) -> str:
-        """`de`, from that, `<|de|>` or `German`."""
+        """The code `de`, from `de`, `<|de|>` or `German`."""
         if isinstance(language, list) and len(language) == 1:
             language = language[0]
         if isinstance(language, str):

@@ -52,7 +52,7 @@ def test_each_pooling(mode):
     assert_close(lane.embed(TEXTS), wanted)
 
 
-def test_texts_share_passes_without_padding_and_keep_their_bits(monkeypatch):
+def test_texts_are_batched_without_padding_and_keep_their_bits(monkeypatch):
     lane, passes = shared_lane("bert", "cpu"), []
     alone, run = [lane.embed(text) for text in TEXTS], lane.backend.run
     monkeypatch.setattr(lane, "chunk", 30)
