@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from .config import folder_config, overlay
 from .files import DOWNLOAD_AGAIN, File
 from .gguf_file import MAGIC, read_gguf
 from .gguf_mapping import present
-from .hub import Repository, repository
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
 from .names import Catalogue
 from .pooling import model_folder
@@ -27,6 +26,9 @@ from .random_weights import random_source
 from .safetensors_file import read_safetensors
 from .source import InMemory, Source
 from .text_files import read_json
+
+if TYPE_CHECKING:
+    from .hub import Repository
 
 __all__ = ["Checkpoint", "Source", "Weights", "open_checkpoint", "overlay", "read_config", "read_json"]
 
@@ -52,15 +54,15 @@ class Checkpoint:
 
     def bind(self, tensors: Sequence[Tensor], config: Mapping[str, Any], ties: bool = True) -> dict[Tensor, Source]:
         """The source of each tensor that is filled from the weights. With `ties`, an embedding can serve as a head."""
-        wanted = [tensor for tensor in tensors if tensor.sources]
+        needed = [tensor for tensor in tensors if tensor.sources]
         if self.catalogue is None:
-            return {tensor: random_source(tensor, config) for tensor in wanted}
+            return {tensor: random_source(tensor, config) for tensor in needed}
         bound = {}
         try:
-            for tensor in wanted:
+            for tensor in needed:
                 bound[tensor] = self.catalogue.resolve(tensor, config, ties)
             read = {name for source in bound.values() for name in source.stored}
-            for tensor in wanted:
+            for tensor in needed:
                 self.catalogue.check_scales(bound[tensor], read)
         except Error as error:
             raise error.at(tensor.origin) from None
@@ -81,7 +83,7 @@ def open_checkpoint(weights: Weights) -> Checkpoint:
     if isinstance(weights, str) and weights == "random":
         return Checkpoint("random weights", None)
     place, label = _locate(weights), os.fspath(weights)
-    if isinstance(place, Repository):
+    if not isinstance(place, Path):
         return _open_file(place.weights(), label)
     return _open_file(place / main_file(file_names(place), label) if place.is_dir() else place, label)
 
@@ -91,7 +93,7 @@ def read_config(weights: Weights) -> dict[str, Any]:
     if isinstance(weights, Mapping) or (isinstance(weights, str) and weights == "random"):
         return {}
     place = _locate(weights)
-    if isinstance(place, Repository):
+    if not isinstance(place, Path):
         place = place.cached_gguf() or place.config_folder()
     if place.is_dir() and not any(name.lower().endswith(".gguf") for name in file_names(place)):
         return folder_config(place)
@@ -106,6 +108,8 @@ def _locate(weights: object) -> Path | Repository:
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
         return model_folder(path) if path.is_dir() else path
+    from .hub import repository  # local weights need no huggingface_hub
+
     if isinstance(weights, str) and (found := repository(text)):
         return found
     siblings = file_names(path.parent) if os.path.isdir(path.parent) else []

@@ -1,4 +1,8 @@
-"""Checkpoints on the Hugging Face hub. What is wholly cached is found without the network or the hub's library."""
+"""Checkpoints on the Hugging Face Hub. One that is wholly cached is opened without a request.
+
+huggingface_hub loads each function's module on first use. Those of `snapshot_download` and `get_cached_repo_tree` take
+a tenth of a second more than that of `try_to_load_from_cache`, so they are called only if it leaves a question open.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import huggingface_hub as hub
+
 from lanec.base.errors import Error, suggest
 
-from .layout import INDEX_SUFFIX, file_names, gguf_parts, main_file, read_index
+from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
 from .pooling import MODULES, module_files
-from .text_files import optional_json, read_json
+from .text_files import optional_json
 
 NAME = r"\w[\w.-]{0,95}"
 REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
@@ -21,7 +27,7 @@ GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_templ
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how their names end
-Wanted = Callable[[Path, list[str]], list[str]]  # the files to have, as far as a snapshot and a listing tell
+Needs = Callable[[Path, list[str]], list[str]]  # the files to have, as far as a snapshot and a listing tell
 
 
 class Repository:
@@ -30,7 +36,6 @@ class Repository:
     def __init__(self, reference: re.Match[str]) -> None:
         self.id: str = reference[1]
         self.file: str | None = reference[2]
-        self.cache = cache_folder() / f"models--{self.id.replace('/', '--')}"
 
     def weights(self) -> Path:
         """The main file of the weights, with everything that goes with it in place."""
@@ -55,47 +60,48 @@ class Repository:
         return cached if cached is not None and cached.suffix == ".gguf" else None
 
     def _snapshot(self) -> Path | None:
-        try:
-            commit = (self.cache / "refs" / "main").read_text().strip()
-        except (OSError, ValueError):
-            return None
-        snapshot = self.cache / "snapshots" / commit
-        return snapshot if commit.isalnum() and snapshot.is_dir() else None
+        """The cached folder of the main branch."""
+        name = self.file or "config.json"
+        with suppress(OSError, ValueError):  # it is not cached, or the Hub allows no such id
+            if isinstance(path := hub.try_to_load_from_cache(self.id, name), str):
+                return Path(path).parents[name.count("/")]
+            return Path(hub.snapshot_download(self.id, allow_patterns=[], local_files_only=True))
+        return None
 
-    def _cached_listing(self, snapshot: Path) -> list[str] | None:
-        """Recent versions of the hub's library keep the names of a commit's files."""
+    def _cached_listing(self) -> list[str]:
+        """The names of the repository's files, or none if the tool that filled the cache did not record them."""
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
         try:
-            files = read_json(self.cache / "trees" / f"{snapshot.name}.json").get("files")
-        except Error:
-            return None
-        return list(files) if isinstance(files, dict) else None
+            return [file.path for file in hub.get_cached_repo_tree(self.id)]
+        except CachedRepoTreeNotFoundError:
+            return []
 
     def _cached_weights(self) -> Path | None:
-        snapshot = self._snapshot()
-        if snapshot is None:
+        if (snapshot := self._snapshot()) is None:
             return None
         try:
             # A cached GGUF may be one of many, so it is no sign of what the repository's own weights are.
-            listing = self._cached_listing(snapshot) or [n for n in file_names(snapshot) if not n.endswith(".gguf")]
-            main = self.file or self._main_file(listing)
+            cached = [name for name in file_names(snapshot) if not name.endswith(".gguf")]
+            usual = [name for name in cached if name in USUAL_NAMES]
+            main = self.file or self._main_file(usual or self._cached_listing() or cached)
             whole = all((snapshot / name).exists() for name in _weight_files(snapshot, main))
         except Error:
             return None
         return snapshot / main if whole else None
 
-    def _unsettled(self, snapshot: Path, names: Iterable[str]) -> list[str]:
-        """Those that are neither cached nor known not to exist."""
-        absent, listing = self.cache / ".no_exist" / snapshot.name, self._cached_listing(snapshot)
-        lacking = [name for name in names if not (snapshot / name).exists()]
-        return [name for name in lacking if (not (absent / name).exists() if listing is None else name in listing)]
+    def _unknown(self, names: Iterable[str]) -> list[str]:
+        """The files that are neither cached nor marked in the cache as absent from the repository."""
+        return [name for name in names if hub.try_to_load_from_cache(self.id, name) is None]
 
-    def _listing_to_complete(self, wanted: Wanted) -> list[str] | None:
-        """None if the cache will do. Without the hub, one that may lack a file that changes results is refused."""
-        snapshot = self._snapshot()
-        if snapshot is None:
+    def _listing_to_complete(self, needs: Needs) -> list[str] | None:
+        """None if the cache will do. Without the Hub, one that may lack a file that changes results is refused."""
+        if (snapshot := self._snapshot()) is None:
             return self._listing()
-        known = self._cached_listing(snapshot)
-        if not (lacking := self._unsettled(snapshot, wanted(snapshot, known or []))):
+        if not self._unknown(needs(snapshot, [])):
+            return None
+        known = self._cached_listing()
+        if not (lacking := [name for name in self._unknown(needs(snapshot, known)) if name in known or not known]):
             return None
         try:
             return self._listing()
@@ -119,33 +125,30 @@ class Repository:
             ggufs = [name for name in listing if name.endswith(".gguf")]
             raise Error(f"`{self.id}` has no file {main}", suggest(main, ggufs, "see the repository's list of files"))
 
-        def wanted(snapshot: Path, listing: list[str]) -> list[str]:
+        def needs(snapshot: Path, listing: list[str]) -> list[str]:
             parts = _weight_files(snapshot, main) if main.endswith(".gguf") or (snapshot / main).exists() else []
             return parts if main.endswith(".gguf") else [main, *parts, *_side_files(snapshot, listing)]
 
-        return self._download(wanted, listing) / main
+        return self._download(needs, listing) / main
 
     def _listing(self) -> list[str]:
         with self._reporting():
-            from huggingface_hub import list_repo_files
+            return hub.list_repo_files(self.id)
 
-            return list_repo_files(self.id)
-
-    def _download(self, wanted: Wanted, listing: list[str]) -> Path:
+    def _download(self, needs: Needs, listing: list[str]) -> Path:
         """In rounds, since an index or a list of modules names further files."""
-        from huggingface_hub import hf_hub_download, snapshot_download
-
-        snapshot, asked = self.cache / "snapshots", list[str]()  # it holds no file itself
-        while new := [name for name in dict.fromkeys(wanted(snapshot, listing)) if name not in asked]:
+        snapshot, asked = Path(os.devnull), list[str]()  # until the first round, a place that holds no file
+        while new := [name for name in dict.fromkeys(needs(snapshot, listing)) if name not in asked]:
             asked += new
             with self._reporting():
-                snapshot = Path(snapshot_download(self.id, allow_patterns=[name for name in asked if name in listing]))
+                present = [name for name in asked if name in listing]
+                snapshot = Path(hub.snapshot_download(self.id, allow_patterns=present))
                 # If the network fails, the library hands back whatever it has.
-                if lost := [name for name in asked if name in listing and not (snapshot / name).exists()]:
+                if lost := [name for name in present if not (snapshot / name).exists()]:
                     raise FileNotFoundError(f"{lost[0]} did not arrive")
-        for name in self._unsettled(snapshot, wanted(snapshot, listing)):
-            with suppress(Exception):  # the refusal is cached, and spares the next start the network
-                hf_hub_download(self.id, name)
+        for name in self._unknown(needs(snapshot, listing)):
+            with suppress(Exception):  # the library marks the file as absent, so the next start need not ask
+                hub.hf_hub_download(self.id, name)
         return snapshot
 
     @contextmanager
@@ -171,14 +174,6 @@ def repository(text: str) -> Repository | None:
     if reference[2] and ("/" not in reference[1] or os.path.isdir(os.path.dirname(text))):
         return None
     return Repository(reference)
-
-
-def cache_folder() -> Path:
-    """Where the hub's library keeps its files."""
-    env = os.environ
-    home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
-    folder = env.get("HF_HUB_CACHE", env.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
-    return Path(os.path.expandvars(os.path.expanduser(folder)))
 
 
 def _cause(error: BaseException | None) -> str:

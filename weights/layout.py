@@ -13,6 +13,7 @@ from .files import DOWNLOAD_AGAIN
 from .text_files import read_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
+USUAL_NAMES = ("model" + INDEX_SUFFIX, "model.safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHOWN_FILES = 8
 MAX_PARTS = 1000
@@ -22,7 +23,7 @@ PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 def main_file(names: Collection[str], place: str) -> str:
     """The one of these file names to start from: an index, a safetensors file, or a GGUF's first part."""
     visible = sorted(name for name in names if not name.startswith("."))
-    for usual in ("model" + INDEX_SUFFIX, "model.safetensors"):
+    for usual in USUAL_NAMES:
         if usual in visible:
             return usual
     for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):

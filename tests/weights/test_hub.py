@@ -5,29 +5,39 @@ from types import SimpleNamespace
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from safetensors.numpy import save_file
 
 from lanec.base.errors import Error
 from lanec.weights.checkpoint import open_checkpoint, read_config
-from lanec.weights.hub import cache_folder
 
 
 class Hub:
-    """Stands in for huggingface_hub, with one repository, `a/b`, and the library's cache layout."""
+    """Stands in for huggingface_hub's requests, with one repository, `a/b`. The library reads the cache itself."""
 
     def __init__(self, root):
         self.remote, self.cache = root / "remote", root / "cache" / "models--a--b"
         self.snapshot = self.cache / "snapshots" / "c0ffee"
         self.remote.mkdir()
-        self.failure = None
+        self.failure, self.tree, self.calls = None, None, []
+
+    def get_cached_repo_tree(self, repo_id):
+        self.calls.append("tree")
+        if self.tree is None:
+            raise CachedRepoTreeNotFoundError
+        return [SimpleNamespace(path=name) for name in self.tree]
 
     def list_repo_files(self, repo_id):
+        self.calls.append("request")
         if self.failure:
             raise self.failure
         return [path.relative_to(self.remote).as_posix() for path in self.remote.rglob("*") if path.is_file()]
 
-    def snapshot_download(self, repo_id, allow_patterns):
+    def snapshot_download(self, repo_id, allow_patterns, local_files_only=False):
+        self.calls.append("snapshot")
+        if local_files_only:
+            return snapshot_download(repo_id, allow_patterns=allow_patterns, local_files_only=True)
         for folder in (self.snapshot, self.cache / "refs", self.cache / ".no_exist" / "c0ffee"):
             folder.mkdir(parents=True, exist_ok=True)
         (self.cache / "refs" / "main").write_text("c0ffee")
@@ -48,8 +58,9 @@ class Hub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    for name in ("list_repo_files", "snapshot_download", "hf_hub_download"):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in ("list_repo_files", "snapshot_download", "hf_hub_download", "get_cached_repo_tree"):
         monkeypatch.setattr(huggingface_hub, name, getattr(hub, name))
     return hub
 
@@ -65,10 +76,6 @@ def sharded(hub):
     return hub
 
 
-def test_the_cache_is_where_the_library_keeps_it():
-    assert str(cache_folder()) == HF_HUB_CACHE
-
-
 @pytest.mark.filterwarnings("error")
 def test_only_what_is_needed_is_fetched_and_only_once(sharded):
     assert read_config("a/b") == {"size": 2}
@@ -78,11 +85,20 @@ def test_only_what_is_needed_is_fetched_and_only_once(sharded):
     skipped = set(sharded.list_repo_files("a/b")) - sharded.fetched()
     assert skipped == {"consolidated.safetensors", "vocab.json", "pytorch_model.bin"}
     sharded.failure = ConnectionError("no route")
+    sharded.calls.clear()
     assert open_checkpoint("a/b").identity == checkpoint.identity
     assert read_config("a/b") == {"size": 2}
+    assert sharded.calls == []  # so nothing more of the library was imported
 
 
-@pytest.mark.parametrize("name", ["two.safetensors", "chat_template.jinja"])
+def test_a_cache_with_a_listing_needs_no_request(sharded):
+    open_checkpoint("a/b")
+    shutil.rmtree(sharded.cache / ".no_exist")  # `hf download` leaves no such marks
+    sharded.tree, sharded.calls = sharded.list_repo_files("a/b"), []
+    assert list(open_checkpoint("a/b").tensors) == ["one", "two"] and sharded.calls == ["tree"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "two.safetensors", "chat_template.jinja"])
 def test_a_partial_download_is_completed(sharded, name):
     open_checkpoint("a/b")
     (sharded.snapshot / name).unlink()
@@ -123,9 +139,7 @@ def test_a_cache_that_lacks_a_side_file_is_completed_or_refused(embedder, name, 
     assert [whole["pooling"][key] for key in ("mode", "max_tokens", "truncate_dim")] == ["cls", 9, 4]
     if listed:
         shutil.rmtree(embedder.cache / ".no_exist")
-        (embedder.cache / "trees").mkdir()
-        tree = {"files": dict.fromkeys(embedder.list_repo_files("a/b"))}
-        (embedder.cache / "trees" / "c0ffee.json").write_text(json.dumps(tree))
+        embedder.tree = embedder.list_repo_files("a/b")
     embedder.failure = ConnectionError("no route")
     assert open_checkpoint("a/b").config == whole
     (embedder.snapshot / name).unlink()
