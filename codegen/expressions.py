@@ -11,7 +11,8 @@ import numpy as np
 from lanec.ir.affine import Atom, Dim, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block
 from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
-from lanec.ir.kernels.schedule import FIXED_DOMAINS
+
+from .abi import ROW_COUNTS
 
 VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t", "f64": "double", "i64": "int64_t"}
 ELEMENT_TYPES = VALUE_TYPES | {"bool": "uint8_t", "i8": "int8_t", "f16": "uint16_t", "bf16": "uint16_t"}
@@ -104,7 +105,7 @@ class Expressions:
         if isinstance(atom, Symbol):
             if atom.name.startswith("#"):
                 return variable(atom)
-            return f"(int64_t)segment->counts[{len(FIXED_DOMAINS) + self.block.counts.index(of(atom))}]"
+            return f"(int64_t)segment->counts[{ROW_COUNTS + self.block.counts.index(of(atom))}]"
         if isinstance(atom, Opaque):
             return f"lc_clamp({self.value(atom.value)}, {self.index(atom.size)})"
         operand = self.index(atom.operand)

@@ -6,10 +6,10 @@ import numpy as np
 
 from lanec.ir.formats import Format
 
+from .abi import FLOAT_MULTIPLE, LOAD_BYTES
+
 PANEL = 1
 STACK_ALIGNMENT = 1  # kernels find a stack's matrices by their row numbers
-LOAD_BYTES = 16
-FLOAT_MULTIPLE = 32
 
 
 def panel_bytes(format: Format, inputs: int) -> int:

@@ -13,9 +13,9 @@ from .graph import StepGraph, Tensor
 from .job import Job
 from .kernels.code import Code
 from .kernels.expr import nominal
-from .kernels.kernel import Attention, Kernel, Product, Stages, flatten
+from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Product, Stages, flatten
 from .kernels.memory import plan_memory
-from .kernels.schedule import FIXED_DOMAINS, Argument, Scheduler
+from .kernels.schedule import Argument, Scheduler
 from .kernels.storage import StateLayout, aligned, element_size
 from .kernels.waves import form_waves
 from .plan import Check, Launch, Requirement, Signature, StepPlan

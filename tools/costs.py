@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lanec.ir.formats import FORMATS
-from lanec.ir.kernels.kernel import WANTED
-from lanec.ir.kernels.schedule import FIXED_DOMAINS
+from lanec.ir.kernels.kernel import FIXED_DOMAINS, WANTED
 from lanec.ir.plan import Launch, StepPlan
 from lanec.lanes.lane import Lane
 

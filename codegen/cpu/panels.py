@@ -6,21 +6,22 @@ import numpy as np
 
 from lanec.ir.formats import Format
 
+from .. import abi
 from .reordering import REORDERED
 
-PANEL = 16  # rows
+PANEL = abi.PANEL  # rows
 STACK_ALIGNMENT = 4096  # experts start on page boundaries
 UNITS = {0: np.uint32, 1: np.uint8, 2: np.uint16, 4: np.uint32}
 
 
 def panel_bytes(format: Format, inputs: int) -> int:
-    block = _block_bytes(format)
+    block = block_bytes(format)
     return PANEL * -(-format.nbytes(inputs) // block) * block
 
 
 def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
     """uint8[n, row bytes] to uint8[panels, blocks, bytes]. Missing rows, and a last odd weight's partner, are zeros."""
-    block = _block_bytes(format)
+    block = block_bytes(format)
     padding = (-rows.shape[0] % PANEL, -rows.shape[1] % block)
     rows = np.pad(rows, [(0, size) for size in padding]) if any(padding) else np.ascontiguousarray(rows)
     reorder, fields = REORDERED.get(format.name, (np.asarray, format.fields))
@@ -36,7 +37,7 @@ def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
     return panels
 
 
-def _block_bytes(format: Format) -> int:
+def block_bytes(format: Format) -> int:
     return sum(size for size, _ in format.fields)
 
 

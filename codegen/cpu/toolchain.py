@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,10 +17,11 @@ from pathlib import Path
 
 from lanec.base import cache as build_cache
 from lanec.base.errors import Error, suggest
-from lanec.base.keys import digest, files_digest, version_of
+from lanec.base.keys import digest, version_of
 from lanec.ir.formats import FORMATS
 
-from .. import SHARED_HEADERS
+from .. import SHARED_HEADERS, abi, read_files
+from .panels import block_bytes
 
 NATIVE = Path(__file__).parent / "native"
 
@@ -113,17 +115,20 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def format_source(name: str) -> str:
-    kind = "quantised" if FORMATS[name].quantised else "float"
-    return f'#define FORMAT {name}\n#include "{kind}_panels.c"\n'
+    format = FORMATS[name]
+    macros = {"FORMAT": name, "BLOCK_WEIGHTS": format.block, "ROW_BLOCK_BYTES": block_bytes(format)}
+    kind = "quantised" if format.quantised else "float"
+    return "".join(f"#define {macro} {value}\n" for macro, value in macros.items()) + f'#include "{kind}_panels.c"\n'
 
 
-def native_files() -> list[Path]:
-    return [*NATIVE.glob("*.[ch]"), *SHARED_HEADERS.glob("*.h")]
+def native_files() -> dict[str, bytes]:
+    """All that a source may include, by name."""
+    return read_files(*NATIVE.glob("*.[ch]"), *SHARED_HEADERS.glob("*.h")) | {"abi.h": abi.c_header().encode()}
 
 
 @cache
 def _native_digest() -> str:
-    return files_digest([*native_files(), Path(__file__)])
+    return digest(native_files(), read_files(Path(__file__)))
 
 
 @dataclass(frozen=True)
@@ -167,7 +172,10 @@ class Toolchain:
         environment = {"ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache, **os.environ}
         hint = "check that it can build C programs (`lanec doctor`), or point CC at another compiler"
         try:
-            done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment, check=False)
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "abi.h").write_text(abi.c_header())
+                command.append(f"-I{folder}")
+                done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment, check=False)
         except OSError as error:
             raise Error(f"cannot run the C compiler `{self.compiler[0]}`: {error.strerror}", hint) from None
         if done.returncode or not output.exists():

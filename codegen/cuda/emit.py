@@ -13,13 +13,14 @@ from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
 
+from ..abi import BATCH, DEPTH, TILE
 from ..expressions import bits_of, float_of, number
 from ..printing import LONGEST_WINDOW, Lines, indented, scoped
 from . import fourier, kernels
 from .blocks import TeamPrinter
-from .kernels import BATCH, TILE, Function, shared_limit
+from .kernels import Function, shared_limit
 
-STAGE_BYTES = 12 << 10  # of one piece, in the pipeline of a tensor-core product
+STAGE_BYTES = 2 * DEPTH * (BATCH + TILE)  # of one piece, in the pipeline of a tensor-core product
 MOST_THREAD_BYTES = 8 << 10  # of tiles that one thread keeps to itself
 FEW_TILES = 128  # with fewer, a product leaves processors idle, so each thread block gets more warps
 PLAIN_LINES, TILED_LINES = 16, 64  # that a thread block attends for at once
@@ -162,8 +163,10 @@ class _File:
         prepare = self._function("prepare_inputs", 256, common + vector, {"INPUTS": code.inputs})
         group = [self._function("group_entries", 256, common, {})] if code.choices else []
         sums = BATCH * max(count * _width(section) for count, section in zip(together, code.sections, strict=True))
-        multiply = self._function("tiled_product", 128, common + sections, {"SUMS": sums}, on_chip=False)
-        return (prepare, *group, multiply._replace(shared=STAGE_BYTES * max(4, 2 * pieces), parts=parts))
+        stages = 2 if pieces > 1 else 4
+        members = [*common, *_constants(STAGES=stages), *sections]
+        multiply = self._function("tiled_product", TILE, members, {"SUMS": sums}, on_chip=False)
+        return (prepare, *group, multiply._replace(shared=STAGE_BYTES * pieces * stages, parts=parts))
 
     def _sections(self, code: ProductCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
         """Their structs, and the tasks in all, where a task takes `together` tiles."""
@@ -183,9 +186,10 @@ class _File:
 
     def attention(self, code: AttentionCode) -> kernels.Kernel:
         stride = nominal(code.values.block.buffers[0].shape[1])
+        partial = code.group * (code.width + 2)  # floats that one KV split leaves
         members = [
             *_constants(ITEMS=code.items, KEY_HEADS=code.key_heads, GROUP=code.group, FEATURES=code.features),
-            *_constants(WIDTH=code.width, VALUE_STRIDE=stride, CAUSAL=code.causal, SHARED=code.shared),
+            *_constants(WIDTH=code.width, VALUE_STRIDE=stride, CAUSAL=code.causal, SHARED=code.shared, PARTIAL=partial),
             f"static constexpr int64_t WINDOW = {min(code.window or 0, LONGEST_WINDOW)};",
             f"static LC_INLINE float scale() {{ return {number(float_of(bits_of(code.scale)))}; }}",
             *self._block("extent", code.extent, alone=True),
@@ -205,7 +209,7 @@ class _File:
             runs = self._attending(code, members, TILED_LINES // code.group, tiles, tiled=True)
         elif (run := PLAIN_LINES // code.group) > 1:
             runs = self._attending(code, members, run, _plain_tiles(code, stride, run))
-        return kernels.Attention(code.items, 4 * code.group * (code.width + 2), single, runs)
+        return kernels.Attention(code.items, 4 * partial, single, runs)
 
     def _attending(
         self, code: AttentionCode, members: Lines, run: int, tiles: Mapping[str, int], tiled: bool = False

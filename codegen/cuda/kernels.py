@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-BATCH, TILE = 64, 128  # entries and outputs in a tile of a tensor-core product
+from ..abi import BATCH, MATMUL_BATCH, Areas
+
 MOST_STREAMED = 16  # entries, or rows of a gathered product, that are multiplied without tensor cores
 MOST_SHARES = 32  # into which one query's keys are split; a lane merges each
 COUNTERS = 1024  # for each kernel of a wave
@@ -33,8 +34,8 @@ class Function(NamedTuple):
 class Launch(NamedTuple):
     function: Function
     grid: tuple[int, int, int]
-    areas: tuple[int, ...] = ()  # the bytes of the areas after the first, which a kernel's launches share
-    transform: tuple[int, int] | None = None  # then a library transforms the second area: its lines, and their points
+    areas: Areas = Areas()  # bytes; the scratch area follows from the function and the grid
+    transform: tuple[int, int] | None = None  # then a library transforms the data area: its lines, and their points
 
 
 class Stages(NamedTuple):
@@ -66,7 +67,7 @@ class Fourier(NamedTuple):
 
     def through_library(self, rows: int, processors: int) -> list[list[Launch]]:
         tasks = rows * self.whole.parts
-        grid, areas = _grid(tasks, processors), (8 * tasks * self.lines * self.points,)
+        grid, areas = _grid(tasks, processors), Areas(data=8 * tasks * self.lines * self.points)
         return [
             [Launch(self.before, grid, areas, (tasks * self.lines, self.points))],
             [Launch(self.after, grid, areas)],
@@ -98,7 +99,13 @@ class Product(NamedTuple):
             return [[Launch(function, (across, batches, 1))]]
         prepare, *group, multiply = self.tiled
         batches = _pieces(entries, BATCH) + min(self.choices, entries)
-        areas = (entries * self.input_bytes, 4 * entries, 4 * entries, 12 * (1 + batches), 4 * (self.choices + entries))
+        areas = Areas(
+            data=entries * self.input_bytes,
+            scales=4 * entries,
+            order=4 * entries,
+            batches=MATMUL_BATCH.size * (1 + batches),
+            sorting=4 * (self.choices + entries),
+        )
         first = [Launch(prepare, _grid(entries, processors), areas), *(Launch(f, (1, 1, 1), areas) for f in group)]
         return [first, [Launch(multiply, _grid(batches * multiply.parts, processors), areas)]]
 
@@ -121,7 +128,7 @@ class Attention(NamedTuple):
             return [[Launch(self.runs, _grid(units, processors))]]
         shares = min(MOST_SHARES, _pieces(2 * processors, units)) if units <= COUNTERS else 1
         grid = (_grid(units, processors)[0], shares, 1)
-        return [[Launch(self.single, grid, (units * shares * self.partial_bytes * (shares > 1),))]]
+        return [[Launch(self.single, grid, Areas(data=units * shares * self.partial_bytes * (shares > 1)))]]
 
 
 Kernel = Stages | Fourier | Product | Attention

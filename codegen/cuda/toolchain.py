@@ -14,7 +14,7 @@ from lanec.base import cache as build_cache
 from lanec.base.errors import Error, Notice
 from lanec.base.keys import digest
 
-from .. import SHARED_HEADERS
+from .. import SHARED_HEADERS, abi, read_files
 
 NATIVE = Path(__file__).parent / "native"
 OLDEST = 75
@@ -96,16 +96,15 @@ def choose_arch(device_arch: str) -> str:
     return older[-1].replace("sm_", "compute_")
 
 
-def native_files() -> list[Path]:
-    return sorted([*NATIVE.glob("*.cuh"), *SHARED_HEADERS.glob("*.h")])
+def native_files() -> dict[str, bytes]:
+    """All that a source may include, by name."""
+    return read_files(*NATIVE.glob("*.cuh"), *SHARED_HEADERS.glob("*.h")) | {"abi.cuh": abi.cuda_header().encode()}
 
 
 def build(source: str, arch: str) -> Cubin:
-    """`source` may include `native_files` by their names, and nothing else."""
     if f"sm_{_number(arch)}" not in known_archs():
         raise _unknown(arch)
-    headers = {path.name: path.read_bytes() for path in native_files()}
-    return _build_once(source, headers, arch)
+    return _build_once(source, native_files(), arch)
 
 
 def _build_once(source: str, headers: dict[str, bytes], arch: str) -> Cubin:

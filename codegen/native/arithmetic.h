@@ -27,12 +27,14 @@ LC_INLINE int32_t lc_abs_i32(int32_t a) { return a < 0 ? lc_sub_i32(0, a) : a; }
 LC_INLINE int64_t lc_floordiv(int64_t a, int64_t b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
 LC_INLINE int64_t lc_mod(int64_t a, int64_t b) { return b ? a - lc_floordiv(a, b) * b : 0; }
 
-LC_INLINE int32_t lc_pow_i32(int32_t base, int32_t exponent) {
-    int32_t result = exponent >= 0;
-    for (; exponent > 0; exponent >>= 1, base = lc_mul_i32(base, base))
-        if (exponent & 1) result = lc_mul_i32(result, base);
-    return result;
-}
+#define LC_POW(name, type)                                                                                             \
+    LC_INLINE type lc_pow_##name(type base, type exponent) {                                                           \
+        type result = exponent >= 0;                                                                                   \
+        for (; exponent > 0; exponent >>= 1, base = lc_mul_##name(base, base))                                         \
+            if (exponent & 1) result = lc_mul_##name(result, base);                                                    \
+        return result;                                                                                                 \
+    }
+LC_POW(i32, int32_t)
 
 LC_INLINE int32_t lc_to_i32(float x) {
     int32_t inside = (int32_t)(fabsf(x) < 0x1p31f ? x : 0.0f);

@@ -12,6 +12,7 @@ from lanec.ir.kernels.code import AttentionCode, Block, Code, ProductCode, Stage
 from lanec.ir.kernels.expr import INT_MAX, nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 
+from ..abi import wgsl_header
 from ..expressions import bits_of
 from ..printing import Lines, scoped
 from .blocks import THREADS, BlockPrinter
@@ -19,10 +20,9 @@ from .expressions import number
 from .matrices import Matrix
 
 NATIVE = Path(__file__).with_name("native")
-BINDINGS = {"work": 3, "state": 4}
 RESERVED_BYTES = 16 * THREADS + 64  # of a workgroup's memory, for all but its tiles
 MOST_ENTRIES = 4  # that share a product's weights: one vector of sums
-STRETCH_TURNS = 16384  # of a thread's loops in one launch of a scan; see the end of `main` in kernel.wgsl
+CHUNK_ITERATIONS = 16384  # of a thread's loops in one launch of a scan; see the end of `main` in kernel.wgsl
 
 
 class Kernel(NamedTuple):
@@ -33,17 +33,15 @@ class Kernel(NamedTuple):
     parts: int  # tasks for each batch of entries
     items: int = 1  # entries for each row
     entries: int = 1  # in a batch
-    stretch: int = 0  # the rows of a scan that one launch takes
+    chunk_rows: int = 0  # the rows of a scan that one launch takes
 
     def tasks(self, rows: int) -> int:
         return -(-rows * self.items // self.entries) * self.parts
 
     def source(self) -> str:
-        memories = [
-            _native("fields" if name in self.narrow else "words").replace("MEMORY", name).replace("BINDING", str(at))
-            for name, at in BINDINGS.items()
-        ]
-        return "\n".join([self.generated, *memories, *map(_native, (self.driver, "kernel", "formats", "scalars"))])
+        memories = [_native("fields" if x in self.narrow else "words").replace("MEMORY", x) for x in ("work", "state")]
+        natives = map(_native, (self.driver, "kernel", "formats", "scalars"))
+        return "\n".join([self.generated, wgsl_header(), *memories, *natives])
 
 
 @cache
@@ -104,8 +102,8 @@ class _Module:
             2 * nest.work // THREADS + 2 + (nominal(nest.inner.extent) + THREADS if nest.inner else 0)
             for nest in code.block.nests
         )
-        stretch = max(1, STRETCH_TURNS // turns)
-        return self._kernel("scan", code.parts, {}, STRETCH=stretch)._replace(stretch=stretch)
+        chunk_rows = max(1, CHUNK_ITERATIONS // turns)
+        return self._kernel("scan", code.parts, {}, CHUNK_ROWS=chunk_rows)._replace(chunk_rows=chunk_rows)
 
     def product(self, code: ProductCode) -> Kernel:
         self._block("vector", code.vector)

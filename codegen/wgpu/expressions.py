@@ -8,10 +8,10 @@ from functools import partial
 from lanec.ir.affine import Atom, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
-from lanec.ir.kernels.schedule import FIXED_DOMAINS
 from lanec.ir.kernels.storage import element_size
 
 from .. import expressions as c
+from ..abi import ROW_COUNTS
 
 MEMORIES = {"constant": "constants", "state": "state", "page": "state", "port": "tiles", "local": "tiles"}
 FROM_BITS = {
@@ -62,7 +62,7 @@ class Expressions(c.Expressions):
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol) and not atom.name.startswith("#"):
-            return f"lc_count(site.row, {len(FIXED_DOMAINS) + self.block.counts.index(of(atom))})"
+            return f"lc_count(site.row, {ROW_COUNTS + self.block.counts.index(of(atom))})"
         if isinstance(atom, Symbol | Opaque):
             return super()._atom(atom)
         if atom.kind == "max":

@@ -8,8 +8,9 @@ from lanec.base.errors import Error
 from lanec.ir.formats import FORMATS
 from lanec.ir.graph import Tensor, fixed_sizes
 
+from ..abi import LOAD_BYTES
 from ..printing import Lines, scoped
-from ..rows import LOAD_BYTES, panel_bytes
+from ..rows import panel_bytes
 
 # The operands of each format's `lc_unpack_…`, as indices of a row's pairs of words.
 PAIRS = {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lanec.base.errors import Error
 
+from ..abi import BINDINGS
 from ..arguments import Argument, arguments_of, launches_in, matrices_in
 from .emit import Kernel, emit
 from .matrices import Matrix
@@ -14,7 +15,7 @@ from .matrices import Matrix
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
 
-COMMON_BINDINGS = 5  # the storage buffers that every kernel has
+COMMON_BINDINGS = sum(kind != "uniform" for kind in BINDINGS.values())  # the storage buffers that every kernel has
 
 
 class Limits(NamedTuple):

@@ -10,11 +10,10 @@ from ..graph import StepGraph, Tensor
 from ..job import Job
 from .expr import nominal
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
-from .kernel import Kernel, Product, Section, Stage, Stages, flatten
+from .kernel import MOST_MEMBERS, Kernel, Product, Section, Stage, Stages, flatten
 from .order import hazards, in_loops_too, levels, merge_into_producers
 
 MOST_STAGES = 48  # in a chain, an epilogue or a prologue
-MOST_MEMBERS = 8  # products in one kernel
 PROLOGUE_PASSES = 12  # over the input vector: each thread repeats a prologue, so it must be cheap
 SCAN_GROWTH = 2  # how many times its own work a scan may have once a stage joins it
 

@@ -18,9 +18,11 @@ from .expr import Load, Nest, loads
 CALLS = "calls"  # one for each call of the step; a pass of `decode` has one for each (sequence, position)
 WANTED = "wanted"  # the calls whose outputs are wanted
 TURN = "turn"  # in a loop over time: one call from each sequence
+FIXED_DOMAINS = (CALLS, WANTED, TURN)
 Rows: TypeAlias = str | Affine
 
 KEY_BLOCK = 32  # positions in a page, and in a block of keys
+MOST_MEMBERS = 8  # matmuls in one kernel
 
 
 class Stage(NamedTuple):

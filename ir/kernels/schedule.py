@@ -15,12 +15,10 @@ from .code import AttentionCode, Block, Buffer, Code, Keys, ProductCode, Section
 from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nominal, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .indexing import flat_index
-from .kernel import CALLS, TURN, WANTED, Attention, Kernel, Product, Rows, Stage, Stages, flatten
+from .kernel import FIXED_DOMAINS, Attention, Kernel, Product, Rows, Stage, Stages, flatten
 from .layout import Strips
 from .storage import ALIGNMENT, StateLayout, aligned, element_size
 from .tiling import Group, Tile, group_of, remember, simplified
-
-FIXED_DOMAINS = (CALLS, WANTED, TURN)
 
 
 class Argument(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -180,15 +179,14 @@ def backend_class(target: Target) -> type[Backend]:
     return found
 
 
-def write_emitted(folder: Path | None, name: str, source: str, files: Mapping[str, Path]) -> dict[str, Any]:
-    """Writes generated source, and copies of `files`, into a folder."""
+def write_emitted(folder: Path | None, name: str, source: str, files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Writes generated source, and other files, into a folder."""
     if folder is None:
         return {"source_bytes": len(source), "files": []}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(source)
-        for copy, path in files.items():
-            shutil.copyfile(path, folder / copy)
+        for file, data in {name: source.encode(), **files}.items():
+            (folder / file).write_bytes(data)
     except OSError as error:
         raise Error(f"cannot write to `{folder}`: {error.strerror}", "name a folder that can be written") from None
     return {"source_bytes": len(source), "files": sorted([name, *files])}

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lanec.codegen.abi import CALLS, LOGITS_ROWS, ROW, TIME_STEP
 from lanec.codegen.arguments import Argument
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import Launch, StepPlan
 
 from .base import Segment
-from .planned import CALLS, TURN, WANTED, PlannedBackend, pass_shape
-from .tables import ROW, Carver, Tables
+from .planned import PlannedBackend, pass_shape
+from .tables import Carver, Tables
 
 
 class Pass(NamedTuple):
@@ -73,8 +74,8 @@ class Layout:
 
     def rows(self, domain: int, turn: int) -> tuple[int, int]:
         """Where the rows of a launch start, and how many there can be."""
-        if domain == TURN:
-            return self.tables.rows[TURN] + ROW.itemsize * sum(self._turns[:turn]), self._turns[turn]
+        if domain == TIME_STEP:
+            return self.tables.rows[TIME_STEP] + ROW.size * sum(self._turns[:turn]), self._turns[turn]
         return self.tables.rows[domain], self._capacity[domain]
 
     def offset(self, argument: Argument, number: int) -> int | None:
@@ -94,6 +95,6 @@ class Layout:
         """Of a pass that has so many rows in each domain."""
         plan, results = self._plan, []
         for port, offset in zip(plan.signature.results, self.tables.io[len(plan.signature.params) :], strict=True):
-            shape, dtype = pass_shape(plan, port, rows, WANTED), np.dtype(NUMPY_TYPES[port.dtype])
+            shape, dtype = pass_shape(plan, port, rows, LOGITS_ROWS), np.dtype(NUMPY_TYPES[port.dtype])
             results.append(Result(offset, prod(shape) * dtype.itemsize, shape, dtype))
         return results

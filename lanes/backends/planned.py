@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from lanec.base.errors import Error
+from lanec.codegen.abi import CALLS, NO_ERROR, ROW_COUNTS, failure_in
 from lanec.ir.affine import MAX_ROWS, evaluate
 from lanec.ir.graph import Port, fixed_sizes
 from lanec.ir.interpreter import row_counts
@@ -16,9 +17,6 @@ from .budget import Budget
 from .build import Build
 from .pages import Memory, PagedState, PagePool, Span
 from .quantised_state import declared_names
-
-NO_ERROR = 2**64 - 1
-CALLS, WANTED, TURN, COUNTS = range(4)  # domains; the row counts follow the fixed three
 
 
 class PlannedBackend(Backend):
@@ -84,12 +82,16 @@ def _written(step: StepPlan) -> str:
 def pass_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:
     """The shape of a parameter or a result over a whole pass. `domain` is its own, unless a row count leads it."""
     if port.shape and not isinstance(port.shape[0], int):
-        domain = COUNTS + plan.counts.index(port.shape[0])
+        domain = ROW_COUNTS + plan.counts.index(port.shape[0])
     return (rows[domain], *fixed_sizes(port.shape))
 
 
 def raise_failed_check(plan: StepPlan, errors: Iterable[int]) -> None:
     for error in errors:
         if error != NO_ERROR:
-            message, hint, origin = plan.checks[error >> 32 & 0xFFFFF]
-            raise failed_check(message, hint, (error + 2**31) % 2**32 - 2**31).at(origin)
+            raise check_error(plan, *failure_in(error))
+
+
+def check_error(plan: StepPlan, check: int, value: int) -> Error:
+    message, hint, origin = plan.checks[check]
+    return failed_check(message, hint, value).at(origin)

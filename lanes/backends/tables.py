@@ -7,16 +7,14 @@ from math import prod
 
 import numpy as np
 
+from lanec.codegen.abi import CALLS, LOGITS_ROWS, NO_ERROR, ROW, ROW_COUNTS, TIME_STEP
 from lanec.ir.graph import NUMPY_TYPES, Port
 from lanec.ir.plan import StepPlan
+from lanec.weights.packing import bytes_of
 
-from .planned import CALLS, COUNTS, NO_ERROR, TURN, WANTED, pass_shape
+from .planned import pass_shape
 
 ALIGNMENT = 256
-ROW = np.dtype(  # as kernel.cuh and kernel.wgsl read it
-    [(name, np.uint64) for name in ("dense", "pages", "counts", "starts", "error")]
-    + [(name, np.int32) for name in ("call", "index", "pos", "out", "segment", "turn")]
-)
 
 
 class Carver:
@@ -29,7 +27,7 @@ class Carver:
 
 
 def put(image: np.ndarray, offset: int, values: np.ndarray) -> None:
-    image[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    image[offset : offset + values.nbytes] = bytes_of(values)
 
 
 def port_bytes(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> int:
@@ -43,11 +41,11 @@ class Tables:
         carver, self._domains = Carver(), len(capacity)
         self.counts = carver.take(4 * (len(capacity) + turns))  # of each domain, then of each turn
         self._segments = carver.take(8 * len(capacity) * segments)  # each one's counts, then its starts
-        self.rows = [carver.take(ROW.itemsize * rows) for rows in capacity]
+        self.rows = [carver.take(ROW.size * rows) for rows in capacity]
         self.io = [carver.take(port_bytes(plan, port, capacity, CALLS)) for port in plan.signature.params]
         self.errors = carver.take(8 * segments)
         self.uploaded = carver.used
-        self.io += [carver.take(port_bytes(plan, port, capacity, WANTED)) for port in plan.signature.results]
+        self.io += [carver.take(port_bytes(plan, port, capacity, LOGITS_ROWS)) for port in plan.signature.results]
         self.size = carver.used
 
     def image(
@@ -60,13 +58,14 @@ class Tables:
         put(image, self.counts, np.array([*counts.sum(axis=0), *turns], np.int32))
         put(image, self._segments, np.concatenate([counts, starts], axis=1, dtype=np.int32))
         put(image, self.errors, np.full(len(counts), NO_ERROR, np.uint64))
-        first = np.zeros(len(counts), ROW)  # each segment's row for its first call
+        first = np.zeros(len(counts), ROW.dtype)  # each segment's row for its first call
         first["dense"], first["pages"] = addresses.T
         first["counts"] = base + self._segments + 8 * self._domains * numbers
         first["starts"] = first["counts"] + 4 * self._domains
         first["error"], first["segment"] = base + self.errors + 8 * numbers, numbers
         first["call"], first["pos"] = starts[:, CALLS], positions
-        first["out"] = starts[:, WANTED] - (counts[:, CALLS] - counts[:, WANTED])  # the last calls are the wanted ones
+        skipped = counts[:, CALLS] - counts[:, LOGITS_ROWS]  # the logits rows are the last calls
+        first["out"] = starts[:, LOGITS_ROWS] - skipped
         if (counts == 1).all():
             for offset in self.rows:
                 put(image, offset, first)
@@ -74,11 +73,11 @@ class Tables:
         for domain, offset in enumerate(self.rows):
             rows = np.repeat(first, counts[:, domain])
             within = np.arange(len(rows)) - starts[rows["segment"], domain]
-            if domain >= COUNTS:
+            if domain >= ROW_COUNTS:
                 rows["index"] = within
             else:
-                rows["turn"] = within + (counts[:, CALLS] - counts[:, domain])[rows["segment"]]
+                rows["time_step"] = within + (counts[:, CALLS] - counts[:, domain])[rows["segment"]]
                 for field in ("call", "pos", "out"):
-                    rows[field] += rows["turn"]
-            put(image, offset, rows[np.argsort(rows["turn"], kind="stable")] if domain == TURN else rows)
+                    rows[field] += rows["time_step"]
+            put(image, offset, rows[np.argsort(rows["time_step"], kind="stable")] if domain == TIME_STEP else rows)
         return image

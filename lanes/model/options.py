@@ -9,11 +9,11 @@ from typing import Any, Literal
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 from lanec.base.machine import MAX_THREADS, default_threads
+from lanec.codegen.abi import MAX_READERS
 from lanec.ir.target import Target
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
-MAX_READERS = 64
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512

@@ -63,6 +63,7 @@ def test_a_record_reuses_a_back_end(package, tmp_path):
     [
         ({"backend": "lanec.Lane"}, "not of the form `module:class`"),
         ({"backend": "no_such_module:Backend"}, "No module named 'no_such_module'"),
+        ({"backend": "lanec.lanes.backends.cpu:CpuBackend", "wave_width": 17}, "at most 16 kernels in a wave"),
         ({"backend": "lanec:Backend"}, "has no attribute 'Backend'"),
         ({"backend": "lanec.lanes.backends.planned:PlannedBackend"}, "lacks `__init__`, `run`"),
         ({"functions": NUMPY.functions - {"exp"}}, "the `mine` target cannot run `exp`"),

@@ -1,4 +1,4 @@
-// Products with a float format, which -DFORMAT names.
+// Products with a float format, which FORMAT names.
 //
 // At any row count, each output adds the terms of a run of inputs in order, and then the runs in order. That also
 // rounds less than one long sum would.

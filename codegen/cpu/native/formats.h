@@ -6,10 +6,9 @@
 #include "vector.h"
 
 typedef struct {
-    int weights, bytes; // in one row's block
-    int bias;           // what each level has added to it: 0, 8, 16 or 32; or LC_SIGNED
-    int halves;         // whether each 16 weights have a scale of their own, rather than each 32
-    int minimums;       // if not 0, a weight is scale * level + minimums * minimum
+    int bias;     // what each level has added to it: 0, 8, 16 or 32; or LC_SIGNED
+    int halves;   // whether each 16 weights have a scale of their own, rather than each 32
+    int minimums; // if not 0, a weight is scale * level + minimums * minimum
 } lc_traits;
 
 enum { LC_SIGNED = -1 };
@@ -21,8 +20,6 @@ typedef struct {
 } lc_quad;
 
 // Float formats have blocks of two weights, and give weight k of each row.
-
-static const lc_traits traits_f32 = {2, 8}, traits_f16 = {2, 4}, traits_bf16 = {2, 4};
 
 LC_INLINE vf unpack_f32(const uint8_t *block, int k) { return vf_load((const float *)block + 16 * k); }
 LC_INLINE vf unpack_f16(const uint8_t *block, int k) { return vf_load_half(block + 32 * k); }
@@ -58,27 +55,27 @@ LC_INLINE lc_quad centred(vi levels, vf scale, vf minimum, int sign) {
     return (lc_quad){levels, scale, vf_fma(scale, vf_splat(16.0f * sign), minimum)};
 }
 
-static const lc_traits traits_q8_0 = {32, 34, LC_SIGNED};
+static const lc_traits traits_q8_0 = {LC_SIGNED};
 LC_INLINE lc_quad unpack_q8_0(const uint8_t *block, int g, int j) {
     return (lc_quad){word_at(block, 2 + 4 * j), half_at(block, 0)};
 }
 
-static const lc_traits traits_q4_0 = {32, 18, 8};
+static const lc_traits traits_q4_0 = {8};
 LC_INLINE lc_quad unpack_q4_0(const uint8_t *block, int g, int j) {
     return (lc_quad){nibbles(block, 2, j), half_at(block, 0)};
 }
 
-static const lc_traits traits_q4_1 = {32, 20, 0, .minimums = 1};
+static const lc_traits traits_q4_1 = {0, .minimums = 1};
 LC_INLINE lc_quad unpack_q4_1(const uint8_t *block, int g, int j) {
     return (lc_quad){nibbles(block, 4, j), half_at(block, 0), half_at(block, 2)};
 }
 
-static const lc_traits traits_q5_0 = {32, 22, 16};
+static const lc_traits traits_q5_0 = {16};
 LC_INLINE lc_quad unpack_q5_0(const uint8_t *block, int g, int j) {
     return (lc_quad){five_bits(block, 2, j), half_at(block, 0)};
 }
 
-static const lc_traits traits_q5_1 = {32, 24, 16, .minimums = 1};
+static const lc_traits traits_q5_1 = {16, .minimums = 1};
 LC_INLINE lc_quad unpack_q5_1(const uint8_t *block, int g, int j) {
     return centred(five_bits(block, 4, j), half_at(block, 0), half_at(block, 2), 1);
 }
@@ -94,17 +91,17 @@ LC_INLINE vf six_bit_factor(const uint8_t *block, int g, int which) {
     return vf_mul(vf_from_int(value), half_at(block, 2 * which));
 }
 
-static const lc_traits traits_q4_k = {256, 144, 0, .minimums = -1};
+static const lc_traits traits_q4_k = {0, .minimums = -1};
 LC_INLINE lc_quad unpack_q4_k(const uint8_t *block, int g, int j) {
     return (lc_quad){nibbles(block, 16 + 16 * g, j), six_bit_factor(block, g, 0), six_bit_factor(block, g, 1)};
 }
 
-static const lc_traits traits_q5_k = {256, 176, 16, .minimums = -1};
+static const lc_traits traits_q5_k = {16, .minimums = -1};
 LC_INLINE lc_quad unpack_q5_k(const uint8_t *block, int g, int j) {
     return centred(five_bits(block, 16 + 20 * g, j), six_bit_factor(block, g, 0), six_bit_factor(block, g, 1), -1);
 }
 
-static const lc_traits traits_q6_k = {256, 210, 32, .halves = 1};
+static const lc_traits traits_q6_k = {32, .halves = 1};
 LC_INLINE lc_quad unpack_q6_k(const uint8_t *block, int g, int j) {
     const int half = 2 * g + j / 4, words = 18 + 12 * half;
     vi levels = j % 4 < 3 ? bits_of(word_at(block, words + 4 * (j % 4)), 0, 6, 0) : vi_splat(0);
@@ -113,23 +110,23 @@ LC_INLINE lc_quad unpack_q6_k(const uint8_t *block, int g, int j) {
     return (lc_quad){levels, vf_mul(vf_from_int(vi_load_signed(field(block, 2 + half))), half_at(block, 0))};
 }
 
-static const lc_traits traits_iq4_nl = {32, 18, LC_SIGNED};
+static const lc_traits traits_iq4_nl = {LC_SIGNED};
 LC_INLINE lc_quad unpack_iq4_nl(const uint8_t *block, int g, int j) {
     static const int8_t values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     return (lc_quad){vi_lookup(values, nibbles(block, 2, j)), half_at(block, 0)};
 }
 
 // Levels are the E2M1 values doubled, plus 16, and the scale is 2^(e - 128). e = 0, below 1e-37, counts as zero.
-static const lc_traits traits_mxfp4 = {32, 17, 16};
+static const lc_traits traits_mxfp4 = {16};
 LC_INLINE lc_quad unpack_mxfp4(const uint8_t *block, int g, int j) {
     static const int8_t values[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
     vf scale = vf_mul(vf_from_bits(vi_left(vi_load_unsigned(block), 23)), vf_splat(0.5f));
     return (lc_quad){vi_lookup(values, nibbles(block, 1, j)), scale};
 }
 
-// The format that -DFORMAT names.
+// The toolchain defines FORMAT, and the sizes of one row's block: BLOCK_WEIGHTS and ROW_BLOCK_BYTES.
 #define PASTE(a, b) a##b
 #define NAMED(a, b) PASTE(a, b)
 #define TRAITS NAMED(traits_, FORMAT)
 #define unpack NAMED(unpack_, FORMAT)
-#define BLOCK_BYTES (LC_PANEL * TRAITS.bytes)
+#define BLOCK_BYTES (LC_PANEL * ROW_BLOCK_BYTES)

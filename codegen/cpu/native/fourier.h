@@ -3,8 +3,6 @@
 #pragma once
 #include "scalars.h"
 
-enum { LC_LARGEST_RADIX = 13 };
-
 typedef struct {
     float re, im;
 } lc_complex;

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "abi.h"
+#include "runtime.h"
 
 #define LC_INLINE static inline __attribute__((always_inline, unused))
 #define LC_PRAGMA(text) _Pragma(#text)
@@ -12,8 +13,6 @@
 #define LC_UP_TO_EIGHT(each) each(1) each(2) each(3) each(4) each(5) each(6) each(7) each(8)
 
 enum { LC_STAGES, LC_PRODUCT, LC_ATTENTION };
-enum { LC_CALLS, LC_WANTED, LC_TURN, LC_COUNTS }; // domains; the row counts follow the fixed three
-enum { LC_PANEL = 16, LC_KEY_BLOCK = 32, LC_PORTS = 8 };
 
 typedef struct {
     char *base;   // a buffer starts at base + offset * rows

@@ -11,7 +11,7 @@
 
 #include "kernel.h"
 
-enum { WAVE_WIDTH = 16, EXCHANGE_BYTES = 16 << 20, HUGE_PAGE = 2 << 20 };
+enum { EXCHANGE_BYTES = 16 << 20, HUGE_PAGE = 2 << 20 };
 #define SPIN_SECONDS 20e-6 // then a waiting thread yields its core,
 #define YIELD_SECONDS 2e-3 // and after this long, it sleeps
 
@@ -21,8 +21,9 @@ typedef struct {
 } region;
 
 typedef struct {
-    // How many of this thread's tasks have been taken, for each launch of a wave. Waves use the two sets in turn.
-    _Alignas(128) atomic_int taken[2][32];
+    // How many of this thread's tasks have been taken, for each launch of a wave. Waves alternate between the two
+    // sets, which are padded to lie in cache lines of their own.
+    _Alignas(128) atomic_int taken[2][2 * LC_WAVE_WIDTH];
     _Alignas(128) lc_pool *pool;
     int32_t id, parity, slot, tried;
     int32_t worked; // whether it has taken a task since the pass last paused
@@ -158,7 +159,7 @@ static int64_t next_task(worker *self, int64_t total) { return next_tasks(self, 
 // Every thread calls this as a wave starts. No other thread looks at the next wave's counts until the barrier.
 static void begin_wave(worker *self) {
     self->parity ^= 1;
-    for (int slot = 0; slot < WAVE_WIDTH; slot++)
+    for (int slot = 0; slot < LC_WAVE_WIDTH; slot++)
         atomic_store_explicit(&self->taken[self->parity ^ 1][slot], 0, memory_order_relaxed);
 }
 

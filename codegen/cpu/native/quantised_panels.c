@@ -1,11 +1,11 @@
-// Products with a quantised format, which -DFORMAT names.
+// Products with a quantised format, which FORMAT names.
 //
 // There is one arithmetic for any row count: each group's dot product of levels is an exact integer, and each
 // output adds its groups in order.
 #include "formats.h"
 #include "levels.h"
 
-#define GROUPS (TRAITS.weights / 32) // in a block
+#define GROUPS (BLOCK_WEIGHTS / 32) // in a block
 #define GROUP_BYTES (BLOCK_BYTES / GROUPS)
 #define WIDE (TRAITS.bias == LC_SIGNED)
 #define BIAS (WIDE ? LC_WIDE_BIAS : TRAITS.bias)
@@ -155,7 +155,7 @@ static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out)
     int8_t levels[64];
     float scales[LC_PANEL], minimums[LC_PANEL];
     for (int32_t k = 0; k < inputs; k += 4) {
-        lc_quad quad = unpack(w + k / TRAITS.weights * BLOCK_BYTES, k / 32 % GROUPS, k / 4 % 8);
+        lc_quad quad = unpack(w + k / BLOCK_WEIGHTS * BLOCK_BYTES, k / 32 % GROUPS, k / 4 % 8);
         vi_store(levels, quad.levels);
         vf_store(scales, quad.scale);
         vf_store(minimums, quad.minimum);

@@ -5,7 +5,7 @@
 #include "pool.h"
 
 enum { IDLE, LOOKING_AHEAD, ROUTED, READING }; // the middle two are queued
-enum { MOST_READERS = 64, ADVICE_BYTES = 128 << 10 }; // Linux cuts longer advice to the device's read-ahead
+enum { ADVICE_BYTES = 128 << 10 }; // Linux cuts longer advice to the device's read-ahead
 
 struct lc_expert {
     char *start; // whole pages
@@ -29,7 +29,7 @@ struct lc_readers {
     pthread_cond_t queued, done;
     pid_t owner;
     int32_t wanted, started, stopping;
-    pthread_t threads[MOST_READERS];
+    pthread_t threads[LC_MAX_READERS];
     queue queues[2]; // by state, less LOOKING_AHEAD
     lc_expert *to_cool;
     // An expert that was checked after the last sign of a read from storage is taken to be in memory still.
@@ -142,7 +142,7 @@ void lc_readers_resize(lc_readers *readers, int32_t threads) {
     pthread_mutex_unlock(&readers->lock);
     while (readers->started) pthread_join(readers->threads[--readers->started], NULL);
     readers->stopping = 0;
-    readers->wanted = (int32_t)lc_least(threads, MOST_READERS);
+    readers->wanted = (int32_t)lc_least(threads, LC_MAX_READERS);
 }
 
 lc_reader_counts lc_readers_counts(lc_readers *readers) {

@@ -37,9 +37,9 @@ typedef struct pass {
 } pass;
 
 static lc_row row_of(lc_segment *segment, int32_t call, int32_t index) {
-    int32_t skipped = segment->counts[LC_CALLS] - segment->counts[LC_WANTED]; // the last calls are the wanted ones
+    int32_t skipped = segment->counts[LC_CALLS] - segment->counts[LC_LOGITS_ROWS]; // the last calls are the wanted ones
     return (lc_row){segment, segment->starts[LC_CALLS] + call, index, segment->pos + call,
-                    segment->starts[LC_WANTED] + call - skipped};
+                    segment->starts[LC_LOGITS_ROWS] + call - skipped};
 }
 
 static void list_rows(pass *p) {
@@ -48,15 +48,15 @@ static void list_rows(pass *p) {
         for (int32_t domain = 0; domain < p->step->domains; domain++) {
             int32_t count = segment->counts[domain], skipped = segment->counts[LC_CALLS] - count;
             lc_row *out = p->rows[domain] + segment->starts[domain];
-            for (int32_t i = 0; i < count && domain != LC_TURN; i++)
-                out[i] = domain < LC_COUNTS ? row_of(segment, skipped + i, 0) : row_of(segment, 0, i);
+            for (int32_t i = 0; i < count && domain != LC_TIME_STEP; i++)
+                out[i] = domain < LC_ROW_COUNTS ? row_of(segment, skipped + i, 0) : row_of(segment, 0, i);
         }
     }
     int32_t listed = 0;
     for (int32_t turn = 0; turn <= p->turns; turn++) {
         p->turn_starts[turn] = listed;
         for (lc_segment *segment = p->segments; segment < end; segment++)
-            if (turn < segment->counts[LC_CALLS]) p->rows[LC_TURN][listed++] = row_of(segment, turn, 0);
+            if (turn < segment->counts[LC_CALLS]) p->rows[LC_TIME_STEP][listed++] = row_of(segment, turn, 0);
     }
 }
 
@@ -101,7 +101,7 @@ static void run_launch(worker *self, const pass *p, const lc_launch *entry, int3
     lc_site site = {p->step, p->arenas, p->io, p->step->args + entry->args};
     launch at = {self, site, p->rows[entry->domain], p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
     at.entry = entry;
-    if (entry->domain == LC_TURN) {
+    if (entry->domain == LC_TIME_STEP) {
         at.rows += p->turn_starts[turn];
         at.count = p->turn_starts[turn + 1] - p->turn_starts[turn];
     }
@@ -156,23 +156,23 @@ int32_t lc_resume(lc_pool *pool) {
     cursor start = p->next;
     pool->deadline = now() + PAUSE_SECONDS, pool->long_pass = p->row_count > FEW_ROWS;
     p->pause_at = pool->failed = pool->cut = 0;
-    if (!run_on_all(pool, run_waves, &start) || pool->failed) return -1;
-    if (p->next.wave < p->step->wave_count) return 1;
+    if (!run_on_all(pool, run_waves, &start) || pool->failed) return LC_REFUSED;
+    if (p->next.wave < p->step->wave_count) return LC_PAUSED;
     if (p->step->readers) end_requests(p->step->readers);
-    return 0;
+    return LC_DONE;
 }
 
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
     pass *p = pool->pass;
     if (p->next.begun) { // the last pass was dropped within a wave, whose tasks may have left counts there
-        char *fresh = map_memory((int64_t)WAVE_WIDTH * EXCHANGE_BYTES);
-        if (!fresh) return -1;
-        munmap(pool->exchange, (size_t)WAVE_WIDTH * EXCHANGE_BYTES);
+        char *fresh = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
+        if (!fresh) return LC_REFUSED;
+        munmap(pool->exchange, (size_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
         pool->exchange = fresh;
     }
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
     if (step->readers) end_requests(step->readers); // the last pass may have been dropped
-    return lay_out(p) ? lc_resume(pool) : -1;
+    return lay_out(p) ? lc_resume(pool) : LC_REFUSED;
 }
 
 lc_pool *lc_pool_new(int32_t threads) {
@@ -181,7 +181,7 @@ lc_pool *lc_pool_new(int32_t threads) {
     pool->threads = threads;
     pool->workers = (worker *)(pool + 1);
     pool->pass = (pass *)(pool->workers + threads);
-    if ((pool->exchange = map_memory((int64_t)WAVE_WIDTH * EXCHANGE_BYTES))) return pool;
+    if ((pool->exchange = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES))) return pool;
     lc_pool_free(pool);
     return NULL;
 }
@@ -191,6 +191,6 @@ void lc_pool_free(lc_pool *pool) {
     for (int32_t id = 0; id < pool->threads; id++) release(&pool->workers[id].scratch);
     release(&pool->pass->tables);
     release(&pool->pass->activations);
-    release(&(region){pool->exchange, (int64_t)WAVE_WIDTH * EXCHANGE_BYTES});
+    release(&(region){pool->exchange, (int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES});
     munmap(pool, (size_t)((char *)(pool->pass + 1) - (char *)pool));
 }

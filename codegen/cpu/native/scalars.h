@@ -115,8 +115,8 @@ LC_INLINE float lc_erf(float x) {
 
 // Records a failed check. The earliest call's earliest check wins, whichever thread comes first.
 __attribute__((unused, cold)) static void lc_fail(const lc_row *row, int64_t check, int32_t value) {
-    uint64_t call = (uint64_t)lc_least(row->pos - row->segment->pos, 4094);
-    uint64_t error = call << 52 | (uint64_t)check << 32 | (uint32_t)value;
+    uint64_t call = (uint64_t)lc_least(row->pos - row->segment->pos, LC_LAST_CALL);
+    uint64_t error = call << LC_CALL_SHIFT | (uint64_t)check << LC_CHECK_SHIFT | (uint32_t)value;
     uint64_t *slot = &row->segment->error, old = __atomic_load_n(slot, __ATOMIC_RELAXED);
     while (error < old && !__atomic_compare_exchange_n(slot, &old, error, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }

@@ -57,6 +57,20 @@ LC_INLINE int32_t lc_word(const int8_t *four_bytes) {
 #include "vector_plain.h"
 #endif
 
+#if defined(LC_AVX512) || defined(LC_AVX2)
+// Written out, since compilers choose their own orders for _mm512_reduce_add_ps.
+#define LC_ACROSS(name, op)                                                                                            \
+    LC_INLINE float name(vf x) {                                                                                       \
+        __m256 eight = _mm256_##op##_ps(vf_low(x), vf_high(x));                                                        \
+        __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));                   \
+        __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                                   \
+        return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)));                                                \
+    }
+
+LC_ACROSS(vf_max_across, max)
+LC_ACROSS(vf_sum_across, add)
+#endif
+
 LC_INLINE const uint8_t *lc_stream_start(const uint8_t *reading) { return reading + LC_STREAM_AHEAD; }
 
 // Fetches lines until a stream is far enough ahead of its reading, and gives the next one. Groups are not whole lines,

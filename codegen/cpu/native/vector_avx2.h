@@ -45,16 +45,8 @@ LC_INLINE vf vf_abs(vf x) {
     return (vf){_mm256_andnot_ps(sign, x.a), _mm256_andnot_ps(sign, x.b)};
 }
 
-#define LC_ACROSS(name, op)                                                                                            \
-    LC_INLINE float name(vf x) {                                                                                       \
-        __m256 eight = _mm256_##op##_ps(x.a, x.b);                                                                     \
-        __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));                   \
-        __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                                   \
-        return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)));                                                \
-    }
-
-LC_ACROSS(vf_max_across, max)
-LC_ACROSS(vf_sum_across, add)
+LC_INLINE __m256 vf_low(vf x) { return x.a; }
+LC_INLINE __m256 vf_high(vf x) { return x.b; }
 
 LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
     __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.a), _mm256_cvtps_epi32(x.b));

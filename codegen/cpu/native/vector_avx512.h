@@ -24,17 +24,8 @@ LC_INLINE vf vf_abs(vf x) { return _mm512_abs_ps(x); }
 LC_INLINE vf vf_from_int(vi x) { return _mm512_cvtepi32_ps(x); }
 LC_INLINE vf vf_from_bits(vi x) { return _mm512_castsi512_ps(x); }
 
-// Written out, since compilers choose their own orders for _mm512_reduce_add_ps.
-#define LC_ACROSS(name, op)                                                                                            \
-    LC_INLINE float name(vf x) {                                                                                       \
-        __m256 eight = _mm256_##op##_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1));                      \
-        __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));                   \
-        __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                                   \
-        return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)));                                                \
-    }
-
-LC_ACROSS(vf_max_across, max)
-LC_ACROSS(vf_sum_across, add)
+LC_INLINE __m256 vf_low(vf x) { return _mm512_castps512_ps256(x); }
+LC_INLINE __m256 vf_high(vf x) { return _mm512_extractf32x8_ps(x, 1); }
 
 LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
     __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x));

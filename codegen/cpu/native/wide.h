@@ -38,12 +38,7 @@ LC_INLINE int64_t lc_mod_i64(int64_t a, int64_t b) {
     return b ? lc_sub_i64(a, lc_mul_i64(lc_floordiv_i64(a, b), b)) : 0;
 }
 
-LC_INLINE int64_t lc_pow_i64(int64_t base, int64_t exponent) {
-    int64_t result = exponent >= 0;
-    for (; exponent > 0; exponent >>= 1, base = lc_mul_i64(base, base))
-        if (exponent & 1) result = lc_mul_i64(result, base);
-    return result;
-}
+LC_POW(i64, int64_t)
 
 LC_INLINE int32_t lc_i32_of_f64(double x) {
     return x != x ? 0 : x > INT32_MAX ? INT32_MAX : x < INT32_MIN ? INT32_MIN : (int32_t)x;

@@ -9,7 +9,7 @@
 
 // Publishes this share of one entry's keys. The last of `shares`, at most 32, merges them all, and gives true.
 template <class K> LC_INLINE bool lc_merge_shares(lc_run<K> &run, float *partials, int32_t *counter, int shares) {
-    constexpr int MIXED = K::GROUP * K::WIDTH, SHARE = MIXED + 2 * K::GROUP; // then the largest, then the totals
+    constexpr int MIXED = K::GROUP * K::WIDTH, SHARE = K::PARTIAL; // the mixed values, the largest, the totals
     __shared__ int arrived;
     float *const own = partials + blockIdx.y * SHARE;
     for (int i = threadIdx.x; i < MIXED; i += K::THREADS) own[i] = run.mixed()[i];
@@ -63,7 +63,7 @@ template <class K, class Launch> LC_INLINE void lc_attention(const Launch &launc
             else lc_attend_plain(run, low, high);
             bool whole = true;
             if constexpr (K::RUN == 1) {
-                float *partials = (float *)launch.areas[1] + task * gridDim.y * K::GROUP * (K::WIDTH + 2);
+                float *partials = (float *)launch.areas[LC_AREA_DATA] + task * gridDim.y * K::PARTIAL;
                 whole = shares == 1 || lc_merge_shares(run, partials, launch.counters + task, shares);
             }
             if (whole) run.finish();

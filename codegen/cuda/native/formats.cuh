@@ -7,7 +7,9 @@
 
 template <int WEIGHT_BYTES> struct lc_floats {
     static constexpr int CHUNK = 8;
-    static LC_INLINE constexpr int64_t row_bytes(int inputs) { return (int64_t)lc_round_up(inputs, 32) * WEIGHT_BYTES; }
+    static LC_INLINE constexpr int64_t row_bytes(int inputs) {
+        return (int64_t)lc_round_up(inputs, LC_FLOAT_MULTIPLE) * WEIGHT_BYTES;
+    }
 };
 
 struct lc_words {
@@ -65,7 +67,9 @@ struct lc_range {
 // A block of `WEIGHTS` weights has up to three fields, of A, B and C bytes.
 template <int WEIGHTS, int A, int B, int C = 0> struct lc_blocks {
     static constexpr int CHUNK = 32;
-    static LC_INLINE constexpr int span(int inputs, int bytes) { return lc_round_up(inputs / WEIGHTS * bytes, 16); }
+    static LC_INLINE constexpr int span(int inputs, int bytes) {
+        return lc_round_up(inputs / WEIGHTS * bytes, LC_LOAD_BYTES);
+    }
     static LC_INLINE constexpr int64_t row_bytes(int inputs) {
         return span(inputs, A) + span(inputs, B) + span(inputs, C);
     }
@@ -117,7 +121,7 @@ LC_INLINE void lc_listed(const uint8_t *bytes, lc_words table, float bias, float
 
 #define LC_FETCH template <int INPUTS> static LC_INLINE void fetch(const uint8_t *row, int chunk, float *w)
 
-struct lc_format_q8_0 : lc_blocks<32, 2, 32> {
+struct lc_format_q8_0 : lc_blocks<LC_BLOCK_q8_0> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         lc_words halves[2] = {lc_load_words(at.b), lc_load_words(at.b + 16)};
@@ -127,42 +131,42 @@ struct lc_format_q8_0 : lc_blocks<32, 2, 32> {
     }
 };
 
-struct lc_format_q4_0 : lc_blocks<32, 2, 16> {
+struct lc_format_q4_0 : lc_blocks<LC_BLOCK_q4_0> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         lc_nibbles(at.b, 0, 8, lc_half_at(at.a), 0, w);
     }
 };
 
-struct lc_format_q4_1 : lc_blocks<32, 4, 16> {
+struct lc_format_q4_1 : lc_blocks<LC_BLOCK_q4_1> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         lc_nibbles(at.b, 0, 0, lc_half_at(at.a), lc_half_at(at.a + 2), w);
     }
 };
 
-struct lc_format_q5_0 : lc_blocks<32, 2, 4, 16> {
+struct lc_format_q5_0 : lc_blocks<LC_BLOCK_q5_0> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         lc_nibbles(at.c, *(const uint32_t *)at.b, 16, lc_half_at(at.a), 0, w);
     }
 };
 
-struct lc_format_q5_1 : lc_blocks<32, 4, 4, 16> {
+struct lc_format_q5_1 : lc_blocks<LC_BLOCK_q5_1> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         lc_nibbles(at.c, *(const uint32_t *)at.b, 0, lc_half_at(at.a), lc_half_at(at.a + 2), w);
     }
 };
 
-struct lc_format_iq4_nl : lc_blocks<32, 2, 16> {
+struct lc_format_iq4_nl : lc_blocks<LC_BLOCK_iq4_nl> {
     LC_FETCH { // the values -127, -104, ... 89, 113, each plus 128
         block at = find(row, INPUTS, chunk);
         lc_listed(at.b, {{0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u}}, 128, lc_half_at(at.a), w);
     }
 };
 
-struct lc_format_mxfp4 : lc_blocks<32, 1, 16> {
+struct lc_format_mxfp4 : lc_blocks<LC_BLOCK_mxfp4> {
     LC_FETCH { // the E2M1 values doubled, plus 16; the scale is 2^(e - 128)
         block at = find(row, INPUTS, chunk);
         lc_listed(at.b, {{0x13121110u, 0x1c181614u, 0x0d0e0f10u, 0x04080a0cu}}, 16,
@@ -171,7 +175,9 @@ struct lc_format_mxfp4 : lc_blocks<32, 1, 16> {
 };
 
 // Q4_K, and Q5_K, whose last field starts with 32 bytes of fifth bits.
-template <int FIFTHS> struct lc_k_blocks : lc_blocks<256, 4, 12, FIFTHS + 128> {
+template <int WEIGHTS, int A, int B, int C> struct lc_k_blocks : lc_blocks<WEIGHTS, A, B, C> {
+    static constexpr int FIFTHS = C - WEIGHTS / 2;
+
     // The 6-bit scale (which = 0) or minimum (1) of a group, from the 12 bytes that hold all 16.
     static LC_INLINE float six_bits(const uint8_t *packed, int g, int which) {
         uint32_t first = packed[4 * which + g % 4], last = packed[8 + g % 4];
@@ -195,10 +201,10 @@ template <int FIFTHS> struct lc_k_blocks : lc_blocks<256, 4, 12, FIFTHS + 128> {
     }
 };
 
-using lc_format_q4_k = lc_k_blocks<0>;
-using lc_format_q5_k = lc_k_blocks<32>;
+using lc_format_q4_k = lc_k_blocks<LC_BLOCK_q4_k>;
+using lc_format_q5_k = lc_k_blocks<LC_BLOCK_q5_k>;
 
-struct lc_format_q6_k : lc_blocks<256, 192, 16, 2> {
+struct lc_format_q6_k : lc_blocks<LC_BLOCK_q6_k> {
     LC_FETCH {
         block at = find(row, INPUTS, chunk);
         int g = chunk % 8;

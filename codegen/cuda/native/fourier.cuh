@@ -94,14 +94,14 @@ LC_INLINE void lc_rfft_end(Team team, const float *x, const float *table, Store 
     team.sync();
 }
 
-// The driver of the kernels before and after a library's transform. The second area has each task's lines of points.
+// The driver of the kernels before and after a library's transform. The data area has each task's lines of points.
 template <class K, class Launch> LC_INLINE void lc_lines(const Launch &launch) {
     const int64_t tasks = (int64_t)lc_begin(launch) * K::PARTS;
     lc_site site = {launch.args};
     for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) {
         site.row = launch.rows + task / K::PARTS;
         site.part = task % K::PARTS;
-        site.ports[0] = (float *)launch.areas[1] + task * K::FLOATS;
+        site.ports[0] = (float *)launch.areas[LC_AREA_DATA] + task * K::FLOATS;
         K::lines(lc_team<K::THREADS>{(int)threadIdx.x}, site);
     }
 }

@@ -2,27 +2,10 @@
 #pragma once
 #include "scalars.cuh"
 
-enum { LC_CALLS, LC_WANTED, LC_TURN };
-enum { LC_KEY_BLOCK = 32, LC_PORTS = 8, LC_AREAS = 6 };
 constexpr unsigned LC_WARP = 0xffffffffu;
 
-// A row carries its sequence's addresses, to save a dependent load. `lanes/backends/tables.py` has the same layout.
-struct lc_row {
-    char *dense;
-    char *const *pages;
-    const int32_t *counts, *starts; // of its segment, by domain
-    unsigned long long *error;      // call << 52 | check << 32 | value; all ones for none
-    int32_t call, index, pos, out;
-    int32_t segment, turn; // `turn` counts the segment's calls
-};
-
-template <int ARGS> struct lc_launch {
-    const lc_row *rows;
-    const int32_t *count; // in memory, so that one graph serves any batch up to its capacity
-    const int32_t *aborted;
-    int32_t *counters;     // zero between launches
-    char *areas[LC_AREAS]; // working memory; the first has a share for each thread block
-    int64_t args[ARGS];    // addresses, but offsets for state and numbers for checks
+template <int ARGS> struct lc_launch : lc_launch_head {
+    int64_t args[ARGS]; // addresses, but offsets for state and numbers for checks
 };
 
 // Where a block runs.
@@ -56,16 +39,16 @@ template <class Launch> LC_INLINE int lc_begin(const Launch &launch) {
     return rows;
 }
 
-// A thread block's tiles: in shared memory if they fit, else in its share of the first area.
+// A thread block's tiles: in shared memory if they fit, else in its part of the scratch area.
 template <class K, class Launch> LC_INLINE char *lc_memory(const Launch &launch) {
     if constexpr (K::ON_CHIP) return lc_dynamic_shared();
-    else return launch.areas[0] + (int64_t)(blockIdx.y * gridDim.x + blockIdx.x) * K::BYTES;
+    else return launch.areas[LC_AREA_SCRATCH] + (int64_t)(blockIdx.y * gridDim.x + blockIdx.x) * K::BYTES;
 }
 
 // Records a failed check. The earliest call's earliest check wins, whichever thread comes first.
 LC_INLINE void lc_fail(const lc_row *row, int64_t check, int32_t value) {
-    atomicMin(row->error,
-              (unsigned long long)lc_least(row->turn, 4094) << 52 | (unsigned long long)check << 32 | (uint32_t)value);
+    const uint64_t call = lc_least(row->time_step, LC_LAST_CALL);
+    atomicMin(row->error, call << LC_CALL_SHIFT | (uint64_t)check << LC_CHECK_SHIFT | (uint32_t)value);
 }
 
 template <class T, class Join> LC_INLINE T lc_across_warp(T value, Join join) {

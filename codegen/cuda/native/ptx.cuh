@@ -1,14 +1,6 @@
 // All inline PTX. The tests' emulator replaces this file, and no other, by twins in plain C++.
 #pragma once
-
-typedef signed char int8_t;
-typedef unsigned char uint8_t;
-typedef short int16_t;
-typedef unsigned short uint16_t;
-typedef int int32_t;
-typedef unsigned int uint32_t;
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
+#include "integers.cuh"
 
 __device__ __forceinline__ float lc_from_half(uint16_t bits) {
     float value;

@@ -3,25 +3,6 @@
 #pragma once
 #include "lines.cuh"
 
-enum { LC_SAMPLER_THREADS = 1024, LC_BURST = 16 };
-
-// `lanes/cuda/sampling.py` has the same layout.
-struct lc_sampler {
-    unsigned long long seed;
-    float inverse_temperature; // 0 for the likeliest token
-    float top_p, min_p, penalty;
-    int32_t top_k, size, done, unused;
-    int32_t tokens[LC_BURST]; // -1 where the largest logit was not finite
-};
-
-struct lc_sampling {
-    lc_sampler *sampler;
-    float *logits;
-    uint8_t *seen; // for each token, whether it is penalised
-    int32_t *token;
-    lc_row *rows[3]; // the sequence's row in each fixed domain
-};
-
 // Gumbel noise, from the SplitMix64 hash of a counter.
 LC_INLINE float lc_gumbel(unsigned long long seed, int draw, int token) {
     unsigned long long z = seed + ((unsigned long long)draw << 32 | (uint32_t)token) * 0x9e3779b97f4a7c15ull;

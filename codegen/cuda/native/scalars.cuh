@@ -2,6 +2,8 @@
 #pragma once
 #include "ptx.cuh"
 
+#include "abi.cuh"
+
 #define LC_INLINE __device__ __forceinline__
 #ifndef INFINITY
 #define INFINITY __uint_as_float(0x7f800000u)

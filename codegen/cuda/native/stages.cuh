@@ -10,7 +10,7 @@ template <class K, class Launch> LC_INLINE void lc_stages(const Launch &launch) 
     for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) {
         site.row = launch.rows + task / K::PARTS;
         site.part = task % K::PARTS;
-        int rows = !K::SCAN ? 1 : site.row->turn ? 0 : site.row->counts[LC_CALLS];
+        int rows = !K::SCAN ? 1 : site.row->time_step ? 0 : site.row->counts[LC_CALLS];
         for (; rows > 0; rows--, site.row++) {
             K::stages(team, site);
             team.sync();

@@ -6,13 +6,6 @@
 #pragma once
 #include "streamed.cuh"
 
-enum { LC_AREA_INPUTS = 1, LC_AREA_SCALES, LC_AREA_ORDER, LC_AREA_BATCHES, LC_AREA_SORTING };
-enum { LC_BATCH = 64, LC_TILE = 128, LC_DEPTH = 32, LC_TILED_THREADS = 128 };
-
-struct lc_batch {
-    int32_t first, count, choice;
-};
-
 template <class A, class B> struct lc_same {
     static constexpr bool value = false;
 };
@@ -56,7 +49,7 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
             for (int i = 0; i < 8; i++) values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * range.down : 0.0f;
 #pragma unroll
             for (int piece = 0; piece < PIECES; piece++)
-                ((uint4 *)launch.areas[LC_AREA_INPUTS])[((int64_t)entry * PIECES + piece) * EIGHTS + eight] =
+                ((uint4 *)launch.areas[LC_AREA_DATA])[((int64_t)entry * PIECES + piece) * EIGHTS + eight] =
                     lc_take_halves<typename K::Half>(values);
         }
         team.sync();
@@ -126,7 +119,7 @@ template <class K, class Format, class Launch>
 LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint8_t *matrix, int columns, float *out,
                                 int out_stride) {
     using Half = typename K::Half;
-    constexpr int PIECES = K::PIECES, STAGES = PIECES > 1 ? 2 : 4, STEPS = lc_pieces(K::INPUTS, LC_DEPTH);
+    constexpr int PIECES = K::PIECES, STAGES = K::STAGES, STEPS = lc_pieces(K::INPUTS, LC_DEPTH);
     constexpr bool EXACT = lc_same<Format, Half>::value; // the weights need no conversion, and lose nothing
     constexpr int64_t ROW_BYTES = Format::row_bytes(K::INPUTS);
     lc_stage<PIECES> *const stages = (lc_stage<PIECES> *)lc_dynamic_shared();
@@ -134,7 +127,7 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint
     const uint4 *inputs[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        inputs[i] = (const uint4 *)launch.areas[LC_AREA_INPUTS] +
+        inputs[i] = (const uint4 *)launch.areas[LC_AREA_DATA] +
                     (int64_t)lc_entry_of<K>(launch, batch, line + 32 * i) * PIECES * 4 * STEPS + word;
 
     auto load = [&](int step) {
@@ -216,7 +209,7 @@ template <class K, class Launch> LC_INLINE void lc_tiled_product(const Launch &l
                         min((int)LC_TILE, columns - done), sums + TOGETHER * Member::OFFSET + done, STRIDE);
             });
             __syncthreads();
-            for (int tile = threadIdx.x; tile < batch.count * parts; tile += LC_TILED_THREADS) {
+            for (int tile = threadIdx.x; tile < batch.count * parts; tile += K::THREADS) {
                 site.visit<K::ITEMS>(launch.rows, lc_entry_of<K>(launch, batch, tile / parts));
                 site.part = first + tile % parts;
                 Section::members([&](auto member) {

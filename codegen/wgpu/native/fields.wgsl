@@ -1,7 +1,7 @@
 // This kernel writes parts of words of `MEMORY`, whose other parts may be other threads'.
-// The printer fills in the buffer's name and binding.
+// The printer fills in the buffer's name.
 
-@group(0) @binding(BINDING) var<storage, read_write> MEMORY: array<atomic<u32>>;
+@group(0) @binding(LC_BINDING_MEMORY) var<storage, read_write> MEMORY: array<atomic<u32>>;
 
 fn MEMORY_word(at: i32) -> u32 { return atomicLoad(&MEMORY[at]); }
 fn MEMORY_field(at: i32, bits: u32) -> u32 { return lc_field(MEMORY_word(lc_word_of(at, bits)), at, bits); }

@@ -1,35 +1,12 @@
 // What every kernel is given. A workgroup runs one task, which its driver's `lc_task` describes.
 //
-// WGSL has no pointers, so an address is an offset into one of a few buffers. Whatever decides how often a barrier is
-// reached comes from `launch`, `tables` or the workgroup's number, all of which are uniform.
+// WGSL has no pointers, so an address is an offset into one of a few buffers; those in a row are in bytes. Whatever
+// decides how often a barrier is reached comes from `launch`, `tables` or the workgroup's number, which are uniform.
 
-struct Launch {
-    rows: i32,    // where its rows start in `tables`
-    count: i32,   // of its rows
-    first: i32,   // its first task
-    stretch: i32, // which stretch of a long task it runs
-    args: i32,    // where its arguments start in `tables`
-    scratch: i32, // where its workgroups' tiles start in `work`
-    calls: i32,   // where the rows of all the pass's calls start in `tables`
-    checks: i32,  // in the step
-    zero: u32,    // which no compiler can know
-}
-
-@group(0) @binding(0) var<uniform> launch: Launch;
-@group(0) @binding(1) var<storage, read> tables: array<i32>;
-@group(0) @binding(2) var<storage, read> constants: array<u32>;
-@group(0) @binding(5) var<storage, read_write> faults: array<atomic<u32>>;
-
-// The words of a row, as `ROW` in tables.py lays them out. An address there is in bytes.
-const DENSE = 0;
-const PAGES = 2;
-const COUNTS = 4;
-const STARTS = 6;
-const CALL = 10;
-const INDEX = 11;
-const POS = 12;
-const OUT = 13;
-const ROW_WORDS = 16;
+@group(0) @binding(LC_BINDING_launch) var<uniform> launch: Launch;
+@group(0) @binding(LC_BINDING_tables) var<storage, read> tables: array<i32>;
+@group(0) @binding(LC_BINDING_constants) var<storage, read> constants: array<u32>;
+@group(0) @binding(LC_BINDING_faults) var<storage, read_write> faults: array<atomic<u32>>;
 
 // Where a block runs. Its ports lie one after another among the tiles.
 struct Site {
@@ -82,12 +59,11 @@ fn lc_sync() {
     workgroupBarrier();
 }
 
-// `faults` starts as zeros. It holds whether a loop was cut, the first check that failed, then a value for each call's
-// each check. The last two are inverted, so that the largest is the least.
+// `faults` starts as zeros, so places and values are inverted: the largest is then the least.
 fn lc_fail(row: i32, check: i32, value: i32) {
     let place = tables[row + CALL] * launch.checks + check;
-    atomicMax(&faults[1], ~u32(place));
-    atomicMax(&faults[2 + place], ~bitcast<u32>(value));
+    atomicMax(&faults[LC_FAULT_FIRST], ~u32(place));
+    atomicMax(&faults[LC_FAULT_VALUES + place], ~bitcast<u32>(value));
 }
 
 @compute @workgroup_size(THREADS)
@@ -100,5 +76,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     // one turn. If that has happened, this one ends early too.
     var turns = 0u;
     while turns < launch.zero + 3u { turns++; }
-    if turns != 3u { atomicMax(&faults[0], 1u); }
+    if turns != 3u { atomicMax(&faults[LC_FAULT_CUT], 1u); }
 }

@@ -11,6 +11,7 @@ import numpy as np
 
 from lanec.base.cache import cache_folder
 from lanec.base.errors import Error
+from lanec.codegen.abi import PAUSED, WAVE_WIDTH
 from lanec.codegen.cpu import panels
 from lanec.codegen.cpu.toolchain import Toolchain, native_files
 from lanec.ir.plan import StepPlan
@@ -24,7 +25,7 @@ from ..optional import DirectCalls, PrefetchesExperts, TimesLaunches
 from ..pages import Memory, Span
 from ..planned import PlannedBackend, raise_failed_check
 from .direct import DirectStep
-from .native import PAUSED, Pool, interface, load, refused
+from .native import Pool, interface, load, refused
 from .streaming import Readers, Route, automatic_readers, routes_of
 from .tables import PassTables
 
@@ -50,6 +51,8 @@ class CpuBuilder:
 
 class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
     def __init__(self, model: Model) -> None:
+        if model.target.wave_width > WAVE_WIDTH:
+            raise Error(f"the CPU runs at most {WAVE_WIDTH} kernels in a wave", "lower the target's `wave_width`")
         builder = CpuBuilder()
         self.toolchain, build = builder.toolchain, build_or_load(model, builder)
         self.weights, self._constants = contents(build.weights), contents(build.constants)
@@ -62,8 +65,10 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
         self._runtime, self._threads = folder / build.libraries["runtime"], model.options.threads
         self._libraries = {name: load(folder / file) for name, file in build.libraries.items()}
         start = self._ffi.from_buffer("uint8_t[]", self.weights)
+        formats = {name: self._libraries[name].lc_the_format() for name in {m.format for m in build.matrices}}
         matrices = [
-            (start + m.offset, self._libraries[m.format].lc_the_format(), m.panel_bytes, m.stack_bytes)
+            {"data": start + m.offset, "format": formats[m.format]}
+            | {"panel_bytes": m.panel_bytes, "stack_bytes": m.stack_bytes}
             for m in build.matrices
         ]
         self._matrices = self._ffi.new("lc_matrix[]", matrices)
@@ -108,25 +113,35 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
             raise Error("`--arch` is for GPU targets", "LANEC_ISA chooses the CPU's instruction set")
         files = {}
         if folder is not None:
-            files = {f"{name}.so": job() for name, job in CpuBuilder().generate(compiled, formats)[1].items()}
-            files |= {path.name: path for path in native_files()}
+            files = {
+                f"{name}.so": job().read_bytes() for name, job in CpuBuilder().generate(compiled, formats)[1].items()
+            }
+            files |= native_files()
         return write_emitted(folder, "kernels.c", emit(compiled.codes), files)
 
     def _step(self, plan: StepPlan, stacks: list[int], routes: Sequence[Route]) -> Any:
         loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}
-        waves, launches, args = [], list[tuple[int, ...]](), list[int]()
+        waves, launches, args = [], list[dict[str, int]](), list[int]()
         for index, wave in enumerate(plan.waves):
-            waves.append((len(launches), len(launches) + len(wave), *loops.get(index, (-1, -1))))
+            first, (start, end) = len(launches), loops.get(index, (-1, -1))
+            waves.append({"first": first, "end": first + len(wave), "loop_start": start, "loop_end": end})
             for launch in wave:
-                launches.append((launch.code, launch.domain, len(args), *routes[len(launches)]))
+                route = routes[len(launches)]._asdict()
+                launches.append({"kernel": launch.code, "domain": launch.domain, "args": len(args), **route})
                 args += launch.args
         new = self._ffi.new
-        tables = [new("lc_wave[]", waves), new("lc_launch[]", launches)]
-        tables += [new("int64_t[]", args), new("int64_t[]", plan.row_bytes)]
-        routed = new("int32_t[]", stacks)
-        self._kept += [*tables, routed]
-        kernels, constants = self._libraries["kernels"].lc_kernels(), self._ffi.from_buffer(self._constants)
-        return new("lc_step *", (kernels, self._matrices, constants, *tables, len(waves), len(plan.row_bytes), routed))
+        fields = {
+            "kernels": self._libraries["kernels"].lc_kernels(),
+            "matrices": self._matrices,
+            "constants": self._ffi.from_buffer(self._constants),
+            "waves": new("lc_wave[]", waves),
+            "launches": new("lc_launch[]", launches),
+            "args": new("int64_t[]", args),
+            "row_bytes": new("int64_t[]", plan.row_bytes),
+            "routed": new("int32_t[]", stacks),
+        }
+        self._kept.append(fields)
+        return new("lc_step *", fields | {"wave_count": len(waves), "domains": len(plan.row_bytes)})
 
     def time_launches(self, step: str) -> np.ndarray:
         seconds = np.zeros(sum(map(len, self.plan.steps[step].waves)))

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from lanec.codegen.abi import NO_ERROR, PAUSED
 from lanec.ir.plan import StepPlan
 
 from ..optional import NotContiguous
-from ..planned import NO_ERROR, raise_failed_check
-from .native import PAUSED, Pool, interface, refused
+from ..planned import raise_failed_check
+from .native import Pool, interface, refused
 
 SMALL_BYTES = 128 << 10  # one thread moves this much sooner than it could wake another
 

@@ -12,14 +12,11 @@ from cffi import FFI
 from lanec.base.errors import Error
 from lanec.codegen.cpu.toolchain import NATIVE
 
-PAUSED = 1  # from `lc_run`, which gives 0 when it is done
-ENTRY_POINTS = "const lc_kernel *lc_kernels(void); const lc_format *lc_the_format(void);"
-
 
 @cache
 def interface() -> Any:
     ffi = FFI()
-    ffi.cdef((NATIVE / "abi.h").read_text() + ENTRY_POINTS)
+    ffi.cdef((NATIVE / "runtime.h").read_text())
     return ffi
 
 

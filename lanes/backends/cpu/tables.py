@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.codegen.abi import LOGITS_ROWS, NO_ERROR
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import StepPlan
 
-from ..planned import NO_ERROR, WANTED, pass_shape
+from ..planned import pass_shape
 from .native import interface
 
 Prepared = tuple[list[int], tuple[int, int]]  # a segment's rows in each domain, and the addresses of its state
@@ -54,7 +55,7 @@ class PassTables:
         plan, ffi, self._prepared = self._plan, self._ffi, []  # an interrupt must not leave half of it in use
         self._totals = [sum(column) for column in zip(*(counts for counts, _ in prepared), strict=True)]
         self._results = [
-            (index, pass_shape(plan, port, self._totals, WANTED), np.dtype(NUMPY_TYPES[port.dtype]))
+            (index, pass_shape(plan, port, self._totals, LOGITS_ROWS), np.dtype(NUMPY_TYPES[port.dtype]))
             for index, port in enumerate(plan.signature.results, self._first_result)
         ]
         domains = len(self._totals)
@@ -62,6 +63,7 @@ class PassTables:
         self.segments = ffi.new("lc_segment[]", len(prepared))
         for index, (_, (dense, pages)) in enumerate(prepared):
             own = self._numbers + 2 * domains * index
-            self.segments[index] = (ffi.cast("char *", dense), ffi.cast("char **", pages), own, own + domains)
+            state = {"dense": ffi.cast("char *", dense), "pages": ffi.cast("char **", pages)}
+            self.segments[index] = state | {"counts": own, "starts": own + domains}
         self.each: list[Any] = list(self.segments)
         self._prepared = prepared

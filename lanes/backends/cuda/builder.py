@@ -32,7 +32,7 @@ class CudaBuilder:
     def emit(self, compiled: Compiled, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:
         program, _ = self.generate(compiled, formats)
         cubin = toolchain.build(program.source, self.arch)
-        files = {f"kernels{cubin.path.suffix}": cubin.path} | {x.name: x for x in toolchain.native_files()}
+        files = {f"kernels{cubin.path.suffix}": cubin.data} | toolchain.native_files()
         dynamic = {f.name: f.shared for entry in program.entries.values() for f in entry.kernel.functions}
         order = [*dynamic, *sorted(cubin.kernels.keys() - dynamic.keys())]
         usage = [

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.units import size_text
 from lanec.codegen.cuda.toolchain import INSTALL, Cubin
 
 from ..budget import OutOfMemory
@@ -162,7 +163,7 @@ class Device:
             if error.status != OUT_OF_MEMORY:
                 raise
         raise OutOfMemory(
-            f"{self.name} has no room for {purpose}: {_size(nbytes)} needed, {_size(self.free_bytes())} free",
+            f"{self.name} has no room for {purpose}: {size_text(nbytes)} needed, {size_text(self.free_bytes())} free",
             "use smaller or quantised weights, a shorter context or fewer sequences, or free the device's memory",
         )
 
@@ -172,14 +173,7 @@ class Device:
         except DriverError as error:
             if error.status != OUT_OF_MEMORY:
                 raise
-        raise Error(f"cannot pin {_size(nbytes)} of the host's memory", "free some memory, or move less at a time")
-
-
-def _size(nbytes: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} bytes"
+        raise Error(f"cannot pin {size_text(nbytes)} of the host's memory", "free some memory, or move less at a time")
 
 
 class DeviceMemory:

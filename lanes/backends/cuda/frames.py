@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
+import numpy as np
+
+from lanec.codegen.abi import CUDA_LAUNCH, TIME_STEP, Areas
 from lanec.codegen.cuda import kernels
 from lanec.codegen.cuda.program import Program
 from lanec.ir.plan import Launch, StepPlan
 
 from ..layout import Layout
-from ..planned import TURN
 from ..tables import Carver
 from .driver import Kernel, KernelLaunch
 from .fourier import Transforms
-
-AREAS = 6  # in `lc_launch`
 
 
 class Size(NamedTuple):
@@ -46,7 +45,7 @@ class _Placed(NamedTuple):
     turn: int
     slot: int  # within its wave
     call: kernels.Launch
-    areas: tuple[int, ...]  # offsets
+    areas: Areas  # offsets
 
 
 class Frame:
@@ -68,14 +67,14 @@ class Frame:
         if not rows:
             return []
         kernel = self._binding.program.entry(launch).kernel
-        phases = kernel.launches(rows, self._binding.processors, launch.domain == TURN or self._size.one_each)
+        phases = kernel.launches(rows, self._binding.processors, launch.domain == TIME_STEP or self._size.one_each)
         if isinstance(kernel, kernels.Fourier) and self._binding.transforms:
             phases = kernel.through_library(rows, self._binding.processors)
-        common = [carver.take(size) for size in phases[0][0].areas]
+        common = Areas(*map(carver.take, phases[0][0].areas))
 
         def placed(call: kernels.Launch) -> _Placed:
             scratch = carver.take(call.function.scratch * call.grid[0] * call.grid[1])
-            return _Placed(launch, turn, slot, call, (scratch, *common))
+            return _Placed(launch, turn, slot, call, common._replace(scratch=scratch))
 
         return [[placed(call) for call in phase] for phase in phases]
 
@@ -87,17 +86,22 @@ class Frame:
         """What a library queues after some launches, by their number among all."""
         library, launches = self._binding.transforms, enumerate(chain.from_iterable(self._waves))
         return {
-            n: library.bind(base + x.areas[1], x.call.transform) for n, x in launches if library and x.call.transform
+            n: library.bind(base + x.areas.data, x.call.transform) for n, x in launches if library and x.call.transform
         }
 
     def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
         launch, turn, slot, call, offsets = placed
         binding, layout = self._binding, self.layout
         rows, _ = layout.rows(launch.domain, turn)
-        count = len(self._size.capacity) + turn if launch.domain == TURN else launch.domain
-        words = [base + rows, base + layout.tables.counts + 4 * count, binding.aborted]
-        words += [binding.counters + 4 * kernels.COUNTERS * slot, *(base + offset for offset in offsets)]
-        words += [0] * (AREAS - len(offsets))
+        count = len(self._size.capacity) + turn if launch.domain == TIME_STEP else launch.domain
+        head = CUDA_LAUNCH.pack(
+            rows=base + rows,
+            count=base + layout.tables.counts + 4 * count,
+            aborted=binding.aborted,
+            counters=binding.counters + 4 * kernels.COUNTERS * slot,
+            areas=[base + offset for offset in offsets],
+        )
+        args = []
         for number, argument in zip(launch.args, binding.program.entry(launch).arguments, strict=True):
             if (offset := layout.offset(argument, number)) is not None:
                 number = base + offset
@@ -105,8 +109,8 @@ class Frame:
                 number += binding.constants
             elif argument.space == "matrix":
                 number = binding.matrices[number]
-            words.append(number)
-        params = struct.pack(f"{len(words)}Q8x", *words)  # C has no empty array, so there is always one argument
+            args.append(number)
+        params = head + np.array(args or [0], np.uint64).tobytes()  # C has no empty array
         return KernelLaunch(
             binding.function(call.function), call.grid, call.function.threads, call.function.shared, params
         )

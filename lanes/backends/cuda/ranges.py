@@ -8,9 +8,9 @@ import numpy as np
 
 from lanec.base import cache as build_cache
 from lanec.base.keys import digest
+from lanec.codegen.abi import LOAD_BYTES
 from lanec.codegen.arguments import launches_in
 from lanec.codegen.cuda.kernels import Product
-from lanec.codegen.rows import LOAD_BYTES
 from lanec.ir.formats import FORMATS, Format
 from lanec.weights.packing import Packed
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lanec.codegen.abi import BURST, NO_ERROR
 from lanec.codegen.cuda import kernels
 
 from ...model.model import Model
@@ -18,7 +19,7 @@ from ..build import Build
 from ..layout import Pass
 from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
 from ..pages import Span
-from ..planned import NO_ERROR, PlannedBackend, raise_failed_check
+from ..planned import PlannedBackend, raise_failed_check
 from ..tables import put
 from .arrays import DeviceRows
 from .dlpack import from_dlpack, is_device_array
@@ -27,7 +28,7 @@ from .fourier import find_transforms
 from .frames import Binding
 from .graphs import Graph
 from .memory import StreamMemory
-from .sampling import BURST, DeviceSampler
+from .sampling import DeviceSampler
 from .streams import Stream
 from .workspace import Ready, Workspace, size_of
 

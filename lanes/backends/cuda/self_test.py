@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from lanec.base.errors import CacheOverflow
+from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument
 from lanec.codegen.cuda.kernels import MOST_STREAMED
 from lanec.codegen.cuda.program import is_precise
@@ -19,7 +20,6 @@ from ...model.model import Model
 from ..base import Segment, State
 from ..build import Build
 from ..optional import DeviceSampling, RunAheadError
-from ..planned import NO_ERROR
 from ..tables import put
 from .driver import Module
 from .excerpt import POSITIONS, Excerpt, Step

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.weights.packing import bytes_of
 
 from .driver import Device, KernelLaunch, Pinned
 
@@ -96,7 +97,7 @@ class Stream:
 
     def send(self, address: int, array: np.ndarray) -> None:
         """The array may change as soon as this returns. It waits only when the whole ring is in flight."""
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        data = bytes_of(array)
         with self._sending:
             while data.size:
                 stage = self._stage_with_room()

@@ -14,6 +14,7 @@ from lanec.base.errors import Error
 from lanec.base.keys import digest
 from lanec.base.progress import progress
 from lanec.codegen import rows
+from lanec.codegen.abi import FAULT_CUT, FAULT_FIRST, FAULT_VALUES
 from lanec.codegen.wgpu.program import Limits, Program, generate
 from lanec.ir.plan import StepPlan
 from lanec.weights.packing import Panels
@@ -23,7 +24,7 @@ from ..base import Segment, write_emitted
 from ..build import Build, build_or_load, contents
 from ..layout import Pass
 from ..pages import Span
-from ..planned import PlannedBackend, raise_failed_check
+from ..planned import PlannedBackend, check_error
 from ..tables import put
 from .device import Device, open_device
 from .frames import Frame, Loaded, Size
@@ -147,19 +148,21 @@ class WgpuBackend(PlannedBackend):
         device.write(tables, 0, np.concatenate([image[:split], frame.args.view(np.uint8)]))
         device.write(work, split, image[split:])
         device.write(faults, 0, np.zeros(frame.fault_bytes, np.uint8))
-        return device.bind_common(launches, tables, self._constants, work, self._heap.buffer, faults)
+        return device.bind_common(
+            launch=launches, tables=tables, constants=self._constants, work=work, state=self._heap.buffer, faults=faults
+        )
 
     def _raise_faults(self, plan: StepPlan) -> None:
         """Reads what `main` and `lc_fail` in kernel.wgsl wrote."""
         faults = self._buffers["faults"]
-        cut, failed = self.device.read(faults, 0, 8).view(np.uint32)
+        cut, failed = self.device.read(faults, 0, 4 * FAULT_VALUES).view(np.uint32)[[FAULT_CUT, FAULT_FIRST]]
         if cut:
             message = f"{self.device.name} stopped a kernel's loops early, as it does after 65,535 turns"
             raise Error(message, "shorten the context or the tensors, or use a GPU or `--target cpu`")
         if failed:
             place = int(~failed)
-            (value,) = self.device.read(faults, 4 * (2 + place), 4).view(np.uint32)
-            raise_failed_check(plan, [place % len(plan.checks) << 32 | int(~value)])
+            (value,) = self.device.read(faults, 4 * (FAULT_VALUES + place), 4).view(np.int32)
+            raise check_error(plan, place % len(plan.checks), int(~value))
 
     def _download(self, frame: Frame, rows: Sequence[int]) -> list[np.ndarray]:
         start = frame.tables.uploaded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.extras import imported
+from lanec.codegen.abi import BINDINGS
 from lanec.codegen.wgpu.program import Limits
+from lanec.weights.packing import bytes_of
 
 from ..budget import OutOfMemory
 
@@ -42,10 +44,7 @@ def open_device() -> Device:
 
 @cache
 def _open() -> Device:
-    try:
-        wgpu = importlib.import_module("wgpu")
-    except ImportError:
-        raise Error("the `wgpu` package is not installed", "install it with `pip install 'lanec[wgpu]'`") from None
+    wgpu = imported("wgpu", "wgpu", "the `wgpu` target")
     with _quietly():
         adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
     if not adapters:
@@ -83,9 +82,8 @@ class Device:
             limits["max-compute-workgroup-storage-size"],
             limits["max-storage-buffers-per-shader-stage"],
         )
-        reads, writes = {"type": "read-only-storage"}, {"type": "storage"}
-        self._common = self._layout([{"type": "uniform", "has_dynamic_offset": True}, *[reads] * 2, *[writes] * 3])
-        self._of_matrices = cache(lambda count: self._layout([reads] * count))
+        self._common = self._layout(BINDINGS.values())
+        self._of_matrices = cache(lambda count: self._layout(["read-only-storage"] * count))
         self.pipeline = lru_cache(KEPT_PIPELINES)(self._pipeline)
 
     @property
@@ -94,7 +92,8 @@ class Device:
             raise Error("a GPU cannot be used in a child of `os.fork`", "start the process with `spawn`")
         return self._handle
 
-    def _layout(self, buffers: Sequence[object]) -> Any:
+    def _layout(self, kinds: Iterable[str]) -> Any:
+        buffers = ({"type": kind, "has_dynamic_offset": kind == "uniform"} for kind in kinds)
         entries = [{"binding": at, "visibility": "COMPUTE", "buffer": buffer} for at, buffer in enumerate(buffers)]
         return self._device.create_bind_group_layout(entries=entries)
 
@@ -125,7 +124,7 @@ class Device:
 
     def write(self, buffer: Any, offset: int, data: np.ndarray) -> None:
         """The last word is filled up with zeros."""
-        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        data = bytes_of(data)
         for start in range(0, len(data), UPLOAD_BYTES):
             part = data[start : start + UPLOAD_BYTES]
             padded = np.pad(part, (0, -len(part) % 4)) if len(part) % 4 else part
@@ -154,9 +153,10 @@ class Device:
     def bind_matrices(self, pieces: Sequence[Any]) -> Any:
         return self._bind(self._of_matrices(len(pieces)), [(x, x.size) for x in pieces]) if pieces else None
 
-    def bind_common(self, launches: Any, *others: Any) -> Any:
-        """The buffers of kernel.wgsl, in the order of their bindings."""
-        return self._bind(self._common, [(launches, LAUNCH_BYTES), *((x, x.size) for x in others)])
+    def bind_common(self, **buffers: Any) -> Any:
+        """The buffers that every kernel has, by their names."""
+        sizes = {name: buffer.size for name, buffer in buffers.items()} | {"launch": LAUNCH_BYTES}
+        return self._bind(self._common, [(buffers[name], sizes[name]) for name in BINDINGS])
 
     def _bind(self, layout: Any, buffers: Sequence[tuple[Any, int]]) -> Any:
         resources = ({"buffer": buffer, "offset": 0, "size": size} for buffer, size in buffers)

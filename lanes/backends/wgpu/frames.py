@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lanec.codegen.abi import CALLS, FAULT_VALUES, TIME_STEP, WGSL_LAUNCH
 from lanec.codegen.wgpu.program import Entry
 from lanec.ir.plan import Launch, StepPlan
 
 from ..layout import Layout
-from ..planned import CALLS, TURN
 from .device import LAUNCH_BYTES, Dispatch
 
 MOST_WORKGROUPS = 65535  # in one dispatch, on any adapter
@@ -43,18 +43,18 @@ class Frame:
         self.layout = Layout(plan, size.rows, size.turns[0], size.turns)
         self.tables = self.layout.tables
         self.args_at = [*self.tables.io[: len(plan.signature.params)], self.tables.errors][0]
-        self.fault_bytes = 4 * (2 + size.rows[CALLS] * len(plan.checks))
+        self.fault_bytes = 4 * (FAULT_VALUES + size.rows[CALLS] * len(plan.checks))
         self.work_bytes = self._scratch = self.layout.size
         self.dispatches: list[Dispatch] = []
         self._args: list[int] = []
-        self._launches: list[tuple[int, ...]] = []
+        self._launches: list[dict[str, int]] = []
         for wave, turn in self.layout.waves():
             for launch in wave:
                 self._add(launch, turn, kernels[launch.code, launch.args])
         self.args = np.array(self._args, np.int64).astype(np.int32)  # a frame whose addresses wrap is never run
         self.launches = np.zeros((max(1, len(self._launches)), LAUNCH_BYTES // 4), np.int32)
-        if self._launches:
-            self.launches[:, : len(self._launches[0])] = np.array(self._launches, np.int64)
+        for field in self._launches[0] if self._launches else ():
+            self.launches[:, WGSL_LAUNCH.offsets[field] // 4] = np.array([x[field] for x in self._launches], np.int64)
 
     @property
     def binding_bytes(self) -> int:
@@ -63,15 +63,16 @@ class Frame:
 
     def _add(self, launch: Launch, turn: int, loaded: Loaded) -> None:
         kernel, turns = loaded.entry.kernel, self._size.turns
-        rows, count = self.layout.rows(TURN if kernel.stretch else launch.domain, turn)
+        rows, count = self.layout.rows(TIME_STEP if kernel.chunk_rows else launch.domain, turn)
         args = self.args_at // 4 + len(self._args)
         for number, argument in zip(launch.args, loaded.entry.arguments, strict=True):
             self._args.append(number if (offset := self.layout.offset(argument, number)) is None else offset)
         tasks, most = kernel.tasks(count), max(1, min(MOST_WORKGROUPS, self._scratch_bytes // max(1, kernel.scratch)))
         self.work_bytes = max(self.work_bytes, self._scratch + min(tasks, most) * kernel.scratch)
-        rest = (args, self._scratch // 4, self.tables.rows[CALLS] // 4, len(self._plan.checks))
-        for stretch in range(-(-len(turns) // kernel.stretch) if kernel.stretch else 1):
+        fields = {"rows": rows // 4, "count": count, "args": args, "checks": len(self._plan.checks)}
+        fields |= {"scratch": self._scratch // 4, "calls": self.tables.rows[CALLS] // 4}
+        for chunk in range(-(-len(turns) // kernel.chunk_rows) if kernel.chunk_rows else 1):
             for first in range(0, tasks, most):
                 workgroups = min(most, tasks - first)
                 self.dispatches.append(Dispatch(loaded.pipeline, loaded.matrices, len(self._launches), workgroups))
-                self._launches.append((rows // 4, count, first, stretch, *rest))  # `Launch` in kernel.wgsl
+                self._launches.append(fields | {"first": first, "chunk": chunk})

@@ -14,7 +14,6 @@
 
 enum { TO_KERNELS = -1, TO_FORMAT = -2 };
 
-const lc_kernel *lc_kernels(void);
 const lc_format *format_numbered(int64_t index);
 
 static int64_t number(void) {
@@ -27,7 +26,7 @@ const void *permits;
 
 static int run_whole(lc_pool *pool, void **buffers, int64_t segments) {
     int status = lc_run(pool, buffers[0], buffers[1], segments, buffers[2]);
-    while (status == 1) status = lc_resume(pool);
+    while (status == LC_PAUSED) status = lc_resume(pool);
     return status;
 }
 
@@ -37,11 +36,11 @@ static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_
     lc_matrix *matrices = buffers[3];
     for (lc_matrix *m = matrices; m < matrices + sizes[3] / sizeof *m; m++)
         if (m->expert_count && lc_register_stack(m, m->expert_count)) exit(2);
-    lc_readers_resize(step->readers = lc_readers_new(1), 2);
+    lc_readers_resize(step->readers = lc_readers_new(), 2);
     void *originals[count];
     for (int64_t i = 0; i < count; i++) originals[i] = memcpy(malloc(sizes[i]), buffers[i], sizes[i]);
     int status = lc_run(pool, step, buffers[1], segments, buffers[2]);
-    for (int pauses = 0; status == 1 && pauses < step->wave_count / 2; pauses++) status = lc_resume(pool);
+    for (int pauses = 0; status == LC_PAUSED && pauses < step->wave_count / 2; pauses++) status = lc_resume(pool);
     if (status < 0) exit(2);
     lc_readers_counts(step->readers);
     usleep(5000);

@@ -23,17 +23,17 @@ import numpy as np
 import pytest
 
 from lanec.codegen.cuda import toolchain
+from lanec.codegen.cuda.kernels import STATIC_KB, shared_limit
 from lanec.lanes.backends.cuda import driver
 from lanec.lanes.backends.cuda.driver import KernelLaunch, open_device
 from lanec.lanes.backends.cuda.driver import Module as LoadedModule
 from lanec.lanes.backends.cuda.streams import Stream
 
-from .building import SANITIZED, driver_library, kernel_library, run_compiler
+from .building import GPU_FIELDS, SANITIZED, driver_library, kernel_library, run_compiler
 
 REAL_GPU = os.environ.get("LANEC_TEST_GPU") == "1"
 EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
-SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # the others have 99
 
 needs_emulator = pytest.mark.skipif(REAL_GPU, reason="this needs the emulator, not a real GPU")
 needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not installed")
@@ -42,28 +42,7 @@ needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not 
 class Gpu(ctypes.Structure):
     """The device's settings and counters, live: a test may lower `memory`, or set a counter to 0."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_long)
-        for name in (
-            *("capability", "multiprocessors", "shared_bytes", "memory", "seed", "driver_version"),
-            "allocated",  # bytes of device memory
-            "launches",  # of single kernels
-            "graph_launches",
-            "graph_kernels",  # the kernels in those
-            "early_kernels",  # those of them behind a programmatic edge
-            "waits",  # of the host, for an event or a stream that was not done
-            "bytes_sent",
-            "bytes_received",
-        )
-    )
-
-
-class Kernel(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("sizes", ctypes.c_int * 2))
-
-
-class Module(ctypes.Structure):
-    _fields_ = (("capability", ctypes.c_int), ("kernels", ctypes.POINTER(Kernel)))
+    _fields_ = tuple((name, ctypes.c_long) for name in GPU_FIELDS)
 
 
 @cache
@@ -79,10 +58,10 @@ def stand_in():
 
 def build_for_emulator(source, headers, arch):
     path, usage = kernel_library(source, headers, int(arch.partition("_")[2])), {}
-    for kernel in Module.in_dll(ctypes.CDLL(str(path)), "rig_module").kernels:
-        if not kernel.name:
-            break
-        usage.setdefault(kernel.name.decode(), toolchain.Usage(0, 0, 0))
+    name_of = ctypes.CDLL(str(path)).rig_kernel_name
+    name_of.restype = ctypes.c_char_p
+    while name := name_of(len(usage)):
+        usage[name.decode()] = toolchain.Usage(0, 0, 0)
     return toolchain.Cubin(b"rig:" + bytes(path) + b"\0", path, usage)
 
 
@@ -96,7 +75,9 @@ def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_ver
     if not HAS_EXTRA:
         pytest.skip("the `cuda` extra is not installed")
     capability = int(arch.removeprefix("sm_"))
-    settings = Gpu(capability, multiprocessors, SHARED_KB.get(capability, 99) << 10, memory, seed, driver_version)
+    settings = Gpu(
+        capability, multiprocessors, shared_limit(capability) + (STATIC_KB << 10), memory, seed, driver_version
+    )
     gpu = stand_in().rig_new_gpu(ctypes.byref(settings))
     before = stand_in().rig_plug(gpu)
     try:

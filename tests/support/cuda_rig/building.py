@@ -27,6 +27,17 @@ CHECKS = (
     if SANITIZED
     else ("-fsanitize=alignment", "-fno-sanitize-recover=all", "-fno-asynchronous-unwind-tables")
 )
+GPU_FIELDS = (  # of the driver's `Gpu`
+    *("capability", "multiprocessors", "shared_bytes", "memory", "seed", "driver_version"),
+    "allocated",  # bytes of device memory
+    "launches",  # of single kernels
+    "graph_launches",
+    "graph_kernels",  # the kernels in those
+    "early_kernels",  # those of them behind a programmatic edge
+    "waits",  # of the host, for an event or a stream that was not done
+    "bytes_sent",
+    "bytes_received",
+)
 KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(([^()]*)\)\s*)?(\w+)\(")
 
 
@@ -55,6 +66,7 @@ def driver_library():
     flags = (
         *COMMON,
         "-O2",
+        f"-DGPU_FIELDS={','.join(GPU_FIELDS)}",
         "-fno-builtin-memcpy",
         "-fno-builtin-memset",
         "-Wl,-soname,libcuda.so.1,-Bsymbolic-functions",
@@ -93,4 +105,5 @@ constexpr RigKernel rig_kernels[] = {{
 {{}}}};
 }}
 extern "C" const RigModule rig_module = {{{capability}, rig_kernels, __bss_start, _end}};
+extern "C" const char *rig_kernel_name(int index) {{ return rig_kernels[index].name; }}
 """

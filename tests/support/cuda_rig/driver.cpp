@@ -49,9 +49,8 @@ struct Node {
 };
 typedef std::vector<Node> Graph;
 
-struct Gpu { // as in __init__.py
-    long capability, multiprocessors, shared_bytes, memory, seed, driver_version;
-    long allocated, launches, graph_launches, graph_kernels, early_kernels, waits, bytes_sent, bytes_received;
+struct Gpu {
+    long GPU_FIELDS; // from building.py
 };
 
 typedef std::map<const char *, size_t> Ranges;

@@ -1,14 +1,7 @@
 // Twins of codegen/cuda/native/ptx.cuh, written from the PTX manual.
 #pragma once
+#include "integers.cuh"
 
-typedef signed char int8_t;
-typedef unsigned char uint8_t;
-typedef short int16_t;
-typedef unsigned short uint16_t;
-typedef int int32_t;
-typedef unsigned int uint32_t;
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
 typedef unsigned long long uintptr_t;
 
 inline float lc_from_half(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -7,7 +7,7 @@ typedef struct {
     const int32_t *counts; // its rows, by domain
     int32_t *starts;       // the first of them within the pass, by domain; the runtime fills this in
     int32_t pos;           // of its first call
-    uint64_t error;        // the first check that failed: call << 52 | check << 32 | value; all ones for none
+    uint64_t error;        // its error slot: see abi.py
 } lc_segment;
 
 typedef struct {
@@ -74,12 +74,16 @@ typedef struct {
     double *seconds;       // if set, each launch adds its threads' mean time here
 } lc_step;
 
+// The entry points of a library of generated kernels, and of a format's.
+const lc_kernel *lc_kernels(void);
+const lc_format *lc_the_format(void);
+
 typedef struct lc_pool lc_pool;
 
 lc_pool *lc_pool_new(int32_t threads);
 void lc_pool_free(lc_pool *pool);
 
-// Starts a pass, and returns 0 when it is done, 1 when it has paused, or -1 when memory or threads ran out.
+// Starts a pass, and returns LC_DONE, LC_PAUSED, or LC_REFUSED when memory or threads ran out.
 // A long pass pauses now and then, so that the caller can handle signals. It goes on with lc_resume, or is dropped.
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io);
 int32_t lc_resume(lc_pool *pool);
