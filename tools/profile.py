@@ -12,6 +12,7 @@ from lanec.base.errors import Error, Notice
 from lanec.base.progress import progress
 from lanec.ir.plan import Launch
 from lanec.lanes.backends.cpu import CpuBackend
+from lanec.lanes.backends.optional import TimesLaunches
 from lanec.lanes.lane import Lane
 
 from .costs import Costs, macs, runs_for_each_token, weight_bytes
@@ -34,7 +35,7 @@ def profile(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0) ->
     """
     if (costs := Costs.of(lane)) is None:
         raise Error(f"the `{lane.target}` target cannot time its kernels", "use `--target cpu`, or `lanec bench`")
-    if not hasattr(lane.backend, "time_launches"):
+    if not isinstance(lane.backend, TimesLaunches):
         message = f"the `{lane.target}` target cannot time single kernels, so only the totals have a time"
         warnings.warn(message, Notice, stacklevel=2)
     with progress("Warming up"):
@@ -49,7 +50,7 @@ def profile(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0) ->
 def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, Any]:
     tokens, step = work.phases()[phase], costs.prefill_step if phase == "prefill" else "decode"
     runs, chunk = (1, lane.chunk) if phase == "prefill" else (tokens, 1)
-    timers = lane.backend.time_launches(step) if hasattr(lane.backend, "time_launches") else None
+    timers = lane.backend.time_launches(step) if isinstance(lane.backend, TimesLaunches) else None
     with work.start.fork() as sequence, _native_calls(lane) as native:
         began = time.perf_counter()
         work.run(phase, sequence)

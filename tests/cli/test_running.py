@@ -192,7 +192,7 @@ def test_profile_accounts_for_all_the_time(cli, small_probe):
 def test_a_target_without_timers_still_has_totals_and_bytes(cli, small_probe, monkeypatch):
     arguments = ("profile", *GOLDEN, "--prefill", 0, "--decode", 2)
     timed = cli.json(*arguments)["decode"]
-    monkeypatch.delattr("lanec.lanes.backends.cpu.CpuBackend.time_launches")
+    monkeypatch.setattr("lanec.tools.profile.TimesLaunches", type("Unoffered", (), {}))
     untimed = cli.json(*arguments)["decode"]
     assert untimed["seconds"] > 0 and {row["seconds"] for row in untimed["lines"]} == {None}
     assert {x["line"]: x["bytes"] for x in untimed["lines"]} == {x["line"]: x["bytes"] for x in timed["lines"]}
