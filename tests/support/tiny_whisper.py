@@ -10,7 +10,7 @@ CASES = {  # seconds, a seed, and options
     "one window": (2, 1, {}),
     "no timestamps": (1.3, 2, {"timestamps": False}),
     "long": (21.337, 3, {}),
-    "long, with orders": (15.5, 4, {"language": "fr", "task": "translate", "prompt": "ab"}),
+    "long, with options": (15.5, 4, {"language": "fr", "task": "translate", "prompt": "ab"}),
 }
 
 

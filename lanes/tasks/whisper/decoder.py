@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Sequence as Listed
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,13 +15,23 @@ import numpy as np
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 
+from ...engine.chooser import LogitsProcessor
+from ...engine.generation import generate_ids
 from ...engine.text_lane import TextLane
 from ...state.sequence import Sequence
 from ...text.limits import TooLong
-from ...text.sampling import Sampler, Sampling
+from ...text.sampling import Sampling
 from ..transcript import Segment
+from .processors import (
+    LogprobRecorder,
+    log_sum_exp,
+    no_repeat_ngram,
+    repetition_penalty,
+    suppress_tokens,
+    timestamp_rules,
+)
 from .settings import TEMPERATURES, Decoding, framing_of, generation_settings
-from .tokens import WhisperTokens, log_sum_exp
+from .tokens import WhisperTokens
 
 HOT = 0.5  # text that was sampled at this temperature or above is not shown to the next window
 
@@ -89,14 +100,13 @@ class WhisperDecoder:
         no_speech = math.exp(logits[special.no_speech] - log_sum_exp(logits))
         prefix = special.with_language(self._prefix, logits)
         prompt = special.prompt(self._previous, prefix, self._timestamps)
-        if self._previous:
+        if len(prompt) >= self._lane.context:
+            raise Error(f"a window's prompt of {len(prompt)} tokens leaves no room for text", "raise `context`")
+        if self._previous:  # it goes before the start token
             sequence.rollback(0)
-        if rest := prompt[sequence.pos :]:
-            logits = np.asarray(sequence.prefill(rest))
         for number, sampling in enumerate(decoding.attempts):
-            sequence.rollback(len(prompt))
             seeded = replace(sampling, seed=first * len(decoding.attempts) + number)
-            tokens, logprob = self._generate(sequence, logits.copy(), prompt, seeded)
+            tokens, logprob = self._generate(sequence, prompt, seeded)
             if decoding.is_silence(no_speech, logprob):
                 return None
             loops = decoding.loops(tokens)
@@ -107,17 +117,20 @@ class WhisperDecoder:
         self._prefix, self.language = prefix, prefix.language
         return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
 
-    def _generate(
-        self, sequence: Sequence, logits: np.ndarray, prompt: list[int], sampling: Sampling
-    ) -> tuple[list[int], float]:
+    def _generate(self, sequence: Sequence, prompt: list[int], sampling: Sampling) -> tuple[list[int], float]:
         """Tokens up to and with the end token, or to a limit, and their mean log-probability."""
-        sampler, tokens, logprobs = Sampler(sampling), list[int](), []
-        most = min(self._decoding.most_tokens, self._lane.context - len(prompt))
-        while True:
-            self._decoding.penalise(logits, prompt, tokens)
-            self._tokens.restrict(logits, tokens, self._timestamps)
-            tokens.append(token := sampler.sample(logits))
-            logprobs.append(float(logits[token]) - log_sum_exp(logits))
-            if token == self._tokens.end or len(tokens) >= most:
-                return tokens, fmean(logprobs)
-            logits = np.asarray(sequence.decode(token))
+        special, decoding, recorder = self._tokens, self._decoding, LogprobRecorder()
+        processors: list[LogitsProcessor] = []
+        if decoding.penalty != 1:
+            processors.append(partial(repetition_penalty, decoding.penalty))
+        if decoding.ngram:
+            processors.append(partial(no_repeat_ngram, decoding.ngram))
+        processors.append(partial(suppress_tokens, special, len(prompt)))
+        if self._timestamps:
+            processors.append(partial(timestamp_rules, special, len(prompt)))
+        sequence.rollback(min(sequence.pos, len(prompt) - 1))  # the prompt's last token gives the first logits
+        rest, end = prompt[sequence.pos :], [special.end]
+        ids, ended = generate_ids(sequence, rest, decoding.most_tokens, sampling, end, [*processors, recorder])
+        tokens = ids + end if ended else ids
+        recorder.record(tokens[-1])
+        return tokens, fmean(recorder.logprobs)

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 from lanec.weights.checkpoint import Checkpoint
@@ -60,23 +58,13 @@ class Decoding:
         self._most_no_speech, self._least_logprob, self._most_ratio = (_threshold(settings, key) for key in THRESHOLDS)
         sampling = Sampling(**{key: settings.get(key, default) for key, default in SAMPLING.items()})
         given: list[Any] = list(temperature) if isinstance(temperature, list | tuple) and temperature else [temperature]
-        self._penalty, self._token_bytes = sampling.repetition_penalty, int(math.log2(vocab_size) / 8) + 1
+        self.penalty, self._token_bytes = sampling.repetition_penalty, int(math.log2(vocab_size) / 8) + 1
         self.attempts = [replace(sampling, temperature=one, repetition_penalty=1.0) for one in given]
         self.conditions_on_previous = bool(settings.get("condition_on_prev_tokens"))
-        self._ngram = whole("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), 0, 1 << 30)
+        self.ngram = whole("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), 0, 1 << 30)
         # Whisper's `max_length` does not count a window's prompt.
         key = "max_new_tokens" if "max_new_tokens" in settings else "max_length"
         self.most_tokens = whole(key, settings.get(key, 1 << 30), 1, 1 << 30)
-
-    def penalise(self, logits: np.ndarray, prompt: list[int], tokens: list[int]) -> None:
-        """Penalises repeats in place. It comes before the rules for timestamps, which compare logits."""
-        if self._penalty != 1:
-            seen = np.unique([*prompt, *tokens])
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
-        if size := self._ngram:
-            before = [*prompt, *tokens]
-            begun = before[len(before) - size + 1 :]
-            logits[[before[at] for at in range(size - 1, len(before)) if before[at - size + 1 : at] == begun]] = -np.inf
 
     def loops(self, tokens: list[int]) -> bool:
         """Whether the tokens repeat themselves. As in transformers, the ids are compressed, not their text."""

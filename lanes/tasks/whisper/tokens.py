@@ -1,4 +1,4 @@
-"""Whisper's special tokens: a window's prompt, which tokens may come next, and how timestamps bound segments.
+"""Whisper's special tokens: a window's prompt, and how timestamps bound segments.
 
 The ids come from a checkpoint's generation config, and the rules are those that transformers gives its keys.
 """
@@ -44,9 +44,9 @@ class WhisperTokens:
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
         self.languages = {name.strip("<|>"): token for name, token in self._named("lang_to_id").items()}
         self.tasks = self._named("task_to_id")
-        self._never, self._not_first = self._ids("suppress_tokens"), self._ids("begin_suppress_tokens")
-        latest = settings.get("max_initial_timestamp_index")
-        self._latest_first = self._most if latest is None else whole("max_initial_timestamp_index", latest, 0, 1 << 30)
+        self.suppressed, self.suppressed_first = self._ids("suppress_tokens"), self._ids("begin_suppress_tokens")
+        key = "max_initial_timestamp_index"
+        self.max_initial_timestamp = self._most if settings.get(key) is None else whole(key, settings[key], 0, 1 << 30)
 
     def _id(self, key: str) -> int:
         if self._settings.get(key) is None:
@@ -114,28 +114,6 @@ class WhisperTokens:
         before = [self._id("prev_sot_token_id"), *previous] if previous else []
         return [*before, self.start, *prefix.tokens, *[self.no_timestamps] * (not timestamps)]
 
-    def restrict(self, logits: np.ndarray, before: Sequence[int], timestamps: bool) -> None:
-        """Gives -inf to the tokens that cannot follow `before`."""
-        logits[self._never] = -np.inf
-        if not before:
-            logits[self._not_first] = -np.inf
-        if not timestamps:
-            return
-        logits[self.no_timestamps] = -np.inf
-        others, times = logits[: self.first_timestamp], logits[self.first_timestamp :]
-        if not before:
-            others[:] = times[self._latest_first + 1 :] = -np.inf
-            return
-        latest = max(before) - self.first_timestamp
-        if before[-1] < self.first_timestamp:  # within a segment, which must have a length
-            times[: latest + 1] = -np.inf
-        elif len(before) > 1 and before[-2] < self.first_timestamp:  # after one, where the next may start at once
-            others[: self.end] = times[:latest] = -np.inf
-        else:
-            times[:] = -np.inf
-        if log_sum_exp(times) > others.max():
-            others[:] = -np.inf
-
     def split(self, tokens: list[int]) -> tuple[list[Span], int | None]:
         """A window's segments, and the time at which to go on, if the window's end broke one off."""
         times = [token - self.first_timestamp for token in tokens]
@@ -146,8 +124,3 @@ class WhisperTokens:
         ends = [*seams, len(tokens)] if finished else seams
         spans = [Span(max(0, times[a]), times[b - 1], tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
         return spans, None if finished else spans[-1].end
-
-
-def log_sum_exp(logits: np.ndarray) -> float:
-    largest = float(logits.max(initial=-np.inf))
-    return largest + float(np.log(np.exp(logits - largest).sum())) if np.isfinite(largest) else largest

@@ -110,6 +110,11 @@ def test_a_bad_option_is_refused_at_once(whisper, options, words):
         whisper.transcribe(np.zeros(10), **options)
 
 
+def test_a_context_that_the_prompt_fills_is_refused():
+    with pytest.raises(lanec.Error, match="leaves no room for text"):
+        lanec.compile(weights=WHISPER, target="numpy", context=3).transcribe(chirps(1, 1)).result()
+
+
 def test_the_wrong_use_of_a_model_is_refused(whisper):
     with pytest.raises(lanec.Error, match="use `lanec transcribe`"):
         list(whisper.generate("abc"))
