@@ -54,6 +54,11 @@ class Tensor:
         return self.state or self
 
     @property
+    def folded(self) -> bool:
+        """Whether it is a constant that binding computes from `initial`."""
+        return self.role == "constant" and self.initial is not None and self.op is None
+
+    @property
     def rows(self) -> Dim | None:
         """The run-time row count that leads the shape, if one does."""
         return self.shape[0] if self.shape and not isinstance(self.shape[0], int) else None
@@ -174,6 +179,10 @@ class Op:
         hidden = ("fn", "shape", "message", "hint")
         return [f"{key}={value}" for key, value in self.attrs.items() if key not in hidden and value is not None]
 
+    def lines(self) -> list[str]:
+        """The op as text, with its line of the program, and any nested ops below it."""
+        return [f"{self!r}  # {self.origin}", *(f"  {line}" for op in self.inner for line in op.lines())]
+
     def __repr__(self) -> str:
         call = f"{self.label}({', '.join([*(x.name for x in self.inputs), *self.attribute_texts()])})"
         return f"{self.output!r} = {call}" if hasattr(self, "output") else call
@@ -211,7 +220,7 @@ class Score:
     result: Tensor
 
     def __repr__(self) -> str:
-        return f"<{len(self.ops)} ops>"
+        return f"({', '.join(x.name for x in self.params)}) -> {self.result.name}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -267,9 +276,10 @@ class StepGraph:
 
     def __str__(self) -> str:
         lines = [f"step {self.name}({', '.join(map(repr, self.params))})"]
-        lines += [f"  {tensor.role} {tensor!r}" for tensor in self.declared]
-        lines += [f"  {op!r}  # {op.origin}" for op in self.ops]
-        lines.append(f"  return {', '.join(tensor.name for tensor in self.outputs)}")
+        leaves = dict.fromkeys([*self.declared, *(x for op in self.ops for x in op.inputs if x.folded)])
+        lines += [f"  {tensor.role} {tensor!r}" for tensor in leaves]
+        lines += [f"  {line}" for op in self.ops for line in op.lines()]
+        lines.append(f"  return {', '.join(tensor.name for tensor in self.outputs)}".rstrip())
         return "\n".join(lines)
 
 

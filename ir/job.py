@@ -7,28 +7,7 @@ from typing import NamedTuple
 
 from lanec.base.errors import Origin
 
-from .target import Target
-
-# The passes that can be switched off, in the order in which they run.
-PASSES = (
-    "dead_code",
-    "identities",
-    "common",
-    "spelt_products",
-    "scaled_products",
-    "split_products",
-    "stored_values",
-    "fold",
-    "elementwise",
-    "dead_rows",
-    "strips",
-    "epilogues",
-    "prologues",
-    "pack",
-    "chains",
-    "waves",
-    "memory",
-)
+from .target import FUSIONS, Target
 
 
 class Note(NamedTuple):
@@ -44,6 +23,10 @@ class Job:
     without: frozenset[str] = frozenset()  # the passes that are switched off
     notes: list[Note] = field(default_factory=list)
     running: str = ""
+
+    def is_on(self, name: str) -> bool:
+        """Whether neither the user nor the target has switched a pass off."""
+        return name not in self.without and (name in self.target.fusions or name not in FUSIONS)
 
     def matched(self, origin: Origin, text: str) -> None:
         self.notes.append(Note(self.running, "matched", origin, text))

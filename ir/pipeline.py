@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lanec.base.collector import collector_paused
 
@@ -11,11 +12,15 @@ from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job
 from .kernels.code import Code
+from .kernels.forms import InWaves, KernelGraph, WithCode, WithMemory, in_waves, with_code, with_memory
 from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_products, split_scans
 from .kernels.kernel import Kernel
 from .kernels.rows import derive_rows, skip_dead_rows
 from .kernels.staging import to_kernels
 from .kernels.storage import lay_out_state
+from .kernels.text import kernels_text
+from .kernels.verify import kernel_faults
+from .pass_manager import Pipeline, Program
 from .passes.caches import CacheStorage, choose_cache_storage, narrow_caches
 from .passes.common import merge_common
 from .passes.dead import drop_dead_code
@@ -31,47 +36,7 @@ from .passes.split_products import split_products
 from .passes.stored_values import read_from_state
 from .plan import Plan
 from .planner import Matrix, Planner, Scheduled
-from .target import FUSIONS
-
-GraphPass = Callable[[StepGraph, Job], StepGraph]
-KernelPass = Callable[[Sequence[Kernel], StepGraph, Job], list[Kernel]]
-
-GRAPH_PASSES: tuple[tuple[str, GraphPass], ...] = (
-    # Clean up first: the later passes go by use counts.
-    ("dead_code", drop_dead_code),
-    ("identities", remove_identities),
-    ("common", merge_common),
-    # Bring every spelling of a product with stored weights to one form.
-    ("spelt_products", recognise_spelt_products),
-    ("scaled_products", move_scales),
-    ("products", select_products),
-    ("split_products", split_products),
-    ("lower", lower_fused_ops),
-    # Products are chosen first, since those with packed matrices sum in blocks already.
-    ("long_sums", split_long_sums),
-    ("stored_values", read_from_state),
-    # Folding comes after the passes that make views of constants, and copies after all that could remove them.
-    ("fold", fold_constants),
-    ("copies", insert_copies),
-)
-
-KERNEL_PASSES: tuple[tuple[str, KernelPass], ...] = (
-    # Rows first: fusion must keep to the rows that each kernel runs over.
-    ("rows", derive_rows),
-    ("dead_rows", skip_dead_rows),
-    ("strips", split_scans),
-    # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
-    ("epilogues", fuse_epilogues),
-    ("prologues", fuse_prologues),
-    ("pack", pack_products),
-    ("chains", fuse_chains),
-)
-
-# With the steps that `compile_steps` and the planner take themselves.
-ORDER = ("caches", *dict(GRAPH_PASSES), "elementwise", *dict(KERNEL_PASSES), "waves", "memory")
-
-# These run even when they are switched off, and then do only what a correct plan needs.
-ALWAYS_RUN = frozenset({"fold", "dead_rows"})
+from .verify import graph_faults
 
 
 @dataclass(frozen=True)
@@ -91,21 +56,108 @@ class Compiled:
         return list(stored_behind([*(m.tensor for m in self.matrices), *(x for x, _ in self.constants), *self.state]))
 
 
-def optimise(graph: StepGraph, job: Job) -> StepGraph:
-    for job.running, run in GRAPH_PASSES:
-        if job.running not in job.without - ALWAYS_RUN:
-            graph = run(graph, job)
+def _narrow_caches(program: Program[StepGraph], job: Job) -> Program[StepGraph]:
+    caches = choose_cache_storage(program.steps.values(), program.cache_format, job)
+    return replace(program, caches=caches).map(lambda graph: narrow_caches(graph, caches))
+
+
+def _check_target(graph: StepGraph, job: Job) -> StepGraph:
+    job.target.check(graph)
     return graph
 
 
-def fuse(graph: StepGraph, job: Job) -> list[Kernel]:
-    job.running = "elementwise"
-    kernels = to_kernels(graph, job)
-    skipped = (job.without - ALWAYS_RUN) | (FUSIONS - job.target.fusions)
-    for job.running, run in KERNEL_PASSES:
-        if job.running not in skipped:
-            kernels = run(kernels, graph, job)
-    return kernels
+def _to_kernels(graph: StepGraph, job: Job) -> KernelGraph:
+    return KernelGraph(graph, to_kernels(graph, job))
+
+
+def _on_kernels(
+    run: Callable[[Sequence[Kernel], StepGraph, Job], list[Kernel]],
+) -> Callable[[KernelGraph, Job], KernelGraph]:
+    return lambda step, job: replace(step, kernels=run(step.kernels, step.graph, job))
+
+
+def _schedule(program: Program[InWaves], job: Job) -> Program[WithCode]:
+    layout = lay_out_state([(step.graph, step.kernels) for step in program.steps.values()], program.caches, job.target)
+    return program.map(lambda step: with_code(step, layout, job))
+
+
+def _plan(program: Program[WithMemory], job: Job) -> Compiled:
+    steps = program.steps
+    planner = Planner(next(iter(steps.values())).layout)
+    plans = {name: planner.plan_step(step, program.captured.get(name, ())) for name, step in steps.items()}
+    state = list(dict.fromkeys(x for step in steps.values() for x in step.graph.declared if x.role == "state"))
+    plan, codes = Plan(plans, planner.layout, planner.constant_bytes), list(planner.codes)
+    return Compiled(plan, codes, planner.matrices, planner.constants, state, program.caches, planner.scheduled)
+
+
+PIPELINE = (
+    Pipeline[Program[StepGraph]]()
+    # A cache's format is chosen once for all steps. Its conversions are ordinary ops, which the later passes improve.
+    .whole("caches", _narrow_caches)
+    # Clean up first: the later passes go by use counts.
+    .optional("dead_code", drop_dead_code)
+    .optional("identities", remove_identities)
+    .optional("common", merge_common)
+    # Bring every way to write a matmul with stored weights to one form, then choose the packed kernels for it.
+    .optional("spelt_products", recognise_spelt_products)
+    .optional("scaled_products", move_scales)
+    .each("products", select_products)
+    .optional("split_products", split_products)
+    .each("lower", lower_fused_ops)
+    # After the matmuls are chosen, since those with packed matrices sum in blocks already.
+    .each("long_sums", split_long_sums)
+    .optional("stored_values", read_from_state)
+    # Constant folding follows the passes that make views of constants, and copies follow all that could remove them.
+    .each("fold", fold_constants, switchable=True)
+    .each("copies", insert_copies)
+    # No later pass makes an op.
+    .each("target", _check_target)
+    # From ops to loop nests: a kernel for each value that is stored.
+    .each("elementwise", _to_kernels, switchable=True)
+    # Rows first: fusion must keep to the rows that each kernel runs over.
+    .each("rows", _on_kernels(derive_rows))
+    .each("dead_rows", _on_kernels(skip_dead_rows), switchable=True)
+    .optional("strips", _on_kernels(split_scans))
+    # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
+    .optional("epilogues", _on_kernels(fuse_epilogues))
+    .optional("prologues", _on_kernels(fuse_prologues))
+    # Packing needs each matmul's final input, and chains take the stages that no matmul wanted.
+    .optional("pack", _on_kernels(pack_products))
+    .optional("chains", _on_kernels(fuse_chains))
+    # The kernels are final. Addresses need the layout of state, which all steps have in common.
+    .each("waves", in_waves, switchable=True)
+    .whole("schedule", _schedule)
+    # Lifetimes are counted in waves, and only the schedule tells which values never leave their kernel.
+    .each("memory", with_memory, switchable=True)
+    .whole("plan", _plan)
+)
+
+PASSES = tuple(name for name, _, switchable in PIPELINE.passes if switchable)
+
+
+def step_text(step: object) -> str:
+    return kernels_text(step) if isinstance(step, KernelGraph) else str(step)
+
+
+def step_faults(step: object) -> list[str]:
+    if isinstance(step, KernelGraph):
+        return list(kernel_faults(step))
+    assert isinstance(step, StepGraph)
+    return list(graph_faults(step))
+
+
+class _Verifier:
+    """Checks each step that a pass has changed, if LANEC_VERIFY is set."""
+
+    def __init__(self) -> None:
+        self._on = bool(os.environ.get("LANEC_VERIFY"))
+        self._checked: dict[str, object] = {}
+
+    def __call__(self, after: str, result: object) -> None:
+        for name, step in result.steps.items() if self._on and isinstance(result, Program) else ():
+            if self._checked.get(name) != step and (faults := step_faults(step)):
+                raise AssertionError(f"step `{name}` is invalid after the pass `{after}`: {'; '.join(faults[:5])}")
+            self._checked[name] = step
 
 
 @collector_paused()
@@ -113,17 +165,10 @@ def compile_steps(
     graphs: Mapping[str, StepGraph], cache: str, job: Job, captured: Mapping[str, tuple[str, ...]] | None = None
 ) -> Compiled:
     """`captured` names, for some steps, the intermediates that end their outputs."""
-    job.running = "caches"
-    caches = choose_cache_storage(graphs.values(), cache, job)
-    steps = []
-    for lifted in graphs.values():
-        graph = optimise(narrow_caches(lifted, caches), job)
-        job.target.check(graph)
-        steps.append((graph, fuse(graph, job)))
-    planner = Planner(lay_out_state(steps, caches, job.target), job)
-    plans = {
-        graph.name: planner.plan_step(graph, kernels, (captured or {}).get(graph.name, ())) for graph, kernels in steps
-    }
-    state = list(dict.fromkeys(x for graph, _ in steps for x in graph.declared if x.role == "state"))
-    plan = Plan(plans, planner.layout, planner.constant_bytes)
-    return Compiled(plan, list(planner.codes), planner.matrices, planner.constants, state, caches, planner.scheduled)
+    return PIPELINE.run(Program(graphs, cache, captured or {}), job, _Verifier())
+
+
+def program_after(last: str, program: Program[StepGraph], job: Job) -> Program[object]:
+    """The program as one of the passes before `plan` leaves it."""
+    passes = PIPELINE.passes[: [each.name for each in PIPELINE.passes].index(last) + 1]
+    return Pipeline[Program[object]](passes).run(program, job, _Verifier())

@@ -10,14 +10,12 @@ from . import ops
 from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
-from .job import Job
 from .kernels.code import Code
 from .kernels.expr import nominal
-from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Product, Stages, flatten
-from .kernels.memory import plan_memory
-from .kernels.schedule import Argument, Scheduler
+from .kernels.forms import WithMemory
+from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Product, Stages
+from .kernels.schedule import Argument
 from .kernels.storage import StateLayout, aligned, element_size
-from .kernels.waves import form_waves
 from .plan import Check, Launch, Requirement, Signature, StepPlan
 
 
@@ -39,7 +37,6 @@ class Scheduled(NamedTuple):
 @dataclass
 class Planner:
     layout: StateLayout
-    job: Job
     codes: dict[Code, int] = field(default_factory=dict)
     matrices: list[Matrix] = field(default_factory=list)
     constants: list[tuple[Tensor, int]] = field(default_factory=list)  # with their offsets
@@ -48,15 +45,9 @@ class Planner:
     _recipes: RecipeKeys = field(default_factory=RecipeKeys)
     _placed: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def plan_step(self, graph: StepGraph, kernels: Sequence[Kernel], captured: tuple[str, ...]) -> StepPlan:
-        self.job.running = "waves"
-        waves = form_waves(kernels, self.job)
-        scheduler = Scheduler(graph, kernels, self.layout, self.job.target)
-        scheduled = {kernel: scheduler.schedule(kernel) for kernel in flatten(kernels)}
+    def plan_step(self, step: WithMemory, captured: tuple[str, ...]) -> StepPlan:
+        graph, kernels, waves, scheduled, memory = step.graph, step.kernels, step.waves, step.codes, step.memory
         self.scheduled[graph.name] = Scheduled(graph, [(k, scheduled[k][1]) for wave in waves.waves for k in wave])
-        buffers = {x: buffer for _, args in scheduled.values() for x, buffer in args if buffer.space == "activation"}
-        self.job.running = "memory"
-        memory = plan_memory(waves, buffers, self.job)
         checks = _checks(graph)
         numbers = {
             **memory.offsets,
@@ -77,7 +68,7 @@ class Planner:
                 for (x, buffer), number in zip(arguments, args, strict=True)
                 if buffer.space == "matrix" and x in multiplied
             )
-            domain = scheduler.domains.index(kernel.rows)
+            domain = step.domains.index(kernel.rows)
             traffic = _traffic(kernel, arguments)
             return Launch(
                 self.codes.setdefault(code, len(self.codes)),
@@ -93,8 +84,8 @@ class Planner:
         written = [self.layout.slabs[x.name] for kernel in kernels for x in kernel.writes if x.role == "state"]
         return StepPlan(
             Signature.of(graph, captured),
-            counts=scheduler.domains[len(FIXED_DOMAINS) :],  # type: ignore[arg-type]
-            row_bytes=tuple(memory.row_bytes.get(domain, 0) for domain in range(len(scheduler.domains))),
+            counts=step.domains[len(FIXED_DOMAINS) :],  # type: ignore[arg-type]
+            row_bytes=tuple(memory.row_bytes.get(domain, 0) for domain in range(len(step.domains))),
             waves=tuple(tuple(map(launch, wave)) for wave in waves.waves),
             loops=tuple(waves.loops),
             checks=tuple(checks.values()),

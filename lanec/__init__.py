@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from lanec.base.errors import Error, Notice
 from lanec.ir.graph import StepGraph
-from lanec.ir.job import PASSES
 from lanec.ir.target import Target, register_target
 from lanec.lanes.backends.budget import OutOfMemory
 from lanec.lanes.engine.engine import Engine
@@ -23,6 +22,7 @@ from lanec.weights.config import overlay
 
 if TYPE_CHECKING:
     from lanec import ops
+    from lanec.ir.pipeline import PASSES
     from lanec.tracing.function import jit
     from lanec.tracing.trace import trace
 
@@ -52,8 +52,9 @@ Arguments = ParamSpec("Arguments")
 
 
 def __getattr__(name: str) -> Any:
-    """Tracing needs the parser, which a warm start of a lane does not load."""
+    """A warm start of a lane loads neither the parser, which tracing needs, nor the passes."""
     modules = {"jit": "lanec.tracing.function", "trace": "lanec.tracing.trace", "ops": "lanec.ops"}
+    modules["PASSES"] = "lanec.ir.pipeline"
     if name not in modules:
         raise AttributeError(f"module 'lanec' has no attribute {name!r}")
     module = import_module(modules[name])

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from lanec.base.checks import byte_size, names, one_of, whole
 from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
-from lanec.ir.job import PASSES
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
 from lanec.weights.checkpoint import Weights, open_checkpoint, overlay
@@ -71,6 +70,15 @@ def open_backend(model: AnyModel) -> tuple[AnyModel, Backend]:
     return model, backend_class(model.target)(model)
 
 
+def _switched_off(without: tuple[str, ...], optimize: bool) -> tuple[str, ...]:
+    if optimize and not without:
+        return ()  # so a warm start need not import the passes
+    from lanec.ir.pipeline import PASSES
+
+    chosen = tuple(one_of("without", name, PASSES) for name in without)
+    return chosen if optimize else PASSES
+
+
 def load_model(
     program: Program = None,
     *,
@@ -95,14 +103,14 @@ def load_model(
     found = automatic_target() if target == "auto" else find_target(str(target))
     checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
-    off = [one_of("without", name, PASSES) for name in names("without", without)]
+    off = _switched_off(names("without", without), optimize)
     options = checked.Options(
         context=checked.context_for({}, context),
         threads=checked.thread_count(threads),
         chunk=checked.DEFAULT_CHUNK if chunk is None else whole("chunk", chunk, 1, checked.MAX_CHUNK),
         quant=None if quant is None else one_of("quant", quant, FORMATS),
         cache=None if cache is None else one_of("cache", cache, CACHE_FORMATS),
-        without=tuple(off) if optimize else PASSES,
+        without=off,
         capture=names("capture", capture),
         prefetch=checked.prefetch_threads(prefetch),
         stream=stream,

@@ -36,6 +36,7 @@ def pytest_configure(config):
     if "LANEC_CACHE" not in os.environ:
         folder = os.environ["LANEC_CACHE"] = tempfile.mkdtemp(prefix="lanec-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("LANEC_VERIFY", "1")
     if config.getoption("dist", None) == "load":
         config.option.dist = "loadfile"  # a file's tests share their lanes
     config.addinivalue_line("markers", "sees_extras: it runs without the extras, but differently with them")

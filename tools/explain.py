@@ -6,16 +6,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from lanec.base.checks import one_of
 from lanec.base.errors import Error
 from lanec.base.progress import progress
 from lanec.ir.constants import RecipeKeys
 from lanec.ir.graph import shape_text
-from lanec.ir.job import PASSES, Job, Note
+from lanec.ir.job import Job, Note
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
-from lanec.ir.pipeline import ORDER, Compiled, compile_steps
+from lanec.ir.pass_manager import Program
+from lanec.ir.pipeline import PASSES, PIPELINE, Compiled, compile_steps, program_after, step_text
 from lanec.ir.plan import Launch, StepPlan
-from lanec.ir.target import FUSIONS
 from lanec.lanes.backends.base import Builds, backend_class
 from lanec.lanes.backends.interpreted import InterpretedBackend
 from lanec.lanes.model.model import Model
@@ -73,12 +74,21 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
     return result
 
 
+def explain_after(model: Model, name: str) -> dict[str, Any]:
+    """Each step as text, as a pass leaves it."""
+    one_of("after", name, [each.name for each in PIPELINE.passes[:-1]])  # the last one leaves only tables
+    if is_interpreted(model):
+        raise Error(f"the `{model.target.name}` target is interpreted, so it has no passes", "use `--target cpu`")
+    with progress("Compiling"):
+        program = program_after(name, Program(model.graphs, model.cache_format, model.captured), model.job())
+    return {"after": name, "steps": program.map(step_text).steps}
+
+
 def _passes(job: Job) -> list[dict[str, Any]]:
-    off = job.without | (FUSIONS - job.target.fusions)
-    names = dict.fromkeys([*ORDER, *PASSES, *(note.stage for note in job.notes)])
+    names = [each.name for each in PIPELINE.passes]
     notes = {name: _folded([note for note in job.notes if note.stage == name]) for name in names}
     return [
-        {"name": name, "on": name not in off, "notes": notes[name]} for name in names if notes[name] or name in PASSES
+        {"name": name, "on": job.is_on(name), "notes": notes[name]} for name in names if notes[name] or name in PASSES
     ]
 
 
@@ -90,20 +100,21 @@ def _folded(notes: list[Note]) -> list[dict[str, Any]]:
 
 
 def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
-    """The `rows` pass leaves its note on a state's write. A quantised cache is two slabs, named with a NUL."""
+    """The `rows` pass leaves its note on a state's write. A quantised cache is two slabs."""
     ways = {note.origin: note.text for note in job.notes if note.stage == "rows"}
     writes = [op for graph in model.graphs.values() for op in graph.ops if op.writes]
     runs = {op.output.storage.name: ways[op.origin] for op in writes if op.origin in ways}
+    cache_of = {part: name for name, parts in compiled.caches.parts.items() for part in parts}
     rows = []
     for x in compiled.state:
         slab = compiled.plan.state.slabs[x.name]
         rows.append(
             {
-                "name": x.name.replace("\0", ":"),
+                "name": x.name,
                 "type": f"{slab.element}{shape_text(slab.shape)}",
                 "stored": "paged" if slab.paged else "whole",
                 "bytes": slab.size * element_size(slab.element),
-                "runs": runs.get(x.name.partition("\0")[0], "with the kernel that writes it"),
+                "runs": runs.get(cache_of.get(x.name, x.name), "with the kernel that writes it"),
                 "line": str(x.origin),
             }
         )

@@ -53,8 +53,8 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
                 job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
                 continue
             blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
-            scales = replace(x, name=f"{x.name}(scales)", part="scales", shape=(*x.shape[:-1], blocks))
-            quantised[x] = Quantised(replace(x, name=f"{x.name}(levels)", part="levels", dtype="i32"), scales)
+            scales = replace(x, name=f"{x.name}:scales", part="scales", shape=(*x.shape[:-1], blocks))
+            quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", part="levels", dtype="i32"), scales)
     return CacheStorage(frozenset(caches - quantised.keys()), quantised)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lanec.base.errors import Error
 from lanec.base.units import counted, size_text
 
 from .flags import Flags, text_option
@@ -23,10 +24,16 @@ def explain(
     emit: Annotated[Path | None, text_option("DIR", "Write the generated source and the binaries.")] = None,
     arch: Annotated[str | None, text_option("NAME", "The GPU to build for, such as sm_90.")] = None,
     everything: Annotated[bool, Option("--all", help="List every match of each pass, not only the first few.")] = False,
+    after: Annotated[str | None, text_option("PASS", "Print each step as this pass leaves it.")] = None,
 ) -> None:
     """Show what each pass did, and the kernels, waves and memory."""
-    from lanec.tools.explain import explain
+    from lanec.tools.explain import explain, explain_after
 
+    if after is not None:
+        if emit or arch or everything:
+            raise Error("`--after` prints only the steps", "leave out `--emit`, `--arch` and `--all`")
+        show(explain_after(flags.outline(), after), flags.json, lambda result: ["\n\n".join(result["steps"].values())])
+        return
     result = explain(flags.outline(), emit and Path(os.path.expanduser(emit)), arch)
     show(result, flags.json, partial(_lines, most=None if everything else SHOWN_MATCHES))
 

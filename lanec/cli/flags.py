@@ -16,7 +16,6 @@ from typer import Argument, Option
 
 from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, FORMATS
-from lanec.ir.job import PASSES
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
 from lanec.lanes.model.model import Model
@@ -64,7 +63,7 @@ class Flags:
     ] = None
     optimize: Annotated[bool, Option(help="Run the optional compiler passes.")] = True
     without: Annotated[
-        list[str] | None, text_option("PASS", f"Switch a pass off: {', '.join(PASSES)}. Repeatable.")
+        list[str] | None, text_option("PASS", "Switch a pass off: `lanec explain` lists them. Repeatable.")
     ] = None
     memory: Annotated[str | None, text_option("SIZE", "A budget for the state of all sequences, such as 2GB.")] = None
     prefetch: Annotated[str, text_option("N|auto|off", "Threads that read routed experts ahead.")] = "auto"

@@ -98,6 +98,15 @@ def test_explain_lists_every_near_miss_and_on_request_every_match(cli):
     assert brief.count("\n  missed") == whole.count("\n  missed") > 0
 
 
+def test_explain_prints_the_steps_after_a_pass(cli):
+    flags = ("explain", *LLAMA, "--target", "cpu", "--after")
+    assert "= matvec(" in cli(*flags, "common").out and "= product(" in cli(*flags, "products").out
+    assert "matmul over" in cli.json(*flags, "chains")["steps"]["decode"]
+    assert "did you mean `chains`" in cli.refuses(*flags, "chain")
+    assert "leave out" in cli.refuses(*flags, "chains", "--all")
+    assert "no passes" in cli.refuses("explain", *LLAMA, "--target", "numpy", "--after", "fold")
+
+
 def test_a_pass_can_be_switched_off(cli):
     on, off = (cli.json("explain", *LLAMA, "--target", "cpu", *x) for x in ([], ["--without", "pack,epilogues"]))
     assert {each["name"] for each in off["passes"] if not each["on"]} == {"pack", "epilogues"}

@@ -12,6 +12,8 @@ from goldens import FOLDER
 from safetensors.numpy import load_file
 
 from lanec.ir import pipeline
+from lanec.ir.pass_manager import Pipeline
+from lanec.ir.passes.rewrite import rewrite
 from lanec.lang.sources import BUNDLED
 from lanec.tools.reference import Ends
 
@@ -167,18 +169,15 @@ def test_an_authored_prefill_is_held_against_decode(cli, tmp_path):
 
 def test_a_fault_in_the_compiler_is_found(cli, tmp_path, monkeypatch):
     def miscompile(graph, job):
-        graph = pipeline.drop_dead_code(graph, job)
-        for op in graph.ops:
-            if op.label == "sin":
-                vars(op)["fn"] = "cos"
-        return graph
+        return rewrite(graph, lambda builder, op, old: builder.map("cos", *op.args) if op.label == "sin" else None)
 
     program = tmp_path / "wave.step"
     program.write_text("step decode(token, pos) {\n  x = token + arange(4) / 2\n  y = sin(x)\n  return y * 3\n}\n")
     arguments = ("verify", program, "--weights", "random", "--target", "cpu")
     assert cli.json(*arguments)["ok"]
     monkeypatch.setenv("LANEC_CACHE", str(tmp_path))
-    monkeypatch.setattr(pipeline, "GRAPH_PASSES", (("dead_code", miscompile), *pipeline.GRAPH_PASSES))
+    passes = Pipeline().each("fault", miscompile).passes + pipeline.PIPELINE.passes
+    monkeypatch.setattr(pipeline, "PIPELINE", Pipeline(passes))
     found = cli.json(*arguments, status=1)["mismatch"]
     assert (found["cause"], found["name"], found["source"]) == ("target", "y", "y = sin(x)")
 

@@ -1,13 +1,17 @@
 """Each graph pass: the ops without it and with it, and the near misses that it must leave alone."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from lifting import interpreted
 from plans import job_for, lifted, noted
 from snippets import ARGUMENTS, WEIGHTS, snippets
 
-from lanec.ir.job import PASSES
-from lanec.ir.pipeline import GRAPH_PASSES, ORDER, optimise
+import lanec
+from lanec.ir.pass_manager import Program
+from lanec.ir.pipeline import PIPELINE, program_after
 
 STATE = "tensor s[320]; "
 MATRIX = "tensor m[320, 320]; new = m / 2 + outer(x, y); "
@@ -56,7 +60,7 @@ NEAR_MISSES = [
 def optimised(folder, body, without=(), **capabilities):
     """The graph and the job, once the graph is seen to mean what the program did."""
     job, graphs = job_for(without, **capabilities), lifted(folder, snippets(body).text)
-    graph = optimise(graphs["run0"], job)
+    graph = program_after("target", Program({"run0": graphs["run0"]}), job).steps["run0"]
     before, after = interpreted(graphs, WEIGHTS), interpreted({"run0": graph}, WEIGHTS)
     for _ in range(2):
         for ours, theirs in zip(after("run0", ARGUMENTS), before("run0", ARGUMENTS), strict=True):
@@ -85,13 +89,21 @@ def test_a_near_miss(name, body, reason, tmp_path):
 
 
 def test_every_pass_has_a_test():
+    names = [each.name for each in PIPELINE.passes]
     below = {"products", "lower", "long_sums", "fold", "copies"}
     for table in (REWRITES, NEAR_MISSES):
-        assert {row[0] for row in table} | below == set(dict(GRAPH_PASSES))
+        assert {row[0] for row in table} | below == set(names[names.index("caches") + 1 : names.index("target")])
 
 
-def test_the_passes_that_users_can_name_are_those_of_the_pipeline_in_its_order():
-    assert [name for name in ORDER if name in PASSES] == list(PASSES)
+def test_the_passes_that_users_can_name_stay():
+    released = "dead_code identities common spelt_products scaled_products split_products stored_values fold"
+    released += " elementwise dead_rows strips epilogues prologues pack chains waves memory"
+    assert set(lanec.PASSES) >= set(released.split())
+
+
+def test_importing_lanec_or_its_command_line_imports_no_pipeline():
+    code = "import sys, lanec, lanec.cli.app; sys.exit('lanec.ir.pipeline' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_products_take_constant_and_gathered_matrices(tmp_path):

@@ -1,0 +1,118 @@
+"""What must hold of a step's kernels, waves and memory plan after every pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from ..graph import Tensor
+from ..ops import Literal
+from .expr import Load, loads
+from .forms import InWaves, KernelGraph, WithMemory
+from .kernel import WANTED, Attention, Kernel, Product, Stage, flatten
+from .storage import element_size
+
+
+def kernel_faults(step: KernelGraph) -> Iterator[str]:
+    kernels = list(flatten(step.kernels))
+    if isinstance(step, InWaves):
+        in_waves = [kernel for wave in step.waves.waves for kernel in wave]
+        if len(in_waves) != len(kernels) or set(in_waves) != set(kernels):
+            yield "the waves do not hold each kernel once"
+        kernels = in_waves
+        yield from _races(step.waves.waves)
+    stages = [stage for kernel in kernels for stage in kernel.all_stages()]
+    yield from _flow_faults(kernels, step.graph.outputs)
+    yield from _state_faults(stages, step)
+    for stage in {id(stage.nest): stage for stage in stages}.values():  # equal layers have the same nests
+        yield from _nest_faults(stage)
+    if isinstance(step, WithMemory):
+        yield from _memory_faults(step)
+
+
+def _is_given(x: Tensor) -> bool:
+    return x.role in ("parameter", "state") or (x.role == "constant" and (x.op is None or isinstance(x.op, Literal)))
+
+
+def _flow_faults(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> Iterator[str]:
+    """Each activation is written once, before it is read, and for all the rows that read it."""
+    writers: dict[Tensor, Kernel] = {}
+    for kernel in kernels:
+        own = set[Tensor]()  # at first, the tiles that the kernel's driver fills
+        if isinstance(kernel, Product):
+            own = {member.sums for member in kernel.members}
+        elif isinstance(kernel, Attention):
+            own = set(kernel.result.reads)
+        for stage in kernel.all_stages():
+            for x in stage.reads:
+                if x in own or _is_given(x):
+                    continue
+                if x not in writers:
+                    yield f"`{stage.out.name}` reads `{x.name}` before it is written"
+                elif writers[x].rows == WANTED != kernel.rows:
+                    yield f"`{stage.out.name}` reads `{x.name}` for rows that are never computed"
+            own.add(stage.out)
+        for x in kernel.writes:
+            if x.role != "state" and writers.setdefault(x, kernel) is not kernel:
+                yield f"two kernels write `{x.name}`"
+    yield from (f"no kernel writes the result `{x.name}`" for x in results if x.row_size and x not in writers)
+
+
+def _state_faults(stages: Sequence[Stage], step: KernelGraph) -> Iterator[str]:
+    """A write to state keeps its place in the program among all the other uses of that state."""
+    position = {op: at for at, op in enumerate(step.graph.all_ops())}
+    used: dict[Tensor, int] = {}  # the latest positions so far
+    written: dict[Tensor, int] = {}
+    for stage in stages:
+        for x in (x for x in stage.reads if x.role == "state"):
+            at = position[stage.op]
+            if at < (used if x is stage.out else written).get(x, 0):
+                yield f"`{stage.op!r}` uses `{x.name}` out of the program's order"
+            used[x] = max(at, used.get(x, 0))
+            if x is stage.out:
+                written[x] = at
+
+
+def _nest_faults(stage: Stage) -> Iterator[str]:
+    def fits(load: Load) -> bool:
+        x = stage.operands[load.slot]
+        return (len(load.at), load.dtype) == (len(x.shape), x.dtype)
+
+    for load in (stage.nest.out, *loads(stage.nest)):
+        if load.slot >= len(stage.operands) or not fits(load):
+            yield f"`{stage.out.name}` has an access that does not fit its operand {load.slot}"
+
+
+def _races(waves: Sequence[Sequence[Kernel]]) -> Iterator[str]:
+    for number, wave in enumerate(waves):
+        for one, other in combinations(wave, 2):
+            for x in (one.writes.keys() & other.reads.keys()) | (other.writes.keys() & one.reads.keys()):
+                yield f"in wave {number}, one kernel writes `{x.name}` and another reads it"
+
+
+class _Place(NamedTuple):
+    domain: int
+    start: int
+    end: int
+
+
+def _memory_faults(step: WithMemory) -> Iterator[str]:
+    """No activation is overwritten while a later wave still needs it."""
+    places = {}
+    for x, buffer in step.activations.items():
+        start = step.memory.offsets[x]
+        place = places[x] = _Place(buffer.domain, start, start + buffer.stride * element_size(buffer.element))
+        if place.end > step.memory.row_bytes[buffer.domain]:
+            yield f"`{x.name}` lies outside its arena"
+    last_read = {x: number for number, wave in enumerate(step.waves.waves) for kernel in wave for x in kernel.reads}
+    live: list[Tensor] = []
+    for number, wave in enumerate(step.waves.waves):
+        live = [x for x in live if last_read.get(x, 0) > number]
+        for x in (x for kernel in wave for x in kernel.writes if x in places):
+            domain, start, end = places[x]
+            for other in live:
+                if places[other].domain == domain and start < places[other].end and places[other].start < end:
+                    yield f"`{x.name}` overwrites `{other.name}`, which is still needed"
+            if last_read.get(x, 0) > number:
+                live.append(x)
