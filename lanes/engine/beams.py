@@ -50,8 +50,8 @@ class BeamSearch(Task):
             expect(beam.sequence, length)
         return len(self.rows)
 
-    def choose(self, logits: np.ndarray) -> Iterator[Choice]:
-        if not len(logits) or not self.answer.left:
+    def choose(self, logits: list[np.ndarray]) -> Iterator[Choice]:
+        if not logits or not self.answer.left:
             return
         parents = self._beams[: len(logits)] or [Beam(0.0, (), self.sequence.fork())]
         del self._beams[: len(logits)]

@@ -72,10 +72,11 @@ class ModelDrafter(Drafter):
 
     def __init__(self, lane: Executor, vocab_size: int) -> None:
         super().__init__()
-        self._sequence, self._vocab_size = Sequence(lane), vocab_size
+        self._lane, self._vocab_size = lane, vocab_size
+        self._sequence: Sequence | None = None
 
     def _propose(self, tokens: list[int], count: int) -> tuple[list[int], float]:
-        sequence = self._sequence
+        sequence = self._sequence = self._sequence or Sequence(self._lane)
         while len(tokens) - sequence.pos > 1 + LONGEST_DRAFT:  # catching up is no part of this draft's cost
             feed([sequence], [tokens[sequence.pos : min(sequence.pos + sequence.lane.chunk, len(tokens) - 1)]], [0])
         began = time.perf_counter()

@@ -13,26 +13,19 @@ from .chooser import Choice
 from .task import Task
 
 
-def forward(batch: list[Task]) -> list[Iterable[Choice]]:
-    """Runs the tasks' rows together. If it raises, no sequence has changed."""
-    logits = np.asarray(feed(*zip(*(rows for task in batch for rows in task.rows), strict=True)))
-    choices, end = list[Iterable[Choice]](), 0
-    for task in batch:
-        start, end = end, end + sum(count for _, _, count in task.rows)
-        choices.append(task.choose(logits[start:end]))
-    return choices
-
-
-def forward_alone(task: Task, prefill: bool, burst: bool) -> Iterable[Choice]:
-    """A task that has the forward pass to itself may use the program's own `prefill`, or let the device run ahead."""
-    sequence, tokens, logits_rows = task.rows[0]
-    if prefill:
-        return task.choose(np.asarray(sequence.prefill(tokens))[None])
-    if burst and task.on_device and (most := task.room_ahead()) and (choices := _run_ahead(task, most)):
-        return choices
-    if len(tokens) == len(task.rows) == 1:  # the quickest call
-        return task.choose(np.asarray(sequence.decode(tokens[0]))[None][:logits_rows])
-    return forward([task])[0]
+def forward(batch: list[Task], alone: bool) -> dict[Task, Iterable[Choice]]:
+    """Runs the tasks' rows together. If it raises, no sequence has changed. `alone`: no other request is waiting."""
+    task = batch[0]
+    if len(batch) == len(task.rows) == 1:
+        sequence, tokens, logits_rows = task.rows[0]
+        if task.prefills:
+            return {task: task.choose([np.asarray(sequence.prefill(tokens))])}
+        if task.on_device and alone and (most := task.room_ahead()) and (chosen := _run_ahead(task, most)):
+            return {task: chosen}
+        if len(tokens) == 1:  # the quickest call
+            return {task: task.choose([np.asarray(sequence.decode(tokens[0]))] * logits_rows)}
+    logits = iter(np.asarray(feed(*zip(*(rows for task in batch for rows in task.rows), strict=True))))
+    return {task: task.choose([next(logits) for *_, count in task.rows for _ in range(count)]) for task in batch}
 
 
 def _run_ahead(task: Task, most: int) -> list[Choice]:

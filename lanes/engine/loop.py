@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from lanec.base.errors import Error
@@ -12,8 +11,9 @@ from lanec.base.errors import Error
 from ..backends.base import Aborted
 from ..backends.budget import OutOfMemory
 from ..state.executor import Executor
+from .chooser import Choice
 from .drafters import LONGEST_DRAFT
-from .forward import forward, forward_alone
+from .forward import forward
 from .prefixes import BLOCK, PrefixCache, Snapshots
 from .request import Finish
 from .scheduler import Batch, Scheduler
@@ -45,7 +45,7 @@ class Loop:
     def __init__(self, lane: Executor, max_batch: int = 1, prefix_cache: bool = False, exclusive: bool = False) -> None:
         self.scheduler = Scheduler(lane.chunk, max_batch)
         self.prefixes = PrefixCache(budgeted=lane.model.options.memory is not None)
-        self.counts = Counter(dict.fromkeys(COUNTS, 0))
+        self.counts = dict.fromkeys(COUNTS, 0)
         self.changed: dict[Task, None] = {}  # those that have run or ended, until the loop's owner removes them
         self.pass_seconds = float("inf")  # of the fastest recent forward pass
         self._lane, self._prefix_cache, self._exclusive = lane, prefix_cache, exclusive
@@ -56,37 +56,34 @@ class Loop:
         chooser, id = task.chooser, self.counts["requests"]
         # A device draws other numbers than the host, and a seed's tokens must not depend on who else is running.
         repeatable = self._exclusive or chooser.sampler.sampling.seed is None or chooser.sampler.sampling.greedy
-        task.on_device = (
-            bool(self._lane.burst)
-            and repeatable
-            and not (chooser.needs_logits or task.new_drafter or task.start.borrowed)
-        )
+        on_host = chooser.needs_logits or task.new_drafter or task.start.borrowed or not repeatable
+        task.on_device = bool(self._lane.burst and not on_host)
+        task.prefills = self._exclusive and not task.request.prompt_logprobs
         task.request.id, self._tasks[id] = id, task
         self.counts["requests"] += 1
         self.scheduler.add(id, hash(chooser.grammar.family) if chooser.grammar else None)
 
     def step(self) -> bool:
         """Runs one forward pass. Tells whether there was anything to run."""
-        rows = self.scheduler.schedule(self)
-        batch = [self._tasks[id] for id in rows]
+        rows, batch = self.scheduler.schedule(self), []
         try:
-            for task in batch:
+            for id in rows:
+                batch.append(task := self._tasks[id])
                 if task.drafter:
-                    spare = min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())
-                    self._draft(task, spare // len(batch))
+                    self._draft(task, (min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())) // len(rows))
             if batch:
                 self._run(batch)
         except BaseException:
             for task in batch:
                 if task.rows:  # an interrupt came first, so the next step runs these rows again
-                    self._update(task)
+                    task.settle()
             raise
         return bool(batch)
 
     def resume(self, task: Task) -> None:
         """Lets a task go on whose grammar has caught up."""
         self.scheduler.paused.discard(task.request.id)
-        self._update(task, task.resume)
+        self._take(task, task.resume())
 
     def end(self, task: Task, finish: Finish) -> None:
         """A request that has ended already is left alone."""
@@ -120,20 +117,17 @@ class Loop:
                 task.add_draft(draft)
 
     def _run(self, batch: list[Task]) -> None:
-        began, first = time.perf_counter(), batch[0]
+        began = time.perf_counter()
         try:
-            if len(batch) > 1:
-                choices = forward(batch)
-            else:
-                burst = len(self._tasks) == 1
-                choices = [forward_alone(first, self._prefills(first), burst)]
+            choices = forward(batch, len(self._tasks) == 1)
         except Error as error:
             self._run_apart(batch, error)
             return
-        self.pass_seconds = min(1.05 * self.pass_seconds, time.perf_counter() - began)
+        seconds, slower = time.perf_counter() - began, 1.05 * self.pass_seconds
+        self.pass_seconds = seconds if seconds < slower else slower
         self.counts["passes"] += 1
-        for task, chosen in zip(batch, choices, strict=True):
-            self._update(task, task.take, chosen)
+        for task in batch:
+            self._take(task, choices[task])
 
     def _run_apart(self, batch: list[Task], error: Error) -> None:
         """A failed pass changed nothing. Halves of the batch find the request at fault, which a draft never is."""
@@ -148,15 +142,15 @@ class Loop:
         elif self._exclusive or not isinstance(error, OutOfMemory):  # else the next step finds it memory, or ends it
             self.fail(task, error)
 
-    def _update(self, task: Task, change: Callable[..., None] | None = None, *args: object) -> None:
-        before, drafted, pos = len(task.answer.tokens), len(task.draft), task.pos
+    def _take(self, task: Task, choices: Iterable[Choice]) -> None:
+        counts, before = self.counts, len(task.answer.tokens)
         try:
             try:
-                if change:
-                    change(*args)
-                if drafted and change and task.drafter:
-                    task.drafter.learn(drafted, accepted := task.pos - pos - 1)
-                    self.counts.update(guessed_tokens=drafted, accepted_tokens=accepted)
+                accepted = task.take(choices)
+                if task.draft and task.drafter:
+                    task.drafter.learn(len(task.draft), accepted)
+                    counts["guessed_tokens"] += len(task.draft)
+                    counts["accepted_tokens"] += accepted
             finally:
                 task.settle()
         except BaseException as error:  # it may have stopped anywhere, so the request cannot go on
@@ -164,15 +158,12 @@ class Loop:
             if not isinstance(error, Exception):
                 raise
             return
-        self.counts["generated_tokens"] += len(task.answer.tokens) - before
+        counts["generated_tokens"] += len(task.answer.tokens) - before
         self.changed[task] = None
         if task.finish:
             self.end(task, task.finish)
         elif task.late:
             self.scheduler.paused.add(task.request.id)
-
-    def _prefills(self, task: Task) -> bool:
-        return self._exclusive and task.pos < task.prompt_end and not task.request.prompt_logprobs
 
     # What the scheduler asks:
 
@@ -182,11 +173,10 @@ class Loop:
             try:
                 if request not in self._holding:
                     self._begin(task)
-                if self._exclusive:
-                    return task.plan(task.pending if self._prefills(task) else most)
                 count = task.plan(most)
-                for sequence, tokens, _ in task.rows:
-                    sequence.reserve(len(tokens))
+                if not self._exclusive:
+                    for sequence, tokens, _ in task.rows:
+                        sequence.reserve(len(tokens))
                 return count
             except OutOfMemory as error:
                 if self.prefixes.evict() or any(other.shed() for other in self._holding.values()):
@@ -234,5 +224,6 @@ class Loop:
             task.snapshots = Snapshots(task.pos, agreed, task.prompt_end)
         if not task.begun:
             task.begun, request.cached_tokens = True, sequence.pos if sequence else 0
-            cached = request.cached_tokens
-            self.counts.update(prompt_tokens=request.prompt_tokens, cached_tokens=cached, prefix_hits=int(cached > 0))
+            self.counts["prompt_tokens"] += request.prompt_tokens
+            self.counts["cached_tokens"] += request.cached_tokens
+            self.counts["prefix_hits"] += request.cached_tokens > 0

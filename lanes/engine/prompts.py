@@ -39,6 +39,7 @@ class Start:
     calls: Calls = ()
     salt: str | None = None
     borrowed: Sequence | None = None
+    before: Sequence | None = None  # a fork of it from before the calls, which no rollback undoes
 
     @property
     def has_work(self) -> bool:
@@ -55,15 +56,18 @@ class Start:
         return digest.digest()
 
     def sequence(self, lane: Executor) -> Sequence:
-        """If memory runs short, it can be called again."""
-        sequence = self.borrowed or Sequence(lane)
+        """If it raises, a borrowed sequence is as it was."""
+        if self.borrowed and not self.has_work:
+            return self.borrowed
+        sequence = self.borrowed.fork() if self.borrowed else Sequence(lane)
         if self.adapter:
             sequence.adapt(self.adapter)
         for step, args in self.calls:
             sequence.call(step, *args)
-            if self.borrowed:  # which must not get it twice
-                self.calls = self.calls[1:]
-        return sequence
+        if self.borrowed:
+            self.borrowed.swap(sequence)
+            self.before = sequence
+        return self.borrowed or sequence
 
 
 def checked_calls(lane: Executor, calls: Iterable[Any]) -> Calls:

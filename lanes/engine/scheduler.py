@@ -53,9 +53,10 @@ class Scheduler:
         """Each running request gets a row. The other rows go to prompts, the oldest first."""
         batch: Batch = {}
         rows = self.max_rows
-        due = [request for request in self.running if request not in self.paused][self.max_batch - 1 :: -1]
+        ready = [request for request in self.running if request not in self.paused] if self.paused else [*self.running]
+        due = ready[self.max_batch - 1 :: -1]  # the oldest last
         while due or (self.waiting and rows > 0 and (due := self._admit(allocator, batch))):
-            request = due[-1]  # the oldest
+            request = due[-1]
             if granted := allocator.allocate(request, rows - len(due) + 1):
                 batch[due.pop()] = granted
                 rows -= granted

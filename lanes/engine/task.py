@@ -47,6 +47,7 @@ class Task:
         self.begun = False
         self.snapshots: Snapshots | None = None
         self.drafter: Drafter | None = None
+        self.prefills = False  # whether its next forward pass is `Sequence.prefill`, of the whole prompt
         self.on_device = False  # whether a device may choose its tokens
         self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
         self._late_choice: Choice | None = None
@@ -97,13 +98,15 @@ class Task:
             raise Error("the sequence changed while a request was continuing it", "end the request first, or fork it")
         if sequence.lane.thresholds:
             expect(sequence, end)
-        reusable, end = end - 1 - self._unscored, min(end, pos + most)
+        reusable = end - 1 - self._unscored
+        if end > pos + most and not self.prefills:
+            end = pos + most
         if self.snapshots:
             end = self.snapshots.take_due(sequence, end)
         if self._unscored:
             end = min(end, reusable + MOST_SCORED_ROWS)
-        self.rows = [(sequence, self.tokens[pos:end], 0 if self.answer.finish else max(0, end - reusable))]
-        self._known = end - pos
+        logits_rows = end - reusable if end > reusable and not self.answer.finish else 0
+        self.rows, self._known = [(sequence, self.tokens[pos:end], logits_rows)], end - pos
         return self._known
 
     def room_ahead(self) -> int:
@@ -121,34 +124,41 @@ class Task:
         sequence.reserve(1 + len(draft))
         self.rows, self.draft, self._before = [(sequence, [self.tokens[-1], *draft], 1 + len(draft))], draft, before
 
-    def choose(self, logits: np.ndarray) -> Iterator[Choice]:
+    def choose(self, logits: list[np.ndarray]) -> Iterator[Choice]:
         """A token for each row, and none before the last has been taken: a rejected draft's rows are never read."""
-        for index in range(len(logits)):
+        for row in logits:
             if self._unscored:
-                self.request.prompt_logprobs.append(
-                    token_logprobs(logits[index], self.tokens[-self._unscored], self._top)
-                )
+                self.request.prompt_logprobs.append(token_logprobs(row, self.tokens[-self._unscored], self._top))
                 self._unscored -= 1
             elif self.answer.left:
-                yield self.chooser.choose(self.tokens, logits[index])
+                yield self.chooser.choose(self.tokens, row)
 
-    def take(self, choices: Iterable[Choice]) -> None:
-        """A drafted token stands only if it is also the one chosen."""
-        answer, draft = self.answer, self.draft
-        self.pos += self._known
-        for index, choice in enumerate(choices):
-            self._accept(choice)
-            if answer.finish or self.late or (index < len(draft) and choice[0] != draft[index]):
+    def take(self, choices: Iterable[Choice]) -> int:
+        """A drafted token stands only if it is also the one chosen. Gives how many stood."""
+        answer, draft, accepted = self.answer, self.draft, 0
+        self.pos, self._known, self.prefills = self.pos + self._known, 0, False
+        for choice in choices:
+            token = choice[0]
+            if token in answer.ends:
+                self._unshown.append((None, answer.end("stop")))
+            elif self._follow(choice):
+                constraint = self.chooser.constraint
+                self._unshown.append((choice, answer.add(token, constraint is not None and constraint.finished)))
+            if answer.finish or self.late:
                 break
-            self.pos += index < len(draft)
-        if not answer.finish and not answer.left and self.pos == len(self.tokens):  # it was to make no token
+            if accepted < len(draft):
+                if token != draft[accepted]:
+                    break
+                self.pos, accepted = self.pos + 1, accepted + 1
+        if not answer.tokens and not answer.finish and not answer.left and not self.pending:  # it was to make none
             self._unshown.append((None, answer.end()))
+        return accepted
 
-    def resume(self) -> None:
-        """Once its grammar has caught up. Only then is it known whether the token is the last."""
+    def resume(self) -> list[Choice]:
+        """The token that waited for its grammar, for `take`. Only now is it known whether it is the last."""
         assert self._late_choice is not None
         self.late = None
-        self._add(self._late_choice)
+        return [self._late_choice]
 
     def settle(self) -> None:
         """Takes back what the sequence consumed in vain, and moves the new tokens to the request.
@@ -179,32 +189,30 @@ class Task:
     def release(self) -> None:
         """Gives up its own state, and can run again from its tokens. A borrowed sequence never keeps half a prompt."""
         sequence: Sequence | None = vars(self).pop("sequence", None)
+        before, self.start.before = self.start.before, None
         self.rows, self.drafter, self.snapshots = [], None, None
         if sequence and not self.start.borrowed:
             sequence.close()  # a traceback may still hold it
         elif sequence and self.pos == sequence.pos < self.prompt_end:
             with suppress(Error):  # the caller has closed it
                 sequence.rollback(self.prompt_end - len(self.answer.prompt))
+                if before:
+                    sequence.swap(before)
 
-    def _accept(self, choice: Choice) -> None:
-        token, constraint = choice[0], self.chooser.constraint
-        if token in self.answer.ends:
-            self._unshown.append((None, self.answer.end("stop")))
-            return
-        self.tokens.append(token)
+    def _follow(self, choice: Choice) -> bool:
+        """Adds a token to those that the sequence will consume. Tells whether the constraint has caught up with it."""
+        if self._late_choice:
+            self._late_choice = None
+            return True
+        self.tokens.append(choice[0])
         if self.hashes and not len(self.tokens) % BLOCK:
             with_new_blocks(self.hashes, self.tokens)
-        if constraint is not None:
+        if (constraint := self.chooser.constraint) is not None:
             if not (grammar := self.chooser.grammar):
-                constraint.accept(token)
-            elif not grammar.accept_if_quick(token):
+                constraint.accept(choice[0])
+            elif not grammar.accept_if_quick(choice[0]):
                 self.late, self._late_choice = grammar, choice
-                return
-        self._add(choice)
-
-    def _add(self, choice: Choice) -> None:
-        constraint = self.chooser.constraint
-        self._unshown.append((choice, self.answer.add(choice[0], constraint is not None and constraint.finished)))
+        return not self.late
 
 
 def expect(sequence: Sequence, length: int) -> None:

@@ -45,18 +45,14 @@ class Answer:
         self.finish: Finish | None = None
         self.ends = set(end_tokens)
         room = context - used - len(self.prompt)
-        self._most = room if max_tokens is None else min(room, max_tokens)
-        self._limit: Finish = "length" if self._most == max_tokens else "context"
+        self.left = room if max_tokens is None else min(room, max_tokens)  # the most tokens that may still come
+        self._limit: Finish = "length" if self.left == max_tokens else "context"
         self._stream = TextStream(tokenizer, () if source_tokens else self.prompt, stops) if tokenizer else None
-
-    @property
-    def left(self) -> int:
-        """The most tokens that may still come."""
-        return self._most - len(self.tokens)
 
     def add(self, token: int, last: bool = False) -> str:
         """Takes the next token, which is no end token, and gives the text that is now certain."""
         self.tokens.append(token)
+        self.left -= 1
         piece = self._stream.push(token) if self._stream else ""
         if last or (self._stream and self._stream.stopped):
             return piece + self.end("stop")

@@ -53,6 +53,38 @@ def test_the_host_waits_once_for_sixteen_tokens(gpu):
     assert gpu.bytes_received < 3 * 4 * lane.config["vocab_size"]  # only the prompt's logits
 
 
+@needs_emulator
+@pytest.mark.parametrize(
+    ("options", "others", "passes"),
+    [
+        ({}, 0, 1 + 2),
+        ({"temperature": 1e-4}, 0, 1 + 2),
+        ({"temperature": 1e-4, "seed": 1}, 0, 33),  # its tokens must not depend on who else is running
+        ({"logprobs": 0}, 0, 33),
+        ({"logits_processors": [lambda ids, logits: logits]}, 0, 33),
+        ({}, 1, 17 + 1),
+    ],
+)
+def test_the_engine_runs_ahead_for_a_lone_request_that_allows_it(options, others, passes, tmp_path):
+    with lanec.Engine(fixed_lane(tmp_path)) as engine:
+        request = engine.submit([0], 33, **options)
+        for _ in range(others):
+            engine.submit([0], 17)
+        assert (engine.wait(request).tokens, engine.stats()["passes"]) == ([LIKELY[0]] * 33, passes)
+
+
+@pytest.mark.parametrize("case", ["llama", "mamba"])
+def test_a_burst_that_passes_the_end_leaves_a_sound_prefix(case, monkeypatch):
+    lane = golden_lane(case, "cuda")
+    answer = generated(golden_lane(case, "numpy"), 30, repetition_penalty=9)
+    cut = max(index for index in range(12, 27) if answer[index] not in answer[:index])
+    monkeypatch.setitem(lane.config, "eos_token_id", answer[cut])
+    with lanec.Engine(lane) as engine:
+        assert engine.wait(PROMPT, 30, repetition_penalty=9).tokens == answer[:cut]
+        later = engine.wait(PROMPT + answer[:cut], 3, ignore_end=True, repetition_penalty=9)
+        assert later.tokens == answer[cut : cut + 3] and (later.cached_tokens >= 16 or not lane.truncates)
+
+
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
