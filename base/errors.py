@@ -18,7 +18,7 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Span(NamedTuple):
-    """A stretch of one source line. Lines and columns count from 1."""
+    """A range of one source line. Lines and columns count from 1."""
 
     file: str
     line: int

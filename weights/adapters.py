@@ -19,7 +19,7 @@ from lanec.ir.lora import DOWN, PARAMETER, PIECE, UP
 from lanec.ir.plan import Signature
 
 from .files import File
-from .names import spellings
+from .names import aliases
 from .safetensors_file import read_safetensors
 from .source import Source
 from .text_files import read_json
@@ -64,9 +64,9 @@ def read_adapter(config_file: File, weights: File, signature: Signature) -> Adap
     factors: dict[str, np.ndarray] = {name: np.zeros(shape, np.float32) for name, shape in ports}
     modules = [name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)]
     for module, (down, up) in _pairs(read_safetensors(weights)[0], folder).items():
-        ours = next((name for name in spellings(module) if name + DOWN in factors), None)
+        ours = next((name for name in aliases(module) if name + DOWN in factors), None)
         if ours is None:
-            hint = suggest(module, modules, f"only matrices that plain products read have one; {MERGE}")
+            hint = suggest(module, modules, f"only matrices that plain matmuls read have one; {MERGE}")
             raise Error(f"{folder} adapts `{module}`, and the program has no branch for it", hint)
         pieces = [name for name in modules if name.rstrip(PIECE) == ours]
         ends = np.cumsum([factors[piece + UP].shape[1] for piece in pieces]).tolist()

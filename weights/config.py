@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error
-from lanec.base.json_values import MAX_NESTING, check_nesting, too_deep
+from lanec.base.json_values import check_nesting
 
 from .pooling import read_pooling
 from .text_files import optional_json, read_json
@@ -31,13 +31,14 @@ def folder_config(folder: Path) -> dict[str, Any]:
 
 
 def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of `config` with `changes` merged in, part by part. The key `a.b` reaches `b` inside `a`."""
+    """A copy of `config` with `changes` merged in, part by part. The key `a.b` names `b` inside `a`."""
     if changes is not None and not isinstance(changes, Mapping):
         raise Error(f"`config` cannot be {type(changes).__name__}", "give a mapping, such as a parsed config.json")
     check_nesting(config, "the config")
     check_nesting(changes, "the config")
     merged = _copied(config)
     _merge(merged, _copied(changes or {}))
+    check_nesting(merged, "the config")  # a dotted key nests too
     return merged
 
 
@@ -58,8 +59,6 @@ def _merge(target: dict[str, Any], changes: dict[str, Any]) -> None:
 def _parent_of(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
     """The part that holds a dotted key's last name, made where it is absent or null, and that name."""
     *path, last = dotted.split(".")
-    if len(path) > MAX_NESTING:
-        raise too_deep("a config key")
     for name in path:
         if config.get(name) is None:
             config[name] = {}

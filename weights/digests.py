@@ -49,7 +49,7 @@ def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
 
 def _digest(source: Source) -> str:
     contents = hashlib.sha256()
-    for rows in source.stretches():
+    for rows in source.chunks():
         with suppress(Unconvertible):  # no program can read these values, but one may leave them unread
             contents.update(np.ascontiguousarray(source.blocks(*rows)).reshape(-1).data)
     return contents.hexdigest()[:16]

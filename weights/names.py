@@ -1,4 +1,4 @@
-"""Finding a program's tensors among a checkpoint's, under the spellings that programs/names.json allows."""
+"""Finding a program's tensors among a checkpoint's, under the aliases that programs/names.json allows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .views import Joined, Rows, Stacked, as_floats
 CONFIG_HINT = "check that the program and the config are this checkpoint's"
 
 
-def spellings(name: str) -> Iterator[str]:
+def aliases(name: str) -> Iterator[str]:
     """The name itself, then with one prefix less or more, or another beginning; then those with another ending."""
     rules = bundled("names.json")
     shorter = [name.removeprefix(prefix) for prefix in rules["prefixes"] if name.startswith(prefix)]
@@ -89,9 +89,9 @@ class Catalogue:
                 if ties and config.get("tie_word_embeddings") is not False:
                     return name, source
                 hint = "if the head and the embedding are one matrix, set `tie_word_embeddings=true`"
-        wanted = " or ".join(f"`{name}`" for name in names)
+        listed = " or ".join(f"`{name}`" for name in names)
         hint = hint or suggest(names[0].replace("{*}", "0"), self.tensors, CONFIG_HINT)
-        raise Error(f"there is no tensor {wanted} in {self.label}", hint)
+        raise Error(f"there is no tensor {listed} in {self.label}", hint)
 
     def _as_stored(self, name: str) -> Source | None:
         return self._stack(name) if "{*}" in name else self._find(name)
@@ -112,7 +112,7 @@ class Catalogue:
         return None
 
     def _find(self, *names: str) -> Source | None:
-        return next((self.tensors[each] for name in names for each in spellings(name) if each in self.tensors), None)
+        return next((self.tensors[each] for name in names for each in aliases(name) if each in self.tensors), None)
 
     def _stack(self, pattern: str) -> Source | None:
         numbered = (self._find(pattern.replace("{*}", str(number))) for number in count())
@@ -127,7 +127,7 @@ class Catalogue:
         """The embedding, for the name of a head; the head, for the name of an embedding."""
         rules = bundled("names.json")
         for own, other in (("heads", "embeddings"), ("embeddings", "heads")):
-            if not set(spellings(name)).isdisjoint(rules[own]):
+            if not set(aliases(name)).isdisjoint(rules[own]):
                 return self._find(*rules[other])
         return None
 

@@ -62,7 +62,7 @@ def lay_out(recipes: Sequence[Recipe], panels: Panels) -> tuple[list[Packed], di
 def panels_of(matrices: Sequence[tuple[Recipe, Packed]], panels: Panels) -> Iterator[tuple[int, np.ndarray]]:
     with progress("Packing weights", sum(place.size for _, place in matrices)) as advance:
         for recipe, place in matrices:
-            for index, first, rows in recipe.stretches():
+            for index, first, rows in recipe.chunks():
                 packed = panels.to_panels(rows, recipe.format)
                 yield place.offset + index * place.stack_bytes + first // panels.PANEL * place.panel_bytes, packed
                 advance(packed.nbytes)

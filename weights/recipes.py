@@ -15,9 +15,9 @@ from lanec.ir.interpreter import Constants
 from lanec.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 
 from .quantise import dequantise, quantise
-from .source import STRETCH, Source
+from .source import CHUNK, Source
 
-ROW_MULTIPLE = 64  # stretches of rows hold whole panels
+ROW_MULTIPLE = 64  # a chunk of rows holds whole panels
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Recipe:
         *stack, rows, inputs = (size for size in self.tensor.shape if isinstance(size, int))
         return (stack[0] if stack else 1, rows, inputs)
 
-    def stretches(self) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Which matrix of the stack, the first of some rows, and their bytes in this recipe's format."""
+    def chunks(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """For each chunk of rows: its matrix in the stack, its first row, and its bytes in this recipe's format."""
         stack, rows, inputs = self.shape
         stored = self.source.format if self.source else "f32"
-        step = max(1, STRETCH // inputs // ROW_MULTIPLE) * ROW_MULTIPLE
+        step = max(1, CHUNK // inputs // ROW_MULTIPLE) * ROW_MULTIPLE
         blocks = self._blocks()
         for index in range(stack):
             matrix = blocks[index] if len(self.tensor.shape) == 3 else blocks
@@ -48,7 +48,7 @@ class Recipe:
 
     def values(self) -> np.ndarray:
         """The numbers that a kernel will multiply by."""
-        parts = [dequantise(part, self.format.name) for _, _, part in self.stretches()]
+        parts = [dequantise(part, self.format.name) for _, _, part in self.chunks()]
         return np.concatenate(parts).reshape(self.shape[-len(self.tensor.shape) :])
 
     def _blocks(self) -> np.ndarray:

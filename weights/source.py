@@ -16,7 +16,7 @@ from .quantise import decode_blocks, dequantise, quantise
 
 MAX_AXES = 8
 MAX_ELEMENTS = 1 << 48
-STRETCH = 1 << 21  # weights held at once by whatever walks a whole tensor
+CHUNK = 1 << 21  # weights held at once by whatever walks a whole tensor
 NATIVE = {**FORMATS, "i32": Format("i32", 1, 4)}
 
 
@@ -25,7 +25,7 @@ class Unconvertible(Error):
 
 
 class Source(ABC):
-    """Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
+    """A tensor to read. Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
 
     def __init__(self, key: str, shape: tuple[int, ...], format: str, *parts: Source) -> None:
         self.key = key
@@ -60,10 +60,10 @@ class Source(ABC):
         """The weights in one index of `_read`'s range."""
         return prod(self.shape[1:] if len(self.shape) > 1 else self.shape)
 
-    def stretches(self) -> Iterator[tuple[int, int]]:
+    def chunks(self) -> Iterator[tuple[int, int]]:
         """Ranges that cover the first axis, each of a modest size."""
         count = self.shape[0] if len(self.shape) > 1 else 1
-        step = max(1, STRETCH // self.entry_size if self.entry_size else count)
+        step = max(1, CHUNK // self.entry_size if self.entry_size else count)
         return ((start, min(start + step, count)) for start in range(0, count, step))
 
     @abstractmethod
@@ -126,7 +126,7 @@ class InMemory(Source):
 def same_bytes(first: Source, second: Source) -> bool:
     if (first.shape, first.format) != (second.shape, second.format):
         return False
-    return all(np.array_equal(first.blocks(*stretch), second.blocks(*stretch)) for stretch in first.stretches())
+    return all(np.array_equal(first.blocks(*chunk), second.blocks(*chunk)) for chunk in first.chunks())
 
 
 def _format_for(kind: Format) -> str:

@@ -133,7 +133,7 @@ class Transposed(Source):
     def _read(self, start: int, stop: int) -> np.ndarray:
         element = np.dtype(f"u{NATIVE[self.format].size}")
         result = np.empty((stop - start, self.shape[1]), element)
-        for first, last in self.base.stretches():
+        for first, last in self.base.chunks():
             result[:, first:last] = self.base.blocks(first, last).view(element)[:, start:stop].T
         return result.view(np.uint8)
 

@@ -18,9 +18,10 @@ from ..engine.request import Request
 from ..engine.worker import Worker
 from ..text.constraints import NotQuick
 from .access import Access
-from .bodies import MAX_BODY, read_body
+from .bodies import read_body
 from .completion import Completion
 from .metrics import Metrics
+from .middleware import MAX_BODY
 from .parsing import ParsedRequest, RequestParser
 from .service import Service
 
@@ -62,7 +63,7 @@ class App(Service):
 
     async def _generate(self, parse: Parse, request: HttpRequest) -> Any:
         arrival = time.monotonic()
-        body = await read_body(request, self._max_body)
+        body = await read_body(request)
         with self._place_in_queue():
             parsed, requests = await self._prepare(parse, body)
         return Completion(self.engine, parsed, requests, self._metrics, arrival)

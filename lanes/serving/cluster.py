@@ -26,6 +26,7 @@ except ImportError:
     raise Error("serving on a cluster needs Ray Serve", "install the `ray` extra: `lanec[ray]`") from None
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
@@ -39,8 +40,8 @@ from ..loading import load_model
 from .access import HEALTH, Access, on_loopback, path_of
 from .app import LARGE_BODY
 from .bodies import event, read_body
-from .errors import HttpError
-from .middleware import ERROR_HANDLERS, guards
+from .errors import ERROR_HANDLERS, HttpError
+from .middleware import Guard
 from .settings import Settings
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -135,7 +136,8 @@ class Gateway:
         self._local_only = not (access.has_key or open_)  # Serve keeps the address that it was first started with
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        app = Starlette(middleware=guards(self._check), exception_handlers=ERROR_HANDLERS)
+        guard = Middleware(Guard, check=self._check, max_body=self._max_body)
+        app = Starlette(middleware=[guard], exception_handlers=ERROR_HANDLERS)
         app.router.default = self._relay
         return app
 
@@ -150,7 +152,7 @@ class Gateway:
         if scope["type"] != "http":
             return
         request = Request(scope, receive)
-        body = await read_body(request, self._max_body)
+        body = await read_body(request)
         headers = [(name, value) for name, value in request.scope["headers"] if name == b"content-type"]
         scope = {"type": "http", "method": request.method, "headers": headers, "path": path_of(request.scope)}
         key = request.headers.get("x-session-id") or await asyncio.wrap_future(

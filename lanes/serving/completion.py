@@ -18,14 +18,14 @@ from ..engine.request import Progress, Request, Update
 from ..text.constraints import DeadEnd
 from .bodies import event, json_response
 from .errors import HttpError, as_http_error, server_stopped
-from .metrics import Metrics
-from .middleware import STATUS
+from .metrics import STATUS, Metrics
 from .parsing import ParsedRequest
 from .responses import ResponseWriter
 
 # After its first chunk, a stream sends what it has at each tick. Every write takes a core from the model, and all of a
 # forward pass's threads wait for the slowest, so the streams write together, and no more often than a reader can see.
 TICK = 0.05  # seconds
+EVENT_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 Result = TypeVar("Result")
 
 
@@ -42,7 +42,8 @@ class Completion:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with closing(self):
-            response = self._stream(scope) if self._parsed.fields.stream else await self._whole()
+            stream = self._parsed.fields.stream
+            response = StreamingResponse(self._events(scope), headers=EVENT_HEADERS) if stream else await self._whole()
             await response(scope, receive, send)
 
     def close(self) -> None:
@@ -56,9 +57,6 @@ class Completion:
             pass
         updates = [request.between(Progress(), request.progress) for request in self._requests]
         return await self._written(lambda: json_response(self._writer.whole(updates)))
-
-    def _stream(self, scope: Scope) -> Response:
-        return StreamingResponse(self._events(scope), 200, {"cache-control": "no-cache"}, "text/event-stream")
 
     async def _events(self, scope: Scope) -> AsyncIterator[bytes]:
         try:

@@ -20,9 +20,8 @@ from lanec.base.json_values import Json, parse_object
 from ..lane import Lane
 from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
 from ..tasks.encoder_texts import TextReader, frame_of
-from .access import Access
 from .batching import Arguments, Batcher
-from .bodies import MAX_BODY, json_response, read_body
+from .bodies import json_response, read_body
 from .errors import HttpError
 from .fields import Fields, Items, as_prompts
 from .metrics import Metrics
@@ -60,17 +59,8 @@ class RerankFields(TextFields):
 class EncoderApp(Service):
     """Serves the `embed` and `score` steps of a lane, whichever it has."""
 
-    def __init__(
-        self,
-        lane: Lane,
-        name: str | None = None,
-        access: Access | None = None,
-        max_body: int = MAX_BODY,
-        max_queue: int = 1024,
-    ) -> None:
-        super().__init__(
-            name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), access, max_body, max_queue
-        )
+    def __init__(self, lane: Lane, name: str | None = None, **settings: Any) -> None:
+        super().__init__(name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), **settings)
         self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
         self._lane = lane
         self._readers = ThreadPoolExecutor(READERS, "lanec-read")
@@ -85,7 +75,7 @@ class EncoderApp(Service):
             batcher.close()
 
     async def _handle(self, answer: Callable[[bytes], Awaitable[Json]], request: Request) -> Response:
-        body = await read_body(request, self._max_body)
+        body = await read_body(request)
         with self._place_in_queue():
             return await asyncio.to_thread(json_response, await answer(body))
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
 
 from lanec.base.errors import Error, FieldError, UnknownField, suggest
 from lanec.base.json_values import Json
 
+from .bodies import json_response
+
 LONGEST_MESSAGE = 1000  # characters; a message may quote its input
-KINDS = {
-    401: "authentication_error",
-    403: "permission_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
+KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -29,8 +29,11 @@ class HttpError(Error):
     @property
     def body(self) -> Json:
         message = "; ".join(filter(None, (self.diagnostic.message[:LONGEST_MESSAGE], self.diagnostic.hint)))
-        kind = KINDS.get(self.status, "invalid_request_error")
+        kind = KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, HEADERS.get(self.status))
 
 
 def as_http_error(error: Error, status: int = 400, param: str | None = None) -> HttpError:
@@ -43,6 +46,16 @@ def as_http_error(error: Error, status: int = 400, param: str | None = None) -> 
         param = named[1]
     code = "unsupported_parameter" if isinstance(error, UnknownField) else None
     return HttpError(error.diagnostic.message, error.diagnostic.hint, status=status, param=param, code=code)
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    """Starlette raises any exception but an `Error` again afterwards, and the ASGI server logs it."""
+    if not isinstance(error, Error):
+        error = HttpError("the server failed on this request", "its log says why", status=500)
+    return as_http_error(error).response()
+
+
+ERROR_HANDLERS: dict[Any, Any] = {Error: _on_error, Exception: _on_error}
 
 
 def server_stopped() -> HttpError:

@@ -55,7 +55,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def without_nulls(cls, given: Any) -> Any:
-        """Of very many unknown keys, only the first are kept: they are enough for a refusal."""
+        """Of very many unknown keys, only the first are kept: they are enough for the error."""
         if not isinstance(given, dict):
             return given
         pairs = [(key, value) for key, value in given.items() if value is not None]

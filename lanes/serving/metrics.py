@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +12,7 @@ from prometheus_client.registry import Collector
 from ..engine.engine import Engine
 from ..engine.loop import COUNTS
 
+STATUS = "lanec.status"  # the key, in an ASGI scope, of the status to count; a stream may fail after its 200
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
@@ -30,19 +32,8 @@ class Metrics:
         if engine:
             registry.register(EngineStats(engine))
         ProcessCollector(registry=registry)
+        counter, timer = partial(Counter, registry=registry), partial(Histogram, buckets=SECONDS, registry=registry)
         self.open = Gauge("lanec_http_open", "POST requests that have not ended.", registry=registry)
-        self.responses = Counter(
-            "lanec_http_responses", "Requests that have ended.", ["path", "status"], registry=registry
-        )
-        self.first_token = Histogram(
-            "lanec_first_token_seconds",
-            "From a request's arrival to a choice's first token.",
-            buckets=SECONDS,
-            registry=registry,
-        )
-        self.duration = Histogram(
-            "lanec_completion_seconds",
-            "From a request's arrival to the end of its answer.",
-            buckets=SECONDS,
-            registry=registry,
-        )
+        self.responses = counter("lanec_http_responses", "Requests that have ended.", ["path", "status"])
+        self.first_token = timer("lanec_first_token_seconds", "From a request's arrival to a choice's first token.")
+        self.duration = timer("lanec_completion_seconds", "From a request's arrival to the end of its answer.")

@@ -1,95 +1,79 @@
-"""What the server and the cluster's gateway add to Starlette: access checks, cancellation, and errors as JSON."""
+"""What the server and the cluster's gateway add to Starlette: access checks, body limits and cancellation."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lanec.base.errors import Error
+from .errors import HttpError
 
-from .bodies import error_response
-from .errors import HttpError, as_http_error
-
-STATUS = "lanec.status"  # the key in a scope of how its request ended; a stream may fail after its 200
-CLIENT_LEFT = 499  # a status for the metrics, which nobody receives
+MAX_BODY = 4 << 20  # bytes, by default
+UPLOAD_SECONDS = 60
 
 
-def on_http(handle: Callable[[ASGIApp, Scope, Receive, Send], Awaitable[None]]) -> Middleware:
-    """A middleware that `handle` implements. Lifespan and WebSocket messages go round it."""
+@dataclass
+class Guard:
+    """`check` raises `HttpError` to refuse a request. A handler whose client leaves is cancelled."""
 
-    def wrap(app: ASGIApp) -> ASGIApp:
-        return lambda scope, *io: handle(app, scope, *io) if scope["type"] == "http" else app(scope, *io)
+    app: ASGIApp
+    check: Callable[[Request], None]
+    max_body: int
 
-    return Middleware(wrap)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        try:
+            self.check(request := Request(scope, receive))
+        except HttpError as error:
+            return await error.response()(scope, receive, send)
+        # A timeout is asyncio's way to cancel a block of code, and not the task around it.
+        upload, block = _Upload(request, self.max_body), asyncio.timeout(None)
+        watcher = asyncio.create_task(upload.on_disconnect(lambda: block.reschedule(0)))
+        try:
+            async with block:
+                await self.app(scope, upload.receive, send)
+        except (ClientDisconnect, TimeoutError) as fault:
+            if isinstance(fault, TimeoutError) and not block.expired():
+                raise
+        finally:
+            watcher.cancel()
 
 
-def guards(check: Callable[[Request], None]) -> list[Middleware]:
-    """`check` raises `HttpError` to refuse a request, before its path or body is looked at."""
-    return [on_http(partial(_check_access, check)), on_http(_cancel_on_disconnect)]
+class _Upload:
+    """A request's body, which is refused as soon as it passes a limit, whether or not its length was declared."""
 
+    def __init__(self, request: Request, limit: int) -> None:
+        self._receive, self._limit, self._size = request.receive, limit, 0
+        self._declared = int(length) if (length := request.headers.get("content-length", "")).isdecimal() else 0
+        self._deadline = asyncio.get_running_loop().time() + UPLOAD_SECONDS
+        self._complete = asyncio.Event()
 
-async def _check_access(
-    check: Callable[[Request], None], app: ASGIApp, scope: Scope, receive: Receive, send: Send
-) -> None:
-    try:
-        check(Request(scope))
-    except HttpError as error:
-        app = error_response(error)
-    await app(scope, receive, send)
-
-
-async def _cancel_on_disconnect(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Starlette lets a handler run on when its client leaves. This cancels it, once it has read the body."""
-    uploaded, started = asyncio.Event(), False
-
-    async def upload() -> Message:
-        if uploaded.is_set():  # only `watch` may receive now
+    async def receive(self) -> Message:
+        if self._complete.is_set():  # the next message is for `on_disconnect`
             await asyncio.Future()
-        if not (message := await receive()).get("more_body"):
-            uploaded.set()
+        self._check_size(self._declared)
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                message = await self._receive()
+        except TimeoutError:
+            raise HttpError(f"the body did not arrive within {UPLOAD_SECONDS} seconds", status=408) from None
+        self._size += len(message.get("body", b""))
+        self._check_size(self._size)
+        if not message.get("more_body"):
+            self._complete.set()
         return message
 
-    async def respond(message: Message) -> None:
-        nonlocal started
-        started = True
-        await send(message)
-
-    async def watch() -> None:
-        await uploaded.wait()
-        while (await receive())["type"] != "http.disconnect":
+    async def on_disconnect(self, act: Callable[[], None]) -> None:
+        await self._complete.wait()
+        while (await self._receive())["type"] != "http.disconnect":
             pass
-        deadline.reschedule(0)
+        act()
 
-    # A timeout is asyncio's way to cancel a block of code without the task around it.
-    deadline, watcher = asyncio.timeout(None), asyncio.create_task(watch())
-    try:
-        async with deadline:
-            await app(scope, upload, respond)
-    except (ClientDisconnect, TimeoutError) as fault:
-        if isinstance(fault, TimeoutError) and not deadline.expired():
-            raise
-    finally:
-        watcher.cancel()
-    if not started:  # a middleware of an application that mounts this one may insist on a response
-        with suppress(OSError):
-            await Response(status_code=CLIENT_LEFT)(scope, receive, send)
-
-
-async def _on_error(_: Request, error: Error) -> Response:
-    return error_response(as_http_error(error))
-
-
-async def _on_crash(_: Request, __: Exception) -> Response:
-    """Starlette raises the exception again afterwards, and the ASGI server logs it."""
-    return error_response(HttpError("the server failed on this request", "its log says why", status=500))
-
-
-ERROR_HANDLERS: dict[Any, Any] = {Error: _on_error, Exception: _on_crash}
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            message = f"the body is over the limit of {self._limit:,} bytes"
+            raise HttpError(message, "send less, or raise `--max-body`", status=413, code="request_too_large")

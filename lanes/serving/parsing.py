@@ -37,7 +37,7 @@ class ParsedRequest:
     prompts: list[list[int]]
     options: dict[str, Any]  # of `Engine.submit`, the same for every choice
     constraint: Constraint | None
-    call_reader: Callable[[], CallReader] | None
+    call_reader: Callable[[], CallReader]
 
     @property
     def choices(self) -> range:
@@ -89,21 +89,21 @@ class RequestParser:
         except Error as error:  # its hint is for a caller in Python
             raise HttpError(error.diagnostic.message, param=getattr(error, "field", "messages")) from None
         options = {"max_tokens": next(iter(limits), None), "logprobs": fields.top_logprobs if fields.logprobs else None}
-        return self._request(fields, [prompt], "messages", options, quick, tools)
+        return self._request(fields, [prompt], options, tools, quick)
 
     def completion(self, body: Json, quick: bool) -> ParsedRequest:
         fields = CompletionFields.read(body)
         if len(fields.prompt) > self._max_choices:
-            raise HttpError(
-                f"`prompt` has {len(fields.prompt)} prompts, over the limit of {self._max_choices}", param="prompt"
-            )
+            message = f"`prompt` has {len(fields.prompt)} prompts, over the limit of {self._max_choices}"
+            raise HttpError(message, param="prompt")
         prompts = list(map(self._prompt_ids, fields.prompt))
         if fields.echo and (count := fields.n * sum(map(len, prompts)) * (1 + (fields.logprobs or 0))) > MOST_ECHOED:
             message = f"`echo` asks for {count:,} tokens and top log-probabilities, over the limit of {MOST_ECHOED:,}"
             raise HttpError(message, "send fewer prompts at once, or lower `n` or `logprobs`", param="echo")
         echoed = fields.logprobs if fields.echo else None
         options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
-        return self._request(fields, prompts, "prompt", options, quick)
+        no_tools = ToolUse(self._tokenizer, None, json_schema=fields.response_format.shape)
+        return self._request(fields, prompts, options, no_tools, quick)
 
     def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
         limit = self._lane.context
@@ -115,13 +115,7 @@ class RequestParser:
             raise _too_long(fault, "prompt") from None
 
     def _request(
-        self,
-        fields: GenerationFields,
-        prompts: list[list[int]],
-        source: str,
-        options: dict[str, Any],
-        quick: bool,
-        tools: ToolUse | None = None,
+        self, fields: GenerationFields, prompts: list[list[int]], options: dict[str, Any], tools: ToolUse, quick: bool
     ) -> ParsedRequest:
         if (count := fields.n * len(prompts)) > self._max_choices:
             raise HttpError(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
@@ -129,7 +123,7 @@ class RequestParser:
             message = f"`logit_bias` has {biases:,} entries over all choices, and the limit is {MOST_BIASES:,}"
             raise HttpError(message, "give fewer, or lower `n`", param="logit_bias")
         for prompt in prompts:
-            self._check_prompt(prompt, source)
+            self._check_prompt(prompt, "messages" if isinstance(fields, ChatFields) else "prompt")
         # With one model there is no choice to make, so any name will do.
         model = known_model(fields.model, self.models) if fields.model and len(self.models) > 1 else self._name
         options |= fields.model_dump(include=SAMPLING) | {
@@ -141,9 +135,9 @@ class RequestParser:
         }
         if fields.response_format.shape is not None and fields.grammar is not None:
             raise HttpError("`grammar` and `response_format` cannot both be followed", "give one", param="grammar")
-        constraint = self._constraint(fields, tools, count, quick)
+        constraint = self._constraint(fields.grammar, tools, count, quick)
         kept = fields.model_copy(update=dict.fromkeys(NOT_KEPT))
-        return ParsedRequest(kept, model, prompts, options, constraint, tools.reader if tools else None)
+        return ParsedRequest(kept, model, prompts, options, constraint, tools.reader)
 
     def _check_prompt(self, prompt: list[int], source: str) -> None:
         size = self._tokenizer.size
@@ -152,18 +146,11 @@ class RequestParser:
         if min(prompt) < 0 or max(prompt) >= size:
             raise HttpError("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
 
-    def _constraint(
-        self, fields: GenerationFields, tools: ToolUse | None, copies: int, quick: bool
-    ) -> Constraint | None:
-        size, schema, grammar = self._tokenizer.size, fields.response_format.shape, fields.grammar
+    def _constraint(self, grammar: str | None, tools: ToolUse, copies: int, quick: bool) -> Constraint | None:
+        if grammar is not None:
+            return constraint_for(self._tokenizer, self._tokenizer.size, grammar=grammar, copies=copies, quick=quick)
         try:
-            if tools and tools.callable:
-                return tools.constraint(size, copies=copies, quick=quick)
-            if schema is None and grammar is None:
-                return None
-            return constraint_for(
-                self._tokenizer, size, json_schema=schema, grammar=grammar, copies=copies, quick=quick
-            )
+            return tools.constraint(self._tokenizer.size, copies=copies, quick=quick)
         except Error as error:
             message = re.sub("^`json_schema`", "`response_format`", error.diagnostic.message)
             raise Error(message, error.diagnostic.hint) from None

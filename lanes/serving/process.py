@@ -16,9 +16,9 @@ from lanec.base.errors import Error
 from .access import ANY, HOST
 from .service import Service
 
-LAST_WORDS = 5  # seconds, for requests that were cut short to say so
+GRACE_SECONDS = 5  # after the drain, for requests that were cut short to send their errors
 KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that they are the ones to close it
-HEADER_SECONDS = 20  # from a connection's opening, or a later request's first byte, to the end of its headers
+HEADER_SECONDS = 20  # from a connection's start, or a later request's first byte, to the end of its headers
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -92,7 +92,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE,
-            timeout_graceful_shutdown=int(drain) + LAST_WORDS,
+            timeout_graceful_shutdown=int(drain) + GRACE_SECONDS,
         )
         super().__init__(config)
         self._app, self._drain = app, drain

@@ -58,6 +58,8 @@ class Scores:
 
 
 class Choice:
+    """A subclass writes an update as a stream's `chunks`, or as the `whole` choice."""
+
     def __init__(self, parsed: ParsedRequest, index: int, tokenizer: Tokenizer) -> None:
         self._parsed, self._index, self._tokenizer = parsed, index, tokenizer
         self._scores = None if parsed.options["logprobs"] is None else Scores(tokenizer, parsed.prompt(index))
@@ -66,12 +68,6 @@ class Choice:
     def first_chunks(self) -> list[Json]:
         return []
 
-    def chunks(self, update: Update) -> list[Json]:
-        raise NotImplementedError
-
-    def whole(self, update: Update) -> Json:
-        raise NotImplementedError
-
     def _choice(self, reason: str | None = None, logprobs: Json | None = None, **content: object) -> Json:
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
 
@@ -79,7 +75,6 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, parsed: ParsedRequest, index: int, tokenizer: Tokenizer) -> None:
         super().__init__(parsed, index, tokenizer)
-        assert parsed.call_reader is not None
         self._reader = parsed.call_reader()
 
     def first_chunks(self) -> list[Json]:
@@ -177,8 +172,8 @@ def shown(data: bytes) -> str:
 class ResponseWriter:
     def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
         chat = isinstance(parsed.fields, ChatFields)
-        self._parsed = parsed
-        self._choices = [(ChatChoice if chat else TextChoice)(parsed, index, tokenizer) for index in parsed.choices]
+        self._parsed, kind = parsed, ChatChoice if chat else TextChoice
+        self._choices: list[ChatChoice | TextChoice] = [kind(parsed, index, tokenizer) for index in parsed.choices]
         self._unstarted = self._choices
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",

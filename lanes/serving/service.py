@@ -5,47 +5,78 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Match
+from starlette.types import Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
 
 from ..engine.request import QueueFull
 from .access import HEALTH, Access, path_of
-from .bodies import error_response, json_response
-from .errors import HttpError, known_model
-from .metrics import Metrics
-from .middleware import CLIENT_LEFT, ERROR_HANDLERS, STATUS, guards, on_http
+from .bodies import json_response
+from .errors import ERROR_HANDLERS, HttpError, known_model
+from .metrics import STATUS, Metrics
+from .middleware import MAX_BODY, Guard
+
+CLIENT_LEFT = 499  # a status for the metrics, which nobody receives
 
 
 class Service(Starlette):
     """A subclass adds its own routes."""
 
     def __init__(
-        self, name: str, context: int, metrics: Metrics, access: Access | None, max_body: int, max_queue: int
+        self,
+        name: str,
+        context: int,
+        metrics: Metrics,
+        access: Access | None = None,
+        max_body: int = MAX_BODY,
+        max_queue: int = 1024,
     ) -> None:
-        super().__init__(
-            routes=[
-                Route("/v1/models", self._list_models),
-                Route("/v1/models/{name:path}", self._list_models),
-                Route(HEALTH, self._health),
-                Route("/metrics", self._scrape),
-            ],
-            middleware=[on_http(self._measure), *guards((access or Access()).check)],
-            exception_handlers={**ERROR_HANDLERS, 404: self._no_path, 405: _wrong_method, QueueFull: self._queue_full},
-        )
-        self.router.redirect_slashes = False
         self.name, self._context, self._metrics = name, context, metrics
         self._max_queue = whole("max_queue", max_queue, 1, 1 << 40)
         self._max_body = whole("max_body", max_body, 1, 1 << 40)
         self._created, self._queued = int(time.time()), 0
+        super().__init__(
+            middleware=[Middleware(Guard, check=(access or Access()).check, max_body=self._max_body)],
+            exception_handlers={**ERROR_HANDLERS, 404: self._no_path, 405: _wrong_method, QueueFull: self._queue_full},
+        )
+        self.router.redirect_slashes = False
+        self.add_route("/v1/models", self._list_models)
+        self.add_route("/v1/models/{name:path}", self._list_models)
+        self.add_route(HEALTH, self._health)
+        self.add_route("/metrics", self._scrape)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Counts each request by its path and by how it ended."""
+        if scope["type"] != "http":
+            return await super().__call__(scope, receive, send)
+        status = CLIENT_LEFT
+
+        async def record(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                scope[STATUS] = message["status"]
+            elif not message.get("more_body"):
+                status = scope[STATUS]
+            await send(message)
+
+        try:
+            with self._metrics.open.track_inprogress() if scope["method"] == "POST" else nullcontext():
+                await super().__call__(scope, receive, record)
+        finally:
+            paths = (_path(route) for route in self.routes if route.matches(scope)[0] != Match.NONE)
+            self._metrics.responses.labels(next(paths, "other"), status).inc()
+        if STATUS not in scope:  # a middleware of an application that mounts this one may insist on a response
+            with suppress(OSError):
+                await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 
     def close(self) -> None:
         """Ends the requests that are still running."""
@@ -78,41 +109,18 @@ class Service(Starlette):
         page = await asyncio.to_thread(generate_latest, self._metrics.registry)
         return Response(page, headers={"content-type": CONTENT_TYPE_LATEST})
 
-    async def _measure(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        status = CLIENT_LEFT
-
-        async def record(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                scope[STATUS] = message["status"]
-            elif not message.get("more_body"):
-                status = scope[STATUS]
-            await send(message)
-
-        try:
-            with self._metrics.open.track_inprogress() if scope["method"] == "POST" else nullcontext():
-                await app(scope, receive, record)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            paths = (_path(route) for route in self.routes if route.matches(scope)[0] != Match.NONE)
-            self._metrics.responses.labels(next(paths, "other"), status).inc()
-
     async def _no_path(self, request: Request, _: Exception) -> Response:
         hint = f"the paths are {', '.join(dict.fromkeys(map(_path, self.routes)))}"
-        return error_response(HttpError(f"there is nothing at {path_of(request.scope)}", hint, status=404))
+        return HttpError(f"there is nothing at {path_of(request.scope)}", hint, status=404).response()
 
     async def _queue_full(self, _: Request, __: Exception) -> Response:
         message = f"the queue is full: it holds {self._max_queue:,} requests"
-        hint = "try again later, or raise `--max-queue`"
-        return error_response(HttpError(message, hint, status=429, code="queue_full"))
+        return HttpError(message, "try again later, or raise `--max-queue`", status=429, code="queue_full").response()
 
 
-async def _wrong_method(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    headers = dict(error.headers or {})
-    return json_response(HttpError(f"{path_of(request.scope)} takes only {headers['Allow']}").body, 405, headers)
+async def _wrong_method(request: Request, error: Any) -> Response:
+    message = f"{path_of(request.scope)} takes only {error.headers['Allow']}"
+    return json_response(HttpError(message).body, 405, error.headers)
 
 
 def _path(route: object) -> str:

@@ -14,8 +14,8 @@ from ..loading import load_model
 from ..tasks.transcription import transcribes
 from .access import Access
 from .app import App
-from .bodies import MAX_BODY
 from .encoder_app import EncoderApp
+from .middleware import MAX_BODY
 from .service import Service
 from .speech_app import SpeechApp
 
@@ -37,31 +37,17 @@ class Settings:
         return Access(self.api_key, self.allow_hosts, self.allow_origins)
 
     def app(self, lane: Lane) -> Service:
-        if transcribes(lane):
+        speech = transcribes(lane)
+        if speech or ("decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps)):
+            kind, service = ("a speech model", SpeechApp) if speech else ("an encoder", EncoderApp)
             if self.adapters or self.speculate:
-                raise Error("a speech model is served without adapters or speculation", "leave them out")
-            return SpeechApp(lane, self.name, self.access(), self.max_body, self.max_queue)
-        if "decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps):
-            if self.adapters or self.speculate:
-                raise Error("an encoder is served without adapters or speculation", "leave them out")
-            return EncoderApp(lane, self.name, self.access(), self.max_body, self.max_queue)
+                raise Error(f"{kind} is served without adapters or speculation", "leave them out")
+            return service(lane, self.name, access=self.access(), max_body=self.max_body, max_queue=self.max_queue)
         adapters: dict[str, Any] = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
-        engine = Engine(
-            lane,
-            max_batch=self.max_batch,
-            max_queue=self.max_queue,
-            prefix_cache=self.prefix_cache,
-            speculate=self._drafter(lane),
-        )
-        return App(
-            engine,
-            name=self.name,
-            adapters=adapters,
-            api_key=self.api_key,
-            max_body=self.max_body,
-            allow_hosts=self.allow_hosts,
-            allow_origins=self.allow_origins,
-        )
+        limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
+        engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=self._drafter(lane), **limits)
+        access = {name: getattr(self, name) for name in ("api_key", "allow_hosts", "allow_origins")}
+        return App(engine, name=self.name, adapters=adapters, max_body=self.max_body, **access)
 
     def _drafter(self, lane: Lane) -> Literal["lookup"] | Lane | None:
         if self.speculate is None:

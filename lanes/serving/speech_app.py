@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -21,11 +21,11 @@ from ..lane import Lane
 from ..tasks.audio import Recording
 from ..tasks.audio_file import limit_allocations
 from ..tasks.transcript import Transcript
-from .access import Access
-from .bodies import MAX_BODY, json_response, read_body
+from .bodies import json_response
 from .errors import HttpError, as_http_error, known_model, server_stopped
 from .fields import Fields
 from .metrics import Metrics
+from .middleware import MAX_BODY
 from .service import Service
 
 AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
@@ -76,16 +76,9 @@ class _Upload(Recording):
 
 
 class SpeechApp(Service):
-    def __init__(
-        self,
-        lane: Lane,
-        name: str | None = None,
-        access: Access | None = None,
-        max_body: int = MAX_BODY,
-        max_queue: int = 1024,
-    ) -> None:
+    def __init__(self, lane: Lane, name: str | None = None, max_body: int = MAX_BODY, **settings: Any) -> None:
         max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
-        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), access, max_body, max_queue)
+        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), max_body=max_body, **settings)
         # A checkpoint that lacks a file is refused before the server listens.
         self._own_task = lane.transcribe(np.zeros(0)).task
         limit_allocations(max(LARGEST_TABLE, max_body))
@@ -98,27 +91,18 @@ class SpeechApp(Service):
         self._closed = True
 
     async def _answer(self, task: str, request: Request) -> Response:
-        with self._place_in_queue():
-            form = await self._form(request)
-            try:
-                file, fields = self._read(form)
-                transcript = await self._transcribe(file, fields, task)
-            finally:
-                await form.close()
-        return _response(transcript, fields.response_format, task)
-
-    async def _form(self, request: Request) -> FormData:
-        """A large file waits on disk."""
-
-        async def body() -> AsyncGenerator[bytes]:
-            yield await read_body(request, self._max_body)
-
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise HttpError("the body must be multipart/form-data", "with curl, give `-F file=@speech.wav`")
-        try:
-            return await MultiPartParser(request.headers, body(), max_files=1, max_fields=MOST_FIELDS).parse()
-        except (MultiPartException, ValueError) as fault:
-            raise HttpError(f"the form cannot be read: {getattr(fault, 'message', fault)}") from None
+        with self._place_in_queue():
+            try:
+                form = await request.form(max_files=1, max_fields=MOST_FIELDS)  # a large file waits on disk
+            except (HTTPException, ValueError) as fault:
+                raise HttpError(f"the form cannot be read: {getattr(fault, 'detail', fault)}") from None
+            try:
+                file, fields = self._read(form)
+                return _response(await self._transcribe(file, fields, task), fields.response_format, task)
+            finally:
+                await form.close()
 
     def _read(self, form: FormData) -> tuple[IO[bytes], TranscriptionFields]:
         if not isinstance(file := form.get("file"), UploadFile) or not file.size:

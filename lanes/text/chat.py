@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -14,9 +14,9 @@ from jinja2.parser import Parser
 
 from lanec.base.errors import Error
 
+from .conversation import Messages, Tools, check_messages
 from .sandbox import OverLimit, Sandbox, render_limited
 
-MESSAGE_FORM = 'give a list such as [{"role": "user", "content": "Hello"}]'
 SKIP_TEMPLATE = "a plain prompt (`--raw`) does not use the template"
 
 
@@ -50,23 +50,7 @@ def compiled(source: str) -> Template:
     return sandbox.limited(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
 
 
-def check_messages(messages: Sequence[Mapping[str, Any]]) -> None:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise Error("a chat needs a list of at least one message", MESSAGE_FORM)
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise Error(f"message {index} has no `role`", MESSAGE_FORM)
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
-            raise Error(f"message {index} has no text as its `content`", MESSAGE_FORM)
-
-
-def render(
-    source: str,
-    messages: Sequence[Mapping[str, Any]],
-    names: Mapping[str, str],
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    answer: bool = True,
-) -> str:
+def render(source: str, messages: Messages, names: Mapping[str, str], tools: Tools = None, answer: bool = True) -> str:
     check_messages(messages)
     given = {"messages": list(messages), "tools": tools, "documents": None, "add_generation_prompt": answer}
     try:

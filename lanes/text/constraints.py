@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.extras import imported
 from lanec.base.text import plain_lines
 
 from . import grammar_trial
@@ -42,7 +42,7 @@ TIGHT_LIMITS = {
     "max_lexer_states": 5000,
     "max_grammar_size": 20_000,
 }
-# The memory of a lexer grows with these, to 100 MB or so. More copies than `WIDE_COPIES` share that many's limits.
+# The memory of a lexer grows with these, to 100 MB or so. Past `WIDE_COPIES`, copies divide that many's limits.
 WIDE_LIMITS = {"initial_lexer_fuel": 1_000_000, "step_lexer_fuel": 200_000, "max_lexer_states": 250_000}
 WIDE_COPIES = 2
 
@@ -53,6 +53,7 @@ MASK_ALLOWANCE, MOST_OVERDRAFT = 0.05, 2.0  # in the engine: for each token, and
 TOO_COSTLY = "is too costly to follow: finding the tokens that it allows takes too long"
 CHEAPER = "make it less ambiguous, put runs of characters in terminals, and force less text"
 
+_llguidance = partial(imported, "llguidance", "serve", "a schema or grammar")
 _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
@@ -106,7 +107,7 @@ class Constraint:
             self._catch_up()
 
     def accept_if_quick(self, token: int) -> bool:
-        """If the token and the next mask may be slow, it gives false, and the constraint must catch up before use."""
+        """Returns false if the token or the next mask may be slow. The constraint must then catch up before use."""
         if token in self._ends and self._matcher.is_accepting():
             self._finished = True
             return True
@@ -114,7 +115,7 @@ class Constraint:
         return self._widen is not None and self.seconds < QUICK_MASK and self._advance()
 
     def catch_up_within_budget(self) -> None:
-        """For a thread of its own. It ends a generation whose masks cost too much."""
+        """Catches up, on a worker thread, and ends a generation whose masks cost too much."""
         began = time.thread_time()
         self._catch_up()
         self._overdraft = max(0.0, self._overdraft + time.thread_time() - began - MASK_ALLOWANCE)
@@ -122,10 +123,10 @@ class Constraint:
             raise DeadEnd(f"the schema or grammar {TOO_COSTLY}", CHEAPER)
 
     def copy(self) -> Constraint:
-        """For another generation, without compiling the grammar again."""
-        twin = copy(self)
-        twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
-        return twin
+        """A copy for another generation, made without compiling the grammar again."""
+        other = copy(self)
+        other._matcher, other._tokens = self._matcher.deep_copy(), list(self._tokens)
+        return other
 
     def _catch_up(self) -> None:
         if (self._matcher.is_error() or not self._advance()) and self._widen:
@@ -172,7 +173,7 @@ def constraint_for(
     """`grammar` is in llguidance's Lark, or in GBNF. `vocab_size` is the number of logits.
 
     With `force`, a grammar's fixed text gets the tokenizer's own tokens, as a schema's does. That text must be finite.
-    `copies` is how many will be made. With `quick`, it raises `NotQuick` in place of work that may take long.
+    `copies` is how many will be made. With `quick`, work that may take long raises `NotQuick` instead.
     `name` is what errors call the schema or grammar.
     """
     if (json_schema is None) == (grammar is None):
@@ -191,8 +192,8 @@ def constraint_for(
             source = grammar_trial.source_of(kind, text, force)
     except (TypeError, ValueError, RecursionError) as fault:
         raise Error(f"`{name}` cannot be read: {str(fault)[:LONGEST_FAULT]}") from None
-    share = min(1, WIDE_COPIES / copies)
-    wide = {limit: max(TIGHT_LIMITS[limit], int(most * share)) for limit, most in WIDE_LIMITS.items()}
+    fraction = min(1, WIDE_COPIES / copies)
+    wide = {limit: max(TIGHT_LIMITS[limit], int(most * fraction)) for limit, most in WIDE_LIMITS.items()}
     compiled = partial(_matcher, _trie(tokenizer), source)
     ends = frozenset(token for token in tokenizer.end_tokens if 0 <= token < vocab_size)
     began = time.thread_time()
@@ -268,24 +269,16 @@ def _fault(matcher: LLMatcher) -> str:
     return matcher.get_error().partition("\n<")[0][:LONGEST_FAULT].strip()
 
 
-def _llguidance() -> ModuleType:
-    try:
-        import llguidance
-    except ImportError:
-        raise Error("schemas and grammars need llguidance", "install the `serve` extra: `lanec[serve]`") from None
-    return llguidance
-
-
 def _trie(tokenizer: Tokenizer) -> LLTokenizer:
     with _building:
         if tokenizer not in _tries:
             llguidance = _llguidance()
-            _tries[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Spellings(tokenizer)))
+            _tries[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(TokenBytes(tokenizer)))
         return _tries[tokenizer]
 
 
-class Spellings:
-    """A tokenizer as llguidance wants it. The bytes are the ones that a `TextStream` will give."""
+class TokenBytes:
+    """A tokenizer as llguidance takes it. The bytes are the ones that a `TextStream` will give."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = weakref.proxy(tokenizer)
@@ -295,17 +288,17 @@ class Spellings:
         special = {*tokenizer.markers.values(), *(end for end in tokenizer.end_tokens if 0 <= end < tokenizer.size)}
         special.add(self.eos_token_id)
         self.special_token_ids = sorted(special)
-        self._plain = {spelt: token for token, spelt in enumerate(self.tokens) if spelt and token not in special}
+        self._plain = {data: token for token, data in enumerate(self.tokens) if data and token not in special}
         self._longest = max(map(len, self._plain), default=1)
 
     def __call__(self, text: str | bytes) -> list[int]:
         """The tokens for text that a grammar forces: the tokenizer's own, unless they add a space or a marker."""
-        wanted = text.encode() if isinstance(text, str) else text
-        ids = self._tokenizer.encode(wanted.decode(errors="replace"), special=False)
+        forced = text.encode() if isinstance(text, str) else text
+        ids = self._tokenizer.encode(forced.decode(errors="replace"), special=False)
         pieces = [self.tokens[token] for token in ids]
-        if b"".join(pieces) == wanted and all(piece in self._plain for piece in pieces):
+        if b"".join(pieces) == forced and all(piece in self._plain for piece in pieces):
             return ids
-        return self._longest_first(wanted)
+        return self._longest_first(forced)
 
     def _longest_first(self, text: bytes) -> list[int]:
         ids, start = [], 0

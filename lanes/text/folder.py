@@ -42,15 +42,15 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
         if rules:
             apply_class(backend, rules, settings | names)
         register_added(backend, folder, settings)
-        spelt = special_names(older) | names
-        named = {name: token for name, text in spelt.items() if (token := backend.token_to_id(text)) is not None}
+        texts = special_names(older) | names
+        named = {name: token for name, text in texts.items() if (token := backend.token_to_id(text)) is not None}
         usual = "settings" if backend.post_processor is None else None
         choose_frame(backend, (rules or {}).get("frame", usual), settings, named)
-        opening = frame_ids(backend)[0]
+        prefix = frame_ids(backend)[0]
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
     generation = optional_json(folder / "generation_config.json")
-    starts = (*opening, named.get("bos_token"), generation.get("bos_token_id"), config.get("bos_token_id"))
+    starts = (*prefix, named.get("bos_token"), generation.get("bos_token_id"), config.get("bos_token_id"))
     return Vocabulary(
         backend,
         start_token=next((token for token in starts if isinstance(token, int) and token >= 0), None),

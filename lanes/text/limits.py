@@ -19,7 +19,7 @@ Side = Literal["left", "right"]
 WINDOW = 16384  # characters that are counted at once, at most
 EDGE = 256  # characters at a window's end, whose tokens may depend on what follows
 CUT_COST = 4  # tokens that beginning a window may add, such as a leading space
-MARGIN = 1.25  # a count by windows is close, not exact, so it must pass the limit by this factor
+MARGIN = 1.25  # a count by windows is close, not exact, so it must exceed the limit by this factor
 LARGE = 1 << 18  # characters
 
 _one_large_text = threading.Lock()
@@ -57,7 +57,7 @@ def overflow(backend: Tokenizer, text: str, limit: int) -> int | None:
     while len(text) > limit and start + size < len(text):
         with _refusing_text():
             [window] = backend.encode_batch([text[start : start + size]], add_special_tokens=False)
-        tokens, characters = _settled(window, size)
+        tokens, characters = _counted(window, size)
         count += tokens
         if count > MARGIN * limit:
             return start + size
@@ -77,7 +77,7 @@ def shortened(backend: Tokenizer, text: str, limit: int, length: int, side: Side
     return text[max(earliest, text.rfind(" ", earliest, max(0, len(text) - length))) :]
 
 
-def _settled(window: Encoding, size: int) -> tuple[int, int]:
+def _counted(window: Encoding, size: int) -> tuple[int, int]:
     """The tokens of a window that count, and where the next window begins: with a word, if one is near."""
     spans, words = window.offsets, window.word_ids
     last = bisect_right(spans, size - EDGE, key=lambda span: span[1])
@@ -86,7 +86,7 @@ def _settled(window: Encoding, size: int) -> tuple[int, int]:
     for token in (words.index(words[last]), last):
         if spans[token][0] > size // 2:
             return max(0, token - CUT_COST), spans[token][0]
-    # One token spans half of the window: an unknown word. A short rest of it would be spelt out as several.
+    # One token spans half of the window: an unknown word. A short rest of it would be split into several.
     return last, spans[last][1] if spans[last][1] < size else size - EDGE
 
 

@@ -45,9 +45,9 @@ class Markers:
         self._separator = f"\x01{secrets.token_hex(16)}\x01"  # no text holds it
 
     def only_from(self, text: str, ids: Iterable[int]) -> bool:
-        """Whether `text` spells every marker among the ids."""
-        spelt = Counter(self.ids[found[0]] for found in self.pattern.finditer(text))
-        return Counter(filter(self._tokens.__contains__, ids)) <= spelt
+        """Whether every marker among the ids is written in `text`."""
+        written = Counter(self.ids[found[0]] for found in self.pattern.finditer(text))
+        return Counter(filter(self._tokens.__contains__, ids)) <= written
 
     def delimiters(self, characters: Iterable[str]) -> set[str]:
         """The signs among them that a marker begins or ends with, as they are or once they are normalised."""
@@ -63,7 +63,7 @@ class Markers:
 
     @cached_property
     def plain(self) -> tokenizers.Tokenizer:
-        """The tokenizer without its markers. It shares the model, so it is cheap to make."""
+        """The tokenizer without its markers. It uses the same model, so it is cheap to make."""
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         others = [added for token, added in self._added.items() if token not in self._tokens]
@@ -86,7 +86,7 @@ class Markers:
         return joined
 
     def _as_text(self, token: int) -> list[int]:
-        """A model may hold a marker as a piece too, and reach it from the text. Then it is spelt by characters."""
+        """A model may hold a marker as a piece too, and merge plain text into it. That piece is split into characters."""
         if token not in self._tokens or token == self._unknown:
             return [token]
         return [piece.id for sign in self._added[token].content for piece in self._backend.model.tokenize(sign)]

@@ -10,6 +10,7 @@ from typing import Any
 
 from lanec.base.errors import Error
 
+from .conversation import Messages, Tools
 from .markers import Markers
 
 # The model's own turns hold markers such as its thought's, and the system's are the application's to write.
@@ -23,10 +24,8 @@ class Masked:
     """A marker that overlaps a text has its first or its last character there, or holds all of the text. Each such
     character gets a stand-in, so every marker that the template then writes is its own."""
 
-    def __init__(
-        self, markers: Markers, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, template: str
-    ) -> None:
-        self.spells_marker = False  # whether some text holds a whole one
+    def __init__(self, markers: Markers, messages: Messages, tools: Tools, template: str) -> None:
+        self.has_marker = False  # whether some text holds a whole one
         self._markers = markers
         self._stand_ins: dict[str, str] = {}
         self._hidden = cache(lambda text: "".join(map(self._stand_in, text)))
@@ -53,9 +52,9 @@ class Masked:
         }
 
     def _masked(self, text: str, key: object) -> str:
-        """Templates look up keys and compare names, so those lose no more than the markers that they spell."""
+        """Templates look up keys and compare names, so those lose no more than the markers that they hold."""
         text, count = self._markers.pattern.subn(lambda found: self._hidden(found[0]), text)
-        self.spells_marker |= bool(count)
+        self.has_marker |= bool(count)
         if key in (None, "role", "type"):
             return text
         for sign in self._delimiters:

@@ -18,7 +18,7 @@ from .vocabulary import NoTokenizer, Vocabulary, refusing, templates_among
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-SPACE = "▁"  # SentencePiece's spelling of a space
+SPACE = "▁"  # SentencePiece's sign for a space
 LONGEST_PIECE = 512  # characters that SentencePiece can merge; the search for merges is quadratic in this
 TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 USE_ORIGINAL = "give token ids (`--tokens 1,2,3`), or use the original checkpoint with its tokenizer.json"
@@ -58,15 +58,15 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
     named = {key.removesuffix("_token_id"): token for key, token in fields.items() if key.endswith("_token_id")}
     named = {role: token for role, token in named.items() if 0 <= token < len(texts)}
     roles = {role: token for role, token in kind.get("roles", {}).items() if token < len(texts)} | named
-    spelt = {role: texts[token] for role, token in roles.items()}
+    role_texts = {role: texts[token] for role, token in roles.items()}
     if kind["algorithm"] == "merges":
         rules = pretokenizer_rules(kind.get("pre") or fields.get("pre") or "default")
-        backend = by_merges(ids, fields, rules, spelt.get("unknown"))
+        backend = by_merges(ids, fields, rules, role_texts.get("unknown"))
     else:
         rules = {"add_start": True}
-        backend = by_scores(ids, fields["scores"], spelt.get("unknown"), fields.get("add_space_prefix", True))
+        backend = by_scores(ids, fields["scores"], role_texts.get("unknown"), fields.get("add_space_prefix", True))
 
-    known = known_tokens(ids, spelt, rules.get("end_tokens", ()))
+    known = known_tokens(ids, role_texts, rules.get("end_tokens", ()))
     typed = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
     added = {text for text, type_ in zip(texts, types, strict=False) if type_ in typed} | known.whole
     added -= known.plain
@@ -84,15 +84,15 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
         backend,
         start_token=start,
         end_tokens=frozenset(ids[text] for text in known.ends),
-        templates={name: spelt_out(text) for name, text in templates_among(templates).items()},
-        names={name: spelt[role] for role, name in TEMPLATE_NAMES.items() if role in spelt},
+        templates={name: usable_template(text) for name, text in templates_among(templates).items()},
+        names={name: role_texts[role] for role, name in TEMPLATE_NAMES.items() if role in role_texts},
         stripping=stripping(metadata, added),
         backend_strips=False,
         chat_adds_start=True,
     )
 
 
-def spelt_out(template: str) -> str:
+def usable_template(template: str) -> str:
     """Some files hold only the name of one of llama.cpp's own templates. Rendered, that would be the whole prompt."""
     if not re.fullmatch(r"[\w.-]+", template):
         return template

@@ -16,7 +16,7 @@ from jinja2.visitor import NodeTransformer
 
 MOST_SECONDS = 5  # of CPU time, in one rendering
 MOST_CHARACTERS = 1 << 25  # in its output, and in any one string or list
-MOST_BITS = 4096  # in a product or a power
+MOST_BITS = 4096  # in the result of `*` or `**`
 WIDEST = 1000  # columns of padding
 PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "round", "lipsum"}
 FIELD_WIDTH = re.compile(r"%[-+ #.]*(\d{1,30})|\{\w*:[^{}\d]{0,4}(\d{1,30})")
@@ -96,7 +96,7 @@ def _limited_filter(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Checks(NodeTransformer):
-    """Adds a check to each turn of a loop, and to each `~`."""
+    """Adds a check to each iteration of a loop, and to each `~`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)

@@ -14,7 +14,7 @@ ASCII_SPACE = r"[ \t-\r]"
 
 
 class Known(NamedTuple):
-    """Each is a set of spellings."""
+    """Sets of special tokens, by their texts."""
 
     ends: set[str]
     whole: set[str]  # are found in a text before it is split, whatever their type
@@ -22,7 +22,7 @@ class Known(NamedTuple):
 
 
 def known_tokens(texts: Collection[str], roles: Mapping[str, str], more_ends: Iterable[str]) -> Known:
-    """`roles` spells the tokens that the file names, by their keys without `_token_id`."""
+    """`roles` has the texts of the tokens that the file names, by their keys without `_token_id`."""
     table = bundled("special_tokens.json")
     ends = {text for text in (*table["end_tokens"], *more_ends) if text in texts}
     whole = ends | {text for text in table["whole_tokens"] if text in texts}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
@@ -13,6 +13,7 @@ from tokenizers import Encoding
 
 from lanec.base.errors import Error
 
+from .conversation import ANSWER, WHOLE_CHAT, Messages, Tools, Writer, from_answer
 from .folder import read_folder
 from .limits import Side, TooLong, encodings, overflow, shortened, within
 from .markers import BRACKETED, Markers
@@ -20,15 +21,12 @@ from .masking import Masked
 from .metadata import read_metadata
 from .vocabulary import NoTokenizer, Vocabulary, end_ids, frame_ids, refusing
 
-Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]] | None
-Writer = Callable[[Messages, Tools], str]
 MAX_SIZE = 1 << 22  # ids; a grammar lists them all
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     hidden = [byte for byte in range(256) if byte not in visible]
     return {chr(byte): byte for byte in visible} | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
@@ -48,7 +46,7 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         self.size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
-        while self._backend.id_to_token(self.size) is not None:  # two tokens with one spelling count as one above
+        while self._backend.id_to_token(self.size) is not None:  # two tokens with the same text count as one above
             self.size += 1
         if self.size > MAX_SIZE:
             raise Error(f"the tokenizer has the id {self.size - 1:,}", f"ids must be below {MAX_SIZE:,}")
@@ -58,10 +56,10 @@ class Tokenizer:
         self.markers = {text: token for token, text in self._added.items() if BRACKETED.fullmatch(text)}
 
     def encode(self, text: str, special: bool = True, *, end: bool = False, limit: int | None = None) -> list[int]:
-        """With `special`, the ids begin with one start token if the model wants it, even where the text spells it.
+        """With `special`, the ids begin with one start token if the model wants it, even where the text has it.
         With `end`, they end as the model's texts do, as with a `[SEP]`. More than `limit` ids raise `TooLong`."""
         ids = self._ids(checked_text(text), limit)
-        return within((self._opened(ids) if special else ids) + (self._frame[1] if end else []), limit)
+        return within((self._with_start(ids) if special else ids) + (self._frame[1] if end else []), limit)
 
     def frame(
         self, texts: Iterable[str], first: str | None = None, *, limit: int | None = None, truncate: Side | None = None
@@ -93,20 +91,20 @@ class Tokenizer:
         with refusing("the tokenizer's post-processor is malformed", "download it again"):
             return frame_ids(self._backend)
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def _with_start(self, ids: list[int]) -> list[int]:
         start = self._frame[0]
         return ids if ids[:1] == start[:1] else start + ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelt out, and bytes that are not UTF-8 become U+FFFD."""
-        spelt = bytearray()
+        """Special tokens are written out, and bytes that are not UTF-8 become U+FFFD."""
+        data = bytearray()
         previous = None
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < self.size:
                 raise Error(f"{token!r} is not a token id", f"this tokenizer's ids run from 0 to {self.size - 1}")
-            spelt += self.spell(int(token), previous)
+            data += self.spell(int(token), previous)
             previous = int(token)
-        return spelt.decode(errors="replace")
+        return data.decode(errors="replace")
 
     def spell(self, token: int, previous: int | None) -> bytes:
         """The bytes that `token` adds after `previous`. They may be part of a character; a padding id adds none."""
@@ -116,7 +114,7 @@ class Tokenizer:
         if self._byte_level:
             try:
                 return piece.encode() if token in self._added else bytes(map(BYTE_OF.__getitem__, piece))
-            except KeyError:  # it is not spelt in the alphabet of bytes
+            except KeyError:  # it is not written in the alphabet of bytes
                 return piece.encode()
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
@@ -129,16 +127,14 @@ class Tokenizer:
     def chat(
         self, messages: Messages, tools: Tools = None, *, limit: int | None = None, write: Writer | None = None
     ) -> list[int]:
-        """The ids of a conversation, up to where the assistant's answer begins. `write` takes the place of `render`."""
+        """The ids of a conversation, up to where the assistant's answer begins. `write` replaces `render`."""
         ids = self._written(write or self.render, messages, tools, limit)
-        return within(self._opened(ids) if self._vocabulary.chat_adds_start else ids, limit)
+        return within(self._with_start(ids) if self._vocabulary.chat_adds_start else ids, limit)
 
     def follow_up(
         self, messages: Messages, tools: Tools = None, *, limit: int | None = None, write: Writer | None = None
     ) -> list[int]:
         """The ids that close the assistant's open turn, add these messages, and open its next answer."""
-        from .turns import ANSWER, WHOLE_CHAT, from_answer
-
         ends = [self._added[token] for token in self.end_tokens if token in self._added]
         answer = self._ids(ANSWER, None)  # before it, the rest gets no leading space of its own
         try:
@@ -154,7 +150,7 @@ class Tokenizer:
         """The template sees the messages as they are, unless that gives markers that it does not write by itself."""
         text, markers = checked_text(write(messages, tools)), self._markers
         masked = Masked(markers, messages, tools, "".join(self._vocabulary.templates.values()))
-        ids = None if masked.spells_marker else self._ids(text, limit)
+        ids = None if masked.has_marker else self._ids(text, limit)
         if masked.hides:
             text = write(masked.messages, masked.tools)
         if ids is not None and markers.only_from(text, ids):
@@ -172,7 +168,7 @@ class Tokenizer:
         return Markers(self._vocabulary)
 
     def render(self, messages: Messages, tools: Tools = None, answer: bool = True) -> str:
-        """A conversation as text. With `answer`, it ends with the opening of the assistant's turn."""
+        """A conversation as text. With `answer`, it ends with the start of the assistant's turn."""
         templates = self._vocabulary.templates
         if (source := (tools and templates.get("tool_use")) or templates.get("default")) is None:
             raise Error("this model has no chat template", "give it a plain prompt to continue (`--raw`)")

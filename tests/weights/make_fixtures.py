@@ -40,12 +40,12 @@ DECODER = COMMON | {
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16.0, "beta_slow": 2.0}
-STRETCHED = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+SCALED_ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 
 CONFIGS = {
-    "llama": transformers.LlamaConfig(**DECODER, head_dim=16, rope_parameters=LLAMA3 | STRETCHED),
+    "llama": transformers.LlamaConfig(**DECODER, head_dim=16, rope_parameters=LLAMA3 | SCALED_ROPE),
     "yarn": transformers.LlamaConfig(
-        **DECODER, attention_bias=True, mlp_bias=True, tie_word_embeddings=True, rope_parameters=YARN | STRETCHED
+        **DECODER, attention_bias=True, mlp_bias=True, tie_word_embeddings=True, rope_parameters=YARN | SCALED_ROPE
     ),
     "granitemoe": transformers.GraniteMoeConfig(
         **DECODER | {"intermediate_size": 32},

@@ -19,7 +19,7 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
         ("bert.embeddings.LayerNorm.bias", "embeddings.LayerNorm.beta"),
     ],
 )
-def test_other_spellings(bind, declared, stored):
+def test_aliases(bind, declared, stored):
     assert bind(open_checkpoint({stored: M}), [2, 3], declared).key == stored
 
 

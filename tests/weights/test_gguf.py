@@ -78,8 +78,8 @@ def test_config_is_the_original_checkpoints(fixtures, name):
         expected["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
         assert "rope_scaling" in presented
     if rope.get("rope_type") == "llama3":
-        turns = 64 * 500 ** (-np.arange(8) / 8) / (2 * np.pi)  # of each frequency, within the original context
-        kept = np.clip((turns - 1) / (4 - 1), 0, 1)
+        rotations = 64 * 500 ** (-np.arange(8) / 8) / (2 * np.pi)  # of each frequency, within the original context
+        kept = np.clip((rotations - 1) / (4 - 1), 0, 1)
         np.testing.assert_allclose(presented.pop("rope_freq_factors"), 1 / (kept + (1 - kept) / 8), rtol=1e-6)
     if expected["model_type"] == "gpt2":
         expected["n_inner"] = 4 * expected["n_embd"]

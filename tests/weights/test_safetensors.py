@@ -189,4 +189,4 @@ def test_a_range_is_read_alone_and_not_kept(tmp_path):
 def test_an_empty_tensor_of_many_rows_is_walked_at_once(tmp_path):
     header = {"a": {"dtype": "F32", "shape": [1 << 47, 0], "data_offsets": [0, 0]}}
     source = open_checkpoint(write_header(tmp_path / "w.safetensors", header)).tensors["a"]
-    assert next(source.stretches()) == (0, 1 << 47)
+    assert next(source.chunks()) == (0, 1 << 47)

@@ -62,7 +62,7 @@ def test_unread_weights_are_refused_but_mask_buffers_are_not(tmp_path):
 
 
 def test_mixed_formats_and_rows_that_no_block_divides(tmp_path):
-    """Rows of 32 take each block format in turn, and rows of 48 each float format."""
+    """Rows of 32 take each block format one after another, and rows of 48 each float format."""
     blocks, floats = ["q8_0", "q4_0", "q5_1", "f16"], ["f16", "bf16", "f32"]
     tensors = {}
     for number, (name, x) in enumerate(weights_of("llama").items()):
@@ -72,8 +72,8 @@ def test_mixed_formats_and_rows_that_no_block_divides(tmp_path):
     file = write_gguf(tmp_path / "mixed.gguf", tensors)
     assert {x.tensor_type.name.lower() for x in gguf.GGUFReader(file).tensors} == {*blocks, *floats}
     rounded = {name: values_of(data, format) for name, (format, data) in tensors.items()}
-    wanted = logits("llama", rounded, config=golden_config("llama"))
-    np.testing.assert_array_equal(logits("llama", file, config=golden_config("llama")), wanted)
+    expected_logits = logits("llama", rounded, config=golden_config("llama"))
+    np.testing.assert_array_equal(logits("llama", file, config=golden_config("llama")), expected_logits)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -17,7 +17,6 @@ def call_grammar(
     syntax: Syntax,
     functions: Sequence[Function],
     tokenizer: Tokenizer,
-    *,
     required: bool,
     parallel: bool,
     schema: Mapping[str, Any] | str | None,

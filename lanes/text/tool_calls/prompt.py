@@ -9,8 +9,8 @@ from typing import Any
 from lanec.base.errors import Error, FieldError
 from lanec.base.json_values import Json, check_nesting, parse_object
 
-from ..chat import check_messages
-from ..tokenizer import Messages, Tokenizer, Tools
+from ..conversation import Messages, Tools, check_messages
+from ..tokenizer import Tokenizer
 from .definitions import Function
 from .syntax import Dialect
 

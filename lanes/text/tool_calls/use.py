@@ -11,7 +11,8 @@ from lanec.base.errors import FieldError, Notice
 
 from ..constraints import Constraint, constraint_for
 from ..continuation import next_turn
-from ..tokenizer import Messages, Tokenizer, Tools
+from ..conversation import Messages, Tools
+from ..tokenizer import Tokenizer
 from .definitions import read_tool_choice, read_tools
 from .grammar import call_grammar
 from .prompt import listed_tools, template_messages, write_chat
@@ -34,7 +35,7 @@ class ToolUse:
         json_schema: Mapping[str, Any] | str | None = None,
     ) -> None:
         functions, (mode, name) = read_tools(() if tools is None else tools), read_tool_choice(tool_choice)
-        self._tokenizer, self._dialect, self._schema = tokenizer, dialect_of(tokenizer), json_schema
+        self._tokenizer, self._schema = tokenizer, json_schema
         self._offered = [] if mode == "none" else functions
         self.callable = [function for function in self._offered if name in (None, function.name)]
         self._required, self._parallel = mode == "required", parallel_tool_calls and name is None
@@ -42,18 +43,18 @@ class ToolUse:
             raise FieldError("tool_choice", "`tool_choice` asks for a tool that is not in `tools`")
         strict = any(function.strict for function in self.callable)
         self._constrained = self._required or strict or not self._parallel or json_schema is not None
-        # Only JSON can be held to a schema.
-        self._syntax = PLAIN if self._constrained and self._dialect.syntax.tags else self._dialect.syntax
+        syntax = dialect_of(tokenizer).syntax if self.callable else PLAIN
+        self._syntax = PLAIN if self._constrained and syntax.tags else syntax  # only JSON can be held to a schema
 
     def prompt(self, messages: Messages, limit: int | None = None, after: Sequence[int] = ()) -> list[int]:
         """The ids of a conversation, or of its next turns `after` earlier ids. More than `limit` raise `TooLong`."""
-        messages, tools = template_messages(messages), listed_tools(self._offered)
-        write = partial(write_chat, self._tokenizer, self._dialect, self._dialect.lead * self._required)
+        dialect, messages, tools = dialect_of(self._tokenizer), template_messages(messages), listed_tools(self._offered)
+        write = partial(write_chat, self._tokenizer, dialect, dialect.lead * self._required)
         if after:
             ids = next_turn(self._tokenizer, after, messages, limit, tools, write)
         else:
             ids = self._tokenizer.chat(messages, tools, limit=limit, write=write)
-        if tools and not self._dialect.lists_tools:
+        if tools and not dialect.lists_tools:
             notice = "the chat template has no tool calls that can be read, so the prompt describes the tools"
             warnings.warn(notice, Notice, stacklevel=2)
         return ids
@@ -66,12 +67,7 @@ class ToolUse:
         if not (self.callable and self._constrained):
             return alone
         grammar = call_grammar(
-            self._syntax,
-            self.callable,
-            self._tokenizer,
-            required=self._required,
-            parallel=self._parallel,
-            schema=self._schema,
+            self._syntax, self.callable, self._tokenizer, self._required, self._parallel, self._schema
         )
         return compiled(grammar=grammar, force=True, name="tools")
 

@@ -109,7 +109,7 @@ def test_every_application_checks(reference):
         (reference, "/v1/completions", {"prompt": "a", "max_tokens": 1}),
         (shared_lane("bert_scores", "numpy"), "/v1/rerank", {"query": "a", "documents": ["a"]}),
     ]:
-        app = Settings(allow_origins=[OURS["origin"]]).app(lane)  # it is not mounted, so JSON gets no pass
+        app = Settings(allow_origins=[OURS["origin"]]).app(lane)  # it is not mounted, so JSON is not exempt
         assert [post(app, path, body, headers=one).status for one in (OURS, THEIRS, PUBLIC)] == [200, 403, 403]
 
 

@@ -53,7 +53,7 @@ def test_a_grammar_that_cannot_go_on_is_the_clients_fault(reference, stream):
     assert (responses(app, 200), responses(app, 400)) == (None, 1)
 
 
-def test_so_is_a_request_that_outgrows_the_budget(monkeypatch):
+def test_a_request_that_outgrows_the_budget_is_the_clients_fault(monkeypatch):
     layout = small_lane("hybrid").backend.plan.state
     lane = small_lane("hybrid", memory=layout.dense_bytes + 12 * layout.page_bytes)
     monkeypatch.setattr(lane, "optional_tokenizer", byte_level())
@@ -182,6 +182,14 @@ def test_a_client_that_leaves_before_its_first_token_frees_its_place(reference, 
     scope = {"type": "http", "asgi": {"spec_version": spec}, "method": "POST", "path": TEXT, "headers": []}
     asyncio.run(asyncio.wait_for(app(scope, inbox.get, sent.put), 60))
     assert responses(app, 499) == 1 and not app.engine.busy
+
+
+def test_a_body_that_stalls_is_refused(reference, monkeypatch):
+    monkeypatch.setattr("lanec.lanes.serving.middleware.UPLOAD_SECONDS", 0.01)
+    app, inbox, sent = App(lanec.Engine(reference)), asyncio.Queue(), asyncio.Queue()
+    inbox.put_nowait({"type": "http.request", "body": b"{", "more_body": True})
+    asyncio.run(app({"type": "http", "method": "POST", "path": TEXT, "headers": []}, inbox.get, sent.put))
+    assert sent.get_nowait()["status"] == 408 and responses(app, 408) == 1
 
 
 def test_a_crash_is_answered_in_json_and_raised_for_the_log(reference, monkeypatch):

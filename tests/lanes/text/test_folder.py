@@ -54,7 +54,7 @@ def test_a_vocabulary_with_merges_is_split_as_its_class_says(lists, settings, mo
     ("settings", "cause"),
     [({}, "names no class"), ({"tokenizer_class": "CLIPTokenizer"}, "`CLIPTokenizer` is not known")],
 )
-def test_no_splitting_is_guessed(lists, settings, cause):
+def test_no_splitting_is_assumed(lists, settings, cause):
     with pytest.raises(NoTokenizer, match=rf"vocab\.json .*{cause}"):
         loaded(lists, settings, "llama")
     (lists / "merges.txt").rename(lists / "vocab.txt")
@@ -88,12 +88,12 @@ def test_a_class_overrides_the_stages_of_tokenizer_json(tmp_path, settings, mode
     assert pieces(tokenizer, "a</s>a")[: len(expected.split())] == expected.split()
 
 
-@pytest.mark.parametrize("opening", ["", "<s>", "<s><s>"])
-def test_a_chat_has_only_the_start_tokens_that_its_template_writes(tmp_path, opening):
-    template = opening.replace("<s>", "{{ bos_token }}") + "{{ messages[0].content }}"
+@pytest.mark.parametrize("prefix", ["", "<s>", "<s><s>"])
+def test_a_chat_has_only_the_start_tokens_that_its_template_writes(tmp_path, prefix):
+    template = prefix.replace("<s>", "{{ bos_token }}") + "{{ messages[0].content }}"
     tokenizer = loaded(saved(tmp_path, byte_level_metadata(add_bos_token=True)), NAMES | {"chat_template": template})
     assert tokenizer.decode(tokenizer.encode("hello")) == "<s>hello"
-    assert tokenizer.decode(tokenizer.chat(HELLO)) == opening + "hello"
+    assert tokenizer.decode(tokenizer.chat(HELLO)) == prefix + "hello"
 
 
 def test_listed_special_tokens_are_whole(lists):

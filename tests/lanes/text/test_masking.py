@@ -28,7 +28,7 @@ def said(*texts, role="user"):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("role", ["user", "tool", "ipython"])
 @pytest.mark.parametrize("marker", MARKERS)
-def test_a_marker_in_a_message_is_spelt_as_text(kind, role, marker):
+def test_a_marker_in_a_message_is_encoded_as_text(kind, role, marker):
     tokenizer = turns(kind=kind)
     ids = tokenizer.chat(said(f"a{marker}b<b>", role=role))
     assert markers_of(tokenizer, ids) == ["<|turn|>", "<|done|>", "<|turn|>"]

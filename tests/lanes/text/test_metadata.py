@@ -55,7 +55,7 @@ SPLITS = {
 }
 
 
-def spelt(metadata, text):
+def tokens_of(metadata, text):
     ids = load_tokenizer(None, metadata, {}).encode(text, end=True)
     return [metadata["tokenizer.ggml.tokens"][token] for token in ids]
 
@@ -96,12 +96,12 @@ def test_what_is_not_known_is_refused_by_name(fields):
 )
 def test_merges_of_characters(fields, expected):
     metadata = sentencepiece_metadata(**{"model": "gpt2", "merges": ["▁ a", "a b"]} | fields)
-    assert spelt(metadata, "ab \na a") == expected
+    assert tokens_of(metadata, "ab \na a") == expected
 
 
 def test_equal_scores_merge_from_the_left():
     metadata = with_tokens(sentencepiece_metadata(add_bos_token=False), dict.fromkeys(["dd", "ddd", "dddd"], NORMAL))
-    assert spelt(metadata, "d" * 5) == ["▁", "dddd", "d"]
+    assert tokens_of(metadata, "d" * 5) == ["▁", "dddd", "d"]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_equal_scores_merge_from_the_left():
     ],
 )
 @pytest.mark.parametrize("kind", [CONTROL, NORMAL])
-def test_end_tokens_are_known_by_their_spelling_and_their_company(tokens, fields, ends, kind):
+def test_end_tokens_are_known_by_their_text_and_their_company(tokens, fields, ends, kind):
     metadata = with_tokens(byte_level_metadata(**fields), dict.fromkeys(tokens.split(), kind))
     tokenizer = load_tokenizer(None, metadata, {})
     assert {tokenizer.decode([token]) for token in tokenizer.end_tokens} == set(ends.split())
@@ -137,4 +137,4 @@ def test_end_tokens_are_known_by_their_spelling_and_their_company(tokens, fields
 )
 def test_special_tokens_swallow_spaces_by_the_model_s_name(keys, text, expected):
     metadata = with_tokens(sentencepiece_metadata(add_bos_token=False), {"<|user|>": CONTROL, "<mask>": USER_DEFINED})
-    assert spelt(metadata | keys, text) == expected
+    assert tokens_of(metadata | keys, text) == expected

@@ -80,7 +80,7 @@ def test_added_tokens_are_whole_and_padding_is_left_out():
     assert tokenizer.size == len(byte_level_metadata()["tokenizer.ggml.tokens"]) - 2
 
 
-def test_a_gguf_ends_on_eos_eot_eom_and_known_spellings():
+def test_a_gguf_ends_on_eos_eot_eom_and_known_texts():
     metadata = byte_level_metadata(eot_token_id=7, eom_token_id=8)
     metadata["tokenizer.ggml.tokens"][2] = "<end_of_turn>"
     assert load_tokenizer(None, metadata, {"eos_token_id": 9}).end_tokens == {1, 2, 7, 8, 9}
@@ -195,9 +195,9 @@ def test_where_a_template_comes_from(folder):
     assert rendered() == "jin\nja"
 
 
-@pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
-def test_a_gguf_chat_has_one_start_token(opening):
-    tokenizer = with_template(opening + "{{ messages[0].content }}", add_bos_token=True)
+@pytest.mark.parametrize("prefix", ["{{ bos_token }}", ""])
+def test_a_gguf_chat_has_one_start_token(prefix):
+    tokenizer = with_template(prefix + "{{ messages[0].content }}", add_bos_token=True)
     assert tokenizer.decode(tokenizer.chat(HELLO)) == "<s>hello"
 
 

@@ -1,23 +1,32 @@
-"""What a chat template writes after an answer, found without the messages that came before it."""
+"""A chat's messages, and what a template writes after an answer, found without the messages that came before it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from lanec.base.errors import Error
 
-from .chat import check_messages
-
-if TYPE_CHECKING:
-    from .tokenizer import Messages, Tools, Writer
-
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+Writer = Callable[[Messages, Tools], str]  # renders a chat as text
+MESSAGE_FORM = 'give a list such as [{"role": "user", "content": "Hello"}]'
 QUESTION, ANSWER = "probequestion", "probeanswer"
 WHOLE_CHAT = "give the whole conversation to a new sequence"
 
 
+def check_messages(messages: Messages) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise Error("a chat needs a list of at least one message", MESSAGE_FORM)
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise Error(f"message {index} has no `role`", MESSAGE_FORM)
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise Error(f"message {index} has no text as its `content`", MESSAGE_FORM)
+
+
 def from_answer(render: Writer, ends: Sequence[str], messages: Messages, tools: Tools) -> str:
-    """The conversation from ANSWER on, which stands for the answer so far. `ends` spells the end tokens."""
+    """The conversation from ANSWER on, which stands for the answer so far. `ends` are the end tokens' texts."""
     check_messages(messages)
     question: dict[str, Any] = {"role": "user", "content": QUESTION}
     earlier = [question, {"role": "assistant", "content": ANSWER}]
