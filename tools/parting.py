@@ -20,7 +20,7 @@ from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.lengths import flag_name, thresholds_of
 from lanec.ir.ops import Check, View, Write
 from lanec.lanes.model.model import Model
-from lanec.weights.names import spellings
+from lanec.weights.names import aliases
 
 from .folding import grouped
 from .reference import Ends, Reference
@@ -68,7 +68,7 @@ def _counterparts(graph: StepGraph, layers: Mapping[str, Ends]) -> dict[Tensor, 
     """For each value that enters or leaves a layer, what enters or leaves the reference's."""
 
     def ends(path: str) -> Ends:
-        return next((layers[name] for name in spellings(path) if path and name in layers), Ends([], []))
+        return next((layers[name] for name in aliases(path) if path and name in layers), Ends([], []))
 
     found: dict[Tensor, list[np.ndarray]] = defaultdict(list)
     for op in graph.ops:

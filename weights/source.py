@@ -25,7 +25,7 @@ class Unconvertible(Error):
 
 
 class Source(ABC):
-    """A tensor to read. Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
+    """Within one checkpoint, sources with equal keys hold the same data. Nothing that is read is kept."""
 
     def __init__(self, key: str, shape: tuple[int, ...], format: str, *parts: Source) -> None:
         self.key = key

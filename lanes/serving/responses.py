@@ -109,7 +109,7 @@ class ChatChoice(Choice):
         return {"content": content}
 
     def _entry(self, token: int, previous: int | None, logprob: float) -> Json:
-        data = self._tokenizer.spell(token, previous)
+        data = self._tokenizer.token_bytes(token, previous)
         return {"token": shown(data), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
 
 
@@ -139,7 +139,7 @@ class TextChoice(Choice):
         return text, [*[Scored(None, prompt[0], None, 0, 0)] * added, *placed]
 
     def _logprobs(self, scored: list[Scored]) -> Json:
-        tokens = [shown(self._tokenizer.spell(one.token, one.previous)) for one in scored]
+        tokens = [shown(self._tokenizer.token_bytes(one.token, one.previous)) for one in scored]
         return {
             "tokens": tokens,
             "token_logprobs": [one.scores and max(LEAST_LOGPROB, one.scores.logprob) for one in scored],
@@ -151,7 +151,7 @@ class TextChoice(Choice):
         """The token that was taken is always among them."""
         top: dict[str, float] = {}
         for token, logprob in (*scores.top, (scores.token, scores.logprob)):
-            top.setdefault(shown(self._tokenizer.spell(token, previous)), max(LEAST_LOGPROB, logprob))
+            top.setdefault(shown(self._tokenizer.token_bytes(token, previous)), max(LEAST_LOGPROB, logprob))
         return top
 
 

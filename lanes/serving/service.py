@@ -57,8 +57,9 @@ class Service(Starlette):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Counts each request by its path and by how it ended."""
         if scope["type"] != "http":
-            return await super().__call__(scope, receive, send)
-        status = CLIENT_LEFT
+            await super().__call__(scope, receive, send)
+            return
+        status, scope[STATUS] = CLIENT_LEFT, None
 
         async def record(message: Message) -> None:
             nonlocal status
@@ -74,7 +75,7 @@ class Service(Starlette):
         finally:
             paths = (_path(route) for route in self.routes if route.matches(scope)[0] != Match.NONE)
             self._metrics.responses.labels(next(paths, "other"), status).inc()
-        if STATUS not in scope:  # a middleware of an application that mounts this one may insist on a response
+        if scope[STATUS] is None:  # a middleware of an application that mounts this one may insist on a response
             with suppress(OSError):
                 await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 

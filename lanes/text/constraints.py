@@ -284,7 +284,7 @@ class TokenBytes:
         self._tokenizer = weakref.proxy(tokenizer)
         self.bos_token_id = None
         self.eos_token_id = tokenizer.size  # a model may have any number of end tokens, so this one stands for them
-        self.tokens = [tokenizer.spell(token, token) for token in range(tokenizer.size)] + [b"<end>"]
+        self.tokens = [tokenizer.token_bytes(token, token) for token in range(tokenizer.size)] + [b"<end>"]
         special = {*tokenizer.markers.values(), *(end for end in tokenizer.end_tokens if 0 <= end < tokenizer.size)}
         special.add(self.eos_token_id)
         self.special_token_ids = sorted(special)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .tokenizer import Messages, Tokenizer, Tools, Writer
+    from .conversation import Messages, Tools, Writer
+    from .tokenizer import Tokenizer
 
 ANCHOR = "\n"
 

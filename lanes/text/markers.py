@@ -86,7 +86,7 @@ class Markers:
         return joined
 
     def _as_text(self, token: int) -> list[int]:
-        """A model may hold a marker as a piece too, and merge plain text into it. That piece is split into characters."""
+        """A model may merge plain text into a piece that is also a marker. That piece is split into characters."""
         if token not in self._tokens or token == self._unknown:
             return [token]
         return [piece.id for sign in self._added[token].content for piece in self._backend.model.tokenize(sign)]

@@ -48,7 +48,7 @@ class TextStream:
         return text
 
     def _characters(self, token: int) -> str:
-        spelt = self._tokenizer.spell(token, self._previous)
+        spelt = self._tokenizer.token_bytes(token, self._previous)
         self._previous = token
         return self._utf8.decode(spelt)
 

@@ -102,11 +102,11 @@ class Tokenizer:
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < self.size:
                 raise Error(f"{token!r} is not a token id", f"this tokenizer's ids run from 0 to {self.size - 1}")
-            data += self.spell(int(token), previous)
+            data += self.token_bytes(int(token), previous)
             previous = int(token)
         return data.decode(errors="replace")
 
-    def spell(self, token: int, previous: int | None) -> bytes:
+    def token_bytes(self, token: int, previous: int | None) -> bytes:
         """The bytes that `token` adds after `previous`. They may be part of a character; a padding id adds none."""
         piece = self._piece(token)
         if piece is None:

@@ -104,7 +104,7 @@ def _calling(count: int) -> Json:
 def _without_ending(turn: str, usual: str, tokenizer: Tokenizer) -> str:
     turn = turn.removesuffix(common_end(turn, usual))
     for token in tokenizer.end_tokens:
-        if end := tokenizer.spell(token, None).decode(errors="replace"):
+        if end := tokenizer.token_bytes(token, None).decode(errors="replace"):
             turn = turn.partition(end)[0]
     return re.sub("|".join(IDS), ID, turn)
 
