@@ -174,7 +174,7 @@ SUMS = {
     "cumsum down": lambda x: x.cumsum(0),
     "reduce": lambda x: [np.add.reduce(x), np.maximum.reduce(x, 1), np.add.reduce(x, None, "f8")],
     "no terms": lambda x: [x[:0].sum(), x[:0].any(), x[:0].all(0), x[:0].mean(), x[0, 0].sum(), x.sum(())],
-    "products": lambda x: [x @ x.T, x[0] @ x[1], x[:, 0] @ x, x @ np.ones((6, 2), np.int8)],
+    "matmuls": lambda x: [x @ x.T, x[0] @ x[1], x[:, 0] @ x, x @ np.ones((6, 2), np.int8)],
     "matvec": lambda x: [np.matvec(x, x[0]), np.vecmat(x[:, 0], x)] if hasattr(np, "matvec") else x,
 }
 SPREADS = {

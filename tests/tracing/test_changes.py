@@ -145,8 +145,8 @@ def test_changed_numbers_and_weights_are_fed_to_the_same_kernels():
             return x @ self.weights / self.temperature
 
     layer, handles = Layer(), []
-    for turn in range(4):
-        layer.temperature, layer.weights[0] = 2.0**turn, turn
+    for step in range(4):
+        layer.temperature, layer.weights[0] = 2.0**step, step
         for _ in range(2):
             layer.steps += 1  # which it does not read
             np.testing.assert_array_equal(layer.apply(X), X @ layer.weights / layer.temperature)

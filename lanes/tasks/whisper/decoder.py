@@ -45,6 +45,8 @@ class Attempt(NamedTuple):
 
 
 class WhisperDecoder:
+    """The speech scheme `whisper`, for one recording."""
+
     def __init__(
         self,
         lane: TextLane,
