@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from lanec.ir.kernels.expr import Loop, nominal
+from lanec.ir.affine import nominal
+from lanec.ir.kernels.expr import Loop
 
 LONGEST_WINDOW = 2**40
 FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 MAX_ROWS = 1 << 28  # in one argument of one call
+NOMINAL_ROWS = 64  # stands in for a row count when work is estimated
+INT_MAX = 2**31 - 1
 
 
 class Symbol(NamedTuple):
@@ -147,6 +149,26 @@ def at_least_zero(value: Dim) -> Dim:
 def bounds(value: Dim) -> tuple[int, int]:
     """The least and the greatest that `value` can be."""
     return (value, value) if isinstance(value, int) else value.range
+
+
+def nominal(size: Dim) -> int:
+    return size if isinstance(size, int) else min(NOMINAL_ROWS, bounds(size)[1])
+
+
+def combine(fn: str, args: Sequence[Dim]) -> Dim | None:
+    """An elementwise function of `i32` values, if the result is affine and cannot wrap."""
+    if len(args) != 2:
+        return None
+    a, b = args[::-1] if fn == "mul" and isinstance(args[0], int) else args
+    if fn in ("add", "sub"):
+        result = a + b if fn == "add" else a - b
+    elif fn == "mul" and isinstance(b, int):
+        result = a * b
+    elif fn in ("floordiv", "mod") and isinstance(b, int) and b > 0:
+        result = a // b if fn == "floordiv" else a % b
+    else:
+        return None
+    return result if all(abs(end) <= INT_MAX for end in bounds(result)) else None
 
 
 def leaves(value: Dim) -> Iterator[Symbol | Opaque]:

@@ -342,7 +342,7 @@ class Attention(Op):
 
 
 class Write(Op):
-    """The next version of state. `value` has the axes of `ids`, then those of the ranges."""
+    """The next version of state. `value` has the axes of `ids`, then those of the ranges. `ids` are clamped."""
 
     kind = "write"
     effect = writes = True
@@ -372,7 +372,7 @@ class Write(Op):
         view = np.moveaxis(target, chosen, range(len(chosen)))
         ranges = (_sizes(part, counts) for part in self.index if part is not None)
         region = np.ix_(*(start + step * np.arange(size) for start, step, size in ranges))
-        spread = np.broadcast_arrays(*ids)
+        spread = np.broadcast_arrays(*(index.clip(0, size - 1) for index, size in zip(ids, view.shape, strict=False)))
         for at in np.ndindex(spread[0].shape if ids else ()):  # in order, so that the last duplicate wins
             view[(*(index[at] for index in spread), *region)] = value[at]
         return target

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
+from .batching.state import StateUses
 from .job import Job
 from .passes.caches import CacheStorage
 
@@ -23,6 +24,7 @@ class Program(Generic[Step]):
     cache_format: str = "f32"
     captured: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the intermediates that end a step's outputs
     caches: CacheStorage = field(default_factory=lambda: CacheStorage(frozenset(), {}))
+    state: StateUses = field(default_factory=dict)
 
     def map(self, run: Callable[[Step], NewStep]) -> Program[NewStep]:
         return Program(**{**vars(self), "steps": {name: run(step) for name, step in self.steps.items()}})

@@ -8,14 +8,21 @@ from dataclasses import dataclass, replace
 
 from lanec.base.collector import collector_paused
 
+from .batching.appends import to_batched
+from .batching.graph import BatchedGraph
+from .batching.inlining import inline_values
+from .batching.readers import detach_readers
+from .batching.rows import batch_rows
+from .batching.state import analyse_state
+from .batching.verify import batching_faults
 from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job
 from .kernels.code import Code
+from .kernels.dead_rows import skip_dead_rows
 from .kernels.forms import InWaves, KernelGraph, WithCode, WithMemory, in_waves, with_code, with_memory
 from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_products, split_scans
 from .kernels.kernel import Kernel
-from .kernels.rows import derive_rows, skip_dead_rows
 from .kernels.staging import to_kernels
 from .kernels.storage import lay_out_state
 from .kernels.text import kernels_text
@@ -23,6 +30,7 @@ from .kernels.verify import kernel_faults
 from .pass_manager import Pipeline, Program
 from .passes.caches import CacheStorage, choose_cache_storage, narrow_caches
 from .passes.common import merge_common
+from .passes.copies import insert_copies
 from .passes.dead import drop_dead_code
 from .passes.fold import fold_constants
 from .passes.identities import remove_identities
@@ -30,7 +38,6 @@ from .passes.long_sums import split_long_sums
 from .passes.lower import lower_fused_ops
 from .passes.products import select_products
 from .passes.scaled_products import move_scales
-from .passes.snapshots import insert_copies
 from .passes.spelt_products import recognise_spelt_products
 from .passes.split_products import split_products
 from .passes.stored_values import read_from_state
@@ -66,8 +73,13 @@ def _check_target(graph: StepGraph, job: Job) -> StepGraph:
     return graph
 
 
-def _to_kernels(graph: StepGraph, job: Job) -> KernelGraph:
-    return KernelGraph(graph, to_kernels(graph, job))
+def _analyse_state(program: Program[StepGraph], job: Job) -> Program[BatchedGraph]:
+    state = analyse_state(program.steps.values())
+    return replace(program, state=state).map(lambda graph: to_batched(graph, state))
+
+
+def _to_kernels(graph: BatchedGraph, job: Job) -> KernelGraph:
+    return KernelGraph(graph.step, to_kernels(graph, job))
 
 
 def _on_kernels(
@@ -77,7 +89,9 @@ def _on_kernels(
 
 
 def _schedule(program: Program[InWaves], job: Job) -> Program[WithCode]:
-    layout = lay_out_state([(step.graph, step.kernels) for step in program.steps.values()], program.caches, job.target)
+    kernels = [kernel for step in program.steps.values() for kernel in step.kernels]
+    context = next(iter(program.steps.values())).graph.context
+    layout = lay_out_state(program.state, context, kernels, program.caches, job.target)
     return program.map(lambda step: with_code(step, layout, job))
 
 
@@ -85,8 +99,8 @@ def _plan(program: Program[WithMemory], job: Job) -> Compiled:
     steps = program.steps
     planner = Planner(next(iter(steps.values())).layout)
     plans = {name: planner.plan_step(step, program.captured.get(name, ())) for name, step in steps.items()}
-    state = list(dict.fromkeys(x for step in steps.values() for x in step.graph.declared if x.role == "state"))
     plan, codes = Plan(plans, planner.layout, planner.constant_bytes), list(planner.codes)
+    state = list(program.state)
     return Compiled(plan, codes, planner.matrices, planner.constants, state, program.caches, planner.scheduled)
 
 
@@ -110,12 +124,17 @@ PIPELINE = (
     # Constant folding follows the passes that make views of constants, and copies follow all that could remove them.
     .each("fold", fold_constants, switchable=True)
     .each("copies", insert_copies)
-    # No later pass makes an op.
+    # No later pass makes an op that a target could lack.
     .each("target", _check_target)
-    # From ops to loop nests: a kernel for each value that is stored.
-    .each("elementwise", _to_kernels, switchable=True)
-    # Rows first: fusion must keep to the rows that each kernel runs over.
-    .each("rows", _on_kernels(derive_rows))
+    # From one token to many rows. State is analysed once, over all steps, and `decode` starts as one loop over time.
+    .whole("state", _analyse_state)
+    # A scan takes in each op that reads its state, and each op that a reader is inlined into: settle both first.
+    .each("readers", detach_readers)
+    .each("elementwise", inline_values, switchable=True)
+    .each("rows", batch_rows)
+    # From ops to loop nests: a kernel for each stored value, and for each scan.
+    .each("stages", _to_kernels)
+    # Before fusion, which must keep to the rows that each kernel runs over.
     .each("dead_rows", _on_kernels(skip_dead_rows), switchable=True)
     .optional("strips", _on_kernels(split_scans))
     # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
@@ -142,6 +161,8 @@ def step_text(step: object) -> str:
 def step_faults(step: object) -> list[str]:
     if isinstance(step, KernelGraph):
         return list(kernel_faults(step))
+    if isinstance(step, BatchedGraph):
+        return [*graph_faults(step.step), *batching_faults(step)]
     assert isinstance(step, StepGraph)
     return list(graph_faults(step))
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import ops
+from .affine import nominal
 from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
 from .kernels.code import Code
-from .kernels.expr import nominal
 from .kernels.forms import WithMemory
 from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Product, Stages
 from .kernels.schedule import Argument

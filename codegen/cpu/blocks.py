@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from lanec.ir.affine import nominal
 from lanec.ir.fourier import transform_of
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, nominal, symbols
+from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable

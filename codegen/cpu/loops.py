@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import permutations
 
-from lanec.ir.affine import Dim, bounds, of
+from lanec.ir.affine import Dim, bounds, nominal, of
 from lanec.ir.kernels.code import Block
 from lanec.ir.kernels.expr import (
     PART,
@@ -18,7 +18,6 @@ from lanec.ir.kernels.expr import (
     Substitution,
     coefficient,
     loads,
-    nominal,
     symbols,
     walk,
 )

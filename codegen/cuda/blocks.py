@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from lanec.ir.affine import nominal
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Loop, Nest, loads, nominal
+from lanec.ir.kernels.expr import Loop, Nest, loads
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable

@@ -7,9 +7,8 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from lanec.ir.affine import bounds
+from lanec.ir.affine import bounds, nominal
 from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, SectionCode, StagesCode
-from lanec.ir.kernels.expr import nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
 

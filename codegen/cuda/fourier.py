@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from lanec.ir.affine import nominal
 from lanec.ir.fourier import Transform, transform_of
-from lanec.ir.kernels.expr import Nest, nominal
+from lanec.ir.kernels.expr import Nest
 
 from ..expressions import Expressions, variable
 from ..fourier import BUFFERS, calls_for

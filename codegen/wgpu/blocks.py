@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lanec.ir.affine import nominal
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position, nominal
+from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position
 
 from ..expressions import variable
 from ..printing import FOLDS, STARTS, Lines, is_fixed, scoped, turns_of, unflattened

@@ -8,8 +8,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from lanec.ir.affine import INT_MAX, nominal
 from lanec.ir.kernels.code import AttentionCode, Block, Code, ProductCode, StagesCode
-from lanec.ir.kernels.expr import INT_MAX, nominal
 from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..abi import wgsl_header

@@ -8,19 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..affine import Affine, Dim, Opaque, Symbol, bounds, leaves, of, rebuild
+from ..affine import Affine, Dim, Opaque, Symbol, bounds, combine, leaves, nominal, of, rebuild
 from ..graph import DType
 from ..scalars import SCALARS
 
-# The indices that a kernel's driver supplies. `#` keeps them apart from a program's row counts.
-POS = "#pos"  # the position, in `decode` and `prefill`
-ROW = "#row"  # along a row count
+# The indices that a kernel's driver supplies, besides `POS` and `ROW`.
 ITEM = "#item"  # along the fixed leading axis of a product or of attention
 PART = "#part"  # which tile of the axis that the stages share; attention's key head
 BLOCK = "#block"  # which block of keys
-
-NOMINAL_ROWS = 64  # stands in for a row count when work is estimated
-INT_MAX = 2**31 - 1
 
 
 class Const(NamedTuple):
@@ -93,10 +88,6 @@ def dtype_of(expr: Expr) -> DType:
     return "i32" if isinstance(expr, Position) else dtype_of(expr.below) if isinstance(expr, Choose) else expr.dtype
 
 
-def nominal(size: Dim) -> int:
-    return size if isinstance(size, int) else min(NOMINAL_ROWS, bounds(size)[1])
-
-
 def loop_over(name: str, extent: Dim, serial: bool = False) -> Loop:
     return Loop(Symbol(name, 0, max(0, bounds(extent)[1] - 1)), extent, serial)
 
@@ -128,18 +119,8 @@ def _coarsest(test: Dim) -> Dim:
 def apply(fn: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     """Arithmetic on positions stays a position, where it is affine and cannot wrap."""
     known = [arg.value for arg in args if isinstance(arg, Position)]
-    result: Dim | None = None
-    if len(known) == len(args) == 2:
-        a, b = known
-        if fn in ("add", "sub"):
-            result = a + b if fn == "add" else a - b
-        elif fn == "mul" and (isinstance(a, int) or isinstance(b, int)):
-            result = a * b  # type: ignore[operator]
-        elif fn in ("floordiv", "mod") and isinstance(b, int) and b > 0:
-            result = a // b if fn == "floordiv" else a % b
-    if result is not None and all(abs(end) <= INT_MAX for end in bounds(result)):
-        return Position(result)
-    return Apply(fn, dtype, args)
+    result = combine(fn, known) if len(known) == len(args) else None
+    return Apply(fn, dtype, args) if result is None else Position(result)
 
 
 def as_index(value: Expr, size: Dim) -> Dim:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..affine import nominal
 from ..graph import StepGraph, Tensor
 from ..job import Job
-from .expr import nominal
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
 from .kernel import MOST_MEMBERS, Kernel, Product, Section, Stage, Stages, flatten
 from .order import hazards, in_loops_too, levels, merge_into_producers

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..affine import nominal
 from ..graph import Tensor
 from ..target import Target
-from .expr import nominal
 from .kernel import Rows, Section, Stage, Stages
 from .layout import Strips
 from .strips import by_strips

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 from ..affine import Dim
+from ..batching.ops import Prefix
 from ..graph import Op, Shape, Tensor, along, fixed_sizes
 from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
 from .expr import Expr, Load, Position, apply, as_index, choose, constant
@@ -48,7 +49,7 @@ class Reader:
                 return Position(value)
             case Map(args, fn):
                 return apply(fn, args[-1].dtype, tuple(self.read(x, at) for x in args))
-            case Broadcast(x) | Copy(x):
+            case Broadcast(x) | Copy(x) | Prefix(x):
                 return self.read(x, at)
             case Reshape(x, shape):
                 return self.read(x, _regroup(at, shape, x.shape))

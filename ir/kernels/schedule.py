@@ -7,12 +7,13 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ..affine import Dim, Symbol, leaves, of
+from ..affine import Dim, Symbol, leaves, nominal, of
+from ..batching.positions import POS
 from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
 from ..ops import Literal
 from ..target import Target
 from .code import AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
-from .expr import POS, Load, Loop, Nest, Substitution, coefficient, loads, nominal, symbols
+from .expr import Load, Loop, Nest, Substitution, coefficient, loads, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .indexing import flat_index
 from .kernel import FIXED_DOMAINS, Attention, Kernel, Product, Rows, Stage, Stages, flatten

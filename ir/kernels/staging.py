@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from lanec.base.errors import Error
 
 from .. import ops
-from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
+from ..affine import INT_MAX, MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
+from ..batching.graph import BatchedGraph, Region, Scan, ops_of
+from ..batching.inlining import choose_inlined
+from ..batching.positions import POSITIONED_STEPS, ROW, position
 from ..builder import Builder, check_shape
 from ..constants import derive
 from ..fourier import transform_of
-from ..graph import DType, Op, Score, Shape, StepGraph, Tensor, along, viewed
+from ..graph import DType, Op, Score, Shape, Tensor, along
 from ..interpreter import Constants
 from ..job import Job
 from ..passes.rewrite import under_views
 from .expr import (
     BLOCK,
-    INT_MAX,
     ITEM,
     PART,
-    POS,
-    ROW,
     Expr,
     Load,
     Loop,
@@ -35,15 +36,9 @@ from .expr import (
     unclamped,
 )
 from .indexing import Index, Reader
-from .inlining import choose_inlined
-from .kernel import CALLS, KEY_BLOCK, Attention, Kernel, Member, Product, Rows, Section, Stage, Stages
+from .kernel import CALLS, KEY_BLOCK, TURN, Attention, Kernel, Member, Product, Rows, Section, Stage, Stages, TimeLoop
 
-POSITIONED_STEPS = ("decode", "prefill")  # lanes keep their second parameter inside the context
 PAIR = (Symbol("#head", 0, INT_MAX), Symbol("#query", -INT_MAX - 1, INT_MAX), Symbol("#key", 0, INT_MAX))
-
-
-def position(context: int) -> Dim:
-    return of(Symbol(POS, 0, context - 1))
 
 
 def key_position(keys: Dim) -> Dim:
@@ -58,8 +53,17 @@ def _key_loop(keys: Dim) -> Loop:
     return loop_over("#p", KEY_BLOCK - beyond)
 
 
-def to_kernels(graph: StepGraph, job: Job) -> list[Kernel]:
-    return list(_Stager(graph, job).kernels(graph.ops))
+def to_kernels(graph: BatchedGraph, job: Job) -> list[Kernel]:
+    stager, kernels = _Stager(graph, job), list[Kernel]()
+    for node in graph.nodes:
+        body = stager.kernels(ops_of(node))
+        if isinstance(node, Scan):
+            kernels.append(Stages(CALLS, tuple(stage for kernel in body for stage in kernel.all_stages()), scan=True))
+        elif isinstance(node, Region):
+            kernels.append(TimeLoop(CALLS, tuple(replace(kernel, rows=TURN) for kernel in body)))
+        else:
+            kernels += body
+    return kernels
 
 
 class _Space:
@@ -83,15 +87,11 @@ class _Space:
 
 
 class _Stager:
-    def __init__(self, graph: StepGraph, job: Job) -> None:
-        self.job = job
-        self.results = set(graph.outputs)
+    def __init__(self, graph: BatchedGraph, job: Job) -> None:
+        self.job, self.inlined = job, set(graph.inlined)
         self.known: dict[Tensor, Expr | Tensor] = {}
-        if graph.name in POSITIONED_STEPS:
-            self.known[graph.params[1]] = Position(position(graph.context))
-        keyed = (x for op in graph.ops for x in op.attended)
-        caches = {x for operand in keyed for x in _state_behind(operand)}
-        self.inlined = choose_inlined(graph.ops, (), self.known, caches, job)
+        if graph.step.name in POSITIONED_STEPS:
+            self.known[graph.step.params[1]] = Position(position(graph.step.context))
         self.nests: dict[Nest, Nest] = {}
         self.weighted: dict[Tensor, bool] = {}
         self.constants = Constants(_no_weights)
@@ -110,8 +110,6 @@ class _Stager:
                 yield self.attention(op)
             elif isinstance(op, ops.Write):
                 yield from self.write(op)
-            elif op.output in self.results:
-                yield from self.result(op)
             elif not isinstance(op, ops.Check) or not self.proven(op):
                 yield self.plain(op)
 
@@ -178,15 +176,6 @@ class _Stager:
                 nest = _store(out, space.loops, space.at, reader.compute(op, space.at))
         return Stages(space.rows, (self.stage(op, reader, nest),))
 
-    def result(self, op: Op) -> Iterator[Kernel]:
-        """Results are stored only for the wanted rows, so their stages stay out of scans: they never read state."""
-        kernel = self.plain(op)
-        if any(x.role == "state" for x in kernel.reads):
-            whole = _temporary(op, "whole", op.output.shape, op.output.dtype)
-            yield self.copy(op, op.inputs[0], whole)
-            kernel = self.copy(op, whole, op.output)
-        yield kernel
-
     def write(self, op: ops.Write) -> Iterator[Kernel]:
         """In place if each element depends on no other element of the same tensor; else through copies."""
         operands = (op.value, *op.ids)
@@ -196,9 +185,10 @@ class _Stager:
         (stage,) = kernel.stages
         serial = any(loop.serial for loop in stage.nest.loops)
         if any(serial or load.at != stage.nest.out.at for load in stage.loads_of(stage.out)):
-            copies = [_temporary(op, "whole", x.shape, x.dtype) for x in operands]
-            yield from (self.copy(op, x, copy) for x, copy in zip(operands, copies, strict=True))
-            kernel = self.scatter(op, copies)
+            copies = {x: self.copy(op, x, _temporary(op, "whole", x.shape, x.dtype)) for x in operands}
+            copies = {x: copy for x, copy in copies.items() if stage.out in copy.reads}
+            yield from copies.values()
+            kernel = self.scatter(op, [copies[x].stages[0].out if x in copies else x for x in operands])
         yield kernel
 
     def scatter(self, op: ops.Write, operands: Sequence[Tensor], parallel: bool = True) -> Stages:
@@ -284,14 +274,3 @@ def _no_weights(x: Tensor) -> NoReturn:
 
 def _temporary(op: Op, purpose: str, shape: Shape, dtype: DType) -> Tensor:
     return Tensor(f"{op.output.name}.{purpose}", shape, dtype, "activation", origin=op.origin)
-
-
-def _state_behind(x: Tensor, depth: int = 4) -> Iterator[Tensor]:
-    """The state that `x` shows, through views and a few elementwise functions."""
-    for base in viewed(x):
-        if base.storage.role == "state":
-            yield base.storage
-        elif depth and isinstance(base.op, ops.Map):
-            for operand in base.op.args:
-                if operand.shape[:1] == base.shape[:1]:
-                    yield from _state_behind(operand, depth - 1)

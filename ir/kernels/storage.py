@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ..affine import Dim, of
-from ..graph import DType, StepGraph, Tensor, fixed_sizes
+from ..affine import Dim
+from ..batching.state import StateUses
+from ..graph import DType, fixed_sizes
 from ..passes.caches import CacheStorage, PartNames
 from ..target import Target
-from .expr import ROW, loop_over, unclamped
 from .groups import in_strips
 from .indexing import flat_index
-from .kernel import KEY_BLOCK, Attention, Kernel, Stages, flatten
+from .kernel import KEY_BLOCK, Kernel, Stages, flatten
 from .layout import Strips
-from .reach import find_reaches
-from .staging import POSITIONED_STEPS, key_position, position
 
 ALIGNMENT = 64  # bytes: a cache line
 ELEMENTS: dict[str, type] = {
@@ -104,61 +102,30 @@ class StateLayout(NamedTuple):
 
 
 def lay_out_state(
-    steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], caches: CacheStorage, target: Target
+    state: StateUses, context: int, kernels: Iterable[Kernel], caches: CacheStorage, target: Target
 ) -> StateLayout:
-    """State is paged if it has a row for each position, starts as zeros, and each call writes only its own rows.
-
-    Slabs of equal reach lie together in a page, so that the part behind a window can be released as one range.
-    """
-    tensors: dict[Tensor, bool] = {}  # whether each may be paged
-    orders: dict[Tensor, str] = {}
-    strips: dict[Tensor, Strips] = {}
-    for graph, kernels in steps:
-        for x in graph.declared:
-            if x.role == "state":
-                tensors.setdefault(x, x.shape[:1] == (graph.context,) and not x.sources and not x.initial)
-        for kernel in flatten(kernels):
-            own = _own_row(graph, kernel)
-            for stage in kernel.all_stages():
-                if tensors.get(stage.out) and unclamped(stage.nest.out.at[0]) != own:
-                    tensors[stage.out] = False
-            if isinstance(kernel, Stages):
-                strips |= in_strips(kernel, target)
-            elif isinstance(kernel, Attention):
-                key = key_position(kernel.op.keys.shape[0])
-                for stage, order in ((kernel.keys, "keys"), (kernel.values, "values")):
-                    for x in stage.reads:
-                        if x.role == "state" and all(load.at[:1] == (key,) for load in stage.loads_of(x)):
-                            orders.setdefault(x, order)
+    """Slabs of equal window lie together in a page, so that the part behind it can be released as one range."""
+    strips = {x: cut for k in flatten(kernels) if isinstance(k, Stages) for x, cut in in_strips(k, target).items()}
     elements = dict.fromkeys(caches.halves, "f16")
     for levels, scales in caches.quantised.values():
         elements |= {levels: "i8", scales: "f16"}
+    # If decoding writes the dense block, what it only reads lies apart, so that forks never copy that.
+    apart = any(not use.paged and not use.read_only for use in state.values())
     slabs, ends = {}, dict.fromkeys(("dense", "page", "settled"), 0)
-    settled = _settled(steps, [x for x, paged in tensors.items() if not paged])
-    reaches = {x: reach for x, reach in find_reaches(steps).items() if tensors[x] and x.row_size}
-    for x in sorted(tensors, key=lambda x: reaches.get(x, 0)):
-        paged = tensors[x] and x.row_size > 0
-        order = orders.get(x, "rows" if paged else "plain")
-        block = "page" if paged else "settled" if x in settled else "dense"
-        slab = Slab(fixed_sizes(x.shape), x.dtype, elements.get(x, x.dtype), order, paged, ends[block])
-        slab = slab._replace(settled=settled.get(x, 0))
-        slabs[x] = slab._replace(reach=reaches.get(x), strips=strips.get(x) if order == "plain" else None)
+    for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
+        order = use.attended or ("rows" if use.paged else "plain")
+        read_only = apart and use.read_only and not x.sources and not x.initial
+        block = "page" if use.paged else "settled" if read_only else "dense"
+        slab = slabs[x] = Slab(
+            fixed_sizes(x.shape),
+            x.dtype,
+            elements.get(x, x.dtype),
+            order,
+            use.paged,
+            offset=ends[block],
+            reach=use.window,
+            strips=strips.get(x) if order == "plain" else None,
+            settled=-(-context // KEY_BLOCK) if block == "settled" else 0,
+        )
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in tensors}, ends["dense"], ends["page"], ends["settled"], caches.parts)
-
-
-def _settled(steps: Sequence[tuple[StepGraph, Sequence[Kernel]]], unpaged: Sequence[Tensor]) -> dict[Tensor, int]:
-    """If decoding writes the dense block, what it only reads lies apart, so that forks go on sharing that."""
-    decoding = [(graph, kernels) for graph, kernels in steps if graph.name in POSITIONED_STEPS]
-    written = {x for _, kernels in decoding for kernel in kernels for x in kernel.writes}
-    if written.isdisjoint(unpaged):
-        return {}
-    entry = -(-decoding[0][0].context // KEY_BLOCK)
-    return {x: entry for x in unpaged if x not in written and not x.sources and not x.initial}
-
-
-def _own_row(graph: StepGraph, kernel: Kernel) -> Dim | None:
-    if graph.name not in POSITIONED_STEPS:
-        return None
-    tokens = graph.params[0].rows
-    return position(graph.context) + (of(loop_over(ROW, tokens).symbol) if kernel.rows == tokens and tokens else 0)
+    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["settled"], caches.parts)

@@ -11,9 +11,10 @@ from functools import lru_cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, of
+from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, nominal, of
+from ..batching.positions import ROW
 from ..graph import Shape, Tensor
-from .expr import ITEM, PART, ROW, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, nominal, walk
+from .expr import ITEM, PART, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, walk
 from .kernel import Stage
 from .layout import Strips
 

@@ -39,7 +39,7 @@ NEAR_MISSES = [
     ("epilogues", "return (w @ x) * (u @ y)", (2, 3), "a kernel with another input"),
     ("prologues", "h = exp(x); return w @ h, h", (2, 2), "something else reads it"),
     ("prologues", "return w @ max(outer(x, y))", (2, 2), "too much work"),
-    ("prologues", STATE + "s := s + x; return w @ s", (2, 2), "it reads state"),
+    ("prologues", STATE + "s := s + x; return w @ exp(s)", (2, 2), "it reads state"),
     ("pack", "return w @ x, u @ y", (1, 2), None),
     ("pack", "return w @ x, stack[1 + arange(2) * (n > 0)] @ x", (2, 3), None),
     ("chains", "a = exp(outer(x, y) / 9); return a + transpose(a)", (2, 2), "share no axis"),

@@ -151,9 +151,7 @@ def test_folding_leaves_no_arithmetic_on_constants(tmp_path):
     [
         (STATE + "old = s; s := x; return old + s", "copy write add"),
         (STATE + "old = s * 2; s := x; return old + s", "mul write add"),
-        (STATE + "s := x; return w @ s", "write copy product"),
-        (STATE + "s := x; return w @ s + s", "write copy product copy add"),
-        (STATE + "s := x; return w @ y + s", "write product add"),
+        (STATE + "s := x; return w @ s + s", "write product add"),
     ],
 )
 def test_state_is_copied_only_where_it_must_be(body, ops, tmp_path):

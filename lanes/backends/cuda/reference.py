@@ -15,6 +15,7 @@ import numpy as np
 from lanec.base.errors import Error
 from lanec.ir import ops
 from lanec.ir.affine import evaluate
+from lanec.ir.batching.ops import Prefix
 from lanec.ir.graph import Op, Tensor, fixed_sizes
 from lanec.ir.interpreter import apply
 
@@ -111,11 +112,8 @@ def typical_size(values: Array) -> float:
 
 def _apply(op: Op, inputs: list[Array], counts: Mapping[str, int]) -> Array:
     """Paged state is held as its first rows, of which the last is unwritten and so stands for all the rest."""
-    if isinstance(op, ops.Write):  # after a failed check the device goes on, with clamped indices
-        sizes = (size for size, part in zip(inputs[0].shape, op.index, strict=True) if part is None)
-        ids = (index.clip(0, size - 1) for index, size in zip(inputs[2:], sizes, strict=True))
-        value = _whole(op.value, inputs[1])
-        return apply(op, [np.array(inputs[0], order="C"), value, *ids], counts)
+    if isinstance(op, ops.Write):
+        return apply(op, [np.array(inputs[0], order="C"), _whole(op.value, inputs[1]), *inputs[2:]], counts)
     short = [len(value) for x, value in zip(op.inputs, inputs, strict=True) if _is_short(x, value)]
     if short and _keeps_rows(op, inputs):
         if isinstance(op, ops.Reshape | ops.Broadcast):
@@ -135,6 +133,8 @@ def _whole(x: Tensor, value: Array) -> Array:
 
 def _keeps_rows(op: Op, inputs: Sequence[Array]) -> bool:
     """Whether each row of the output comes from the same row of the short inputs, and in the same way."""
+    if isinstance(op, Prefix):
+        return True
     shape = op.output.shape
     inside_rows = isinstance(op, ops.Slice | ops.Concat) and op.axis > 0
     if not inside_rows and not isinstance(op, ops.Map | ops.Reshape | ops.Broadcast | ops.Copy):

@@ -12,8 +12,8 @@ from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument
 from lanec.codegen.cuda.kernels import MOST_STREAMED
 from lanec.codegen.cuda.program import is_precise
+from lanec.ir.batching.positions import POSITIONED_STEPS
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
-from lanec.ir.kernels.staging import POSITIONED_STEPS
 from lanec.ir.pipeline import Compiled
 
 from ...model.model import Model

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from math import inf, prod
 
-from ..graph import Op, Tensor
+from ..affine import nominal
+from ..graph import Op, Tensor, viewed
 from ..job import Job
 from ..ops import Attention, Concat, Count, Gather, Iota, Literal, Lookup, Map, Matmul, Matvec, Reshape, View, Write
 from ..passes.rewrite import under_views
-from .expr import nominal
+from .graph import BatchedGraph
+from .positions import POSITIONED_STEPS
 
 INLINABLE = (View, Map, Concat, Gather, Iota, Count)
 INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
 HEAVIEST = 96  # nodes in one expression, which bounds its depth too
 MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
 LARGE = 512  # elements
+
+
+def inline_values(batched: BatchedGraph, job: Job) -> BatchedGraph:
+    graph = batched.step
+    positions = graph.params[1:2] if graph.name in POSITIONED_STEPS else ()
+    caches = {x for op in graph.ops for operand in op.attended for x in _state_behind(operand)}
+    return replace(batched, inlined=choose_inlined(graph.ops, (), positions, caches, job))
 
 
 def choose_inlined(
@@ -121,3 +131,14 @@ def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[T
         if x in indices or isinstance(op, View) or (x in whole and not op.writes):
             free.add(x)
     return free
+
+
+def _state_behind(x: Tensor, depth: int = 4) -> Iterator[Tensor]:
+    """The state that `x` shows, through views and a few elementwise functions."""
+    for base in viewed(x):
+        if base.storage.role == "state":
+            yield base.storage
+        elif depth and isinstance(base.op, Map):
+            for operand in base.op.args:
+                if operand.shape[:1] == base.shape[:1]:
+                    yield from _state_behind(operand, depth - 1)

@@ -1,0 +1,31 @@
+"""Prefill needs logits only for its last row, so what feeds nothing else is skipped for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..batching.positions import BATCHED_STEP
+from ..graph import StepGraph, Tensor
+from ..job import Job
+from .kernel import WANTED, Kernel, Stages
+
+
+def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+    """A kernel that feeds no state and no check runs only for the rows whose outputs are wanted."""
+    if graph.name != BATCHED_STEP:
+        return list(kernels)
+    results = set(graph.outputs)
+    needed: set[Tensor] = set()
+    marked = []
+    for kernel in reversed(kernels):
+        effect = any(x.role == "state" or x in needed for x in kernel.writes)
+        effect = effect or any(stage.nest.fn == "check" for stage in kernel.all_stages())
+        if effect or ("dead_rows" in job.without and results.isdisjoint(kernel.writes)):
+            needed.update(kernel.reads)
+        else:
+            kernel = replace(kernel, rows=WANTED)
+            if not isinstance(kernel, Stages):
+                job.matched(kernel.origin, "runs only for the rows whose logits are wanted")
+        marked.append(kernel)
+    return marked[::-1]

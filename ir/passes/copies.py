@@ -1,0 +1,36 @@
+"""Copies that let writes to state happen in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..builder import Builder
+from ..graph import Op, StepGraph, Tensor
+from ..job import Job
+from ..ops import Copy, Write
+from .rewrite import builder_after, rewrite
+
+
+def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
+    """Copies each output to the caller's buffer, and each version of state that is read after it is overwritten."""
+    graph = _copy_outputs(graph)
+    position = {op: at for at, op in enumerate(graph.ops)}
+    snapshots: dict[Tensor, Tensor] = {}
+
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
+        inputs = tuple(snapshots.get(x, new) for x, new in zip(old.inputs, op.inputs, strict=True))
+        if isinstance(old, Write) and position[graph.users[old.target][-1]] > position[old]:
+            job.matched(op.origin, f"`{op.output.storage.name}` is copied first: its old value is read later")
+            snapshots[old.target] = builder.add(Copy(inputs[0]))
+        return builder.keep(op, inputs)
+
+    return rewrite(graph, rule)
+
+
+def _copy_outputs(graph: StepGraph) -> StepGraph:
+    builder = builder_after(graph)
+    outputs = []
+    for x in graph.outputs:
+        builder.origin = x.origin or builder.origin
+        outputs.append(builder.add(Copy(x)))
+    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=tuple(outputs))
