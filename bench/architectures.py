@@ -38,7 +38,7 @@ def main() -> None:
     for name in chosen(parser, arguments.names, list(TITLES)):
         model = random_model_file(name)
         say(f"{TITLES[name]}: finding llama.cpp's best settings")
-        record = race(Row(TITLES[name], (model.stem,), "int8"), arguments.turns, arguments.threads, 0)
+        record = race(Row(TITLES[name], (model.stem,)), arguments.turns, arguments.threads, 0)
         record["weights"] = lanec("check", "--weights", model)["weights"]["count"]
         record["scan_share"] = scan_share(model, arguments.threads)
         print(f"{TITLES[name]}: scans take {record['scan_share']:.0%} of prefill", flush=True)

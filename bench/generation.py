@@ -45,8 +45,8 @@ def measure(lane: lanec.Lane, turns: int) -> Record:
 
 def generation_table(results: Results) -> str:
     records = results.get("generation", {})
-    rows = [[ROWS[row].title, f"{r['bench']:.1f}", *(spread(r[x]) for x in SAMPLINGS)] for row, r in records.items()]
-    header = ["Model", "`lanec bench`, tokens a second", "`lanec run` (quartiles)", "With temperature and top-p"]
+    rows = [[ROWS[row].title, *(spread(r[x]) for x in SAMPLINGS)] for row, r in records.items()]
+    header = ["Model", "`lanec run` (quartiles)", "With temperature and top-p"]
     return table(header, rows, method(list(records.values())))
 
 

@@ -9,6 +9,8 @@ from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, lanec_speed,
 from .rows import ROWS, Row, each_runnable
 from .tables import Results, method, spread, table
 
+LIMITS = {"bandwidth": "GB read", "f32": "G multiply-adds in f32", "int8": "G in int8"}
+
 
 class Setting(NamedTuple):
     file: str
@@ -41,11 +43,8 @@ def race(row: Row, turns: int, threads: int, depth: int) -> Record:
         speeds = [f"{phase} {ours[-1][phase]:.1f} against {theirs[-1][phase]:.1f}" for phase in phases]
         say(f"  turn {turn + 1}: {', '.join(speeds)}")
 
-    limit = {name: median(turn[name] for turn in limits) for name in ("bandwidth", "f32", "int8")}
-    ceilings = {
-        "prefill": limit[row.arithmetic] / ours[0]["macs_per_token"],
-        "decode": limit["bandwidth"] / ours[0]["bytes_per_token"],
-    }
+    limit = {name: median(turn[name] for turn in limits) for name in LIMITS}
+    work = {"prefill": ours[0]["macs_per_token"], "decode": ours[0]["bytes_per_token"]}
     record: Record = {"turns": turns, "limits": limit, "peer_version": peer.VERSION}
     for phase in phases:
         our_speeds, their_speeds = [turn[phase] for turn in ours], [turn[phase] for turn in theirs]
@@ -53,12 +52,10 @@ def race(row: Row, turns: int, threads: int, depth: int) -> Record:
             "lanec": median(our_speeds),
             "peer": median(their_speeds),
             **ratios(our_speeds, their_speeds),
-            "share": median(our_speeds) / ceilings[phase],
+            "rate": median(our_speeds) * work[phase],
             "peer_setting": settings[phase]._asdict(),
         }
-        summary = (
-            "{ratio:.2f}x ({lowest:.2f} to {highest:.2f}), {lanec:.1f} against {peer:.1f}, {share:.0%} of the limit"
-        )
+        summary = "{ratio:.2f}x ({lowest:.2f} to {highest:.2f}), {lanec:.1f} against {peer:.1f}"
         print(f"{row.title}, {phase}: {summary.format(**record[phase])}", flush=True)
     return record
 
@@ -71,18 +68,18 @@ def races(results: Results, deep: bool) -> list[Record]:
 def speed_cells(phase: Record) -> list[str]:
     setting = phase["peer_setting"]
     peer = f"{setting['file'].partition('-')[2]}, flash attention {setting['flash_attention']}"
-    return [f"{phase['lanec']:.1f}", f"{phase['peer']:.1f}", spread(phase), f"{phase['share']:.0%}", peer]
+    return [f"{phase['lanec']:.1f}", f"{phase['peer']:.1f}", spread(phase), f"{phase['rate'] / 1e9:.0f}", peer]
 
 
 def race_table(results: Results) -> str:
     records = races(results, deep=False)
     if not records:
         return table([], [], "")
-    header = ["Model", "Phase", "lanec", "llama.cpp", "Ratio (range)", "Of the limit", "llama.cpp's best setting"]
+    header = ["Model", "Phase", "lanec", "llama.cpp", "Ratio (range)", "G a second", "llama.cpp's best setting"]
     rows = [[ROWS[r["row"]].title, phase, *speed_cells(r[phase])] for phase in PHASES for r in records]
-    limit = {name: median(r["limits"][name] for r in records) / 1e9 for name in ("bandwidth", "f32", "int8")}
-    limits = "It reads {bandwidth:.1f} GB/s, and does {f32:.0f} G f32 or {int8:.0f} G int8 multiply-adds a second."
-    return table(header, rows, f"Tokens a second. {method(records)} {limits.format(**limit)}")
+    measured = {name: [r["limits"][name] / 1e9 for r in records] for name in LIMITS}
+    limits = ", ".join(f"{min(x):.0f} to {max(x):.0f} {LIMITS[name]}" for name, x in measured.items())
+    return table(header, rows, f"Tokens a second. {method(records)} Its peaks in these runs, a second: {limits}.")
 
 
 def depth_table(results: Results) -> str:

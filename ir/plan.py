@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     # The rest is for people.
     label: str
     origin: Origin
-    matrices: tuple[tuple[int, float, int], ...]  # each one's number, the share of it that a row reads, and its MACs
+    matrices: tuple[tuple[int, float, int], ...]  # each one's number, the fraction of it that a row reads, and its MACs
     row_bytes: int  # what a row reads and writes besides, apart from caches
     key_bytes: int  # what attention reads for each key
 

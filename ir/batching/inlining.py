@@ -45,10 +45,10 @@ def choose_inlined(
         once = demand[x] <= size(x) * _repeats(op) or (demand[x] < inf and _shifts_an_argument(op))
         if x in free or (fuse and isinstance(op, INLINABLE) and once):
             inlined.add(x)
-        turns = demand[x] if x in inlined else _turns(op)
+        times = demand[x] if x in inlined else _evaluations(op)
         for operand in op.inputs:
             demand[operand] += (
-                turns * size(operand) / max(1, size(x)) if isinstance(op, Concat) and size(operand) else turns
+                times * size(operand) / max(1, size(x)) if isinstance(op, Concat) and size(operand) else times
             )
 
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
@@ -93,7 +93,7 @@ def _shifts_an_argument(op: Op) -> bool:
     return len(bases) == 1 and bases[0].role == "parameter" and bases[0].dtype == "f32"
 
 
-def _turns(op: Op) -> float:
+def _evaluations(op: Op) -> float:
     """How many times an op that is stored evaluates each of its inputs' expressions."""
     if isinstance(op, Matmul | Attention):
         return inf  # what a product's input fuses with is decided among kernels

@@ -12,7 +12,7 @@ from .kernel import WANTED, Kernel, Stages
 
 
 def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """A kernel that feeds no state and no check runs only for the rows whose outputs are wanted."""
+    """A kernel that feeds no state and no check runs only for the logits rows."""
     if graph.name != BATCHED_STEP:
         return list(kernels)
     results = set(graph.outputs)
@@ -26,6 +26,6 @@ def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         else:
             kernel = replace(kernel, rows=WANTED)
             if not isinstance(kernel, Stages):
-                job.matched(kernel.origin, "runs only for the rows whose logits are wanted")
+                job.matched(kernel.origin, "runs only for the logits rows")
         marked.append(kernel)
     return marked[::-1]

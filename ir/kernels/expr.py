@@ -55,13 +55,13 @@ Expr: TypeAlias = Const | Position | Load | Apply | Choose
 class Loop(NamedTuple):
     symbol: Symbol
     extent: Dim
-    serial: bool = False  # its turns may write the same element, so they keep their order
+    serial: bool = False  # its iterations may write the same element, so they keep their order
 
 
 class Nest(NamedTuple):
     """`out[loops] = fn?(value)`.
 
-    With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` fold it over `inner`. `top_k` and
+    With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` reduce it over `inner`. `top_k` and
     `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of `table`.
     `check` stores nothing, and fails the call unless `value` lies within `limits`.
     """
@@ -167,7 +167,7 @@ def symbols(expr: Expr) -> set[str]:
 
 
 def coefficient(index: Dim, name: str) -> int | None:
-    """How far `index` moves with each turn of a loop; none if that varies."""
+    """How far `index` moves with each iteration of a loop; none if that varies."""
     found = 0
     for atom, factor in index.terms if isinstance(index, Affine) else ():
         if isinstance(atom, Symbol):

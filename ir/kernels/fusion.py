@@ -14,7 +14,7 @@ from .kernel import MOST_MEMBERS, Kernel, Product, Section, Stage, Stages, flatt
 from .order import hazards, in_loops_too, levels, merge_into_producers
 
 MOST_STAGES = 48  # in a chain, an epilogue or a prologue
-PROLOGUE_PASSES = 12  # over the input vector: each thread repeats a prologue, so it must be cheap
+PROLOGUE_SWEEPS = 12  # over the input vector: each thread repeats a prologue, so it must be cheap
 SCAN_GROWTH = 2  # how many times its own work a scan may have once a stage joins it
 
 
@@ -28,7 +28,7 @@ def split_scans(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
             job.matched(kernel.origin, "the scan is split into strips, and its state is stored in that order")
             return striped
         if any(x.role == "state" and len(x.shape) > 1 for x in kernel.writes):
-            job.missed(kernel.origin, "no strips: the scan needs to fold one axis, and keep another of 16, 32, 48…")
+            job.missed(kernel.origin, "no strips: the scan needs to reduce one axis, and keep another of 16, 32, 48…")
         return kernel
 
     return list(map(choose, kernels))
@@ -116,7 +116,7 @@ def _fits(prologue: tuple[Stage, ...], kernel: Kernel, product: Product) -> bool
     if by_call and prologue[0].out.rows is not None:
         return False
     found = prologue_group(prologue, product.vector, product.rows)
-    return found is not None and found[0].work <= PROLOGUE_PASSES * nominal(product.vector.out.shape[-1])
+    return found is not None and found[0].work <= PROLOGUE_SWEEPS * nominal(product.vector.out.shape[-1])
 
 
 def pack_products(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:

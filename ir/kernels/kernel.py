@@ -15,8 +15,8 @@ from ..graph import Op, Tensor
 from .expr import Load, Nest, loads
 
 # The rows that a kernel runs over: one of these, or a row count.
-CALLS = "calls"  # one for each call of the step; a pass of `decode` has one for each (sequence, position)
-WANTED = "wanted"  # the calls whose outputs are wanted
+CALLS = "calls"  # one for each call of the step; a batch of `decode` has one for each (sequence, position)
+WANTED = "wanted"  # the logits rows: the calls whose outputs are returned
 TURN = "turn"  # in a loop over time: one call from each sequence
 FIXED_DOMAINS = (CALLS, WANTED, TURN)
 Rows: TypeAlias = str | Affine
@@ -159,7 +159,7 @@ class Attention(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class TimeLoop(Kernel):
-    """Kernels that run once for each position of a pass, over one row from each sequence."""
+    """Kernels that run once for each position of a batch, over one row from each sequence."""
 
     body: tuple[Kernel, ...]
 

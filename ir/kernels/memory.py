@@ -1,4 +1,4 @@
-"""The memory plan. Offsets are in bytes for each row, so one plan serves a pass of any size."""
+"""The memory plan. Offsets are in bytes for each row, so one plan serves a batch of any size."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _lifetimes(waves: Waves, buffers: Mapping[Tensor, Buffer]) -> tuple[dict[Ten
             first.setdefault(x, index)
             last[x] = index
     loop_at = {index: loop for loop in waves.loops for index in loop}
-    for x in first:  # what enters or leaves a loop holds other rows through all of its turns
+    for x in first:  # what enters or leaves a loop holds other rows through all of its iterations
         if loop_at.get(first[x]) != loop_at.get(last[x]):
             first[x] = loop_at[first[x]][0] if first[x] in loop_at else first[x]
             last[x] = loop_at[last[x]][-1] if last[x] in loop_at else last[x]

@@ -196,8 +196,8 @@ def _ordered(nest: Nest, buffers: Sequence[Buffer]) -> Nest:
     best = min(reversed(free), key=lambda loop: cost(loop, [*reads, nest.out]))
     nest = nest._replace(loops=(*(loop for loop in nest.loops if loop is not best), best))
     if nest.inner and nest.fn != "argmax":
-        folding = 16 / max(1, nominal(nest.inner.extent))  # the lanes' partial results must be joined
-        if cost(best, [*reads, nest.out]) < cost(nest.inner, reads) + min(1, folding):
+        joining = 16 / max(1, nominal(nest.inner.extent))  # the lanes' partial results must be joined
+        if cost(best, [*reads, nest.out]) < cost(nest.inner, reads) + min(1, joining):
             return nest._replace(across=True)
     return nest
 

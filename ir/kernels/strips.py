@@ -1,6 +1,6 @@
 """Strips: how a scan over a matrix of state is split, and how that state then lies in memory.
 
-A strip is a few vectors' worth of the axis that the scan keeps, by all of the axis that it folds or shifts. One task
+A strip is a few vectors' worth of the axis that the scan keeps, by all of the axis that it reduces or shifts. One task
 owns it through all rows, so it stays in the nearest cache, and every vector lane has a sum of its own.
 """
 
@@ -40,16 +40,16 @@ def by_strips(group: Group, carried: frozenset[int]) -> Group | None:
     digits = {STRIP: shape[column] // width}
     for axis in leading:
         name, size = f"{STRIP}{axis}", shape[axis]
-        shares = [share for share in range(1, size) if size % share == 0 and tiled.work * share >= LEAST_WORK * size]
-        for share in shares[:4]:
-            if finer := split(tiled, name, share, size, {state: axis}):
-                tiled, digits[name] = finer, size // share
+        tiles = [tile for tile in range(1, size) if size % tile == 0 and tiled.work * tile >= LEAST_WORK * size]
+        for tile in tiles[:4]:
+            if finer := split(tiled, name, tile, size, {state: axis}):
+                tiled, digits[name] = finer, size // tile
                 break
     return _numbered(tiled, digits)._replace(strips=tuple(strips.items()))
 
 
 def _depth_axis(group: Group, state: int) -> int | None:
-    """The axis of the state that is folded; failing that, a short last one."""
+    """The axis of the state that is reduced; failing that, a short last one."""
     for nest in group.nests:
         if nest.inner and nest.fn in ("sum", "max", "min"):
             for load in (load for load in loads(nest) if load.slot == state):

@@ -19,7 +19,7 @@ from .kernel import Stage
 from .layout import Strips
 
 MOST_PIECES = 16  # into which one stage's loops are cut at the seams of a concatenation
-SMALL = 32768  # work that one thread does sooner than several could share it
+SMALL = 32768  # work that one thread does sooner than several could split it
 PART_WORK = 2048
 MOST_PARTS = 256  # unless each would then have more work than this:
 LARGEST_PART = 16384
@@ -151,17 +151,17 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
     parts = -(-size // width)
     task = of(Symbol(name, 0, parts - 1))
 
-    def share(extent: Dim) -> int:
+    def portion(extent: Dim) -> int:
         return extent * width // size if isinstance(extent, int) and extent * width % size == 0 else 0
 
     def inside(access: Load, axis: int) -> bool:
-        tile = share(group.shapes[access.slot][axis])
+        tile = portion(group.shapes[access.slot][axis])
         low, high = bounds(access.at[axis] - task * tile)
         return low >= 0 and high < tile
 
     def cut(nest: Nest) -> Nest | None:
         for loop in nest.loops[first_loop:] + nest.loops[:first_loop]:
-            if loop.serial or not (tile := share(loop.extent)):
+            if loop.serial or not (tile := portion(loop.extent)):
                 continue
             inner = loop_over(loop.symbol.name, tile - at_least_zero((task + 1) * tile - loop.extent))
             tiled = _reloop(nest, loop.symbol, [inner], task * tile + of(inner.symbol))
@@ -182,7 +182,7 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
         if not (tiled := cut(nests[index])):
             return None
         nests[index] = tiled
-    widths = {slot: share(group.shapes[slot][axis]) for slot, axis in axes.items()}
+    widths = {slot: portion(group.shapes[slot][axis]) for slot, axis in axes.items()}
     if any(tile.slot in axes and tile.axis == axes[tile.slot] for tile in group.tiles):
         return None
     tiles = (Tile(slot, axes[slot], task * tile, tile) for slot, tile in widths.items())

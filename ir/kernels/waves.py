@@ -12,7 +12,7 @@ from .order import levels
 
 class Waves(NamedTuple):
     waves: list[list[Kernel]]
-    loops: list[range]  # the stretches of waves that repeat for each position
+    loops: list[range]  # the ranges of waves that repeat for each position
 
 
 def form_waves(kernels: Sequence[Kernel], job: Job) -> Waves:

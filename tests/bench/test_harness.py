@@ -52,9 +52,9 @@ def test_the_peer_gets_its_best_setting_for_each_phase(engines):
     record = common.load_results()["race"]["smollm2-16bit@0"]
     assert record["prefill"]["peer_setting"] == {"file": "smollm2-f16", "flash_attention": "on"}
     assert record["prefill"]["ratio"] == 2
-    assert record["prefill"]["share"] == 0.5
+    assert record["prefill"]["rate"] == 2e10
     setting = {"file": "smollm2-bf16", "flash_attention": "off"}
-    expected = {"lanec": 60, "peer": 40, "ratio": 1.5, "lowest": 1, "highest": 2.25, "share": 0.5}
+    expected = {"lanec": 60, "peer": 40, "ratio": 1.5, "lowest": 1, "highest": 2.25, "rate": 6e9}
     assert record["decode"] == {**expected, "peer_setting": setting}
 
 
