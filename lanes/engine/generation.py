@@ -92,7 +92,7 @@ class Generation:
     def _step(self) -> None:
         task, answer = self._task, self._task.answer
         decoding, began = bool(answer.tokens), time.perf_counter()
-        if not (decoding or answer.left or task.start.borrowed or task.scoring):  # the prompt would run for nothing
+        if not (decoding or answer.left or task.start.borrowed or task.unscored):  # the prompt would run for nothing
             answer.end()
             self._loop.end(task, answer.finish or "length")
             return

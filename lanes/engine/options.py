@@ -76,7 +76,7 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     earlier, calls = sequence.tokens if sequence else [], checked_calls(lane, options.calls)
     begun = bool(sequence and sequence.begun) or any(step == "encode" for step, _ in calls)
     prepared = prepare_prompt(lane, prompt, options.raw, options.images, begun, earlier, tools)
-    if prepared.source_tokens and options.prompt_logprobs is not None:
+    if (scored := _count("prompt_logprobs", options.prompt_logprobs)) is not None and prepared.source_tokens:
         raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
     ends = () if options.ignore_end else {*end_ids(lane.config), *(tokenizer.end_tokens if tokenizer else ())}
     answer = Answer(
@@ -85,10 +85,12 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     adapter = None if options.adapter is None else lane.adapter(options.adapter)
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
     sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
-    chooser = Chooser(sampler, _processors(options), _constraint(lane, options, tools), options.logprobs)
+    chooser = Chooser(
+        sampler, _processors(options), _constraint(lane, options, tools), _count("logprobs", options.logprobs)
+    )
     if options.beams > 1:
-        return BeamSearch(answer, chooser, start, options.beams, options.length_penalty)
-    task = Task(answer, chooser, start, options.prompt_logprobs, drafter_for(options.speculate, lane))
+        return BeamSearch(answer, chooser, start, int(options.beams), options.length_penalty)
+    task = Task(answer, chooser, start, scored, drafter_for(options.speculate, lane))
     task.request.reader = tools.reader() if tools else None
     return task
 
@@ -108,9 +110,6 @@ def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
     if (salt := options.cache_salt) is not None and not (isinstance(salt, str) and salt):
         found = "empty" if isinstance(salt, str) else type(salt).__name__
         raise Error(f"`cache_salt` cannot be {found}", "give a string that others cannot guess, or leave it out")
-    for name in ("logprobs", "prompt_logprobs"):
-        if (count := getattr(options, name)) is not None:
-            whole(name, count, 0, MOST_LOGPROBS)
     check_between("length_penalty", options.length_penalty, -10, 10)
     if whole("beams", options.beams, 1, MOST_BEAMS) > 1:
         usual = vars(Sampling(seed=sampling.seed))
@@ -118,6 +117,10 @@ def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
         refused += [name for name in NOT_WITH_BEAMS if getattr(options, name) is not None]
         for name in refused + ["stop"] * bool(options.stop):
             raise Error(f"beam search cannot follow `{name}`", "leave one of them out")
+
+
+def _count(name: str, count: int | None) -> int | None:
+    return None if count is None else whole(name, count, 0, MOST_LOGPROBS)
 
 
 def _processors(options: Options) -> tuple[LogitsProcessor, ...]:

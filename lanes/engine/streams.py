@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -36,44 +37,68 @@ class Stepper:
             step()
 
 
-class _Leaving:
-    """A generator that has not started runs no `finally`. This calls `leave` when it is closed or dropped."""
+def blocking_stream(
+    given: object, start: Callable[[], Request], leave: Callable[[object], None]
+) -> Generator[Update, None, None]:
+    """From the request's start. A slow reader gets fewer, longer updates, so nothing piles up.
 
-    def __init__(self, leave: Callable[[], object]) -> None:
-        self._leave = leave
+    `start` gives the request for what was `given`, at the first read. `leave` runs however the stream ends.
+    """
 
-    def __del__(self) -> None:
-        self._leave()
+    def updates(request: Any) -> Generator[Any, None, None]:
+        try:
+            yield
+            request, changed, seen = start(), threading.Event(), Progress()
+            with _listening(request, changed.set):
+                while not seen.finish:
+                    changed.clear()
+                    if (now := request.progress) == seen:
+                        changed.wait()
+                        continue
+                    yield request.between(seen, now)
+                    seen = now
+        finally:
+            leave(request)
+
+    next(stream := updates(given))  # a generator that has not started runs no `finally`
+    return stream
 
 
-class Updates(_Leaving, Generator[Update, None, None]):
-    def __init__(self, inner: Generator[Update, None, None], leave: Callable[[], object]) -> None:
-        super().__init__(leave)
-        self._inner = inner
+def async_stream(
+    given: object, prepare: Callable[[], object] | None, start: Callable[..., Request], leave: Callable[[object], None]
+) -> AsyncGenerator[Update, None]:
+    """`blocking_stream`, for asyncio. `prepare` is slow, so it runs in a thread; `start` gets its result."""
+    import asyncio  # slow to import, and of no use to most callers
 
-    def send(self, value: None) -> Update:
-        return self._inner.send(value)
+    followed = [given]
 
-    def throw(self, *error: Any) -> Update:
-        self._leave()
-        return self._inner.throw(*error)
+    async def updates() -> AsyncGenerator[Any, None]:
+        def wake() -> None:
+            if not changed.is_set():  # a reader that is busy elsewhere costs the stepping thread nothing
+                with suppress(RuntimeError):  # the event loop has closed
+                    loop.call_soon_threadsafe(changed.set)
 
+        try:
+            yield
+            changed, seen, loop = asyncio.Event(), Progress(), asyncio.get_running_loop()
+            request = followed[0] = start(prepare and await asyncio.to_thread(prepare))
+            with _listening(request, wake):
+                while not seen.finish:
+                    if (now := request.progress) == seen:
+                        changed.clear()
+                        if request.progress == seen:
+                            await changed.wait()
+                        continue
+                    yield request.between(seen, now)
+                    seen = now
+        finally:
+            leave(followed[0])
 
-class AsyncUpdates(_Leaving, AsyncGenerator[Update, None]):
-    def __init__(self, inner: AsyncGenerator[Update, None], leave: Callable[[], object]) -> None:
-        super().__init__(leave)
-        self._inner = inner
-
-    async def asend(self, value: None) -> Update:
-        return await self._inner.asend(value)
-
-    async def athrow(self, *error: Any) -> Update:
-        self._leave()
-        return await self._inner.athrow(*error)
-
-    async def aclose(self) -> None:
-        self._leave()
-        await self._inner.aclose()
+    stream = updates()
+    with suppress(StopIteration):
+        stream.asend(None).send(None)  # up to the first `yield`, as above
+    weakref.finalize(stream, lambda: leave(followed[0]))  # asyncio closes a dropped stream only later, if at all
+    return stream
 
 
 @contextmanager
@@ -83,37 +108,3 @@ def _listening(request: Request, listener: Callable[[], object]) -> Iterator[Non
         yield
     finally:
         request.listeners.remove(listener)
-
-
-def follow(request: Request) -> Iterator[Update]:
-    """From the request's start. A slow reader gets fewer, longer updates, so nothing piles up."""
-    changed, seen = threading.Event(), Progress()
-    with _listening(request, changed.set):
-        while not seen.finish:
-            changed.clear()
-            if (now := request.progress) == seen:
-                changed.wait()
-                continue
-            yield request.between(seen, now)
-            seen = now
-
-
-async def follow_async(request: Request) -> AsyncGenerator[Update, None]:
-    import asyncio  # slow to import, and of no use to most callers
-
-    changed, seen, loop = asyncio.Event(), Progress(), asyncio.get_running_loop()
-
-    def wake() -> None:
-        if not changed.is_set():  # a reader that is busy elsewhere costs the stepping thread nothing
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(changed.set)
-
-    with _listening(request, wake):
-        while not seen.finish:
-            if (now := request.progress) == seen:
-                changed.clear()
-                if request.progress == seen:
-                    await changed.wait()
-                continue
-            yield request.between(seen, now)
-            seen = now

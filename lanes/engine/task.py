@@ -52,10 +52,10 @@ class Task:
         self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
         self._late_choice: Choice | None = None
         self.new_drafter, self._top = new_drafter, prompt_logprobs or 0
-        self._unscored = 0  # the prompt's tokens whose log-probabilities are still to come
+        self.unscored = 0  # the prompt's tokens whose log-probabilities are still to come
         self._unshown: deque[tuple[Choice | None, str]] = deque()  # each with its text; an end token is None
         if prompt_logprobs is not None:
-            self._unscored = len(answer.prompt) - 1
+            self.unscored = len(answer.prompt) - 1
             self.request.prompt_logprobs.append(None)
 
         # Its part in the next forward pass:
@@ -65,17 +65,9 @@ class Task:
         self._before: Sequence | None = None  # where to return if a draft is wrong and truncation cannot undo it
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.pos
-
-    @property
     def reusable(self) -> int:
         """How many of its tokens need give no logits."""
-        return len(self.tokens) - 1 - self._unscored
-
-    @property
-    def scoring(self) -> bool:
-        return self._unscored > 0
+        return len(self.tokens) - 1 - self.unscored
 
     def list_tokens(self, hashed: bool) -> None:
         """Not before they are needed, so that a task that waits holds no second copy of its prompt."""
@@ -98,12 +90,12 @@ class Task:
             raise Error("the sequence changed while a request was continuing it", "end the request first, or fork it")
         if sequence.lane.thresholds:
             expect(sequence, end)
-        reusable = end - 1 - self._unscored
+        reusable = end - 1 - self.unscored
         if end > pos + most and not self.prefills:
             end = pos + most
         if self.snapshots:
             end = self.snapshots.take_due(sequence, end)
-        if self._unscored:
+        if self.unscored:
             end = min(end, reusable + MOST_SCORED_ROWS)
         logits_rows = end - reusable if end > reusable and not self.answer.finish else 0
         self.rows, self._known = [(sequence, self.tokens[pos:end], logits_rows)], end - pos
@@ -112,7 +104,7 @@ class Task:
     def room_ahead(self) -> int:
         """The most tokens that the next forward pass may choose. A task that was set back catches up first."""
         answer = self.answer
-        if answer.finish or not answer.tokens or self.pending > 1:
+        if answer.finish or not answer.tokens or len(self.tokens) - self.pos > 1:
             return 0
         most = min(answer.left, 1 + self.sequence.lane.steady_tokens(len(self.tokens)))
         return min(most, self.snapshots.due - self.pos) if self.snapshots else most
@@ -127,9 +119,9 @@ class Task:
     def choose(self, logits: list[np.ndarray]) -> Iterator[Choice]:
         """A token for each row, and none before the last has been taken: a rejected draft's rows are never read."""
         for row in logits:
-            if self._unscored:
-                self.request.prompt_logprobs.append(token_logprobs(row, self.tokens[-self._unscored], self._top))
-                self._unscored -= 1
+            if self.unscored:
+                self.request.prompt_logprobs.append(token_logprobs(row, self.tokens[-self.unscored], self._top))
+                self.unscored -= 1
             elif self.answer.left:
                 yield self.chooser.choose(self.tokens, row)
 
@@ -150,7 +142,7 @@ class Task:
                 if token != draft[accepted]:
                     break
                 self.pos, accepted = self.pos + 1, accepted + 1
-        if not answer.tokens and not answer.finish and not answer.left and not self.pending:  # it was to make none
+        if not (answer.left or answer.finish) and self.pos == len(self.tokens):  # it was to make no token
             self._unshown.append((None, answer.end()))
         return accepted
 
@@ -190,7 +182,7 @@ class Task:
         """Gives up its own state, and can run again from its tokens. A borrowed sequence never keeps half a prompt."""
         sequence: Sequence | None = vars(self).pop("sequence", None)
         before, self.start.before = self.start.before, None
-        self.rows, self.drafter, self.snapshots = [], None, None
+        self.rows, self.drafter, self.snapshots, self._before = [], None, None, None
         if sequence and not self.start.borrowed:
             sequence.close()  # a traceback may still hold it
         elif sequence and self.pos == sequence.pos < self.prompt_end:

@@ -110,7 +110,7 @@ def test_masks_that_do_not_come_hold_up_nobody_and_no_place(chat, monkeypatch):
         assert [len(engine.wait(request).tokens) for request in costly] == [16] * 4
 
 
-def test_copies_of_a_grammar_take_turns_while_many_are_waiting_for_masks(chat, monkeypatch):
+def test_copies_of_a_grammar_run_one_at_a_time_while_many_are_waiting_for_masks(chat, monkeypatch):
     gate, catch_up = threading.Event(), Constraint._catch_up
     monkeypatch.setattr(Constraint, "_catch_up", lambda self: gate.wait(60) and catch_up(self))
     monkeypatch.setattr(constraints, "QUICK_MASK", 0)

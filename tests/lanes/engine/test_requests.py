@@ -18,12 +18,12 @@ from tiny_tokenizers import byte_level
 
 import lanec
 
-# After each token comes the one that `following` names.
+# After each token comes the one that `successor` names.
 SPEAKER = """
-tensor following[267] : i32
+tensor successor[267] : i32
 
 step decode(token, pos) {
-  return f32(arange(267) == following[token])
+  return f32(arange(267) == successor[token])
 }
 """
 
@@ -36,10 +36,10 @@ def counter(tmp_path_factory):
 @pytest.fixture(scope="module")
 def speaker(tmp_path_factory):
     """After "a" it says "bcé!", and ends."""
-    tokenizer, following = byte_level(), np.ones(267, np.int32)
+    tokenizer, successor = byte_level(), np.ones(267, np.int32)
     ids = tokenizer.encode("abcé!", special=False)
-    following[ids[:-1]] = ids[1:]
-    lane = compile_text(tmp_path_factory.mktemp("speaker"), SPEAKER, {"following": following}, target="numpy")
+    successor[ids[:-1]] = ids[1:]
+    lane = compile_text(tmp_path_factory.mktemp("speaker"), SPEAKER, {"successor": successor}, target="numpy")
     lane.optional_tokenizer = tokenizer
     return lane
 
@@ -79,7 +79,7 @@ def test_a_schema_and_a_grammar(speaker):
 def test_log_probabilities_are_those_of_transformers(engine):
     ids, logits = expected("jamba")
     scores = logits - np.log(np.exp(logits.astype(float)).sum(axis=1, keepdims=True))
-    engine.wait(ids, 1)  # a prefix must not stand in for rows whose logits are wanted
+    engine.wait(ids, 1)  # a prefix must not stand in for rows whose logits are needed
     request = engine.wait(ids, 2, logprobs=3, prompt_logprobs=0, ignore_end=True)
     assert request.prompt_logprobs[0] is None
     ours = [entry.logprob for entry in request.prompt_logprobs[1:]]
@@ -124,7 +124,7 @@ def test_one_failure_harms_no_other_request(counter):
         lanec.Engine(counter).wait([7])
 
 
-def test_a_guess_that_fails_a_check_is_only_a_wrong_guess(counter, tmp_path):
+def test_a_draft_that_fails_a_check_is_only_a_wrong_draft(counter, tmp_path):
     sevens = compile_text(tmp_path, "step decode(token, pos) {\n return f32(arange(16) == 7)\n}", target="numpy")
     (request,), _ = run_all(counter, [([8], 12, {})], speculate=sevens)
     assert request.tokens == alone(counter, [8], 12)

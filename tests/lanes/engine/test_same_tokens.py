@@ -5,6 +5,7 @@ import pytest
 from small_lanes import CHUNK, KINDS, alone, drain, run_all, small_lane, state_of, tokens
 
 import lanec
+from lanec.lanes.text.sampling import Sampler, Sampling
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 SAMPLINGS = [
@@ -21,6 +22,16 @@ def crowd(count):
 def assert_as_alone(lane, jobs, requests):
     assert [request.error for request in requests] == [None] * len(jobs)
     assert [request.tokens for request in requests] == [alone(lane, ids, count, **rest) for ids, count, rest in jobs]
+
+
+@every_kind
+def test_a_plain_generation_samples_each_token_from_the_last_ones_logits(kind):
+    for prompt, count, sampling in crowd(3):
+        sampler, sequence = Sampler(Sampling(**sampling), prompt), small_lane(kind).sequence()
+        ids = [sampler.sample(sequence.prefill(prompt))]
+        while len(ids) < count:
+            ids.append(sampler.sample(sequence.decode(ids[-1])))
+        assert alone(small_lane(kind), prompt, count, **sampling) == ids
 
 
 @every_kind
@@ -42,12 +53,12 @@ def test_after_preemption(kind, speculate):
 
 
 @every_kind
-def test_on_a_second_turn_whose_template_spells_the_answer_otherwise(kind):
+def test_on_a_second_turn_whose_template_writes_the_answer_otherwise(kind):
     lane, first = small_lane(kind), tokens(300)
     with lanec.Engine(lane) as engine:
         answer = engine.wait(first, 90, ignore_end=True).tokens
-        exact, respelt = first + answer + tokens(9, 1), first[:-3] + tokens(20, 2)
-        for prompt, least in ((exact, 384), (respelt, 288)):
+        exact, rewritten = first + answer + tokens(9, 1), first[:-3] + tokens(20, 2)
+        for prompt, least in ((exact, 384), (rewritten, 288)):
             request = engine.wait(prompt, 12, ignore_end=True, **SAMPLINGS[1])
             assert request.cached_tokens >= least
             assert request.tokens == alone(lane, prompt, 12, **SAMPLINGS[1])
@@ -86,7 +97,7 @@ def test_with_speculation(kind, draft):
 
 
 @every_kind
-def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_guesses(kind, monkeypatch):
+def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_drafts(kind, monkeypatch):
     lane, rows = small_lane(kind), []
     run = lane.backend.run
     monkeypatch.setattr(lane.backend, "run", lambda step, parts: rows.append(len(parts[0].args[0])) or run(step, parts))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,6 +87,17 @@ def test_leaving_before_the_first_update_cancels(engine, leave):
         assert request.finish is None
         del left
     assert (request.finish, engine.busy, engine.step()) == ("cancelled", False, [])
+
+
+def test_a_stream_that_is_dropped_half_read_cancels_at_once(engine):
+    async def first():
+        async for update in engine.stream([1], ignore_end=True, logits_processors=[lambda _, x: time.sleep(0.01) or x]):
+            return update.request
+        return None
+
+    request = asyncio.run(first())
+    drain(engine)
+    assert request.finish == "cancelled" and len(request.tokens) < 500
 
 
 def test_an_iterator_that_never_starts_submits_nothing(engine):
