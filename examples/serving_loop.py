@@ -25,6 +25,6 @@ while line is not None or engine.busy:
             asked[engine.submit(line, max_tokens=64)] = line
         except lanec.Error as error:
             print(error, file=sys.stderr)
-    for update in engine.step():  # one pass, for every request at once
+    for update in engine.step():  # one forward pass, for every request at once
         if update.finish:
             print(asked.pop(update.request), "->", update.error or update.request.text)

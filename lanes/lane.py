@@ -36,7 +36,7 @@ class Lane(TextLane):
         return Sequence.restore(self, path, same_program)
 
     def decode(self, sequences: Listed[Sequence], tokens: Any) -> Any:
-        """One token for each sequence, in one pass. If any fails, none has changed."""
+        """One token for each sequence, in one forward pass. If any fails, none has changed."""
         return decode_batch(self, sequences, tokens)
 
     def embed(

@@ -15,7 +15,7 @@ from lanec.lanes.lane import Lane
 Message = dict[str, str]
 
 
-def opening(text: str, system: str | None) -> list[Message]:
+def user_messages(text: str, system: str | None) -> list[Message]:
     return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": text}]
 
 
@@ -38,7 +38,7 @@ class Chat:
     @contextmanager
     def answer(self, text: str, **options: Any) -> Iterator[Generation]:
         """`options` are those of `Lane.generate`. As much of the answer as was read joins the conversation."""
-        messages = [*self.messages, *opening(text, None if self.messages else self.system)]
+        messages = [*self.messages, *user_messages(text, None if self.messages else self.system)]
         ids = self.lane.encode(messages if self.templated else text, raw=True)
         if len(ids) >= self.lane.context:
             message = f"the conversation has {len(ids):,} tokens, and the context holds {self.lane.context:,}"

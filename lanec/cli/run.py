@@ -13,7 +13,7 @@ from lanec.base.units import counted
 from lanec.lanes.engine.generation import Generation
 from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.sampling import Sampling
-from lanec.tools.chat import Chat, opening
+from lanec.tools.chat import Chat, user_messages
 
 from .flags import Flags, count_option, decoder, parse_tokens, text_option
 from .inputs import given_text, is_typed
@@ -36,7 +36,7 @@ def run(
     temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
     top_p: Annotated[float, Option(metavar="P", help="Keep the likeliest tokens, up to this probability.")] = 1.0,
-    min_p: Annotated[float, Option(metavar="P", help="Drop tokens below this share of the likeliest.")] = 0.0,
+    min_p: Annotated[float, Option(metavar="P", help="Drop tokens below this fraction of the likeliest.")] = 0.0,
     repetition_penalty: Annotated[float, Option(metavar="R", help="Above 1, discourages repeats.")] = 1.0,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, text_option("TEXT", "Stop before this text. Repeatable.")] = None,
@@ -72,7 +72,7 @@ def run(
         return
     if system is not None and image:
         given = [*[{"type": "image"}] * len(image), {"type": "text", "text": given}]
-    generation = lane.generate(given if system is None else opening(given, system), raw=raw, **options)
+    generation = lane.generate(given if system is None else user_messages(given, system), raw=raw, **options)
     began = perf_counter()
     if flags.json:
         list(generation)

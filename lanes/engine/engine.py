@@ -64,7 +64,7 @@ class Engine:
         return self._outbox.take()
 
     def cancel(self, request: Request) -> None:
-        """Ends a request and frees its state: at once, or when the running pass ends. A finished one is left alone."""
+        """Ends a request and frees its state: at once, or after the running forward pass. A finished one stays."""
         if not isinstance(request, Request):
             raise Error(f"`cancel` takes a request, not {type(request).__name__}", "give what `submit` returned")
         if task := self._tasks.get(request):
@@ -79,17 +79,18 @@ class Engine:
             return bool(self._tasks or self._outbox)
 
     def updates(self, request: Request | Prompt, *args: Any, **options: Any) -> Generator[Update, None, None]:
-        """Follows a request, or submits one, while a background thread steps. Closing or dropping it cancels."""
-        return blocking_stream(request, partial(self._follow, request, args, options), self._leave)
+        """The output stream of a request or a prompt, while a background thread steps. Leaving it cancels."""
+        return blocking_stream(request, partial(self._start_stream, request, args, options), self._leave)
 
     def stream(self, request: Request | Prompt, *args: Any, **options: Any) -> AsyncGenerator[Update, None]:
         """`updates`, for asyncio."""
-        slow = not isinstance(request, Request) and any(options.get(name) is not None for name in COMPILED)
-        prepare = partial(self._task, request, *args, **options) if slow else None
-        return async_stream(request, prepare, partial(self._follow, request, args, options), self._leave)
+        prepare = None
+        if not isinstance(request, Request) and any(options.get(name) is not None for name in COMPILED):
+            prepare = partial(self._task, request, *args, **options)
+        return async_stream(request, prepare, partial(self._start_stream, request, args, options), self._leave)
 
     def wait(self, request: Request | Prompt, *args: Any, **options: Any) -> Request:
-        """`updates`, to the end. It raises the request's error, if it has one."""
+        """`updates`, to the end. Raises the request's error, if it has one."""
         *_, last = self.updates(request, *args, **options)
         if last.error:
             raise last.error
@@ -127,7 +128,7 @@ class Engine:
     def _task(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Task:
         self._check_room()
         task = new_task(self.lane, "submit", prompt, max_tokens, options)
-        if (largest := max(task.answer.prompt)) >= self._vocab_size:  # it would cost its whole batch a second pass
+        if (largest := max(task.answer.prompt)) >= self._vocab_size:  # its whole batch would have to run again
             raise Error(f"the prompt holds {largest}, which is not a token id", f"ids run up to {self._vocab_size - 1}")
         if "speculate" not in options:
             task.new_drafter = self._new_drafter
@@ -153,7 +154,7 @@ class Engine:
             self._wake.set()
         return task.request
 
-    def _follow(
+    def _start_stream(
         self, request: Request | Prompt, args: tuple[Any, ...], options: dict[str, Any], task: Task | None = None
     ) -> Request:
         """Starts an output stream. `task` is the prompt's, if that has been checked already."""
@@ -163,14 +164,14 @@ class Engine:
             raise Error("a request that was already submitted takes no options", "give them to `submit`")
         elif request not in self._tasks and not request.finish:
             raise Error("this request belongs to another engine")
-        self._outbox.follow(request)
+        self._outbox.mark_streamed(request)
         self._stepper.start(self._advance_or_fail, lambda: bool(self._tasks))
         return request
 
     def _leave(self, request: object) -> None:
         """A prompt is submitted only when its stream starts, so until then it has nothing to cancel."""
         if isinstance(request, Request) and request.finish:
-            self._outbox.follow(request)
+            self._outbox.mark_streamed(request)
         elif isinstance(request, Request):
             self.cancel(request)
 

@@ -76,7 +76,7 @@ class Loop:
         except BaseException:
             for task in batch:
                 if task.rows:  # an interrupt came first, so the next step runs these rows again
-                    task.settle()
+                    task.commit()
             raise
         return bool(batch)
 
@@ -130,13 +130,13 @@ class Loop:
             self._take(task, choices[task])
 
     def _run_apart(self, batch: list[Task], error: Error) -> None:
-        """A failed pass changed nothing. Halves of the batch find the request at fault, which a draft never is."""
+        """A failed forward pass changed nothing. Halving finds the request at fault, which a draft never is."""
         task = batch[0]
         if len(batch) > 1:
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])
         elif task.draft and not isinstance(error, Aborted):
-            task.settle()
+            task.commit()
             task.plan(1)
             self._run(batch)
         elif self._exclusive or not isinstance(error, OutOfMemory):  # else the next step finds it memory, or ends it
@@ -152,7 +152,7 @@ class Loop:
                     counts["guessed_tokens"] += len(task.draft)
                     counts["accepted_tokens"] += accepted
             finally:
-                task.settle()
+                task.commit()
         except BaseException as error:  # it may have stopped anywhere, so the request cannot go on
             self.fail(task, error)
             if not isinstance(error, Exception):
@@ -209,13 +209,11 @@ class Loop:
         )
 
     def _begin(self, task: Task) -> None:
-        request, sequence = task.request, None
+        request, sequence, has_work = task.request, None, task.start.has_work
         task.list_tokens(self._prefix_cache)
         if task.hashes:
             running = self._holding.values()
-            sequence, agreed = self.prefixes.match(
-                task.hashes, task.reusable, len(task.tokens), running, task.start.has_work
-            )
+            sequence, agreed = self.prefixes.match(task.hashes, task.reusable, len(task.tokens), running, has_work)
         task.begin(sequence or task.start.sequence(self._lane))
         if task.hashes and not sequence:
             task.sequence.checkpoint()

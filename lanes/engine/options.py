@@ -116,7 +116,7 @@ def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
         refused = [name for name, value in vars(sampling).items() if value != usual[name]]
         refused += [name for name in NOT_WITH_BEAMS if getattr(options, name) is not None]
         for name in refused + ["stop"] * bool(options.stop):
-            raise Error(f"beam search cannot follow `{name}`", "leave one of them out")
+            raise Error(f"beam search cannot be combined with `{name}`", "leave one of them out")
 
 
 def _count(name: str, count: int | None) -> int | None:
@@ -146,7 +146,7 @@ def _constraint(lane: TextLane, options: Options, tools: ToolUse | None) -> Cons
         raise Error("a request takes only one of `json_schema`, `grammar` and `constraint`")
     if tools and tools.callable:
         if grammar is not None or own is not None:
-            raise Error("`tools` cannot be followed together with `grammar` or `constraint`", "give one of them")
+            raise Error("`tools` cannot be combined with `grammar` or `constraint`", "give one of them")
         return tools.constraint(lane.vocab_size)
     if schema is not None or grammar is not None:
         return constraint_for(lane.tokenizer, lane.vocab_size, json_schema=schema, grammar=grammar)

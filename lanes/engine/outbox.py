@@ -33,9 +33,9 @@ class Outbox:
             else:
                 self._loose.add(request)
 
-    def follow(self, request: Request) -> None:
+    def mark_streamed(self, request: Request) -> None:
         with self._lock:
-            request.followed = True
+            request.streamed = True
             if _read_elsewhere(request):
                 self.discard(request)
 
@@ -63,4 +63,4 @@ class Outbox:
 
 
 def _read_elsewhere(request: Request) -> bool:
-    return request.followed and request.finish is not None and request.stepped == Progress()
+    return request.streamed and request.finish is not None and request.stepped == Progress()

@@ -52,7 +52,7 @@ class Request:
         self.error: Error | None = None
         self.progress = Progress()
         self.stepped = Progress()  # how much of it `step` has given
-        self.followed = False  # by `updates`, `stream` or `wait`
+        self.streamed = False  # by `updates`, `stream` or `wait`
         self.listeners: list[Callable[[], object]] = []  # called, on the stepping thread, after each update
         self.pieces: list[str] = []
         self.reader: CallReader | None = None  # takes the tool calls out of the text

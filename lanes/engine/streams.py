@@ -70,7 +70,7 @@ def async_stream(
     """`blocking_stream`, for asyncio. `prepare` is slow, so it runs in a thread; `start` gets its result."""
     import asyncio  # slow to import, and of no use to most callers
 
-    followed = [given]
+    current = [given]
 
     async def updates() -> AsyncGenerator[Any, None]:
         def wake() -> None:
@@ -81,7 +81,7 @@ def async_stream(
         try:
             yield
             changed, seen, loop = asyncio.Event(), Progress(), asyncio.get_running_loop()
-            request = followed[0] = start(prepare and await asyncio.to_thread(prepare))
+            request = current[0] = start(prepare and await asyncio.to_thread(prepare))
             with _listening(request, wake):
                 while not seen.finish:
                     if (now := request.progress) == seen:
@@ -92,12 +92,12 @@ def async_stream(
                     yield request.between(seen, now)
                     seen = now
         finally:
-            leave(followed[0])
+            leave(current[0])
 
     stream = updates()
     with suppress(StopIteration):
         stream.asend(None).send(None)  # up to the first `yield`, as above
-    weakref.finalize(stream, lambda: leave(followed[0]))  # asyncio closes a dropped stream only later, if at all
+    weakref.finalize(stream, lambda: leave(current[0]))  # asyncio closes a dropped stream only later, if at all
     return stream
 
 

@@ -25,7 +25,7 @@ Rows = tuple[Sequence, list[int], int]  # a sequence, the tokens that it consume
 
 
 class Task:
-    """Each forward pass takes it through `plan`, `choose`, `take` and `settle`."""
+    """Each forward pass takes it through `plan`, `choose`, `take` and `commit`."""
 
     sequence: Sequence  # while it has state
 
@@ -133,7 +133,7 @@ class Task:
             token = choice[0]
             if token in answer.ends:
                 self._unshown.append((None, answer.end("stop")))
-            elif self._follow(choice):
+            elif self._append(choice):
                 constraint = self.chooser.constraint
                 self._unshown.append((choice, answer.add(token, constraint is not None and constraint.finished)))
             if answer.finish or self.late:
@@ -152,7 +152,7 @@ class Task:
         self.late = None
         return [self._late_choice]
 
-    def settle(self) -> None:
+    def commit(self) -> None:
         """Takes back what the sequence consumed in vain, and moves the new tokens to the request.
 
         A borrowed sequence consumes each token before the caller sees it, so the two agree wherever the request stops.
@@ -191,7 +191,7 @@ class Task:
                 if before:
                     sequence.swap(before)
 
-    def _follow(self, choice: Choice) -> bool:
+    def _append(self, choice: Choice) -> bool:
         """Adds a token to those that the sequence will consume. Tells whether the constraint has caught up with it."""
         if self._late_choice:
             self._late_choice = None

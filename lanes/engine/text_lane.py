@@ -52,7 +52,7 @@ class TextLane(Executor, ABC):
         return Sequence(self)
 
     def call(self, step: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """Runs a step for each tuple of arguments, as if on a new sequence, packed into passes of `chunk` rows."""
+        """Runs a step for each tuple of arguments, as if on a new sequence, packed into batches of `chunk` rows."""
         return call_batch(self, step, calls)
 
     def encode(

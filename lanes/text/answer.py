@@ -1,4 +1,4 @@
-"""The tokens and text that follow a prompt, and when they end. It runs no model."""
+"""The tokens and text that follow a prompt, and when they end. No model runs here."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Answer:
         return piece if self.left else piece + self.end()
 
     def end(self, finish: Finish | None = None) -> str:
-        """Gives the text that was held back. With no reason given, it has reached its limit."""
+        """Gives the text that was held back. With no reason given, the answer is at its limit."""
         piece = self._stream.flush() if self._stream and self.tokens else ""
         self.finish = "stop" if self._stream and self._stream.stopped else finish or self._limit
         return piece

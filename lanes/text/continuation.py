@@ -27,7 +27,7 @@ def next_turn(
     tools: Tools = None,
     write: Writer | None = None,
 ) -> list[int]:
-    """It closes the assistant's turn, as far as `after` has left that open."""
+    """The ids first close the assistant's turn, as far as `after` has left that open."""
     ids = tokenizer.follow_up(messages, tools, limit=limit, write=write)
     end = next((index for index, token in enumerate(ids) if token in tokenizer.end_tokens), len(ids))
     held = (count for count in range(end + 1, min(len(after), len(ids) - 1) + 1) if list(after[-count:]) == ids[:count])

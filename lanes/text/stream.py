@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and ends the text at a stop string."""
+"""Decodes tokens to text as they come, and ends the text at a stop string."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TextStream:
             self._characters(token)
 
     def push(self, token: int) -> str:
-        """The text that `token` settles, which may be none."""
+        """The text that `token` makes certain, which may be none."""
         characters = self._characters(token)
         return self._release(characters) if self._stops else characters
 
@@ -48,9 +48,9 @@ class TextStream:
         return text
 
     def _characters(self, token: int) -> str:
-        spelt = self._tokenizer.token_bytes(token, self._previous)
+        data = self._tokenizer.token_bytes(token, self._previous)
         self._previous = token
-        return self._utf8.decode(spelt)
+        return self._utf8.decode(data)
 
     def _release(self, characters: str) -> str:
         if self.stopped:
@@ -61,9 +61,9 @@ class TextStream:
         if matches:
             self.stopped, self._held = True, ""
             return text[: min(matches)[1]]
-        settled = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[settled:]
-        return text[:settled]
+        certain = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[certain:]
+        return text[:certain]
 
 
 def unfinished_start(text: str, stop: str) -> int:

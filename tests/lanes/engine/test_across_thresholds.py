@@ -29,8 +29,8 @@ def test_tokens_are_a_plain_generations(lane, speculates):
 def test_a_long_prompt_is_scored_as_in_one_pass(lane):
     [request], _ = run_all(lane, [(TOKENS, 0, {"prompt_logprobs": 0})])
     scores = LOGITS - np.logaddexp.reduce(LOGITS, axis=1, keepdims=True)
-    wanted = scores[np.arange(len(TOKENS) - 1), TOKENS[1:]]
-    np.testing.assert_allclose([entry.logprob for entry in request.prompt_logprobs[1:]], wanted, atol=1e-4)
+    theirs = scores[np.arange(len(TOKENS) - 1), TOKENS[1:]]
+    np.testing.assert_allclose([entry.logprob for entry in request.prompt_logprobs[1:]], theirs, atol=1e-4)
 
 
 def test_a_prefix_is_reused_only_on_its_own_side(lane):

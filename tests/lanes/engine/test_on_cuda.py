@@ -21,15 +21,15 @@ def test_a_hybrid_restores_batches_reuses_speculates_and_is_preempted(tmp_path):
         np.testing.assert_allclose(back.decode(ids[31]), logits[31], atol=1e-4)
 
         jobs = [(tokens(24) + tokens(2, n), 9, {}) for n in range(3)]
-        wanted = [alone(small_lane("hybrid"), prompt, count) for prompt, count, _ in jobs]
+        plain = [alone(small_lane("hybrid"), prompt, count) for prompt, count, _ in jobs]
         requests, stats = run_all(lane, jobs, max_batch=2, speculate=small_lane("attention"))
-        assert [request.tokens for request in requests] == wanted
+        assert [request.tokens for request in requests] == plain
         assert stats["prefix_hits"] > 0 and stats["guessed_tokens"] > stats["accepted_tokens"]
         layout = lane.backend.plan.state
         lane.budget.limit = 2 * layout.dense_bytes + 3 * layout.page_bytes
         lane.backend.charge_to(lane.budget)
         requests, stats = run_all(lane, jobs[:2])
-        assert [request.tokens for request in requests] == wanted[:2]
+        assert [request.tokens for request in requests] == plain[:2]
         assert stats["preemptions"] > 0
 
 

@@ -1,5 +1,6 @@
 """`generate` and `submit` take the same options, and give the same answers."""
 
+import asyncio
 import json
 import threading
 from pathlib import Path
@@ -49,6 +50,18 @@ def test_a_schema_and_a_grammar(chat, monkeypatch, quick):
     assert sequence.tokens == chat.encode("a") + generation.tokens
 
 
+def test_a_stream_compiles_its_grammar_off_the_event_loop(chat, monkeypatch):
+    pytest.importorskip("llguidance")
+    threads, matcher = [], constraints._matcher
+    monkeypatch.setattr(constraints, "_matcher", lambda *x: threads.append(threading.current_thread()) or matcher(*x))
+
+    async def text(engine):
+        return "".join([update.text async for update in engine.stream("a", 9, grammar='start: "abc"')])
+
+    with lanec.Engine(chat) as engine:
+        assert asyncio.run(text(engine)) == "abc" and threads and threading.current_thread() not in threads
+
+
 def test_log_probabilities():
     lane, prompt = small_lane("hybrid"), tokens(3 * CHUNK)
     generation = both(lane, prompt, 5, logprobs=2, prompt_logprobs=0, ignore_end=True)
@@ -89,10 +102,10 @@ def test_tool_calls_come_parsed_and_a_chat_goes_on_after_them(chat):
     [
         ([1], {"tools": TOOLS}, "need a chat"),
         ("a", {"tools": TOOLS, "raw": True}, "need a chat"),
-        ("a", {"tools": TOOLS, "grammar": 'start: "a"'}, "together with `grammar`"),
+        ("a", {"tools": TOOLS, "grammar": 'start: "a"'}, "combined with `grammar`"),
         ("a", {"tool_choice": "required"}, "not in `tools`"),
         ("a", {"speculate": "draft"}, "`speculate` cannot be"),
-        ("a", {"beams": 2, "logprobs": 0}, "cannot follow `logprobs`"),
+        ("a", {"beams": 2, "logprobs": 0}, "cannot be combined with `logprobs`"),
         ("a", {"sequence": 3}, "one of this lane's"),
         ("a", {"logprob": 1}, "did you mean `logprobs`"),
     ],

@@ -37,8 +37,8 @@ def test_step_gives_what_was_made_during_a_wait(engine, waited):
 def test_step_finishes_what_it_has_begun_to_give(engine):
     request = engine.submit([1], 20, ignore_end=True)
     updates = engine.step()
-    followed = list(engine.updates(request))
-    assert tokens_of(updates + drain(engine), request) == tokens_of(followed, request) == alone(engine.lane, [1], 20)
+    read = list(engine.updates(request))
+    assert tokens_of(updates + drain(engine), request) == tokens_of(read, request) == alone(engine.lane, [1], 20)
 
 
 def test_threads_that_step_wait_and_stream_at_once(engine):
@@ -59,13 +59,13 @@ def test_threads_that_step_wait_and_stream_at_once(engine):
 
 
 def test_requests_do_not_pile_up_where_nobody_steps(engine):
-    followed, forgotten, kept = [], [], []
+    read, forgotten, kept = [], [], []
     for n in range(100):
         forgotten.append(weakref.ref(engine.submit([1], 1)))
         kept += [engine.submit([2], 1)] if n > 90 else []
-        followed.append(weakref.ref(engine.wait([3], 2, ignore_end=True)))
+        read.append(weakref.ref(engine.wait([3], 2, ignore_end=True)))
     gc.collect()
-    assert not any(request() for request in followed[:-1])  # the background thread may still hold the last
+    assert not any(request() for request in read[:-1])  # the background thread may still hold the last
     assert sum(request() is not None for request in forgotten) == engine.max_batch + engine.max_queue
     assert {update.request for update in drain(engine) if update.finish} >= set(kept)
 
