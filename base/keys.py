@@ -17,7 +17,7 @@ LIBRARIES = ("gguf", "lark", "ml_dtypes", "numpy")  # those that parse a program
 
 
 def digest(*parts: object, opaque: bool = False) -> str:
-    """Of whole values, with their types. With `opaque`, an object that is not data counts only by its type."""
+    """A hash of whole values, with their types. With `opaque`, an object that is not data counts only by its type."""
     return hashlib.sha256(b"".join(_encoded(parts, opaque))).hexdigest()[:32]
 
 
@@ -54,13 +54,13 @@ def files_digest(paths: Iterable[Path]) -> str:
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
-    """Differs once a file is written or replaced. A tool can put back its size and mtime, but not its ctime."""
+    """A value that changes when a file is written or replaced. A tool can restore size and mtime, but not ctime."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @cache
 def own_digest() -> str:
-    """Of every file of the compiler, and of the versions of its libraries. Where it is installed plays no part."""
+    """A hash of lanec's files, and of its libraries' versions. Where it is installed plays no part."""
     files = {}
     for folder, subfolders, names in os.walk(ROOT, followlinks=True):
         subfolders[:] = set(subfolders) - {"__pycache__"}
@@ -70,7 +70,7 @@ def own_digest() -> str:
 
 
 def _installed_as(library: str) -> list[str]:
-    """Such as `gguf-0.19.0.dist-info`. Importing importlib.metadata would add 20 ms to a warm start."""
+    """Names such as `gguf-0.19.0.dist-info`. Importing importlib.metadata would add 20 ms to a warm start."""
     spec = find_spec(library)
     beside = os.listdir(Path(spec.origin).parents[1]) if spec and spec.origin else []
     return sorted(name for name in beside if name.startswith(f"{library}-"))

@@ -12,7 +12,7 @@ MAX_THREADS = 1024
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One for each core that this process may use, within its cgroup's quota. Hyperthreads share their core's units."""
+    """A thread for each physical core that this process may use, within its cgroup's quota."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     siblings = (
         _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
@@ -21,21 +21,21 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """In bytes: the machine's memory, or its container's cap if that is less."""
+    """The bytes of the machine's memory, or its container's cap if that is less."""
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     caps = (_text(folder / name) for folder in _cgroups(root, "memory") for name in names)
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, caps))])
 
 
 def default_budget(weight_bytes: int) -> int:
-    """For state: three quarters of what the weights leave. Weights that cannot all stay in memory are read again."""
+    """The state's budget: three quarters of what the weights leave. Weights that do not fit are read again."""
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     limit = memory_limit() if address_space == resource.RLIM_INFINITY else min(memory_limit(), address_space)
     return max(limit - weight_bytes, limit // 4) * 3 // 4
 
 
 def _quotas(root: Path) -> Iterable[float]:
-    """In cores."""
+    """The cgroups' CPU quotas, in cores."""
     for folder in _cgroups(root, "cpu"):
         words = _text(folder / "cpu.max").split()
         words = words or [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]

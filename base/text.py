@@ -8,7 +8,7 @@ from .errors import Error
 
 
 def decode_text(data: bytes, what: str, errors: str = "strict") -> str:
-    """UTF-8, -16 or -32, with or without a mark. Lines end in `\\n`. `errors` is as for `bytes.decode`."""
+    """UTF-8, -16 or -32, with or without a BOM. Lines end in `\\n`. `errors` is as for `bytes.decode`."""
     try:
         text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
@@ -19,5 +19,5 @@ def decode_text(data: bytes, what: str, errors: str = "strict") -> str:
 
 
 def plain_lines(text: str) -> str:
-    """Without the mark and the line ends that an editor gave it."""
+    """The text without the BOM and the line ends that an editor gave it."""
     return text.lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -37,7 +37,7 @@ class File:
 
     @cached_property
     def stamp(self) -> str:
-        """Differs once the contents do. Samples tell files apart in images that give every file the same times."""
+        """A key that changes with the contents. Samples tell files apart in images that give all the same times."""
         starts = range(0, self.size, max(SAMPLE_BYTES, self.size // SAMPLES))
         samples = [self.read(start, min(SAMPLE_BYTES, self.size - start)) for start in starts]
         return digest(self.real_path, self._version, samples)

@@ -111,7 +111,7 @@ class Repository:
                 needless.add("added_tokens.json")  # an older form of the same list
             if not (needed := [name for name in lacking if name not in needless]):
                 return None
-            message = f"the cache of `{self.id}` lacks {', '.join(needed)}, and the hub cannot be asked"
+            message = f"the cache of `{self.id}` lacks {', '.join(needed)}, and the Hub cannot be asked"
             hint = "run it once with the network, and without HF_HUB_OFFLINE"
             otherwise = "" if known else f"; or, if the repository has no such files, give the folder {snapshot}"
             raise Error(f"{message}: {_cause(error.__cause__)}", hint + otherwise) from error
@@ -136,7 +136,7 @@ class Repository:
             return hub.list_repo_files(self.id)
 
     def _download(self, needs: Needs, listing: list[str]) -> Path:
-        """In rounds, since an index or a list of modules names further files."""
+        """Downloads in rounds, since an index or a list of modules names further files."""
         snapshot, asked = Path(os.devnull), list[str]()  # until the first round, a place that holds no file
         while new := [name for name in dict.fromkeys(needs(snapshot, listing)) if name not in asked]:
             asked += new
@@ -158,7 +158,7 @@ class Repository:
         except Exception as error:  # the library lets through the errors of whichever HTTP client it uses
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (401, 403, 404):
-                message = f"`{self.id}` is not a file or folder here, and the Hugging Face hub refuses it ({status})"
+                message = f"`{self.id}` is not a file or folder here, and the Hugging Face Hub refuses it ({status})"
                 hint = "check the spelling; for a gated or private model, get access to it and set HF_TOKEN"
             else:
                 message = f"`{self.id}` is not a file or folder here, and cannot be downloaded: {_cause(error)}"

@@ -33,7 +33,7 @@ class Module(NamedTuple):
 
 
 def read_pooling(folder: Path) -> dict[str, Any] | None:
-    """For the folder that holds the weights. None for other checkpoints."""
+    """The pooling settings for the folder that holds the weights. None for other checkpoints."""
     if (root := _root(folder)) is None:
         return None
     modules, model = _modules(root), optional_json(root / MODEL_SETTINGS)

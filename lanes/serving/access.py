@@ -65,7 +65,7 @@ class Access:
         return private or name in self._hosts or name == socket.gethostname().lower()
 
     def _admits_host(self, host: str, request: Request) -> bool:
-        """Of a request without `Origin`, which a page can make only as a GET."""
+        """Whether to admit a request without `Origin`. A page can make one only as a GET."""
         if not host or self._is_ours(_name(host)) or ANY in self._hosts or not on_loopback(request.scope):
             return True
         headers = request.headers
@@ -95,7 +95,7 @@ class Access:
 
 
 def path_of(scope: Scope) -> str:
-    """Below the place where the application is mounted."""
+    """The request's path, below the place where the application is mounted."""
     return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
 
 

@@ -184,7 +184,7 @@ class Gateway:
 
 
 def conversation_key(body: bytes) -> str:
-    """The same for each turn of a conversation: it covers the messages up to the user's first."""
+    """A key that is the same for each turn of a conversation: it covers the messages up to the user's first."""
     try:
         given = parse_object(body, "the body")
     except Error:

@@ -56,7 +56,7 @@ def names_of(host: str, bound: socket.socket) -> list[str]:
 class Connection(H11Protocol):
     """uvicorn times only the silence after a response. This also times what arrives while no request is running.
 
-    It is built on h11, which also limits the size of the headers.
+    The class extends the h11 protocol, since h11 also limits the size of the headers.
     """
 
     _deadline: asyncio.TimerHandle | None = None

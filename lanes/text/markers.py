@@ -50,7 +50,7 @@ class Markers:
         return Counter(filter(self._tokens.__contains__, ids)) <= written
 
     def delimiters(self, characters: Iterable[str]) -> set[str]:
-        """The signs among them that a marker begins or ends with, as they are or once they are normalised."""
+        """The characters that a marker begins or ends with, as they are or once they are normalised."""
         normal = self._normalizer.normalize_str if self._normalizer else str
         return {sign for sign in characters if sign in self._signs or not self._signs.isdisjoint(normal(sign))}
 
@@ -71,7 +71,7 @@ class Markers:
         return plain
 
     def separated(self, texts: Iterable[str]) -> str:
-        """For `plain`. A stand-in for the marker between two texts gives each the leading space that it would have."""
+        """The texts joined for `plain`. A stand-in for each marker gives the next text its usual leading space."""
         return self._separator.join(texts)
 
     def rejoined(self, ids: Iterable[int], markers: Iterable[str]) -> list[int]:

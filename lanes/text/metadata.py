@@ -128,7 +128,7 @@ def pretokenizer_rules(name: str) -> Mapping[str, Any]:
 
 
 def expanded(pattern: str) -> str:
-    """With each `<name>` replaced by the text of that pattern."""
+    """The pattern, with each `<name>` replaced by the text of that pattern."""
     patterns = bundled("pretokenizers.json")["patterns"]
     return re.sub(r"<(\w+)>", lambda found: expanded(patterns[found[1]]), pattern)
 

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 
 class OverLimit(Exception):
-    """Its text continues "the template"."""
+    """A limit was passed. The message follows the words "the template"."""
 
 
 class Budget:
@@ -121,7 +121,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["within_limits"] = _checked
 
     def limited(self, source: str, names: dict[str, Any]) -> Template:
-        """For `render_limited`."""
+        """A template with checks, for `render_limited`."""
         return self.from_string(_Checks().visit(self.parse(source)).set_environment(self), names)
 
     def call(self, context: Context, work: Any, /, *args: Any, **options: Any) -> Any:

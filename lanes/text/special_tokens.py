@@ -41,7 +41,7 @@ def known_tokens(texts: Collection[str], roles: Mapping[str, str], more_ends: It
 
 
 def stripping(metadata: Mapping[str, Any], added: Collection[str]) -> Stripping:
-    """By the first rule for which some key matches."""
+    """Which tokens swallow spaces, by the first rule for which some key matches."""
     rule: Mapping[str, Any] = next(
         (
             row

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class NoTokenizer(Error):
-    """The checkpoint has none, or one of a kind that is not known. Token ids still work."""
+    """The checkpoint has no tokenizer, or one of a kind that is not known. Token ids still work."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ def frame_ids(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def templates_among(given: Mapping[str, object]) -> dict[str, str]:
-    """An empty one counts as none."""
+    """The chat templates that are used. An empty one counts as none."""
     return {name: text for name in ("default", "tool_use") if isinstance(text := given.get(name), str) and text}
 
 
@@ -83,7 +83,7 @@ def end_ids(config: Mapping[str, Any]) -> frozenset[int]:
 
 @contextmanager
 def refusing(what: str, hint: str) -> Iterator[None]:
-    """For work with the tokenizers package. It raises a bare `Exception`, or a Rust panic, which is not even that."""
+    """Makes an `Error` of the tokenizers package's faults: a bare `Exception`, or a Rust panic, which is none."""
     try:
         yield
     except (Error, Notice):

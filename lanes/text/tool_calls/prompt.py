@@ -1,4 +1,4 @@
-"""A request's messages and tools, as the chat template needs them."""
+"""A chat's messages and tools, as its template needs them."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _with_results_from_user(turns: list[Json]) -> list[Json]:
 
 
 def _with_instructions(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
-    """They join the first message, since some templates have no system role."""
+    """The tools' description joins the first message, since some templates have no system role."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = dialect.syntax.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
     instructions = INSTRUCTIONS.format(tools=listed, example=example)

@@ -60,7 +60,7 @@ def tag_pattern(tag: str) -> Pattern:
 
 
 def call_head(before: str, syntax: Syntax, names: list[str]) -> Pattern:
-    """Up to the arguments. Only a tool that was offered can be called."""
+    """The pattern of a call up to its arguments. Only a tool that was offered can be called."""
     name = f"(?P<name>{'|'.join(map(re.escape, names))})(?!{WORD})"
     steps = [*atoms(before), name, *atoms(syntax.middle), r"(?=\S)" if syntax.tags else r"(?=\{)"]
     return Pattern(re.compile(whole(steps)), begun([*atoms(before), f"{WORD}++", *atoms(syntax.middle)]))
@@ -183,7 +183,7 @@ class CallReader:
         return bool(found)
 
     def _find(self, pattern: Pattern) -> re.Match[str] | None:
-        """Goes on from where the last search gave up, so that held text is read once."""
+        """A search goes on from where the last one gave up, so that held text is read once."""
         if not (found := pattern.whole.search(self._held, self._searched)):
             start = pattern.begun.search(self._held, self._searched)
             self._searched = start.start() if start else len(self._held)

@@ -29,7 +29,7 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 class Tags(NamedTuple):
-    """Around each argument, where they are not one JSON object."""
+    """The tags around each argument, where the arguments are not one JSON object."""
 
     before_key: str
     after_key: str
@@ -86,10 +86,10 @@ def _find_dialect(tokenizer: Tokenizer) -> Dialect:
     for count in (2, 1):
         with contextlib.suppress(Error):
             turn = tokenizer.render([QUESTION, _calling(count)], TOOLS, answer=False)
-            shared = common_start(turn, before)
-            calls = turn[len(shared) :].lstrip()
+            start = common_start(turn, before)
+            calls = turn[len(start) :].lstrip()
             if syntax := _syntax_of(_without_ending(calls, after, tokenizer), count):
-                return Dialect(syntax, True, True, turn.removesuffix(calls)[len(prompt) :] * shared.startswith(prompt))
+                return Dialect(syntax, True, True, turn.removesuffix(calls)[len(prompt) :] * start.startswith(prompt))
     for row in json.loads(resources.files("lanec.programs").joinpath("toolcalls.json").read_bytes()):
         if row.pop("marker") in prompt:
             return Dialect(Syntax(**row), True, False, lead)
@@ -142,12 +142,12 @@ def _tagged_call(text: str) -> Syntax | None:
 
 
 def common_start(a: str, b: str) -> str:
-    return "".join(_shared(PIECE.findall(a), PIECE.findall(b)))
+    return "".join(_common(PIECE.findall(a), PIECE.findall(b)))
 
 
 def common_end(a: str, b: str) -> str:
-    return "".join(_shared(PIECE.findall(a)[::-1], PIECE.findall(b)[::-1])[::-1])
+    return "".join(_common(PIECE.findall(a)[::-1], PIECE.findall(b)[::-1])[::-1])
 
 
-def _shared(a: list[str], b: list[str]) -> list[str]:
+def _common(a: list[str], b: list[str]) -> list[str]:
     return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]

@@ -45,6 +45,8 @@ class ToolUse:
         self._constrained = self._required or strict or not self._parallel or json_schema is not None
         syntax = dialect_of(tokenizer).syntax if self.callable else PLAIN
         self._syntax = PLAIN if self._constrained and syntax.tags else syntax  # only JSON can be held to a schema
+        # Makes one answer's reader. Unlike a method, it keeps no `json_schema` alive while a request waits.
+        self.reader = partial(CallReader, self._syntax, {one.name: one.parameters for one in self.callable})
 
     def prompt(self, messages: Messages, limit: int | None = None, after: Sequence[int] = ()) -> list[int]:
         """The ids of a conversation, or of its next turns `after` earlier ids. More than `limit` raise `TooLong`."""
@@ -70,7 +72,3 @@ class ToolUse:
             self._syntax, self.callable, self._tokenizer, self._required, self._parallel, self._schema
         )
         return compiled(grammar=grammar, force=True, name="tools")
-
-    def reader(self) -> CallReader:
-        """A new reader, for one answer."""
-        return CallReader(self._syntax, {function.name: function.parameters for function in self.callable})
