@@ -63,8 +63,10 @@ def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
 
 
 def role_of(op: Op, shape: Shape) -> Role:
-    fixed = op.foldable and all(isinstance(size, int) for size in shape)
-    return "constant" if fixed and all(x.role == "constant" for x in op.inputs) else "activation"
+    for x in op.inputs:
+        if x.role != "constant":
+            return "activation"
+    return "constant" if op.foldable and all(isinstance(size, int) for size in shape) else "activation"
 
 
 def moved(op: AnyOp, inputs: tuple[Tensor, ...]) -> AnyOp:
@@ -72,7 +74,8 @@ def moved(op: AnyOp, inputs: tuple[Tensor, ...]) -> AnyOp:
     if inputs == op.inputs:
         return op
     new, old = op.with_inputs(inputs), op.output
-    output = Tensor(old.name, old.shape, old.dtype, role_of(new, old.shape), origin=old.origin, state=old.state)
+    output = Tensor(old.name, old.shape, old.dtype, role_of(new, old.shape), new, old.origin)
+    output.state = old.state
     return new.define(output, op.origin)
 
 
@@ -105,8 +108,8 @@ class Builder:
 
     def keep(self, op: Op, inputs: tuple[Tensor, ...] | None = None) -> Tensor:
         """An op of another graph, perhaps `moved` to other inputs."""
-        self.ops.append(op if inputs is None else moved(op, inputs))
-        return self.ops[-1].output
+        self.ops.append(op := op if inputs is None else moved(op, inputs))
+        return op.output
 
     def literal(self, value: ArrayLike, dtype: DType) -> Tensor:
         with np.errstate(over="ignore"):
@@ -138,6 +141,11 @@ class Builder:
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x if list(axes) == sorted(axes) else self.add(Transpose(x, tuple(axes)))
+
+    def swap_last(self, x: Tensor) -> Tensor:
+        """Transposes the last two axes."""
+        rank = len(x.shape)
+        return self.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
 
     def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
         """`part` must lie inside the axis."""

@@ -6,7 +6,8 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from .graph import Score, Tensor
+from .graph import Tensor
+from .structure import attributes
 
 T = TypeVar("T")
 
@@ -55,13 +56,5 @@ class RecipeKeys:
     def _key(self, x: Tensor, parts: list[str]) -> str:
         if x.initial:
             return parts[0]
-        what = (x.op.kind, {**x.op.attrs, "score": _spelt(x.op.attrs.get("score"))}) if x.op else self._source(x)
+        what = (x.op.kind, attributes(x.op)) if x.op else self._source(x)
         return hashlib.sha256(repr((what, x.shape, x.dtype, parts)).encode()).hexdigest()[:32]
-
-
-def _spelt(score: object) -> list[object] | None:
-    """A score function in full: its own `repr` only counts its ops."""
-    if not isinstance(score, Score):
-        return None
-    numbers = {x: number for number, x in enumerate((*score.params, *(op.output for op in score.ops)))}
-    return [*((op.kind, op.attrs, [numbers[x] for x in op.inputs]) for op in score.ops), numbers[score.result]]

@@ -66,7 +66,7 @@ class Tensor:
     @property
     def row_size(self) -> int:
         """The number of elements, not counting a run-time row count."""
-        return prod(size for size in self.shape if isinstance(size, int))
+        return prod([size for size in self.shape if isinstance(size, int)])
 
     @property
     def type(self) -> str:
@@ -127,15 +127,22 @@ class Op:
 
     def define(self, output: Tensor, origin: Origin) -> Self:
         """Makes this op the one that computes `output`."""
-        vars(self).update(output=output, origin=origin)
-        output.op = self
+        own = vars(self)
+        own["output"], own["origin"], output.op = output, origin, self
         return self
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> Self:
         """The same primitive and attributes on other operands. It has no output yet."""
-        own, count = vars(self), len(self._single)
-        operands = (*inputs[:count], tuple(inputs[count:])) if self._variadic else inputs
-        return type(self)(*operands, *[own[name] for name in self._attributes])
+        own = vars(self).copy()  # quicker than `__init__`, and each pass makes most ops anew
+        own.pop("output", None)
+        own["inputs"] = inputs = tuple(inputs)
+        for at, name in enumerate(self._single):
+            own[name] = inputs[at]
+        if self._variadic:
+            own[self._variadic] = inputs[len(self._single) :]
+        new = object.__new__(type(self))
+        object.__setattr__(new, "__dict__", own)
+        return new
 
     def apply(self, inputs: Sequence[Array], counts: Counts) -> Array:
         """The output's value."""
@@ -285,7 +292,7 @@ class StepGraph:
 
 def fixed_sizes(shape: Shape) -> tuple[int, ...]:
     """A shape without its row count."""
-    return tuple(size for size in shape if isinstance(size, int))
+    return tuple([size for size in shape if isinstance(size, int)])
 
 
 def along(shape: Shape, axis: int, *sizes: Dim) -> Shape:

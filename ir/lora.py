@@ -13,7 +13,7 @@ from lanec.base.errors import Error
 from .builder import Builder
 from .graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from .ops import Concat, Matvec, Transpose
-from .passes.rewrite import rewrite, swap_last
+from .passes.rewrite import rewrite
 
 LOAD_STEP = "load_lora"  # it has a parameter for each factor, under the factor's name and `PARAMETER`
 PARAMETER = ".new"
@@ -77,7 +77,7 @@ def with_lora(
         if not isinstance(op, Matvec) or (branch := branches.get(_matrix(op))) is None:
             return None
         low = builder.add(Matvec(branch.down, op.vector))
-        change = builder.add(Matvec(swap_last(builder, branch.up), low))
+        change = builder.add(Matvec(builder.swap_last(branch.up), low))
         return builder.map("add", builder.add(Matvec(op.matrix, op.vector)), change)
 
     adapted = {step: rewrite(replace(g, declared=(*g.declared, *factors)), rule) for step, g in graphs.items()}

@@ -11,6 +11,7 @@ from lanec.ir.affine import Affine, Dim, Term, bounds
 from lanec.ir.builder import Builder
 from lanec.ir.graph import DType, Op, Range, Shape, Tensor, shape_text
 from lanec.ir.ops import Concat, Count, Gather, Iota
+from lanec.ir.scalars import SCALARS
 
 from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
@@ -177,7 +178,7 @@ def wrapped(value: int) -> int:
 
 def truncated(value: float) -> int:
     """`i32(value)`, as at run time: it saturates, and NaN gives 0."""
-    return int(np.clip(np.nan_to_num(value), I32_MIN, I32_MAX))
+    return int(SCALARS["i32"].meaning(np.array(float(value))))
 
 
 def _element(value: Value, dtype: DType) -> float:

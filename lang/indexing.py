@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanec.base.errors import Error
+from lanec.base.units import counted
 from lanec.ir.affine import Affine, Dim, at_least_zero
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
 from lanec.ir.ops import broadcast_shapes
 
 from .emitter import I32_MAX, Emitter
-from .values import Value, counted, describe, integer, size_of
+from .values import Value, describe, integer, size_of
 
 EVERYTHING = slice(None)
 

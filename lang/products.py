@@ -30,7 +30,7 @@ def matmul(b: Emitter, x: Value, y: Value) -> Tensor:
     if len(x.shape) == 1 or len(y.shape) == 2:
         return _by_columns(b, x, y)
     _check_lengths(x, y, -2)
-    columns = _swapped(b, y)
+    columns = b.swap_last(y)
     return _apply(b, b.reshape(columns, (*columns.shape[:-2], 1, *columns.shape[-2:])), x)
 
 
@@ -57,7 +57,7 @@ def _by_columns(b: Emitter, v: Tensor, m: Tensor) -> Tensor:
     if len(v.shape) == 1 and len(m.shape) == 2 and (v.rows is not None or m.rows is not None):
         return _across_rows(b, v, m)
     _check_lengths(v, m, -2)
-    return _apply(b, _swapped(b, m), v)
+    return _apply(b, b.swap_last(m), v)
 
 
 def _across_rows(b: Emitter, v: Tensor, m: Tensor) -> Tensor:
@@ -66,11 +66,6 @@ def _across_rows(b: Emitter, v: Tensor, m: Tensor) -> Tensor:
     _check_lengths(v, m, 0)
     terms = b.map("mul", b.reshape(v, (*v.shape, *(1 for _ in m.shape[1:]))), m)
     return b.reshape(b.add(Reduce(terms, "sum", 0)), m.shape[1:])
-
-
-def _swapped(b: Emitter, m: Tensor) -> Tensor:
-    rank = len(m.shape)
-    return b.transpose(m, (*range(rank - 2), rank - 1, rank - 2))
 
 
 def _check_lengths(x: Tensor, y: Tensor, axis: int) -> None:

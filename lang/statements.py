@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error, Span
+from lanec.base.units import counted
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import DType, Tensor
 
@@ -19,7 +20,7 @@ from .pace import Pace
 from .scope import UNBOUND, Declared, Frame, Function, Scope, capture_of
 from .sources import PRELUDE, Source, source_of
 from .storage import check_initial, source_names
-from .values import RUN_TIME, Value, check_string, counted, describe, integer, text_of, truth
+from .values import RUN_TIME, Value, check_string, describe, integer, text_of, truth
 
 PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16

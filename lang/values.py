@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanec.base.errors import Error, suggest
+from lanec.base.units import counted
 from lanec.ir.affine import Affine, Dim
 from lanec.ir.graph import Tensor
 
@@ -139,10 +140,6 @@ def list_size(items: tuple[Value, ...]) -> int:
         check_list(total, depth)
         level = [item for inner in level for item in inner if type(item) is tuple]
     return total
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def text_of(value: Value) -> str:

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lanec.codegen.arguments import launches_in
 from lanec.ir.formats import FORMATS
 from lanec.ir.kernels.kernel import FIXED_DOMAINS, WANTED
-from lanec.ir.plan import Launch, StepPlan
+from lanec.ir.plan import Launch
 from lanec.lanes.lane import Lane
-
-
-def launches_of(step: StepPlan) -> list[Launch]:
-    return [launch for wave in step.waves for launch in wave]
 
 
 def macs(launch: Launch) -> int:
@@ -46,7 +43,7 @@ class Costs(NamedTuple):
         build: Any = getattr(lane.backend, "build", None)
         if build is None:
             return None
-        steps = {name: launches_of(step) for name, step in build.plan.steps.items()}
+        steps = {name: list(launches_in([step])) for name, step in build.plan.steps.items()}
         return Costs(steps, [matrix.format for matrix in build.matrices])
 
     @property

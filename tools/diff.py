@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lanec.ir.graph import Op, StepGraph, Tensor
-from lanec.ir.ops import Attention
+from lanec.ir.graph import StepGraph
+from lanec.ir.structure import structure
 from lanec.lanes.model.model import Model
 
 from .check import signature, weight_count
-from .costs import launches_of
 from .explain import compile_model, is_interpreted
 from .folding import folded_path, grouped, pattern, place
 
@@ -63,7 +62,7 @@ def _plan(model: Model) -> dict[str, Any]:
     compiled = compile_model(model, model.job())
     facts = {"kernels": len(compiled.codes)}
     for name, step in compiled.plan.steps.items():
-        facts[f"{name}: launches"], facts[f"{name}: waves"] = len(launches_of(step)), len(step.waves)
+        facts[f"{name}: launches"], facts[f"{name}: waves"] = sum(map(len, step.waves)), len(step.waves)
         facts[f"{name}: activation bytes a row"] = sum(step.row_bytes)
     return facts
 
@@ -83,26 +82,14 @@ def _folded(changes: list[Change]) -> list[Change]:
 
 def _first_difference(first: StepGraph, second: StepGraph) -> Iterator[Change]:
     """Equal counts of ops can hide a changed number or operand."""
-    ours, theirs = _spelt(first), _spelt(second)
-    for (a, here), (b, there) in zip(ours, theirs, strict=False):
+    ours, theirs = (structure(x.params, x.ops, x.outputs, ignored=("message", "hint")) for x in (first, second))
+    for at, (a, b) in enumerate(zip(ours, theirs, strict=False)):
         if a != b:
-            yield {"name": first.name, "change": "changed", "first": here, "second": there}
+            yield {"name": first.name, "change": "changed", "first": _line(first, at), "second": _line(second, at)}
             return
 
 
-def _spelt(graph: StepGraph) -> Iterator[tuple[object, str]]:
-    """Each op and then the results, in a form that does not depend on files, lines or variables' names."""
-    numbers: dict[Tensor, object] = {x: index for index, x in enumerate(graph.params)}
-
-    def form(op: Op) -> object:
-        numbers[op.output] = len(numbers)
-        attrs = dict(op.attrs, message=None, hint=None)
-        if isinstance(op, Attention) and (score := op.score):
-            for x in score.params:
-                numbers[x] = len(numbers)
-            attrs["score"] = [form(inner) for inner in score.ops]
-        return op.kind, attrs, op.output.shape, [numbers.get(x, (x.name, x.sources)) for x in op.inputs]
-
-    for op in graph.ops:
-        yield form(op), f"{op!r} at {place(op.origin)}"
-    yield [numbers.get(x, x.name) for x in graph.outputs], f"return {', '.join(x.name for x in graph.outputs)}"
+def _line(graph: StepGraph, at: int) -> str:
+    if at == len(graph.ops):
+        return f"return {', '.join(x.name for x in graph.outputs)}"
+    return f"{graph.ops[at]!r} at {place(graph.ops[at].origin)}"

@@ -23,7 +23,7 @@ from lanec.lanes.model.model import Model
 from lanec.lang.sources import source_of
 from lanec.weights.recipes import Recipe, recipe_for
 
-from .costs import launches_of, weight_bytes
+from .costs import weight_bytes
 from .folding import folded_path, grouped, located, pattern, site
 
 ROWS = ("all", "wanted", "in turn")  # for people, the fixed domains
@@ -143,7 +143,7 @@ def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:
     ]
     return {
         "waves": len(step.waves),
-        "launches": len(launches_of(step)),
+        "launches": sum(map(len, step.waves)),
         "activation_bytes": {name: size for name, size in zip(domains, step.row_bytes, strict=True) if size},
         "schedule": schedule,
     }

@@ -9,7 +9,7 @@ from ..builder import Builder
 from ..graph import Op, Shape, StepGraph, Tensor, fixed_sizes, viewed
 from ..job import Job
 from ..ops import Gather, Iota, Lookup, Matmul, Matvec, Reshape, Slice, Transpose
-from .rewrite import is_stored, rewrite, swap_last
+from .rewrite import is_stored, rewrite
 
 NARROWEST_TABLE = 32  # a narrower one is read as plain f32
 DEEPEST = 8  # views between a product and the gather of its matrix
@@ -39,7 +39,7 @@ def select_products(graph: StepGraph, job: Job) -> StepGraph:
             return result
         if vector.role == "constant" and len(matrix.shape) == len(vector.shape) == 2 and matrix.rows is None:
             job.matched(op.origin, "a product with a packed matrix, transposed")
-            return swap_last(builder, builder.add(Matmul(vector, matrix, ids=())))
+            return builder.swap_last(builder.add(Matmul(vector, matrix, ids=())))
         if any(map(is_stored, viewed(matrix))):
             job.slow(op.origin, "this product's matrix is rearranged at run time, so it is read as plain f32")
         return None
@@ -82,7 +82,7 @@ def _choice(builder: Builder, x: Tensor, depth: int) -> Choice | None:
         return None
     match op:
         case Transpose() if op.axes == (*range(rank - 2), rank - 1, rank - 2):
-            return Choice(swap_last(builder, inner.stack), inner.ids)
+            return Choice(builder.swap_last(inner.stack), inner.ids)
         case Slice() if op.axis >= rank - 2:
             return Choice(builder.slice(inner.stack, op.axis - rank + 3, op.range), inner.ids)
         case Slice():

@@ -22,14 +22,14 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     builder = builder_after(graph)
     new: dict[Tensor, Tensor] = {}
     for old in graph.ops:
-        op = moved(old, tuple([new.get(x, x) for x in old.inputs]))
+        op = moved(old, tuple(map(new.get, old.inputs, old.inputs))) if new else old
         builder.origin = op.origin
         result = rule(builder, op, old) or builder.keep(op)
         if result is not old.output:
             new[old.output] = result
     if not new and len(builder.ops) == len(graph.ops):
         return graph
-    read = {*graph.outputs, *(x for op in graph.ops for x in op.inputs)}
+    read = set(graph.outputs).union(*[op.inputs for op in graph.ops])
     never_read = {new.get(op.output, op.output) for op in graph.ops if op.output not in read}
     rewritten = replace(
         graph,
@@ -42,8 +42,8 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
 
 def builder_after(graph: StepGraph) -> Builder:
     """A builder whose names are new to `graph`."""
-    numbers = (op.output.name[1:] for op in graph.ops)
-    return Builder(first=1 + max((int(number) for number in numbers if number.isdigit()), default=-1))
+    numbers = filter(str.isdigit, [op.output.name[1:] for op in graph.ops])
+    return Builder(first=1 + max(map(int, numbers), default=-1))
 
 
 def args_of(x: Tensor, fn: str) -> tuple[Tensor, ...]:
@@ -67,8 +67,3 @@ def is_stored(x: Tensor) -> bool:
 
 def with_rank(builder: Builder, x: Tensor, rank: int) -> Tensor:
     return builder.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
-
-
-def swap_last(builder: Builder, x: Tensor) -> Tensor:
-    rank = len(x.shape)
-    return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2])

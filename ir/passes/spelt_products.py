@@ -6,7 +6,7 @@ from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor, viewed
 from ..job import Job
 from ..ops import Matvec, Reduce
-from .rewrite import args_of, is_stored, rewrite, swap_last, with_rank
+from .rewrite import args_of, is_stored, rewrite, with_rank
 
 SMALLEST = 1024  # weights; a smaller matrix does as well in a plain loop
 
@@ -33,7 +33,7 @@ def recognise_spelt_products(graph: StepGraph, job: Job) -> StepGraph:
                 return None
             job.matched(op.origin, "this sum is a product with a stored matrix")
             flat = builder.reshape(vector, (*with_rank(builder, vector, rank).shape[:-2], shape[along]))
-            product = builder.add(Matvec(matrix if along == -1 else swap_last(builder, matrix), flat))
+            product = builder.add(Matvec(matrix if along == -1 else builder.swap_last(matrix), flat))
             return builder.reshape(product, op.output.shape)
         return None
 

@@ -17,8 +17,9 @@ import numpy as np
 
 from lanec.base.errors import Error, Origin, Span
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, assign_roles, check_shape
-from lanec.ir.graph import DType, Op, Score, StepGraph, Tensor
+from lanec.ir.graph import DType, StepGraph, Tensor
 from lanec.ir.ops import Literal
+from lanec.ir.structure import structure
 
 from ..emitter import Emitter
 from ..scope import Frame, Scope
@@ -151,22 +152,9 @@ def _given(value: np.ndarray, _: object) -> np.ndarray:
 
 def signature_of(graph: StepGraph, types: Iterable[object] = (), literals: bool = True) -> str:
     """Equal for graphs that compute alike on arrays of these types, wherever they were written."""
-    digest = hashlib.sha256(repr(list(types)).encode())
-    for part in _parts(graph.params, graph.ops, graph.outputs, literals):
-        digest.update(len(part).to_bytes(8))
-        digest.update(part)
+    ops = structure(graph.params, graph.ops, graph.outputs, ignored=["data"])  # which fixes each literal's length
+    digest = hashlib.sha256(repr((list(types), [x.type for x in graph.params], ops)).encode())
+    for op in graph.ops:
+        if literals and isinstance(op, Literal):
+            digest.update(op.data)
     return digest.hexdigest()[:32]
-
-
-def _parts(params: Sequence[Tensor], ops: Sequence[Op], outputs: Sequence[Tensor], literals: bool) -> Iterator[bytes]:
-    numbers = {x: number for number, x in enumerate([*params, *(op.output for op in ops)])}
-    yield repr(([x.type for x in params], [numbers[x] for x in outputs])).encode()
-    for op in ops:
-        yield repr((op.kind, [numbers[x] for x in op.inputs], list(op.attrs))).encode()
-        for value in op.attrs.values():
-            if isinstance(value, Score):
-                yield from _parts(value.params, value.ops, [value.result], literals)
-            elif not isinstance(value, bytes):
-                yield repr(value).encode()
-            elif literals:
-                yield value

@@ -129,6 +129,12 @@ def test_explain_builds_for_a_gpu_that_is_not_there(cli, program, tmp_path):
     assert [path for path in (tmp_path / "out").iterdir() if path.suffix == ".cubin"]
 
 
+def test_diff_sees_which_value_a_score_function_returns(cli, program):
+    text = "fn f(s, h, i, j) {{\n a, b = -s, exp(s)\n return {} }}\n"
+    text += "step s(q[1, 4]: f32) {{ return attention(q, q[none], q[none], score = f) }}"
+    assert cli.json("diff", program(text.format("a")), program(text.format("b"), "other.step"))["first_op"]
+
+
 def test_diff_ignores_names_and_sees_a_changed_number(cli, program):
     first = program(COUNTER)
     assert cli.json("diff", first, program("# moved\n" + COUNTER, "moved.step"))["same"]
