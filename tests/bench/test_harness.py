@@ -72,7 +72,7 @@ def test_the_report_replaces_only_what_is_between_markers(engines):
     start = {"turns": 1, "seconds": 1.2, "bytes": 4e8}
     common.save_result("startup", "warm", start, 2)
     page = report.fill(PAGE, common.load_results())
-    assert "| decode | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 50% | bf16, flash attention off |" in page
+    assert "| decode | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 6 | bf16, flash attention off |" in page
     assert "| 4,096 | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 1.50× |" in page
     assert "| 10.100 | 10.000 | +1.00% | 2,040 |" in page
     assert "| `fuse` | **1.50×**" in page
