@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
 from lanec.ir.affine import Atom, Dim, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block
-from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Position
+from lanec.ir.kernels.expr import Apply, Choose, Const, Expr, Load, Loop, Nest, Position
 
 from .abi import ROW_COUNTS
+from .printing import REDUCERS, Lines, scoped
 
 VALUE_TYPES = {"f32": "float", "i32": "int32_t", "bool": "int32_t", "f64": "double", "i64": "int64_t"}
 ELEMENT_TYPES = VALUE_TYPES | {"bool": "uint8_t", "i8": "int8_t", "f16": "uint16_t", "bf16": "uint16_t"}
@@ -65,10 +66,6 @@ FUNCTIONS = {
 }
 
 
-def call(fn: str, dtype: str, *args: str, functions: Mapping[str, str] = FUNCTIONS) -> str:
-    return functions.get(f"{fn} {dtype}", functions[fn]).format(*args)
-
-
 def bits_of(value: float) -> int:
     """Of the nearest f32, which may be infinite."""
     with np.errstate(over="ignore"):
@@ -92,8 +89,24 @@ def variable(symbol: Symbol) -> str:
 class Expressions:
     """Within one block, whose buffers are the variables `b0`, `b1` and so on."""
 
+    functions = FUNCTIONS
+    loop_head = "for (int64_t {i} = 0; {i} < {end}; {i}++)"
+
     def __init__(self, block: Block) -> None:
         self.block = block
+
+    def call(self, fn: str, dtype: str, *args: str) -> str:
+        return self.functions.get(f"{fn} {dtype}", self.functions[fn]).format(*args)
+
+    def combined(self, nest: Nest, a: str, b: str) -> str:
+        """One step of a nest's reduction."""
+        return self.call(REDUCERS[nest.fn], nest.out.dtype, a, b)
+
+    def serial(self, loops: Sequence[Loop], lines: Lines) -> Lines:
+        """`lines` within plain loops, of which the last is the innermost."""
+        for loop in reversed(loops):
+            lines = scoped(self.loop_head.format(i=variable(loop.symbol), end=self.index(loop.extent)), lines)
+        return lines
 
     def index(self, index: Dim) -> str:
         if isinstance(index, int):
@@ -141,4 +154,4 @@ class Expressions:
             return f"lc_from_{half}({self.element(expr)})" if half else self.element(expr)
         if isinstance(expr, Choose):
             return f"({self.index(expr.test)} < 0 ? {self.value(expr.below)} : {self.value(expr.above)})"
-        return call(expr.fn, expr.dtype, *map(self.value, expr.args))
+        return self.call(expr.fn, expr.dtype, *map(self.value, expr.args))

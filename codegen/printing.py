@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from math import prod
 
 from lanec.ir.affine import nominal
-from lanec.ir.kernels.expr import Loop
+from lanec.ir.kernels.expr import Loop, Nest
 
 LONGEST_WINDOW = 2**40
-FOLDS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
-STARTS = {"max f32": "-INFINITY", "min f32": "INFINITY", "max i32": "INT32_MIN", "min i32": "INT32_MAX"}
-STARTS |= {"max f64": "-INFINITY", "min f64": "INFINITY", "max i64": "INT64_MIN", "min i64": "INT64_MAX"}
+REDUCERS = {"sum": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
+IDENTITIES = {"max f32": "-INFINITY", "min f32": "INFINITY", "max i32": "INT32_MIN", "min i32": "INT32_MAX"}
+IDENTITIES |= {"max f64": "-INFINITY", "min f64": "INFINITY", "max i64": "INT64_MIN", "min i64": "INT64_MAX"}
 
 Lines = list[str]
 
@@ -22,6 +22,11 @@ def indented(lines: Sequence[str]) -> Lines:
 
 def scoped(head: str, lines: Sequence[str]) -> Lines:
     return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def identity(nest: Nest) -> str:
+    """What a reduction starts from."""
+    return IDENTITIES.get(f"{nest.fn} {nest.out.dtype}", "0")
 
 
 def is_fixed(loops: Sequence[Loop]) -> bool:

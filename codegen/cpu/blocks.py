@@ -11,9 +11,9 @@ from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, symbols
 from lanec.ir.kernels.storage import aligned
 
-from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
+from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, variable
 from ..fourier import BUFFERS, calls_for
-from ..printing import FOLDS, STARTS, Lines, indented, scoped
+from ..printing import Lines, identity, indented, scoped
 from .loops import (
     LANES,
     bypasses_cache,
@@ -181,22 +181,19 @@ class BlockPrinter(Expressions):
     def _loops(self, loops: Sequence[Loop], lines: Lines, simd: bool = False) -> Lines:
         if not loops:
             return scoped("", lines) if len(lines) > 1 else lines
-        for loop in reversed(loops):
-            name, pragma = variable(loop.symbol), "LC_SIMD " * (simd and not loop.serial)
-            lines = scoped(f"{pragma}for (int64_t {name} = 0; {name} < {self.index(loop.extent)}; {name}++)", lines)
-            simd = False
-        return lines
+        head, *rest = self.serial(loops[-1:], lines)
+        return self.serial(loops[:-1], ["LC_SIMD " * (simd and not loops[-1].serial) + head, *rest])
 
     def _folded(self, nest: Nest, total: str) -> str:
         value = nest.value
         if nest.fn == "sum" and isinstance(value, Apply) and (value.fn, value.dtype) == ("mul", "f32"):
             return f"{total} = lc_fma({self.value(value.args[0])}, {self.value(value.args[1])}, {total});"
-        return f"{total} = {call(FOLDS[nest.fn], nest.out.dtype, total, self.value(value))};"
+        return f"{total} = {self.combined(nest, total, self.value(value))};"
 
     def _fold(self, nest: Nest) -> Lines:
         assert nest.inner is not None
         kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), nest.inner.extent
-        start = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        start = identity(nest)
         if isinstance(length, int) and length < LANES:
             turns = self._loops([nest.inner], [self._folded(nest, "total")])
             lines = [f"{kind} total = {start};", f"LC_UNROLL {turns[0]}", *turns[1:], f"{out} = total;"]
@@ -208,7 +205,7 @@ class BlockPrinter(Expressions):
             clear = self._loops([last], [f"{out} = {start};"], simd=True)
             return self._loops(outer, clear + self._loops([nest.inner, last], [self._folded(nest, out)], simd=True))
         index = f"const int64_t {variable(nest.inner.symbol)} = from + lane;"
-        joined = call(FOLDS[nest.fn], nest.out.dtype, "lanes[lane]", "lanes[lane + half]")
+        joined = self.combined(nest, "lanes[lane]", "lanes[lane + half]")
         lines = [
             f"LC_TOTALS({kind}, {LANES}, {start}, 1);",
             f"const int64_t length = {self.index(length)};",
@@ -240,9 +237,9 @@ class BlockPrinter(Expressions):
             self._named[update.out] = "fresh"
         turn += _each_total("chain", lane, [*each, self._folded(nest, "total")])
         self._named = {}
-        start, dtype = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0"), nest.out.dtype
+        start, dtype = identity(nest), nest.out.dtype
         most_chains = 2 if isinstance(length, int) and length % 2 == 0 else 1
-        joined = call(FOLDS[nest.fn], dtype, f"lanes[{lane}]", f"lanes[{lane} + {last.extent}]")
+        joined = self.combined(nest, f"lanes[{lane}]", f"lanes[{lane} + {last.extent}]")
         lines = [
             *before,
             f"LC_TOTALS({VALUE_TYPES[dtype]}, {last.extent}, {start}, {most_chains});",

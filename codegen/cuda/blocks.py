@@ -9,8 +9,8 @@ from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Loop, Nest, loads
 from lanec.ir.kernels.storage import aligned
 
-from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, call, variable
-from ..printing import FOLDS, STARTS, Lines, indented, is_fixed, scoped, turns_of, unflattened
+from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, variable
+from ..printing import Lines, identity, indented, is_fixed, scoped, turns_of, unflattened
 from . import fourier
 
 GANG = 32  # a shorter fold is not worth sharing among a warp's threads
@@ -121,17 +121,14 @@ class TeamPrinter(Expressions):
         ]
 
     def _fold(self, nest: Nest, inner: Loop) -> Lines:
-        kind, out, fn = VALUE_TYPES[nest.out.dtype], self.element(nest.out), FOLDS[nest.fn]
-        first = STARTS.get(f"{nest.fn} {nest.out.dtype}", "0")
+        kind, out, first = VALUE_TYPES[nest.out.dtype], self.element(nest.out), identity(nest)
         start = f"{kind} total = {first};"
-        turn = [f"total = {call(fn, nest.out.dtype, 'total', self.value(nest.value))};"]
+        turn = [f"total = {self.combined(nest, 'total', self.value(nest.value))};"]
         if nest.fn == "cumsum":
-            return self._shared_out(
-                nest.loops, EACH_THREAD, [start, *self._in_turn([inner], [*turn, f"{out} = total;"])]
-            )
-        join = f"[]({kind} a, {kind} b) {{ return {call(fn, nest.out.dtype, 'a', 'b')}; }}"
+            return self._shared_out(nest.loops, EACH_THREAD, [start, *self.serial([inner], [*turn, f"{out} = total;"])])
+        join = f"[]({kind} a, {kind} b) {{ return {self.combined(nest, 'a', 'b')}; }}"
         if self._alone or nominal(inner.extent) < GANG:
-            return self._shared_out(nest.loops, EACH_THREAD, [start, *self._in_turn([inner], turn), f"{out} = total;"])
+            return self._shared_out(nest.loops, EACH_THREAD, [start, *self.serial([inner], turn), f"{out} = total;"])
         if nest.across and _independent((*nest.loops, inner)):
             outputs, indices = turns_of(nest.loops), self._all_indices(nest)
             head = f"lc_fold_across<{outputs}, {inner.extent}>(team, ({kind})({first}), "
@@ -149,18 +146,12 @@ class TeamPrinter(Expressions):
         lines = [start, *self._shared_out([inner], lanes, turn, unroll=8), f"total = team.{fold}(total, {join});"]
         return self._shared_out(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
 
-    def _in_turn(self, loops: Sequence[Loop], lines: Lines) -> Lines:
-        for loop in reversed(loops):
-            name = variable(loop.symbol)
-            lines = scoped(f"for (int64_t {name} = 0; {name} < {self.index(loop.extent)}; {name}++)", lines)
-        return lines
-
     def _shared_out(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines, unroll: int = 1) -> Lines:
         """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
         if self._alone or takers == WHOLE_TEAM:
-            return scoped("", self._in_turn(loops, lines))
+            return scoped("", self.serial(loops, lines))
         free = [loop for loop in loops if not loop.serial]
-        lines = self._in_turn([loop for loop in loops if loop.serial], lines)
+        lines = self.serial([loop for loop in loops if loop.serial], lines)
         kind = "uint32_t" if is_fixed(free) else "int64_t"
         turn = f"turn{variable(free[-1].symbol) if free else ''}"
         total = " * ".join(f"({kind})({self.index(loop.extent)})" for loop in free) or "1"

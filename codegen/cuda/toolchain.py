@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from lanec.base import cache as build_cache
 from lanec.base.errors import Error, Notice
+from lanec.base.extras import install_hint
 from lanec.base.keys import digest
 
 from .. import SHARED_HEADERS, abi, read_files
 
 NATIVE = Path(__file__).parent / "native"
 OLDEST = 75
-INSTALL = "install the `cuda` extra: `pip install 'lanec[cuda]'`"
+INSTALL = install_hint("cuda")
 
 # NVRTC's own cache would start the driver, and a hit in it would leave ptxas's log empty.
 # Contraction is off, as on the CPU: a fused `x * s - max(x * s)` can be far from zero at the largest element.

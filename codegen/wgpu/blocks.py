@@ -9,8 +9,8 @@ from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position
 
 from ..expressions import variable
-from ..printing import FOLDS, STARTS, Lines, is_fixed, scoped, turns_of, unflattened
-from .expressions import Expressions, call, memory_of, size_of
+from ..printing import Lines, identity, is_fixed, scoped, turns_of, unflattened
+from .expressions import Expressions, memory_of, size_of
 
 THREADS = 64
 LEAST_SHARE = 8  # turns of a fold for each thread that shares it
@@ -90,21 +90,21 @@ class BlockPrinter(Expressions):
         length, (part, bin_) = inner.extent, (variable(loop.symbol) for loop in nest.fills)
         root = f"lc_root(b{nest.table}, phase, {length}, {part})"
         turn = [f"total += {value} * {root};", f"phase = (phase + {bin_}) % {length};"]
-        lines = ["var total = 0.0;", "var phase = 0;", *self._in_turn([inner], turn), self.assign(nest.out, "total")]
+        lines = ["var total = 0.0;", "var phase = 0;", *self.serial([inner], turn), self.assign(nest.out, "total")]
         return self._shared_out((*nest.loops, *nest.fills), lines)
 
     def _fold(self, nest: Nest, inner: Loop, value: str) -> Lines:
         kind = nest.out.dtype
 
         def joined(other: str) -> str:
-            return f"total = {call(FOLDS[nest.fn], kind, 'total', other)};"
+            return f"total = {self.combined(nest, 'total', other)};"
 
-        start = f"var total: {kind} = {STARTS.get(f'{nest.fn} {kind}', '0').replace('INFINITY', 'lc_infinity()')};"
+        start = f"var total: {kind} = {identity(nest).replace('INFINITY', 'lc_infinity()')};"
         store = self.assign(nest.out, "total")
         if nest.fn == "cumsum":
-            return self._shared_out(nest.loops, [start, *self._in_turn([inner], [joined(value), store])])
+            return self._shared_out(nest.loops, [start, *self.serial([inner], [joined(value), store])])
         if (gang := self._gang(nest, inner)) == 1:
-            return self._shared_out(nest.loops, [start, *self._in_turn([inner], [joined(value)]), store])
+            return self._shared_out(nest.loops, [start, *self.serial([inner], [joined(value)]), store])
         gather = _counting("other", 1, gang, 1, [joined(f"bitcast<{kind}>(partials[me + other].x)")])
         lines = [start, *self._in_shares(inner, gang, [joined(value)]), "partials[me].x = bitcast<u32>(total);"]
         return self._in_gangs(nest.loops, gang, [*lines, "lc_sync();", *scoped("if leads", [*gather, store])])
@@ -123,7 +123,7 @@ class BlockPrinter(Expressions):
             sweep += ["partials[me] = bitcast<vec2u>(best).xyxy;", "lc_sync();"]
             sweep += [*_counting("other", 0, gang, 1, [f"best = lc_first(best, {other});"]), "lc_sync();"]
             store = scoped("if leads", store)
-        lines = ["var found = vec2i(INT32_MAX, -1);", *self._in_turn(nest.fills, [*sweep, "found = best;", *store])]
+        lines = ["var found = vec2i(INT32_MAX, -1);", *self.serial(nest.fills, [*sweep, "found = best;", *store])]
         return self._in_gangs(nest.loops, gang, lines) if gang > 1 else self._shared_out(nest.loops, lines)
 
     def _gang(self, nest: Nest, inner: Loop) -> int:
@@ -142,19 +142,14 @@ class BlockPrinter(Expressions):
     def _in_shares(self, loop: Loop, gang: int, lines: Lines) -> Lines:
         return _counting(variable(loop.symbol), f"me % {gang}" if gang > 1 else 0, self.index(loop.extent), gang, lines)
 
-    def _in_turn(self, loops: Sequence[Loop], lines: Lines) -> Lines:
-        for loop in reversed(loops):
-            lines = self._in_shares(loop, 1, lines)
-        return lines
-
     def _shared_out(self, loops: Sequence[Loop], lines: Lines) -> Lines:
         """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
         if self.alone:
-            return scoped("", self._in_turn(loops, lines))
+            return scoped("", self.serial(loops, lines))
         free = [loop for loop in loops if not loop.serial]
         if any(loop.extent == 0 for loop in free):
             return []
-        lines = self._indices(free) + self._in_turn([loop for loop in loops if loop.serial], lines)
+        lines = self._indices(free) + self.serial([loop for loop in loops if loop.serial], lines)
         total = " * ".join(f"({self.index(loop.extent)})" for loop in free) or "1"
         if is_fixed(free) and turns_of(free) <= THREADS:
             return scoped(f"if me < {total}", ["let turn = me;", *lines])

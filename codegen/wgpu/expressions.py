@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from lanec.ir.affine import Atom, Opaque, Symbol, bounds, of
 from lanec.ir.kernels.code import Block, Buffer
@@ -36,8 +35,6 @@ FUNCTIONS = c.FUNCTIONS | {
     **{name: f"{name}(lc_angle({{0}}))" for name in ("sin", "cos")},
 }
 
-call = partial(c.call, functions=FUNCTIONS)
-
 
 def number(bits: int) -> str:
     value = c.float_of(bits)
@@ -55,6 +52,9 @@ def size_of(buffer: Buffer) -> int:
 
 class Expressions(c.Expressions):
     """`b0`, `b1` and so on are where the buffers start, in elements. A thread that is `alone` has its own locals."""
+
+    functions = FUNCTIONS
+    loop_head = "for (var {i} = 0; {i} < ({end}); {i} += 1)"
 
     def __init__(self, block: Block, alone: bool) -> None:
         super().__init__(block)
@@ -101,5 +101,5 @@ class Expressions(c.Expressions):
         if isinstance(expr, Choose):  # both sides are read, which is safe: WebGPU confines a read to its buffer
             return f"select({self.value(expr.above)}, {self.value(expr.below)}, ({self.index(expr.test)} < 0))"
         assert isinstance(expr, Apply)
-        text = call(expr.fn, expr.dtype, *map(self.value, expr.args))
+        text = self.call(expr.fn, expr.dtype, *map(self.value, expr.args))
         return f"lc_late({text})" if expr.fn == "f32" else text

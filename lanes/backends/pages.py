@@ -20,8 +20,6 @@ from .budget import Budget
 from .pool import Block, Memory, Pool, Span
 from .quantised_state import read_maybe_quantised, write_maybe_quantised
 
-__all__ = ["Memory", "PagePool", "PagedState", "Span"]
-
 
 class PagePool:
     """What a lane's states share. A page holds `KEY_BLOCK` positions of every paged tensor."""

@@ -15,7 +15,8 @@ from lanec.ir.plan import StepPlan
 from .base import Backend, Segment, State, Usage
 from .budget import Budget
 from .build import Build
-from .pages import Memory, PagedState, PagePool, Span
+from .pages import PagedState, PagePool
+from .pool import Memory, Span
 from .quantised_state import declared_names
 
 
@@ -79,7 +80,7 @@ def _written(step: StepPlan) -> str:
     return "any" if step.writes_dense or step.writes_settled else "paged" if step.writes_pages else "none"
 
 
-def pass_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:
+def batch_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:
     """The shape of a parameter or a result over a whole pass. `domain` is its own, unless a row count leads it."""
     if port.shape and not isinstance(port.shape[0], int):
         domain = ROW_COUNTS + plan.counts.index(port.shape[0])

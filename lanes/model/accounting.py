@@ -61,7 +61,7 @@ class BundledModel:
         own = data["model_types"][kind if kind in self.model_types else self.model_types[0]]
         facts = data["usual"] | own | {"harmless": data["usual"]["harmless"] + own.get("harmless", [])}
         for key, more in own.get("with", {}).items():
-            if _at(self.config, key):
+            if config_entry(self.config, key.split(".")):
                 facts |= {name: facts[name] + items for name, items in more.items()}
         return facts
 
@@ -83,10 +83,12 @@ class BundledModel:
         predicting = self.config.get("num_nextn_predict_layers") or facts.get("prediction_layers", 0)
         for number in NUMBER.findall(name)[:1]:
             for key, pattern in facts["layers"].items():
-                depth = _at(self.config, key)
+                depth = config_entry(self.config, key.split("."))
                 if not isinstance(depth, int | float) or int(number) < depth:
                     continue
-                is_cut = depth != _at(stored_config, key) and fnmatchcase(name, pattern.replace("{n}", number))
+                is_cut = depth != config_entry(stored_config, key.split(".")) and fnmatchcase(
+                    name, pattern.replace("{n}", number)
+                )
                 if is_cut or (isinstance(predicting, int | float) and int(number) < depth + predicting):
                     return True
         return False
@@ -116,7 +118,7 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:SHOWN_NAMES]) + f", and {len(names) - SHOWN_NAMES} more" * (len(names) > SHOWN_NAMES)
 
 
-def _at(config: Any, dotted: str) -> Any:
-    for key in dotted.split("."):
+def config_entry(config: Any, keys: Iterable[str]) -> Any:
+    for key in keys:
         config = config.get(key) if isinstance(config, Mapping) else None
     return config

@@ -15,6 +15,7 @@ from lanec.base.errors import Error
 from lanec.lang.sources import BUNDLED, PRELUDE, Files, source_of
 from lanec.weights.digests import checkpoint_digests, tensor_digests
 
+from .accounting import config_entry
 from .model import Model
 
 # Strings, comments, and the rest without its spaces. The first misses what follows a `#` between single quotes.
@@ -69,7 +70,7 @@ class Identity:
                 name = ".".join(map(str, keys))
                 raise Error(f"{path} was saved with another config: `{name}` was {value}, and is {now}", SAME)
         for keys, was_absent in saved.get("absent", ()):
-            part = _entry(model.config, keys[:-1])
+            part = config_entry(model.config, keys[:-1])
             if keys and isinstance(part, Mapping) and (keys[-1] not in part) != was_absent:
                 change = "was left out, and is null" if was_absent else "was null, and is left out"
                 raise Error(f"{path} was saved with another config: `{'.'.join(keys)}` {change}", SAME)
@@ -90,7 +91,7 @@ class Identity:
 
     def _changes(self, saved: Mapping[str, Any]) -> Iterator[tuple[list[str], Any, Any]]:
         for keys, value in saved["config"]:
-            entry = _entry(self._model.config, keys)
+            entry = config_entry(self._model.config, keys)
             now = {} if value == {} and isinstance(entry, Mapping) else _plain(entry)
             if now != value and repr(now) != repr(value):  # NaN is not equal to itself
                 yield keys, value, now
@@ -98,7 +99,7 @@ class Identity:
     def _is_read_anew(self, saved: Mapping[str, Any], keys: list[str]) -> bool:
         """A GGUF's config is lanec's reading of its keys, and a file without `statements` has an earlier reading."""
         checkpoint = self._model.checkpoint
-        as_stored = _entry(checkpoint.config, keys) == _entry(self._model.config, keys)
+        as_stored = config_entry(checkpoint.config, keys) == config_entry(self._model.config, keys)
         return "statements" not in saved["program"] and checkpoint.metadata is not None and as_stored
 
     @cached_property
@@ -153,12 +154,6 @@ class _Watched(dict[str, Any]):
         value, keys = super().get(key, default), (*self._keys, key)
         self._read[keys] = {} if isinstance(value, Mapping) else _plain(value)
         return _Watched(value, keys, self._read, self._absent) if isinstance(value, Mapping) else value
-
-
-def _entry(config: Any, keys: list[str]) -> Any:
-    for key in keys:
-        config = config.get(key) if isinstance(config, Mapping) else None
-    return config
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from lanec.ir.graph import NUMPY_TYPES
 from lanec.lanes.backends import build, cpu
 from lanec.lanes.backends.cpu.native import interface
 from lanec.lanes.backends.cpu.streaming import routes_of
-from lanec.lanes.backends.planned import pass_shape, raise_failed_check
+from lanec.lanes.backends.planned import batch_shape, raise_failed_check
 
 SUPPORT = Path(__file__).parents[1] / "codegen" / "native"
 TO_KERNELS, TO_FORMAT = -1, -2
@@ -104,7 +104,9 @@ def run_pass(command, formats, backend, step, segments, codes):
     counts, states = zip(*(backend.prepare(step, segment) for segment in segments), strict=True)
     totals = [sum(column) for column in zip(*counts, strict=True)]
     args = [np.concatenate(parts, axis=None) for parts in zip(*(x.args for x in segments), strict=True)]
-    results = [np.empty(pass_shape(plan, x, totals, LOGITS_ROWS), NUMPY_TYPES[x.dtype]) for x in plan.signature.results]
+    results = [
+        np.empty(batch_shape(plan, x, totals, LOGITS_ROWS), NUMPY_TYPES[x.dtype]) for x in plan.signature.results
+    ]
     params, local, places = len(plan.signature.params), backend._steps[step], backend.build.matrices
 
     table = new("lc_segment[]", [{"pos": x.pos or 0, "error": NO_ERROR} for x in segments])

@@ -22,8 +22,8 @@ from ...model.options import Prefetch
 from ..base import Segment, write_emitted
 from ..build import build_or_load, contents
 from ..optional import DirectCalls, PrefetchesExperts, TimesLaunches
-from ..pages import Memory, Span
 from ..planned import PlannedBackend, raise_failed_check
+from ..pool import Memory, Span
 from .direct import DirectStep
 from .native import Pool, interface, load, refused
 from .streaming import Readers, Route, automatic_readers, routes_of

@@ -12,7 +12,7 @@ from lanec.codegen.abi import LOGITS_ROWS, NO_ERROR
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.plan import StepPlan
 
-from ..planned import pass_shape
+from ..planned import batch_shape
 from .native import interface
 
 Prepared = tuple[list[int], tuple[int, int]]  # a segment's rows in each domain, and the addresses of its state
@@ -55,7 +55,7 @@ class PassTables:
         plan, ffi, self._prepared = self._plan, self._ffi, []  # an interrupt must not leave half of it in use
         self._totals = [sum(column) for column in zip(*(counts for counts, _ in prepared), strict=True)]
         self._results = [
-            (index, pass_shape(plan, port, self._totals, LOGITS_ROWS), np.dtype(NUMPY_TYPES[port.dtype]))
+            (index, batch_shape(plan, port, self._totals, LOGITS_ROWS), np.dtype(NUMPY_TYPES[port.dtype]))
             for index, port in enumerate(plan.signature.results, self._first_result)
         ]
         domains = len(self._totals)

@@ -8,7 +8,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from ..pages import Span
+from ..pool import Span
 from .dlpack import DeviceArray
 from .memory import StreamMemory
 

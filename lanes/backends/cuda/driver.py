@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.extras import imported
 from lanec.base.units import size_text
-from lanec.codegen.cuda.toolchain import INSTALL, Cubin
+from lanec.codegen.cuda.toolchain import Cubin
 
 from ..budget import OutOfMemory
 
@@ -41,10 +42,7 @@ _devices: dict[bytes, Device] = {}  # by UUID
 
 @cache
 def bindings() -> Any:
-    try:
-        return importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise Error("the `cuda` target needs cuda-bindings, which is not installed", INSTALL) from None
+    return imported("cuda.bindings.driver", "cuda", "the `cuda` target")
 
 
 class DriverError(Error):

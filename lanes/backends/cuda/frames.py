@@ -13,8 +13,7 @@ from lanec.codegen.cuda import kernels
 from lanec.codegen.cuda.program import Program
 from lanec.ir.plan import Launch, StepPlan
 
-from ..layout import Layout
-from ..tables import Carver
+from ..layout import Carver, Layout
 from .driver import Kernel, KernelLaunch
 from .fourier import Transforms
 
@@ -96,7 +95,7 @@ class Frame:
         count = len(self._size.capacity) + turn if launch.domain == TIME_STEP else launch.domain
         head = CUDA_LAUNCH.pack(
             rows=base + rows,
-            count=base + layout.tables.counts + 4 * count,
+            count=base + layout.counts + 4 * count,
             aborted=binding.aborted,
             counters=binding.counters + 4 * kernels.COUNTERS * slot,
             areas=[base + offset for offset in offsets],

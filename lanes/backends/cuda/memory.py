@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..pages import Memory, Span
+from ..pool import Memory, Span
 from .driver import Device
 from .streams import Stream
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,10 @@ from lanec.codegen.cuda import kernels
 from ...model.model import Model
 from ..base import Segment
 from ..build import Build
-from ..layout import Pass
+from ..layout import Batch
 from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
-from ..pages import Span
 from ..planned import PlannedBackend, raise_failed_check
-from ..tables import put
+from ..pool import Span
 from .arrays import DeviceRows
 from .dlpack import from_dlpack, is_device_array
 from .driver import Module
@@ -31,9 +30,6 @@ from .memory import StreamMemory
 from .sampling import DeviceSampler
 from .streams import Stream
 from .workspace import Ready, Workspace, size_of
-
-if TYPE_CHECKING:
-    pass
 
 
 class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
@@ -70,26 +66,26 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         self._workspace = Workspace(memory, self._binding)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
-        with self._pass():
-            ready, work = self._upload(step, segments)
+        with self._on_device():
+            ready, batch = self._upload(step, segments)
             ready.launch(self.stream)
-            results, errors = self._download(ready, work)
+            results, errors = self._download(ready, batch)
         self.check_abort()
         raise_failed_check(self.plan.steps[step], errors)
         return results
 
     def run_ahead(self, segment: Segment, sampling: DeviceSampling) -> list[int]:
         (tokens,) = segment.args
-        with self._pass():
+        with self._on_device():
             self.prepare("decode", segment)  # the pages of all the steps
             ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
             self._sampler.start(sampling)
             if ready.sampling_graph is None:
-                waves = [*ready.waves, [self._sampler.launch(ready.layout.tables, ready.work.address)]]
+                waves = [*ready.waves, [self._sampler.launch(ready.layout, ready.work.address)]]
                 ready.sampling_graph = Graph(self.device, waves)
             for _ in tokens:
                 ready.sampling_graph.launch(self.stream)
-            error = self.stream.receive(ready.work.address + ready.layout.tables.errors, 8)
+            error = self.stream.receive(ready.work.address + ready.layout.errors, 8)
             chosen = self._sampler.chosen(len(tokens))
         self.check_abort()
         if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
@@ -101,7 +97,7 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         return DeviceSampler(self._memory, self._module.kernel("lc_sample"), self.plan.steps["decode"])
 
     @contextmanager
-    def _pass(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         self.device.activate()
         try:
             yield
@@ -109,25 +105,20 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
             self.abort()
             raise
 
-    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, Pass]:
+    def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, Batch]:
         """Sends a pass's tables and arguments."""
-        plan, work = self.plan.steps[step], Pass.prepared(self, step, segments)
-        turns = work.turns if plan.loops else ()
-        ready = self._workspace.ready(plan, size_of(step, work, turns))
-        image, on_device = ready.layout.tables.image(ready.work.address, *work, turns), []
-        for offset, part in ready.layout.arguments(segments):
-            if isinstance(part, DeviceRows):
-                on_device.append((ready.work.part(offset, part.nbytes), part.span))
-            else:
-                put(image, offset, part)
+        plan, batch = self.plan.steps[step], Batch(self, step, segments)
+        turns = batch.time_steps if plan.loops else ()
+        ready = self._workspace.ready(plan, size_of(step, batch, turns))
+        image, on_device = ready.layout.image(ready.work.address, batch, turns)
         self.stream.send(ready.work.address, image)
-        for to, source in on_device:
-            self._memory.copy(to, source)
-        return ready, work
+        for offset, array in on_device:
+            self._memory.copy(ready.work.part(offset, array.nbytes), array.span)
+        return ready, batch
 
-    def _download(self, ready: Ready, work: Pass) -> tuple[list[Any], list[int]]:
+    def _download(self, ready: Ready, batch: Batch) -> tuple[list[Any], list[int]]:
         """The results, and each segment's error. Those for the host lie behind the errors, and come in one copy."""
-        start, error_bytes, places = ready.layout.tables.errors, 8 * len(work.counts), ready.layout.results(work.rows)
+        start, error_bytes, places = ready.layout.errors, 8 * len(batch.counts), ready.layout.results(batch)
         if self._device_results or not places:
             results: list[Any] = [
                 DeviceRows.copied(self._memory, [ready.work.part(x.offset, x.size)], x.shape, x.dtype) for x in places
@@ -162,7 +153,7 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         self._aside.synchronize()
 
     def recover(self) -> None:
-        self._memory.clear(self._flags)  # behind the aborted work, which may have left counters half way
+        self._memory.clear(self._flags)  # behind the aborted batch, which may have left counters half way
         self.stream.synchronize()
         super().recover()
 

@@ -8,8 +8,8 @@ from lanec.codegen.abi import ROW_COUNTS, SAMPLER, SAMPLER_LAUNCH, SAMPLER_THREA
 from lanec.ir.graph import fixed_sizes
 from lanec.ir.plan import StepPlan
 
+from ..layout import Layout
 from ..optional import DeviceSampling
-from ..tables import Tables
 from .driver import Kernel, KernelLaunch
 from .memory import StreamMemory
 
@@ -21,14 +21,14 @@ class DeviceSampler:
         self._state = memory.zeros(SAMPLER.size, "the sampler")
         self._seen = memory.zeros(self._vocabulary, "the sampler")
 
-    def launch(self, tables: Tables, base: int) -> KernelLaunch:
-        token, _, logits = tables.io[:3]
+    def launch(self, layout: Layout, base: int) -> KernelLaunch:
+        token, _, logits = layout.io[:3]
         params = SAMPLER_LAUNCH.pack(
             sampler=self._state.address,
             logits=base + logits,
             seen=self._seen.address,
             token=base + token,
-            rows=[base + offset for offset in tables.rows[:ROW_COUNTS]],
+            rows=[base + offset for offset in layout.tables[:ROW_COUNTS]],
         )
         return KernelLaunch(self._kernel, (1, 1, 1), SAMPLER_THREADS, 0, params)
 

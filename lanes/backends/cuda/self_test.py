@@ -19,8 +19,8 @@ from lanec.ir.pipeline import Compiled
 from ...model.model import Model
 from ..base import Segment, State
 from ..build import Build
+from ..layout import put
 from ..optional import DeviceSampling, RunAheadError
-from ..tables import put
 from .driver import Module
 from .excerpt import POSITIONS, Excerpt, Step
 from .memory import StreamMemory
@@ -107,18 +107,18 @@ class _Trial(PlanRunner):
         many = max([len(calls), *counts.values()]) > MOST_STREAMED
         processors = min(self.device.multiprocessors, FEW_PROCESSORS) if many else self.device.multiprocessors
         self._workspace = Workspace(self._memory, self._binding._replace(processors=processors))
-        ready, work = self._upload(step, [segment])
+        ready, batch = self._upload(step, [segment])
         ready.launch(self.stream)
 
         data, values = self._memory.read(ready.work.part(0, ready.layout.size)), {}
         for x, (buffer, number) in excerpt.places.items():
-            count, dtype = work.rows[buffer.domain], np.dtype(NUMPY_TYPES[x.dtype])
+            count, dtype = batch.rows[buffer.domain], np.dtype(NUMPY_TYPES[x.dtype])
             start = ready.layout.offset(Argument(buffer.space, buffer.domain), number)
             lines = data[start:][: count * buffer.stride * dtype.itemsize].view(dtype).reshape(count, buffer.stride)
             rows = lines[:, : x.row_size].reshape(count, *fixed_sizes(x.shape))
             values[x] = rows[None] if buffer.domain else rows
         values |= {x: state.read(x.name) for site in excerpt.sites for x in site.kernel.writes if x in touched}
-        values[FAILED] = np.array(data[ready.layout.tables.errors :][:8].view(np.uint64)[0] != NO_ERROR)
+        values[FAILED] = np.array(data[ready.layout.errors :][:8].view(np.uint64)[0] != NO_ERROR)
         tiled = any("tiled" in launch.kernel.name for wave in ready.waves for launch in wave)
         return Recording(step, calls, counts, before, values, ROUNDED if tiled and not self._precise else PRECISE)
 

@@ -19,7 +19,7 @@ from lanec.ir.plan import StepPlan
 from lanec.weights.quantise import dequantise, quantise
 from lanec.weights.random_weights import Random, random_source
 
-from ..pages import Span
+from ..pool import Span
 from .memory import StreamMemory
 
 PERIOD = 61  # rows; a prime, so that no tile's size is a multiple of it

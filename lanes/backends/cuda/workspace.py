@@ -6,8 +6,8 @@ from itertools import chain
 
 from lanec.ir.plan import StepPlan
 
-from ..layout import Pass
-from ..pages import Span
+from ..layout import Batch
+from ..pool import Span
 from .frames import Binding, Frame, Size
 from .graphs import Graph
 from .memory import StreamMemory
@@ -17,9 +17,9 @@ MOST_FRAMES = 32
 ROW_STEP = 64  # above this, capacities are multiples of it; below, powers of two
 
 
-def size_of(step: str, work: Pass, turns: tuple[int, ...]) -> Size:
-    one_each = step == "decode" and bool((work.counts == 1).all())
-    capacity, segments = tuple(map(_bucket, work.rows)), _bucket(len(work.counts))
+def size_of(step: str, batch: Batch, turns: tuple[int, ...]) -> Size:
+    one_each = step == "decode" and bool((batch.counts == 1).all())
+    capacity, segments = tuple(map(_bucket, batch.rows)), _bucket(len(batch.counts))
     return Size(step, capacity, segments, tuple(map(_bucket, turns)) if one_each else turns, one_each)
 
 

@@ -22,10 +22,9 @@ from lanec.weights.packing import Panels
 from ...model.model import Model
 from ..base import Segment, write_emitted
 from ..build import Build, build_or_load, contents
-from ..layout import Pass
-from ..pages import Span
+from ..layout import Batch
 from ..planned import PlannedBackend, check_error
-from ..tables import put
+from ..pool import Span
 from .device import Device, open_device
 from .frames import Frame, Loaded, Size
 from .memory import Heap
@@ -88,15 +87,13 @@ class WgpuBackend(PlannedBackend):
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         plan, device = self.plan.steps[step], self.device
-        work = Pass.prepared(self, step, segments)
-        size = Size(step, work.rows, work.turns)
+        batch = Batch(self, step, segments)
+        size = Size(step, batch.rows, batch.time_steps)
         frame = self._frame(size)
         if frame.binding_bytes > device.limits.binding_bytes:
             return self._run_in_halves(step, segments, frame.binding_bytes)
 
-        image = frame.tables.image(0, *work, size.turns)
-        for offset, part in frame.layout.arguments(segments):
-            put(image, offset, part)
+        image, _ = frame.layout.image(0, batch, size.turns)
         common = self._upload(frame, image)
         for start in range(0, len(frame.dispatches), SUBMITTED):
             if start and max(size.rows) > FEW_ROWS:
@@ -105,7 +102,9 @@ class WgpuBackend(PlannedBackend):
             device.submit(common, frame.dispatches[start : start + SUBMITTED])
         self._raise_faults(plan)
         self.check_abort()
-        return self._download(frame, size.rows)
+        start, end = frame.layout.uploaded, frame.layout.downloaded
+        data = device.read(self._buffers["work"], start, end - start)
+        return [result.within(data, start) for result in frame.layout.results(batch)]
 
     def synchronize(self) -> None:
         self.device.read(self._constants, 0, 4)
@@ -163,11 +162,6 @@ class WgpuBackend(PlannedBackend):
             place = int(~failed)
             (value,) = self.device.read(faults, 4 * (FAULT_VALUES + place), 4).view(np.int32)
             raise check_error(plan, place % len(plan.checks), int(~value))
-
-    def _download(self, frame: Frame, rows: Sequence[int]) -> list[np.ndarray]:
-        start = frame.tables.uploaded
-        data = self.device.read(self._buffers["work"], start, frame.tables.size - start)
-        return [result.within(data, start) for result in frame.layout.results(rows)]
 
 
 def _load(device: Device, build: Build) -> dict[object, Loaded]:

@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
 
 
 class Frame:
-    """Its `work` buffer holds the pass's arguments and results where `tables` says, then activations, then scratch.
+    """Its `work` buffer holds the pass's arguments and results where `layout` says, then activations, then scratch.
 
     Its `tables` buffer holds the pass's rows, and then `args`.
     """
@@ -41,8 +41,7 @@ class Frame:
     def __init__(self, plan: StepPlan, size: Size, kernels: Mapping[object, Loaded], binding_bytes: int) -> None:
         self._plan, self._size, self._scratch_bytes = plan, size, binding_bytes // SCRATCH_SHARE
         self.layout = Layout(plan, size.rows, size.turns[0], size.turns)
-        self.tables = self.layout.tables
-        self.args_at = [*self.tables.io[: len(plan.signature.params)], self.tables.errors][0]
+        self.args_at = [*self.layout.io[: len(plan.signature.params)], self.layout.errors][0]
         self.fault_bytes = 4 * (FAULT_VALUES + size.rows[CALLS] * len(plan.checks))
         self.work_bytes = self._scratch = self.layout.size
         self.dispatches: list[Dispatch] = []
@@ -70,7 +69,7 @@ class Frame:
         tasks, most = kernel.tasks(count), max(1, min(MOST_WORKGROUPS, self._scratch_bytes // max(1, kernel.scratch)))
         self.work_bytes = max(self.work_bytes, self._scratch + min(tasks, most) * kernel.scratch)
         fields = {"rows": rows // 4, "count": count, "args": args, "checks": len(self._plan.checks)}
-        fields |= {"scratch": self._scratch // 4, "calls": self.tables.rows[CALLS] // 4}
+        fields |= {"scratch": self._scratch // 4, "calls": self.layout.tables[CALLS] // 4}
         for chunk in range(-(-len(turns) // kernel.chunk_rows) if kernel.chunk_rows else 1):
             for first in range(0, tasks, most):
                 workgroups = min(most, tasks - first)

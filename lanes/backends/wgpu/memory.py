@@ -9,7 +9,7 @@ import numpy as np
 from lanec.ir.kernels.storage import aligned
 
 from ..budget import OutOfMemory
-from ..pages import Memory, Span
+from ..pool import Memory, Span
 from .device import Device
 
 
