@@ -67,7 +67,7 @@ FUNCTIONS = {
 
 
 def bits_of(value: float) -> int:
-    """Of the nearest f32, which may be infinite."""
+    """The bits of the nearest f32, which may be infinite."""
     with np.errstate(over="ignore"):
         return int(np.float32(value).view(np.uint32))
 

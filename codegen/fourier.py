@@ -16,7 +16,7 @@ class Call(NamedTuple):
 
 
 def calls_for(transform: Transform, table: str) -> tuple[list[Call], str, str]:
-    """They start from the first of `BUFFERS`. Gives also the buffer that then has the result, and the other."""
+    """The calls, which start from the first of `BUFFERS`; the buffer that then has the result; and the other."""
     calls: list[Call] = []
     held, free = BUFFERS
 

@@ -33,11 +33,13 @@ def is_fixed(loops: Sequence[Loop]) -> bool:
     return all(isinstance(loop.extent, int) for loop in loops)
 
 
-def turns_of(loops: Sequence[Loop]) -> int:
-    """Of all of them together; an estimate unless they are fixed."""
+def iterations_of(loops: Sequence[Loop]) -> int:
+    """The iterations of some nested loops; an estimate unless their extents are fixed."""
     return prod(nominal(loop.extent) for loop in loops)
 
 
-def unflattened(turn: str, extents: Sequence[str]) -> list[str]:
-    """Each loop's index, from one count of their turns. Neighbouring turns differ in the last loop."""
-    return [" / ".join([turn, *extents[at + 1 :]]) + f" % {extent}" * (at > 0) for at, extent in enumerate(extents)]
+def unflattened(iteration: str, extents: Sequence[str]) -> list[str]:
+    """Each loop's index, from one count of their iterations. Neighbouring iterations differ in the last loop."""
+    return [
+        " / ".join([iteration, *extents[at + 1 :]]) + f" % {extent}" * (at > 0) for at, extent in enumerate(extents)
+    ]

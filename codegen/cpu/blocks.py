@@ -65,7 +65,7 @@ class BlockPrinter(Expressions):
         return lines + [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space not in skip]
 
     def body(self, strided: bool = False) -> Lines:
-        """A `strided` block takes a little of each row in turn, which no hardware would fetch ahead."""
+        """A `strided` block takes a little of one row after another, which no hardware would fetch ahead."""
         fetches = [
             f"lc_fetch(&{self.element(first)} + {ROWS_AHEAD * self.block.buffers[first.slot].stride}, {count});"
             for first, count in (row_extents(self.block) if strided else {}).items()
@@ -76,12 +76,12 @@ class BlockPrinter(Expressions):
         """Runs the block for each key. Its port is that key's score."""
         own = [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space == "local"]
         simple = not self.scratch_bytes and all(nest.fn != "check" and not nest.loops for nest in self.block.nests)
-        turn = ["float *const b0 = scores + (key - first);", *own, *self._nests()]
+        body = ["float *const b0 = scores + (key - first);", *own, *self._nests()]
         return [
             *self.preamble(skip=("port", "local")),
             "float *const scores = site->ports[0];",
             "const int64_t first = site->first, end = site->end;",
-            *scoped(f"{'LC_SIMD ' * simple}for (int64_t key = first; key < end; key++)", turn),
+            *scoped(f"{'LC_SIMD ' * simple}for (int64_t key = first; key < end; key++)", body),
         ]
 
     def _declare(self, slot: int, buffer: Buffer) -> str:
@@ -125,13 +125,13 @@ class BlockPrinter(Expressions):
             nest = pending.pop(0)
             whole = self.block.buffers[nest.out.slot].element == "f32"
             if whole and pending and (update := update_within(nest, pending[0])):
-                lines += self._fold_across(pending.pop(0), update)
+                lines += self._reduce_across(pending.pop(0), update)
             else:
                 lines += self._branches(nest, MOST_BRANCHES)
         return lines
 
     def _branches(self, nest: Nest, depth: int) -> Lines:
-        """A choice that is the same in every turn is made before the loops, which can then be vectorised."""
+        """A choice that is the same in every iteration is made before the loops, which can then be vectorised."""
         test = steady_test(nest) if depth and nest.loops and not nest.fn else None
         if test is None:
             return self._nest(nest)
@@ -147,7 +147,7 @@ class BlockPrinter(Expressions):
         if not nest.fn:
             return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
         if nest.fn in ("sum", "max", "min"):
-            return self._fold(nest)
+            return self._reduce(nest)
         if nest.fn == "check":
             return self._check(nest)
         routine = {
@@ -184,26 +184,28 @@ class BlockPrinter(Expressions):
         head, *rest = self.serial(loops[-1:], lines)
         return self.serial(loops[:-1], ["LC_SIMD " * (simd and not loops[-1].serial) + head, *rest])
 
-    def _folded(self, nest: Nest, total: str) -> str:
+    def _accumulated(self, nest: Nest, total: str) -> str:
         value = nest.value
         if nest.fn == "sum" and isinstance(value, Apply) and (value.fn, value.dtype) == ("mul", "f32"):
             return f"{total} = lc_fma({self.value(value.args[0])}, {self.value(value.args[1])}, {total});"
         return f"{total} = {self.combined(nest, total, self.value(value))};"
 
-    def _fold(self, nest: Nest) -> Lines:
+    def _reduce(self, nest: Nest) -> Lines:
         assert nest.inner is not None
         kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), nest.inner.extent
         start = identity(nest)
         if isinstance(length, int) and length < LANES:
-            turns = self._loops([nest.inner], [self._folded(nest, "total")])
-            lines = [f"{kind} total = {start};", f"LC_UNROLL {turns[0]}", *turns[1:], f"{out} = total;"]
+            head, *rest = self._loops([nest.inner], [self._accumulated(nest, "total")])
+            lines = [f"{kind} total = {start};", f"LC_UNROLL {head}", *rest, f"{out} = total;"]
             return self._loops(nest.loops, lines, simd=True)
         if holds_totals(nest):
-            return self._fold_across(nest)
+            return self._reduce_across(nest)
         if nest.across:
             *outer, last = nest.loops
             clear = self._loops([last], [f"{out} = {start};"], simd=True)
-            return self._loops(outer, clear + self._loops([nest.inner, last], [self._folded(nest, out)], simd=True))
+            return self._loops(
+                outer, clear + self._loops([nest.inner, last], [self._accumulated(nest, out)], simd=True)
+            )
         index = f"const int64_t {variable(nest.inner.symbol)} = from + lane;"
         joined = self.combined(nest, "lanes[lane]", "lanes[lane + half]")
         lines = [
@@ -211,17 +213,19 @@ class BlockPrinter(Expressions):
             f"const int64_t length = {self.index(length)};",
             "int64_t from = 0;",
             f"for (; from + {LANES} <= length; from += {LANES})",
-            *indented(_each_total("0", "lane", [index, self._folded(nest, "total")])),
+            *indented(_each_total("0", "lane", [index, self._accumulated(nest, "total")])),
             "LC_RESULTS(lanes);",
-            *scoped("for (int64_t lane = 0; lane < length - from; lane++)", [index, self._folded(nest, "lanes[lane]")]),
+            *scoped(
+                "for (int64_t lane = 0; lane < length - from; lane++)", [index, self._accumulated(nest, "lanes[lane]")]
+            ),
             f"LC_UNROLL for (int half = {LANES // 2}; half; half /= 2)",
             f"    LC_SIMD for (int lane = 0; lane < half; lane++) lanes[lane] = {joined};",
             f"{out} = lanes[0];",
         ]
         return self._loops(nest.loops, lines)
 
-    def _fold_across(self, nest: Nest, update: Nest | None = None) -> Lines:
-        """Each lane of the last loop has its total in a register. `update` stores the elements that are folded.
+    def _reduce_across(self, nest: Nest, update: Nest | None = None) -> Lines:
+        """Each lane of the last loop has its total in a register. `update` stores the elements that are reduced.
 
         A C compiler must assume that those stores change any other buffer, so what is steady is read out for it.
         """
@@ -230,12 +234,12 @@ class BlockPrinter(Expressions):
         lane, term, length = variable(last.symbol), variable(nest.inner.symbol), nest.inner.extent
         values = [update.value, nest.value] if update else [nest.value]
         before = self._hoisted(values, nest.inner, last) if isinstance(length, int) else []
-        turn = [f"const int64_t {term} = from + chain;", *self._hoisted(values, last)]
+        body = [f"const int64_t {term} = from + chain;", *self._hoisted(values, last)]
         each = []
         if update:
             each.append(f"const float fresh = {self.element(update.out)} = {self._contracted(update.value)};")
             self._named[update.out] = "fresh"
-        turn += _each_total("chain", lane, [*each, self._folded(nest, "total")])
+        body += _each_total("chain", lane, [*each, self._accumulated(nest, "total")])
         self._named = {}
         start, dtype = identity(nest), nest.out.dtype
         most_chains = 2 if isinstance(length, int) and length % 2 == 0 else 1
@@ -244,7 +248,7 @@ class BlockPrinter(Expressions):
             *before,
             f"LC_TOTALS({VALUE_TYPES[dtype]}, {last.extent}, {start}, {most_chains});",
             f"for (int64_t from = 0; from < {self.index(length)}; from += LC_CHAINS)",
-            *indented(scoped("LC_UNROLL for (int chain = 0; chain < LC_CHAINS; chain++)", turn)),
+            *indented(scoped("LC_UNROLL for (int chain = 0; chain < LC_CHAINS; chain++)", body)),
             "LC_RESULTS(lanes);",
             *self._loops([last], [f"{self.element(nest.out)} = LC_CHAINS > 1 ? {joined} : lanes[{lane}];"], simd=True),
         ]
@@ -276,8 +280,8 @@ class BlockPrinter(Expressions):
 
     def _cumsum(self, nest: Nest) -> Lines:
         assert nest.inner is not None
-        turn = [self._folded(nest, "total"), f"{self.element(nest.out)} = total;"]
-        return [f"{VALUE_TYPES[nest.out.dtype]} total = 0;", *self._loops([nest.inner], turn)]
+        body = [self._accumulated(nest, "total"), f"{self.element(nest.out)} = total;"]
+        return [f"{VALUE_TYPES[nest.out.dtype]} total = 0;", *self._loops([nest.inner], body)]
 
     def _top_k(self, nest: Nest) -> Lines:
         assert nest.inner is not None

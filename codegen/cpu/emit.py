@@ -37,7 +37,7 @@ class _File:
             kind, block = "stages", self._block("stages", code.block, strided=code.scan)
             detail = _record(block=block, parts=code.parts, scan=code.scan, work=code.work)
         elif isinstance(code, ProductCode):
-            kind, detail = "product", self._product(code)
+            kind, detail = "matmul", self._matmul(code)
         else:
             kind, detail = "attention", self._attention(code)
         self.lines += [f"static const lc_{kind} {self._kernel} = {detail};", ""]
@@ -59,7 +59,7 @@ class _File:
         self._scratch_bytes = max(self._scratch_bytes, printer.scratch_bytes)
         return self._function(purpose, body)
 
-    def _product(self, code: ProductCode) -> str:
+    def _matmul(self, code: ProductCode) -> str:
         sections = []
         for index, section in enumerate(code.sections):
             members = ", ".join("{{{}, {}, {}}}".format(*member) for member in section.members)

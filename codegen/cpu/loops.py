@@ -22,32 +22,34 @@ from lanec.ir.kernels.expr import (
     walk,
 )
 
-LANES = 16  # partial results of a fold. The number is fixed, so that the order of a sum depends on its length alone.
+LANES = (
+    16  # partial results of a reduction. The number is fixed, so that the order of a sum depends on its length alone.
+)
 MOST_TOTALS = 64  # that stay in registers
 LONGEST_FETCH = 512  # elements; the hardware fetches longer runs by itself
 LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would keep
 
 
 def holds_totals(nest: Nest) -> bool:
-    """Whether a nest is a long fold with few enough outputs side by side to keep their totals in registers."""
+    """Whether a nest is a long reduction with few enough outputs side by side to keep their totals in registers."""
     if nest.fn not in ("sum", "max", "min") or not nest.across or not nest.inner:
         return False
     return nominal(nest.inner.extent) >= LANES and nest.loops[-1].extent in range(LANES, MOST_TOTALS + 1, LANES)
 
 
-def update_within(update: Nest, fold: Nest) -> Nest | None:
-    """`update` over the loops of the next nest, if that folds each element just as it is stored."""
-    if update.fn or update.out.dtype != "f32" or not fold.inner or not holds_totals(fold):
+def update_within(update: Nest, reduction: Nest) -> Nest | None:
+    """`update` over the loops of the next nest, if that reduces each element just as it is stored."""
+    if update.fn or update.out.dtype != "f32" or not reduction.inner or not holds_totals(reduction):
         return None
-    turns = (*fold.loops, fold.inner)
-    folded = {load for load in loads(fold) if load.slot == update.out.slot}
+    loops = (*reduction.loops, reduction.inner)
+    reduced = {load for load in loads(reduction) if load.slot == update.out.slot}
     in_place = all(load == update.out for load in loads(update) if load.slot == update.out.slot)
-    if not in_place or len(update.loops) != len(turns) or len(turns) > 4 or any(loop.serial for loop in update.loops):
+    if not in_place or len(update.loops) != len(loops) or len(loops) > 4 or any(loop.serial for loop in update.loops):
         return None
     for order in permutations(update.loops):
-        if all(ours.extent == theirs.extent for ours, theirs in zip(order, turns, strict=True)):
-            names = {ours.symbol.name: of(theirs.symbol) for ours, theirs in zip(order, turns, strict=True)}
-            if folded == {(renamed := Substitution(names).nest(update, turns)).out}:
+        if all(ours.extent == theirs.extent for ours, theirs in zip(order, loops, strict=True)):
+            names = {ours.symbol.name: of(theirs.symbol) for ours, theirs in zip(order, loops, strict=True)}
+            if reduced == {(renamed := Substitution(names).nest(update, loops)).out}:
                 return renamed
     return None
 
@@ -62,7 +64,7 @@ def invariants(expr: Expr, name: str) -> Iterator[Expr]:
 
 
 def steady_test(nest: Nest) -> Dim | None:
-    """The test of a choice that comes out the same in all of a nest's turns."""
+    """The test of a choice that comes out the same in all of a nest's iterations."""
     own = {loop.symbol.name for loop in (*nest.loops, *nest.fills, *filter(None, [nest.inner]))}
     return next((test for test in _tests(nest.value) if own.isdisjoint(symbols(Position(test)))), None)
 
@@ -114,8 +116,8 @@ def row_extents(block: Block) -> dict[Load, int]:
     """The short runs of a row's activations that a block touches: the first element of each, and its length."""
     found: dict[Load, int] = {}
     for nest in block.nests:
-        turns = (*nest.loops, *nest.fills, *filter(None, [nest.inner]))
-        at_start = Substitution({loop.symbol.name: 0 for loop in turns})
+        loops = (*nest.loops, *nest.fills, *filter(None, [nest.inner]))
+        at_start = Substitution({loop.symbol.name: 0 for loop in loops})
         for access in (nest.out, *loads(nest)):
             if block.buffers[access.slot].space != "activation" or len(list(walk(access))) > 1:
                 continue

@@ -55,7 +55,7 @@ INSTRUCTION_SETS = (  # the fastest first
         (*_AVX512, "-mavx512vnni"),
         "x86_64_v4+avx512vnni",
     ),
-    InstructionSet(  # it rounds the inputs of bf16 products, so it stands second and runs only if it is asked for
+    InstructionSet(  # it rounds the inputs of bf16 matmuls, so it stands second and runs only if it is asked for
         "avx512bf16",
         (*_AVX512_NEEDS, "AVX512VNNI", "AVX512BF16"),
         ("-DLC_AVX512", "-DLC_VNNI", "-DLC_BF16"),

@@ -1,4 +1,4 @@
-"""Prints a block of loop nests as the body of a CUDA function that a team of threads runs together."""
+"""Prints a block of loop nests as the body of a CUDA function that a thread, a warp or a thread block runs."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from lanec.ir.kernels.expr import Loop, Nest, loads
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, variable
-from ..printing import Lines, identity, indented, is_fixed, scoped, turns_of, unflattened
+from ..printing import Lines, identity, indented, is_fixed, iterations_of, scoped, unflattened
 from . import fourier
 
-GANG = 32  # a shorter fold is not worth sharing among a warp's threads
+WARP = 32  # a shorter reduction is not worth splitting among a warp's threads
 
-# For each way to share out a nest's loops: the index of the threads that take a turn, and how many such there are.
-EACH_THREAD = ("team.id", "Team::SIZE")
-EACH_GANG = ("team.id / Team::GANG", "Team::SIZE / Team::GANG")
-WHOLE_TEAM = ("0", "1")
+# Ways to distribute a nest's loops: the index of the threads that take an iteration, and how many such there are.
+EACH_THREAD = ("threads.id", "Threads::SIZE")
+EACH_WARP = ("threads.id / Threads::WARP", "Threads::SIZE / Threads::WARP")
+ALL_THREADS = ("0", "1")
 
 
 def _independent(loops: Sequence[Loop]) -> bool:
-    """Whether they have fixed extents, and may run in any order."""
+    """Whether the loops have fixed extents, and may run in any order."""
     return is_fixed(loops) and not any(loop.serial for loop in loops)
 
 
-class TeamPrinter(Expressions):
+class BlockPrinter(Expressions):
     """`formats` has the format of the matrix in each launch argument. One thread `alone` keeps its tiles to itself."""
 
     def __init__(self, block: Block, formats: Mapping[int, str], alone: bool = False) -> None:
@@ -46,15 +46,15 @@ class TeamPrinter(Expressions):
     def body(self) -> Lines:
         lines = self.preamble()
         for index, nest in enumerate(self.block.nests):
-            lines += ["team.sync();"] * (index > 0 and not self._alone) + self._nest(nest)
+            lines += ["threads.sync();"] * (index > 0 and not self._alone) + self._nest(nest)
         return lines
 
     def library_half(self, line: Callable[..., str]) -> Lines:
         """One half of a block of `rfft` nests, for a library's transform of the lines in port 0."""
         lines = [*self.preamble(), "float *line = (float *)site.ports[0];"]
         for nest in self.block.nests:
-            turn = [line(self, nest, "line", pairs=True), f"line += {2 * fourier.transform_in(nest).points};"]
-            lines += self._shared_out(nest.loops, WHOLE_TEAM, turn)
+            body = [line(self, nest, "line", pairs=True), f"line += {2 * fourier.transform_in(nest).points};"]
+            lines += self._distributed(nest.loops, ALL_THREADS, body)
         return lines
 
     def _declare(self, slot: int, buffer: Buffer) -> str:
@@ -85,85 +85,93 @@ class TeamPrinter(Expressions):
         if nest.fn == "check":
             low, high = nest.limits
             fail = f"if (value < {low} || value > {high}) lc_fail(segment, b{nest.out.slot}, value);"
-            return self._shared_out(nest.loops, EACH_THREAD, [f"const int32_t value = {self.value(nest.value)};", fail])
+            return self._distributed(
+                nest.loops, EACH_THREAD, [f"const int32_t value = {self.value(nest.value)};", fail]
+            )
         if nest.fn == "lookup":
             (fill,), table = nest.fills, nest.table
             routine = f"lc_lookup<lc_format_{self._formats[self.block.buffers[table].number]}, {fill.extent}>"
-            row = f"{routine}(team, (const uint8_t *)b{table}, {self.value(nest.value)}, &{self.element(nest.out)});"
-            return self._shared_out(nest.loops, WHOLE_TEAM, [f"const int64_t {variable(fill.symbol)} = 0;", row])
+            row = f"{routine}(threads, (const uint8_t *)b{table}, {self.value(nest.value)}, &{self.element(nest.out)});"
+            return self._distributed(nest.loops, ALL_THREADS, [f"const int64_t {variable(fill.symbol)} = 0;", row])
         if nest.fn == "rfft":
             lines, size = fourier.whole_line(self, nest, self.local_bytes)
             self.local_bytes += aligned(size)
-            return self._shared_out(nest.loops, WHOLE_TEAM, lines)
+            return self._distributed(nest.loops, ALL_THREADS, lines)
         assert nest.inner is not None
         length, out = self.index(nest.inner.extent), self.element(nest.out)
         value = f"[&](int64_t {variable(nest.inner.symbol)}) {{ return {self.value(nest.value)}; }}"
         if nest.fn in ("top_k", "argmax"):
             k, place = (nest.fills[0].extent, variable(nest.fills[0].symbol)) if nest.fills else (1, "")
             store = f"[&](int64_t {place}, int32_t id) {{ {out} = id; }}"
-            return self._shared_out(nest.loops, EACH_GANG, [f"lc_top_k(team, (int)({length}), {k}, {value}, {store});"])
-        return self._fold(nest, nest.inner)
+            return self._distributed(
+                nest.loops, EACH_WARP, [f"lc_top_k(threads, (int)({length}), {k}, {value}, {store});"]
+            )
+        return self._reduce(nest, nest.inner)
 
     def _map(self, nest: Nest) -> Lines:
-        """One that reads global memory goes through `lc_map`, so that its loads overlap."""
-        turns = turns_of(nest.loops)
+        """A nest that reads global memory goes through `lc_map`, so that its loads overlap."""
+        iterations = iterations_of(nest.loops)
         far = any(self.block.buffers[load.slot].space not in ("port", "local") for load in loads(nest))
-        if not (_independent(nest.loops) and far and turns > (1 if self._alone else GANG)):
-            return self._shared_out(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)], unroll=2)
+        if not (_independent(nest.loops) and far and iterations > (1 if self._alone else WARP)):
+            return self._distributed(nest.loops, EACH_THREAD, [self.store(nest.out, nest.value)], unroll=2)
         indices = self._all_indices(nest)
         element, _, value = self.store(nest.out, nest.value).partition(" = ")
         return [
-            f"lc_map<{turns}>(team, [&](uint32_t turn) {{",
+            f"lc_map<{iterations}>(threads, [&](uint32_t iteration) {{",
             *indented([*indices, f"return {value}"]),
-            "}, [&](uint32_t turn, auto value) {",
+            "}, [&](uint32_t iteration, auto value) {",
             *indented([*indices, f"{element} = value;"]),
             "});",
         ]
 
-    def _fold(self, nest: Nest, inner: Loop) -> Lines:
+    def _reduce(self, nest: Nest, inner: Loop) -> Lines:
         kind, out, first = VALUE_TYPES[nest.out.dtype], self.element(nest.out), identity(nest)
         start = f"{kind} total = {first};"
-        turn = [f"total = {self.combined(nest, 'total', self.value(nest.value))};"]
+        body = [f"total = {self.combined(nest, 'total', self.value(nest.value))};"]
         if nest.fn == "cumsum":
-            return self._shared_out(nest.loops, EACH_THREAD, [start, *self.serial([inner], [*turn, f"{out} = total;"])])
+            return self._distributed(
+                nest.loops, EACH_THREAD, [start, *self.serial([inner], [*body, f"{out} = total;"])]
+            )
         join = f"[]({kind} a, {kind} b) {{ return {self.combined(nest, 'a', 'b')}; }}"
-        if self._alone or nominal(inner.extent) < GANG:
-            return self._shared_out(nest.loops, EACH_THREAD, [start, *self.serial([inner], turn), f"{out} = total;"])
+        if self._alone or nominal(inner.extent) < WARP:
+            return self._distributed(nest.loops, EACH_THREAD, [start, *self.serial([inner], body), f"{out} = total;"])
         if nest.across and _independent((*nest.loops, inner)):
-            outputs, indices = turns_of(nest.loops), self._all_indices(nest)
-            head = f"lc_fold_across<{outputs}, {inner.extent}>(team, ({kind})({first}), "
+            outputs, indices = iterations_of(nest.loops), self._all_indices(nest)
+            head = f"lc_reduce_across<{outputs}, {inner.extent}>(threads, ({kind})({first}), "
             return [
-                f"{head}[&](uint32_t turn, int64_t {variable(inner.symbol)}) {{",
+                f"{head}[&](uint32_t iteration, int64_t {variable(inner.symbol)}) {{",
                 *indented([*indices, f"return {self.value(nest.value)};"]),
-                f"}}, {join}, [&](uint32_t turn, {kind} total) {{",
+                f"}}, {join}, [&](uint32_t iteration, {kind} total) {{",
                 *indented([*indices, f"{out} = total;"]),
                 "});",
             ]
         if nest.loops:
-            takers, fold, lanes = EACH_GANG, "fold_gang", ("team.id % Team::GANG", "Team::GANG")
+            takers, reduce, lanes = EACH_WARP, "reduce_warp", ("threads.id % Threads::WARP", "Threads::WARP")
         else:
-            takers, fold, lanes = WHOLE_TEAM, "fold", EACH_THREAD
-        lines = [start, *self._shared_out([inner], lanes, turn, unroll=8), f"total = team.{fold}(total, {join});"]
-        return self._shared_out(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
+            takers, reduce, lanes = ALL_THREADS, "reduce", EACH_THREAD
+        lines = [start, *self._distributed([inner], lanes, body, unroll=8), f"total = threads.{reduce}(total, {join});"]
+        return self._distributed(nest.loops, takers, [*lines, f"if ({lanes[0]} == 0) {out} = total;"])
 
-    def _shared_out(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines, unroll: int = 1) -> Lines:
-        """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
-        if self._alone or takers == WHOLE_TEAM:
+    def _distributed(self, loops: Sequence[Loop], takers: tuple[str, str], lines: Lines, unroll: int = 1) -> Lines:
+        """The loops become one, so that neighbouring threads take neighbouring iterations of the innermost."""
+        if self._alone or takers == ALL_THREADS:
             return scoped("", self.serial(loops, lines))
         free = [loop for loop in loops if not loop.serial]
         lines = self.serial([loop for loop in loops if loop.serial], lines)
         kind = "uint32_t" if is_fixed(free) else "int64_t"
-        turn = f"turn{variable(free[-1].symbol) if free else ''}"
+        iteration = f"iteration{variable(free[-1].symbol) if free else ''}"
         total = " * ".join(f"({kind})({self.index(loop.extent)})" for loop in free) or "1"
-        # Counting rounds, not turns, gives the compiler a fixed number of them to unroll.
-        first, (taker, count) = f"first_{turn}", takers
-        guard = f"if (const {kind} {turn} = {first} + {taker}; ({total}) % ({count}) == 0 || {turn} < {total})"
+        # Counting rounds, not iterations, gives the compiler a fixed number of them to unroll.
+        first, (taker, count) = f"first_{iteration}", takers
+        guard = (
+            f"if (const {kind} {iteration} = {first} + {taker}; ({total}) % ({count}) == 0 || {iteration} < {total})"
+        )
         head = f"for ({kind} {first} = 0; {first} < {total}; {first} += {count})"
-        return [f"#pragma unroll {unroll}", *scoped(f"{head} {guard}", self._indices(free, turn, kind) + lines)]
+        return [f"#pragma unroll {unroll}", *scoped(f"{head} {guard}", self._indices(free, iteration, kind) + lines)]
 
     def _all_indices(self, nest: Nest) -> Lines:
-        return [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "turn", "uint32_t")]
+        return [f"[[maybe_unused]] {line}" for line in self._indices(nest.loops, "iteration", "uint32_t")]
 
-    def _indices(self, loops: Sequence[Loop], turn: str, kind: str) -> Lines:
-        indices = unflattened(turn, [f"({kind})({self.index(loop.extent)})" for loop in loops])
+    def _indices(self, loops: Sequence[Loop], iteration: str, kind: str) -> Lines:
+        indices = unflattened(iteration, [f"({kind})({self.index(loop.extent)})" for loop in loops])
         return [f"const int64_t {variable(loop.symbol)} = {x};" for loop, x in zip(loops, indices, strict=True)]

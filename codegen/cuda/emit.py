@@ -16,12 +16,12 @@ from ..abi import BATCH, DEPTH, TILE
 from ..expressions import bits_of, float_of, number
 from ..printing import LONGEST_WINDOW, Lines, indented, scoped
 from . import fourier, kernels
-from .blocks import TeamPrinter
+from .blocks import BlockPrinter
 from .kernels import Function, shared_limit
 
-STAGE_BYTES = 2 * DEPTH * (BATCH + TILE)  # of one piece, in the pipeline of a tensor-core product
+STAGE_BYTES = 2 * DEPTH * (BATCH + TILE)  # of one piece, in the pipeline of a tensor-core matmul
 MOST_THREAD_BYTES = 8 << 10  # of tiles that one thread keeps to itself
-FEW_TILES = 128  # with fewer, a product leaves processors idle, so each thread block gets more warps
+FEW_TILES = 128  # with fewer, a matmul leaves processors idle, so each thread block gets more warps
 PLAIN_LINES, TILED_LINES = 16, 64  # that a thread block attends for at once
 MOST_TILED_FEATURES = 128  # more would not fit a warp's registers
 MOST_WIDENED = 512  # features of keys and values together, likewise
@@ -42,7 +42,7 @@ def emit(variant: Variant, name: str, arch: int, precise: bool) -> tuple[str, ke
     if isinstance(code, StagesCode):
         kernel = file.stages(code)
     elif isinstance(code, ProductCode):
-        kernel = file.product(code)
+        kernel = file.matmul(code)
     else:
         kernel = file.attention(code)
     return "\n".join(file.lines), kernel
@@ -54,6 +54,10 @@ def _constants(**values: object) -> Lines:
 
 def _struct(name: str, lines: Sequence[str]) -> Lines:
     return [f"struct {name} {{", *indented(lines), "};"]
+
+
+def _method(name: str, body: Lines) -> Lines:
+    return scoped(f"template <class Threads> static LC_INLINE void {name}(Threads threads, const lc_site &site)", body)
 
 
 def _visitor(name: str, types: Sequence[str]) -> Lines:
@@ -84,11 +88,11 @@ class _File:
     def _block(self, name: str, block: Block | None, alone: bool = False) -> Lines:
         body = []
         if block:
-            printer = TeamPrinter(block, self._formats, alone)
+            printer = BlockPrinter(block, self._formats, alone)
             body = printer.body()
             self._local_bytes = max(self._local_bytes, 0 if alone else printer.local_bytes)
             self._thread_bytes = max(self._thread_bytes, printer.local_bytes if alone else 0)
-        return scoped(f"template <class Team> static LC_INLINE void {name}(Team team, const lc_site &site)", body)
+        return _method(name, body)
 
     def _function(
         self,
@@ -125,14 +129,14 @@ class _File:
         lines = sum(prod(bounds(loop.extent)[1] for loop in piece.loops) for piece in code.block.nests)
 
         def half(suffix: str, line: Callable[..., str]) -> Function:
-            body = TeamPrinter(code.block, self._formats).library_half(line)
+            body = BlockPrinter(code.block, self._formats).library_half(line)
             members = _constants(PARTS=code.parts, FLOATS=2 * lines * points)
-            members += scoped("template <class Team> static LC_INLINE void lines(Team team, const lc_site &site)", body)
+            members += _method("lines", body)
             return self._function("lines", function.threads, members, {}, suffix)._replace(parts=code.parts)
 
         return kernels.Fourier(function, half("_in", fourier.line_begin), half("_out", fourier.line_end), lines, points)
 
-    def product(self, code: ProductCode) -> kernels.Kernel:
+    def matmul(self, code: ProductCode) -> kernels.Kernel:
         common = _constants(INPUTS=code.inputs, ITEMS=code.items, CHOICES=code.choices)
         common += self._block("ids", code.ids, alone=True)
         padded = code.inputs + -code.inputs % 32
@@ -143,14 +147,14 @@ class _File:
         half = "bf16" if self._arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
         pieces = 3 if self._precise and half == "bf16" else 1 + split
         tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(PIECES=pieces)], pieces)
-        return kernels.Product(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled, code.inputs, half)
+        return kernels.Matmul(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled, code.inputs, half)
 
     def _streamed(self, code: ProductCode, common: Lines, padded: int, entries: int) -> Function:
         sections, parts = self._sections(code, [1] * len(code.sections), alone=False)
         members = [*common, *_constants(ENTRIES=entries), *self._block("vector", code.vector), *sections]
         tiles = {"INPUTS": entries * padded, "SUMS": entries * max(map(_width, code.sections))}
         wide = parts < FEW_TILES and min(map(_width, code.sections)) >= 32
-        function = self._function("streamed_product", 512 if wide else 256, members, tiles, str(entries))
+        function = self._function("streamed_matmul", 512 if wide else 256, members, tiles, str(entries))
         return function._replace(parts=parts, together=entries)
 
     def _tiled(self, code: ProductCode, common: Lines, pieces: int) -> tuple[Function, ...]:
@@ -164,11 +168,11 @@ class _File:
         sums = BATCH * max(count * _width(section) for count, section in zip(together, code.sections, strict=True))
         stages = 2 if pieces > 1 else 4
         members = [*common, *_constants(STAGES=stages), *sections]
-        multiply = self._function("tiled_product", TILE, members, {"SUMS": sums}, on_chip=False)
+        multiply = self._function("tiled_matmul", TILE, members, {"SUMS": sums}, on_chip=False)
         return (prepare, *group, multiply._replace(shared=STAGE_BYTES * pieces * stages, parts=parts))
 
     def _sections(self, code: ProductCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
-        """Their structs, and the tasks in all, where a task takes `together` tiles."""
+        """The sections' structs, and the tasks in all, where a task takes `together` tiles."""
         lines, first = [], 0
         for index, (section, count) in enumerate(zip(code.sections, together, strict=True)):
             offsets = list(accumulate((width for _, _, width in section.members), initial=0))
@@ -220,7 +224,7 @@ class _File:
 
     def _address(self, name: str, keys: Keys) -> Lines:
         assert keys.direct is not None
-        printer = TeamPrinter(keys.block, self._formats)
+        printer = BlockPrinter(keys.block, self._formats)
         body = [*printer.preamble(), f"return &{printer.element(keys.direct)};"]
         return scoped(f"static LC_INLINE const uint16_t *{name}(const lc_site &site)", body)
 

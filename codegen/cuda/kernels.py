@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..abi import BATCH, MATMUL_BATCH, Areas
 
-MOST_STREAMED = 16  # entries, or rows of a gathered product, that are multiplied without tensor cores
-MOST_SHARES = 32  # into which one query's keys are split; a lane merges each
+MOST_STREAMED = 16  # entries, or rows of a gathered matmul, that are multiplied without tensor cores
+MOST_KV_SPLITS = 32  # into which one query's keys are split; a lane merges each
 COUNTERS = 1024  # for each kernel of a wave
 BLOCKS_A_PROCESSOR = 4
 STREAMING_BLOCKS = 2  # for each processor: all of them run at once, and leave room for the next kernel to start
@@ -74,7 +74,7 @@ class Fourier(NamedTuple):
         ]
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     items: int
     choices: int
     input_bytes: int  # of one prepared entry
@@ -112,7 +112,7 @@ class Product(NamedTuple):
 
 class Attention(NamedTuple):
     items: int
-    partial_bytes: int  # of one share of one query's key head
+    partial_bytes: int  # of one KV split of one query's key head
     single: Function
     runs: Function
 
@@ -126,12 +126,12 @@ class Attention(NamedTuple):
         units = entries * self.single.parts
         if units > 2 * processors and not (one_each and self.items == 1):
             return [[Launch(self.runs, _grid(units, processors))]]
-        shares = min(MOST_SHARES, _pieces(2 * processors, units)) if units <= COUNTERS else 1
-        grid = (_grid(units, processors)[0], shares, 1)
-        return [[Launch(self.single, grid, Areas(data=units * shares * self.partial_bytes * (shares > 1)))]]
+        splits = min(MOST_KV_SPLITS, _pieces(2 * processors, units)) if units <= COUNTERS else 1
+        grid = (_grid(units, processors)[0], splits, 1)
+        return [[Launch(self.single, grid, Areas(data=units * splits * self.partial_bytes * (splits > 1)))]]
 
 
-Kernel = Stages | Fourier | Product | Attention
+Kernel = Stages | Fourier | Matmul | Attention
 
 
 def _pieces(total: int, size: int) -> int:

@@ -10,7 +10,7 @@ from lanec.ir.plan import Launch, Plan, StepPlan
 
 from ..arguments import Argument, arguments_of, launches_in, matrices_in
 from .emit import Variant, emit
-from .kernels import Fourier, Kernel, Product
+from .kernels import Fourier, Kernel, Matmul
 
 HEADERS = ("attention", "sampling", "stages", "tiled")
 
@@ -29,16 +29,16 @@ class Program(NamedTuple):
 
     def notices(self, plan: Plan) -> list[str]:
         launches = launches_in(plan.steps.values())
-        slow = (x for x in launches if isinstance(kernel := self.entry(x).kernel, Product) and not kernel.tiled)
-        reason = "what follows this product needs too many of its outputs at once, so it does without tensor cores"
+        slow = (x for x in launches if isinstance(kernel := self.entry(x).kernel, Matmul) and not kernel.tiled)
+        reason = "what follows this matmul needs too many of its outputs at once, so it does without tensor cores"
         return list(dict.fromkeys(f"{launch.origin}: {reason}" for launch in slow))
 
     def transforms(self, step: StepPlan) -> bool:
-        """Whether a library could take some of its FFTs."""
+        """Whether a library could take some of a step's FFTs."""
         return any(isinstance(self.entry(launch).kernel, Fourier) for launch in launches_in([step]))
 
     def launches(self, step: StepPlan) -> int:
-        """Of kernels, for one row."""
+        """How many kernels a step launches for one row."""
         kernels = (self.entry(launch).kernel for launch in launches_in([step]))
         return sum(len(phase) for kernel in kernels for phase in kernel.launches(1, 1, True))
 

@@ -1,4 +1,4 @@
-"""NVRTC, which turns CUDA C into a cubin with neither a toolkit nor a driver."""
+"""NVRTC, which iterations CUDA C into a cubin with neither a toolkit nor a driver."""
 
 from __future__ import annotations
 

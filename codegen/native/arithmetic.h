@@ -1,4 +1,4 @@
-// The scalar functions that C and CUDA C spell alike. A target first defines LC_INLINE, lc_least and lc_most.
+// The scalar functions that C and CUDA C have in common. A target first defines LC_INLINE, lc_least and lc_most.
 #pragma once
 
 // NaN wins, as in NumPy.

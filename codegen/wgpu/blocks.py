@@ -9,11 +9,11 @@ from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position
 
 from ..expressions import variable
-from ..printing import Lines, identity, is_fixed, scoped, turns_of, unflattened
+from ..printing import Lines, identity, is_fixed, iterations_of, scoped, unflattened
 from .expressions import Expressions, memory_of, size_of
 
 THREADS = 64
-LEAST_SHARE = 8  # turns of a fold for each thread that shares it
+LEAST_SPLIT = 8  # iterations of a reduction for each thread that takes part in it
 SUPPLIED = {"pos": "tables[site.row + POS]", "row": "tables[site.row + INDEX]"}
 SUPPLIED |= {name: f"site.{name}" for name in ("item", "part", "block", "head", "query", "key")}
 
@@ -37,7 +37,7 @@ class BlockPrinter(Expressions):
 
     @property
     def narrow(self) -> set[str]:
-        """The memories in which it writes parts of words."""
+        """The memories in which the block writes parts of words."""
         written = (self.block.buffers[nest.out.slot] for nest in self.block.nests if nest.fn != "check")
         return {memory_of(buffer) for buffer in written if size_of(buffer) < 4}
 
@@ -72,28 +72,28 @@ class BlockPrinter(Expressions):
     def _nest(self, nest: Nest) -> Lines:
         value = self.value(nest.value)
         if not nest.fn:
-            return self._shared_out(nest.loops, [self.assign(nest.out, value)])
+            return self._distributed(nest.loops, [self.assign(nest.out, value)])
         if nest.fn == "check":
             low, high = max(nest.limits[0], -(2**31)), min(nest.limits[1], 2**31 - 1)
             fail = f"if (value < {low}) || (value > {high}) {{ lc_fail(site.row, b{nest.out.slot}, value); }}"
-            return self._shared_out(nest.loops, [f"let value = i32({value});", fail])
+            return self._distributed(nest.loops, [f"let value = i32({value});", fail])
         if nest.fn == "lookup":
             table, column = self.block.buffers[nest.table].number, variable(nest.fills[0].symbol)
             weight = f"lc_weight(lc_matrix{table}({value}, {column} / 8), {column} % 8)"
-            return self._shared_out((*nest.loops, *nest.fills), [self.assign(nest.out, weight)])
+            return self._distributed((*nest.loops, *nest.fills), [self.assign(nest.out, weight)])
         assert nest.inner is not None
-        routine = {"rfft": self._rfft, "top_k": self._top_k, "argmax": self._top_k}.get(nest.fn, self._fold)
+        routine = {"rfft": self._rfft, "top_k": self._top_k, "argmax": self._top_k}.get(nest.fn, self._reduce)
         return routine(nest, nest.inner, value)
 
     def _rfft(self, nest: Nest, inner: Loop, value: str) -> Lines:
         """Each bin is summed directly."""
         length, (part, bin_) = inner.extent, (variable(loop.symbol) for loop in nest.fills)
         root = f"lc_root(b{nest.table}, phase, {length}, {part})"
-        turn = [f"total += {value} * {root};", f"phase = (phase + {bin_}) % {length};"]
-        lines = ["var total = 0.0;", "var phase = 0;", *self.serial([inner], turn), self.assign(nest.out, "total")]
-        return self._shared_out((*nest.loops, *nest.fills), lines)
+        body = [f"total += {value} * {root};", f"phase = (phase + {bin_}) % {length};"]
+        lines = ["var total = 0.0;", "var phase = 0;", *self.serial([inner], body), self.assign(nest.out, "total")]
+        return self._distributed((*nest.loops, *nest.fills), lines)
 
-    def _fold(self, nest: Nest, inner: Loop, value: str) -> Lines:
+    def _reduce(self, nest: Nest, inner: Loop, value: str) -> Lines:
         kind = nest.out.dtype
 
         def joined(other: str) -> str:
@@ -102,48 +102,50 @@ class BlockPrinter(Expressions):
         start = f"var total: {kind} = {identity(nest).replace('INFINITY', 'lc_infinity()')};"
         store = self.assign(nest.out, "total")
         if nest.fn == "cumsum":
-            return self._shared_out(nest.loops, [start, *self.serial([inner], [joined(value), store])])
-        if (gang := self._gang(nest, inner)) == 1:
-            return self._shared_out(nest.loops, [start, *self.serial([inner], [joined(value)]), store])
-        gather = _counting("other", 1, gang, 1, [joined(f"bitcast<{kind}>(partials[me + other].x)")])
-        lines = [start, *self._in_shares(inner, gang, [joined(value)]), "partials[me].x = bitcast<u32>(total);"]
-        return self._in_gangs(nest.loops, gang, [*lines, "lc_sync();", *scoped("if leads", [*gather, store])])
+            return self._distributed(nest.loops, [start, *self.serial([inner], [joined(value), store])])
+        if (splits := self._splits(nest, inner)) == 1:
+            return self._distributed(nest.loops, [start, *self.serial([inner], [joined(value)]), store])
+        gather = _counting("other", 1, splits, 1, [joined(f"bitcast<{kind}>(partials[me + other].x)")])
+        lines = [start, *self._strided(inner, splits, [joined(value)]), "partials[me].x = bitcast<u32>(total);"]
+        return self._split_among(nest.loops, splits, [*lines, "lc_sync();", *scoped("if leads", [*gather, store])])
 
     def _top_k(self, nest: Nest, inner: Loop, value: str) -> Lines:
         """The k largest are found in k sweeps, each for the first value after the one before."""
-        gang, rank = self._gang(nest, inner), f"lc_rank({value})" if _is_float(nest.value) else f"i32({value})"
+        splits, rank = self._splits(nest, inner), f"lc_rank({value})" if _is_float(nest.value) else f"i32({value})"
         offer = [
             f"let offer = vec2i({rank}, {variable(inner.symbol)});",
             "if lc_before(found, offer) { best = lc_first(best, offer); }",
         ]
-        sweep = ["var best = vec2i(INT32_MIN, INT32_MAX);", *self._in_shares(inner, gang, offer)]
+        sweep = ["var best = vec2i(INT32_MIN, INT32_MAX);", *self._strided(inner, splits, offer)]
         store = [self.assign(nest.out, "select(best.y, 0, best.y == INT32_MAX)")]
-        if gang > 1:
-            other = f"bitcast<vec2i>(partials[min(me - me % {gang} + other, THREADS - 1)].xy)"
+        if splits > 1:
+            other = f"bitcast<vec2i>(partials[min(me - me % {splits} + other, THREADS - 1)].xy)"
             sweep += ["partials[me] = bitcast<vec2u>(best).xyxy;", "lc_sync();"]
-            sweep += [*_counting("other", 0, gang, 1, [f"best = lc_first(best, {other});"]), "lc_sync();"]
+            sweep += [*_counting("other", 0, splits, 1, [f"best = lc_first(best, {other});"]), "lc_sync();"]
             store = scoped("if leads", store)
         lines = ["var found = vec2i(INT32_MAX, -1);", *self.serial(nest.fills, [*sweep, "found = best;", *store])]
-        return self._in_gangs(nest.loops, gang, lines) if gang > 1 else self._shared_out(nest.loops, lines)
+        return self._split_among(nest.loops, splits, lines) if splits > 1 else self._distributed(nest.loops, lines)
 
-    def _gang(self, nest: Nest, inner: Loop) -> int:
-        """How many threads share each output of a fold. If several do, the workgroup takes all outputs at once."""
+    def _splits(self, nest: Nest, inner: Loop) -> int:
+        """How many threads reduce each output. If several do, the workgroup takes all outputs at once."""
         if self.alone or not is_fixed(nest.loops):
             return 1
-        outputs = max(1, turns_of(nest.loops))
-        return max(1, min(THREADS // outputs, nominal(inner.extent) // LEAST_SHARE))
+        outputs = max(1, iterations_of(nest.loops))
+        return max(1, min(THREADS // outputs, nominal(inner.extent) // LEAST_SPLIT))
 
-    def _in_gangs(self, loops: Sequence[Loop], gang: int, lines: Lines) -> Lines:
+    def _split_among(self, loops: Sequence[Loop], splits: int, lines: Lines) -> Lines:
         """Spare threads repeat the last output's work, so that all reach the same barriers."""
-        outputs = turns_of(loops)
-        own = [f"let turn = min(me / {gang}, {outputs - 1});", f"let leads = me == turn * {gang};"]
+        outputs = iterations_of(loops)
+        own = [f"let iteration = min(me / {splits}, {outputs - 1});", f"let leads = me == iteration * {splits};"]
         return scoped("", own + self._indices(loops) + lines)
 
-    def _in_shares(self, loop: Loop, gang: int, lines: Lines) -> Lines:
-        return _counting(variable(loop.symbol), f"me % {gang}" if gang > 1 else 0, self.index(loop.extent), gang, lines)
+    def _strided(self, loop: Loop, splits: int, lines: Lines) -> Lines:
+        return _counting(
+            variable(loop.symbol), f"me % {splits}" if splits > 1 else 0, self.index(loop.extent), splits, lines
+        )
 
-    def _shared_out(self, loops: Sequence[Loop], lines: Lines) -> Lines:
-        """The loops become one, so that neighbouring threads take neighbouring turns of the innermost."""
+    def _distributed(self, loops: Sequence[Loop], lines: Lines) -> Lines:
+        """The loops become one, so that neighbouring threads take neighbouring iterations of the innermost."""
         if self.alone:
             return scoped("", self.serial(loops, lines))
         free = [loop for loop in loops if not loop.serial]
@@ -151,11 +153,11 @@ class BlockPrinter(Expressions):
             return []
         lines = self._indices(free) + self.serial([loop for loop in loops if loop.serial], lines)
         total = " * ".join(f"({self.index(loop.extent)})" for loop in free) or "1"
-        if is_fixed(free) and turns_of(free) <= THREADS:
-            return scoped(f"if me < {total}", ["let turn = me;", *lines])
-        return _counting("turn", "me", total, THREADS, lines)
+        if is_fixed(free) and iterations_of(free) <= THREADS:
+            return scoped(f"if me < {total}", ["let iteration = me;", *lines])
+        return _counting("iteration", "me", total, THREADS, lines)
 
     def _indices(self, loops: Sequence[Loop]) -> Lines:
-        """Each loop's variable, from `turn`, which counts the turns of them all."""
-        indices = unflattened("u32(turn)", [f"u32({self.index(loop.extent)})" for loop in loops])
+        """Each loop's variable, from `iteration`, which counts through them all."""
+        indices = unflattened("u32(iteration)", [f"u32({self.index(loop.extent)})" for loop in loops])
         return [f"let {variable(loop.symbol)} = i32({index});" for loop, index in zip(loops, indices, strict=True)]

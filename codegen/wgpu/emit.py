@@ -21,7 +21,7 @@ from .matrices import Matrix
 
 NATIVE = Path(__file__).with_name("native")
 RESERVED_BYTES = 16 * THREADS + 64  # of a workgroup's memory, for all but its tiles
-MOST_ENTRIES = 4  # that share a product's weights: one vector of sums
+MOST_ENTRIES = 4  # that share a matmul's weights: one vector of sums
 CHUNK_ITERATIONS = 16384  # of a thread's loops in one launch of a scan; see the end of `main` in kernel.wgsl
 
 
@@ -54,7 +54,7 @@ def emit(code: Code, matrices: Mapping[int, Matrix], workgroup_bytes: int) -> Ke
     module = _Module(matrices, (workgroup_bytes - RESERVED_BYTES) // 4)
     if isinstance(code, StagesCode):
         return module.stages(code)
-    return module.product(code) if isinstance(code, ProductCode) else module.attention(code)
+    return module.matmul(code) if isinstance(code, ProductCode) else module.attention(code)
 
 
 def _first_below(tested: str, cases: Sequence[tuple[int, Lines]]) -> Lines:
@@ -98,14 +98,14 @@ class _Module:
         self._block("stages", code.block)
         if not code.scan:
             return self._kernel("stages", code.parts, {})
-        turns = sum(
+        iterations = sum(
             2 * nest.work // THREADS + 2 + (nominal(nest.inner.extent) + THREADS if nest.inner else 0)
             for nest in code.block.nests
         )
-        chunk_rows = max(1, CHUNK_ITERATIONS // turns)
+        chunk_rows = max(1, CHUNK_ITERATIONS // iterations)
         return self._kernel("scan", code.parts, {}, CHUNK_ROWS=chunk_rows)._replace(chunk_rows=chunk_rows)
 
-    def product(self, code: ProductCode) -> Kernel:
+    def matmul(self, code: ProductCode) -> Kernel:
         self._block("vector", code.vector)
         self._block("ids", code.ids)
         parts, widest = self._sections(code)
@@ -114,7 +114,7 @@ class _Module:
         entries = 1 if code.choices else max(1, min(MOST_ENTRIES, fitting))
         tiles = {"INPUTS": entries * padded, "SUMS": entries * widest, "CHOICE": 1}
         sizes = {"INPUTS": code.inputs, "PADDED": padded, "ITEMS": code.items, "CHOICES": code.choices}
-        kernel = self._kernel("product", parts, tiles, **sizes, ENTRIES=entries, WIDEST=widest)
+        kernel = self._kernel("matmul", parts, tiles, **sizes, ENTRIES=entries, WIDEST=widest)
         return kernel._replace(items=code.items, entries=entries)
 
     def _sections(self, code: ProductCode) -> tuple[int, int]:

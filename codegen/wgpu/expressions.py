@@ -22,7 +22,7 @@ FROM_BITS = {
 }
 TO_BITS = {"bool": "u32({})", "f16": "lc_to_half({})"}
 
-# What is spelt otherwise than in C.
+# What differs from C.
 FUNCTIONS = c.FUNCTIONS | {
     "where": "select({2}, {1}, {0})",
     "i32": "i32({0})",

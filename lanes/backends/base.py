@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Usage(NamedTuple):
-    """Of all of a lane's state."""
+    """The memory of all of a lane's state."""
 
     pages: int = 0
     bytes: int = 0
@@ -41,7 +41,7 @@ class State(ABC):
     @property
     @abstractmethod
     def size(self) -> int:
-        """The bytes that it holds, shared or not."""
+        """The bytes that this state holds, shared or not."""
 
     @abstractmethod
     def fork(self) -> Self:
@@ -65,16 +65,16 @@ class State(ABC):
 
 
 class Segment(NamedTuple):
-    """One sequence's share of a pass: one call of a step, or several of `decode` at consecutive positions."""
+    """One sequence's part of a batch: one call of a step, or several of `decode` at consecutive positions."""
 
     state: State
     args: tuple[np.ndarray, ...]  # of `decode`: just the tokens, one for each call
     pos: int | None = None  # of `decode` and `prefill`
-    wanted: int = 1  # how many of the last calls' results are wanted
+    logits_rows: int = 1  # how many of the last calls give results
 
 
 class Builds(ABC):
-    """Turns a model into something that can run, and says what it made."""
+    """Turns a model into something that can run, and describes the result."""
 
     signatures: Mapping[str, Signature]
     notices: Sequence[str]

@@ -36,7 +36,7 @@ Blob = str | np.ndarray  # the name of a cache entry, or the bytes themselves wh
 
 
 class Builder(Protocol):
-    """A target's share of a build."""
+    """A target's part of a build."""
 
     @property
     def identity(self) -> str: ...

@@ -81,7 +81,7 @@ class InterpretedBackend(Backend):
         self.snapshot_bytes = sum(4 * x.row_size for x in state.values())
 
     def _quantise(self, graph: StepGraph, model: Model, notices: list[str]) -> StepGraph:
-        """Products see their weights as rounded to the format. Their inputs stay f32."""
+        """Matmuls see their weights as rounded to the format. Their inputs stay f32."""
 
         def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
             if not isinstance(op, Matmul):
@@ -101,7 +101,7 @@ class InterpretedBackend(Backend):
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         graph, calls = self._graphs[step], []
-        for state, args, pos, wanted in segments:
+        for state, args, pos, logits_rows in segments:
             assert isinstance(state, InterpretedState)
             self.check_abort()
             if step != "decode":
@@ -111,7 +111,7 @@ class InterpretedBackend(Backend):
             for index, token in enumerate(args[0]):
                 self.check_abort()
                 results = self.evaluate(graph, (token, np.asarray(pos + index)), state.arrays)
-                calls += [results] * (index >= len(args[0]) - wanted)
+                calls += [results] * (index >= len(args[0]) - logits_rows)
         if not calls:
             return [np.empty((0, *fixed_sizes(x.shape)), NUMPY_TYPES[x.dtype]) for x in graph.outputs]
         joins = (np.stack if x.rows is None else np.concatenate for x in graph.outputs)

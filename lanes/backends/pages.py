@@ -1,6 +1,6 @@
-"""State in memory: a dense block, pages that are allocated as a sequence grows, and a settled block.
+"""State in memory: a dense block, pages for the KV cache and other state that grows, and a read-only block.
 
-Each is copied on write. The settled block holds what decoding only reads, so forks go on sharing it.
+All are copy-on-write. The read-only block holds what decoding never writes, so forks go on sharing it.
 """
 
 from __future__ import annotations
@@ -30,21 +30,21 @@ class PagePool:
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
         self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.settled_bytes else 1
         self.table_size += bool(layout.settled_bytes)
-        self.settled = Pool(memory, layout.settled_bytes, budget, "a sequence's state")
-        self.unsettled = memory.zeros(layout.settled_bytes, "state") if layout.settled_bytes else self.zeros
+        self.read_only = Pool(memory, layout.settled_bytes, budget, "a sequence's state")
+        self.unwritten = memory.zeros(layout.settled_bytes, "state") if layout.settled_bytes else self.zeros
         self.pages = Pool(memory, layout.page_bytes, budget, "pages of state")
         self.dense = Pool(memory, layout.dense_bytes, budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
         self._runs = [(slab.offset, _end(slab), _row_run(slab)) for slab in paged]
-        reaches = {slab.reach for slab in paged}
-        self.longest = 0 if None in reaches else max(filter(None, reaches), default=0)  # behind it, whole pages go
-        self.windows: dict[int, tuple[int, int]] = {}  # for each reach that frees memory, its bytes in a page
-        for reach in filter(None, reaches):
-            slabs = [slab for slab in paged if slab.reach == reach]
+        sizes = {slab.reach for slab in paged}
+        self.longest = 0 if None in sizes else max(filter(None, sizes), default=0)  # behind it, whole pages go
+        self.windows: dict[int, tuple[int, int]] = {}  # for each window that frees memory, its bytes in a page
+        for window in filter(None, sizes):
+            slabs = [slab for slab in paged if slab.reach == window]
             start = min(slab.offset for slab in slabs)
             extent = start, max(map(_end, slabs)) - start
-            if reach == self.longest or memory.can_release(self.zeros.part(*extent)):
-                self.windows[reach] = extent
+            if window == self.longest or memory.can_release(self.zeros.part(*extent)):
+                self.windows[window] = extent
 
     def clear_rows(self, page: Span, rows: slice) -> None:
         contents = self.memory.read(page)
@@ -68,35 +68,35 @@ class PagedState(State):
         self._pool = pool
         self._pages: dict[int, Block] = {}
         self._dense = dense or Block(pool.dense)
-        self._settled: Block | None = None  # none until it is written
+        self._read_only: Block | None = None  # none until it is written
         if dense is None:
             pool.memory.copy(self._dense.span.part(0, pool.starts.size), pool.starts)
         self._table: Span | None = None  # the pages' addresses, where kernels can read them
         self._changed: set[int] = set()  # the entries of the table that are out of date
         self._end = 0  # no row from here on has been written, and no page begins here or later
         self._cut: int | None = None  # the rest of this row's page is still to be cleared, which may need a copy
-        self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each reach
+        self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each window
 
     def __del__(self) -> None:
         for block in self._blocks() if hasattr(self, "_freed") else ():
             block.holders -= 1
 
     def _blocks(self) -> list[Block]:
-        return [block for block in (self._dense, self._settled, *self._pages.values()) if block]
+        return [block for block in (self._dense, self._read_only, *self._pages.values()) if block]
 
     def _block_of(self, slab: Slab) -> Span:
-        return self._settled_span() if slab.settled else self._dense.span
+        return self._read_only_span() if slab.settled else self._dense.span
 
-    def _settled_span(self) -> Span:
-        return self._settled.span if self._settled else self._pool.unsettled
+    def _read_only_span(self) -> Span:
+        return self._read_only.span if self._read_only else self._pool.unwritten
 
     @property
     def size(self) -> int:
         pool = self._pool
-        return pool.dense.size + bool(self._settled) * pool.settled.size + len(self._pages) * pool.pages.size
+        return pool.dense.size + bool(self._read_only) * pool.read_only.size + len(self._pages) * pool.pages.size
 
     def addresses(self) -> tuple[int, int]:
-        """Of the dense block and of the page table."""
+        """The addresses of the dense block and of the page table."""
         pool = self._pool
         if self._cut is not None:
             self._finish_cut()
@@ -110,12 +110,12 @@ class PagedState(State):
         return self._dense.span.address, self._table.address
 
     def _write_entries(self, table: Span, first: int, end: int, held: Collection[int]) -> None:
-        """`held` are the pages that it has among them. The table's last entry is the settled block's, if any."""
+        """`held` are the allocated pages among the entries. The last entry is the read-only block's, if any."""
         pool = self._pool
         entries = np.full(end - first, pool.zeros.address, np.uint64)
         entries[[index - first for index in held]] = [self._pages[index].span.address for index in held]
         if pool.layout.settled_bytes and end == pool.table_size:
-            entries[-1] = self._settled_span().address
+            entries[-1] = self._read_only_span().address
         pool.memory.write(table.part(8 * first, entries.nbytes), entries)
         self._changed.clear()
 
@@ -124,7 +124,7 @@ class PagedState(State):
             block.holders += 1
         other = type(self)(self._pool, self._dense)
         other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
-        other.floor, other.frees, other._settled = self.floor, self.frees, self._settled
+        other.floor, other.frees, other._read_only = self.floor, self.frees, self._read_only
         return other
 
     def own_dense(self) -> None:
@@ -132,12 +132,12 @@ class PagedState(State):
             shared, self._dense = self._dense, self._dense.owned()
             shared.holders -= shared is not self._dense
 
-    def own_settled(self) -> None:
-        shared = self._settled
+    def own_read_only(self) -> None:
+        shared = self._read_only
         self._changed.add(self._pool.table_size - 1)
-        self._settled = shared.owned() if shared else Block(self._pool.settled)
+        self._read_only = shared.owned() if shared else Block(self._pool.read_only)
         if shared:
-            shared.holders -= shared is not self._settled
+            shared.holders -= shared is not self._read_only
 
     def own_positions(self, first: int, count: int) -> None:
         if self._freed and self.frees:
@@ -185,15 +185,15 @@ class PagedState(State):
     def _free_behind(self, pos: int) -> None:
         """One page more than a window is kept, so that a short rollback never has to replay."""
         pool = self._pool
-        for reach, freed in self._freed.items():
-            if (count := (pos - reach + 1) // KEY_BLOCK - 1) <= freed:
+        for window, freed in self._freed.items():
+            if (count := (pos - window + 1) // KEY_BLOCK - 1) <= freed:
                 continue
-            self._freed[reach], self.floor = count, max(self.floor, count * KEY_BLOCK + reach - 1)
+            self._freed[window], self.floor = count, max(self.floor, count * KEY_BLOCK + window - 1)
             for index in self._pages.keys() & range(freed, count):
-                if reach == pool.longest:
+                if window == pool.longest:
                     self._drop_page(index)
                 elif self._pages[index].holders == 1:
-                    self._pages[index].release(*pool.windows[reach])
+                    self._pages[index].release(*pool.windows[window])
 
     def _view(self, slab: Slab, block: Span) -> tuple[Span, np.ndarray, np.ndarray]:
         """A tensor's part of a block, its bytes on the host, and those as the tensor."""
@@ -228,7 +228,7 @@ class PagedState(State):
                     view[0, : len(rows)] = rows
                     memory.write(span, contents)
             return
-        (self.own_settled if slab.settled else self.own_dense)()
+        (self.own_read_only if slab.settled else self.own_dense)()
         span, contents, view = self._view(slab, self._block_of(slab))
         if slab.order == "plain":
             whole = np.array(view).reshape(slab.shape)

@@ -39,7 +39,7 @@ class PlannedBackend(Backend):
         return PagedState(self.pages)
 
     def charge_to(self, budget: Budget) -> bool:
-        for pool in (self.pages.pages, self.pages.dense, self.pages.settled):
+        for pool in (self.pages.pages, self.pages.dense, self.pages.read_only):
             pool.budget = budget
         return True
 
@@ -51,7 +51,7 @@ class PlannedBackend(Backend):
 
     def prepare(self, step: str, segment: Segment) -> tuple[list[int], tuple[int, int]]:
         """Makes the state that a segment will write its own. Gives its rows in each domain, and its addresses."""
-        plan, (state, args, pos, wanted) = self.plan.steps[step], segment
+        plan, (state, args, pos, logits_rows) = self.plan.steps[step], segment
         assert isinstance(state, PagedState)
         calls, rows = len(args[0]) if step == "decode" else 1, []
         if plan.counts:
@@ -63,7 +63,7 @@ class PlannedBackend(Backend):
             if max(rows) > MAX_ROWS:
                 raise Error(f"this call would make a tensor of {max(rows):,} rows", f"the limit is {MAX_ROWS:,}")
         _own(plan, state, pos or 0, len(args[0]) if plan.writes_pages else 0)
-        return [calls, wanted, calls, *rows], state.addresses()
+        return [calls, logits_rows, calls, *rows], state.addresses()
 
 
 def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
@@ -71,7 +71,7 @@ def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
     if plan.writes_dense:
         state.own_dense()
     if plan.writes_settled:
-        state.own_settled()
+        state.own_read_only()
     if plan.writes_pages:
         state.own_positions(pos, count)
 
@@ -81,7 +81,7 @@ def _written(step: StepPlan) -> str:
 
 
 def batch_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:
-    """The shape of a parameter or a result over a whole pass. `domain` is its own, unless a row count leads it."""
+    """The shape of a parameter or a result over a whole batch. `domain` is its own, unless a row count leads it."""
     if port.shape and not isinstance(port.shape[0], int):
         domain = ROW_COUNTS + plan.counts.index(port.shape[0])
     return (rows[domain], *fixed_sizes(port.shape))

@@ -1,4 +1,4 @@
-"""Hands out blocks of memory under a budget. It knows nothing of what they hold."""
+"""Hands out blocks of memory under a budget. The pool knows nothing of what they hold."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 
 class Memory:
-    """The host's. A device overrides `zeros`, `read`, `write`, `clear` and `copy`."""
+    """The host's memory. A device overrides `zeros`, `read`, `write`, `clear` and `copy`."""
 
     def zeros(self, size: int, purpose: str) -> Span:
         array = anonymous(size)
@@ -113,7 +113,7 @@ class Pool:
 
 
 class Block:
-    """It returns to its pool with the last state that holds it."""
+    """A block returns to its pool with the last state that holds it."""
 
     __slots__ = ("_charge", "_pool", "holders", "span")
 

@@ -79,8 +79,8 @@ class Model:
         graphs = self.graphs.values()
         read = dict.fromkeys(x for graph in graphs for op in graph.ops for x in op.inputs if x.op is None)
         others = (x for graph in graphs for x in (*graph.outputs, *graph.of_role("state")))
-        wanted, checkpoint = list(stored_behind(dict.fromkeys([*read, *others]))), self.checkpoint
-        bound = checkpoint.bind(wanted, self.config, ties=not self.bundled)  # a bundled program says what it ties
+        declared, checkpoint = list(stored_behind(dict.fromkeys([*read, *others]))), self.checkpoint
+        bound = checkpoint.bind(declared, self.config, ties=not self.bundled)  # a bundled program says what it ties
         if self.bundled:
             self.bundled.check_unread(checkpoint.unused(bound.values()), checkpoint.label, checkpoint.config)
         return bound

@@ -1,4 +1,4 @@
-"""Independent calls of one step, packed into passes with no padding."""
+"""Independent calls of one step, packed into batches with no padding."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .arguments import as_arguments
 from .executor import Executor
 
 Arguments = tuple[np.ndarray, ...]
-MOST_STATES = 16  # in one pass of a step that writes state
+MOST_STATES = 16  # in one batch of a step that writes state
 
 
 def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> list[Any]:
@@ -31,8 +31,8 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
     with lane.lock:
         checked = [as_arguments(step, signature.params, values, lane.adopt) for values in listed]
     writes, results = lane.written[step] != "none", list[Any]()
-    for group in _passes(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
-        with lane.lock:  # other threads get a turn between passes
+    for group in _batches(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
+        with lane.lock:  # other threads may run between batches
             results += _apart(signature, group, lane.widening(partial(_run, lane, step, group)))
     return results
 
@@ -43,8 +43,10 @@ def _run(lane: Executor, step: str, group: list[Arguments]) -> list[np.ndarray]:
     return lane.abortable(partial(lane.backend.run, step, segments))
 
 
-def _passes(signature: Signature, calls: list[Arguments], most_rows: int, most_calls: int) -> Iterator[list[Arguments]]:
-    """A call with more rows than a pass should have runs alone."""
+def _batches(
+    signature: Signature, calls: list[Arguments], most_rows: int, most_calls: int
+) -> Iterator[list[Arguments]]:
+    """A call with more rows than a batch should have runs alone."""
     group: list[Arguments] = []
     rows = 0
     for args in calls:
@@ -59,7 +61,7 @@ def _passes(signature: Signature, calls: list[Arguments], most_rows: int, most_c
 
 
 def _apart(signature: Signature, calls: list[Arguments], results: list[np.ndarray]) -> Iterator[Any]:
-    """Each call's share of a pass's results."""
+    """Each call's part of a batch's results."""
     ports = signature.results[: len(signature.results) - len(signature.captured)]
     starts = [0] * len(ports)
     for index, args in enumerate(calls):

@@ -18,13 +18,13 @@ class Call(NamedTuple):
     args: tuple[np.ndarray, ...]  # of `decode`: just the tokens
     at: int | None  # the position that `decode` or `prefill` was given
     pos: int  # the sequence's, before the call
-    tokens: int  # how many it consumed
-    appends: bool  # it wrote only paged rows from `pos` on, so that truncation undoes it
+    tokens: int  # how many the call consumed
+    appends: bool  # the call wrote only paged rows from `pos` on, so that truncation undoes it
     charge: Charge | None = None
 
     @property
     def cost(self) -> int:
-        """Of replaying it, if truncation cannot undo it."""
+        """The cost of replaying the call, if truncation cannot undo it."""
         return 0 if self.appends else max(1, self.tokens)
 
     @property

@@ -31,7 +31,7 @@ from ..model.model import Model
 from ..model.options import Prefetch, prefetch_threads
 from .calls import Call
 
-MOST_ACTIVATION_BYTES = 1 << 30  # a pass takes fewer rows than `chunk` if they would need more
+MOST_ACTIVATION_BYTES = 1 << 30  # a batch takes fewer rows than `chunk` if they would need more
 MOST_ADAPTERS = 8
 Result = TypeVar("Result")
 
@@ -242,7 +242,7 @@ class Executor:
         return self.signatures[step]
 
     def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
-        """Runs one call of any length, or several of one token each, in passes of at most `chunk` rows."""
+        """Runs one call of any length, or several of one token each, in batches of at most `chunk` rows."""
         step, args, at = calls[0][:3]
         if at is None:
             return self.backend.run(step, [Segment(states[0], args)])
@@ -250,17 +250,17 @@ class Executor:
             return self.backend.run(step, [Segment(states[0], args, at)])
         if len(calls) > 1:
             segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
-            passes = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
+            batches = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
         else:
-            passes = []
+            batches = []
             for start in range(0, len(args[0]), self.chunk):
                 tokens = args[0][start : start + self.chunk]
                 if step == "prefill":
-                    passes.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
+                    batches.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
                 else:
-                    wanted = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
-                    passes.append([Segment(states[0], (tokens,), at + start, wanted)])
-        results = [self.backend.run(step, segments) for segments in passes]
+                    logits_rows = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
+                    batches.append([Segment(states[0], (tokens,), at + start, logits_rows)])
+        results = [self.backend.run(step, segments) for segments in batches]
         join = self.backend.concatenate if isinstance(self.backend, DeviceArrays) else np.concatenate
         return results[0] if len(results) == 1 else [join(parts) for parts in zip(*results, strict=True)]
 
@@ -268,7 +268,7 @@ class Executor:
 def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:
     if model.options.cache is not None:
         raise overflow
-    message = "this model's keys or values pass the range of f16, so its KV cache is f32, which is slower and larger"
+    message = "this model's keys or values exceed the range of f16, so its KV cache is f32, which is slower and larger"
     warnings.warn(message, Notice, stacklevel=1)
     return replace(model, options=replace(model.options, cache="f32"))
 

@@ -32,7 +32,7 @@ def checked_call(lane: Executor, step: str, args: tuple[np.ndarray, ...], at: in
 
 
 @dataclass
-class Stretch:
+class HistorySegment:
     """A snapshot, and the calls that came after it."""
 
     state: State | None  # none: a new sequence's
@@ -51,8 +51,8 @@ class Stretch:
 
 class History:
     def __init__(self, snapshot_bytes: int, forgets: bool) -> None:
-        """Unless it `forgets`, it keeps every call, so that all of them can run again."""
-        self._stretches = [Stretch(None, 0)]
+        """Unless it `forgets`, a history keeps every call, so that all of them can run again."""
+        self._segments = [HistorySegment(None, 0)]
         self._snapshots = snapshot_bytes <= LARGEST_SNAPSHOT
         self._forgets = forgets
         self._run = 0  # the bytes of the calls at the present position, after the first
@@ -60,11 +60,11 @@ class History:
 
     def fork(self) -> History:
         other = copy.copy(self)
-        other._stretches = [replace(stretch, calls=list(stretch.calls)) for stretch in self._stretches]
+        other._segments = [replace(segment, calls=list(segment.calls)) for segment in self._segments]
         return other
 
     def record(self, call: Call) -> None:
-        last = self._stretches[-1]
+        last = self._segments[-1]
         if call.tokens:
             self._run = 0
         elif last.calls and not last.calls[-1].tokens:
@@ -75,7 +75,7 @@ class History:
             last.cost, last.size = last.cost + call.cost, last.size + call.size
 
     def snapshot_if_due(self, state: State, pos: int) -> None:
-        last = self._stretches[-1]
+        last = self._segments[-1]
         due = last.cost >= SNAPSHOT_EVERY and self._snapshots
         if self._forgets and ((due and last.pos == pos) or (self._run and self._run > SMALL_RUN + state.size)):
             self._pin(state, pos)
@@ -84,21 +84,21 @@ class History:
 
     def _pin(self, state: State, pos: int) -> None:
         """No rollback can land among the calls at one position, so a stream of them takes constant memory."""
-        last, self._run = self._stretches[-1], 0
+        last, self._run = self._segments[-1], 0
         while last.calls and not last.calls[-1].tokens:
             last.pop()
-        self._stretches[len(self._stretches) - (last.pos == pos) :] = [Stretch(state.fork(), pos, pinned=True)]
+        self._segments[len(self._segments) - (last.pos == pos) :] = [HistorySegment(state.fork(), pos, pinned=True)]
 
     def snapshot(self, state: State, pos: int, asked: bool = False) -> None:
-        stretches = self._stretches
-        if not stretches[-1].calls:
-            stretches[-1].asked |= asked
+        segments = self._segments
+        if not segments[-1].calls:
+            segments[-1].asked |= asked
             return
-        stretches[-1].calls, self._run = _joined(stretches[-1].calls), 0
-        stretches.append(Stretch(state.fork(), pos, asked=asked))
-        spare = [index for index in range(1, len(stretches) - 1) if not stretches[index].pinned]
+        segments[-1].calls, self._run = _joined(segments[-1].calls), 0
+        segments.append(HistorySegment(state.fork(), pos, asked=asked))
+        spare = [index for index in range(1, len(segments) - 1) if not segments[index].pinned]
         if len(spare) >= MOST_SNAPSHOTS:
-            self._drop(min(spare, key=lambda i: (stretches[i].asked, stretches[i - 1].cost + stretches[i].cost)))
+            self._drop(min(spare, key=lambda i: (segments[i].asked, segments[i - 1].cost + segments[i].cost)))
 
     def shed(self) -> bool:
         """Drops the snapshots that a replay can make again, and takes no more. Tells whether there were any."""
@@ -109,62 +109,62 @@ class History:
     def start_over(self, convert: Callable[[State], State]) -> None:
         """For when the calls would now give other state. Only the snapshots that they cannot make again stay."""
         self._drop_spare()
-        for stretch in self._stretches:
-            stretch.state = stretch.state and convert(stretch.state)
+        for segment in self._segments:
+            segment.state = segment.state and convert(segment.state)
 
     def _drop_spare(self) -> bool:
-        spare = [index for index, stretch in enumerate(self._stretches) if index and not stretch.pinned]
+        spare = [index for index, segment in enumerate(self._segments) if index and not segment.pinned]
         for index in reversed(spare):
             self._drop(index)
         return bool(spare)
 
     def tokens(self) -> list[int]:
-        calls = (call for stretch in self._stretches for call in stretch.calls if call.tokens)
+        calls = (call for segment in self._segments for call in segment.calls if call.tokens)
         return [token for call in calls for token in call.args[0].tolist()]
 
     @property
     def size(self) -> int:
-        """The bytes that its calls are charged."""
-        return sum(stretch.size for stretch in self._stretches)
+        """The bytes that the calls are charged."""
+        return sum(segment.size for segment in self._segments)
 
     def has_run(self, step: str) -> bool:
         """The calls before a pinned snapshot are forgotten, so they may have been any."""
-        return any(stretch.pinned or any(call.step == step for call in stretch.calls) for stretch in self._stretches)
+        return any(segment.pinned or any(call.step == step for call in segment.calls) for segment in self._segments)
 
     def last_snapshot(self, pos: int) -> int:
         """The position of the last snapshot that is not past `pos`."""
-        return max(stretch.pos for stretch in self._stretches if stretch.pos <= pos)
+        return max(segment.pos for segment in self._segments if segment.pos <= pos)
 
     @property
     def snapshots(self) -> int:
-        return sum(stretch.state is not None for stretch in self._stretches)
+        return sum(segment.state is not None for segment in self._segments)
 
-    def essentials(self) -> list[Stretch]:
+    def essentials(self) -> list[HistorySegment]:
         """All calls, and only the snapshots that they cannot make again. Runs of `decode` are joined."""
         bare = self.fork()
         bare.shed()
-        return [replace(stretch, calls=_joined(stretch.calls)) for stretch in bare._stretches]
+        return [replace(segment, calls=_joined(segment.calls)) for segment in bare._segments]
 
-    def load(self, essentials: list[Stretch]) -> None:
-        self._stretches = []
-        for stretch in essentials:
-            self._stretches.append(Stretch(stretch.state, stretch.pos, pinned=stretch.state is not None))
-            for call in stretch.calls:
+    def load(self, essentials: list[HistorySegment]) -> None:
+        self._segments = []
+        for segment in essentials:
+            self._segments.append(HistorySegment(segment.state, segment.pos, pinned=segment.state is not None))
+            for call in segment.calls:
                 self.record(call)
 
     def _drop(self, index: int) -> None:
-        dropped = self._stretches.pop(index)
-        self._stretches[index - 1].calls += dropped.calls
-        self._stretches[index - 1].cost += dropped.cost
-        self._stretches[index - 1].size += dropped.size
+        dropped = self._segments.pop(index)
+        self._segments[index - 1].calls += dropped.calls
+        self._segments[index - 1].cost += dropped.cost
+        self._segments[index - 1].size += dropped.size
 
     def cut(self, pos: int) -> bool:
         """Forgets the tokens from `pos` on, and the calls after them. Tells whether truncation undoes all that."""
         appends = True
-        while self._stretches[-1].pos > pos:
-            dropped = self._stretches.pop()
+        while self._segments[-1].pos > pos:
+            dropped = self._segments.pop()
             appends &= not dropped.pinned and all(call.appends for call in dropped.calls)
-        last = self._stretches[-1]
+        last = self._segments[-1]
         while last.calls and last.calls[-1].pos + last.calls[-1].tokens > pos:
             call, self._run = last.pop(), 0
             appends &= call.appends
@@ -174,7 +174,7 @@ class History:
 
     def replay(self) -> tuple[State | None, list[Call]]:
         """The last snapshot and the calls since, with runs of `decode` joined."""
-        return self._stretches[-1].state, _joined(self._stretches[-1].calls)
+        return self._segments[-1].state, _joined(self._segments[-1].calls)
 
 
 def _joined(calls: list[Call]) -> list[Call]:

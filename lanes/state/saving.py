@@ -15,7 +15,7 @@ from ..backends.base import State
 from .arguments import as_arguments, as_tokens
 from .calls import Call
 from .executor import Executor, Variant
-from .history import Stretch, checked_call
+from .history import HistorySegment, checked_call
 from .saved_file import as_path, damaged, read_file, write_file
 from .timeline import Timeline
 
@@ -23,16 +23,16 @@ ROUNDING = 5e-3  # of a tensor's largest magnitude: what an f16 cache costs
 
 
 def save_timeline(place: object, timeline: Timeline) -> None:
-    """The last stretch is the present state, and has no calls."""
+    """The last history segment is the present state, and has no calls."""
     path, lane = as_path(place), timeline.lane
     tensors: dict[str, np.ndarray] = {}
     records = []
-    for number, stretch in enumerate(timeline.essentials()):
-        record: dict[str, Any] = {"pos": stretch.pos, "floor": None, "calls": []}
-        if state := stretch.state:
+    for number, segment in enumerate(timeline.essentials()):
+        record: dict[str, Any] = {"pos": segment.pos, "floor": None, "calls": []}
+        if state := segment.state:
             record["floor"] = state.floor
             tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.state_names}
-        for index, call in enumerate(stretch.calls):
+        for index, call in enumerate(segment.calls):
             record["calls"].append({"step": call.step, "at": call.at, "args": len(call.args)})
             tensors |= {f"{number}/call/{index}/{n}": np.asarray(arg) for n, arg in enumerate(call.args)}
         records.append(record)
@@ -49,14 +49,14 @@ def load_timeline(place: object, lane: Executor, same_program: bool) -> Timeline
     identity.check_weights_and_config(manifest, path)
     length = manifest.get("length", manifest["context"])
     timeline, variant = Timeline(lane), lane.variant(length)
-    stretches = _stretches(lane, manifest, tensors, variant, path)
-    saved = stretches[-1].state
+    segments = _segments(lane, manifest, tensors, variant, path)
+    saved = segments[-1].state
     # A file without `length` may hold what an f16 cache made of values past its range.
     overflowed = "length" not in manifest and any(np.isinf(x).any() for name, x in tensors.items() if "/state/" in name)
     if doubtful or overflowed or length > lane.context or identity.outdates(manifest):
-        stretches[-1].state = None
-    timeline.load(stretches, variant)
-    if doubtful and (any(stretch.state for stretch in stretches) or not _alike(lane, saved, timeline.present())):
+        segments[-1].state = None
+    timeline.load(segments, variant)
+    if doubtful and (any(segment.state for segment in segments) or not _alike(lane, saved, timeline.present())):
         raise identity.other_program(manifest, path)
     return timeline
 
@@ -74,9 +74,9 @@ def _alike(lane: Executor, saved: State | None, replayed: State) -> bool:
     return True
 
 
-def _stretches(
+def _segments(
     lane: Executor, manifest: Mapping[str, Any], tensors: Mapping[str, np.ndarray], variant: Variant, path: Path
-) -> list[Stretch]:
+) -> list[HistorySegment]:
     records = manifest["stretches"]
     if len(records) < 2 or records[-1]["calls"] or any(record["floor"] is None for record in records[1:]):
         raise damaged(path, "it lacks its past or its present state")
@@ -87,20 +87,22 @@ def _stretches(
         number, _, declared = name.partition("/state/")
         states[number][declared] = values
 
-    stretches, pos = [], 0
+    segments, pos = [], 0
     for index, record in enumerate(records):
         floor = record["floor"]
         if record["pos"] != pos or not 0 <= (floor or 0) <= pos:
-            raise damaged(path, f"the positions of stretch {index} do not follow from the {pos:,} tokens before it")
-        stretch = Stretch(None, pos)
+            raise damaged(
+                path, f"the positions of history segment {index} do not follow from the {pos:,} tokens before it"
+            )
+        segment = HistorySegment(None, pos)
         if floor is not None:
-            stretch.state = _state(lane, variant, states[str(index)], manifest["context"], path)
-            stretch.state.floor = floor
+            segment.state = _state(lane, variant, states[str(index)], manifest["context"], path)
+            segment.state.floor = floor
         for call in record["calls"]:
-            stretch.calls.append(_call(lane, call, tensors, f"{index}/call/{len(stretch.calls)}/", pos, path))
-            pos += stretch.calls[-1].tokens
-        stretches.append(stretch)
-    return stretches
+            segment.calls.append(_call(lane, call, tensors, f"{index}/call/{len(segment.calls)}/", pos, path))
+            pos += segment.calls[-1].tokens
+        segments.append(segment)
+    return segments
 
 
 def _written_rows(state: State, name: str, context: int) -> np.ndarray:

@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, suggest
 from lanec.ir.lora import LOAD_STEP
+from lanec.weights.adapters import Adapter
 
 from ..backends.base import Segment, State
 from ..backends.optional import DeviceSampling, RunAheadError, RunsAhead
@@ -21,9 +22,6 @@ from .calls import Call
 from .executor import Executor
 from .history import checked_call
 from .timeline import Timeline, advance
-
-if TYPE_CHECKING:
-    from lanec.weights.adapters import Adapter
 
 
 class UnknownStateError(Error, KeyError):
@@ -45,13 +43,13 @@ class Sequence:
 
     @property
     def tokens(self) -> list[int]:
-        """The ids that it has consumed."""
+        """The ids that the sequence has consumed."""
         with self.lane.lock:
             return self._timeline.history.tokens()
 
     @property
     def begun(self) -> bool:
-        """Whether it has consumed a token, or run `encode`."""
+        """Whether the sequence has consumed a token, or run `encode`."""
         return self.pos > 0 or self._timeline.history.has_run("encode")
 
     @property
@@ -139,7 +137,7 @@ class Sequence:
             advance([self._timeline], [call], self.lane.execute)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes its state, and the calls that made it, for `Lane.restore`."""
+        """Writes the state, and the calls that made it, for `Lane.restore`."""
         from .saving import save_timeline
 
         with self.lane.lock:
@@ -156,7 +154,7 @@ class Sequence:
         return sequence
 
     def expect(self, length: int) -> None:
-        """Says how long it is about to grow, so that `longer_than` answers for that length at once."""
+        """Says how long the sequence is about to grow, so that `longer_than` answers for that length at once."""
         self._timeline.expected = whole("length", length, 0, self.lane.context)
 
     def checkpoint(self) -> None:
@@ -168,7 +166,7 @@ class Sequence:
     def cheap_rollback(self, pos: int, length: int = 0) -> int:
         """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since.
 
-        `length` is what it would then grow to.
+        `length` is what the sequence would then grow to.
         """
         with self.lane.lock:
             if self.lane.variant(max(pos, length)) != self._timeline.variant:
@@ -192,7 +190,7 @@ class Sequence:
 
     @property
     def size(self) -> int:
-        """About how many bytes of state and history it holds, shared or not."""
+        """About how many bytes of state and history the sequence holds, shared or not."""
         state, history = self._timeline.state, self._timeline.history
         return (state.size if state else 0) + history.snapshots * self.lane.snapshot_bytes + history.size
 
@@ -235,14 +233,14 @@ def decode_batch(lane: Executor, sequences: Listed[Sequence], tokens: Any) -> An
         return _unwrapped(results[:count])
 
 
-def feed(sequences: Listed[Sequence], tokens: Listed[Listed[int]], wanted: Listed[int]) -> np.ndarray:
-    """One pass in which each sequence consumes its tokens. Gives the logits of each one's last `wanted`, in turn."""
+def feed(sequences: Listed[Sequence], tokens: Listed[Listed[int]], logits_rows: Listed[int]) -> np.ndarray:
+    """One forward pass in which each sequence consumes its tokens. Gives each one's last `logits_rows`, in order."""
     lane = sequences[0].lane
     with lane.lock:
         calls = [seq._next("decode", np.array(some, np.int32)) for seq, some in zip(sequences, tokens, strict=True)]
 
         def run(states: Listed[State], calls: Listed[Call]) -> np.ndarray:
-            parts = zip(states, calls, wanted, strict=True)
+            parts = zip(states, calls, logits_rows, strict=True)
             return lane.backend.run("decode", [Segment(state, call.args, call.at, n) for state, call, n in parts])[0]
 
         return advance([sequence._timeline for sequence in sequences], calls, run)

@@ -12,13 +12,13 @@ from ..backends.base import State
 from ..backends.budget import OutOfMemory
 from .calls import Call
 from .executor import Executor, Variant
-from .history import History, Stretch
+from .history import History, HistorySegment
 
 Result = TypeVar("Result")
 
 
 class Timeline:
-    """Whoever uses it holds the lane's lock."""
+    """Whoever uses a timeline holds the lane's lock."""
 
     def __init__(self, lane: Executor) -> None:
         self.lane = lane
@@ -68,14 +68,14 @@ class Timeline:
         self.state, self._history = other.present().fork(), other.history.fork()
         self.pos, self.expected, self.variant = other.pos, other.expected, other.variant
 
-    def essentials(self) -> list[Stretch]:
+    def essentials(self) -> list[HistorySegment]:
         """What `load` needs. The last is the present."""
-        present = Stretch(self.present(), self.pos)
+        present = HistorySegment(self.present(), self.pos)
         return [*self.history.essentials(), present]
 
-    def load(self, stretches: list[Stretch], variant: Variant) -> None:
+    def load(self, segments: list[HistorySegment], variant: Variant) -> None:
         """Without a state in the last, the calls make it."""
-        *past, present = stretches
+        *past, present = segments
         self.history.load(past)
         self.state, self.pos, self.variant = present.state, present.pos, variant
         self.present().frees = not self.history.out_of_place

@@ -110,7 +110,7 @@ def test_experts_start_on_pages(tmp_path):
     assert_product(lane.sequence().call("f", X, 2)[1], X, values_of(blocks, "q4_0")[2], "q4_0")
 
 
-def test_a_matrix_of_several_stretches(tmp_path):
+def test_a_matrix_of_several_chunks(tmp_path):
     blocks = random_blocks("q8_0", 8300, 256)
     text = "tensor w[8300, 256]\nstep f(x[256]: f32) { return matvec(w, x) }"
     got = lane_of(tmp_path, text, {"w": ("q8_0", blocks)}).sequence().call("f", X)

@@ -98,7 +98,7 @@ static void score(const attention *a, int32_t lines, const float *queries, int32
                        {a->values[b].data + skipped * features, a->values[next].data}, keys.half, keys.stride};
         int32_t panels = skipped ? 1 : (int32_t)lc_pieces(end - key, 16);
         panels += panels == 3; // a whole block costs less than another call
-        key += 16 * tile_product(lines, panels, queries, features, &own, features, a->scores + key, SPAN, 0);
+        key += 16 * tile_matmul(lines, panels, queries, features, &own, features, a->scores + key, SPAN, 0);
     }
 }
 
@@ -113,7 +113,7 @@ LC_INLINE void mix(const attention *a, int32_t lines, const float *weights, int3
             const char *data = values.data + (first % LC_KEY_BLOCK * values.stride + j) * size;
             const char *ahead = a->next_keys[b] + j * depth * size;
             columns own = {{data, data + 32 * size}, {ahead, ahead + 32 * depth * size}, values.half, values.stride};
-            j += 16 * tile_product(lines, (a->width - j) / 16, weights + first, SPAN, &own, depth, out->mixed + j,
+            j += 16 * tile_matmul(lines, (a->width - j) / 16, weights + first, SPAN, &own, depth, out->mixed + j,
                                    a->partial_floats, 1);
         }
     }
@@ -232,8 +232,8 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     attention a = {at, kernel, (int32_t)lc_round_up(kernel->width, 16)};
     a.partial_floats = a.width + (int32_t)(sizeof(partial) / sizeof(float));
     int64_t entries = at->count * kernel->items, units = entries * kernel->key_heads;
-    int64_t wanted = TASKS_A_THREAD * at->self->pool->threads;
-    int64_t size = lc_most(1, lc_least(lc_least(RUN_LINES / kernel->group, entries / at->segments), units / wanted));
+    int64_t enough = TASKS_A_THREAD * at->self->pool->threads;
+    int64_t size = lc_most(1, lc_least(lc_least(RUN_LINES / kernel->group, entries / at->segments), units / enough));
     int64_t lines = size * kernel->group, used = 0;
     int64_t locals = carve(&used, at->locals), extents = carve(&used, size * (int64_t)sizeof(extent));
     int64_t queries = carve(&used, 4 * lines * lc_most(kernel->features, a.width)), sinks = carve(&used, 4 * lines);
@@ -248,7 +248,7 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     a.key_tiles = (float *)(base + keys), a.value_tiles = (float *)(base + values);
 
     int32_t most = 0; // spans that a query sees
-    for (int64_t entry = 0; entry < entries && units < wanted && units <= MOST_SPLIT; entry++) {
+    for (int64_t entry = 0; entry < entries && units < enough && units <= MOST_SPLIT; entry++) {
         extent seen = extent_of(&a, entry);
         most = (int32_t)lc_most(most, (seen.end - 1) / SPAN - seen.first / SPAN + 1);
     }

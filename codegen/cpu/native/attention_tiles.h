@@ -22,7 +22,7 @@ typedef struct {
 LC_INLINE int most_panels(int rows) { return LC_REGISTERS >= 32 ? 4 : rows <= 2 ? 2 : 1; }
 
 // out[rows][16 * panels] (+)= a[rows][depth] times b[depth][16 * panels], each output in order of depth.
-LC_INLINE void small_product(const int rows, const int panels, const int half, const float *a, int64_t a_stride,
+LC_INLINE void small_matmul(const int rows, const int panels, const int half, const float *a, int64_t a_stride,
                              const columns *b, int32_t depth, float *out, int64_t out_stride, int accumulate) {
     const int size = half ? 2 : 4;
     const char *pairs[2] = {b->pairs[0], b->pairs[1]}, *ahead[2] = {b->ahead[0], b->ahead[1]};
@@ -47,12 +47,12 @@ LC_INLINE void small_product(const int rows, const int panels, const int half, c
 }
 
 // The same, for as many of `panels` as fit the registers. Gives how many that is.
-static int32_t tile_product(int32_t rows, int32_t panels, const float *a, int64_t a_stride, const columns *b,
+static int32_t tile_matmul(int32_t rows, int32_t panels, const float *a, int64_t a_stride, const columns *b,
                             int32_t depth, float *out, int64_t out_stride, int accumulate) {
 #define TRY(r, p)                                                                                                      \
     if (p <= most_panels(r) && p <= panels) {                                                                          \
-        if (b->half) small_product(r, p, 1, a, a_stride, b, depth, out, out_stride, accumulate);                       \
-        else small_product(r, p, 0, a, a_stride, b, depth, out, out_stride, accumulate);                               \
+        if (b->half) small_matmul(r, p, 1, a, a_stride, b, depth, out, out_stride, accumulate);                       \
+        else small_matmul(r, p, 0, a, a_stride, b, depth, out, out_stride, accumulate);                               \
         return p;                                                                                                      \
     }
 #define CASE(r)                                                                                                        \

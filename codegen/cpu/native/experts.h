@@ -1,25 +1,25 @@
-// When experts are asked for, waited for, and let go. A pass whose experts are all in memory takes no lock.
+// When experts are asked for, waited for, and let go. A batch whose experts are all in memory takes no lock.
 #pragma once
 #include "readers.h"
 
 static void request(lc_readers *readers, lc_expert *expert, int state, int32_t place) {
     int promoted = state == ROUTED && expert->state == LOOKING_AHEAD;
-    if (!promoted && (expert->checked == readers->pass || expert->checked > readers->last_doubt)) return;
+    if (!promoted && (expert->checked == readers->batch || expert->checked > readers->last_doubt)) return;
     pthread_mutex_lock(&readers->lock);
     if (state == ROUTED && expert->state == LOOKING_AHEAD) enqueue(readers, expert, ROUTED);
     unsigned char *resident = NULL;
-    if (expert->checked != readers->pass && expert->state == IDLE) {
+    if (expert->checked != readers->batch && expert->state == IDLE) {
         readers->counts.requests++;
         resident = residence(expert);
     }
     if (resident) {
-        readers->last_doubt = readers->pass, expert->place = place;
+        readers->last_doubt = readers->batch, expert->place = place;
         start_readers(readers);
         if (readers->started) enqueue(readers, expert, state);
         else readers->counts.advised_bytes += advise_absent(expert, resident, MADV_WILLNEED);
         free(resident);
     }
-    expert->checked = readers->pass;
+    expert->checked = readers->batch;
     pthread_mutex_unlock(&readers->lock);
 }
 
@@ -71,16 +71,16 @@ static void cool_before(lc_readers *readers, int32_t end) {
 static void begin_routing(lc_readers *readers, const lc_launch *entry) {
     struct rusage usage;
     if (!getrusage(RUSAGE_SELF, &usage) && usage.ru_majflt != readers->major_faults)
-        readers->major_faults = usage.ru_majflt, readers->last_doubt = readers->pass;
-    if (readers->last_doubt == readers->pass) cool_before(readers, entry->routed);
+        readers->major_faults = usage.ru_majflt, readers->last_doubt = readers->batch;
+    if (readers->last_doubt == readers->batch) cool_before(readers, entry->routed);
 }
 
-// Between passes, what is still queued is dropped.
+// Between batches, what is still queued is dropped.
 static void end_requests(lc_readers *readers) {
     adopt_readers(readers);
     pthread_mutex_lock(&readers->lock);
     for (lc_expert *expert; (expert = dequeue(readers));) expert->state = IDLE, expert->checked = 0;
-    readers->pass++;
+    readers->batch++;
     pthread_mutex_unlock(&readers->lock);
     cool_before(readers, INT32_MAX);
 }

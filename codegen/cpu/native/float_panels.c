@@ -1,4 +1,4 @@
-// Products with a float format, which FORMAT names.
+// Matmuls with a float format, which FORMAT names.
 //
 // At any row count, each output adds the terms of a run of inputs in order, and then the runs in order. That also
 // rounds less than one long sum would.
@@ -20,7 +20,7 @@ enum { BLOCK_COLUMNS = 2 };
 
 enum { ROWS = LC_FLOAT_ROWS, PANELS = LC_FLOAT_PANELS };
 enum { GROUP = 16, GROUP_INPUTS = 2 * GROUP / BLOCK_COLUMNS }; // a group is 16 columns
-enum { MOST_GROUPS = 16 };                                     // in a run, which is also a stretch
+enum { MOST_GROUPS = 16 };                                     // in a run, which is also a K block
 #define GROUP_BYTES (BLOCK_BYTES * GROUP / BLOCK_COLUMNS)
 
 typedef float input[GROUP];
@@ -28,7 +28,7 @@ typedef struct {
     _Alignas(64) float columns[GROUP][LC_PANEL];
 } unpacked;
 
-#include "stretches.h"
+#include "k_blocks.h"
 
 static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count, void *tiles) {
     int32_t apart;
@@ -79,7 +79,7 @@ LC_INLINE void stream_panels(const int rows, const uint8_t *w, int64_t panel_byt
     }
 }
 
-static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, stretch *out) {
+static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_block *out) {
     for (int32_t g = 0; g < out->count; g++) {
         float(*columns)[LC_PANEL] = out->groups[g][panel].columns;
         int k = 0;
@@ -89,7 +89,7 @@ static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, stret
     }
 }
 
-LC_INLINE void reuse(const int rows, const int panels, const stretch *w, const input *x, float *out, int32_t out_stride,
+LC_INLINE void reuse(const int rows, const int panels, const k_block *w, const input *x, float *out, int32_t out_stride,
                      const uint8_t *ahead, int32_t step) {
     vf sums[ROWS][PANELS];
     LC_UNROLL for (int r = 0; r < rows; r++)
@@ -116,7 +116,7 @@ static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t i
     if (rows <= LC_STREAMED_ROWS && count == rows)                                                                     \
         return stream_panels(rows, w, panel_bytes, n, run, x, out, out_stride);
     LC_UP_TO_EIGHT(CASE)
-    multiply_stretches(w, panel_bytes, n, groups, run, x, count, out, out_stride);
+    multiply_k_blocks(w, panel_bytes, n, groups, run, x, count, out, out_stride);
 }
 
 static void read_row(const uint8_t *panel, int32_t lane, int32_t inputs, float *out) {

@@ -12,11 +12,11 @@
 #define LC_UNROLL LC_PRAGMA(GCC unroll 16)
 #define LC_UP_TO_EIGHT(each) each(1) each(2) each(3) each(4) each(5) each(6) each(7) each(8)
 
-enum { LC_STAGES, LC_PRODUCT, LC_ATTENTION };
+enum { LC_STAGES, LC_MATMUL, LC_ATTENTION };
 
 typedef struct {
     char *base;   // a buffer starts at base + offset * rows
-    int64_t rows; // in this pass
+    int64_t rows; // in this batch
 } lc_arena;
 
 // Where a block runs.
@@ -55,7 +55,7 @@ typedef struct {
     lc_block vector, ids;
     int32_t count;
     const lc_section *sections;
-} lc_product;
+} lc_matmul;
 
 // A block of keys or values: `direct` finds it in a cache, or else `fill` writes it to a port as f32.
 typedef struct {

@@ -1,4 +1,4 @@
-// The input of a product with quantised weights: groups of 32 values, each as 8-bit levels and a scale.
+// The input of a matmul with quantised weights: groups of 32 values, each as 8-bit levels and a scale.
 #pragma once
 #include "vector.h"
 

@@ -10,7 +10,7 @@
 #include "scalars.h"
 #include "wide.h"
 
-// Clang would unroll a short loop whole, and then not know that its turns are independent.
+// Clang would unroll a short loop whole, and then not know that its iterations are independent.
 #ifdef __clang__
 #undef LC_SIMD
 #define LC_SIMD LC_PRAGMA(clang loop vectorize(assume_safety) unroll(disable))
@@ -18,7 +18,8 @@
 
 #include "fourier.h"
 
-// The running totals of a fold. Compilers keep an array of scalars in memory, and an array of vectors in registers.
+// The running totals of a reduction. Compilers keep an array of scalars in memory, and an array of vectors in
+// registers.
 #if defined(__AVX512F__) && !defined(__clang__) // clang keeps its loops to 256 bits
 enum { LC_VECTOR = 16 };
 #elif defined(__AVX__)
@@ -27,8 +28,8 @@ enum { LC_VECTOR = 8 };
 enum { LC_VECTOR = 4 };
 #endif
 
-// With fewer than four vectors of totals, each step would wait for the last. So a fold that allows it gets a second
-// chain of them, and its terms go to the two in turn.
+// With fewer than four vectors of totals, each step would wait for the last. So a reduction that allows it gets a
+// second chain of them, and its terms go to the two alternately.
 #define LC_TOTALS(type, count, start, most_chains)                                                                     \
     typedef type lc_total;                                                                                             \
     typedef type lc_totals __attribute__((vector_size(sizeof(type) * LC_VECTOR), aligned(4), may_alias));              \
@@ -77,7 +78,7 @@ LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, fl
 
 enum { LC_PIECE = 32 }; // elements
 
-// Asks for some elements that will soon be wanted. They may lie past the end of their array.
+// Asks for some elements that will soon be needed. They may lie past the end of their array.
 #define lc_fetch(from, count)                                                                                          \
     LC_UNROLL for (size_t at = 0; at < (count) * sizeof *(from); at += 64) __builtin_prefetch((char *)(from) + at)
 

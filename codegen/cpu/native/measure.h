@@ -3,7 +3,7 @@
 #include "pool.h"
 #include "vector.h"
 
-enum { CHAINS = LC_REGISTERS >= 32 ? 16 : 6, TURNS = 1 << 21 }; // enough chains to hide the latency
+enum { CHAINS = LC_REGISTERS >= 32 ? 16 : 6, ITERATIONS = 1 << 21 }; // enough chains to hide the latency
 
 typedef struct {
     const char *memory;
@@ -18,12 +18,12 @@ static void keep(vf value) {
 
 static void read_memory(worker *self) {
     const probe *job = self->pool->context;
-    int64_t share = job->bytes / self->pool->threads / job->streams / 4096 * 4096 - 4096 / job->streams; // staggered
-    const uint8_t *start = (const uint8_t *)job->memory + share * job->streams * self->id;
+    int64_t range = job->bytes / self->pool->threads / job->streams / 4096 * 4096 - 4096 / job->streams; // staggered
+    const uint8_t *start = (const uint8_t *)job->memory + range * job->streams * self->id;
     vi seen = vi_splat(0);
-    for (const uint8_t *line = start; line < start + share; line += 64) {
+    for (const uint8_t *line = start; line < start + range; line += 64) {
         if (job->streams == 1) lc_stream_on(lc_stream_start(line), line + 64);
-        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * share));
+        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * range));
     }
     keep(vf_from_int(seen));
 }
@@ -32,7 +32,7 @@ static void multiply_floats(worker *self) {
     const probe *job = self->pool->context;
     vf sums[CHAINS], x = vf_splat(*(const float *)job->memory);
     LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_load((const float *)job->memory + 16 * i); // so no lanes are known equal
-    for (int32_t turn = 0; turn < TURNS; turn++)
+    for (int32_t n = 0; n < ITERATIONS; n++)
         LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vf_fma(x, x, sums[i]);
     LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(sums[i]);
 }
@@ -41,7 +41,7 @@ static void multiply_bytes(worker *self) {
     const int8_t *inputs = (const int8_t *)((const probe *)self->pool->context)->memory;
     vi sums[CHAINS], w = vi_load(inputs);
     LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_load(inputs + 64 * i);
-    for (int32_t turn = 0; turn < TURNS; turn += 8) {
+    for (int32_t n = 0; n < ITERATIONS; n += 8) {
         __asm__ volatile("" ::: "memory"); // or the products would be computed once
         LC_UNROLL for (int step = 0; step < 8; step++)
             LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + 32 * i + 4 * step);
@@ -51,7 +51,7 @@ static void multiply_bytes(worker *self) {
 
 static double best_rate(lc_pool *pool, void (*job)(worker *), probe *context, double amount) {
     double best = 0;
-    for (int turn = 0; turn < 3; turn++) {
+    for (int trial = 0; trial < 3; trial++) {
         double start = now();
         if (!run_on_all(pool, job, context)) return 0;
         best = fmax(best, amount / (now() - start));
@@ -63,7 +63,7 @@ int32_t lc_measure(lc_pool *pool, const char *memory, int64_t bytes, double *rat
     probe context = {memory, bytes, 1};
     for (rates[0] = 0; context.streams <= 8; context.streams *= 2)
         rates[0] = fmax(rates[0], best_rate(pool, read_memory, &context, (double)bytes));
-    double vectors = (double)pool->threads * TURNS * CHAINS;
+    double vectors = (double)pool->threads * ITERATIONS * CHAINS;
     rates[1] = best_rate(pool, multiply_floats, &context, vectors * 16);
     rates[2] = best_rate(pool, multiply_bytes, &context, vectors * 64);
     return rates[2] > 0 ? 0 : -1;

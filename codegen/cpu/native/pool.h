@@ -26,7 +26,7 @@ typedef struct {
     _Alignas(128) atomic_int taken[2][2 * LC_WAVE_WIDTH];
     _Alignas(128) lc_pool *pool;
     int32_t id, parity, slot, tried;
-    int32_t worked; // whether it has taken a task since the pass last paused
+    int32_t worked; // whether it has taken a task since the batch last paused
     region scratch;
     pthread_t thread;
 } worker;
@@ -41,13 +41,13 @@ struct lc_pool {
     void *context;
     worker *workers;
     atomic_int failed; // memory ran out
-    double deadline;   // for the pass to pause
-    int32_t long_pass; // whether it has enough rows for one wave to outlast the deadline
+    double deadline;   // for the batch to pause
+    int32_t many_rows; // whether the batch has enough rows for one wave to outlast the deadline
     atomic_int cut;    // the deadline has passed within this wave, so no more tasks are given out
     char *exchange;    // for each launch of a wave, memory through which its tasks can pass results
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    struct pass *pass;
+    struct forward *forward;
 };
 
 static double now(void) {
@@ -129,13 +129,13 @@ typedef struct {
     int64_t first, end;
 } tasks;
 
-// Each thread works through its own stretch of the tasks, and then helps with the others'. It takes up to `most` at
-// once, and fewer as a stretch runs out. None when none is left, or when the wave is cut short: its launches are then
+// Each thread works through its own range of the tasks, and then helps with the others'. It takes up to `most` at
+// once, and fewer as a range runs out. None when none is left, or when the wave is cut short: its launches are then
 // run again for the tasks that remain, so no task may wait for another.
 static tasks next_tasks(worker *self, int64_t total, int32_t most) {
     lc_pool *pool = self->pool;
     int32_t threads = pool->threads;
-    if (pool->long_pass) {
+    if (pool->many_rows) {
         if (self->id == 0 && self->worked && now() > pool->deadline) pool->cut = 1;
         if (atomic_load_explicit(&pool->cut, memory_order_relaxed)) return (tasks){-1, -1};
     }
@@ -145,11 +145,11 @@ static tasks next_tasks(worker *self, int64_t total, int32_t most) {
         atomic_int *taken = &pool->workers[owner].taken[self->parity][self->slot];
         int64_t left = count - atomic_load_explicit(taken, memory_order_relaxed);
         if (left <= 0) continue;
-        int32_t wanted = (int32_t)lc_least(most, lc_pieces(left * (self->tried ? 2 : 3), 4));
-        int64_t task = atomic_fetch_add_explicit(taken, wanted, memory_order_relaxed);
+        int32_t asked = (int32_t)lc_least(most, lc_pieces(left * (self->tried ? 2 : 3), 4));
+        int64_t task = atomic_fetch_add_explicit(taken, asked, memory_order_relaxed);
         if (task >= count) continue;
         self->worked = 1;
-        return (tasks){first + task, first + lc_least(task + wanted, count)};
+        return (tasks){first + task, first + lc_least(task + asked, count)};
     }
     return (tasks){-1, -1};
 }
@@ -193,20 +193,20 @@ static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
 }
 
 static int start_threads(lc_pool *pool) {
-    int32_t wanted = pool->threads, started = 1;
+    int32_t threads = pool->threads, started = 1;
     pool->arrived = pool->sleepers = 0;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
-    for (int32_t id = 0; id < wanted; id++)
+    for (int32_t id = 0; id < threads; id++)
         pool->workers[id] = (worker){.pool = pool, .id = id, .scratch = pool->workers[id].scratch};
     pthread_mutex_lock(&pool->lock);
-    while (started < wanted && start_thread(&pool->workers[started].thread, serve, &pool->workers[started])) started++;
+    while (started < threads && start_thread(&pool->workers[started].thread, serve, &pool->workers[started])) started++;
     pool->threads = started;
     pthread_mutex_unlock(&pool->lock);
     pool->owner = getpid();
-    if (started == wanted) return 1;
+    if (started == threads) return 1;
     stop_threads(pool);
-    pool->threads = wanted;
+    pool->threads = threads;
     return 0;
 }
 

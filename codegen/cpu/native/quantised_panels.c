@@ -1,4 +1,4 @@
-// Products with a quantised format, which FORMAT names.
+// Matmuls with a quantised format, which FORMAT names.
 //
 // There is one arithmetic for any row count: each group's dot product of levels is an exact integer, and each
 // output adds its groups in order.
@@ -20,7 +20,7 @@
 #endif
 
 enum { ROWS = LC_LEVEL_ROWS, PANELS = LC_LEVEL_PANELS };
-enum { MOST_GROUPS = PANELS > 1 ? 24 : 32 }; // in a stretch; whole blocks
+enum { MOST_GROUPS = PANELS > 1 ? 24 : 32 }; // in a k_block; whole blocks
 
 typedef lc_group input;
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     float scales[LC_PANEL], others[LC_PANEL]; // the second half's scales, or the minimums
 } unpacked;
 
-#include "stretches.h"
+#include "k_blocks.h"
 
 static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count, void *tiles) {
     int32_t apart;
@@ -117,7 +117,7 @@ LC_INLINE void stream_panels(const int rows, const uint8_t *w, int64_t panel_byt
     }
 }
 
-static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, stretch *out) {
+static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_block *out) {
     for (int32_t first = 0; first < out->count; first += GROUPS, w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++) {
             unpacked *group = &out->groups[first + g][panel];
@@ -129,7 +129,7 @@ static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, stret
     }
 }
 
-LC_INLINE void reuse(const int rows, const int panels, const stretch *w, const input *x, float *out, int32_t out_stride,
+LC_INLINE void reuse(const int rows, const int panels, const k_block *w, const input *x, float *out, int32_t out_stride,
                      const uint8_t *ahead, int32_t step) {
     vf sums[PANELS * ROWS];
     LC_UNROLL for (int i = 0; i < panels * rows; i++)
@@ -148,7 +148,7 @@ static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t i
     if (rows <= LC_STREAMED_ROWS && count == rows) return stream_panels(rows, w, panel_bytes, n, x, out, out_stride);
     LC_UP_TO_EIGHT(CASE)
     const int32_t groups = inputs / 32, size = (int32_t)lc_even_piece(groups, MOST_GROUPS, GROUPS);
-    multiply_stretches(w, panel_bytes, n, groups, size, x, count, out, out_stride);
+    multiply_k_blocks(w, panel_bytes, n, groups, size, x, count, out, out_stride);
 }
 
 static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out) {

@@ -12,7 +12,7 @@ struct lc_expert {
     int64_t pages;
     atomic_int state;
     pid_t reader;
-    _Atomic int64_t checked; // the last pass that asked for it
+    _Atomic int64_t checked; // the last batch that asked for it
     int32_t place;           // of its matrix in the step's `routed` table
     unsigned char *resident; // which pages the look-ahead found in memory, until the others have been marked cold
     lc_expert *next[2];      // in each queue
@@ -28,12 +28,12 @@ struct lc_readers {
     pthread_mutex_t lock;
     pthread_cond_t queued, done;
     pid_t owner;
-    int32_t wanted, started, stopping;
+    int32_t allowed, started, stopping;
     pthread_t threads[LC_MAX_READERS];
     queue queues[2]; // by state, less LOOKING_AHEAD
     lc_expert *to_cool;
     // An expert that was checked after the last sign of a read from storage is taken to be in memory still.
-    _Atomic int64_t pass, last_doubt;
+    _Atomic int64_t batch, last_doubt; // batches are counted
     long major_faults;
 };
 
@@ -118,7 +118,7 @@ static void *serve_requests(void *argument) {
 
 // Threads start only once something is missing. The lock is held.
 static void start_readers(lc_readers *readers) {
-    while (readers->started < readers->wanted &&
+    while (readers->started < readers->allowed &&
            start_thread(&readers->threads[readers->started], serve_requests, readers))
         readers->started++;
 }
@@ -126,7 +126,7 @@ static void start_readers(lc_readers *readers) {
 // In a forked child, the threads do not exist, and one of them may have held the lock.
 static void adopt_readers(lc_readers *readers) {
     if (readers->owner == getpid()) return;
-    *readers = (lc_readers){readers->counts, .owner = getpid(), .wanted = readers->wanted, .pass = readers->pass};
+    *readers = (lc_readers){readers->counts, .owner = getpid(), .allowed = readers->allowed, .batch = readers->batch};
     pthread_mutex_init(&readers->lock, NULL);
     pthread_cond_init(&readers->queued, NULL);
     pthread_cond_init(&readers->done, NULL);
@@ -142,7 +142,7 @@ void lc_readers_resize(lc_readers *readers, int32_t threads) {
     pthread_mutex_unlock(&readers->lock);
     while (readers->started) pthread_join(readers->threads[--readers->started], NULL);
     readers->stopping = 0;
-    readers->wanted = (int32_t)lc_least(threads, LC_MAX_READERS);
+    readers->allowed = (int32_t)lc_least(threads, LC_MAX_READERS);
 }
 
 lc_reader_counts lc_readers_counts(lc_readers *readers) {

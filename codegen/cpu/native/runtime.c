@@ -1,48 +1,48 @@
-// Walks a step's plan: lists the rows of a pass, then runs its waves on the pool.
+// Walks a step's plan: lists the rows of a batch, then runs its waves on the pool.
 #define _GNU_SOURCE
 #include "stages.h"
 
-#ifdef LC_STAGES_ONLY // it builds ten times sooner
-#define run_product(at, kernel) abort()
+#ifdef LC_STAGES_ONLY // it builds ten time_steps sooner
+#define run_matmul(at, kernel) abort()
 #define run_attention(at, kernel) abort()
 #define end_requests(readers) abort()
 #else
 #include "attention.h"
 #include "measure.h"
-#include "product.h"
+#include "matmul.h"
 #endif
 
 #ifndef PAUSE_SECONDS
 #define PAUSE_SECONDS 0.1
 #endif
-enum { FEW_ROWS = 32 }; // in all domains; such a pass reads the clock only between waves
+enum { FEW_ROWS = 32 }; // in all domains; such a batch reads the clock only between waves
 
 typedef struct {
-    int32_t wave, turn;
+    int32_t wave, time_step; // the time step, within a loop over time
     int32_t begun; // some of the wave's tasks have been done
 } cursor;
 
-typedef struct pass {
+typedef struct forward {
     const lc_step *step;
     char **io;
     lc_segment *segments;
-    int32_t segment_count, turns;
+    int32_t segment_count, time_steps; // the most calls of a segment
     lc_arena *arenas; // by domain; its `rows` is also the length of the list in `rows`
-    lc_row **rows;    // by domain. Turns are one after another, and turn t starts at turn_starts[t].
-    int32_t *turn_starts;
+    lc_row **rows;    // by domain. Time steps follow one another; step t starts at time_starts[t].
+    int32_t *time_starts;
     cursor next;
     int64_t row_count; // in all domains
     atomic_long pause_at; // the number of waves after which all threads pause
     region tables, activations;
-} pass;
+} forward;
 
 static lc_row row_of(lc_segment *segment, int32_t call, int32_t index) {
-    int32_t skipped = segment->counts[LC_CALLS] - segment->counts[LC_LOGITS_ROWS]; // the last calls are the wanted ones
+    int32_t skipped = segment->counts[LC_CALLS] - segment->counts[LC_LOGITS_ROWS]; // the logits rows come last
     return (lc_row){segment, segment->starts[LC_CALLS] + call, index, segment->pos + call,
                     segment->starts[LC_LOGITS_ROWS] + call - skipped};
 }
 
-static void list_rows(pass *p) {
+static void list_rows(forward *p) {
     lc_segment *end = p->segments + p->segment_count;
     for (lc_segment *segment = p->segments; segment < end; segment++) {
         for (int32_t domain = 0; domain < p->step->domains; domain++) {
@@ -53,24 +53,24 @@ static void list_rows(pass *p) {
         }
     }
     int32_t listed = 0;
-    for (int32_t turn = 0; turn <= p->turns; turn++) {
-        p->turn_starts[turn] = listed;
+    for (int32_t time_step = 0; time_step <= p->time_steps; time_step++) {
+        p->time_starts[time_step] = listed;
         for (lc_segment *segment = p->segments; segment < end; segment++)
-            if (turn < segment->counts[LC_CALLS]) p->rows[LC_TIME_STEP][listed++] = row_of(segment, turn, 0);
+            if (time_step < segment->counts[LC_CALLS]) p->rows[LC_TIME_STEP][listed++] = row_of(segment, time_step, 0);
     }
 }
 
-// Gives 0 if there is no memory for the pass.
-static int lay_out(pass *p) {
+// Gives 0 if there is no memory for the batch.
+static int lay_out(forward *p) {
     int32_t domains = p->step->domains;
     int64_t listed = 0, bytes = 0, used = 0;
-    p->turns = 0;
+    p->time_steps = 0;
     for (int32_t domain = 0; domain < domains; domain++) {
         int32_t total = 0;
         for (lc_segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
             segment->starts[domain] = total;
             total += segment->counts[domain];
-            p->turns = (int32_t)lc_most(p->turns, segment->counts[LC_CALLS]);
+            p->time_steps = (int32_t)lc_most(p->time_steps, segment->counts[LC_CALLS]);
         }
         listed += total;
         bytes += total * p->step->row_bytes[domain];
@@ -78,12 +78,12 @@ static int lay_out(pass *p) {
     p->row_count = listed;
     int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena));
     int64_t lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
-    int64_t turns = carve(&used, 4 * (p->turns + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
+    int64_t time_steps = carve(&used, 4 * (p->time_steps + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
     char *tables = reserve(&p->tables, used), *activations = reserve(&p->activations, bytes);
     if (!tables || !activations) return 0;
     p->arenas = (lc_arena *)(tables + arenas);
     p->rows = (lc_row **)(tables + lists);
-    p->turn_starts = (int32_t *)(tables + turns);
+    p->time_starts = (int32_t *)(tables + time_steps);
     const lc_segment *last = p->segments + p->segment_count - 1;
     for (int32_t domain = 0; domain < domains; domain++) {
         int64_t total = last->starts[domain] + last->counts[domain];
@@ -96,18 +96,18 @@ static int lay_out(pass *p) {
     return 1;
 }
 
-static void run_launch(worker *self, const pass *p, const lc_launch *entry, int32_t turn) {
+static void run_launch(worker *self, const forward *p, const lc_launch *entry, int32_t time_step) {
     const lc_kernel *kernel = &p->step->kernels[entry->kernel];
     lc_site site = {p->step, p->arenas, p->io, p->step->args + entry->args};
     launch at = {self, site, p->rows[entry->domain], p->arenas[entry->domain].rows, kernel->locals, p->segment_count};
     at.entry = entry;
     if (entry->domain == LC_TIME_STEP) {
-        at.rows += p->turn_starts[turn];
-        at.count = p->turn_starts[turn + 1] - p->turn_starts[turn];
+        at.rows += p->time_starts[time_step];
+        at.count = p->time_starts[time_step + 1] - p->time_starts[time_step];
     }
     if (!at.count) return;
     if (kernel->kind == LC_STAGES) run_stages(&at, kernel->detail);
-    else if (kernel->kind == LC_PRODUCT) run_product(&at, kernel->detail);
+    else if (kernel->kind == LC_MATMUL) run_matmul(&at, kernel->detail);
     else run_attention(&at, kernel->detail);
 }
 
@@ -118,16 +118,16 @@ static void add_time(double *total, double seconds) {
     while (!__atomic_compare_exchange(total, &old, &sum, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }
 
-static cursor after(const pass *p, cursor at) {
+static cursor after(const forward *p, cursor at) {
     const lc_wave *wave = &p->step->waves[at.wave];
-    if (at.wave + 1 != wave->loop_end || wave->loop_start < 0) return (cursor){at.wave + 1, at.turn};
-    return at.turn + 1 < p->turns ? (cursor){wave->loop_start, at.turn + 1} : (cursor){at.wave + 1, 0};
+    if (at.wave + 1 != wave->loop_end || wave->loop_start < 0) return (cursor){at.wave + 1, at.time_step};
+    return at.time_step + 1 < p->time_steps ? (cursor){wave->loop_start, at.time_step + 1} : (cursor){at.wave + 1, 0};
 }
 
 // The first thread decides when to pause, and keeps the place.
 static void run_waves(worker *self) {
     lc_pool *pool = self->pool;
-    pass *p = pool->pass;
+    forward *p = pool->forward;
     const lc_step *step = p->step;
     cursor at = *(const cursor *)pool->context, next = at;
     self->worked = 0;
@@ -137,10 +137,10 @@ static void run_waves(worker *self) {
         for (int32_t index = wave->first; index < wave->end; index++) {
             double start = step->seconds ? now() : 0;
             self->slot = index - wave->first, self->tried = 0;
-            run_launch(self, p, &step->launches[index], at.turn);
+            run_launch(self, p, &step->launches[index], at.time_step);
             if (step->seconds) add_time(&step->seconds[index], (now() - start) / pool->threads);
         }
-        cursor unfinished = {at.wave, at.turn, 1};
+        cursor unfinished = {at.wave, at.time_step, 1};
         at = after(p, at);
         if (self->id == 0) next = pool->cut ? unfinished : at;
         if (at.wave == step->wave_count) break; // the pool's own barrier ends the last wave
@@ -148,13 +148,13 @@ static void run_waves(worker *self) {
         barrier(pool);
         if (p->pause_at == done) break;
     }
-    if (self->id == 0) p->next = next; // only now: a write takes the pass's lines from the other threads
+    if (self->id == 0) p->next = next; // only now: a write takes the batch's lines from the other threads
 }
 
 int32_t lc_resume(lc_pool *pool) {
-    pass *p = pool->pass;
+    forward *p = pool->forward;
     cursor start = p->next;
-    pool->deadline = now() + PAUSE_SECONDS, pool->long_pass = p->row_count > FEW_ROWS;
+    pool->deadline = now() + PAUSE_SECONDS, pool->many_rows = p->row_count > FEW_ROWS;
     p->pause_at = pool->failed = pool->cut = 0;
     if (!run_on_all(pool, run_waves, &start) || pool->failed) return LC_REFUSED;
     if (p->next.wave < p->step->wave_count) return LC_PAUSED;
@@ -163,24 +163,24 @@ int32_t lc_resume(lc_pool *pool) {
 }
 
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
-    pass *p = pool->pass;
-    if (p->next.begun) { // the last pass was dropped within a wave, whose tasks may have left counts there
+    forward *p = pool->forward;
+    if (p->next.begun) { // the last batch was dropped within a wave, whose tasks may have left counts there
         char *fresh = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
         if (!fresh) return LC_REFUSED;
         munmap(pool->exchange, (size_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
         pool->exchange = fresh;
     }
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
-    if (step->readers) end_requests(step->readers); // the last pass may have been dropped
+    if (step->readers) end_requests(step->readers); // the last batch may have been dropped
     return lay_out(p) ? lc_resume(pool) : LC_REFUSED;
 }
 
 lc_pool *lc_pool_new(int32_t threads) {
-    lc_pool *pool = (lc_pool *)map_memory(sizeof(lc_pool) + sizeof(worker) * (size_t)threads + sizeof(pass));
+    lc_pool *pool = (lc_pool *)map_memory(sizeof(lc_pool) + sizeof(worker) * (size_t)threads + sizeof(forward));
     if (!pool) return NULL;
     pool->threads = threads;
     pool->workers = (worker *)(pool + 1);
-    pool->pass = (pass *)(pool->workers + threads);
+    pool->forward = (forward *)(pool->workers + threads);
     if ((pool->exchange = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES))) return pool;
     lc_pool_free(pool);
     return NULL;
@@ -189,8 +189,8 @@ lc_pool *lc_pool_new(int32_t threads) {
 void lc_pool_free(lc_pool *pool) {
     if (pool->owner == getpid()) stop_threads(pool);
     for (int32_t id = 0; id < pool->threads; id++) release(&pool->workers[id].scratch);
-    release(&pool->pass->tables);
-    release(&pool->pass->activations);
+    release(&pool->forward->tables);
+    release(&pool->forward->activations);
     release(&(region){pool->exchange, (int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES});
-    munmap(pool, (size_t)((char *)(pool->pass + 1) - (char *)pool));
+    munmap(pool, (size_t)((char *)(pool->forward + 1) - (char *)pool));
 }

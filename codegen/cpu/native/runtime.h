@@ -1,21 +1,21 @@
 // What Python, the runtime and generated code share. cffi parses this file, so it holds only declarations.
 
-// One sequence's share of a pass.
+// One sequence's part of a batch.
 typedef struct {
     char *dense;           // its state that is not paged
     char **pages;          // one for each block of 32 positions
     const int32_t *counts; // its rows, by domain
-    int32_t *starts;       // the first of them within the pass, by domain; the runtime fills this in
+    int32_t *starts;       // the first of them within the batch, by domain; the runtime fills this in
     int32_t pos;           // of its first call
     uint64_t error;        // its error slot: see abi.py
 } lc_segment;
 
 typedef struct {
     lc_segment *segment;
-    int32_t call;  // within the pass
+    int32_t call;  // within the batch
     int32_t index; // along a row count, within the segment
     int32_t pos;
-    int32_t out; // within the pass's wanted calls
+    int32_t out; // within the batch's logits rows
 } lc_row;
 
 // A weight format's kernels. A panel holds 16 rows of a matrix, interleaved.
@@ -42,9 +42,9 @@ typedef struct {
 } lc_matrix;
 
 typedef struct {
-    int32_t kind;       // LC_STAGES, LC_PRODUCT or LC_ATTENTION
+    int32_t kind;       // LC_STAGES, LC_MATMUL or LC_ATTENTION
     int64_t locals;     // bytes for the tiles of its largest block
-    const void *detail; // an lc_stages, lc_product or lc_attention
+    const void *detail; // an lc_stages, lc_matmul or lc_attention
 } lc_kernel;
 
 typedef struct {
@@ -83,8 +83,8 @@ typedef struct lc_pool lc_pool;
 lc_pool *lc_pool_new(int32_t threads);
 void lc_pool_free(lc_pool *pool);
 
-// Starts a pass, and returns LC_DONE, LC_PAUSED, or LC_REFUSED when memory or threads ran out.
-// A long pass pauses now and then, so that the caller can handle signals. It goes on with lc_resume, or is dropped.
+// Starts a batch, and returns LC_DONE, LC_PAUSED, or LC_REFUSED when memory or threads ran out.
+// A long batch pauses now and then, so that the caller can handle signals. It goes on with lc_resume, or is dropped.
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io);
 int32_t lc_resume(lc_pool *pool);
 
@@ -98,7 +98,7 @@ typedef struct {
     int64_t cooled_bytes;
 } lc_reader_counts;
 
-// None of these may be called during a pass. A registered stack lies in a mapped file; freeing forgets them all.
+// None of these may be called during a batch. A registered stack lies in a mapped file; freeing forgets them all.
 lc_readers *lc_readers_new(void);
 int32_t lc_register_stack(lc_matrix *stack, int32_t count);
 void lc_readers_resize(lc_readers *readers, int32_t threads);

@@ -17,16 +17,16 @@ LC_INLINE __m256 lc_size(__m256 x) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0
 LC_INLINE __m256 lc_neighbours(__m256 x) { return _mm256_permute_ps(x, 0xb1); }
 LC_INLINE __m256 lc_peaks(__m256 x) { return _mm256_max_ps(lc_size(x), lc_size(_mm256_add_ps(x, lc_neighbours(x)))); }
 
-// Folds each eight of two sixteens. The lanes of the result hold their eights in the order 0 0 1 1 2 2 3 3.
-#define LC_FOLD_EIGHTS(name, op, term)                                                                                 \
+// Reduces each eight of two sixteens. The lanes of the result hold their eights in the order 0 0 1 1 2 2 3 3.
+#define LC_REDUCE_EIGHTS(name, op, term)                                                                               \
     LC_INLINE __m256 name(const __m256 *x) {                                                                           \
         __m256 first = op(term(x[0]), term(x[1])), second = op(term(x[2]), term(x[3]));                                \
         __m256 both = op(_mm256_permute2f128_ps(first, second, 0x20), _mm256_permute2f128_ps(first, second, 0x31));    \
         return op(both, lc_neighbours(both));                                                                          \
     }
 
-LC_FOLD_EIGHTS(lc_eight_totals, _mm256_add_ps, lc_size)
-LC_FOLD_EIGHTS(lc_eight_peaks, _mm256_max_ps, lc_peaks)
+LC_REDUCE_EIGHTS(lc_eight_totals, _mm256_add_ps, lc_size)
+LC_REDUCE_EIGHTS(lc_eight_peaks, _mm256_max_ps, lc_peaks)
 
 LC_INLINE void lc_store_ends(int32_t *out, __m256i words) {
     out[0] = _mm256_extract_epi32(words, 0), out[1] = _mm256_extract_epi32(words, 4);

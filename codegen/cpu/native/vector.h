@@ -25,11 +25,11 @@
 // Each layer also has sizes that suit its CPUs. None of them changes a result's bits.
 //
 //   LC_REGISTERS                          how many vectors the registers hold
-//   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a product with float weights,
+//   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a matmul with float weights,
 //   LC_LEVEL_ROWS x LC_LEVEL_PANELS       and with quantised ones
 //   LC_STREAMED_ROWS                      up to this many rows use the weights as they come from memory,
 //   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once; a lone one is fetched this many bytes ahead
-//   LC_BATCH_BYTES                        of a product's inputs, which should stay in the second cache
+//   LC_BATCH_BYTES                        of a matmul's inputs, which should stay in the second cache
 //   LC_BATCH_ROWS, LC_BATCH_STEP          the most rows in such a batch, and the multiple that it is cut at
 #pragma once
 #include "scalars.h"

@@ -87,15 +87,15 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
 LC_INLINE __m256i lc_four_bytes(const int8_t *x) { return _mm256_castps_si256(_mm256_broadcast_ss((const float *)x)); }
 
 // Makes a sum exist here. Otherwise gcc does all of a group's multiplications first, and spills the products.
-LC_INLINE vi lc_settled(vi sums) {
+LC_INLINE vi lc_pinned(vi sums) {
     __asm__ volatile("" : "+x"(sums.a), "+x"(sums.b));
     return sums;
 }
 
 LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
     __m256i inputs = lc_four_bytes(x);
-    return lc_settled((vi){_mm256_add_epi16(sums.a, _mm256_maddubs_epi16(w.a, inputs)),
-                           _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))});
+    return lc_pinned((vi){_mm256_add_epi16(sums.a, _mm256_maddubs_epi16(w.a, inputs)),
+                          _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))});
 }
 
 LC_INLINE vi vi_total_times(vi sums, int32_t factors) {

@@ -69,7 +69,7 @@ LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return -bias * (sums.low + s
 #define LC_SHORT_SUMS
 
 // Makes a sum exist here. Otherwise gcc does all of a group's multiplications first, and spills the products.
-LC_INLINE vi lc_settled(vi sums) {
+LC_INLINE vi lc_pinned(vi sums) {
 #ifdef __AVX512F__ // not under emulation
     __asm__ volatile("" : "+v"(sums));
 #endif
@@ -77,7 +77,7 @@ LC_INLINE vi lc_settled(vi sums) {
 }
 
 LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
-    return lc_settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(w, vi_splat(lc_word(x)))));
+    return lc_pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(w, vi_splat(lc_word(x)))));
 }
 
 LC_INLINE vi vi_total_times(vi sums, int32_t factors) { return _mm512_madd_epi16(sums, vi_splat(factors)); }

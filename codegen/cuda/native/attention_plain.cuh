@@ -37,11 +37,11 @@ template <class K> LC_INLINE void lc_load_block(lc_run<K> &run, int block) {
         const lc_widening<LC_KEY_BLOCK, K::WIDTH, K::THREADS> v(K::values(run.site), K::VALUES_APART);
         k.store(keys), v.store(values);
     } else {
-        const lc_team<K::THREADS> team = {(int)threadIdx.x};
+        const lc_thread_block<K::THREADS> threads = {(int)threadIdx.x};
         run.site.ports[0] = keys;
-        K::keys(team, run.site);
+        K::keys(threads, run.site);
         run.site.ports[0] = values;
-        K::values(team, run.site);
+        K::values(threads, run.site);
     }
 }
 

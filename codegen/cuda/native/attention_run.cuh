@@ -29,11 +29,11 @@ template <class K> struct lc_run {
         return K::RUN == 1 || (K::SHARED ? a->segment == b->segment : a->call == b->call);
     }
 
-    // Gives each entry to a team: a warp, if there are several entries.
+    // Gives each entry to the thread block, or to a warp if there are several entries.
     template <class Visit> LC_INLINE void each_entry(Visit visit) {
         for (int i = K::RUN == 1 ? 0 : threadIdx.x / 32; i < count; i += WARPS) {
             site.visit<K::ITEMS>(rows, first + i);
-            if constexpr (K::RUN == 1) visit(lc_team<K::THREADS>{(int)threadIdx.x}, i);
+            if constexpr (K::RUN == 1) visit(lc_thread_block<K::THREADS>{(int)threadIdx.x}, i);
             else visit(lc_warp{(int)threadIdx.x % 32}, i);
         }
     }
@@ -41,19 +41,19 @@ template <class K> struct lc_run {
     LC_INLINE lc_extent extent() {
         int32_t pos, length;
         site.ports[0] = &pos, site.ports[1] = &length;
-        K::extent(lc_alone{}, site);
+        K::extent(lc_thread{}, site);
         const int64_t from = K::WINDOW ? lc_most(0, pos - K::WINDOW + 1) : 0;
-        const int64_t reach = K::CAUSAL ? (int64_t)pos + 1 : K::WINDOW ? pos + K::WINDOW : length;
-        const int64_t end = lc_least(length, reach);
+        const int64_t limit = K::CAUSAL ? (int64_t)pos + 1 : K::WINDOW ? pos + K::WINDOW : length;
+        const int64_t end = lc_least(length, limit);
         return from < end ? lc_extent{pos, (int32_t)from, (int32_t)end} : lc_extent{pos, 0, 0};
     }
 
     // Fills the queries. Gives the keys that any of the entries sees.
     LC_INLINE lc_extent begin() {
-        each_entry([&](auto team, int i) {
-            if (team.id == 0) extents()[i] = extent();
+        each_entry([&](auto threads, int i) {
+            if (threads.id == 0) extents()[i] = extent();
             site.ports[0] = queries() + i * K::GROUP * K::FEATURES, site.ports[1] = floats(K::AT_SINKS) + i * K::GROUP;
-            K::query(team, site);
+            K::query(threads, site);
         });
         __syncthreads();
         lc_extent all = {0, INT32_MAX, 0};
@@ -75,7 +75,7 @@ template <class K> struct lc_run {
         site.visit<K::ITEMS>(rows, first + line / K::GROUP);
         site.head = site.part * K::GROUP + line % K::GROUP, site.query = seen.pos, site.key = key;
         site.ports[0] = &value;
-        K::score(lc_alone{}, site);
+        K::score(lc_thread{}, site);
         return value;
     }
 
@@ -88,9 +88,9 @@ template <class K> struct lc_run {
             mixed()[i] *= total == 0 ? 0.0f : kept / total;
         }
         __syncthreads();
-        each_entry([&](auto team, int i) {
+        each_entry([&](auto threads, int i) {
             site.ports[0] = mixed() + i * K::GROUP * K::WIDTH;
-            K::result(team, site);
+            K::result(threads, site);
         });
     }
 };

@@ -32,15 +32,15 @@ template <int ROWS, int COLUMNS> struct lc_half_tile {
 };
 
 template <class Join> LC_INLINE float lc_across_quad(float x, Join join) {
-    x = join(x, __shfl_xor_sync(LC_WARP, x, 1));
-    return join(x, __shfl_xor_sync(LC_WARP, x, 2));
+    x = join(x, __shfl_xor_sync(LC_ALL_LANES, x, 1));
+    return join(x, __shfl_xor_sync(LC_ALL_LANES, x, 2));
 }
 
 // One of a lane's two lines: `half` is 0 for g, and 1 for g + 8.
 template <class K> struct lc_tiled_line {
     int line;
     lc_extent seen;
-    float unscale, largest, total; // `total` is this lane's share
+    float unscale, largest, total; // `total` is this lane's part
 
     LC_INLINE void begin(lc_run<K> &run, int half, uint32_t (&q)[K::FEATURES / 16][4]) {
         line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;

@@ -1,5 +1,6 @@
-// The steps of `rfft`, for a team; ir/fourier.py has the plan and the table. Each ends when all threads have done it.
-// An array of n complex numbers has n real parts, then n imaginary ones, but a library's has them in pairs.
+// The steps of `rfft`, for a group of threads; ir/fourier.py has the plan and the table. Each ends when all threads
+// have done it. An array of n complex numbers has n real parts, then n imaginary ones, but a library's has them in
+// pairs.
 #pragma once
 #include "kernel.cuh"
 
@@ -39,10 +40,10 @@ template <int RADIX> LC_INLINE void lc_small_dft(const lc_complex *a, const floa
     }
 }
 
-template <int RADIX, int GROUPS, int STRIDE, class Team>
-LC_INLINE void lc_fft_pass(Team team, const float *x, float *y, const float *factors) {
+template <int RADIX, int GROUPS, int STRIDE, class Threads>
+LC_INLINE void lc_fft_pass(Threads threads, const float *x, float *y, const float *factors) {
     constexpr int SIZE = RADIX * GROUPS * STRIDE;
-    for (uint32_t i = team.id; i < GROUPS * STRIDE; i += Team::SIZE) {
+    for (uint32_t i = threads.id; i < GROUPS * STRIDE; i += Threads::SIZE) {
         const int group = i / STRIDE;
         lc_complex a[RADIX], out[RADIX];
 #pragma unroll
@@ -54,34 +55,35 @@ LC_INLINE void lc_fft_pass(Team team, const float *x, float *y, const float *fac
             lc_put(y, SIZE, (group * RADIX + k) * STRIDE + i % STRIDE, out[k]);
         }
     }
-    team.sync();
+    threads.sync();
 }
 
 // Multiplies the first COUNT points, or their conjugates, by a factor each.
-template <int COUNT, int SIZE, int CONJUGATE, class Team> LC_INLINE void lc_fft_weigh(Team team, float *x, const float *factors) {
-    for (int i = team.id; i < COUNT; i += Team::SIZE) {
+template <int COUNT, int SIZE, int CONJUGATE, class Threads>
+LC_INLINE void lc_fft_weigh(Threads threads, float *x, const float *factors) {
+    for (int i = threads.id; i < COUNT; i += Threads::SIZE) {
         const lc_complex a = lc_at(x, SIZE, i);
         lc_put(x, SIZE, i, (CONJUGATE ? a.conjugate() : a) * lc_at(factors, COUNT, i));
     }
-    team.sync();
+    threads.sync();
 }
 
 // A real signal as complex points, and then zeros.
-template <int LENGTH, int SIZE, bool PAIRS, class Team, class Value>
-LC_INLINE void lc_rfft_begin(Team team, float *x, Value value) {
-    for (int i = team.id; i < 2 * SIZE; i += Team::SIZE) {
+template <int LENGTH, int SIZE, bool PAIRS, class Threads, class Value>
+LC_INLINE void lc_rfft_begin(Threads threads, float *x, Value value) {
+    for (int i = threads.id; i < 2 * SIZE; i += Threads::SIZE) {
         const int sample = LENGTH % 2 == 0 ? i : i % 2 ? LENGTH : i / 2;
         x[PAIRS ? i : i % 2 * SIZE + i / 2] = sample < LENGTH ? value(sample) : 0.0f;
     }
-    team.sync();
+    threads.sync();
 }
 
 // The signal's spectrum, from that of its points, which mixes those of the even and the odd samples.
-template <int LENGTH, int SIZE, bool PAIRS, class Team, class Store>
-LC_INLINE void lc_rfft_end(Team team, const float *x, const float *table, Store store) {
+template <int LENGTH, int SIZE, bool PAIRS, class Threads, class Store>
+LC_INLINE void lc_rfft_end(Threads threads, const float *x, const float *table, Store store) {
     constexpr int BINS = LENGTH / 2 + 1;
     auto point = [&](int i) { return PAIRS ? lc_at(x, 1, 2 * i) : lc_at(x, SIZE, i); };
-    for (int k = team.id; k < BINS; k += Team::SIZE) {
+    for (int k = threads.id; k < BINS; k += Threads::SIZE) {
         lc_complex bin;
         if constexpr (LENGTH % 2) {
             bin = {point(k).re, k ? point(k).im : 0.0f};
@@ -91,7 +93,7 @@ LC_INLINE void lc_rfft_end(Team team, const float *x, const float *table, Store 
         }
         store(0, k, bin.re), store(1, k, bin.im);
     }
-    team.sync();
+    threads.sync();
 }
 
 // The driver of the kernels before and after a library's transform. The data area has each task's lines of points.
@@ -102,6 +104,6 @@ template <class K, class Launch> LC_INLINE void lc_lines(const Launch &launch) {
         site.row = launch.rows + task / K::PARTS;
         site.part = task % K::PARTS;
         site.ports[0] = (float *)launch.areas[LC_AREA_DATA] + task * K::FLOATS;
-        K::lines(lc_team<K::THREADS>{(int)threadIdx.x}, site);
+        K::lines(lc_thread_block<K::THREADS>{(int)threadIdx.x}, site);
     }
 }

@@ -1,8 +1,8 @@
-// What every kernel is given, and the teams of threads that run generated blocks.
+// What every kernel is given, and the groups of threads that run generated blocks.
 #pragma once
 #include "scalars.cuh"
 
-constexpr unsigned LC_WARP = 0xffffffffu;
+constexpr unsigned LC_ALL_LANES = 0xffffffffu;
 
 template <int ARGS> struct lc_launch : lc_launch_head {
     int64_t args[ARGS]; // addresses, but offsets for state and numbers for checks
@@ -53,7 +53,7 @@ LC_INLINE void lc_fail(const lc_row *row, int64_t check, int32_t value) {
 
 template <class T, class Join> LC_INLINE T lc_across_warp(T value, Join join) {
 #pragma unroll
-    for (int apart = 16; apart; apart /= 2) value = join(value, __shfl_xor_sync(LC_WARP, value, apart));
+    for (int apart = 16; apart; apart /= 2) value = join(value, __shfl_xor_sync(LC_ALL_LANES, value, apart));
     return value;
 }
 
@@ -64,41 +64,41 @@ LC_INLINE float lc_warp_max(float x) {
     return lc_across_warp(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Where threads hand each other values. All folds share it, so that static shared memory does not grow with their
+// Where threads hand each other values. All reductions share it, so that static shared memory does not grow with their
 // number; each ends with a barrier.
 template <class T, int COUNT> LC_INLINE T *lc_exchange() {
     __shared__ T values[COUNT];
     return values;
 }
 
-// A team has `SIZE` threads, in gangs of `GANG` that can fold a value among themselves.
-struct lc_alone {
-    static constexpr int SIZE = 1, GANG = 1, id = 0;
+// Generated code runs on one thread, a warp or a thread block: `SIZE` threads, in warps of `WARP`.
+struct lc_thread {
+    static constexpr int SIZE = 1, WARP = 1, id = 0;
     LC_INLINE void sync() const {}
-    template <class T, class Join> LC_INLINE T fold_gang(T value, Join) const { return value; }
-    template <class T, class Join> LC_INLINE T fold(T value, Join) const { return value; }
+    template <class T, class Join> LC_INLINE T reduce_warp(T value, Join) const { return value; }
+    template <class T, class Join> LC_INLINE T reduce(T value, Join) const { return value; }
 };
 
 struct lc_warp {
-    static constexpr int SIZE = 32, GANG = 32;
+    static constexpr int SIZE = 32, WARP = 32;
     int id;
     LC_INLINE void sync() const { __syncwarp(); }
-    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const {
+    template <class T, class Join> LC_INLINE T reduce_warp(T value, Join join) const {
         return lc_across_warp(value, join);
     }
-    template <class T, class Join> LC_INLINE T fold(T value, Join join) const { return lc_across_warp(value, join); }
+    template <class T, class Join> LC_INLINE T reduce(T value, Join join) const { return lc_across_warp(value, join); }
 };
 
-template <int THREADS> struct lc_team {
-    static constexpr int SIZE = THREADS, GANG = 32;
+template <int THREADS> struct lc_thread_block {
+    static constexpr int SIZE = THREADS, WARP = 32;
     int id;
     LC_INLINE void sync() const { __syncthreads(); }
-    template <class T, class Join> LC_INLINE T fold_gang(T value, Join join) const {
+    template <class T, class Join> LC_INLINE T reduce_warp(T value, Join join) const {
         return lc_across_warp(value, join);
     }
 
     // Every thread gets the result.
-    template <class T, class Join> LC_INLINE T fold(T value, Join join) const {
+    template <class T, class Join> LC_INLINE T reduce(T value, Join join) const {
         T *const warps = lc_exchange<T, THREADS / 32>();
         value = lc_across_warp(value, join);
         if (id % 32 == 0) warps[id / 32] = value;

@@ -13,7 +13,7 @@ LC_INLINE float lc_gumbel(unsigned long long seed, int draw, int token) {
 
 extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS, 1) lc_sample(const lc_sampling job) {
     lc_await_previous();
-    const lc_team<LC_SAMPLER_THREADS> team = {(int)threadIdx.x};
+    const lc_thread_block<LC_SAMPLER_THREADS> threads = {(int)threadIdx.x};
     const lc_sampler &s = *job.sampler;
     const int size = s.size, step = s.done;
     float *const logits = job.logits; // each thread keeps to its own elements
@@ -21,22 +21,23 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS, 1) lc_sample(co
     auto best_of = [&](auto value) {
         lc_ranked best = {INT32_MIN, INT32_MAX};
 #pragma unroll 8
-        for (int id = team.id; id < size; id += team.SIZE)
+        for (int id = threads.id; id < size; id += threads.SIZE)
             if (const lc_ranked offer = {lc_rank(value(id)), id}; offer.before(best)) best = offer;
-        const int32_t rank = team.fold(best.rank, [](int32_t a, int32_t b) { return max(a, b); });
-        return team.fold(best.rank == rank ? best.id : INT32_MAX, [](int32_t a, int32_t b) { return min(a, b); });
+        const int32_t rank = threads.reduce(best.rank, [](int32_t a, int32_t b) { return max(a, b); });
+        return threads.reduce(best.rank == rank ? best.id : INT32_MAX, [](int32_t a, int32_t b) { return min(a, b); });
     };
     auto sum_above = [&](int64_t floor, auto term) {
         float sum = 0;
 #pragma unroll 8
-        for (int id = team.id; id < size; id += team.SIZE) sum += lc_rank(logits[id]) > floor ? term(logits[id]) : 0.0f;
-        return team.fold(sum, [](float a, float b) { return a + b; });
+        for (int id = threads.id; id < size; id += threads.SIZE)
+            sum += lc_rank(logits[id]) > floor ? term(logits[id]) : 0.0f;
+        return threads.reduce(sum, [](float a, float b) { return a + b; });
     };
     // A rank from which on there are just the k largest logits, and any that tie with the last.
     auto top_k_floor = [&](int64_t high) {
         int32_t own = INT32_MIN;
 #pragma unroll 8
-        for (int id = team.id; id < size; id += team.SIZE) own = max(own, lc_rank(logits[id]));
+        for (int id = threads.id; id < size; id += threads.SIZE) own = max(own, lc_rank(logits[id]));
         int64_t low = INT32_MIN;
         auto narrow = [&](int64_t top, auto count_from) {
             while (low < top) {
@@ -48,13 +49,13 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS, 1) lc_sample(co
         };
         // The threads' own maxima give a close floor first, without a sweep over the logits for each try.
         narrow(high, [&](int64_t rank) {
-            return team.fold(own >= rank ? 1.0f : 0.0f, [](float a, float b) { return a + b; });
+            return threads.reduce(own >= rank ? 1.0f : 0.0f, [](float a, float b) { return a + b; });
         });
         narrow(high, [&](int64_t rank) { return sum_above(rank - 1, [](float) { return 1.0f; }); });
         return low;
     };
 
-    for (int id = team.id; id < size && s.penalty != 1; id += team.SIZE)
+    for (int id = threads.id; id < size && s.penalty != 1; id += threads.SIZE)
         if (job.seen[id]) logits[id] = logits[id] > 0 ? logits[id] / s.penalty : logits[id] * s.penalty;
     int token = best_of([&](int id) { return logits[id]; });
     const float peak = logits[token], inverse = s.inverse_temperature;
@@ -73,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(LC_SAMPLER_THREADS, 1) lc_sample(co
             if (s.top_p >= 1 || logits[token] == peak || sum_above(least - 1, weight) < nucleus) break;
         }
     }
-    if (team.id) return;
+    if (threads.id) return;
     job.sampler->tokens[step] = finite ? token : -1;
     job.sampler->done = step + 1;
     job.seen[token] = 1;

@@ -1,4 +1,4 @@
-// Products for few rows, which are bound by reading the weights.
+// Matmuls for few rows, which are bound by reading the weights.
 //
 // An entry is one item of one row. A thread block prepares the inputs of up to K::ENTRIES entries, and then takes
 // tiles of outputs in turn. Each warp reads whole rows of the matrix, with its lanes on consecutive chunks.
@@ -23,7 +23,7 @@ template <class K> LC_INLINE int lc_choice(lc_site &site) {
     int32_t choice = 0;
     if constexpr (K::CHOICES > 0) {
         site.ports[0] = &choice;
-        K::ids(lc_alone{}, site);
+        K::ids(lc_thread{}, site);
         choice = (int32_t)lc_clamp(choice, K::CHOICES);
     }
     return choice;
@@ -69,7 +69,7 @@ template <class K> LC_INLINE void lc_arrange_inputs(float4 *x, int count) {
     }
 }
 
-// A lane's share of one row's sums. It asks for several chunks before it uses the first.
+// A lane's part of one row's sums. It asks for several chunks before it uses the first.
 template <class K, class Format>
 LC_INLINE void lc_dot_row(const uint8_t *row, const float4 *x, float (&sums)[K::ENTRIES]) {
     constexpr int CHUNK = Format::CHUNK, CHUNKS = lc_pieces(K::INPUTS, CHUNK), FOURS = lc_round_up(K::INPUTS, 32) / 4;
@@ -114,8 +114,8 @@ LC_INLINE void lc_dot_tiles(const lc_site &site, int choice, int part, const flo
     });
 }
 
-template <class K, class Launch> LC_INLINE void lc_streamed_product(const Launch &launch) {
-    const lc_team<K::THREADS> team = {(int)threadIdx.x};
+template <class K, class Launch> LC_INLINE void lc_streamed_matmul(const Launch &launch) {
+    const lc_thread_block<K::THREADS> threads = {(int)threadIdx.x};
     char *const memory = lc_memory<K>(launch);
     float *const x = (float *)(memory + K::AT_INPUTS), *const sums = (float *)(memory + K::AT_SUMS);
     lc_site site = {launch.args};
@@ -125,24 +125,24 @@ template <class K, class Launch> LC_INLINE void lc_streamed_product(const Launch
     for (int first = blockIdx.y * K::ENTRIES; first < entries; first += gridDim.y * K::ENTRIES) {
         const int count = min(K::ENTRIES, entries - first);
         site.visit<K::ITEMS>(launch.rows, first);
-        const int choice = lc_choice<K>(site); // a gathered product has one entry at a time
+        const int choice = lc_choice<K>(site); // a gathered matmul has one entry at a time
         lc_look_ahead<K>(site, choice, blockIdx.x, K::CHOICES ? 0 : LC_AHEAD);
 #pragma unroll 1
         for (int e = 0; e < count; e++) {
             site.visit<K::ITEMS>(launch.rows, first + e);
             site.ports[0] = x + e * lc_round_up(K::INPUTS, 32);
-            K::vector(team, site);
-            team.sync();
+            K::vector(threads, site);
+            threads.sync();
         }
         lc_arrange_inputs<K>((float4 *)x, count);
-        team.sync();
+        threads.sync();
         for (int task = blockIdx.x; task < K::PARTS; task += gridDim.x) {
             if (task + gridDim.x >= K::PARTS) lc_allow_next();
             lc_find_task<K>(task, [&](auto section, int part) {
                 using Section = decltype(section);
                 lc_dot_tiles<K, Section>(site, choice, part, (const float4 *)x, sums);
                 lc_look_ahead<K>(site, choice, task + gridDim.x, 0);
-                team.sync();
+                threads.sync();
                 site.part = part;
 #pragma unroll 1
                 for (int e = 0; e < count; e++) {
@@ -150,8 +150,8 @@ template <class K, class Launch> LC_INLINE void lc_streamed_product(const Launch
                     Section::members([&](auto member) {
                         site.ports[decltype(member)::PORT] = sums + e * Section::WIDTH + decltype(member)::OFFSET;
                     });
-                    Section::epilogue(team, site);
-                    team.sync();
+                    Section::epilogue(threads, site);
+                    threads.sync();
                 }
             });
         }

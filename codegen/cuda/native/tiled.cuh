@@ -1,7 +1,7 @@
-// Products for many rows, on tensor cores.
+// Matmuls for many rows, on tensor cores.
 //
 // One kernel prepares every entry's input as 16-bit floats, scaled by a power of two so that none overflows. For a
-// gathered product, another groups the entries by their matrix. The last multiplies batches of 64 entries by tiles
+// gathered matmul, another groups the entries by their matrix. The last multiplies batches of 64 entries by tiles
 // of 128 outputs. Each operand is the sum of K::PIECES 16-bit floats; two f16 or three bf16 come close to f32.
 #pragma once
 #include "streamed.cuh"
@@ -29,7 +29,7 @@ template <class Half> LC_INLINE uint4 lc_take_halves(float *values) {
 template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &launch) {
     constexpr int EIGHTS = lc_round_up(K::INPUTS, LC_DEPTH) / 8, PIECES = K::PIECES;
     const int entries = lc_begin(launch) * K::ITEMS;
-    const lc_team<K::THREADS> team = {(int)threadIdx.x};
+    const lc_thread_block<K::THREADS> threads = {(int)threadIdx.x};
     char *const memory = lc_memory<K>(launch);
     float *const x = (float *)(memory + K::AT_INPUTS);
     lc_site site = {launch.args};
@@ -37,13 +37,13 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
     site.ports[0] = x;
     for (int entry = blockIdx.x; entry < entries; entry += gridDim.x) {
         site.visit<K::ITEMS>(launch.rows, entry);
-        K::vector(team, site);
-        team.sync();
+        K::vector(threads, site);
+        threads.sync();
         float largest = 0;
-        for (int k = team.id; k < K::INPUTS; k += K::THREADS) largest = fmaxf(largest, fabsf(x[k]));
-        const lc_range range(team.fold(largest, [](float a, float b) { return fmaxf(a, b); }));
-        if (team.id == 0) ((float *)launch.areas[LC_AREA_SCALES])[entry] = range.up;
-        for (int eight = team.id; eight < EIGHTS; eight += K::THREADS) {
+        for (int k = threads.id; k < K::INPUTS; k += K::THREADS) largest = fmaxf(largest, fabsf(x[k]));
+        const lc_range range(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
+        if (threads.id == 0) ((float *)launch.areas[LC_AREA_SCALES])[entry] = range.up;
+        for (int eight = threads.id; eight < EIGHTS; eight += K::THREADS) {
             float values[8];
 #pragma unroll
             for (int i = 0; i < 8; i++) values[i] = 8 * eight + i < K::INPUTS ? x[8 * eight + i] * range.down : 0.0f;
@@ -52,7 +52,7 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
                 ((uint4 *)launch.areas[LC_AREA_DATA])[((int64_t)entry * PIECES + piece) * EIGHTS + eight] =
                     lc_take_halves<typename K::Half>(values);
         }
-        team.sync();
+        threads.sync();
     }
 }
 
@@ -183,7 +183,7 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, lc_batch batch, const uint
 
 // A task is a batch and Section::TOGETHER tiles of a section. Their sums pass through the thread block's own
 // memory, which stays in cache, and then each thread runs the epilogue on whole tiles.
-template <class K, class Launch> LC_INLINE void lc_tiled_product(const Launch &launch) {
+template <class K, class Launch> LC_INLINE void lc_tiled_matmul(const Launch &launch) {
     const int entries = lc_begin(launch) * K::ITEMS;
     const lc_batch *const listed = (const lc_batch *)launch.areas[LC_AREA_BATCHES];
     const int batches = K::CHOICES && entries ? listed[0].count : lc_pieces(entries, LC_BATCH);
@@ -217,7 +217,7 @@ template <class K, class Launch> LC_INLINE void lc_tiled_product(const Launch &l
                     site.ports[Member::PORT] =
                         sums + tile / parts * STRIDE + TOGETHER * Member::OFFSET + tile % parts * Member::WIDTH;
                 });
-                Section::epilogue(lc_alone{}, site);
+                Section::epilogue(lc_thread{}, site);
             }
         });
     }

@@ -23,7 +23,7 @@ struct Site {
 var<private> me: i32; // this thread, within its workgroup
 var<private> own_scratch: i32;
 var<workgroup> tiles: array<u32, select(1, TILE_WORDS, ON_CHIP)>;
-var<workgroup> partials: array<vec4u, THREADS>; // what threads that share a fold hand each other
+var<workgroup> partials: array<vec4u, THREADS>; // what threads that split a reduction hand each other
 
 fn lc_site(entry: i32, items: i32, part: i32, ports: i32) -> Site {
     return Site(launch.rows + entry / items * ROW_WORDS, entry % items, part, 0, 0, 0, 0, ports);
@@ -42,7 +42,7 @@ fn lc_field(word: u32, at: i32, bits: u32) -> u32 { return (word >> lc_shift_of(
 fn constants_word(at: i32) -> u32 { return constants[at]; }
 fn constants_field(at: i32, bits: u32) -> u32 { return lc_field(constants[lc_word_of(at, bits)], at, bits); }
 
-// A workgroup's tiles are in its own memory if they fit, and else in its share of `work`.
+// A workgroup's tiles are in its own memory if they fit, and else in its part of `work`.
 fn tiles_word(at: i32) -> u32 {
     if ON_CHIP { return tiles[at]; } else { return work_word(own_scratch + at); }
 }
@@ -72,9 +72,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     own_scratch = launch.scratch + i32(group.x) * TILE_WORDS;
     lc_task(launch.first + i32(group.x));
 
-    // Mesa's software driver allows a thread 65,535 turns of all its loops together, and then ends each loop after
-    // one turn. If that has happened, this one ends early too.
-    var turns = 0u;
-    while turns < launch.zero + 3u { turns++; }
-    if turns != 3u { atomicMax(&faults[LC_FAULT_CUT], 1u); }
+    // Mesa's software driver allows a thread 65,535 iterations of all its loops together, and then ends each loop after
+    // one iteration. If that has happened, this one ends early too.
+    var iterations = 0u;
+    while iterations < launch.zero + 3u { iterations++; }
+    if iterations != 3u { atomicMax(&faults[LC_FAULT_CUT], 1u); }
 }

@@ -1,4 +1,4 @@
-"""The `cpu` target: hands a plan's tables, and each pass's segments, to the C runtime."""
+"""The `cpu` target: hands a plan's tables, and each batch's segments, to the C runtime."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ..pool import Memory, Span
 from .direct import DirectStep
 from .native import Pool, interface, load, refused
 from .streaming import Readers, Route, automatic_readers, routes_of
-from .tables import PassTables
+from .tables import BatchTables
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -75,7 +75,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
         self._kept: list[Any] = []  # the runtime holds pointers into these
         routes = {name: routes_of(step) for name, step in self.plan.steps.items()}
         self._steps = {name: self._step(step, *routes[name]) for name, step in self.plan.steps.items()}
-        self._tables = {name: PassTables(step) for name, step in self.plan.steps.items()}
+        self._tables = {name: BatchTables(step) for name, step in self.plan.steps.items()}
         self._routed_steps = [self._steps[name] for name, (own, _) in routes.items() if own]
         stacks = {number for own, _ in routes.values() for number in own}
         self.readers = None

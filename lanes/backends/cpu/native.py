@@ -34,14 +34,14 @@ def refused(activation_bytes: int) -> Error:
 
 
 class Pool:
-    """Its threads start with the first pass, and again in a forked child."""
+    """A thread pool. Its threads start with the first batch, and again in a forked child."""
 
     def __init__(self, runtime: Path, threads: int) -> None:
         self.library = load(runtime)
         self.handle = self.library.lc_pool_new(threads)
         if not self.handle:
             raise Error(f"cannot allocate a pool of {threads} threads", "lower `threads`, or free some memory")
-        # At exit, another thread may still be running a pass.
+        # At exit, another thread may still be running a batch.
         weakref.finalize(self, _free, self.library, self.handle).atexit = False
 
 

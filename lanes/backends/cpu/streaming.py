@@ -36,10 +36,10 @@ def routes_of(step: StepPlan) -> tuple[list[int], list[Route]]:
     groups = [list(group) for _, group in groupby(routed, lambda index: launches[index].router)]
     sizes = [sum(len(launches[index].matrices) for index in group) for group in groups]
     stacks, routes = list[int](), [Route()] * len(launches)
-    for group, size, following in zip(groups, sizes, [*sizes[1:], 0], strict=False):
+    for group, size, next_size in zip(groups, sizes, [*sizes[1:], 0], strict=False):
         end = len(stacks) + size
         for index in group:
-            routes[index] = Route(len(stacks), end, end + following)
+            routes[index] = Route(len(stacks), end, end + next_size)
             stacks += [number for number, *_ in launches[index].matrices]
     return stacks, routes
 

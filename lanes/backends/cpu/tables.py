@@ -1,4 +1,4 @@
-"""The tables through which a step's passes reach the C runtime."""
+"""The tables through which a step's batches reach the C runtime."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .native import interface
 Prepared = tuple[list[int], tuple[int, int]]  # a segment's rows in each domain, and the addresses of its state
 
 
-class PassTables:
-    """They are rebuilt only when a pass differs from the last in more than its positions and arguments.
+class BatchTables:
+    """The tables are rebuilt only when a batch differs from the last in more than its positions and arguments.
 
     A token's weights sweep the caches, so each object that Python touches between tokens costs a trip to memory.
     """
@@ -31,7 +31,7 @@ class PassTables:
         self._prepared: list[Prepared] = []
 
     def fill(self, prepared: list[Prepared], positions: Sequence[int], args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Gives the arrays that the pass will write. The caller must keep `args` alive until it has run."""
+        """Gives the arrays that the batch will write. The caller must keep `args` alive until it has run."""
         if prepared != self._prepared:
             self._lay_out(prepared)
         for index, segment in enumerate(self.each):

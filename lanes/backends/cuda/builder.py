@@ -1,4 +1,4 @@
-"""The `cuda` target's share of a build, which needs no GPU."""
+"""The `cuda` target's part of a build, which needs no GPU."""
 
 from __future__ import annotations
 

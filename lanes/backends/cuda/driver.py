@@ -36,7 +36,7 @@ HINTS = {
     "CUDA_ERROR_LAUNCH_FAILED": AFTER_FAULT,
 }
 
-_opening = threading.Lock()
+_devices_lock = threading.Lock()
 _devices: dict[bytes, Device] = {}  # by UUID
 
 
@@ -75,7 +75,7 @@ def open_device(ordinal: int = 0) -> Device:
         raise Error(f"there is no CUDA device {ordinal}; the driver sees {count}", HINTS["CUDA_ERROR_NO_DEVICE"])
     handle = _call("cuDeviceGet", ordinal)
     uuid = bytes(_call("cuDeviceGetUuid", handle).bytes)
-    with _opening:
+    with _devices_lock:
         if uuid not in _devices:
             _devices[uuid] = Device(ordinal, handle, uuid)
         return _devices[uuid]

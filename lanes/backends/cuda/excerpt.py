@@ -1,7 +1,7 @@
 """An excerpt of a plan: one launch of each distinct kernel. Equal layers share kernels, so depth adds nothing to it.
 
 What a dropped launch would have written is read from the first launch of the same kernel. No memory is used twice, so
-after a pass every intermediate can be read.
+after a batch every intermediate can be read.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from lanec.ir.plan import Launch, Plan, StepPlan
 
 POSITIONS = 64  # that its paged state has
 
-WORKING = ("activation", "result")  # the spaces of what a pass computes
+WORKING = ("activation", "result")  # the spaces of what a batch computes
 
 
 class Site(NamedTuple):
@@ -154,14 +154,14 @@ def _with_writers(sites: Sequence[Site], chosen: Iterable[Site]) -> dict[Kernel,
 
 
 def _layout(whole: StateLayout, names: Iterable[str]) -> StateLayout:
-    slabs, ends = {}, dict.fromkeys(("dense", "page", "settled"), 0)
+    slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
     for name in names:
         slab = whole.slabs[name]
-        block = "page" if slab.paged else "settled" if slab.settled else "dense"
+        block = "page" if slab.paged else "read-only" if slab.settled else "dense"
         shape = (min(POSITIONS, slab.shape[0]), *slab.shape[1:]) if slab.paged else slab.shape
         slabs[name] = slab._replace(shape=shape, offset=ends[block], reach=None)
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout(slabs, ends["dense"], ends["page"], ends["settled"], whole.quantised)
+    return StateLayout(slabs, ends["dense"], ends["page"], ends["read-only"], whole.quantised)
 
 
 def _port(port: Port, used: bool) -> Port:

@@ -1,4 +1,4 @@
-"""A frame is a step's launches for passes up to some size, with every address worked out."""
+"""A frame is a step's launches for batches up to some size, with every address worked out."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Size(NamedTuple):
     step: str
     capacity: tuple[int, ...]  # rows, by domain
     segments: int
-    turns: tuple[int, ...]  # the most rows in each turn of a loop over time
+    time_steps: tuple[int, ...]  # the most rows in each step of a loop over time
     one_each: bool  # every segment has one row of `decode`
 
 
@@ -41,28 +41,28 @@ class Binding(NamedTuple):
 
 class _Placed(NamedTuple):
     launch: Launch
-    turn: int
+    time_step: int
     slot: int  # within its wave
     call: kernels.Launch
     areas: Areas  # offsets
 
 
 class Frame:
-    """It needs `bytes` of working memory, which it shares with the lane's other frames."""
+    """A frame needs `bytes` of working memory, which it shares with the lane's other frames."""
 
     def __init__(self, plan: StepPlan, size: Size, binding: Binding) -> None:
         self._size, self._binding = size, binding
-        self.layout = Layout(plan, size.capacity, size.segments, size.turns)
+        self.layout = Layout(plan, size.capacity, size.segments, size.time_steps)
         self.bytes = self.layout.size
         self._waves: list[list[_Placed]] = []
-        for wave, turn in self.layout.waves():
+        for wave, time_step in self.layout.waves():
             carver = Carver(self.layout.size)  # a wave's areas are free again in the next
-            phases = [self._place(launch, turn, slot, carver) for slot, launch in enumerate(wave)]
+            phases = [self._place(launch, time_step, slot, carver) for slot, launch in enumerate(wave)]
             self._waves += [[x for some in phase for x in some] for phase in zip_longest(*phases, fillvalue=[])]
             self.bytes = max(self.bytes, carver.used)
 
-    def _place(self, launch: Launch, turn: int, slot: int, carver: Carver) -> list[list[_Placed]]:
-        _, rows = self.layout.rows(launch.domain, turn)
+    def _place(self, launch: Launch, time_step: int, slot: int, carver: Carver) -> list[list[_Placed]]:
+        _, rows = self.layout.rows(launch.domain, time_step)
         if not rows:
             return []
         kernel = self._binding.program.entry(launch).kernel
@@ -73,7 +73,7 @@ class Frame:
 
         def placed(call: kernels.Launch) -> _Placed:
             scratch = carver.take(call.function.scratch * call.grid[0] * call.grid[1])
-            return _Placed(launch, turn, slot, call, common._replace(scratch=scratch))
+            return _Placed(launch, time_step, slot, call, common._replace(scratch=scratch))
 
         return [[placed(call) for call in phase] for phase in phases]
 
@@ -89,10 +89,10 @@ class Frame:
         }
 
     def _bound(self, placed: _Placed, base: int) -> KernelLaunch:
-        launch, turn, slot, call, offsets = placed
+        launch, time_step, slot, call, offsets = placed
         binding, layout = self._binding, self.layout
-        rows, _ = layout.rows(launch.domain, turn)
-        count = len(self._size.capacity) + turn if launch.domain == TIME_STEP else launch.domain
+        rows, _ = layout.rows(launch.domain, time_step)
+        count = len(self._size.capacity) + time_step if launch.domain == TIME_STEP else launch.domain
         head = CUDA_LAUNCH.pack(
             rows=base + rows,
             count=base + layout.counts + 4 * count,

@@ -10,7 +10,7 @@ from lanec.base import cache as build_cache
 from lanec.base.keys import digest
 from lanec.codegen.abi import LOAD_BYTES
 from lanec.codegen.arguments import launches_in
-from lanec.codegen.cuda.kernels import Product
+from lanec.codegen.cuda.kernels import Matmul
 from lanec.ir.formats import FORMATS, Format
 from lanec.weights.packing import Packed
 
@@ -22,12 +22,12 @@ CHUNK_BYTES = 16 << 20
 
 
 def within_range(build: Build) -> Build:
-    """The build, with the products of such weights left to the kernels that multiply in f32."""
+    """The build, with the matmuls of such weights left to the kernels that multiply in f32."""
     program = build.generated
     narrowed = {
         (launch, number): kernel
         for launch in launches_in(build.plan.steps.values())
-        if isinstance(kernel := program.entry(launch).kernel, Product) and kernel.tiled and kernel.operands == "f16"
+        if isinstance(kernel := program.entry(launch).kernel, Matmul) and kernel.tiled and kernel.operands == "f16"
         for number, _, _ in launch.matrices
         if build.matrices[number].format != "f16" and build.matrices[number].size
     }
@@ -36,7 +36,7 @@ def within_range(build: Build) -> Build:
     for (launch, number), kernel in narrowed.items():
         if number in unfit:
             entries[launch.code, launch.args] = program.entry(launch)._replace(kernel=kernel._replace(in_range=False))
-            notices.append(f"{launch.origin}: these weights may not fit f16, so this product does without tensor cores")
+            notices.append(f"{launch.origin}: these weights may not fit f16, so this matmul does without tensor cores")
     return build._replace(generated=program._replace(entries=entries), notices=list(dict.fromkeys(notices)))
 
 

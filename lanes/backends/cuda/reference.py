@@ -34,22 +34,22 @@ class Recording(NamedTuple):
     step: str
     calls: list[tuple[Array, ...]]  # the arguments of each
     counts: Mapping[str, int]
-    state: Mapping[str, Array]  # as the pass found it
-    values: dict[Tensor, Array]  # with the calls along a first axis; but state is as the pass left it
+    state: Mapping[str, Array]  # as the batch found it
+    values: dict[Tensor, Array]  # with the calls along a first axis; but state is as the batch left it
     precision: float  # of its sums
 
 
 class Reference:
-    """For one pass: the tensors `wanted`, and all that they need."""
+    """For one batch: the tensors `targets`, and all that they need."""
 
-    def __init__(self, step: Step, weights: Weights, recording: Recording, wanted: Collection[Tensor]) -> None:
-        self._graph, self._weights, self._recording, self._wanted = step.graph, weights, recording, wanted
+    def __init__(self, step: Step, weights: Weights, recording: Recording, targets: Collection[Tensor]) -> None:
+        self._graph, self._weights, self._recording, self._targets = step.graph, weights, recording, targets
         kept = [op for site in step.sites for op in site.ops()]
         writes = defaultdict(list)
         for op in kept:
             writes[op.output.state].append(op)
         needed: set[Op] = set()
-        pending = [op for op in kept if FAILED in wanted or op.output.storage in wanted]
+        pending = [op for op in kept if FAILED in targets or op.output.storage in targets]
         while pending:
             needed.add(op := pending.pop())
             for x in op.inputs:
@@ -63,8 +63,8 @@ class Reference:
         """With `noise`, results are moved by somewhat more than the device's rounding could move them."""
         state = dict(self._recording.state)
         calls = [self._call(index, state, noise) for index in range(len(self._recording.calls))]
-        found = {x: np.stack([call[x] for call in calls]) for x in self._wanted if x in calls[0]}
-        found |= {x: state[x.name] for x in self._wanted if x.role == "state"}
+        found = {x: np.stack([call[x] for call in calls]) for x in self._targets if x in calls[0]}
+        found |= {x: state[x.name] for x in self._targets if x.role == "state"}
         return found | {FAILED: np.array(any(call[FAILED] for call in calls))}
 
     def _call(self, index: int, state: dict[str, Array], noise: np.random.Generator | None) -> dict[Tensor, Array]:

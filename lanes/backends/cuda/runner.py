@@ -106,11 +106,11 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
             raise
 
     def _upload(self, step: str, segments: Sequence[Segment]) -> tuple[Ready, Batch]:
-        """Sends a pass's tables and arguments."""
+        """Sends a batch's tables and arguments."""
         plan, batch = self.plan.steps[step], Batch(self, step, segments)
-        turns = batch.time_steps if plan.loops else ()
-        ready = self._workspace.ready(plan, size_of(step, batch, turns))
-        image, on_device = ready.layout.image(ready.work.address, batch, turns)
+        time_steps = batch.time_steps if plan.loops else ()
+        ready = self._workspace.ready(plan, size_of(step, batch, time_steps))
+        image, on_device = ready.layout.image(ready.work.address, batch, time_steps)
         self.stream.send(ready.work.address, image)
         for offset, array in on_device:
             self._memory.copy(ready.work.part(offset, array.nbytes), array.span)

@@ -61,7 +61,7 @@ class _Trial(PlanRunner):
         self._tokens = [size for size in sizes if size > 0]
 
     def faults(self) -> Iterator[str]:
-        """One for each pass, empty if it has none. The steps that take tokens come last: others prepare their state."""
+        """Each batch's fault, or an empty string. Steps that take tokens come last: others prepare their state."""
         shared = self.new_state()
         for name, x in self._excerpt.state.items():
             if x.initial or x.sources:
@@ -86,8 +86,8 @@ class _Trial(PlanRunner):
     def _calls(self, step: str, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
         graph, plan, pos = self._excerpt.steps[step].graph, self.plan.steps[step], 0
         positioned = step in POSITIONED_STEPS
-        for wanted in self._tokens if positioned else ROWS if plan.counts else (1, 1):
-            if (counts := row_counts_near(plan, wanted)) is None:
+        for near in self._tokens if positioned else ROWS if plan.counts else (1, 1):
+            if (counts := row_counts_near(plan, near)) is None:
                 return
             args = tuple(argument(graph, port, counts, self._random) for port in plan.signature.params)
             if not positioned:
@@ -158,8 +158,8 @@ def _disagreement(step: Step, weights: Weights, recording: Recording) -> str:
         if x is FAILED:
             return f"a check in `{recording.step}` {'passed' if expected[x] else 'failed'}, but not in the interpreter"
         ours, theirs = (np.ravel(values[x])[bounds.outside[0]] for values in (recording.values, expected))
-        launch, share = writers[x], f"{len(bounds.outside):,} of {expected[x].size:,} values"
-        return f"the kernel for {launch.origin} ({launch.label}) got {share} wrong: {ours:.4g}, not {theirs:.4g}"
+        launch, count = writers[x], f"{len(bounds.outside):,} of {expected[x].size:,} values"
+        return f"the kernel for {launch.origin} ({launch.label}) got {count} wrong: {ours:.4g}, not {theirs:.4g}"
     return ""
 
 

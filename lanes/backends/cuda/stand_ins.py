@@ -75,11 +75,11 @@ def _repeated(memory: StreamMemory, packed: np.ndarray, count: int) -> Span:
     return span
 
 
-def row_counts_near(plan: StepPlan, wanted: int) -> dict[str, int] | None:
+def row_counts_near(plan: StepPlan, near: int) -> dict[str, int] | None:
     """Row counts that the step accepts, if any are found."""
     symbols = (leaf for port in plan.signature.params for size in port.shape[:1] for leaf in leaves(size))
     names = list(dict.fromkeys(symbol.name for symbol in symbols if isinstance(symbol, Symbol)))
-    for sizes in _nearest_first(wanted, len(names)):
+    for sizes in _nearest_first(near, len(names)):
         counts = dict(zip(names, sizes, strict=True))
         excesses = ((evaluate(value, counts), exact) for value, exact, _ in plan.requirements)
         if all(excess == 0 if exact else excess >= 0 for excess, exact in excesses):
@@ -87,8 +87,8 @@ def row_counts_near(plan: StepPlan, wanted: int) -> dict[str, int] | None:
     return None
 
 
-def _nearest_first(wanted: int, length: int) -> Iterator[tuple[int, ...]]:
-    sizes = sorted(range(1, MOST_TRIES), key=lambda size: abs(size - wanted)) if length else [wanted]
+def _nearest_first(near: int, length: int) -> Iterator[tuple[int, ...]]:
+    sizes = sorted(range(1, MOST_TRIES), key=lambda size: abs(size - near)) if length else [near]
     yield from ((size,) * length for size in sizes)
     yield from islice(product(sizes[: round(MOST_TRIES ** (1 / max(1, length)))], repeat=length), MOST_TRIES)
 

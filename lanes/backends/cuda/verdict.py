@@ -41,7 +41,7 @@ def tested_module(model: Model, build: Build, builder: CudaBuilder, cubin: Cubin
 
 
 def _fault(model: Model, build: Build, builder: CudaBuilder, module: Module) -> str:
-    """Empty if there is none. Any other trouble is raised, since it may pass."""
+    """The self-test's fault, or an empty string. Any other trouble is raised, since it may be temporary."""
     from lanec.ir.pipeline import compile_steps
 
     from .self_test import find_fault

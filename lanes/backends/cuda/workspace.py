@@ -1,4 +1,4 @@
-"""The working memory that a lane's passes share, and the launches that are ready in it for each size of pass."""
+"""The working memory that a lane's batches share, and the launches that are ready in it for each size of batch."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ MOST_FRAMES = 32
 ROW_STEP = 64  # above this, capacities are multiples of it; below, powers of two
 
 
-def size_of(step: str, batch: Batch, turns: tuple[int, ...]) -> Size:
+def size_of(step: str, batch: Batch, time_steps: tuple[int, ...]) -> Size:
     one_each = step == "decode" and bool((batch.counts == 1).all())
     capacity, segments = tuple(map(_bucket, batch.rows)), _bucket(len(batch.counts))
-    return Size(step, capacity, segments, tuple(map(_bucket, turns)) if one_each else turns, one_each)
+    return Size(step, capacity, segments, tuple(map(_bucket, time_steps)) if one_each else time_steps, one_each)
 
 
 def _bucket(rows: int) -> int:
@@ -28,7 +28,7 @@ def _bucket(rows: int) -> int:
 
 
 class Ready:
-    """A frame at its address. A graph takes longer to build than one pass's launches, so it is for sizes that recur."""
+    """A frame at its address. Building a graph costs more than launching a batch, so it is for sizes that recur."""
 
     def __init__(self, frame: Frame, work: Span, recurs: bool) -> None:
         self.layout, self.work, self.waves = frame.layout, work, frame.launches(work.address)
@@ -62,7 +62,7 @@ class Workspace:
             if self._work is None or frame.bytes > self._work.size:
                 self._frames.clear()  # their addresses were in the old memory, which is freed first
                 self._work = None
-                purpose = f"a pass of {max(size.capacity):,} rows (lower `chunk`)"
+                purpose = f"a batch of {max(size.capacity):,} rows (lower `chunk`)"
                 self._work = self._memory.allocate(frame.bytes, purpose)
             ready = Ready(frame, self._work, recurs=size.one_each)
             if len(self._frames) >= MOST_FRAMES:

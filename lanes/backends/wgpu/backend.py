@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 MOST_FRAMES = 16
 SUBMITTED = 16  # dispatches at a time
-FEW_ROWS = 8  # a pass with more is waited for as it goes, so that it can be interrupted
+FEW_ROWS = 8  # a batch with more is waited for as it goes, so that it can be interrupted
 
 
 class WgpuBuilder:
@@ -93,7 +93,7 @@ class WgpuBackend(PlannedBackend):
         if frame.binding_bytes > device.limits.binding_bytes:
             return self._run_in_halves(step, segments, frame.binding_bytes)
 
-        image, _ = frame.layout.image(0, batch, size.turns)
+        image, _ = frame.layout.image(0, batch, size.time_steps)
         common = self._upload(frame, image)
         for start in range(0, len(frame.dispatches), SUBMITTED):
             if start and max(size.rows) > FEW_ROWS:
@@ -120,10 +120,10 @@ class WgpuBackend(PlannedBackend):
             halves = [segments[: len(segments) // 2], segments[len(segments) // 2 :]]
         elif step == "decode" and (calls := len(first.args[0])) > 1:
             tokens, cut = first.args[0], calls // 2
-            late = min(first.wanted, calls - cut)
+            late = min(first.logits_rows, calls - cut)
             halves = [
-                [first._replace(args=(tokens[:cut],), wanted=first.wanted - late)],
-                [first._replace(args=(tokens[cut:],), pos=(first.pos or 0) + cut, wanted=late)],
+                [first._replace(args=(tokens[:cut],), logits_rows=first.logits_rows - late)],
+                [first._replace(args=(tokens[cut:],), pos=(first.pos or 0) + cut, logits_rows=late)],
             ]
         else:
             message = f"this call of `{step}` needs {needed:,} bytes for its tensors"
@@ -134,11 +134,11 @@ class WgpuBackend(PlannedBackend):
     def _buffer(self, name: str, size: int, usage: str = "STORAGE") -> Any:
         if name not in self._buffers or self._buffers[name].size < size:
             self._buffers.pop(name, None)
-            self._buffers[name] = self.device.buffer(size, f"a pass's {name}", usage)
+            self._buffers[name] = self.device.buffer(size, f"a batch's {name}", usage)
         return self._buffers[name]
 
     def _upload(self, frame: Frame, image: np.ndarray) -> Any:
-        """Gives the bind group that the pass's kernels share."""
+        """Gives the bind group that the batch's kernels share."""
         device, split = self.device, frame.args_at
         launches = self._buffer("launches", frame.launches.nbytes, "UNIFORM")
         tables = self._buffer("tables", split + frame.args.nbytes)
@@ -156,7 +156,7 @@ class WgpuBackend(PlannedBackend):
         faults = self._buffers["faults"]
         cut, failed = self.device.read(faults, 0, 4 * FAULT_VALUES).view(np.uint32)[[FAULT_CUT, FAULT_FIRST]]
         if cut:
-            message = f"{self.device.name} stopped a kernel's loops early, as it does after 65,535 turns"
+            message = f"{self.device.name} stopped a kernel's loops early, as it does after 65,535 iterations"
             raise Error(message, "shorten the context or the tensors, or use a GPU or `--target cpu`")
         if failed:
             place = int(~failed)

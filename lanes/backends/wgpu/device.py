@@ -26,7 +26,7 @@ LAUNCH_BYTES = 256  # from one `Launch` to the next: no adapter needs a coarser 
 UPLOAD_BYTES = 32 << 20  # staged at a time
 KEPT_PIPELINES = 256
 
-_opening = threading.Lock()
+_device_lock = threading.Lock()
 
 
 class Dispatch(NamedTuple):
@@ -37,8 +37,8 @@ class Dispatch(NamedTuple):
 
 
 def open_device() -> Device:
-    """All lanes share one."""
-    with _opening:
+    """The device that all lanes share."""
+    with _device_lock:
         return _open()
 
 
@@ -109,7 +109,7 @@ class Device:
             raise Error(f"{self.name} refuses a kernel: {error.message.strip()}", hint) from None
 
     def buffer(self, size: int, purpose: str, usage: str = "STORAGE") -> Any:
-        """Zeros."""
+        """A buffer of zeros."""
         try:
             return self._device.create_buffer(size=max(16, whole_words(size)), usage=f"{usage}|COPY_SRC|COPY_DST")
         except self._wgpu.GPUError:

@@ -14,7 +14,7 @@ from .device import Device
 
 
 class _Lease:
-    """Its address is spare again once no span holds it."""
+    """A leased address is spare again once no span holds it."""
 
     def __init__(self, address: int, spare: list[int]) -> None:
         self._address, self._spare = address, spare

@@ -67,7 +67,7 @@ def test_explain_needs_no_gpu(tmp_path, capsys):
     command = [sys.executable, "-m", "lanec", "explain", program, "--weights", "random", "--target", "cuda"]
     command += ["--arch", "sm_90", "--emit", tmp_path / "out"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(word in text for word in ("registers", "shared", "spills", "streamed_product1", "1 launch", "sm_90"))
+    assert all(word in text for word in ("registers", "shared", "spills", "streamed_matmul1", "1 launch", "sm_90"))
     assert main([*map(str, command[3:]), "--json"]) == 0
     code = json.loads(capsys.readouterr().out)["code"]
     assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})

@@ -28,12 +28,12 @@ def test_folds_along_a_strided_axis(tmp_path):
     xs = [np.random.default_rng(0).normal(-5, 1, shape).astype(np.float32) for shape in shapes]
     with emulated():
         lane = compile_text(tmp_path, text, target="cuda")
-        assert lane.backend.build.generated.source.count("lc_fold_across") == 3
+        assert lane.backend.build.generated.source.count("lc_reduce_across") == 3
         for got, x, fold in zip(lane.sequence().call("run", *xs), xs, (np.sum, np.max, np.sum), strict=True):
             np.testing.assert_allclose(got, fold(x.astype(np.float64), axis=0), rtol=1e-6)
 
 
-def checked_softmax_of_product(folder, outputs):
+def checked_softmax_of_matmul(folder, outputs):
     random = np.random.default_rng(0)
     w, x = (random.normal(size=(rows, 8)).astype(np.float32) for rows in (outputs, 18))
     text = f"tensor w[{outputs}, 8]\nstep run(x[T, 8]: f32) {{ return softmax(x @ transpose(w)) }}"
@@ -45,15 +45,15 @@ def checked_softmax_of_product(folder, outputs):
 
 def test_tiles_that_outgrow_a_thread(tmp_path):
     with emulated("sm_75"):
-        assert "does without tensor cores" in checked_softmax_of_product(tmp_path, 4000).backend.notices[0]
+        assert "does without tensor cores" in checked_softmax_of_matmul(tmp_path, 4000).backend.notices[0]
 
 
 def test_tiles_that_outgrow_shared_memory(tmp_path, monkeypatch):
     """Devices differ in how much they have, so here none has enough."""
     monkeypatch.setattr(emit, "shared_limit", lambda arch: 16 << 10)
     with emulated():
-        source = checked_softmax_of_product(tmp_path, 4000).backend.build.generated.source
-    assert re.search(r"streamed_product1_t {[^}]*ON_CHIP = 0", source)
+        source = checked_softmax_of_matmul(tmp_path, 4000).backend.build.generated.source
+    assert re.search(r"streamed_matmul1_t {[^}]*ON_CHIP = 0", source)
 
 
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))

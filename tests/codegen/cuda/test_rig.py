@@ -68,7 +68,7 @@ def test_the_sanitizer_catches_a_planted_overflow():
 def test_kernels_are_clean_under_the_sanitizers():
     attention, products = (f"{HERE}/test_{name}.py" for name in ("attention", "products"))
     llama = f"{HERE}/test_models.py::test_a_checkpoint_matches_transformers[llama]"
-    chosen = "grouped or q8_0 or (test_products and not single_halves and not w-67)"
+    chosen = "grouped or q8_0 or (test_matmuls and not single_halves and not w-67)"
     if EVERYTHING:
         run_sanitized(attention, products, llama, HERE / "test_ops.py")
     else:

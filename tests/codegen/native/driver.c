@@ -1,4 +1,4 @@
-// Runs one pass outside Python: under qemu, or under a sanitiser. `support/driven.py` writes its input.
+// Runs one batch outside Python: under qemu, or under a sanitiser. `support/driven.py` writes its input.
 //
 // In: the threads, the segments and the number of buffers; each buffer's size and bytes; then links, each of which
 // stores a pointer in a buffer. The first five buffers are the step, the segments, the table of arguments, the
@@ -30,7 +30,7 @@ static int run_whole(lc_pool *pool, void **buffers, int64_t segments) {
     return status;
 }
 
-// Starts readers of experts, and drops a pass at a pause. The threads fall asleep, and memory is put back as it was.
+// Starts readers of experts, and drops a batch at a pause. The threads fall asleep, and memory is put back as it was.
 static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_t count, int64_t segments) {
     lc_step *step = buffers[0];
     lc_matrix *matrices = buffers[3];
@@ -50,7 +50,7 @@ static void rehearse(lc_pool *pool, void **buffers, const int64_t *sizes, int64_
     }
 }
 
-// One more pass, which is timed and has another number of readers. Its results are not kept.
+// One more batch, which is timed and has another number of readers. Its results are not kept.
 static int repeat(lc_pool *pool, void **buffers, const int64_t *sizes, int64_t segments) {
     lc_step *step = buffers[0];
     step->seconds = calloc(step->wave_count ? step->waves[step->wave_count - 1].end : 1, sizeof(double));

@@ -40,7 +40,7 @@ static char *guarded_scratch(worker *self, int64_t used, int carved) {
 #define scratch(self, used) guarded_scratch(self, used, 1)
 #define carve guarded_carve
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 
 // `support/guards.py` writes these. The list ends with a record of no rows.
 typedef struct {
@@ -76,6 +76,6 @@ static void guard(const launch *at, int running) {
 }
 
 #define run_stages(at, kernel) (guard(at, 1), run_stages(at, kernel), guard(at, 0))
-#define run_product(at, kernel) (guard(at, 1), run_product(at, kernel), guard(at, 0))
+#define run_matmul(at, kernel) (guard(at, 1), run_matmul(at, kernel), guard(at, 0))
 #define run_attention(at, kernel) (guard(at, 1), run_attention(at, kernel), guard(at, 0))
 #include "runtime.c"

@@ -1,5 +1,5 @@
 // The runtime, for ThreadSanitizer, which sees only what threads really do. Here every thread gets some of a launch's
-// tasks even on a busy machine, a pass pauses after most waves, and experts keep seeming to be out of memory.
+// tasks even on a busy machine, a batch pauses after most waves, and experts keep seeming to be out of memory.
 #define _GNU_SOURCE
 #include <string.h>
 

@@ -110,7 +110,7 @@ def test_a_long_loop_is_right_or_refused(device, tmp_path):
         try:
             assert sequence.call("f", np.ones(count, np.int32)) == count // 2
         except lanec.Error as error:
-            assert "llvmpipe" in str(error) and "65,535 turns" in str(error)
+            assert "llvmpipe" in str(error) and "65,535 iterations" in str(error)
     assert sequence.call("f", np.ones(20_000, np.int32)) == 10_000
 
 
@@ -192,7 +192,7 @@ def test_explain_writes_whole_modules(device, tmp_path, capsys):
     command = ["explain", "--weights", FOLDER / "llama", "--target", "wgpu", "--emit", tmp_path, "--json"]
     assert main(list(map(str, command))) == 0
     files = json.loads(capsys.readouterr().out)["code"]["files"]
-    assert {name.split("_")[1] for name in files} == {"stages.wgsl", "product.wgsl", "attention.wgsl"}
+    assert {name.split("_")[1] for name in files} == {"stages.wgsl", "matmul.wgsl", "attention.wgsl"}
     for name in files:
         source = (tmp_path / name).read_text()
         assert device.pipeline(source, source.count("@group(1)"))

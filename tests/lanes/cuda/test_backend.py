@@ -132,7 +132,7 @@ def test_running_out_of_memory_leaves_the_lane_usable(gpu, lane):
     sequence = lane.sequence()
     sequence.prefill(TOKENS[:3])
     plenty, gpu.memory = gpu.memory, gpu.allocated + 1000
-    with pytest.raises(lanec.Error, match=r"no room for a pass of \d+ rows.*kB needed, .* free"):
+    with pytest.raises(lanec.Error, match=r"no room for a batch of \d+ rows.*kB needed, .* free"):
         sequence.prefill(TOKENS[3:36])
     assert_logits(sequence.decode(TOKENS[3]), 3)
     gpu.memory = plenty

@@ -66,7 +66,7 @@ def check(results, x, role, share, formats=None, chosen=...):
 
 @pytest.mark.parametrize(("rows", "share"), [(1, STREAMED), (6, STREAMED), (67, SPLIT)])
 @pytest.mark.parametrize("role", ["w", "odd", "long"])
-def test_products(call, role, rows, share):
+def test_matmuls(call, role, rows, share):
     x = inputs(rows, SHAPES[role][-1])
     check(call(role, x), x, role, share)
 

@@ -1,10 +1,10 @@
-// The order in which a product with many rows walks its panels, in any format.
+// The order in which a matmul with many rows walks its panels, in any format.
 //
-// A stretch is some groups of inputs of a few panels. It is unpacked once, into the first cache, and then each tile of
-// rows uses it, while fetching a share of the panels that come next. The file that includes this one defines:
+// A K block is a range of the inputs, for a few panels. It is unpacked once, into the first cache, and then each tile
+// of rows uses it, while fetching a part of the panels that come next. The file that includes this one defines:
 //
 //   ROWS, PANELS, GROUP_BYTES   a tile's size, and the packed bytes of one group of one panel
-//   MOST_GROUPS                 in a stretch
+//   MOST_GROUPS                 in a K block
 //   input, unpacked             one row's group of inputs, and one panel's group of weights
 //   unpack_groups, reuse        as they are declared below
 #pragma once
@@ -12,13 +12,13 @@
 typedef struct {
     unpacked groups[MOST_GROUPS][PANELS];
     int32_t first, count; // earlier groups have left their sums in the output
-} stretch;
+} k_block;
 
-// Fills one panel's place in a stretch, from the packed bytes at `w`, which end at `end`.
-static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, stretch *out);
+// Fills one panel's place in a K block, from the packed bytes at `w`, which end at `end`.
+static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_block *out);
 
-// Adds a stretch times x[groups][rows] to `out`. For each group, it calls `fetch_on`.
-LC_INLINE void reuse(int rows, int panels, const stretch *w, const input *x, float *out, int32_t out_stride,
+// Adds a K block times x[groups][rows] to `out`. For each group, it calls `fetch_on`.
+LC_INLINE void reuse(int rows, int panels, const k_block *w, const input *x, float *out, int32_t out_stride,
                      const uint8_t *ahead, int32_t step);
 
 LC_INLINE const uint8_t *fetch_on(const uint8_t *ahead, int32_t step) {
@@ -34,7 +34,7 @@ LC_INLINE input *row_in_tiles(void *tiles, int64_t groups, int32_t index, int32_
     return (input *)tiles + first * groups + (index - first);
 }
 
-LC_INLINE void sweep(const int panels, const stretch *w, const input *x, int32_t groups, int32_t count, float *out,
+LC_INLINE void sweep(const int panels, const k_block *w, const input *x, int32_t groups, int32_t count, float *out,
                      int32_t out_stride, const uint8_t *ahead) {
     const int32_t step = (int32_t)lc_pieces(panels * GROUP_BYTES, lc_pieces(count, ROWS));
     for (; count > 0; count -= ROWS, x += ROWS * groups, out += ROWS * out_stride, ahead += step * w->count) {
@@ -47,10 +47,10 @@ LC_INLINE void sweep(const int panels, const stretch *w, const input *x, int32_t
     }
 }
 
-// out[count][out_stride] = x times n panels, in stretches of `size` groups.
-static void multiply_stretches(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t groups, int32_t size,
+// out[count][out_stride] = x times n panels, in K blocks of `size` groups.
+static void multiply_k_blocks(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t groups, int32_t size,
                                const input *x, int32_t count, float *out, int32_t out_stride) {
-    stretch part;
+    k_block part;
     for (int32_t taken; n > 0; n -= taken, w += taken * panel_bytes, out += taken * LC_PANEL) {
         taken = n < PANELS ? 1 : PANELS;
         for (part.first = 0; part.first < groups; part.first += size) {

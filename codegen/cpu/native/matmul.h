@@ -1,4 +1,4 @@
-// The driver of products with packed matrices.
+// The driver of matmuls with packed matrices.
 //
 // An entry is one item of one row. Entries go in batches that use the same matrices, and a task is one batch times
 // one tile of outputs. A thread prepares a batch's input once, and keeps it while its tasks stay in that batch.
@@ -21,15 +21,15 @@ typedef struct {
 
 typedef struct {
     launch *at;
-    const lc_product *kernel;
+    const lc_matmul *kernel;
     int32_t *order; // the entries, grouped by their choice of matrix; unused if there is no choice
     float *input; // of one entry
     form forms[MOST_FORMS];
     int32_t form_count;
     float *sums;
-} product;
+} matmul;
 
-LC_INLINE void visit(const product *p, int32_t index) {
+LC_INLINE void visit(const matmul *p, int32_t index) {
     int32_t entry = p->kernel->choices ? p->order[index] : index, items = p->kernel->items;
     p->at->site.row = p->at->rows + (items == 1 ? entry : entry / items);
     p->at->site.item = items == 1 ? 0 : entry % items;
@@ -45,9 +45,9 @@ static int32_t cut(batch *out, int32_t first, int32_t count, int32_t choice, int
 }
 
 // Every thread sorts the entries for itself, which costs less than a barrier.
-static int32_t group_by_choice(const product *p, int32_t entries, int32_t most, int32_t *chosen, int32_t *ends,
+static int32_t group_by_choice(const matmul *p, int32_t entries, int32_t most, int32_t *chosen, int32_t *ends,
                                batch *out) {
-    const lc_product *kernel = p->kernel;
+    const lc_matmul *kernel = p->kernel;
     lc_site *site = &p->at->site;
     memset(ends, 0, sizeof *ends * (size_t)kernel->choices);
     for (int32_t entry = 0; entry < entries; entry++) {
@@ -75,7 +75,7 @@ static void request_experts(const launch *at, const batch *batches, int32_t coun
     if (at->self->id == 0 && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
 }
 
-static void prepare(const product *p, batch entries) {
+static void prepare(const matmul *p, batch entries) {
     int32_t inputs = p->kernel->inputs;
     memset(p->input + inputs, 0, sizeof(float) * (size_t)(lc_round_up(inputs, 32) - inputs));
     for (int32_t i = 0; i < entries.count; i++) {
@@ -88,7 +88,7 @@ static void prepare(const product *p, batch entries) {
 }
 
 // The index of a format's form, or the count of forms if it has none yet.
-LC_INLINE int32_t form_of(const product *p, const lc_format *format) {
+LC_INLINE int32_t form_of(const matmul *p, const lc_format *format) {
     int32_t index = 0;
     while (index < p->form_count && p->forms[index].format != format) index++;
     return index;
@@ -101,7 +101,7 @@ static int32_t tile_width(const lc_section *section) {
 }
 
 // `count` tiles side by side, from tile `part` on.
-static void run_tiles(const product *p, batch entries, const lc_section *section, int64_t part, int32_t count) {
+static void run_tiles(const matmul *p, batch entries, const lc_section *section, int64_t part, int32_t count) {
     lc_site *site = &p->at->site;
     int32_t stride = count * tile_width(section), offsets[LC_PORTS], offset = 0;
     for (int m = 0; m < section->count; m++) {
@@ -128,8 +128,8 @@ static void run_tiles(const product *p, batch entries, const lc_section *section
     }
 }
 
-static void run_product(launch *at, const lc_product *kernel) {
-    product p = {at, kernel};
+static void run_matmul(launch *at, const lc_matmul *kernel) {
+    matmul p = {at, kernel};
     int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->threads, parts = 0, widest = 0;
     int64_t groups = lc_pieces(kernel->inputs, 32), entry_bytes = 0;
     for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {

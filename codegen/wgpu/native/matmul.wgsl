@@ -1,11 +1,11 @@
-// The driver of products with packed matrices.
+// The driver of matmuls with packed matrices.
 //
 // An entry is one item of one row. A task is one tile of outputs for up to ENTRIES entries, which share each chunk of
-// weights. A gang of threads takes one output at a time, and neighbours in it read neighbouring chunks.
+// weights. SPLITS threads take one output at a time, and neighbours among them read neighbouring chunks.
 //
 // Tiles: inputs[ENTRIES][PADDED] from 0, and sums[ENTRIES][WIDEST] from AT_SUMS.
 
-const GANG = 8;
+const SPLITS = 8;
 
 // A column of a tile.
 struct Output {
@@ -23,11 +23,11 @@ fn lc_choice(entry: i32) -> i32 {
     return lc_clamp(bitcast<i32>(tiles_word(AT_CHOICE)), CHOICES);
 }
 
-// This thread's share of an output's sum, for each entry.
-fn lc_shares(output: Output, choice: i32, entries: i32) -> vec4f {
+// This thread's part of an output's sum, for each entry.
+fn lc_partial_sums(output: Output, choice: i32, entries: i32) -> vec4f {
     var totals = vec4f();
     let chunks = select(0, PADDED / 8, output.row < output.rows);
-    for (var chunk = me % GANG; chunk < chunks; chunk += GANG) {
+    for (var chunk = me % SPLITS; chunk < chunks; chunk += SPLITS) {
         let weights = lc_weights(output.matrix, choice * output.rows + output.row, chunk);
         for (var entry = 0; entry < entries; entry++) {
             let at = entry * PADDED + 8 * chunk;
@@ -49,14 +49,14 @@ fn lc_task(task: i32) {
     }
 
     let width = lc_width(part);
-    for (var done = 0; done < width; done += THREADS / GANG) {
-        let column = done + me / GANG;
-        partials[me] = bitcast<vec4u>(lc_shares(lc_output(part, column), choice, entries));
+    for (var done = 0; done < width; done += THREADS / SPLITS) {
+        let column = done + me / SPLITS;
+        partials[me] = bitcast<vec4u>(lc_partial_sums(lc_output(part, column), choice, entries));
         lc_sync();
-        let entry = me % GANG;
+        let entry = me % SPLITS;
         if entry < entries && column < width {
             var total = 0.0;
-            for (var other = 0; other < GANG; other++) { total += bitcast<f32>(partials[me - entry + other][entry]); }
+            for (var other = 0; other < SPLITS; other++) { total += bitcast<f32>(partials[me - entry + other][entry]); }
             lc_set_tile(AT_SUMS + entry * WIDEST + column, total);
         }
         lc_sync();
