@@ -2,14 +2,14 @@
 #define _GNU_SOURCE
 #include "stages.h"
 
-#ifdef LC_STAGES_ONLY // it builds ten time_steps sooner
+#ifdef LC_STAGES_ONLY // it builds ten times sooner
 #define run_matmul(at, kernel) abort()
 #define run_attention(at, kernel) abort()
 #define end_requests(readers) abort()
 #else
 #include "attention.h"
-#include "measure.h"
 #include "matmul.h"
+#include "measure.h"
 #endif
 
 #ifndef PAUSE_SECONDS
@@ -18,7 +18,7 @@
 enum { FEW_ROWS = 32 }; // in all domains; such a batch reads the clock only between waves
 
 typedef struct {
-    int32_t wave, time_step; // the time step, within a loop over time
+    int32_t wave, time_step;
     int32_t begun; // some of the wave's tasks have been done
 } cursor;
 
@@ -26,7 +26,7 @@ typedef struct forward {
     const lc_step *step;
     char **io;
     lc_segment *segments;
-    int32_t segment_count, time_steps; // the most calls of a segment
+    int32_t segment_count, time_steps;
     lc_arena *arenas; // by domain; its `rows` is also the length of the list in `rows`
     lc_row **rows;    // by domain. Time steps follow one another; step t starts at time_starts[t].
     int32_t *time_starts;

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from cuda_rig import EVERYTHING, SHARED_KB, needs_nvrtc
+from cuda_rig import EVERYTHING, needs_nvrtc
 from encoder_goldens import FOLDER as ENCODERS
 from goldens import FOLDER, GOLDENS, golden_config
 
@@ -15,6 +15,7 @@ import lanec
 from bench.gpu_shapes import SHAPES
 from lanec.cli import main
 from lanec.codegen.cuda import toolchain
+from lanec.codegen.cuda.kernels import SHARED_KB
 from lanec.lanes.backends.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
 from lanec.tools.explain import compile_model, explain
