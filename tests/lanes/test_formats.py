@@ -42,7 +42,7 @@ def stored(tmp_path_factory):
 
 
 @pytest.mark.parametrize("quant", FORMATS)
-def test_quant_converts_the_matrices_of_products_once(quant, stored, tmp_path, monkeypatch):
+def test_quant_converts_the_matrices_of_matmuls_once(quant, stored, tmp_path, monkeypatch):
     lane = compile_text(tmp_path, PROGRAM, stored, target="cpu", quant=quant)
     *products, row, scaled = lane.sequence().call("f", X, 4)
     narrow = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}.get(quant, quant)

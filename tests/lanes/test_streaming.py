@@ -77,7 +77,7 @@ def test_a_token_reads_just_its_experts_once(cold, expected, threads):
         **dict.fromkeys(("ahead_bytes", "advised_bytes", "cooled_bytes"), 0),
         **{"requests": 2 * LAYERS, "routed_bytes": read},
     }
-    for _ in range(3):  # one pass finds them in memory, and later ones do not look
+    for _ in range(3):  # one batch finds them in memory, and later ones do not look
         cold.sequence().decode(0)
     assert cold.backend.readers.counts()["requests"] < 2 * LAYERS * 4
     assert cold.backend.readers.counts()["routed_bytes"] == read

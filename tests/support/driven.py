@@ -1,4 +1,4 @@
-"""Runs a CPU lane's passes in `codegen/native/driver.c`, built for another CPU or with a sanitiser."""
+"""Runs a CPU lane's batches in `codegen/native/driver.c`, built for another CPU or with a sanitiser."""
 
 import subprocess
 from collections import defaultdict
@@ -62,7 +62,7 @@ class Driver:
     arguments: tuple = ()
 
     def install(self, patch):
-        """From now on, lanes are planned as usual, and their passes run in the driver."""
+        """From now on, lanes are planned as usual, and their batches run in the driver."""
         codes, programs, generate, own_digest = {}, {}, cpu.CpuBuilder.generate, build.own_digest
 
         def generate_for_driver(builder, compiled, formats):
@@ -75,7 +75,7 @@ class Driver:
             if (key := (source, *formats)) not in programs:
                 programs[key] = self.program(source, formats)
             command = [*self.runner, programs[key], *self.arguments]
-            return run_pass(command, formats, backend, step, segments, codes[source] if self.guarded else None)
+            return run_batch(command, formats, backend, step, segments, codes[source] if self.guarded else None)
 
         patch.setattr(cpu.CpuBuilder, "generate", generate_for_driver)
         patch.setattr(build, "_is_current", lambda build: False)  # a warm start would not show the codes
@@ -99,7 +99,7 @@ class Driver:
         return str(cache.entry(name, lambda path: self.toolchain.build(source, path, flags)))
 
 
-def run_pass(command, formats, backend, step, segments, codes):
+def run_batch(command, formats, backend, step, segments, codes):
     plan, new, image = backend.plan.steps[step], interface().new, Image()
     counts, states = zip(*(backend.prepare(step, segment) for segment in segments), strict=True)
     totals = [sum(column) for column in zip(*counts, strict=True)]

@@ -50,7 +50,7 @@ def tokens(count, seed=0):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_prefill_decode_batches_and_mixed_passes(setting, tmp_path):
+def test_prefill_decode_and_mixed_batches(setting, tmp_path):
     def results(lane):
         first, second, third = sequences = [lane.sequence() for _ in range(3)]
         yield first.prefill(tokens(150), all_logits=True)

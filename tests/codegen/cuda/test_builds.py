@@ -100,7 +100,7 @@ def test_a_kernel_that_starts_early_reads_two_numbers_before_it_waits(tmp_path):
 def test_static_shared_memory_does_not_grow_with_the_folds(tmp_path):
     (ptx,) = ptx_of(tmp_path, "step run(x[2048]: f32) {\n" + "x = x - max(x)\n" * 4 + "return x }").values()
     assert ptx.count("shfl.sync") == 4 * 5
-    assert len(re.findall(r"^\s*\.shared ", ptx, re.M)) == 2  # the rows' count, and one place for all folds
+    assert len(re.findall(r"^\s*\.shared ", ptx, re.M)) == 2  # the rows' count, and one place for all reductions
 
 
 def test_spills_are_seen():

@@ -66,7 +66,7 @@ def test_the_kernels_around_a_library(tmp_path, monkeypatch):
     with emulated(seed=2), np.errstate(all="ignore"):
         lane = compile_text(tmp_path, TEXT, target="cuda")
         calls.clear()  # the self-test's
-        for _ in range(2):  # a second pass would otherwise be a graph
+        for _ in range(2):  # a second call would otherwise be a graph
             check_lengths(lane, LENGTHS, signals(3, max(LENGTHS)))
         assert sorted({points for _, points in calls}) == [3, 17, 101, 105, 143, 200, 4096]
         assert len(calls) == 14

@@ -74,7 +74,7 @@ def test_an_aborted_call_leaves_its_sequence_as_it_was(device, monkeypatch):
     assert_logits(sequence.prefill(TOKENS[:3]), LOGITS[2])
 
 
-def test_a_pass_that_outgrows_a_binding_is_split(device, tmp_path):
+def test_a_batch_that_outgrows_a_binding_is_split(device, tmp_path):
     device.limits = device.limits._replace(binding_bytes=32 << 10)
     ours, theirs = (compile_text(tmp_path, COUNTER, target=target) for target in ("wgpu", "numpy"))
     tokens = np.arange(41)
@@ -123,7 +123,7 @@ def test_long_scans_and_wide_grids_take_several_dispatches(device, tmp_path):
     }
     step rows(x[T]) { return x + 1 }
     """
-    tokens = np.arange(300) % 7  # 120,000 turns for one thread
+    tokens = np.arange(300) % 7  # 120,000 iterations for one thread
     ours, theirs = (compile_text(tmp_path, text, target=target).sequence() for target in ("wgpu", "numpy"))
     np.testing.assert_allclose(ours.prefill(tokens), theirs.prefill(tokens), rtol=1e-5)
     np.testing.assert_array_equal(ours.call("rows", np.arange(70_000)), np.arange(70_000) + 1)

@@ -230,7 +230,7 @@ def test_jit_falls_back_or_fails():
 
 
 def test_what_rounding_can_tip_is_no_fault(tmp_path, monkeypatch):
-    """With an f16 cache, tensor cores round a product's inputs to bf16. What follows it here magnifies that."""
+    """With an f16 cache, tensor cores round a matmul's inputs to bf16. What follows it here magnifies that."""
     text = """
     tensor e[64, 64]
     tensor w[48, 64]
