@@ -234,11 +234,12 @@ class Survey:
             if getattr(function, key):
                 self._add(self._probe(getattr, function, key, f"{name}.{key}"), (), f"a default of {name}")
         code = self._probe(getattr, function, "__code__", name)
+        builtins = getattr(function, "__builtins__")  # noqa: B009  mypy's cache loses this attribute
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for root, key, path in reads_of(code):
             if root == "global":
                 found = self._look_up(function.__globals__, key, key)
-                self._add(function.__builtins__.get(key) if found is MISSING else found, path, key)
+                self._add(builtins.get(key) if found is MISSING else found, path, key)
             elif root == "cell" and key != "__class__":
                 self._add(self._probe(cell_contents, cells[key], "", key), path, key)
             elif root == "any" and not (path == ("__class__",) and code.co_name in COMPARISONS):
