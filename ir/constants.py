@@ -29,9 +29,9 @@ def stored_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         pending += fresh
 
 
-def derive(wanted: Tensor, known: dict[Tensor, T], rule: Callable[[Tensor, list[T]], T]) -> T:
+def derive(constant: Tensor, known: dict[Tensor, T], rule: Callable[[Tensor, list[T]], T]) -> T:
     """What `rule` makes of a constant, given what it made of the ingredients. `known` remembers every answer."""
-    pending = [wanted]
+    pending = [constant]
     while pending:
         x = pending[-1]
         if x in known:
@@ -40,18 +40,18 @@ def derive(wanted: Tensor, known: dict[Tensor, T], rule: Callable[[Tensor, list[
             pending += missing
         else:
             known[x] = rule(x, [known[y] for y in ingredients(x)])
-    return known[wanted]
+    return known[constant]
 
 
 class RecipeKeys:
-    """`source` names the data of a declared tensor."""
+    """A hash of how each constant is made. `source` names the data of a declared tensor."""
 
     def __init__(self, source: Callable[[Tensor], object] = lambda x: x.sources) -> None:
         self._source = source
         self._keys: dict[Tensor, str] = {}
 
-    def __getitem__(self, wanted: Tensor) -> str:
-        return derive(wanted, self._keys, self._key)
+    def __getitem__(self, constant: Tensor) -> str:
+        return derive(constant, self._keys, self._key)
 
     def _key(self, x: Tensor, parts: list[str]) -> str:
         if x.initial:

@@ -18,7 +18,7 @@ RADICES = (4, 2, 3, 5, 7, 11, 13)  # the even ones first: they soon make the str
 
 
 class Pass(NamedTuple):
-    """`groups * stride` butterflies. Those of a group share their twiddles."""
+    """`groups * stride` butterflies. The butterflies of a group have the same twiddles."""
 
     radix: int
     groups: int
@@ -27,7 +27,10 @@ class Pass(NamedTuple):
 
 
 class Transform(NamedTuple):
-    """Each part of the table has its real parts, then its imaginary ones. The first has one factor for each bin."""
+    """The FFT of one length, and the layout of its table.
+
+    Each part of the table has its real parts, then its imaginary ones. The first has one factor for each bin.
+    """
 
     length: int
     points: int
@@ -67,7 +70,7 @@ def transform_of(length: int) -> Transform:
 
 
 def _radices(size: int) -> list[int] | None:
-    """None if it has a larger prime factor."""
+    """The factors of `size` among `RADICES`; none if it has a larger prime factor."""
     found = []
     for radix in RADICES:
         while size % radix == 0:
@@ -80,7 +83,7 @@ def _fast_size(least: int) -> int:
     return min(next(odd << twos for twos in count() if odd << twos >= least) for odd in (1, 3, 5, 9, 15))
 
 
-def _roots(turns: np.ndarray, whole: int) -> np.ndarray:
-    """Those on an axis are exact, so that the first and the last bin are real."""
-    roots = np.exp(-2j * np.pi / whole * turns)
-    return np.where(4 * turns % whole == 0, roots.round(), roots)
+def _roots(powers: np.ndarray, whole: int) -> np.ndarray:
+    """Roots of unity. Those on an axis are exact, so that the first and the last bin are real."""
+    roots = np.exp(-2j * np.pi / whole * powers)
+    return np.where(4 * powers % whole == 0, roots.round(), roots)

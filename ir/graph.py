@@ -274,7 +274,7 @@ class StepGraph:
         return [op for op in self.ops if any(tensor in (read, read.state) for read in op.reads)]
 
     def caches(self) -> set[str]:
-        """The state from which attention reads keys or values, directly or through slices and views."""
+        """The KV caches: state from which attention reads keys or values, directly or through slices and views."""
         roots = (root for op in self.ops for x in op.attended for root in viewed(x))
         return {root.storage.name for root in roots if root.storage.role == "state"}
 

@@ -26,9 +26,9 @@ class Constants:
         self._values: dict[Tensor, Array] = {}
         self._large: set[Tensor] = set()
 
-    def __getitem__(self, wanted: Tensor) -> Array:
+    def __getitem__(self, constant: Tensor) -> Array:
         """A constant's value, or the value with which state starts."""
-        return derive(wanted, self._values, self._compute)
+        return derive(constant, self._values, self._compute)
 
     def forget_large(self) -> None:
         """Lets go of the large values, and of views of them. They are computed again if they are needed."""

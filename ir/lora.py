@@ -1,4 +1,4 @@
-"""Gives each product with a stored matrix a low-rank branch, whose factors are state: each sequence has its own."""
+"""Gives each matmul with a stored matrix a low-rank branch, whose factors are state: each sequence has its own."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PIECE = "'"  # after a module's path in a parameter's name: the next rows of a m
 
 
 class Branch(NamedTuple):
-    """`(down @ x) @ up` is added to the product. Both start as zeros, which add nothing."""
+    """`(down @ x) @ up` is added to the matmul. Both start as zeros, which add nothing."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [rank, outputs], so that vector lanes run along the long axis
@@ -70,7 +70,7 @@ def with_lora(
         raise Error(f"`lora_rank` adds a step `{LOAD_STEP}`, and the program already has one", "rename that step")
     branches = {weight: _branch(weight, shape, rank) for weight, shape in _adaptable(graphs).items()}
     if not branches:
-        raise Error("this program has no product with a stored matrix, so `lora_rank` has nothing to adapt")
+        raise Error("this program has no matmul with a stored matrix, so `lora_rank` has nothing to adapt")
     factors = tuple(x for branch in branches.values() for x in branch)
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
@@ -93,7 +93,7 @@ def _module(weight: Tensor) -> str:
 
 
 def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]:
-    """The matrices that only products read, always the same way round. A branch would miss any other use."""
+    """The matrices that only matmuls read, always the same way round. A branch would miss any other use."""
     shapes: dict[Tensor, tuple[int, ...]] = {}
     ways: dict[Tensor, set[bool | None]] = {}  # whether it is transposed; none for any other use
     for op in (op for graph in graphs.values() for op in graph.ops if not isinstance(op, Transpose)):
@@ -102,13 +102,13 @@ def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]
             while isinstance(weight.op, Transpose):
                 weight = weight.op.x
             if weight.sources and weight.role == "constant" and weight.dtype == "f32" and len(weight.shape) == 2:
-                product = isinstance(op, Matvec) and index == 0 and _matrix(op) is weight
-                product = product and op.output.role != "constant"
-                ways.setdefault(weight, set()).add(x is not weight if product else None)
+                matmul = isinstance(op, Matvec) and index == 0 and _matrix(op) is weight
+                matmul = matmul and op.output.role != "constant"
+                ways.setdefault(weight, set()).add(x is not weight if matmul else None)
                 shapes[weight] = fixed_sizes(x.shape)
     plain = [weight for weight, found in ways.items() if len(found) == 1 and None not in found]
-    sharing = Counter(map(_module, plain))
-    return {weight: shapes[weight] for weight in plain if sharing[_module(weight)] == 1}
+    per_module = Counter(map(_module, plain))
+    return {weight: shapes[weight] for weight in plain if per_module[_module(weight)] == 1}
 
 
 def _branch(weight: Tensor, shape: tuple[int, ...], rank: int) -> Branch:
@@ -119,7 +119,7 @@ def _branch(weight: Tensor, shape: tuple[int, ...], rank: int) -> Branch:
 
 
 def _loader(branches: Iterable[Branch], regroupings: Mapping[str, Regrouping], context: int) -> StepGraph:
-    """Its parameters are for the original checkpoint's matrices, so one adapter serves a GGUF file as well."""
+    """The step that loads an adapter. It takes factors for the original checkpoint, so they serve a GGUF file too."""
     originals: dict[str, list[Branch]] = {}
     for branch in branches:
         originals.setdefault(_original(branch.up.name.removesuffix(UP), regroupings), []).append(branch)

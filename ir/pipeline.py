@@ -36,10 +36,10 @@ from .passes.fold import fold_constants
 from .passes.identities import remove_identities
 from .passes.long_sums import split_long_sums
 from .passes.lower import lower_fused_ops
-from .passes.products import select_products
-from .passes.scaled_products import move_scales
-from .passes.spelt_products import recognise_spelt_products
-from .passes.split_products import split_products
+from .passes.matmul_idioms import recognise_matmul_idioms
+from .passes.matmul_scales import move_scales
+from .passes.matmuls import select_matmuls
+from .passes.split_matmuls import split_matmuls
 from .passes.stored_values import read_from_state
 from .plan import Plan
 from .planner import Matrix, Planner, Scheduled
@@ -113,10 +113,10 @@ PIPELINE = (
     .optional("identities", remove_identities)
     .optional("common", merge_common)
     # Bring every way to write a matmul with stored weights to one form, then choose the packed kernels for it.
-    .optional("spelt_products", recognise_spelt_products)
+    .optional("spelt_products", recognise_matmul_idioms)
     .optional("scaled_products", move_scales)
-    .each("products", select_products)
-    .optional("split_products", split_products)
+    .each("products", select_matmuls)
+    .optional("split_products", split_matmuls)
     .each("lower", lower_fused_ops)
     # After the matmuls are chosen, since those with packed matrices sum in blocks already.
     .each("long_sums", split_long_sums)

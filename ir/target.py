@@ -30,7 +30,7 @@ class Target:
     dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})  # a trace may also have f64 and i64
     formats: frozenset[str] = frozenset(FORMATS)  # of matrices; others are converted to f32
     cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
-    vector_width: int = 16  # tiles of a product's outputs, and of a stage's axis, are multiples of this
+    vector_width: int = 16  # tiles of a matmul's outputs, and of a stage's axis, are multiples of this
     wave_width: int = 16  # the most kernels in a wave
     half_arrays: bool = False  # whether it reads and writes a caller's f16 and bf16 arrays as they are
     on_device: bool = False  # whether it has memory and streams of its own
@@ -52,7 +52,7 @@ class Target:
                 self._check_op(op)
 
     def _check_op(self, op: Op) -> None:
-        hint = "spell it with other operations, or choose another target"
+        hint = "write it with other operations, or choose another target"
         if op.kind not in self.ops or (isinstance(op, Map) and op.fn not in self.functions):
             raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
         if op.output.dtype not in self.dtypes and not op.effect:

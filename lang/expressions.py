@@ -132,7 +132,7 @@ class Evaluator(ABC):
         skipped, depth = [], self.depth
         for option in node.options[:-1]:
             try:
-                value, key = self.evaluate(option, frame), s.spelling(option.span)
+                value, key = self.evaluate(option, frame), s.source_text(option.span)
             except MissingKey as missing:
                 if missing.frame is not frame:
                     raise
@@ -173,7 +173,7 @@ class Evaluator(ABC):
             elif isinstance(trailer, s.Subscript):
                 items = [self.evaluate(item, frame) for item in trailer.items]
                 self.place(trailer.span, frame)
-                value = self._subscript(value, items, s.spelling(span), frame)
+                value = self._subscript(value, items, s.source_text(span), frame)
             else:
                 self.place(trailer.span, frame)
                 value = self._attribute(value, trailer.name, frame)

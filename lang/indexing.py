@@ -81,7 +81,9 @@ def stored(b: Emitter, value: Value, target: Tensor, shape: Shape) -> Tensor:
 def pick(b: Emitter, sequence: tuple[Value, ...] | str, items: Sequence[Value], name: str) -> Value:
     """An item or a slice of a list or a string."""
     if len(items) != 1:
-        raise Error(f"`{name}` is {describe(sequence)}, and takes one index", "index it in turn, as in `xs[i][j]`")
+        raise Error(
+            f"`{name}` is {describe(sequence)}, and takes one index", "index it one level at a time, as in `xs[i][j]`"
+        )
     if isinstance(items[0], slice):
         ends = items[0].start, items[0].stop
         start, stop = (None if end is None else integer(end, "a slice bound") for end in ends)
@@ -121,7 +123,7 @@ def _select(b: Emitter, shape: Shape, items: Sequence[Value], name: str) -> Sele
 
 
 def _expanded(items: Sequence[Value], shape: Shape, name: str) -> list[Value]:
-    """The items with a slice for each axis left out. `...` stays, since it parts indices even when it is empty."""
+    """The items with a slice for each axis left out. `...` stays, since it separates indices even when it is empty."""
     gaps = [position for position, item in enumerate(items) if item is ...]
     if len(gaps) > 1:
         raise Error("a subscript can have only one `...`", "write `:` for each axis that is kept whole")
@@ -140,7 +142,7 @@ def _index(b: Emitter, item: Value, size: Dim, name: str) -> Range | Tensor:
 
 
 def from_the_start(b: Emitter, ids: Value, size: Dim, name: str) -> Value:
-    """Checks compile-time indices, in lists too, and turns those that count from the end."""
+    """Checks compile-time indices, in lists too, and converts those that count from the end."""
     if isinstance(ids, tuple):
         b.spend(len(ids))
         return tuple(from_the_start(b, item, size, name) for item in ids)

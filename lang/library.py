@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import attention, elementwise, lengths, products, reductions, shapes
+from . import attention, elementwise, lengths, matmul, reductions, shapes
 from .sources import PRELUDE
 from .values import Routine, Value
 
@@ -38,8 +38,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "top_k": reductions.top_k,
     "take_along": reductions.take_along,
     "rfft": reductions.rfft,
-    "matvec": products.matvec,
-    "vecmat": products.vecmat,
+    "matvec": matmul.matvec,
+    "vecmat": matmul.vecmat,
     "reshape": shapes.reshape,
     "flatten": shapes.flatten,
     "unflatten": shapes.unflatten,
@@ -66,6 +66,6 @@ BUILT_IN: dict[str, Value] = {
 
 
 def function_names() -> list[str]:
-    """Of the built-ins that a program can call, the prelude's too. It does not load the parser."""
+    """The names of the built-ins that a program can call, the prelude's too, found without loading the parser."""
     composed = re.findall(r"^fn (\w+)", PRELUDE.read_text(encoding="utf-8"), re.MULTILINE)
     return [name for name in (*_FUNCTIONS, *composed) if not name.startswith("_")]

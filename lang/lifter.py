@@ -61,13 +61,13 @@ def _graphs(runner: Runner, module: Module, context: int) -> dict[str, StepGraph
         drafts.append(run_step(runner, step))
     ops = [*top_level, *(op for draft in drafts for op in draft.ops)]
     assign_roles(ops)
-    _settle(runner.storage)
+    _finish_declared(runner.storage)
     order = {op: number for number, op in enumerate(ops)}
     return {draft.name: assemble(draft, top_level, order, context) for draft in drafts}
 
 
-def _settle(storage: Storage) -> None:
-    """What can be checked or filled in only when it is known which tensors are state."""
+def _finish_declared(storage: Storage) -> None:
+    """Checks and completes the declared tensors, once it is known which are state."""
     storage.refuse_shared_state()
     for tensor in storage.tensors.values():
         check_initial(tensor)

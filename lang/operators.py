@@ -15,7 +15,7 @@ from lanec.ir.ops import Map
 
 from .emitter import I32_MAX, Emitter, is_countable, wrapped
 from .limits import MAX_INTEGER_BITS
-from .products import matmul
+from .matmul import matmul
 from .values import (
     NUMBERS,
     RUN_TIME,

@@ -1,4 +1,7 @@
-"""Refuses a runaway loop by its pace, long before it would reach a limit."""
+"""Refuses a runaway loop by its pace, long before it would reach a limit.
+
+The limits alone would do so only after several seconds, since they must admit the largest programs.
+"""
 
 from __future__ import annotations
 
@@ -8,47 +11,47 @@ from functools import cached_property
 from . import syntax as s
 from .emitter import Emitter
 
-STRETCH = 100_000  # the work over which a pace is measured
-STRETCHES = 3  # Only the cheapest counts, so a costly start proves nothing.
-MARGIN = 4  # for turns that keep getting cheaper, as in `for j in range(n - i)`
+SAMPLE_WORK = 100_000  # the work over which one sample of the pace is taken
+SAMPLES = 3  # Only the cheapest counts, so a costly start proves nothing.
+MARGIN = 4  # for iterations that keep getting cheaper, as in `for j in range(n - i)`
 
 
 class Pace:
     """One run of a loop."""
 
-    def __init__(self, emitter: Emitter, node: s.Loop, turns: int, outer: Pace | None) -> None:
+    def __init__(self, emitter: Emitter, node: s.Loop, iterations: int, outer: Pace | None) -> None:
         """`outer` is the loop around this one, in the same function."""
-        self._emitter, self._node, self._turns, self._outer = emitter, node, turns, outer
-        self._done, self._stretches = -1, 0
-        self._mark = (0, emitter.work, len(emitter.ops))  # where this stretch began
-        self._work = self._ops = math.inf  # for a turn
+        self._emitter, self._node, self._iterations, self._outer = emitter, node, iterations, outer
+        self._done, self._samples = -1, 0
+        self._mark = (0, emitter.work, len(emitter.ops))  # where this sample began
+        self._work = self._ops = math.inf  # for a iteration
 
     def check(self) -> None:
-        """Call before each turn."""
+        """Refuses the loop if its pace will take it far past a limit. Call before each iteration."""
         b = self._emitter
         self._done += 1
         done, work, ops = self._mark
-        if b.work - work < STRETCH:
+        if b.work - work < SAMPLE_WORK:
             return
         self._work = min(self._work, (b.work - work) / (self._done - done))
         self._ops = min(self._ops, (len(b.ops) - ops) / (self._done - done))
         self._mark = (self._done, b.work, len(b.ops))
-        self._stretches += 1
-        if self._stretches >= STRETCHES:
-            turns = self._turns_left() / MARGIN
-            b.foresee(self._work * turns, self._ops * turns)
+        self._samples += 1
+        if self._samples >= SAMPLES:
+            iterations = self._iterations_left() / MARGIN
+            b.foresee(self._work * iterations, self._ops * iterations)
 
     @cached_property
     def _may_end_early(self) -> bool:
         return _may_return(self._node.body)
 
-    def _turns_left(self) -> int:
-        """With those of the later runs that the loops around it are sure to start."""
+    def _iterations_left(self) -> int:
+        """The iterations still to come, with those of the later runs that the outer loops are sure to start."""
         if self._may_end_early:
             return 0
         outer = self._outer
-        runs = max(0, outer._turns_left() - 1) if outer and self._node in outer._node.body else 0
-        return self._turns - self._done + runs * self._turns
+        runs = max(0, outer._iterations_left() - 1) if outer and self._node in outer._node.body else 0
+        return self._iterations - self._done + runs * self._iterations
 
 
 def _may_return(body: list[s.Node]) -> bool:

@@ -13,7 +13,7 @@ from lanec.base.errors import Span
 
 from . import syntax as s
 from .limits import MAX_INTEGER_BITS, MAX_NESTING, MAX_STRING
-from .syntax import Node, joined, mistake, spelling
+from .syntax import Node, joined, mistake, source_text
 from .tokens import Page, Word, too_deep, words
 from .unexpected import unexpected
 
@@ -63,8 +63,8 @@ def _extent(children: tuple[Any, ...]) -> Span:
     return joined(children[0].span, children[-1].span)
 
 
-def _reach(first: Node, middle: Span, last: Span) -> Span:
-    """From `first` to `last`; from `middle` where the expression has gone on to another line."""
+def _span_over(first: Node, middle: Span, last: Span) -> Span:
+    """The span from `first` to `last`; from `middle` where the expression has gone on to another line."""
     return joined(first.span if first.span.line == middle.line else middle, last)
 
 
@@ -104,7 +104,7 @@ class _Tree(Transformer):
     def bind(self, left: Node, _: Word, value: Node) -> Node:
         targets = []
         for target in left.items if isinstance(left, s.Items) and left.items else [left]:
-            text = spelling(target.span)
+            text = source_text(target.span)
             if isinstance(target, s.Postfix) and isinstance(target.trailers[-1], s.Subscript):
                 hint = f"to write a declared tensor in place, use `{text} := …`"
                 raise mistake(target.span, f"`=` binds a name, and cannot write `{text}`", hint)
@@ -120,7 +120,7 @@ class _Tree(Transformer):
             case s.Postfix(base=s.Name() as target, trailers=[s.Subscript(items=index)]):
                 return s.Write(left.span, target, index, value)
         hint = "write a declared tensor with at most one subscript: `t := …` or `t[i, j] := …`"
-        raise mistake(left.span, f"cannot write to `{spelling(left.span)}`", hint)
+        raise mistake(left.span, f"cannot write to `{source_text(left.span)}`", hint)
 
     def declare(
         self, _: Word, name: s.Name, dims: list[Node], dtype: s.Name | None, source: Node | None, initial: Node | None
@@ -174,7 +174,7 @@ class _Tree(Transformer):
 
     def sum(self, first: Node, *rest: Any) -> Node:
         links = [
-            s.Link(_reach(first, operator.span, operand.span), operator.value, operand)
+            s.Link(_span_over(first, operator.span, operand.span), operator.value, operand)
             for operator, operand in zip(rest[::2], rest[1::2], strict=True)
         ]
         return _above(s.Chain(joined(first.span, rest[-1].span), first, links), first, *rest[1::2])
@@ -183,7 +183,7 @@ class _Tree(Transformer):
 
     def comparison(self, *children: Any) -> Node:
         if len(children) > 3:
-            a, first, b, second, c = (spelling(child.span) for child in children[:5])
+            a, first, b, second, c = (source_text(child.span) for child in children[:5])
             raise mistake(
                 _extent(children), "comparisons do not chain", f"write `{a} {first} {b} and {b} {second} {c}`"
             )
@@ -196,7 +196,7 @@ class _Tree(Transformer):
 
     def postfix(self, base: Node, *trailers: Any) -> Node:
         for trailer in trailers:
-            trailer.span = _reach(base, trailer.span, trailer.span)
+            trailer.span = _span_over(base, trailer.span, trailer.span)
         node = s.Postfix(joined(base.span, trailers[-1].span), base, list(trailers))
         return _above(node, base, *trailers)
 

@@ -24,7 +24,7 @@ from .values import RUN_TIME, Value, check_string, describe, integer, text_of, t
 
 PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16
-TURN_WORK = 3
+ITERATION_WORK = 3
 USE_WORK = 200  # looking for a file is slow
 
 
@@ -196,7 +196,7 @@ class Runner(Evaluator):
         for item in items:
             self.place(node.span, frame)
             pace.check()
-            self.emitter.spend(TURN_WORK)
+            self.emitter.spend(ITERATION_WORK)
             self._assign(node.targets, item, frame)
             if returned := self.run(node.body, frame):
                 return returned
@@ -213,7 +213,7 @@ class Runner(Evaluator):
         condition = self.evaluate(node.condition, frame)
         if not isinstance(condition, RUN_TIME) and truth(condition, "the condition"):
             return
-        stated = f"`{s.spelling(node.span)}`"
+        stated = f"`{s.source_text(node.span)}`"
         message = text_of(self.placed(node.message, frame)) if node.message else "an assertion failed"
         self.place(node.span, frame)
         hint = frame.function.usage if frame.in_prelude and frame.function else f"the program requires {stated}"

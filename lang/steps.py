@@ -68,9 +68,9 @@ def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
 def _check_known(name: str, params: list[Tensor]) -> None:
     if name not in KNOWN_STEPS:
         return
-    form, wanted = KNOWN_STEPS[name]
+    form, expected = KNOWN_STEPS[name]
     found = [(x.dtype, "scalar" if not x.shape else "rows" if x.shape == (x.rows,) else "other") for x in params]
-    if found != wanted:
+    if found != expected:
         hint = (
             f"write `step {form}`, with a row count that is not bound above" if "[" in form else f"write `step {form}`"
         )

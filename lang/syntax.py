@@ -180,12 +180,12 @@ class Define(Node):
 
 
 def joined(first: Span, last: Span) -> Span:
-    """From the start of `first` to the end of `last`, or of the line if `last` is on a later one."""
+    """The span from the start of `first` to the end of `last`, or of the line if `last` is on a later one."""
     end = last.column + last.width if last.line == first.line else len(first.text) + 1
     return first._replace(width=end - first.column)
 
 
-def spelling(span: Span, most: int = 60) -> str:
+def source_text(span: Span, most: int = 60) -> str:
     """The text that a span covers, cut short for a message."""
     start = span.column - 1
     return span.text[start : start + min(span.width, most)] + "…" * (span.width > most)

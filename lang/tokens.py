@@ -57,7 +57,7 @@ def words(tokens: Iterable[Token], page: Page) -> list[Word]:
             line_end = kept.pop()
             word = line_end if word.type == "NEWLINE" else word
         if kept and kept[-1].type == "DOT" and word.isidentifier():
-            word.type = "NAME"  # a config key may be spelt like a keyword
+            word.type = "NAME"  # a config key may be written like a keyword
         _match(word, opened)
         kept.append(word)
     if opened:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanec.base.errors import Error
 
-from .syntax import mistake, spelling
+from .syntax import mistake, source_text
 from .tokens import Word
 
 # What a syntax error says could have come, in this order.
@@ -23,7 +23,7 @@ HABITS = {
 
 def unexpected(word: Word, previous: Word, accepted: set[str]) -> Error:
     found = {"NEWLINE": "the end of the line", "$END": "the end of the text"}.get(word.type)
-    message = f"expected {_in_words(accepted)}, but found {found or f'`{spelling(word.span)}`'}"
+    message = f"expected {_in_words(accepted)}, but found {found or f'`{source_text(word.span)}`'}"
     return mistake(word.span, message, _way_out(word, previous, accepted))
 
 

@@ -23,7 +23,7 @@ def capturing(model: Model, patterns: str | Iterable[str]) -> Lane:
 def capture(
     model: Model, patterns: str | Iterable[str], tokens: Sequence[int] | None = None, depth: int = 0
 ) -> dict[str, np.ndarray]:
-    """From the step of the last token. Without `tokens`, from the one after `depth` seeded tokens."""
+    """The intermediates of the last token's step. Without `tokens`, of the step after `depth` seeded tokens."""
     lane = capturing(model, patterns)
     *before, last = tokens or random_tokens(lane, whole("depth", depth, 0, lane.context - 1) + 1)
     with lane.sequence() as sequence:

@@ -39,7 +39,7 @@ def signature(graph: StepGraph) -> str:
 
 
 def weight_count(model: Model) -> int:
-    """Tensors that are tied count once."""
+    """The number of weights. Tensors that are tied count once."""
     return sum({source.key: x.row_size for x, source in model.sources.items()}.values())
 
 

@@ -13,21 +13,21 @@ from lanec.lanes.lane import Lane
 
 
 def macs(launch: Launch) -> int:
-    """For one row, in products with weights."""
+    """The multiply-adds of one row's matmuls with weights."""
     return sum(count for _, _, count in launch.matrices)
 
 
 def weight_bytes(launch: Launch, formats: Sequence[str], rows: int = 1) -> int:
-    """Rows share a matrix. Of a stack they read what they choose, taken to be evenly spread."""
+    """The weights that a launch reads: a matrix once, and of a stack what the rows choose, if evenly spread."""
     total = 0.0
-    for number, share, count in launch.matrices:
+    for number, fraction, count in launch.matrices:
         if count:
-            total += FORMATS[formats[number]].nbytes(round(count / share)) * (1 - (1 - min(share, 1)) ** rows)
+            total += FORMATS[formats[number]].nbytes(round(count / fraction)) * (1 - (1 - min(fraction, 1)) ** rows)
     return round(total)
 
 
 def runs_for_each_token(launch: Launch, step: str) -> bool:
-    """Else it runs once for a prompt."""
+    """Whether a launch runs for each token of a prompt, and not once for it."""
     if step == "prefill":
         return launch.domain >= len(FIXED_DOMAINS)
     return launch.domain != FIXED_DOMAINS.index(WANTED)
@@ -39,7 +39,7 @@ class Costs(NamedTuple):
 
     @staticmethod
     def of(lane: Lane) -> Costs | None:
-        """None where the back end keeps no `build`, with a plan and its packed matrices."""
+        """A lane's costs; none where the back end keeps no `build`, with a plan and its packed matrices."""
         build: Any = getattr(lane.backend, "build", None)
         if build is None:
             return None

@@ -12,7 +12,7 @@ from lanec.lanes.model.model import Model
 
 from .check import signature, weight_count
 from .explain import compile_model, is_interpreted
-from .folding import folded_path, grouped, pattern, place
+from .repeats import grouped, merged_path, pattern, place
 
 Change = dict[str, Any]
 
@@ -22,7 +22,7 @@ def diff(first: Model, second: Model) -> dict[str, Any]:
     ours, theirs = _facts(first), _facts(second)
     sections = {name: list(_changes(ours[name], theirs[name])) for name in ours}
     for name in ("tensors", "state"):
-        sections[name] = _folded(sections[name])
+        sections[name] = _merged(sections[name])
     shared = [name for name in first.graphs if name in second.graphs]
     sections["first_op"] = [x for name in shared for x in _first_difference(first.graphs[name], second.graphs[name])]
     return {"same": not any(sections.values()), **sections}
@@ -75,9 +75,9 @@ def _changes(first: Mapping[str, Any], second: Mapping[str, Any]) -> Iterator[Ch
             yield {"name": name, "change": change, "first": a, "second": b}
 
 
-def _folded(changes: list[Change]) -> list[Change]:
+def _merged(changes: list[Change]) -> list[Change]:
     groups = grouped(changes, lambda x: (pattern(x["name"]), x["first"], x["second"]))
-    return [{**same[0], "name": folded_path(x["name"] for x in same), "count": len(same)} for same in groups]
+    return [{**same[0], "name": merged_path(x["name"] for x in same), "count": len(same)} for same in groups]
 
 
 def _first_difference(first: StepGraph, second: StepGraph) -> Iterator[Change]:

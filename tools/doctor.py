@@ -27,14 +27,14 @@ from .limits import measure_limits
 def examine(target: str = "auto", threads: int | None = None, limits: bool = False) -> dict[str, Any]:
     """`ok` says whether `target` can run here."""
     threads = thread_count(threads)
-    wanted = (automatic_target() if target == "auto" else find_target(target)).name
+    chosen = (automatic_target() if target == "auto" else find_target(target)).name
     compiler = _tried(_build_and_load)
     targets = {name: _tried(partial(_describe, name)) for name in target_names()}
     faults = {part["detail"]: part["cure"] for part in (compiler, *targets.values()) if not part["works"]}
     found = [path for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
     entries = cache.entries()
     result = {
-        "ok": targets[wanted]["works"],
+        "ok": targets[chosen]["works"],
         "version": version("lanec"),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
@@ -63,7 +63,7 @@ def _describe(name: str) -> str:
 
 
 def _build_and_load() -> str:
-    """Afresh, since a cached library says nothing of today's compiler; and in the cache, where code must run from."""
+    """Builds a new library, since a cached one says nothing of today's compiler, where code must run: in the cache."""
     toolchain = Toolchain.for_host()
     with tempfile.TemporaryDirectory(dir=cache.cache_folder()) as folder:
         toolchain.build(

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 from lanec.ir.graph import StepGraph, shape_text
 
 from .check import signature
-from .statements import Statement, Use, folded_statements
+from .statements import Statement, Use, merged_statements
 
 COLOURS = {  # fill and outline
     "parameter": ("#dcfce7", "#15803d"),
@@ -32,7 +32,7 @@ def draw(graph: StepGraph, title: str) -> str:
 class _Drawing:
     def __init__(self, graph: StepGraph, title: str) -> None:
         self.graph, self.title = graph, title
-        self.statements = statements = folded_statements(graph)
+        self.statements = statements = merged_statements(graph)
         self.rows = {statement: row for row, statement in enumerate(statements)}
         self.blocks = [list(run) for _, run in groupby(statements, lambda x: (x.layer, len(x.paths)))]
         self.tops: dict[Statement, float] = {}
@@ -54,7 +54,7 @@ class _Drawing:
         self.width = MARGIN + max(self.left + self.box + 48 + chips, MARGIN + headings)
 
     def _far_readers(self) -> dict[tuple[Statement, bool], list[Statement]]:
-        """By source, and whether they read it from the turn before. The next row has a straight arrow instead."""
+        """Readers, by source and by whether they read the previous iteration. The next row gets a straight arrow."""
         readers: dict[tuple[Statement, bool], list[Statement]] = {}
         for statement, row in self.rows.items():
             for source in statement.inputs:
@@ -120,9 +120,9 @@ class _Drawing:
                     (key for key in self.readers if reader in self.readers[key]), key=self.tracks.__getitem__
                 )
                 end = self.tops[reader] + 7 + 18 * (entering.index((source, back)) + 0.5) / len(entering)
-                turn = -6 if back else 6
+                bend = -6 if back else 6
                 route = (
-                    f"M{self.left},{start} H{x + 6} q-6,0 -6,{turn} V{end - turn} q0,{turn} 6,{turn} H{self.left - 5}"
+                    f"M{self.left},{start} H{x + 6} q-6,0 -6,{bend} V{end - bend} q0,{bend} 6,{bend} H{self.left - 5}"
                 )
                 yield _line(route, colour, dashed=back)
                 yield f'<path d="M{self.left},{end} l-7,-4 v8 z" fill="{colour}"/>'

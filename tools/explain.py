@@ -24,9 +24,9 @@ from lanec.lang.sources import source_of
 from lanec.weights.recipes import Recipe, recipe_for
 
 from .costs import weight_bytes
-from .folding import folded_path, grouped, located, pattern, site
+from .repeats import grouped, located, merged_path, pattern, site
 
-ROWS = ("all", "wanted", "in turn")  # for people, the fixed domains
+ROWS = ("all", "logits", "time step")  # for people, the fixed domains
 
 
 def is_interpreted(model: Model) -> bool:
@@ -39,7 +39,7 @@ def compile_model(model: Model, job: Job) -> Compiled:
 
 
 def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> dict[str, Any]:
-    """Reads no weights. The generated source and the binaries go into the folder `emit`, if it is given."""
+    """Compiles a model without reading weights. The generated source and the binaries go into any folder `emit`."""
     result = {
         "program": source_of(model.program).shown,
         "target": model.target.name,
@@ -59,7 +59,7 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
     formats = [recipe.format.name for recipe in recipes]
     result |= {
         "passes": _passes(job),
-        "slow": _folded([note for note in job.notes if note.outcome == "slow"]),
+        "slow": _merged([note for note in job.notes if note.outcome == "slow"]),
         "notices": list(dict.fromkeys(notice for recipe in recipes for notice in recipe.notices)),
         "state": _state(model, compiled, job),
         "steps": {name: _step(step, formats) for name, step in compiled.plan.steps.items()},
@@ -86,13 +86,13 @@ def explain_after(model: Model, name: str) -> dict[str, Any]:
 
 def _passes(job: Job) -> list[dict[str, Any]]:
     names = [each.name for each in PIPELINE.passes]
-    notes = {name: _folded([note for note in job.notes if note.stage == name]) for name in names}
+    notes = {name: _merged([note for note in job.notes if note.stage == name]) for name in names}
     return [
         {"name": name, "on": job.is_on(name), "notes": notes[name]} for name in names if notes[name] or name in PASSES
     ]
 
 
-def _folded(notes: list[Note]) -> list[dict[str, Any]]:
+def _merged(notes: list[Note]) -> list[dict[str, Any]]:
     return [
         {"outcome": same[0].outcome, "text": same[0].text, **located([note.origin for note in same])}
         for same in grouped(notes, lambda note: (note.outcome, note.text, site(note.origin)))
@@ -100,7 +100,7 @@ def _folded(notes: list[Note]) -> list[dict[str, Any]]:
 
 
 def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
-    """The `rows` pass leaves its note on a state's write. A quantised cache is two slabs."""
+    """Each state tensor, with the note that the `rows` pass left on its write. A quantised KV cache is two tensors."""
     ways = {note.origin: note.text for note in job.notes if note.stage == "rows"}
     writes = [op for graph in model.graphs.values() for op in graph.ops if op.writes]
     runs = {op.output.storage.name: ways[op.origin] for op in writes if op.origin in ways}
@@ -119,7 +119,7 @@ def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
             }
         )
     groups = grouped(rows, lambda row: tuple({**row, "name": pattern(str(row["name"]))}.values()))
-    return [{**same[0], "name": folded_path(str(row["name"]) for row in same), "count": len(same)} for same in groups]
+    return [{**same[0], "name": merged_path(str(row["name"]) for row in same), "count": len(same)} for same in groups]
 
 
 def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .check import signature
 
 
 def chosen_step(model: Model, name: str | None = None) -> StepGraph:
-    """By default `decode`, or else the first."""
+    """The step of this name: by default `decode`, or else the first."""
     graphs = model.graphs
     if name is None:
         return graphs.get("decode") or next(iter(graphs.values()))

@@ -91,7 +91,7 @@ def _windows(tokenizer: Tokenizer, text: str, window: int, most: int | None) -> 
 
 
 def _log_probabilities(lane: Lane, tokens: np.ndarray) -> Iterator[np.ndarray]:
-    """After each token of the second half but the last."""
+    """The log-probabilities after each token of the second half but the last."""
     half, step = len(tokens) // 2, max(1, LOGITS_AT_ONCE // _vocabulary(lane))
     with lane.sequence() as sequence:
         sequence.prefill(tokens[:half])

@@ -16,8 +16,8 @@ from lanec.lanes.backends.optional import TimesLaunches
 from lanec.lanes.lane import Lane
 
 from .costs import Costs, macs, runs_for_each_token, weight_bytes
-from .folding import grouped, located, site
 from .limits import measure_limits
+from .repeats import grouped, located, site
 from .workload import Workload
 
 
@@ -59,12 +59,12 @@ def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, An
     for index, launch in enumerate(costs.steps[step]):
         spent = None if timers is None else float(timers[index]) / runs
         first = 0 if phase == "decode" or runs_for_each_token(launch, step) else tokens - 1
-        passes = [range(start, min(start + chunk, tokens)) for start in range(first, tokens, chunk)]
+        chunks = [range(start, min(start + chunk, tokens)) for start in range(first, tokens, chunk)]
         moved = sum(
             weight_bytes(launch, costs.formats, len(rows))
             + launch.row_bytes * len(rows)
             + launch.key_bytes * (work.start.pos + rows.stop)
-            for rows in passes
+            for rows in chunks
         )
         timed.append(Timed(launch, spent, moved / runs, macs(launch) * (tokens - first) / runs))
     result = {**_total(timed), "seconds": seconds, "tokens": tokens, "speed": tokens / runs / seconds}

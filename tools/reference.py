@@ -30,14 +30,14 @@ class Reference(Protocol):
         """A row for each token."""
 
     def layers(self, tokens: list[int]) -> Mapping[str, Ends]:
-        """By path."""
+        """What each layer took and gave, by its path."""
 
     def watch(self, tokens: list[int], see: Callable[[np.ndarray], None]) -> None:
         """Shows each value that is computed, in any layout."""
 
 
 class Transformers:
-    """Only safetensors are read, and no code from the checkpoint is run."""
+    """transformers as the reference. It reads only safetensors, and runs no code from the checkpoint."""
 
     name = "transformers"
 

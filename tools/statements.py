@@ -1,4 +1,4 @@
-"""A step at the grain of its statements, with repeated layers folded: what a drawing shows."""
+"""A step at the grain of its statements, with repeated layers merged: what a drawing shows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lanec.ir.constants import stored_behind
 from lanec.ir.graph import Op, StepGraph, Tensor
 from lanec.ir.ops import View
 
-from .folding import NUMBER, folded_path, grouped, pattern
+from .repeats import NUMBER, grouped, merged_path, pattern
 
 
 class Use(NamedTuple):
@@ -35,8 +35,8 @@ class Statement:
 
     @property
     def layer(self) -> str:
-        """Its layers' path, as far as the last part that differs among them."""
-        parts = folded_path(self.paths).replace("..", "…").split(".")
+        """The path of the statement's layers, as far as the last part that differs among them."""
+        parts = merged_path(self.paths).replace("..", "…").split(".")
         return ".".join(parts[: max((i + 1 for i, part in enumerate(parts) if "{" in part), default=0)])
 
     @property
@@ -54,8 +54,8 @@ class Statement:
         )
 
 
-def folded_statements(graph: StepGraph) -> list[Statement]:
-    """Each stands for all like it. An input that does not come earlier in the list is from the turn before."""
+def merged_statements(graph: StepGraph) -> list[Statement]:
+    """One statement for all like it. An input that does not come earlier in the list is from the previous iteration."""
     statements = _statements(graph)
     groups = grouped(statements, lambda statement: statement.key)
     first = {statement: group[0] for group in groups for statement in group}

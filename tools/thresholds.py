@@ -14,7 +14,7 @@ from lanec.weights.config import overlay
 from lanec.weights.text_files import bundled
 
 from .reference import Reference
-from .traces import error_of
+from .runs import error_of
 from .verify import LENGTH, verify
 from .workload import random_tokens
 
@@ -64,7 +64,7 @@ def verify_thresholds(
             more, how = run(model, theirs, None, value + LENGTH), f"past `{key}`"
         else:
             more, how = run(lowered, _with_key(theirs, key, low), None, count), f"`{key}` lowered to {low}"
-            # A program may spell the right number itself, and a converted file may hold what follows from it.
+            # A program may hard-code the right number itself, and a converted file may hold what follows from it.
             unfair = theirs != model.config or _text(model, count) == _text(lowered, count)
             if not more["ok"] and outside and unfair and value <= LONGEST_RUN:
                 error = _error_past(model, value, outside.load(theirs), seed)
@@ -87,7 +87,7 @@ def _thresholds(config: Mapping[str, Any]) -> Iterator[Threshold]:
 
 
 def _entries(config: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Those of the language model, at any depth."""
+    """The config's entries for the language model, at any depth."""
     for key, value in config.items():
         if not isinstance(value, Mapping):
             yield (*path, str(key)), value
@@ -116,7 +116,7 @@ def _text(model: Model, tokens: int) -> str:
 
 
 def _error_past(model: Model, threshold: int, reference: Reference, seed: int) -> float:
-    """Of the last logits, a quarter further on."""
+    """The error of the last logits, a quarter past a threshold."""
     lane = Lane(_with_context(model, threshold + max(LENGTH, threshold // 4)))
     ids = random_tokens(lane, lane.context, seed)
     return error_of(lane.sequence().prefill(ids), reference.logits(ids)[-1])[0]

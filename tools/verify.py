@@ -16,18 +16,18 @@ from lanec.lanes.lane import Lane
 from lanec.lanes.model.model import Model
 
 from .capture import capturing
-from .parting import find_parting
+from .divergence import find_divergence
 from .reference import Reference
-from .traces import Trace, decoded, differences, every_row, prefilled, result_name
+from .runs import Run, decoded, differences, every_row, prefilled, result_name
 from .workload import random_tokens
 
 LENGTH = 36  # tokens: more than a page
-# A last bit that differs can round a cached value the other way. Compiled products with quantised weights round
+# A last bit that differs can round a cached value the other way. Compiled matmuls with quantised weights round
 # their inputs to 8 bits, which the interpreter does not.
 CACHE_TOLERANCES = {"f32": 1e-4, "f16": 5e-3, "q8_0": 5e-2}
 QUANTISED_TOLERANCE = 0.15
 
-Way = Callable[[Lane, list[int]], Trace]
+Way = Callable[[Lane, list[int]], Run]
 
 
 class Check(NamedTuple):
@@ -53,21 +53,21 @@ def verify(
     seed: int = 0,
     reference: Reference | None = None,
 ) -> dict[str, Any]:
-    """Against the interpreter, unless there is a `reference`. Errors are relative to a tensor's largest magnitude."""
+    """Compares a lane with the interpreter, or with `reference`. Errors are relative to a tensor's largest value."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"`tolerance` cannot be {tolerance}", "give a number, 0 or more")
     limit = default_tolerance(model) if tolerance is None else tolerance
     lane = Lane(model)  # as users run it: capturing changes what is fused
     ids = list(tokens or random_tokens(lane, min(whole("length", length, 1, 1 << 24), lane.context), seed))
     checks = _checks(lane)
-    ours: dict[Way, Trace] = {way: way(lane, ids) for way in (prefilled, every_row, decoded)}
+    ours: dict[Way, Run] = {way: way(lane, ids) for way in (prefilled, every_row, decoded)}
     ways = {check.expected for check in checks if not check.own}
     if reference is None:
         with progress("Interpreting"):
             interpreter = _interpreter(model)
             exact = {way: way(interpreter, ids) for way in ways}
     else:
-        exact = dict.fromkeys(ways, _logits_trace(lane, reference, ids))
+        exact = dict.fromkeys(ways, _logits_run(lane, reference, ids))
     rows, mismatch = [], None
     for check in checks:
         expected = (ours if check.own else exact)[check.expected]
@@ -98,7 +98,7 @@ def _interpreter(model: Model) -> Lane:
     return capturing(replace(model, target=replace(find_target("numpy"), formats=model.target.formats)), "*")
 
 
-def _logits_trace(lane: Lane, reference: Reference, tokens: list[int]) -> Trace:
+def _logits_run(lane: Lane, reference: Reference, tokens: list[int]) -> Run:
     with progress(f"Running {reference.name}"):
         logits = reference.logits(tokens)
     shapes = [list(port.shape) for port in lane.signature("decode").results]
@@ -112,8 +112,8 @@ def _locate(
     model: Model, check: Check, tokens: list[int], limit: float, reference: Reference | None, seen: dict[str, Any]
 ) -> dict[str, Any]:
     """The first value that differs, and the `cause`. `seen` is what differs among the results and the state."""
-    if reference and not check.own and (parting := find_parting(model, reference, tokens, limit)):
-        return {"cause": "program", **parting}
+    if reference and not check.own and (divergence := find_divergence(model, reference, tokens, limit)):
+        return {"cause": "program", **divergence}
     probe = capturing(model, "*")
     expected = check.expected(probe if check.own else _interpreter(model), tokens)
     for difference in differences(model.graphs[check.step], check.run(probe, tokens), expected):

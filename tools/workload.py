@@ -35,7 +35,7 @@ class Workload(NamedTuple):
 
     @staticmethod
     def warmed(lane: Lane, prefill: int, decode: int, depth: int) -> Workload:
-        """The weights, and the memory of a full pass, have been touched when it returns."""
+        """A workload whose weights, and the memory of a full forward pass, have been touched on return."""
         prefill, decode, depth = _fitted(lane.context, prefill, decode, depth)
         with lane.sequence() as warm:
             warm.prefill(random_tokens(lane, min(max(prefill, WARM_ROWS), lane.chunk, lane.context)))

@@ -1,4 +1,4 @@
-"""Caches in fewer bits."""
+"""KV caches in fewer bits."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
 
 
 def check_f16_range(values: np.ndarray) -> None:
-    """For values that the host writes into a cache."""
+    """Refuses values that would overflow as f16, where the host writes them into a KV cache."""
     if np.abs(values).max(initial=0, where=np.isfinite(values)) >= F16_OVERFLOW:
         raise CacheOverflow(CacheOverflow.MESSAGE, CacheOverflow.HINT)
 

@@ -1,4 +1,4 @@
-"""Dead code."""
+"""Dead code elimination."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Constants."""
+"""Constant folding."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ LONGEST_PACKED = 1 << 18  # inputs of a packed matrix, whose kernels sum in bloc
 
 
 def split_long_sums(graph: StepGraph, job: Job, longest: int = LONGEST) -> StepGraph:
-    """A long sum or dot product becomes a sum of the sums of blocks, which threads can also share."""
+    """A long sum or dot product becomes a sum of the sums of blocks, which threads can also divide."""
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if op.output.dtype not in FLOAT or op.output.role == "constant" or not op.inputs:
@@ -38,7 +38,7 @@ def split_long_sums(graph: StepGraph, job: Job, longest: int = LONGEST) -> StepG
             case Matvec(_, vector) | Matmul(_, vector, ()) if x.rows is None or len(x.shape) > 2:
                 packed = x.dtype == "f32" and any(y.role == "constant" for y in viewed(x) | viewed(vector))
                 if _exceeds(x.shape[-1], LONGEST_PACKED if packed else longest):
-                    job.matched(op.origin, "this product is summed in blocks")
+                    job.matched(op.origin, "this matmul is summed in blocks")
                     return _matvec(builder, x, vector)
         return None
 
@@ -86,7 +86,7 @@ def _matvec(builder: Builder, m: Tensor, v: Tensor) -> Tensor:
     rank = max(len(m.shape) - 1, len(v.shape))
     m, v = with_rank(builder, m, rank + 1), with_rank(builder, v, rank)
     (m_blocks, m_rest), (v_blocks, v_rest) = _cut(builder, m, rank, block), _cut(builder, v, rank - 1, block)
-    # [..., blocks, n, block] times [..., blocks, block], so that each block is a product like the whole.
+    # [..., blocks, n, block] times [..., blocks, block], so that each block is a matmul like the whole.
     m_blocks = builder.transpose(m_blocks, [*range(rank - 1), rank, rank - 1, rank + 1])
     total = _sum(builder, builder.add(Matvec(m_blocks, v_blocks)), rank - 1)
     total = builder.reshape(total, along(total.shape, rank - 1))

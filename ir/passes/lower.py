@@ -10,7 +10,7 @@ from .rewrite import rewrite
 
 
 def lower_fused_ops(graph: StepGraph, job: Job) -> StepGraph:
-    """A fused op that the target lacks expands into primitives. Its matrix is then never packed."""
+    """A fused op that the target lacks expands into primitives. The matrix is then never packed."""
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if not isinstance(op, Matmul | Lookup) or op.kind in job.target.ops:

@@ -20,8 +20,8 @@ def read_from_state(graph: StepGraph, job: Job) -> StepGraph:
         made, others = value.op, [op for op in graph.users[value] if op is not write]
         if not isinstance(made, Map) or value.role == "constant" or value.row_size < SMALLEST or not others:
             continue
-        if len(others) > 1 or value in graph.outputs or not _is_folded(others[0], graph):
-            job.missed(write.origin, "this value is kept beside the state: more than one sum or product reads it")
+        if len(others) > 1 or value in graph.outputs or not _is_reduced(others[0], graph):
+            job.missed(write.origin, "this value is kept beside the state: more than one sum or matmul reads it")
         elif old.op or any(position[op] > position[made] for op in graph.users[old] if op is not write):
             job.missed(write.origin, "this value is kept beside the state, whose old contents are still needed")
         elif not any(op.writes for op in graph.users[write.output]):
@@ -38,8 +38,8 @@ def read_from_state(graph: StepGraph, job: Job) -> StepGraph:
     return rewrite(graph, rule) if early else graph
 
 
-def _is_folded(op: Op, graph: StepGraph) -> bool:
-    """Whether `op` is a sum, or leads only to one. A product with weights would drag a scan out to a loop."""
+def _is_reduced(op: Op, graph: StepGraph) -> bool:
+    """Whether `op` is a reduction, or leads only to one. A matmul with weights would drag a scan out to a loop."""
     while (isinstance(op, View) or op.label == "mul") and len(graph.users[op.output]) == 1:
         (op,) = graph.users[op.output]
     return isinstance(op, Matvec | Reduce)

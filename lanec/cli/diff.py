@@ -73,5 +73,5 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _values(section: str, change: dict[str, Any]) -> str:
     sides = {"added": ["second"], "removed": ["first"], "changed": ["first", "second"]}[change["change"]]
-    spell = as_written if section == "config" else lambda x: f"{x:,}" if isinstance(x, int) else str(x)
-    return " → ".join(spell(change[side]) for side in sides)
+    text = as_written if section == "config" else lambda x: f"{x:,}" if isinstance(x, int) else str(x)
+    return " → ".join(text(change[side]) for side in sides)

@@ -14,7 +14,7 @@ from .output import save, say, show
 def graph(
     flags: Flags,
     step: Annotated[str | None, text_option("NAME", "By default `decode`, or else the first.")] = None,
-    svg: Annotated[Path | None, text_option("FILE", "Draw it, with repeated layers folded.", "--svg", "-o")] = None,
+    svg: Annotated[Path | None, text_option("FILE", "Draw it, with repeated layers shown once.", "--svg", "-o")] = None,
 ) -> None:
     """Print or draw a step's ops, roles and caches."""
     from lanec.tools.drawing import draw

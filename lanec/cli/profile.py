@@ -82,8 +82,8 @@ def _phase(name: str, phase: dict[str, Any], limits: dict[str, float] | None) ->
         if row["seconds"] is None:
             return ["", "", size_text(row["bytes"]), "", "", ""]
         seconds = row["seconds"] or float("inf")
-        share = f"{row['bytes'] / seconds / limits['bandwidth']:.0%}" if limits else ""
-        rates = [f"{row['bytes'] / seconds / 1e9:.1f}", share, f"{row['macs'] / seconds / 1e9:.1f}"]
+        of_limit = f"{row['bytes'] / seconds / limits['bandwidth']:.0%}" if limits else ""
+        rates = [f"{row['bytes'] / seconds / 1e9:.1f}", of_limit, f"{row['macs'] / seconds / 1e9:.1f}"]
         return [
             f"{row['seconds'] * 1e3:.3f}",
             f"{row['seconds'] / phase['seconds']:.1%}",

@@ -76,7 +76,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _mismatch(first: dict[str, Any]) -> Iterator[str]:
     layer = f" in layer `{first['path']}`" if first.get("path") else ""
-    yield f"\nThey part{layer}, at position {first['position']} ({first['check']})"
+    yield f"\nThey diverge{layer}, at position {first['position']} ({first['check']})"
     if "place" in first:
         yield from (f"  {first['place']}", f"    {first['source']}")
     if suspects := first.get("suspects"):

@@ -13,7 +13,7 @@ from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, Tensor, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.ops import Matmul
 from lanec.ir.passes.caches import PartNames, choose_cache_storage, narrow_caches
-from lanec.ir.passes.products import select_products
+from lanec.ir.passes.matmuls import select_matmuls
 from lanec.ir.passes.rewrite import rewrite
 from lanec.ir.plan import Signature
 from lanec.weights.recipes import recipe_for
@@ -64,7 +64,7 @@ class InterpretedBackend(Backend):
         notices = [source.notice for source in model.sources.values() if source.notice and not source.transposed]
         if model.options.quant:
             for step, graph in self._graphs.items():
-                self._graphs[step] = self._quantise(select_products(graph, job), model, notices)
+                self._graphs[step] = self._quantise(select_matmuls(graph, job), model, notices)
         for graph in self._graphs.values():
             model.target.check(graph)
             for x in stored_behind(x for op in graph.ops for x in op.inputs if x.op is None):

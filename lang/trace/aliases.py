@@ -11,7 +11,7 @@ View = Callable[[np.ndarray], np.ndarray]
 
 
 class Memory:
-    """An array's own, or a view of another's."""
+    """An array's own memory, or a view of another's."""
 
     def __init__(self, shape: tuple[int, ...], base: Memory | None = None, view: View = np.asarray) -> None:
         self._shape, self._base, self._view = shape, base, view
@@ -19,7 +19,7 @@ class Memory:
 
     @cached_property
     def _stand_in(self) -> np.ndarray:
-        """It is made only once something is written, and only its addresses matter."""
+        """An array with the same layout, made once something is written. Only its addresses matter."""
         return self._view(self._base._stand_in) if self._base else np.empty(self._shape, np.uint8)
 
     def write(self) -> None:

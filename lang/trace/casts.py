@@ -79,7 +79,7 @@ def result_type(function: Callable[..., Any], *operands: Operand | None) -> np.d
         return numpy_type(by_numpy(function, *map(stand_in, operands)).dtype)
 
 
-def shared(parts: Sequence[Traced], make: Callable[..., Tensor]) -> Traced:
+def drawn_from(parts: Sequence[Traced], make: Callable[..., Tensor]) -> Traced:
     """A value whose elements all come from `parts`, which have one type."""
     bounds = Bounds(min(x.bounds.low for x in parts), max(x.bounds.high for x in parts))
     held = held_as(parts[0].dtype, bounds)
@@ -89,7 +89,7 @@ def shared(parts: Sequence[Traced], make: Callable[..., Tensor]) -> Traced:
 def joined(name: str, parts: Sequence[Traced], axis: int) -> Traced:
     """`stack` or `concat`."""
     dtype = result_type(lambda *xs: np.hstack(xs), *parts)
-    return shared([cast(x, dtype) for x in parts], lambda *xs: open_recording().built_in(name, xs, axis))
+    return drawn_from([cast(x, dtype) for x in parts], lambda *xs: open_recording().built_in(name, xs, axis))
 
 
 def tensor_as(x: Traced, held: DType) -> Tensor:
@@ -97,7 +97,7 @@ def tensor_as(x: Traced, held: DType) -> Tensor:
 
 
 def cast(x: Operand, dtype: np.dtype) -> Traced:
-    """As `astype` does; but an integer of Python's must fit."""
+    """Converts `x` as `astype` does, but an integer of Python's must fit."""
     recording = open_recording()
     if dtype == F64 and recording.in_score:
         dtype = F32

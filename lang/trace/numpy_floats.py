@@ -38,7 +38,7 @@ def _exponents(x: Traced) -> tuple[int, int]:
 
 
 def _two_to(n: Any) -> Any:
-    """Exactly, for a whole n. Rounding to a few bits removes the error of `exp`, and costs less than `pow`."""
+    """2^n, exact for a whole n. Rounding to a few bits removes the error of `exp`, and costs less than `pow`."""
     return primitive("bf16", np.exp(n * LN2)) if n.dtype == F32 else np.power(2, n)
 
 

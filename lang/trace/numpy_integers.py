@@ -26,7 +26,7 @@ def computed(make: Callable[..., Tensor], bounds: Bounds, *xs: Traced) -> Traced
 
 
 def corners(function: Callable[[int, int], int], x: Bounds, y: Bounds) -> Bounds:
-    """Of a function whose extremes lie at the corners."""
+    """The bounds of a function whose extremes lie at the corners."""
     values = [function(a, b) for a in x for b in y]
     return Bounds(min(values), max(values))
 

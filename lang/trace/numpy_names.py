@@ -15,7 +15,7 @@ from lanec.base.errors import Error, suggest
 from . import numpy_reductions as reductions
 from . import numpy_views as views
 from .array_types import BOOL, is_integer, limits, numpy_type
-from .casts import cast, operand, result_type, shared, traced
+from .casts import cast, drawn_from, operand, result_type, traced
 from .numpy_ufuncs import UFUNCS, apply_ufunc
 from .recording import current, python_origin
 from .traced import Traced, on_host, open_recording
@@ -24,7 +24,7 @@ from .traced import Traced, on_host, open_recording
 def _where(condition: Any, x: Any, y: Any) -> Traced:
     chooses, sides = cast(traced(condition), BOOL), (operand(x), operand(y))
     dtype = result_type(partial(np.where, True), *sides)
-    return shared(
+    return drawn_from(
         [cast(side, dtype) for side in sides], partial(chooses.recording.emitter.map, "where", chooses.tensor)
     )
 
@@ -121,7 +121,7 @@ def _known(value: Any) -> Any:
 
 def _check_known(name: str, names: Collection[str]) -> None:
     if name not in names:
-        raise Error(f"`np.{name}` cannot be traced", suggest(name, names, "spell it with `lanec.ops`"), python_origin())
+        raise Error(f"`np.{name}` cannot be traced", suggest(name, names, "write it with `lanec.ops`"), python_origin())
 
 
 _signature = cache(inspect.signature)

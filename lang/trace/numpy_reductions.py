@@ -21,7 +21,7 @@ def _along(name: str, a: Traced, tensor: Any, axis: Any, *keepdims: Any) -> Any:
 
 
 def _count(a: Traced, axis: Any) -> int:
-    """Of the terms in each result, once the axes are known to be good."""
+    """The number of terms in each result, once the axes are known to be good."""
     axes = range(a.ndim) if axis is None else np.atleast_1d(axis) if a.shape else ()
     return int(np.prod([a.shape[along] for along in axes]))
 
@@ -86,7 +86,7 @@ def all_of(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
 
 
 def position(name: str, a: Traced, axis: int | None = None, *, keepdims: bool = False) -> Traced:
-    """Of the first `max` or `min`."""
+    """The index of the first `max` or `min`."""
     if axis is None:
         return position(name, a.reshape(-1), 0).reshape([1] * a.ndim if keepdims else [])
     if a.tensor.dtype in ("i64", "bool") or (name == "min" and is_integer(a.dtype)):

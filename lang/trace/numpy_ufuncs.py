@@ -19,8 +19,8 @@ from .numpy_integers import BOOLS, INTEGERS, computed, corners
 from .traced import HostScalar, Traced, open_recording
 
 COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
-PRODUCTS = ("matmul", "matvec", "vecmat")
-UFUNCS = frozenset({*FLOATS, *INTEGERS, *BOOLS, *COMPARISONS, *PRODUCTS})
+MATMULS = ("matmul", "matvec", "vecmat")
+UFUNCS = frozenset({*FLOATS, *INTEGERS, *BOOLS, *COMPARISONS, *MATMULS})
 UNROUNDED = frozenset({"negative", "positive", "absolute", "minimum", "maximum"})  # of halves, they give halves
 LARGE = 1 << 16  # elements
 
@@ -30,15 +30,15 @@ def apply_ufunc(ufunc: np.ufunc, *args: Any) -> Traced:
     if name.startswith("logical_"):
         return BOOLS[name](*(cast(traced(x), BOOL) for x in operands))
     given = [_type_of(x) for x in operands]
-    *wanted, result = map(numpy_type, by_numpy(ufunc.resolve_dtypes, (*given, None)))
+    *computed_as, result = map(numpy_type, by_numpy(ufunc.resolve_dtypes, (*given, None)))
     if name in COMPARISONS and all(is_integer(np.dtype(kind)) for kind in given):
         return _compared(name, *map(_comparable, operands))
-    _warn_of_doubles(operands, wanted[0])
-    xs = [cast(x, dtype) for x, dtype in zip(operands, wanted, strict=True)]
+    _warn_of_doubles(operands, computed_as[0])
+    xs = [cast(x, dtype) for x, dtype in zip(operands, computed_as, strict=True)]
     if name in COMPARISONS:
         return _compared(name, *xs)
-    if name in PRODUCTS:
-        return cast(_product(name, *xs), result)
+    if name in MATMULS:
+        return cast(_matmul(name, *xs), result)
     table = BOOLS if xs[0].dtype == BOOL else INTEGERS if is_integer(xs[0].dtype) else FLOATS
     if name.startswith(("bitwise_", "invert")) and table is not BOOLS:
         raise Error("`&`, `|`, `^` and `~` take only bools", "compare first, as in `(x != 0) & …`")
@@ -77,7 +77,7 @@ def _compared(name: str, x: Traced, y: Traced) -> Traced:
     return Traced(binary(b, COMPARISONS[name], tensor_as(x, held), tensor_as(y, held)), BOOL)
 
 
-def _product(name: str, x: Traced, y: Traced) -> Traced:
+def _matmul(name: str, x: Traced, y: Traced) -> Traced:
     recording = x.recording
     multiply = partial(binary, recording.emitter, "@") if name == "matmul" else partial(recording.built_in, name)
     if x.dtype == BOOL:

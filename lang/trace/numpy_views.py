@@ -56,7 +56,7 @@ def broadcast_to(array: Traced, shape: Any) -> Traced:
 
 
 def reshaped_as(function: Callable[..., np.ndarray], a: Traced, axis: Any = None) -> Traced:
-    """For the functions that only add or drop axes of size 1."""
+    """Applies a NumPy function that only adds or drops axes of size 1."""
     return reshape(a, by_numpy(function, np.broadcast_to(0, a.shape), axis).shape)
 
 
@@ -68,7 +68,7 @@ def read(a: Traced, index: Any) -> Traced:
 
 
 def _ids(item: Any) -> Any:
-    """Only indices that are known now can count from the end."""
+    """An index as the language's value. Only indices that are known now can count from the end."""
     return inward(item.tolist() if isinstance(item, np.ndarray) and (as_numpy(item) < 0).any() else item, set())
 
 

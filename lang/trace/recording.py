@@ -58,7 +58,7 @@ def python_origin() -> Origin:
 
 
 class WideEmitter(Emitter):
-    """Lets the language's views, reductions and products take 64 bits. Such operands come with one type."""
+    """Lets the language's views, reductions and matmuls take 64 bits. Such operands come with one type."""
 
     def dtype_of(self, *values: Value) -> DType:
         wide = [x.dtype for x in values if isinstance(x, Tensor) and x.dtype in WIDE]
@@ -88,7 +88,7 @@ class Recording:
         self._slot.append(self)
 
     def close(self) -> None:
-        """From any thread."""
+        """Ends the recording. Any thread may call this."""
         if self in self._slot:
             self._slot.clear()
 
@@ -100,7 +100,7 @@ class Recording:
         return self.params[-1]
 
     def feed_literals(self, literals: Collection[Literal]) -> None:
-        """Makes them parameters, so that the code does not depend on their values."""
+        """Makes literals into parameters, so that the code does not depend on their values."""
         for op in literals:
             op.output.op, op.output.role = None, "parameter"
             self.params.append(op.output)

@@ -1,4 +1,4 @@
-"""The symbolic array that a traced function sees. It has NumPy's types, and `numpy_names.py` gives it NumPy's ways."""
+"""The symbolic array that a traced function sees. It has NumPy's types, and `numpy_names.py` has NumPy's functions."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Traced:
         self.recording.on_value(self)
 
     def like(self, tensor: Tensor) -> Traced:
-        """Some of the same elements."""
+        """A value that holds some of the same elements."""
         return Traced(tensor, self.dtype, self.bounds)
 
     @property
@@ -184,7 +184,7 @@ class HostScalar(Traced):
 
 
 def on_host(function: Callable[..., Any], args: tuple[Any, ...]) -> HostScalar | None:
-    """None unless the arguments are all numbers that the host knows."""
+    """A function's result as a host scalar; none unless the arguments are all numbers that the host knows."""
     recording = current.recording
     if not all(x.recording is recording if type(x) is HostScalar else np.isscalar(x) for x in args):
         return None

@@ -95,7 +95,7 @@ def built_in(name: str, /, *args: Any, **keywords: Any) -> Any:
 
 
 def convert(x: Any, dtype: Any) -> Any:
-    """By the built-in of that name, if there is one."""
+    """Converts `x` by the built-in that has the type's name, if there is one."""
     name = short_name(numpy_type(dtype))
     return built_in(name, x) if name in LANGUAGE_NAMES else traced(x).astype(dtype)
 

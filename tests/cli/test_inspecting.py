@@ -61,7 +61,7 @@ def test_graph_lists_roles_and_caches(cli):
     assert "did you mean `decode`" in cli.refuses("graph", *LLAMA, "--step", "decod")
 
 
-def test_a_drawing_folds_the_layers(cli, tmp_path):
+def test_a_drawing_shows_repeated_layers_once(cli, tmp_path):
     few, many = (drawn(cli, tmp_path, *LLAMA, "--set", f"num_hidden_layers={depth}") for depth in (3, 30))
     assert len(few) == len(many)
     assert "model.layers.{0…29} ×30" in many

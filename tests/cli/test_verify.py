@@ -151,7 +151,7 @@ def test_both_sets_of_longrope_factors_are_exercised(cli):
 def test_the_report_has_the_layer_the_line_and_the_size(cli, reference, tmp_path):
     planted(tmp_path, "nn.step", "rms_norm(x, eps) *", "1.25 * rms_norm(x, eps) *")
     report = cli("verify", tmp_path / "llama.step", *AGAINST, "-n", 12, status=1).out
-    assert "They part in layer `model.layers.0.input_layernorm`, at position 0" in report
+    assert "They diverge in layer `model.layers.0.input_layernorm`, at position 0" in report
     assert "return 1.25 * rms_norm(x, eps) * weight" in report and "0.25 of its largest" in report
 
 

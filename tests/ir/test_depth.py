@@ -14,7 +14,7 @@ ATTENTION = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads"
 EXPERTS = {"num_local_experts": 32, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "layer_types": ["linear_attention"] * 12}
 
-# Real sizes, since small products fuse more freely, and the most waves that a layer may take.
+# Real sizes, since small matmuls fuse more freely, and the most waves that a layer may take.
 MODELS = {
     "llama": (ATTENTION | {"intermediate_size": 1536}, 5),
     "granitemoe": (ATTENTION | EXPERTS | {"intermediate_size": 512}, 7),

@@ -106,7 +106,7 @@ def test_importing_lanec_or_its_command_line_imports_no_pipeline():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_products_take_constant_and_gathered_matrices(tmp_path):
+def test_matmuls_take_constant_and_gathered_matrices(tmp_path):
     graph, _ = optimised(tmp_path, "return w @ x, x @ stack[n], table[n], outer(x, y) @ x")
     assert ops_of(graph) == "product check product check lookup mul matvec"
 

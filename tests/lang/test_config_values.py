@@ -26,14 +26,14 @@ def test_a_fraction_is_refused_as_a_size_by_its_key(tmp_path):
         result(tmp_path, "step s() { return zeros([config.size // config.heads]) }", config)
 
 
-@pytest.mark.parametrize(("config", "wanted"), [({}, [5, 1]), ({"cap": None}, [0, 0]), ({"cap": 2}, [2, 1])])
-def test_a_default_serves_an_absent_key_but_not_a_null_one(tmp_path, config, wanted):
+@pytest.mark.parametrize(("config", "expected"), [({}, [5, 1]), ({"cap": None}, [0, 0]), ({"cap": 2}, [2, 1])])
+def test_a_default_serves_an_absent_key_but_not_a_null_one(tmp_path, config, expected):
     text = """
         defaults(config, cap = 5)
         defaults(config, cap = 9)
         step s() { return i32([config.cap ?? 0, "cap" in config]) }
     """
-    assert result(tmp_path, text, config).tolist() == wanted
+    assert result(tmp_path, text, config).tolist() == expected
 
 
 @pytest.mark.parametrize("call", ["defaults(3, a = 1)", "defaults(config, a = zeros([2]))", "defaults(config, 1)"])

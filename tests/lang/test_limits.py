@@ -35,7 +35,7 @@ def test_a_long_chain_of_else_if(tmp_path):
     assert interpreted(lift_text(tmp_path, f"n = 999\nstep s() {{ {arms} }}").graphs)("s") == [999]
 
 
-def test_a_loop_of_a_million_turns(tmp_path):
+def test_a_loop_of_a_million_iterations(tmp_path):
     assert lift_text(tmp_path, "for i in range(1000000) { }\nassert i == 999999").graphs == {}
 
 
@@ -104,7 +104,7 @@ def test_total_work_is_bounded(tmp_path, monkeypatch, text):
     ],
 )
 def test_a_runaway_loop_is_refused_early(text, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "STRETCH", 10_000)
+    monkeypatch.setattr(pace, "SAMPLE_WORK", 10_000)
     (tmp_path / "main.step").write_text(text)
     runner = Runner({})
     with pytest.raises(Error, match=message):
@@ -120,10 +120,10 @@ def test_a_runaway_loop_is_refused_early(text, message, tmp_path, monkeypatch):
         "for i in range(1000) { for j in range(100) { }\n if i == 20 { return } }",
         "for i in range(150) { for j in range(150 - i) { } }",
     ],
-    ids=["a costly start", "a return", "ever cheaper turns"],
+    ids=["a costly start", "a return", "ever cheaper iterations"],
 )
 def test_a_loop_that_will_fit_is_not_refused(body, tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "STRETCH", 400)
+    monkeypatch.setattr(pace, "SAMPLE_WORK", 400)
     monkeypatch.setattr(emitter, "MAX_WORK", 45_000)
     assert lift_text(tmp_path, f"step s() {{ {body} }}").graphs
 

@@ -1,4 +1,4 @@
-"""Shows what repeats in every layer once."""
+"""Groups what repeats in every layer, so that it is shown once."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ NUMBER = re.compile("([0-9]+)")
 
 
 def pattern(path: str) -> str:
-    """The same for paths that differ only in their numbers."""
+    """A key that is equal for paths that differ only in their numbers."""
     return NUMBER.sub("0", path)
 
 
 def site(origin: Origin) -> Hashable:
-    """The same for one statement in each of the repeated layers."""
+    """A key that is equal for one statement in each of the repeated layers."""
     return place(origin), pattern(origin.path)
 
 
@@ -31,14 +31,14 @@ def place(origin: Origin) -> str:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """In the order of their first members."""
+    """The items grouped by key, in the order of their first members."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
 
 
-def folded_path(paths: Iterable[str]) -> str:
+def merged_path(paths: Iterable[str]) -> str:
     """One name for paths of one pattern, such as `layers.{0..29}.mlp`."""
     columns = (set(column) for column in zip(*map(NUMBER.split, paths), strict=True))
     return "".join(parts.pop() if len(parts) == 1 else _ranges(sorted(map(int, parts))) for parts in columns)
@@ -52,4 +52,4 @@ def _ranges(numbers: list[int]) -> str:
 
 def located(origins: list[Origin]) -> dict[str, Any]:
     """Where some origins of one site are."""
-    return {"place": place(origins[0]), "path": folded_path(x.path for x in origins), "count": len(origins)}
+    return {"place": place(origins[0]), "path": merged_path(x.path for x in origins), "count": len(origins)}

@@ -1,4 +1,4 @@
-"""Finds where a program parts from a reference that was written another way.
+"""Finds where a program diverges from a reference that was written another way.
 
 The interpreter's values are compared with the reference's where a layer of the same path begins and ends. Between those
 places, a value agrees if the reference computes the same numbers anywhere, in any order. A value that agrees clears all
@@ -22,16 +22,16 @@ from lanec.ir.ops import Check, View, Write
 from lanec.lanes.model.model import Model
 from lanec.weights.names import aliases
 
-from .folding import grouped
 from .reference import Ends, Reference
-from .traces import Difference, error_of, line_of, result_name
+from .repeats import grouped
+from .runs import Difference, error_of, line_of, result_name
 
 MARGIN = 10  # a fault may be this much smaller where it starts than it is in the logits
 LOOKED_INTO = 6  # values that differ; all that leads up to them is kept in memory
 
 
-def find_parting(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
-    """None if the program itself agrees, on its stored weights and with caches in f32."""
+def find_divergence(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
+    """The first line that diverges; none if the program itself agrees, on its stored weights and with caches in f32."""
     graph = model.lifted.graphs["decode"]
     logits = graph.outputs[0]
     expected = _counterparts(graph, reference.layers(tokens))
@@ -60,7 +60,7 @@ def _comparable(x: Tensor) -> bool:
 
 
 def _enclosing(path: str) -> set[str]:
-    """A path, and those of the layers round it."""
+    """A path, and those of the layers around it."""
     return set(accumulate(path.split("."), "{}.{}".format))
 
 
@@ -82,9 +82,9 @@ def _counterparts(graph: StepGraph, layers: Mapping[str, Ends]) -> dict[Tensor, 
     return dict(found)
 
 
-def _interpreted(model: Model, tokens: list[int], wanted: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
-    """Each wanted value with a row for each token, in the order in which they are computed."""
-    kept, rows = set(wanted), defaultdict(list)
+def _interpreted(model: Model, tokens: list[int], tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
+    """Each of these values, with a row for each token, in the order in which they are computed."""
+    kept, rows = set(tensors), defaultdict(list)
     constants, state = Constants(lambda x: model.sources[x].values()), dict[str, np.ndarray]()
     for threshold in thresholds_of(model.lifted.graphs["decode"].tensors):
         state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
@@ -99,7 +99,7 @@ def _interpreted(model: Model, tokens: list[int], wanted: Iterable[Tensor]) -> d
 
 
 def _nearest(x: Tensor, ours: np.ndarray, candidates: list[np.ndarray], tolerance: float) -> Difference | None:
-    """From the most alike. Its position is the first at which the error is plain."""
+    """The difference from the most alike candidate, at the first position at which the error is plain."""
     rows = ours.reshape(len(ours), -1)
     layouts = [each for theirs in candidates if theirs.size == ours.size for each in _by_token(theirs, len(ours))]
     if not layouts:
@@ -111,7 +111,7 @@ def _nearest(x: Tensor, ours: np.ndarray, candidates: list[np.ndarray], toleranc
 
 
 def _by_token(array: np.ndarray, count: int) -> Iterator[np.ndarray]:
-    """Any axis of the right length may be the tokens'."""
+    """The array with a row for each token, for each axis of the right length."""
     for axis, size in enumerate(array.shape):
         if size == count:
             yield np.moveaxis(array, axis, 0).reshape(count, -1)
@@ -154,6 +154,6 @@ def _only_prepares(ops: list[Op]) -> bool:
 
 
 def _name(graph: StepGraph, x: Tensor) -> str:
-    """Empty for a value that the program never names."""
+    """A value's name; empty if the program never names it."""
     names = (name for name, bound in graph.bindings.items() if bound is x)
     return next(names, result_name(0) if x is graph.outputs[0] else "")

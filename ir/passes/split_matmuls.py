@@ -1,4 +1,4 @@
-"""Products whose output is only ever read in slices."""
+"""Matmuls whose output is only ever read in slices."""
 
 from __future__ import annotations
 
@@ -12,29 +12,27 @@ from ..ops import Map, Matmul, Slice
 from .rewrite import rewrite
 
 MOST_PIECES = 8
-DEEPEST = 4  # elementwise ops between the product and the slices
+DEEPEST = 4  # elementwise ops between the matmul and the slices
 
 
-def split_products(graph: StepGraph, job: Job) -> StepGraph:
-    """Slices of a product become products with slices of its matrix.
+def split_matmuls(graph: StepGraph, job: Job) -> StepGraph:
+    """Slices of a matmul become matmuls with slices of its matrix.
 
     A checkpoint's joint QKV or gate-up matrix then takes the same form as separate ones, and fuses as they do.
     """
     outputs = set(graph.outputs)
 
-    def follows_product(x: Tensor, depth: int) -> bool:
+    def follows_matmul(x: Tensor, depth: int) -> bool:
         if not isinstance(x.op, Map):
             return isinstance(x.op, Matmul)
         varying = [y for y in x.op.args if y.role != "constant"]
         if not depth or len(varying) != 1 or varying[0].shape != x.shape:
             return False
-        return (
-            len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_product(varying[0], depth - 1)
-        )
+        return len(graph.users[varying[0]]) == 1 and varying[0] not in outputs and follows_matmul(varying[0], depth - 1)
 
     @cache
     def can_split(x: Tensor) -> bool:
-        if not follows_product(x, DEEPEST):
+        if not follows_matmul(x, DEEPEST):
             return False
         users = graph.users[x]
         if x in outputs or not all(map(_slices_last_axis, users)):
@@ -44,9 +42,9 @@ def split_products(graph: StepGraph, job: Job) -> StepGraph:
         elif sum(op.output.shape[-1] for op in users) > x.shape[-1]:  # type: ignore[operator]
             reason = "its slices overlap"
         else:
-            job.matched(users[0].origin, f"the product is split into {len(users)}, by rows of its matrix")
+            job.matched(users[0].origin, f"the matmul is split into {len(users)}, by rows of its matrix")
             return True
-        job.missed(users[0].origin, f"the product stays in one piece: {reason}")
+        job.missed(users[0].origin, f"the matmul stays in one piece: {reason}")
         return False
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Scales on a matrix."""
+"""Moves a scale off a stored matrix."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..job import Job
 from ..ops import Gather, Map, Matvec, Transpose, View
 from .rewrite import is_stored, rewrite, with_rank
 
-DEEPEST = 8  # views between a product and the scaling of its matrix
+DEEPEST = 8  # views between a matmul and the scaling of its matrix
 
 
 class Scaled(NamedTuple):
@@ -20,7 +20,7 @@ class Scaled(NamedTuple):
 
 
 def move_scales(graph: StepGraph, job: Job) -> StepGraph:
-    """A scale on a stored matrix moves to the product's input or output, so the matrix keeps its format."""
+    """A scale on a stored matrix moves to the matmul's input or output, so the matrix keeps its format."""
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if not isinstance(op, Matvec) or (scaled := _scaled(builder, op.matrix, DEEPEST)) is None:
@@ -30,7 +30,7 @@ def move_scales(graph: StepGraph, job: Job) -> StepGraph:
         if rows != 1 and columns != 1:
             job.missed(op.origin, "the matrix's scale varies along both of its axes, so it cannot move")
             return None
-        job.matched(op.origin, f"the matrix's scale moves to the product's {'output' if columns == 1 else 'input'}")
+        job.matched(op.origin, f"the matrix's scale moves to the matmul's {'output' if columns == 1 else 'input'}")
         if columns == 1:
             return builder.map(fn, builder.add(Matvec(matrix, op.vector)), builder.reshape(scale, (*lead, rows)))
         return builder.add(Matvec(matrix, builder.map(fn, op.vector, builder.reshape(scale, (*lead, columns)))))

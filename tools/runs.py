@@ -13,10 +13,10 @@ from lanec.ir.graph import StepGraph, Tensor
 from lanec.lanes.lane import Lane
 from lanec.lanes.state.sequence import Sequence
 
-from .folding import place
+from .repeats import place
 
 Values = dict[str, np.ndarray]
-Trace = dict[int, Values]  # by position: results, intermediates and, at the last, state
+Run = dict[int, Values]  # by position: results, intermediates and, at the last, state
 
 
 class Difference(NamedTuple):
@@ -40,21 +40,21 @@ def result_name(index: int) -> str:
     return f"result {index}"
 
 
-def decoded(lane: Lane, tokens: list[int]) -> Trace:
+def decoded(lane: Lane, tokens: list[int]) -> Run:
     with lane.sequence() as sequence:
         sequence.expect(min(len(tokens), lane.context))  # so that it computes what one forward pass does
-        trace = {pos: _values(sequence, sequence.decode(token)) for pos, token in enumerate(tokens)}
-        trace[len(tokens) - 1].update(sequence.state)
-        return trace
+        run = {pos: _values(sequence, sequence.decode(token)) for pos, token in enumerate(tokens)}
+        run[len(tokens) - 1].update(sequence.state)
+        return run
 
 
-def every_row(lane: Lane, tokens: list[int]) -> Trace:
+def every_row(lane: Lane, tokens: list[int]) -> Run:
     with lane.sequence() as sequence:
         values = _values(sequence, sequence.prefill(tokens, all_logits=True))
         return {pos: {name: x[pos] for name, x in values.items()} for pos in range(len(tokens))}
 
 
-def prefilled(lane: Lane, tokens: list[int]) -> Trace:
+def prefilled(lane: Lane, tokens: list[int]) -> Run:
     with lane.sequence() as sequence:
         return {len(tokens) - 1: {**_values(sequence, sequence.prefill(tokens)), **sequence.state}}
 
@@ -64,8 +64,8 @@ def _values(sequence: Sequence, returned: Any) -> Values:
     return {**sequence.captured, **{result_name(index): x for index, x in enumerate(results)}}
 
 
-def differences(graph: StepGraph, found: Trace, expected: Trace) -> Iterator[Difference]:
-    """By position, and then in the order in which the step computes them."""
+def differences(graph: StepGraph, found: Run, expected: Run) -> Iterator[Difference]:
+    """How two runs differ: by position, and then in the order in which the step computes the values."""
     tensors = {**graph.bindings, **{result_name(index): x for index, x in enumerate(graph.outputs)}}
     tensors |= {op.output.storage.name: op.output for op in graph.ops if op.writes}
     order: Mapping[Tensor, int] = {op.output: index for index, op in enumerate(graph.ops)}

@@ -12,7 +12,7 @@ from ..ops import Gather, Iota, Lookup, Matmul, Matvec, Reshape, Slice, Transpos
 from .rewrite import is_stored, rewrite
 
 NARROWEST_TABLE = 32  # a narrower one is read as plain f32
-DEEPEST = 8  # views between a product and the gather of its matrix
+DEEPEST = 8  # views between a matmul and the gather of its matrix
 
 
 class Choice(NamedTuple):
@@ -22,8 +22,8 @@ class Choice(NamedTuple):
     ids: Tensor
 
 
-def select_products(graph: StepGraph, job: Job) -> StepGraph:
-    """`matvec` of a constant or gathered constant matrix becomes `product`; a gather of stored rows, `lookup`."""
+def select_matmuls(graph: StepGraph, job: Job) -> StepGraph:
+    """`matvec` of a constant or gathered constant matrix becomes a `Matmul`; a gather of stored rows, a `Lookup`."""
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if op.output.role == "constant" or op.output.dtype != "f32" or not all(x.row_size for x in op.inputs):
@@ -34,14 +34,14 @@ def select_products(graph: StepGraph, job: Job) -> StepGraph:
         if not isinstance(op, Matvec):
             return None
         matrix, vector = op.matrix, op.vector
-        if result := _product(builder, matrix, vector, op.output.shape):
-            job.matched(op.origin, "a product with a packed matrix")
+        if result := _matmul(builder, matrix, vector, op.output.shape):
+            job.matched(op.origin, "a matmul with a packed matrix")
             return result
         if vector.role == "constant" and len(matrix.shape) == len(vector.shape) == 2 and matrix.rows is None:
-            job.matched(op.origin, "a product with a packed matrix, transposed")
+            job.matched(op.origin, "a matmul with a packed matrix, transposed")
             return builder.swap_last(builder.add(Matmul(vector, matrix, ids=())))
         if any(map(is_stored, viewed(matrix))):
-            job.slow(op.origin, "this product's matrix is rearranged at run time, so it is read as plain f32")
+            job.slow(op.origin, "this matmul's matrix is rearranged at run time, so it is read as plain f32")
         return None
 
     return rewrite(graph, rule)
@@ -51,7 +51,7 @@ def _is_table(x: Tensor) -> bool:
     return len(x.shape) == 2 and isinstance(x.shape[1], int) and x.shape[1] >= NARROWEST_TABLE and is_stored(x)
 
 
-def _product(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor | None:
+def _matmul(builder: Builder, matrix: Tensor, vector: Tensor, shape: Shape) -> Tensor | None:
     lead = shape[:-1]
     if matrix.role == "constant" and prod(matrix.shape[:-2]) == 1:
         stack, ids = builder.reshape(matrix, matrix.shape[-2:]), []

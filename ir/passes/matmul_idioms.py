@@ -1,4 +1,4 @@
-"""Products that are spelt as a sum of multiplications."""
+"""Matmul idioms: matmuls that a program writes as a sum of multiplications."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .rewrite import args_of, is_stored, rewrite, with_rank
 SMALLEST = 1024  # weights; a smaller matrix does as well in a plain loop
 
 
-def recognise_spelt_products(graph: StepGraph, job: Job) -> StepGraph:
+def recognise_matmul_idioms(graph: StepGraph, job: Job) -> StepGraph:
     """`sum(w * x)` over either axis of a stored matrix `w` becomes `matvec`."""
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
@@ -29,12 +29,12 @@ def recognise_spelt_products(graph: StepGraph, job: Job) -> StepGraph:
             ):
                 continue
             if len(graph.users[old.inputs[0]]) > 1:
-                job.missed(op.origin, "this sum is a product, but its terms are read elsewhere")
+                job.missed(op.origin, "this sum is a matmul, but its terms are read elsewhere")
                 return None
-            job.matched(op.origin, "this sum is a product with a stored matrix")
+            job.matched(op.origin, "this sum is a matmul with a stored matrix")
             flat = builder.reshape(vector, (*with_rank(builder, vector, rank).shape[:-2], shape[along]))
-            product = builder.add(Matvec(matrix if along == -1 else builder.swap_last(matrix), flat))
-            return builder.reshape(product, op.output.shape)
+            matmul = builder.add(Matvec(matrix if along == -1 else builder.swap_last(matrix), flat))
+            return builder.reshape(matmul, op.output.shape)
         return None
 
     return rewrite(graph, rule)
