@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections import defaultdict
 
+import ml_dtypes  # noqa: F401 (safetensors reads bf16 through it)
 import numpy as np
 import pytest
 from goldens import FOLDER
