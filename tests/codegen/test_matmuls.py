@@ -24,7 +24,7 @@ def each(text, formats=FORMATS):
 PROGRAM = (
     "".join(f"tensor {role}_{format}{list(SHAPES[role])}\n" for role, format in NAMES)
     + f"""
-step products(x[T, {INPUTS}]: f32) {{ return {each("x @ transpose(w_#)")} }}
+step matmuls(x[T, {INPUTS}]: f32) {{ return {each("x @ transpose(w_#)")} }}
 step odd(x[T, {ODD}]: f32) {{ return {each("x @ transpose(odd_#)", FLOATS)} }}
 step rows(ids[T]) {{ return {each("w_#[ids]")}, {each("odd_#[ids % 19]", FLOATS)} }}
 step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {each("matvec(experts_#[ids], x)")} }}
@@ -34,7 +34,7 @@ step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {each("matvec(experts_#[ids],
 
 @pytest.fixture(scope="module")
 def compile_lane(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("products")
+    folder = tmp_path_factory.mktemp("matmuls")
     weights = write_gguf(folder / "all.gguf", {"_".join(name): (name[1], BLOCKS[name]) for name in NAMES})
     return lambda threads: compile_text(folder, PROGRAM, weights, target="cpu", threads=threads)
 
@@ -67,12 +67,12 @@ def assert_same_bits(results, others, rows):
 def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, check, compile_lane):
     slow = machine.startswith("neon") and machine not in ON_HOST  # qemu emulates each float; tiles have up to 5 rows
     x = inputs(13 if slow else 211)
-    whole = call("products", x)
+    whole = call("matmuls", x)
     check(whole, x)
     for count in range(1, 6) if slow else (*range(1, 14), 17, 49):
-        assert_same_bits(call("products", x[count : 2 * count]), whole, slice(count, 2 * count))
+        assert_same_bits(call("matmuls", x[count : 2 * count]), whole, slice(count, 2 * count))
     for threads in (1, 3) if machine in ON_HOST else ():  # the drivers are the same everywhere, and emulation is slow
-        assert_same_bits(compile_lane(threads).sequence().call("products", x), whole, ...)
+        assert_same_bits(compile_lane(threads).sequence().call("matmuls", x), whole, ...)
 
 
 def test_floats_take_an_odd_number_of_inputs(call, check):
@@ -89,13 +89,13 @@ def test_extreme_levels_neither_saturate_nor_wrap(call, check, count):
     patterns = [[1], [-1], [1, -1], [-1, 1], [1, 1, -1, -1], [-1, -1, 1, 1], [1] * 16 + [-1] * 16, [-1] * 16 + [1] * 16]
     patterns += [[1, 1, *[0] * 14], [-1, -1, *[0] * 14], [1, 0, 0, 0, 1, *[0] * 11], [0, 0, -1, 1, *[0] * 12]] * 2
     for x in np.float32([np.resize(signs, INPUTS) for signs in patterns]).reshape(-1, count, INPUTS):
-        check(call("products", x), x)
+        check(call("matmuls", x), x)
 
 
 def test_zero_tiny_and_huge_inputs(call, check):
     x = inputs(7) * np.float32([0, 1e-38, 1e-30, 1e-10, 7e4, 1e30, 1])[:, None]
     x[6, 32:96] = 0
-    results = call("products", x)
+    results = call("matmuls", x)
     check(results, x)
     assert not any(got[0].any() for got in results)
 
@@ -104,7 +104,7 @@ def test_zero_tiny_and_huge_inputs(call, check):
 def test_an_input_that_is_not_finite_spoils_its_own_row(call, check, bad):
     x = inputs(33)
     x[np.arange(32), 64 + np.arange(32)] = bad  # each place in a group
-    results = call("products", x)
+    results = call("matmuls", x)
     assert not any(np.isfinite(got[:32]).any() for got in results)
     check([got[32:] for got in results], x[32:])
 

@@ -64,10 +64,10 @@ def test_prefill_decode_and_mixed_batches(setting, tmp_path):
             np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, equal_nan=False)
 
 
-def test_one_query_is_split_into_many_shares(tmp_path):
+def test_one_query_has_many_kv_splits(tmp_path):
     with emulated(multiprocessors=132):
         sequences = [lane.sequence() for lane in lanes(tmp_path, "grouped")[:2]]
-        for count in (990, 70):  # a block of keys for each of 32 shares, and then two
+        for count in (990, 70):  # a block of keys for each of 32 splits, and then two
             for sequence in sequences:
                 sequence.prefill(tokens(count))
             for token in (1, 2, 3):

@@ -50,32 +50,32 @@ def call(tmp_path_factory):
     routed = ", ".join(f"matvec(experts_{format}[ids], x)" for format in ROUTED)
     steps += f"step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {routed} }}\n"
     with emulated(seed=1):
-        yield lane_with(tmp_path_factory.mktemp("products"), steps).sequence().call
+        yield lane_with(tmp_path_factory.mktemp("matmuls"), steps).sequence().call
 
 
 def inputs(rows, size=INPUTS):
     return np.random.default_rng([rows, size]).normal(size=(rows, size)).astype(np.float32)
 
 
-def check(results, x, role, share, formats=None, chosen=...):
+def check(results, x, role, tolerance, formats=None, chosen=...):
     for got, format in zip(results, formats or KINDS[role], strict=False):
         weights, column = VALUES[role, format][chosen].astype(np.float64), x.astype(np.float64)[..., None]
-        error, bound = np.abs(got - (weights @ column)[..., 0]), share * (np.abs(weights) @ np.abs(column))[..., 0]
+        error, bound = np.abs(got - (weights @ column)[..., 0]), tolerance * (np.abs(weights) @ np.abs(column))[..., 0]
         assert (error <= bound + 1e-37).all(), f"{format}: {np.nanmax(error / bound):.3g} times the bound"
 
 
-@pytest.mark.parametrize(("rows", "share"), [(1, STREAMED), (6, STREAMED), (67, SPLIT)])
+@pytest.mark.parametrize(("rows", "tolerance"), [(1, STREAMED), (6, STREAMED), (67, SPLIT)])
 @pytest.mark.parametrize("role", ["w", "odd", "long"])
-def test_matmuls(call, role, rows, share):
+def test_matmuls(call, role, rows, tolerance):
     x = inputs(rows, SHAPES[role][-1])
-    check(call(role, x), x, role, share)
+    check(call(role, x), x, role, tolerance)
 
 
-@pytest.mark.parametrize(("rows", "share"), [(7, STREAMED), (21, SPLIT)])
-def test_tiny_huge_and_broken_rows_keep_to_themselves(call, rows, share):
+@pytest.mark.parametrize(("rows", "tolerance"), [(7, STREAMED), (21, SPLIT)])
+def test_tiny_huge_and_broken_rows_keep_to_themselves(call, rows, tolerance):
     x = inputs(rows, ODD) * np.resize(np.float32([0, 1e-30, 1e-10, 7e4, 1e30, 1, np.nan]), rows)[:, None]
     results, clean = call("odd", x), ~np.isnan(x[:, 0])
-    check([got[clean] for got in results], x[clean], "odd", share)
+    check([got[clean] for got in results], x[clean], "odd", tolerance)
     assert all(np.isnan(got[~clean]).all() for got in results)
 
 
@@ -86,10 +86,10 @@ def test_gathered_rows(call):
         np.testing.assert_allclose(got, values, 0, 2e-7 * np.abs(values).max(), err_msg=format)
 
 
-@pytest.mark.parametrize(("rows", "share"), [(1, STREAMED), (13, STREAMED), (90, SPLIT)])
-def test_gathered_matrices(call, rows, share):
+@pytest.mark.parametrize(("rows", "tolerance"), [(1, STREAMED), (13, STREAMED), (90, SPLIT)])
+def test_gathered_matrices(call, rows, tolerance):
     x, ids = inputs(rows), np.random.default_rng(0).choice(EXPERTS, rows, p=[0.1, 0, 0.85, 0.02, 0.03])
-    check(call("routed", x, ids), x, "experts", share, chosen=ids)
+    check(call("routed", x, ids), x, "experts", tolerance, chosen=ids)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
@@ -100,8 +100,8 @@ def test_tensor_cores_take_single_halves_beside_a_narrow_cache(arch, tmp_path):
         lane = lane_with(tmp_path, steps, cache="f16")
         assert lane.backend.build.generated.source.count("PIECES = 1") == 2 * len(NARROW)
         for format in NARROW:
-            share = HALF["bf16" if format == "bf16" else "f16"]
-            check(lane.sequence().call(f"by_{format}", x), x, "w", share, [format])
+            tolerance = HALF["bf16" if format == "bf16" else "f16"]
+            check(lane.sequence().call(f"by_{format}", x), x, "w", tolerance, [format])
 
 
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"f16"}))

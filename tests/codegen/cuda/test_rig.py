@@ -49,8 +49,8 @@ def test_a_fault_is_named(name, words):
 @pytest.mark.parametrize("barriers", [True, False])
 def test_generated_code_goes_wrong_without_its_barriers(barriers, tmp_path, monkeypatch):
     def planted(source, arch, build=toolchain.build):
-        assert "team.sync();" in source
-        return build(source if barriers else source.replace("team.sync();", ""), arch)
+        assert "threads.sync();" in source
+        return build(source if barriers else source.replace("threads.sync();", ""), arch)
 
     monkeypatch.setattr(toolchain, "build", planted)
     monkeypatch.setattr(self_test, "find_fault", lambda *_: "")  # it would refuse the lane
@@ -66,10 +66,10 @@ def test_the_sanitizer_catches_a_planted_overflow():
 
 
 def test_kernels_are_clean_under_the_sanitizers():
-    attention, products = (f"{HERE}/test_{name}.py" for name in ("attention", "products"))
+    attention, matmuls = (f"{HERE}/test_{name}.py" for name in ("attention", "matmuls"))
     llama = f"{HERE}/test_models.py::test_a_checkpoint_matches_transformers[llama]"
     chosen = "grouped or q8_0 or (test_matmuls and not single_halves and not w-67)"
     if EVERYTHING:
-        run_sanitized(attention, products, llama, HERE / "test_ops.py")
+        run_sanitized(attention, matmuls, llama, HERE / "test_ops.py")
     else:
-        run_sanitized(attention, products, "-k", f"({chosen}) and not shares")
+        run_sanitized(attention, matmuls, "-k", f"({chosen}) and not kv_splits")
