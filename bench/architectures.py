@@ -32,13 +32,13 @@ def architectures_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(TITLES)}")
     arguments = parser.parse_args()
     for name in chosen(parser, arguments.names, list(TITLES)):
         model = random_model_file(name)
         say(f"{TITLES[name]}: finding llama.cpp's best settings")
-        record = race(Row(TITLES[name], (model.stem,)), arguments.turns, arguments.threads, 0)
+        record = race(Row(TITLES[name], (model.stem,)), arguments.trials, arguments.threads, 0)
         record["weights"] = lanec("check", "--weights", model)["weights"]["count"]
         record["scan_share"] = scan_share(model, arguments.threads)
         print(f"{TITLES[name]}: scans take {record['scan_share']:.0%} of prefill", flush=True)

@@ -40,13 +40,13 @@ def lanec(*arguments: object) -> Record:
 
 
 def lanec_speed(model: Path, threads: int, depth: int = 0) -> Record:
-    """One turn of lanec. At a depth, only decoding is measured."""
+    """One trial of lanec. At a depth, only decoding is measured."""
     sizes = ["--prefill", 0 if depth else PREFILL, "--decode", DECODE, "--depth", depth, "--repeat", 1]
     return lanec("bench", "--weights", model, "--threads", threads, *sizes)
 
 
 def ratios(ours: list[float], theirs: list[float]) -> Record:
-    """Each turn is held against its neighbour in time, so that a drift in the machine's speed cancels."""
+    """Each trial is held against its neighbour in time, so that a drift in the machine's speed cancels."""
     each = [a / b for a, b in zip(ours, theirs, strict=True)]
     return {"ratio": median(each), "lowest": min(each), "highest": max(each)}
 
@@ -57,12 +57,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def options(description: str | None, turns: int | None = None) -> argparse.ArgumentParser:
+def options(description: str | None, trials: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     parser.add_argument("--threads", type=positive, default=cores, help="default: %(default)s")
-    if turns:
-        parser.add_argument("--turns", type=positive, default=turns, help="default: %(default)s")
+    if trials:
+        parser.add_argument("--trials", type=positive, default=trials, help="default: %(default)s")
     return parser
 
 

@@ -8,7 +8,6 @@ from statistics import median
 from .common import Record, options, positive, run, save_result
 from .tables import Results, method, table
 
-TARGET_MS = 20
 SHAPE = {
     "model_type": "llama",
     "hidden_size": 576,
@@ -41,7 +40,7 @@ def measure(layers: int) -> Record:
 
 
 def in_a_new_process(layers: int) -> Record:
-    """The scheduler remembers its results, so each turn starts afresh."""
+    """The scheduler remembers its results, so each trial starts afresh."""
     program = f"import json; from bench.compile_time import measure; print(json.dumps(measure({layers})))"
     return json.loads(run(sys.executable, "-c", program).stdout)
 
@@ -56,14 +55,14 @@ def compile_time_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=3)
+    parser = options(__doc__, trials=3)
     parser.add_argument("depths", nargs="*", type=positive, default=[30, 300], help="default: %(default)s")
     parser.add_argument("--no-save", action="store_true", help="only print the figures")
     arguments = parser.parse_args()
     for layers in arguments.depths:
-        turns = [in_a_new_process(layers) for _ in range(arguments.turns)]
-        record = turns[0] | {"ms_a_layer": median(turn["ms_a_layer"] for turn in turns), "turns": arguments.turns}
-        print(f"{layers} layers: {record['ms_a_layer']:.1f} ms a layer; the goal is under {TARGET_MS}", flush=True)
+        trials = [in_a_new_process(layers) for _ in range(arguments.trials)]
+        record = trials[0] | {"ms_a_layer": median(trial["ms_a_layer"] for trial in trials), "trials": arguments.trials}
+        print(f"{layers} layers: {record['ms_a_layer']:.1f} ms a layer", flush=True)
         if not arguments.no_save:
             save_result("compile_time", str(layers), record | {"layers": layers}, 1)
 

@@ -1,4 +1,4 @@
-"""One turn of a peer in `bench.encoders`, in the converter's environment: encoder_peers.py JOB, where JOB is JSON."""
+"""One trial of a peer in `bench.encoders`, in the converter's environment: encoder_peers.py JOB, where JOB is JSON."""
 
 import importlib
 import json
@@ -62,7 +62,7 @@ def convert(job: Job) -> Job:
     return {"model": str(partial.rename(job["model"]))}
 
 
-def turn(job: Job) -> Job:
+def trial(job: Job) -> Job:
     sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]  # slow, and only converters need them
     peer, tokenizer = importlib.import_module(job["peer"]), Tokenizer.from_file(job["tokenizer"])
     tokenizer.no_padding()
@@ -77,4 +77,4 @@ def turn(job: Job) -> Job:
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    print(json.dumps(convert(given) if "convert" in given else turn(given)))
+    print(json.dumps(convert(given) if "convert" in given else trial(given)))

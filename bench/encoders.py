@@ -29,7 +29,7 @@ TITLES = {
     "beams": "T5, 4 beams",
 }
 PEERS = {"onnxruntime": "ONNX Runtime", "ctranslate2": "CTranslate2"}
-# CTranslate2 chooses its library for products by the CPU's maker, and its choice is not always the fastest.
+# CTranslate2 chooses its library for matmuls by the CPU's maker, and its choice is not always the fastest.
 LIBRARIES = {"oneDNN": ["CT2_USE_MKL=0"], "MKL, packed": ["CT2_USE_MKL=1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM=1"]}
 
 
@@ -40,7 +40,7 @@ class Race(NamedTuple):
     settings: dict[str, Record]  # the peer's, of which it gets its best
 
 
-def peer_turn(job: Record) -> Record:
+def peer_trial(job: Record) -> Record:
     script = [python_with("onnxruntime", "onnx", "ctranslate2"), "-P", Path(__file__).with_name("encoder_peers.py")]
     return json.loads(run("env", *job.get("environment", ()), *script, json.dumps(job)).stdout.splitlines()[-1])
 
@@ -48,7 +48,7 @@ def peer_turn(job: Record) -> Record:
 def converted(peer: str, source: object, name: str) -> str:
     if not (HOME / name).exists():
         say(f"Making {HOME / name}")
-        peer_turn({"peer": peer, "convert": str(source), "model": str(HOME / name)})
+        peer_trial({"peer": peer, "convert": str(source), "model": str(HOME / name)})
     return str(HOME / name)
 
 
@@ -98,18 +98,18 @@ def likeness(ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{(ours == theirs).mean():.0%} of tokens"
 
 
-def measure(race: Race, turns: int, threads: int) -> Record:
+def measure(race: Race, trials: int, threads: int) -> Record:
     job: Record = race.job | {"threads": threads, "tokenizer": f"{race.lane.model.checkpoint.folder}/tokenizer.json"}
-    trials = [{name: peer_turn(job | x)["seconds"] for name, x in race.settings.items()} for _ in range(TRIALS)]
-    best = min(race.settings, key=lambda name: median(trial[name] for trial in trials))
+    tried = [{name: peer_trial(job | x)["seconds"] for name, x in race.settings.items()} for _ in range(TRIALS)]
+    best = min(race.settings, key=lambda name: median(trial[name] for trial in tried))
     count, results, ours, theirs = len(job["texts"]), race.ours(), [], []
-    for _ in range(turns):
-        reply = peer_turn(job | race.settings[best])
+    for _ in range(trials):
+        reply = peer_trial(job | race.settings[best])
         theirs.append(count / reply["seconds"])
         began = time.perf_counter()
         race.ours()
         ours.append(count / (time.perf_counter() - began))
-    record = {"lanec": median(ours), "peer": median(theirs), **ratios(ours, theirs), "turns": turns}
+    record = {"lanec": median(ours), "peer": median(theirs), **ratios(ours, theirs), "trials": trials}
     record |= {"peer_name": f"{PEERS[job['peer']]} {reply['version']}", "peer_setting": best}
     return record | {"likeness": likeness(np.array(results), np.array(reply["results"]))}
 
@@ -129,7 +129,7 @@ def encoders_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--texts", type=positive, help="at most this many, for a trial that is not saved")
     arguments = parser.parse_args()
@@ -137,7 +137,7 @@ def main() -> None:
     for row in chosen(parser, arguments.rows, ROWS):
         mode, precision = row.split("-")
         race = embedding_race(threads, most) if mode == "embed" else translation_race(mode, precision, threads, most)
-        record = measure(race, arguments.turns, threads)
+        record = measure(race, arguments.trials, threads)
         print(*cells(row, record), sep="  ", flush=True)
         if not arguments.texts:
             save_result("encoders", row, record, threads)

@@ -37,13 +37,13 @@ def random_ids(count: int, *seed: int) -> list[int]:
 
 
 def compared(ours: list[float], theirs: list[float], **more: Any) -> Record:
-    return {"turns": len(ours), "ours": median(ours), "theirs": median(theirs), **ratios(ours, theirs), **more}
+    return {"trials": len(ours), "ours": median(ours), "theirs": median(theirs), **ratios(ours, theirs), **more}
 
 
-def batch_speed(lane: lanec.Lane, turn: int) -> float:
+def batch_speed(lane: lanec.Lane, trial: int) -> float:
     """Tokens a second, sampling and text included, over passes in which every sequence decodes."""
     with lanec.Engine(lane, max_batch=SEQUENCES) as engine:
-        requests = [engine.submit(random_ids(PROMPT, turn, n), ignore_end=True) for n in range(SEQUENCES)]
+        requests = [engine.submit(random_ids(PROMPT, trial, n), ignore_end=True) for n in range(SEQUENCES)]
         while not all(request.tokens for request in requests):
             engine.step()
         began = time.perf_counter()
@@ -58,21 +58,21 @@ def peer_batch_speed(threads: int, flash_attention: str) -> float:
     return json.loads(next(line for line in printed.splitlines() if line.startswith("{")))["speed_tg"]
 
 
-def batch(turns: int, threads: int) -> dict[str, Record]:
+def batch(trials: int, threads: int) -> dict[str, Record]:
     lane = lanec.compile(weights=peer.model_file(MODEL), threads=threads, target="cpu")
-    batch_speed(lane, turns)
+    batch_speed(lane, trials)
     setting = max(("on", "off"), key=partial(peer_batch_speed, threads))
-    pairs = [(batch_speed(lane, turn), peer_batch_speed(threads, setting)) for turn in range(turns)]
+    pairs = [(batch_speed(lane, trial), peer_batch_speed(threads, setting)) for trial in range(trials)]
     title = f"SmolLM2-135M Q8_0, {SEQUENCES} sequences: tokens/s, lanec over llama.cpp"
     return {"batch": compared(*map(list, zip(*pairs, strict=True)), title=title, flash_attention=setting)}
 
 
-def two_turns(lane: lanec.Lane, turn: int) -> tuple[float, float]:
+def two_turns(lane: lanec.Lane, trial: int) -> tuple[float, float]:
     """Milliseconds to each turn's first token. As a template may, the second spells all of the answer anew."""
-    first = random_ids(HISTORY, turn)
+    first = random_ids(HISTORY, trial)
     waits = []
     with lanec.Engine(lane) as engine:
-        for prompt in (first, first[:-1] + random_ids(1 + ANSWER + FOLLOW_UP, turn, 1)):
+        for prompt in (first, first[:-1] + random_ids(1 + ANSWER + FOLLOW_UP, trial, 1)):
             began = time.perf_counter()
             request = engine.submit(prompt, ANSWER, ignore_end=True)
             while not request.tokens and engine.busy:
@@ -82,12 +82,12 @@ def two_turns(lane: lanec.Lane, turn: int) -> tuple[float, float]:
     return waits[0], waits[1]
 
 
-def chat(turns: int, threads: int) -> dict[str, Record]:
+def chat(trials: int, threads: int) -> dict[str, Record]:
     records = {}
     for name, file in {"SmolLM2-135M": peer.model_file(MODEL), "LFM2-350M, random": random_model_file("lfm2")}.items():
         lane = lanec.compile(weights=file, threads=threads, target="cpu", context=4096)
         lane.sequence().prefill(random_ids(FOLLOW_UP, 0))
-        pairs = [two_turns(lane, turn) for turn in range(turns)]
+        pairs = [two_turns(lane, trial) for trial in range(trials)]
         title = f"{name}, Q8_0, {HISTORY:,} tokens of history: ms to the first token, first turn over second"
         records[f"chat, {name}"] = compared(*map(list, zip(*pairs, strict=True)), title=title)
     return records
@@ -103,11 +103,11 @@ def decoding(lane: lanec.Lane, prompt: str, speculate: Any) -> tuple[float, list
         return (len(request.tokens) - 1) / (time.perf_counter() - began), request.tokens
 
 
-def lookup(turns: int, threads: int) -> dict[str, Record]:
+def lookup(trials: int, threads: int) -> dict[str, Record]:
     lane, records = lanec.compile(weights=peer.model_file(MODEL), threads=threads, target="cpu"), {}
     for task, prompt in TASKS.items():
         _, tokens = decoding(lane, prompt, None)
-        runs = [decoding(lane, prompt, speculate) for _ in range(turns) for speculate in ("lookup", None)]
+        runs = [decoding(lane, prompt, speculate) for _ in range(trials) for speculate in ("lookup", None)]
         if any(made != tokens for _, made in runs):
             raise SystemExit("error: speculation changed the tokens")
         speeds, title = [speed for speed, _ in runs], f"SmolLM2-135M Q8_0, {task}: tokens/s, with lookup over without"
@@ -125,11 +125,11 @@ def engine_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
     arguments = parser.parse_args()
     for part in chosen(parser, arguments.parts, list(PARTS)):
-        for key, record in PARTS[part](arguments.turns, arguments.threads).items():
+        for key, record in PARTS[part](arguments.trials, arguments.threads).items():
             print("{title}: {ours:.1f} / {theirs:.1f} = {ratio:.2f}x".format(**record), flush=True)
             save_result("engine", key, record, arguments.threads)
 

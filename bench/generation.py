@@ -1,6 +1,6 @@
 """What `lanec run` keeps of the decoding speed of `lanec bench`, once it also samples, spells and prints each token.
 
-The two commands' own loops take short turns in one process: whole runs differ by more than they do.
+The two commands' own loops alternate in one process: whole runs differ by more than they do.
 """
 
 import tempfile
@@ -31,16 +31,16 @@ def run_speed(lane: lanec.Lane, sampling: str) -> float:
         return TOKENS / (time.perf_counter() - began - generation.prefill_seconds)
 
 
-def measure(lane: lanec.Lane, turns: int) -> Record:
+def measure(lane: lanec.Lane, trials: int) -> Record:
     bare, shares = [], {name: list[float]() for name in SAMPLINGS}
-    for _ in range(turns):
+    for _ in range(trials):
         bare.append(bench(lane, prefill=0, decode=TOKENS, depth=len(lane.encode(PROMPT, raw=True)), repeat=1)["decode"])
         for name in SAMPLINGS:
             shares[name].append(run_speed(lane, name) / bare[-1])
     quartiles = {
         name: dict(zip(("lowest", "ratio", "highest"), quantiles(x), strict=True)) for name, x in shares.items()
     }
-    return {"turns": turns, "bench": median(bare), **quartiles}
+    return {"trials": trials, "bench": median(bare), **quartiles}
 
 
 def generation_table(results: Results) -> str:
@@ -51,12 +51,12 @@ def generation_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=60)
+    parser = options(__doc__, trials=60)
     parser.add_argument("rows", nargs="*", default=["smollm2-16bit", "smollm2-q4_0"], help="default: %(default)s")
     arguments = parser.parse_args()
     for row in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
         lane = lanec.compile(weights=peer.model_file(ROWS[row].files[0]), target="cpu", threads=arguments.threads)
-        record = measure(lane, max(2, arguments.turns))
+        record = measure(lane, max(2, arguments.trials))
         print(row, record, flush=True)
         save_result("generation", row, record, arguments.threads)
 

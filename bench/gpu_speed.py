@@ -30,7 +30,7 @@ def report(**values: object) -> None:
 
 
 def typical(measure: Callable[[], float], repeats: int) -> float:
-    """The first two turns build the graphs."""
+    """The first two trials build the graphs."""
     return median([measure() for _ in range(2 + repeats)][2:])
 
 
@@ -77,7 +77,7 @@ def measure(lane: Lane, format: str, decode: int = DECODE, prefill: int = PREFIL
     weights = layers * sum(each) + config["vocab_size"] * config["hidden_size"]
     report(device=device.name, bandwidth=device.bandwidth, bytes_per_token=FORMATS[format].nbytes(weights))
     report(decode=typical(lambda: decode_speed(lane, decode), repeats))
-    # The last layer's other products run for the last token alone.
+    # The last layer's other matmuls run for the last token alone.
     report(flops_per_token=2 * ((layers - 1) * sum(each) + each[0]))
     report(prefill=typical(lambda: prefill_speed(lane, prefill), repeats))
     report(sampled=decode_speed(lane, decode, temperature=0.8, top_k=50, top_p=0.9), batch=batch_speed(lane))

@@ -87,8 +87,8 @@ def measure(config: dict[str, Any]) -> None:
     copy = torch.empty_like(model.embed)
     print(json.dumps({"copy": 2 * copy.nbytes * rate(lambda: copy.copy_(model.embed), 20)}))
     pairs = [(matrix(PREFILL, w.shape[1]), w) for layer in model.layers for w in layer]
-    products = graphed(lambda: [functional.linear(x, w).shape for x, w in pairs])
-    print(json.dumps({"cublas": 2 * PREFILL * sum(w.numel() for _, w in pairs) * rate(products, 5)}))
+    matmuls = graphed(lambda: [functional.linear(x, w).shape for x, w in pairs])
+    print(json.dumps({"cublas": 2 * PREFILL * sum(w.numel() for _, w in pairs) * rate(matmuls, 5)}))
     step = torch.compile(model.step, fullgraph=True, backend="inductor" if torch.cuda.is_available() else "aot_eager")
     print(json.dumps({"decode": rate(graphed(step), DECODE - 1, lambda: model.pos.fill_(PROMPT))}))
 

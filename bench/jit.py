@@ -65,26 +65,26 @@ def jit_table(results: Results) -> str:
 
 
 def main() -> None:
-    arguments = options(__doc__, turns=5).parse_args()
-    threads, turns, python = arguments.threads, arguments.turns, peer.python_with("numba")
+    arguments = options(__doc__, trials=5).parse_args()
+    threads, trials, python = arguments.threads, arguments.trials, peer.python_with("numba")
     measured: list[Record] = []
-    for _ in range(turns):
+    for _ in range(trials):
         bandwidth = command("doctor", "--limits", "--threads", threads)["limits"]["bandwidth"]
         ours = {name: seconds_a_call(lanec.jit(f, threads=threads), arguments_for(name)) for name, f in OURS.items()}
         theirs = json.loads(run(python, os.path.join(os.path.dirname(__file__), "jit_peers.py"), threads).stdout)
         measured.append({"bandwidth": bandwidth, "lanec": ours, **theirs})
     for name in OURS:
         moved = 3 * arguments_for(name)[0].nbytes  # two arrays are read, and one is written
-        rates = {who: [moved / turn[who][name] for turn in measured] for who in ("lanec", "torch", "numba")}
-        share = median(rate / turn["bandwidth"] for rate, turn in zip(rates["lanec"], measured, strict=True))
-        record: Record = {"turns": turns, "rate": median(rates["lanec"]), "share": share}
+        rates = {who: [moved / trial[who][name] for trial in measured] for who in ("lanec", "torch", "numba")}
+        share = median(rate / trial["bandwidth"] for rate, trial in zip(rates["lanec"], measured, strict=True))
+        record: Record = {"trials": trials, "rate": median(rates["lanec"]), "share": share}
         record |= {who: ratios(rates["lanec"], rates[who]) for who in ("torch", "numba")}
         print(name, record, flush=True)
         save_result("jit", name, record, threads)
-    first, cold = map(median, zip(*(cold_seconds() for _ in range(turns)), strict=True))
-    costs = {"call": median(call_seconds() for _ in range(turns)), "cold": cold, "first": first}
+    first, cold = map(median, zip(*(cold_seconds() for _ in range(trials)), strict=True))
+    costs = {"call": median(call_seconds() for _ in range(trials)), "cold": cold, "first": first}
     print(costs)
-    save_result("jit", "costs", {**costs, "turns": turns}, threads)
+    save_result("jit", "costs", {**costs, "trials": trials}, threads)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from .common import PHASES, Record, chosen, options, ratios, save_result
 from .rows import ROWS
 from .tables import Results, method, spread, table
 
-PROMPT, STEPS = 128, 16  # tokens; turns are short, so that both sides meet the same machine
+PROMPT, STEPS = 128, 16  # tokens; trials are short, so that both sides meet the same machine
 
 
 def passes_table(results: Results) -> str:
@@ -30,7 +30,7 @@ def speeds(lane: lanec.Lane) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=7)
+    parser = options(__doc__, trials=7)
     parser.add_argument("passes", nargs="*", help=f"default: {' '.join(lanec.PASSES)} all")
     arguments = parser.parse_args()
     names = chosen(parser, arguments.passes, [*lanec.PASSES, "all"])
@@ -39,12 +39,12 @@ def main() -> None:
     for name in names:
         off = lanec.PASSES if name == "all" else name
         lane = lanec.compile(weights=model, target="cpu", threads=arguments.threads, without=off)
-        record: Record = {"turns": arguments.turns}
+        record: Record = {"trials": arguments.trials}
         builds = [(x.backend.build.generated, x.backend.plan) for x in (whole, lane)]  # type: ignore[attr-defined]
         if builds[0] != builds[1]:
-            turns = [(speeds(whole), speeds(lane)) for _ in range(arguments.turns + 1)][1:]
+            trials = [(speeds(whole), speeds(lane)) for _ in range(arguments.trials + 1)][1:]
             for phase in PHASES:
-                record[phase] = ratios(*([turn[side][phase] for turn in turns] for side in (0, 1)))
+                record[phase] = ratios(*([trial[side][phase] for trial in trials] for side in (0, 1)))
         print(name, record, flush=True)
         save_result("passes", name, record, arguments.threads)
 

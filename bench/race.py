@@ -31,23 +31,23 @@ def best_setting(row: Row, phase: str, threads: int, depth: int) -> Setting:
     return max(settings, key=lambda setting: peer_speed(setting, phase, threads, depth, *flags))
 
 
-def race(row: Row, turns: int, threads: int, depth: int) -> Record:
+def race(row: Row, trials: int, threads: int, depth: int) -> Record:
     phases = ("decode",) if depth else PHASES
     model = peer.model_file(row.files[0])
     settings = {phase: best_setting(row, phase, threads, depth) for phase in phases}
     ours, theirs, limits = [], [], []
-    for turn in range(turns):
+    for trial in range(trials):
         limits.append(lanec("doctor", "--limits", "--threads", threads)["limits"])
         ours.append(lanec_speed(model, threads, depth))
         theirs.append({phase: peer_speed(settings[phase], phase, threads, depth, "-r", 1) for phase in phases})
         speeds = [f"{phase} {ours[-1][phase]:.1f} against {theirs[-1][phase]:.1f}" for phase in phases]
-        say(f"  turn {turn + 1}: {', '.join(speeds)}")
+        say(f"  trial {trial + 1}: {', '.join(speeds)}")
 
-    limit = {name: median(turn[name] for turn in limits) for name in LIMITS}
+    limit = {name: median(trial[name] for trial in limits) for name in LIMITS}
     work = {"prefill": ours[0]["macs_per_token"], "decode": ours[0]["bytes_per_token"]}
-    record: Record = {"turns": turns, "limits": limit, "peer_version": peer.VERSION}
+    record: Record = {"trials": trials, "limits": limit, "peer_version": peer.VERSION}
     for phase in phases:
-        our_speeds, their_speeds = [turn[phase] for turn in ours], [turn[phase] for turn in theirs]
+        our_speeds, their_speeds = [trial[phase] for trial in ours], [trial[phase] for trial in theirs]
         record[phase] = {
             "lanec": median(our_speeds),
             "peer": median(their_speeds),
@@ -94,7 +94,7 @@ def depth_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--depth", type=int, default=0, help="decode after this many tokens, and skip prefill")
     arguments = parser.parse_args()
@@ -102,7 +102,7 @@ def main() -> None:
         parser.error("--depth cannot be negative")
     for name in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
         say(f"{ROWS[name].title}: finding llama.cpp's best settings")
-        record = race(ROWS[name], arguments.turns, arguments.threads, arguments.depth)
+        record = race(ROWS[name], arguments.trials, arguments.threads, arguments.depth)
         record = {"row": name, "depth": arguments.depth, **record}
         save_result("race", f"{name}@{arguments.depth}", record, arguments.threads)
 

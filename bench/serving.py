@@ -51,18 +51,18 @@ async def http_speed(url: str, tokens: int, sampling: Record) -> float:
     return sum(counts) / (time.perf_counter() - began)
 
 
-def throughput(weights: Path, threads: int, turns: int, tokens: int) -> dict[str, Record]:
+def throughput(weights: Path, threads: int, trials: int, tokens: int) -> dict[str, Record]:
     engine = lanec.Engine(lanec.compile(weights=weights, threads=threads), prefix_cache=False)
     records = {}
     with engine, serving("--weights", weights, "--threads", threads, "--no-prefix-cache") as server:
         for name, sampling in SAMPLINGS.items():
             own, http = [], []
-            for turn, count in enumerate([4, *[tokens] * turns]):  # the first warms both up
+            for trial, count in enumerate([4, *[tokens] * trials]):  # the first warms both up
                 own.append(engine_speed(engine, count, sampling))
                 http.append(asyncio.run(http_speed(server.url, count, sampling)))
-                say(f"  {name}, turn {turn}: {http[-1]:.0f} over HTTP, against {own[-1]:.0f}")
+                say(f"  {name}, trial {trial}: {http[-1]:.0f} over HTTP, against {own[-1]:.0f}")
             speeds = {"engine": median(own[1:]), "http": median(http[1:]), **ratios(http[1:], own[1:])}
-            records[name] = {"turns": turns, "tokens": tokens, **speeds}
+            records[name] = {"trials": trials, "tokens": tokens, **speeds}
     return records
 
 
@@ -104,7 +104,7 @@ def soak_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("parts", nargs="*", help="default: throughput soak")
     parser.add_argument("--tokens", type=positive, default=128, help="for each client; default: %(default)s")
     parser.add_argument("--requests", type=positive, default=2000, help="of the soak; default: %(default)s")
@@ -115,7 +115,7 @@ def main() -> None:
             records, threads = soaked(arguments.requests), 1
         else:
             weights, threads = arguments.weights or peer.model_file("smollm2-q8_0"), arguments.threads
-            records = throughput(weights, threads, arguments.turns, arguments.tokens)
+            records = throughput(weights, threads, arguments.trials, arguments.tokens)
         for key, record in records.items():
             print(f"{part}, {key}: {json.dumps(record)}", flush=True)
             if arguments.weights is None:

@@ -97,7 +97,7 @@ class Client(NamedTuple):
         return "left"
 
 
-def settled(server: Served) -> Record:
+def when_idle(server: Served) -> Record:
     """A page of metrics is not one instant, so it takes two idle ones in a row."""
     idle = False
     for _ in range(600):
@@ -113,10 +113,10 @@ def soak(server: Served, requests: int, clients: int, rounds: int) -> Record:
     """The server is left to fall idle after each round, and its pages and memory are read."""
     address, outcomes, idle = server.url.removeprefix("http://"), Counter[str](), []
     with ThreadPoolExecutor(clients) as pool:
-        for turn in range(rounds):
-            seeds = range(turn, requests, rounds)
+        for trial in range(rounds):
+            seeds = range(trial, requests, rounds)
             outcomes.update(pool.map(Client.act, (Client(address, random.Random(seed)) for seed in seeds)))
-            idle.append(settled(server))
+            idle.append(when_idle(server))
     return {
         "requests": requests,
         "clients": clients,

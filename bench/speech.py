@@ -25,7 +25,7 @@ PROMPT_TOKENS, TOKENS = 4, 64  # the speech has more, so both sides stop at this
 REST = 0.3  # seconds, until the other side's threads have stopped spinning
 
 
-def our_turn(lane: lanec.Lane, samples: np.ndarray) -> Record:
+def our_trial(lane: lanec.Lane, samples: np.ndarray) -> Record:
     time.sleep(REST)
     began = time.perf_counter()
     segments = list(lane.transcribe(samples, language="en", timestamps=False, temperature=0))
@@ -36,14 +36,14 @@ def our_turn(lane: lanec.Lane, samples: np.ndarray) -> Record:
     return {"seconds": middle - began, "encode": time.perf_counter() - middle, "tokens": tokens}
 
 
-def their_turn(peer: subprocess.Popen[str]) -> Record:
+def their_trial(peer: subprocess.Popen[str]) -> Record:
     assert peer.stdin and peer.stdout
     time.sleep(REST)
     print(file=peer.stdin, flush=True)
     return json.loads(peer.stdout.readline() or sys.exit("error: CTranslate2 failed"))
 
 
-def race(row: str, samples: np.ndarray, turns: int, threads: int) -> Record:
+def race(row: str, samples: np.ndarray, trials: int, threads: int) -> Record:
     model, precision = row.split("-")
     quant, compute_type = PRECISIONS[precision]
     context, python = PROMPT_TOKENS + TOKENS, python_with("ctranslate2")
@@ -54,15 +54,15 @@ def race(row: str, samples: np.ndarray, turns: int, threads: int) -> Record:
         script = [python, "-P", Path(__file__).with_name("speech_peer.py"), lane.model.checkpoint.folder, converted]
         command = list(map(str, [*script, compute_type, threads, TOKENS, audio.name]))
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-            pairs = [(their_turn(peer), our_turn(lane, samples)) for _ in range(1 + turns)]
+            pairs = [(their_trial(peer), our_trial(lane, samples)) for _ in range(1 + trials)]
     theirs, ours = zip(*pairs[1:], strict=True)  # the first turn warms both up
-    if (counts := {len(turn["tokens"]) for turn in (*ours, *theirs)}) != {TOKENS}:
+    if (counts := {len(trial["tokens"]) for trial in (*ours, *theirs)}) != {TOKENS}:
         sys.exit(f"error: the two sides wrote {distinct(counts)} tokens, not {TOKENS}")
-    record: Record = {"turns": turns, "peer_version": theirs[0]["version"], "audio_seconds": len(samples) / RATE}
+    record: Record = {"trials": trials, "peer_version": theirs[0]["version"], "audio_seconds": len(samples) / RATE}
     record["same_tokens"] = sum(a == b for a, b in zip(ours[0]["tokens"], theirs[0]["tokens"], strict=True))
     for name, side in (("lanec", ours), ("peer", theirs)):
-        record[name] = {part: median(turn[part] for turn in side) for part in ("seconds", "encode")}
-    return record | ratios([turn["seconds"] for turn in theirs], [turn["seconds"] for turn in ours])
+        record[name] = {part: median(trial[part] for trial in side) for part in ("seconds", "encode")}
+    return record | ratios([trial["seconds"] for trial in theirs], [trial["seconds"] for trial in ours])
 
 
 def cells(row: str, record: Record) -> list[str]:
@@ -79,14 +79,14 @@ def speech_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, turns=5)
+    parser = options(__doc__, trials=5)
     parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--no-save", action="store_true", help="only print the results")
     arguments = parser.parse_args()
     rows, samples = chosen(parser, arguments.rows, ROWS), spoken(" ".join(SENTENCES[:5]))[: 30 * RATE]
     for row in rows:
         say(f"{row}: lanec, CTranslate2, ratio, same tokens")
-        record = race(row, samples, arguments.turns, arguments.threads)
+        record = race(row, samples, arguments.trials, arguments.threads)
         print(*cells(row, record), sep="  ", flush=True)
         if not arguments.no_save:
             save_result("speech", row, record, arguments.threads)

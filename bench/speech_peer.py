@@ -1,4 +1,4 @@
-"""CTranslate2's side of `bench.speech`, in the converter's environment. Each line of input asks for one turn.
+"""CTranslate2's side of `bench.speech`, in the converter's environment. Each line of input asks for one trial.
 
 speech_peer.py CHECKPOINT CONVERTED COMPUTE_TYPE THREADS TOKENS SAMPLES.npy
 """

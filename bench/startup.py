@@ -35,27 +35,27 @@ def first_token(command: list[str], cache: str) -> tuple[float, int]:
 def startup_table(results: Results) -> str:
     records = results.get("startup", {})
     rows = [[kind, f"{x['seconds']:.2f} s", f"{x['bytes'] / 1e6:.0f} MB"] for kind, x in records.items()]
-    note = f"{method(list(records.values()))} Memory is the highest of the turns."
+    note = f"{method(list(records.values()))} Memory is the highest of the trials."
     return table(["Build cache", "To the first token", "Peak memory"], rows, note)
 
 
 def main() -> None:
-    arguments = options(__doc__, turns=3).parse_args()
+    arguments = options(__doc__, trials=3).parse_args()
     peer.checkpoint("smollm2")
     command = [str(LANEC), "run", "decode.step", "--weights", CHECKPOINTS["smollm2"], "--prompt", PROMPT, "-n", "1"]
     command += ["--threads", str(arguments.threads)]
     starts: dict[str, list[tuple[float, int]]] = {"cold": [], "warm": []}
-    for _ in range(arguments.turns):
+    for _ in range(arguments.trials):
         # Not in /tmp, which may be memory rather than the disk that a user's cache is on.
         peer.HOME.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=peer.HOME) as cache:
             starts["cold"].append(first_token(command, cache))
             starts["warm"].append(first_token(command, cache))
-    for kind, turns in starts.items():
+    for kind, trials in starts.items():
         record: Record = {
-            "turns": arguments.turns,
-            "seconds": median(seconds for seconds, _ in turns),
-            "bytes": max(peak for _, peak in turns),
+            "trials": arguments.trials,
+            "seconds": median(seconds for seconds, _ in trials),
+            "bytes": max(peak for _, peak in trials),
         }
         print(f"{kind}: {record['seconds']:.2f} s, {record['bytes'] / 1e6:.0f} MB")
         save_result("startup", kind, record, arguments.threads)

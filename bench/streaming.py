@@ -49,10 +49,10 @@ def trial(lane: lanec.Lane, phase: str, cold: bool) -> tuple[float, int, bytes]:
     return len(tokens) / seconds, resource.getrusage(resource.RUSAGE_SELF).ru_majflt - faults, logits.tobytes()
 
 
-def compare(lane: lanec.Lane, phase: str, cold: bool, turns: int) -> Record:
+def compare(lane: lanec.Lane, phase: str, cold: bool, trials: int) -> Record:
     runs: dict[int | None, list[tuple[float, int, bytes]]] = {DEFAULT_READERS: [], None: []}
     trial(lane, phase, cold)
-    for _ in range(turns):
+    for _ in range(trials):
         for threads, results in runs.items():
             lane.prefetch(threads)
             results.append(trial(lane, phase, cold))
@@ -60,7 +60,7 @@ def compare(lane: lanec.Lane, phase: str, cold: bool, turns: int) -> Record:
     if len({*logits, *plain_logits}) > 1:
         sys.exit("error: prefetching changed the logits")
     record = {"with": median(speeds), "without": median(plain_speeds), **ratios(list(speeds), list(plain_speeds))}
-    return {**record, "faults_with": median(faults), "faults_without": median(plain_faults), "turns": turns}
+    return {**record, "faults_with": median(faults), "faults_without": median(plain_faults), "trials": trials}
 
 
 def streaming_table(results: Results) -> str:
@@ -79,13 +79,13 @@ def streaming_table(results: Results) -> str:
 
 
 def main() -> None:
-    arguments = options(__doc__, turns=5).parse_args()
+    arguments = options(__doc__, trials=5).parse_args()
     lane = lanec.compile(weights=peer.model_file("granite-q8_0"), target="cpu", threads=arguments.threads)
     cases = [(phase, True) for phase in TOKENS] + [(phase, False) for phase in list(TOKENS)[1:]]
     capped = automatic_readers(lane.backend.weight_bytes) is not None
     for phase, cold in cases:
         name = f"{phase}, {'evicted' if cold else 'resident'}" + f", in {memory_limit() / 1e9:.1f} GB" * capped
-        record = compare(lane, phase, cold, arguments.turns * (1 if cold else 4))
+        record = compare(lane, phase, cold, arguments.trials * (1 if cold else 4))
         summary = "{ratio:.2f}x, {with:.1f} against {without:.1f}; {faults_with} faults against {faults_without}"
         print(f"{name}: {summary.format(**record)}", flush=True)
         save_result("streaming", name, record, arguments.threads)

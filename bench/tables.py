@@ -23,7 +23,7 @@ def machine(records: Iterable[Record]) -> str:
 
 
 def method(records: list[Record]) -> str:
-    return f"Medians of {distinct(record['turns'] for record in records)} turns on {machine(records)}."
+    return f"Medians of {distinct(record['trials'] for record in records)} trials on {machine(records)}."
 
 
 def spread(phase: Record) -> str:

@@ -52,7 +52,7 @@ class Record:
 # Every target.
 
 # A domain is the rows that a launch runs over. These three come first, and a step's row counts follow.
-CALLS, LOGITS_ROWS, TIME_STEP = map(kernel.FIXED_DOMAINS.index, (kernel.CALLS, kernel.WANTED, kernel.TURN))
+CALLS, LOGITS_ROWS, TIME_STEP = map(kernel.FIXED_DOMAINS.index, (kernel.CALLS, kernel.LOGITS_ROWS, kernel.TIME_STEP))
 ROW_COUNTS = len(kernel.FIXED_DOMAINS)
 KEY_BLOCK = kernel.KEY_BLOCK  # positions in a page
 PORTS = kernel.MOST_MEMBERS  # tiles that a driver hands to a generated block

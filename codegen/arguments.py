@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from lanec.ir.kernels.code import Block, Code, ProductCode, StagesCode
+from lanec.ir.kernels.code import Block, Code, MatmulCode, StagesCode
 from lanec.ir.plan import Launch, StepPlan
 
 
@@ -26,7 +26,7 @@ def matrices_in(launch: Launch, arguments: Iterable[Argument]) -> dict[int, int]
 def arguments_of(code: Code) -> tuple[Argument, ...]:
     buffers = (x for block in _blocks(code) if block for x in block.buffers if x.space not in ("port", "local"))
     found = {buffer.number: Argument(buffer.space, buffer.domain) for buffer in buffers}
-    for section in code.sections if isinstance(code, ProductCode) else ():
+    for section in code.sections if isinstance(code, MatmulCode) else ():
         found |= {number: Argument("matrix", 0) for number, _, _ in section.members}
     return tuple(found[number] for number in range(len(found)))
 
@@ -34,7 +34,7 @@ def arguments_of(code: Code) -> tuple[Argument, ...]:
 def _blocks(code: Code) -> Iterator[Block | None]:
     if isinstance(code, StagesCode):
         yield code.block
-    elif isinstance(code, ProductCode):
+    elif isinstance(code, MatmulCode):
         yield from (code.vector, code.ids, *(section.epilogue for section in code.sections))
     else:
         yield from (code.extent, code.query, code.keys.block, code.values.block, code.score, code.result)

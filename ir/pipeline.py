@@ -15,13 +15,12 @@ from .batching.readers import detach_readers
 from .batching.rows import batch_rows
 from .batching.state import analyse_state
 from .batching.verify import batching_faults
-from .constants import stored_behind
 from .graph import StepGraph, Tensor
 from .job import Job
 from .kernels.code import Code
 from .kernels.dead_rows import skip_dead_rows
 from .kernels.forms import InWaves, KernelGraph, WithCode, WithMemory, in_waves, with_code, with_memory
-from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_products, split_scans
+from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_matmuls, split_scans
 from .kernels.kernel import Kernel
 from .kernels.staging import to_kernels
 from .kernels.storage import lay_out_state
@@ -57,10 +56,6 @@ class Compiled:
     state: list[Tensor]
     caches: CacheStorage
     scheduled: Mapping[str, Scheduled]
-
-    def stored(self) -> list[Tensor]:
-        """The declared tensors that must be read from the weights."""
-        return list(stored_behind([*(m.tensor for m in self.matrices), *(x for x, _ in self.constants), *self.state]))
 
 
 def _narrow_caches(program: Program[StepGraph], job: Job) -> Program[StepGraph]:
@@ -140,8 +135,8 @@ PIPELINE = (
     # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
     .optional("epilogues", _on_kernels(fuse_epilogues))
     .optional("prologues", _on_kernels(fuse_prologues))
-    # Packing needs each matmul's final input, and chains take the stages that no matmul wanted.
-    .optional("pack", _on_kernels(pack_products))
+    # Packing needs each matmul's final input, and chains take the stages that no matmul took.
+    .optional("pack", _on_kernels(pack_matmuls))
     .optional("chains", _on_kernels(fuse_chains))
     # The kernels are final. Addresses need the layout of state, which all steps have in common.
     .each("waves", in_waves, switchable=True)

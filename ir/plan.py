@@ -27,7 +27,7 @@ class Launch(NamedTuple):
     code: int
     domain: int  # the rows that it runs over
     args: tuple[int, ...]
-    router: int | None  # equal for products that choose their matrices by the same tensors
+    router: int | None  # equal for matmuls that choose their matrices by the same tensors
     # The rest is for people.
     label: str
     origin: Origin
@@ -58,7 +58,7 @@ class StepPlan(NamedTuple):
     requirements: tuple[Requirement, ...]
     writes_dense: bool
     writes_pages: bool
-    writes_settled: bool
+    writes_read_only: bool
 
 
 class Plan(NamedTuple):

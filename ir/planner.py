@@ -13,7 +13,7 @@ from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
 from .kernels.code import Code
 from .kernels.forms import WithMemory
-from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Product, Stages
+from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Stages
 from .kernels.schedule import Argument
 from .kernels.storage import StateLayout, aligned, element_size
 from .plan import Check, Launch, Requirement, Signature, StepPlan
@@ -21,7 +21,7 @@ from .plan import Check, Launch, Requirement, Signature, StepPlan
 
 @dataclass
 class Matrix:
-    """A constant that kernels read in panels: the matrix of a product, or else a table of rows."""
+    """A constant that kernels read in panels: the matrix of a matmul, or else a table of rows."""
 
     tensor: Tensor
     multiplied: bool
@@ -59,8 +59,8 @@ class Planner:
 
         def launch(kernel: Kernel) -> Launch:
             code, arguments = scheduled[kernel]
-            members = kernel.members if isinstance(kernel, Product) else []
-            ids = kernel.ids if isinstance(kernel, Product) else None
+            members = kernel.members if isinstance(kernel, Matmul) else []
+            ids = kernel.ids if isinstance(kernel, Matmul) else None
             multiplied = {member.matrix: member.sums.row_size for member in members}
             args = tuple(self._number(argument, numbers, argument.tensor in multiplied) for argument in arguments)
             matrices = tuple(
@@ -94,9 +94,9 @@ class Planner:
                 for op in graph.ops
                 if isinstance(op, ops.Require)
             ),
-            writes_dense=any(not slab.paged and not slab.settled for slab in written),
+            writes_dense=any(not slab.paged and not slab.read_only for slab in written),
             writes_pages=any(slab.paged for slab in written),
-            writes_settled=any(slab.settled for slab in written),
+            writes_read_only=any(slab.read_only for slab in written),
         )
 
     def _number(self, argument: Argument, numbers: Mapping[Tensor, int], multiplied: bool) -> int:
@@ -108,7 +108,7 @@ class Planner:
         if strips := argument.buffer.strips:
             builder = Builder()
             x = builder.transpose(builder.reshape(x, strips.cut(x.shape)), strips.axes(len(x.shape)))
-        key = ("product" if multiplied and space == "matrix" else space, self._recipes[x])
+        key = ("matmul" if multiplied and space == "matrix" else space, self._recipes[x])
         if key not in self._placed and space == "matrix":
             self._placed[key] = len(self.matrices)
             self.matrices.append(Matrix(x, multiplied))
@@ -125,12 +125,12 @@ def _checks(graph: StepGraph) -> dict[Tensor, Check]:
 
 
 def _label(kernel: Kernel) -> str:
-    if isinstance(kernel, Product):
+    if isinstance(kernel, Matmul):
         shapes = " + ".join(str(member.matrix.shape[-2]) for member in kernel.members)
         ends = [f"prologue of {len(kernel.prologue)}"] * bool(kernel.prologue)
         fused = sum(len(section.epilogue) - len(section.members) for section in kernel.sections)
         ends += [f"epilogue of {fused}"] * bool(fused)
-        kind = "gathered product" if kernel.ids else "product"
+        kind = "gathered matmul" if kernel.ids else "matmul"
         return ", ".join([f"{kind} {kernel.vector.out.shape[-1]} → {shapes}", *ends])
     if isinstance(kernel, Attention):
         return "attention"

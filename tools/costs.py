@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lanec.codegen.arguments import launches_in
 from lanec.ir.formats import FORMATS
-from lanec.ir.kernels.kernel import FIXED_DOMAINS, WANTED
+from lanec.ir.kernels.kernel import FIXED_DOMAINS, LOGITS_ROWS
 from lanec.ir.plan import Launch
 from lanec.lanes.lane import Lane
 
@@ -30,7 +30,7 @@ def runs_for_each_token(launch: Launch, step: str) -> bool:
     """Whether a launch runs for each token of a prompt, and not once for it."""
     if step == "prefill":
         return launch.domain >= len(FIXED_DOMAINS)
-    return launch.domain != FIXED_DOMAINS.index(WANTED)
+    return launch.domain != FIXED_DOMAINS.index(LOGITS_ROWS)
 
 
 class Costs(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, StagesCode
+from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, MatmulCode, StagesCode
 
 from ..expressions import number
 from ..printing import LONGEST_WINDOW, Lines, scoped
@@ -36,7 +36,7 @@ class _File:
         if isinstance(code, StagesCode):
             kind, block = "stages", self._block("stages", code.block, strided=code.scan)
             detail = _record(block=block, parts=code.parts, scan=code.scan, work=code.work)
-        elif isinstance(code, ProductCode):
+        elif isinstance(code, MatmulCode):
             kind, detail = "matmul", self._matmul(code)
         else:
             kind, detail = "attention", self._attention(code)
@@ -59,7 +59,7 @@ class _File:
         self._scratch_bytes = max(self._scratch_bytes, printer.scratch_bytes)
         return self._function(purpose, body)
 
-    def _matmul(self, code: ProductCode) -> str:
+    def _matmul(self, code: MatmulCode) -> str:
         sections = []
         for index, section in enumerate(code.sections):
             members = ", ".join("{{{}, {}, {}}}".format(*member) for member in section.members)

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from lanec.ir.affine import bounds, nominal
-from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, ProductCode, SectionCode, StagesCode
+from lanec.ir.kernels.code import AttentionCode, Block, Code, Keys, MatmulCode, SectionCode, StagesCode
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import aligned
 
@@ -41,7 +41,7 @@ def emit(variant: Variant, name: str, arch: int, precise: bool) -> tuple[str, ke
     code = variant.code
     if isinstance(code, StagesCode):
         kernel = file.stages(code)
-    elif isinstance(code, ProductCode):
+    elif isinstance(code, MatmulCode):
         kernel = file.matmul(code)
     else:
         kernel = file.attention(code)
@@ -136,7 +136,7 @@ class _File:
 
         return kernels.Fourier(function, half("_in", fourier.line_begin), half("_out", fourier.line_end), lines, points)
 
-    def matmul(self, code: ProductCode) -> kernels.Kernel:
+    def matmul(self, code: MatmulCode) -> kernels.Kernel:
         common = _constants(INPUTS=code.inputs, ITEMS=code.items, CHOICES=code.choices)
         common += self._block("ids", code.ids, alone=True)
         padded = code.inputs + -code.inputs % 32
@@ -149,7 +149,7 @@ class _File:
         tiled = self._tiled(code, [*common, f"using Half = lc_format_{half};", *_constants(PIECES=pieces)], pieces)
         return kernels.Matmul(code.items, code.choices, 2 * padded * pieces, tuple(streamed), tiled, code.inputs, half)
 
-    def _streamed(self, code: ProductCode, common: Lines, padded: int, entries: int) -> Function:
+    def _streamed(self, code: MatmulCode, common: Lines, padded: int, entries: int) -> Function:
         sections, parts = self._sections(code, [1] * len(code.sections), alone=False)
         members = [*common, *_constants(ENTRIES=entries), *self._block("vector", code.vector), *sections]
         tiles = {"INPUTS": entries * padded, "SUMS": entries * max(map(_width, code.sections))}
@@ -157,7 +157,7 @@ class _File:
         function = self._function("streamed_matmul", 512 if wide else 256, members, tiles, str(entries))
         return function._replace(parts=parts, together=entries)
 
-    def _tiled(self, code: ProductCode, common: Lines, pieces: int) -> tuple[Function, ...]:
+    def _tiled(self, code: MatmulCode, common: Lines, pieces: int) -> tuple[Function, ...]:
         together = [max(1, TILE // min(width for _, _, width in section.members)) for section in code.sections]
         sections, parts = self._sections(code, together, alone=True)
         if self._thread_bytes > MOST_THREAD_BYTES:
@@ -171,7 +171,7 @@ class _File:
         multiply = self._function("tiled_matmul", TILE, members, {"SUMS": sums}, on_chip=False)
         return (prepare, *group, multiply._replace(shared=STAGE_BYTES * pieces * stages, parts=parts))
 
-    def _sections(self, code: ProductCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
+    def _sections(self, code: MatmulCode, together: Sequence[int], alone: bool) -> tuple[Lines, int]:
         """The sections' structs, and the tasks in all, where a task takes `together` tiles."""
         lines, first = [], 0
         for index, (section, count) in enumerate(zip(code.sections, together, strict=True)):

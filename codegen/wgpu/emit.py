@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanec.ir.affine import INT_MAX, nominal
-from lanec.ir.kernels.code import AttentionCode, Block, Code, ProductCode, StagesCode
+from lanec.ir.kernels.code import AttentionCode, Block, Code, MatmulCode, StagesCode
 from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..abi import wgsl_header
@@ -54,7 +54,7 @@ def emit(code: Code, matrices: Mapping[int, Matrix], workgroup_bytes: int) -> Ke
     module = _Module(matrices, (workgroup_bytes - RESERVED_BYTES) // 4)
     if isinstance(code, StagesCode):
         return module.stages(code)
-    return module.matmul(code) if isinstance(code, ProductCode) else module.attention(code)
+    return module.matmul(code) if isinstance(code, MatmulCode) else module.attention(code)
 
 
 def _first_below(tested: str, cases: Sequence[tuple[int, Lines]]) -> Lines:
@@ -105,7 +105,7 @@ class _Module:
         chunk_rows = max(1, CHUNK_ITERATIONS // iterations)
         return self._kernel("scan", code.parts, {}, CHUNK_ROWS=chunk_rows)._replace(chunk_rows=chunk_rows)
 
-    def matmul(self, code: ProductCode) -> Kernel:
+    def matmul(self, code: MatmulCode) -> Kernel:
         self._block("vector", code.vector)
         self._block("ids", code.ids)
         parts, widest = self._sections(code)
@@ -117,7 +117,7 @@ class _Module:
         kernel = self._kernel("matmul", parts, tiles, **sizes, ENTRIES=entries, WIDEST=widest)
         return kernel._replace(items=code.items, entries=entries)
 
-    def _sections(self, code: ProductCode) -> tuple[int, int]:
+    def _sections(self, code: MatmulCode) -> tuple[int, int]:
         """Numbers the parts of all sections as one. Gives their count, and the most columns in a tile."""
         widths, outputs, epilogues, first, widest = [], [], [], 0, 0
         for index, section in enumerate(code.sections):

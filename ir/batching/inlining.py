@@ -96,7 +96,7 @@ def _shifts_an_argument(op: Op) -> bool:
 def _evaluations(op: Op) -> float:
     """How many times an op that is stored evaluates each of its inputs' expressions."""
     if isinstance(op, Matmul | Attention):
-        return inf  # what a product's input fuses with is decided among kernels
+        return inf  # what a matmul's input fuses with is decided among kernels
     if isinstance(op, Matvec):
         return size(op.output) * nominal(op.vector.shape[-1])
     if isinstance(op, Write | Lookup):

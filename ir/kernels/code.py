@@ -58,7 +58,7 @@ class SectionCode(NamedTuple):
     epilogue: Block  # a port for each member
 
 
-class ProductCode(NamedTuple):
+class MatmulCode(NamedTuple):
     inputs: int
     items: int  # for each row
     choices: int  # matrices in each stack; 0 if none is gathered
@@ -93,4 +93,4 @@ class AttentionCode(NamedTuple):
     result: Block
 
 
-Code: TypeAlias = StagesCode | ProductCode | AttentionCode
+Code: TypeAlias = StagesCode | MatmulCode | AttentionCode

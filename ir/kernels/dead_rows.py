@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..batching.positions import BATCHED_STEP
 from ..graph import StepGraph, Tensor
 from ..job import Job
-from .kernel import WANTED, Kernel, Stages
+from .kernel import LOGITS_ROWS, Kernel, Stages
 
 
 def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
@@ -24,7 +24,7 @@ def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         if effect or ("dead_rows" in job.without and results.isdisjoint(kernel.writes)):
             needed.update(kernel.reads)
         else:
-            kernel = replace(kernel, rows=WANTED)
+            kernel = replace(kernel, rows=LOGITS_ROWS)
             if not isinstance(kernel, Stages):
                 job.matched(kernel.origin, "runs only for the logits rows")
         marked.append(kernel)

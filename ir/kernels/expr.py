@@ -13,7 +13,7 @@ from ..graph import DType
 from ..scalars import SCALARS
 
 # The indices that a kernel's driver supplies, besides `POS` and `ROW`.
-ITEM = "#item"  # along the fixed leading axis of a product or of attention
+ITEM = "#item"  # along the fixed leading axis of a matmul or of attention
 PART = "#part"  # which tile of the axis that the stages share; attention's key head
 BLOCK = "#block"  # which block of keys
 

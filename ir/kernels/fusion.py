@@ -10,7 +10,7 @@ from ..affine import nominal
 from ..graph import StepGraph, Tensor
 from ..job import Job
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
-from .kernel import MOST_MEMBERS, Kernel, Product, Section, Stage, Stages, flatten
+from .kernel import MOST_MEMBERS, Kernel, Matmul, Section, Stage, Stages, flatten
 from .order import hazards, in_loops_too, levels, merge_into_producers
 
 MOST_STAGES = 48  # in a chain, an epilogue or a prologue
@@ -35,28 +35,28 @@ def split_scans(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
 
 
 def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """A stage that needs only a tile of some products' outputs runs on that tile, while it is hot."""
+    """A stage that needs only a tile of some matmuls' outputs runs on that tile, while it is hot."""
 
     def merge(latest: list[Kernel], kernel: Kernel) -> Kernel | None:
-        products = [other for other in latest if isinstance(other, Product)]
-        if not products or not isinstance(kernel, Stages) or kernel.scan or kernel.apart:
+        matmuls = [other for other in latest if isinstance(other, Matmul)]
+        if not matmuls or not isinstance(kernel, Stages) or kernel.scan or kernel.apart:
             return None
-        first, what = products[0], f"`{kernel.stages[0].op.label}`"
-        sections = [product.sections[0] for product in products]
+        first, what = matmuls[0], f"`{kernel.stages[0].op.label}`"
+        sections = [matmul.sections[0] for matmul in matmuls]
         members = tuple(member for section in sections for member in section.members)
         section = Section(members, (*(stage for s in sections for stage in s.epilogue), *kernel.stages))
-        if len(products) < len(latest) or any(other.input != first.input for other in products):
+        if len(matmuls) < len(latest) or any(other.input != first.input for other in matmuls):
             reason = "it also waits for a kernel with another input"
         elif kernel.rows != first.rows:
             reason = "it runs for other rows"
         elif any(x in kernel.writes for stage in first.inputs for x in stage.reads):
-            reason = "it overwrites the product's input"
+            reason = "it overwrites the matmul's input"
         elif len(section.epilogue) > MOST_STAGES or len(members) > MOST_MEMBERS:
             reason = "the kernel is full"
         elif epilogue_group(section, first.rows, job.target) is None:
-            reason = "it needs more than one tile of the product"
+            reason = "it needs more than one tile of the matmul"
         else:
-            job.matched(kernel.origin, f"{what} joins the epilogue of {len(members)} product(s)")
+            job.matched(kernel.origin, f"{what} joins the epilogue of {len(members)} matmul(s)")
             return replace(first, sections=(section,))
         job.missed(kernel.origin, f"{what} is no epilogue: {reason}")
         return None
@@ -65,90 +65,89 @@ def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
 
 
 def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """A cheap stage that only feeds products' inputs, such as a norm, is computed inside each of them."""
+    """A cheap stage that only feeds matmuls' inputs, such as a norm, is computed inside each of them."""
     readers: dict[Tensor, list[Kernel]] = defaultdict(list)
     for kernel in flatten(kernels):
         for x in kernel.reads:
             readers[x].append(kernel)
-    prologues: dict[Product, tuple[Stage, ...]] = defaultdict(tuple)
-    hosts: dict[Kernel, list[Product]] = {}  # for each absorbed kernel, the products that compute it
+    prologues: dict[Matmul, tuple[Stage, ...]] = defaultdict(tuple)
+    hosts: dict[Kernel, list[Matmul]] = {}  # for each absorbed kernel, the matmuls that compute it
     results = set(graph.outputs)
 
-    def feeds_input(x: Tensor, product: Product) -> bool:
-        return not any(x in stage.reads for stage in product.all_stages() if stage is not product.vector)
+    def feeds_input(x: Tensor, matmul: Matmul) -> bool:
+        return not any(x in stage.reads for stage in matmul.all_stages() if stage is not matmul.vector)
 
     for kernel in reversed(list(flatten(kernels))):
         if not isinstance(kernel, Stages) or kernel.scan or kernel.apart or kernel.stages[0].out.role != "activation":
             continue
         (stage,) = kernel.stages
         found = [
-            [r] if isinstance(r, Product) and feeds_input(stage.out, r) else hosts.get(r, [])
-            for r in readers[stage.out]
+            [r] if isinstance(r, Matmul) and feeds_input(stage.out, r) else hosts.get(r, []) for r in readers[stage.out]
         ]
-        products = list(dict.fromkeys(product for some in found for product in some))
-        if not products:
+        matmuls = list(dict.fromkeys(matmul for some in found for matmul in some))
+        if not matmuls:
             continue
         if not all(found) or stage.out in results:
             reason = "something else reads it"
         elif any(x.role == "state" for x in stage.reads):
             reason = "it reads state"
-        elif not all(_fits((stage, *prologues[product]), kernel, product) for product in products):
+        elif not all(_fits((stage, *prologues[matmul]), kernel, matmul) for matmul in matmuls):
             reason = "each thread would repeat too much work"
         else:
-            job.matched(kernel.origin, f"`{stage.op.label}` joins the prologue of {len(products)} product(s)")
-            hosts[kernel] = products
-            for product in products:
-                prologues[product] = (stage, *prologues[product])
+            job.matched(kernel.origin, f"`{stage.op.label}` joins the prologue of {len(matmuls)} matmul(s)")
+            hosts[kernel] = matmuls
+            for matmul in matmuls:
+                prologues[matmul] = (stage, *prologues[matmul])
             continue
         job.missed(kernel.origin, f"`{stage.op.label}` is no prologue: {reason}")
 
     def rewrite(some: Sequence[Kernel]) -> list[Kernel]:
         kept = [kernel for kernel in some if kernel not in hosts]
-        return [replace(k, prologue=prologues[k]) if isinstance(k, Product) else k for k in kept]
+        return [replace(k, prologue=prologues[k]) if isinstance(k, Matmul) else k for k in kept]
 
     return in_loops_too(kernels, rewrite)
 
 
-def _fits(prologue: tuple[Stage, ...], kernel: Kernel, product: Product) -> bool:
-    by_call = isinstance(kernel.rows, str) and isinstance(product.rows, str)
-    if len(prologue) > MOST_STAGES or not (by_call or kernel.rows == product.rows):
+def _fits(prologue: tuple[Stage, ...], kernel: Kernel, matmul: Matmul) -> bool:
+    by_call = isinstance(kernel.rows, str) and isinstance(matmul.rows, str)
+    if len(prologue) > MOST_STAGES or not (by_call or kernel.rows == matmul.rows):
         return False
     if by_call and prologue[0].out.rows is not None:
         return False
-    found = prologue_group(prologue, product.vector, product.rows)
-    return found is not None and found[0].work <= PROLOGUE_SWEEPS * nominal(product.vector.out.shape[-1])
+    found = prologue_group(prologue, matmul.vector, matmul.rows)
+    return found is not None and found[0].work <= PROLOGUE_SWEEPS * nominal(matmul.vector.out.shape[-1])
 
 
-def pack_products(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
-    """Independent products with the same input become one kernel, which prepares that input once.
+def pack_matmuls(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+    """Independent matmuls with the same input become one kernel, which prepares that input once.
 
-    A product waits for later ones until some kernel needs it, so packing never delays a reader.
+    A matmul waits for later ones until some kernel needs it, so packing never delays a reader.
     """
     position = {op: at for at, op in enumerate(graph.ops)}
 
     def rewrite(some: Sequence[Kernel]) -> list[Kernel]:
         after = dict(zip(some, hazards(some), strict=True))
         result: list[Kernel] = []
-        waiting: dict[object, list[Product]] = {}  # by input
+        waiting: dict[object, list[Matmul]] = {}  # by input
 
         def close(key: object) -> None:
             pack = waiting.pop(key)
-            pack.sort(key=lambda product: position[product.members[0].op])  # so that equal layers share their code
-            result.append(replace(pack[0], sections=tuple(part for product in pack for part in product.sections)))
+            pack.sort(key=lambda matmul: position[matmul.members[0].op])  # so that equal layers share their code
+            result.append(replace(pack[0], sections=tuple(part for matmul in pack for part in matmul.sections)))
 
         for level in levels(some):
             for needed in (some[index] for kernel in level for index in sorted(after[kernel])):
-                if isinstance(needed, Product) and needed in waiting.get(needed.input, ()):
+                if isinstance(needed, Matmul) and needed in waiting.get(needed.input, ()):
                     close(needed.input)
             for kernel in level:
-                if not isinstance(kernel, Product):
+                if not isinstance(kernel, Matmul):
                     result.append(kernel)
                     continue
-                if sum(len(product.members) for product in (*waiting.get(kernel.input, ()), kernel)) > MOST_MEMBERS:
-                    job.missed(kernel.origin, "not packed with the other products of its input: the kernel is full")
+                if sum(len(matmul.members) for matmul in (*waiting.get(kernel.input, ()), kernel)) > MOST_MEMBERS:
+                    job.missed(kernel.origin, "not packed with the other matmuls of its input: the kernel is full")
                     close(kernel.input)
                 elif kernel.input in waiting:
-                    job.matched(kernel.origin, "packed with another product of the same input")
+                    job.matched(kernel.origin, "packed with another matmul of the same input")
                 waiting.setdefault(kernel.input, []).append(kernel)
         for key in list(waiting):
             close(key)

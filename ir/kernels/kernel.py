@@ -16,9 +16,9 @@ from .expr import Load, Nest, loads
 
 # The rows that a kernel runs over: one of these, or a row count.
 CALLS = "calls"  # one for each call of the step; a batch of `decode` has one for each (sequence, position)
-WANTED = "wanted"  # the logits rows: the calls whose outputs are returned
-TURN = "turn"  # in a loop over time: one call from each sequence
-FIXED_DOMAINS = (CALLS, WANTED, TURN)
+LOGITS_ROWS = "logits"  # the logits rows: the calls whose outputs are returned
+TIME_STEP = "time step"  # in a loop over time: one call from each sequence
+FIXED_DOMAINS = (CALLS, LOGITS_ROWS, TIME_STEP)
 Rows: TypeAlias = str | Affine
 
 KEY_BLOCK = 32  # positions in a page, and in a block of keys
@@ -93,15 +93,15 @@ class Member(NamedTuple):
 
 
 class Section(NamedTuple):
-    """Products that are tiled together, and the stages that run on each tile."""
+    """Matmuls that are tiled together, and the stages that run on each tile."""
 
     members: tuple[Member, ...]
     epilogue: tuple[Stage, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Kernel):
-    """Products of constant matrices with one input."""
+class Matmul(Kernel):
+    """Matmuls of constant matrices with one input."""
 
     vector: Stage  # gives the input
     ids: Stage | None  # gives the choice of matrix

@@ -12,11 +12,11 @@ from ..batching.positions import POS
 from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
 from ..ops import Literal
 from ..target import Target
-from .code import AttentionCode, Block, Buffer, Code, Keys, ProductCode, SectionCode, StagesCode
+from .code import AttentionCode, Block, Buffer, Code, Keys, MatmulCode, SectionCode, StagesCode
 from .expr import Load, Loop, Nest, Substitution, coefficient, loads, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .indexing import flat_index
-from .kernel import FIXED_DOMAINS, Attention, Kernel, Product, Rows, Stage, Stages, flatten
+from .kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Rows, Stage, Stages, flatten
 from .layout import Strips
 from .storage import ALIGNMENT, StateLayout, aligned, element_size
 from .tiling import Group, Tile, group_of, remember, simplified
@@ -43,8 +43,8 @@ class Scheduler:
 
     def schedule(self, kernel: Kernel) -> tuple[Code, list[Argument]]:
         self._arguments = {}
-        if isinstance(kernel, Product):
-            code: Code = self._product(kernel)
+        if isinstance(kernel, Matmul):
+            code: Code = self._matmul(kernel)
         elif isinstance(kernel, Attention):
             code = self._attention(kernel)
         else:
@@ -60,7 +60,7 @@ class Scheduler:
         reads = Counter(x for stage in stages for x in stage.reads)
         return {s.out for s in stages if s.out.role != "state" and 0 < reads[s.out] == self._readers[s.out]}
 
-    def _product(self, kernel: Product) -> ProductCode:
+    def _matmul(self, kernel: Matmul) -> MatmulCode:
         private = {stage.out for stage in kernel.prologue}
         vector = self._block(prologue_group(kernel.prologue, kernel.vector, kernel.rows), 1, private)
         ids = self._block(prologue_group((), kernel.ids, kernel.rows, axes=0), 1) if kernel.ids else None
@@ -76,7 +76,7 @@ class Scheduler:
             sections.append(SectionCode(members, tiled[0].parts, epilogue))
         *stack, _, inputs = map(nominal, kernel.members[0].matrix.shape)
         items = kernel.vector.out.row_size // inputs
-        return ProductCode(inputs, items, stack[0] if stack else 0, vector, ids, tuple(sections))
+        return MatmulCode(inputs, items, stack[0] if stack else 0, vector, ids, tuple(sections))
 
     def _attention(self, kernel: Attention) -> AttentionCode:
         def hook(*stages: Stage) -> Block:
@@ -136,7 +136,7 @@ class Scheduler:
     def _place(self, x: Tensor) -> Buffer:
         if x.role == "state":
             slab = self._layout.slabs[x.name]
-            space = "page" if slab.paged or slab.settled else "state"
+            space = "page" if slab.paged or slab.read_only else "state"
             return Buffer(space, slab.element, x.shape, slab=slab._replace(offset=0))
         domain, size = 0 if x.rows is None else self.domains.index(x.rows), element_size(x.dtype)
         if x.role == "constant" and (x.op is None or isinstance(x.op, Literal)):

@@ -36,7 +36,20 @@ from .expr import (
     unclamped,
 )
 from .indexing import Index, Reader
-from .kernel import CALLS, KEY_BLOCK, TURN, Attention, Kernel, Member, Product, Rows, Section, Stage, Stages, TimeLoop
+from .kernel import (
+    CALLS,
+    KEY_BLOCK,
+    TIME_STEP,
+    Attention,
+    Kernel,
+    Matmul,
+    Member,
+    Rows,
+    Section,
+    Stage,
+    Stages,
+    TimeLoop,
+)
 
 PAIR = (Symbol("#head", 0, INT_MAX), Symbol("#query", -INT_MAX - 1, INT_MAX), Symbol("#key", 0, INT_MAX))
 
@@ -60,7 +73,7 @@ def to_kernels(graph: BatchedGraph, job: Job) -> list[Kernel]:
         if isinstance(node, Scan):
             kernels.append(Stages(CALLS, tuple(stage for kernel in body for stage in kernel.all_stages()), scan=True))
         elif isinstance(node, Region):
-            kernels.append(TimeLoop(CALLS, tuple(replace(kernel, rows=TURN) for kernel in body)))
+            kernels.append(TimeLoop(CALLS, tuple(replace(kernel, rows=TIME_STEP) for kernel in body)))
         else:
             kernels += body
     return kernels
@@ -105,7 +118,7 @@ class _Stager:
             except Error as error:
                 raise error.at(op.origin) from None
             if isinstance(op, ops.Matmul):
-                yield self.product(op)
+                yield self.matmul(op)
             elif isinstance(op, ops.Attention):
                 yield self.attention(op)
             elif isinstance(op, ops.Write):
@@ -210,11 +223,11 @@ class _Stager:
         nest = _store(op.output, loops, at, reader.read(value, space.at))
         return Stages(space.rows, (self.stage(op, reader, nest),))
 
-    def product(self, op: ops.Matmul) -> Product:
+    def matmul(self, op: ops.Matmul) -> Matmul:
         vector, *ids = (self.copy(op, x, _temporary(op, "input", x.shape, x.dtype)) for x in (op.vector, *op.ids))
         member = Member(op, _temporary(op, "sums", op.output.shape, "f32"))
         section = Section((member,), self.copy(op, member.sums, op.output).stages)
-        return Product(vector.rows, vector.stages[0], ids[0].stages[0] if ids else None, (section,))
+        return Matmul(vector.rows, vector.stages[0], ids[0].stages[0] if ids else None, (section,))
 
     def attention(self, op: ops.Attention) -> Attention:
         q, keys, values = op.q, op.keys, op.values

@@ -40,7 +40,7 @@ def aligned(size: int) -> int:
 
 
 class Slab(NamedTuple):
-    """One state tensor, within each sequence's dense block, its settled block, or each of its pages.
+    """One state tensor, within each sequence's dense block, its read-only block, or each of its pages.
 
     The first axis is cut into blocks of `KEY_BLOCK` unless `order` is "plain". Within a block, "rows" has whole
     rows one after another, "keys" has the position last, and "values" has it after the head.
@@ -52,9 +52,9 @@ class Slab(NamedTuple):
     order: str
     paged: bool
     offset: int  # bytes
-    reach: int | None = None  # if paged: a call at `pos` reads no row before `pos - reach + 1`; none if one may
+    window: int | None = None  # if paged: a call at `pos` reads no row before `pos - window + 1`; none if one may
     strips: Strips | None = None  # if plain
-    settled: int = 0  # if it lies in the settled block: that block's entry in the page table, after the last page's
+    read_only: int = 0  # if it lies in the read-only block: that block's entry in the page table, after the last page's
 
     @property
     def block_size(self) -> int:
@@ -70,10 +70,10 @@ class Slab(NamedTuple):
     def address(self, at: tuple[Dim, ...]) -> tuple[Dim, Dim]:
         """The page, and the element within the slab."""
         if self.order == "plain":
-            return self.settled, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
+            return self.read_only, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
         block, row, depth = at[0] // KEY_BLOCK, at[0] % KEY_BLOCK, self._depth
         inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]))
-        return (block, inside) if self.paged else (self.settled, block * self.block_size + inside)
+        return (block, inside) if self.paged else (self.read_only, block * self.block_size + inside)
 
     def view(self, memory: np.ndarray) -> np.ndarray:
         """This tensor within some bytes: [blocks, KEY_BLOCK, ...] unless plain. An axis in strips shows as two."""
@@ -97,7 +97,7 @@ class StateLayout(NamedTuple):
     slabs: Mapping[str, Slab]
     dense_bytes: int
     page_bytes: int
-    settled_bytes: int
+    read_only_bytes: int
     quantised: PartNames
 
 
@@ -111,11 +111,11 @@ def lay_out_state(
         elements |= {levels: "i8", scales: "f16"}
     # If decoding writes the dense block, what it only reads lies apart, so that forks never copy that.
     apart = any(not use.paged and not use.read_only for use in state.values())
-    slabs, ends = {}, dict.fromkeys(("dense", "page", "settled"), 0)
+    slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
     for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
         order = use.attended or ("rows" if use.paged else "plain")
         read_only = apart and use.read_only and not x.sources and not x.initial
-        block = "page" if use.paged else "settled" if read_only else "dense"
+        block = "page" if use.paged else "read-only" if read_only else "dense"
         slab = slabs[x] = Slab(
             fixed_sizes(x.shape),
             x.dtype,
@@ -123,9 +123,9 @@ def lay_out_state(
             order,
             use.paged,
             offset=ends[block],
-            reach=use.window,
+            window=use.window,
             strips=strips.get(x) if order == "plain" else None,
-            settled=-(-context // KEY_BLOCK) if block == "settled" else 0,
+            read_only=-(-context // KEY_BLOCK) if block == "read-only" else 0,
         )
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["settled"], caches.parts)
+    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["read-only"], caches.parts)

@@ -11,7 +11,7 @@ from ..graph import shape_text
 from .code import Block, Buffer, Code
 from .expr import Apply, Choose, Const, Expr, Load, Loop, Nest, Position
 from .forms import InWaves, KernelGraph, WithCode, WithMemory
-from .kernel import Attention, Kernel, Product, Stage, Stages, TimeLoop
+from .kernel import Attention, Kernel, Matmul, Stage, Stages, TimeLoop
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
@@ -56,7 +56,7 @@ def _kernel(kernel: Kernel) -> list[str]:
         case Stages():
             title = "scan in strips" if kernel.strips else "scan" if kernel.scan else "stages"
             body = list(map(_stage, kernel.stages))
-        case Product():
+        case Matmul():
             title, body = "matmul", list(map(_stage, (*kernel.prologue, *kernel.inputs)))
             chosen = f"[{kernel.ids.out.name}]" if kernel.ids else ""
             for members, epilogue in kernel.sections:

@@ -23,8 +23,8 @@ SMALL = 32768  # work that one thread does sooner than several could split it
 PART_WORK = 2048
 MOST_PARTS = 256  # unless each would then have more work than this:
 LARGEST_PART = 16384
-WIDEST_TILE = 512  # outputs of a product
-SMALL_MATRIX = 65536  # weights; such a product may be one tile, if its epilogue needs that
+WIDEST_TILE = 512  # outputs of a matmul
+SMALL_MATRIX = 65536  # weights; such a matmul may be one tile, if its epilogue needs that
 
 remember = lru_cache(maxsize=4096)
 
@@ -219,7 +219,7 @@ def by_items(group: Group, ports: int) -> Group | None:
 
 @remember
 def by_columns(group: Group, ports: int, inputs: int, lanes: int) -> Group | None:
-    """Each task takes whole panels of each port's last axis: the outputs of a product with `inputs` inputs."""
+    """Each task takes whole panels of each port's last axis: the outputs of a matmul with `inputs` inputs."""
     sizes = [shape[-1] for shape in group.shapes[:ports] if isinstance(shape[-1], int)]
     size = min(sizes)
     first = 2 * lanes if size >= 16 * lanes else lanes

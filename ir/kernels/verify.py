@@ -10,7 +10,7 @@ from ..graph import Tensor
 from ..ops import Literal
 from .expr import Load, loads
 from .forms import InWaves, KernelGraph, WithMemory
-from .kernel import WANTED, Attention, Kernel, Product, Stage, flatten
+from .kernel import LOGITS_ROWS, Attention, Kernel, Matmul, Stage, flatten
 from .storage import element_size
 
 
@@ -40,7 +40,7 @@ def _flow_faults(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> Iterat
     writers: dict[Tensor, Kernel] = {}
     for kernel in kernels:
         own = set[Tensor]()  # at first, the tiles that the kernel's driver fills
-        if isinstance(kernel, Product):
+        if isinstance(kernel, Matmul):
             own = {member.sums for member in kernel.members}
         elif isinstance(kernel, Attention):
             own = set(kernel.result.reads)
@@ -50,7 +50,7 @@ def _flow_faults(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> Iterat
                     continue
                 if x not in writers:
                     yield f"`{stage.out.name}` reads `{x.name}` before it is written"
-                elif writers[x].rows == WANTED != kernel.rows:
+                elif writers[x].rows == LOGITS_ROWS != kernel.rows:
                     yield f"`{stage.out.name}` reads `{x.name}` for rows that are never computed"
             own.add(stage.out)
         for x in kernel.writes:

@@ -28,19 +28,19 @@ class PagePool:
         self.memory, self.layout, budget = memory, layout, Budget()
         self.starts = starts  # the dense block's starting contents, as far as they are not zeros
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
-        self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.settled_bytes else 1
-        self.table_size += bool(layout.settled_bytes)
-        self.read_only = Pool(memory, layout.settled_bytes, budget, "a sequence's state")
-        self.unwritten = memory.zeros(layout.settled_bytes, "state") if layout.settled_bytes else self.zeros
+        self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.read_only_bytes else 1
+        self.table_size += bool(layout.read_only_bytes)
+        self.read_only = Pool(memory, layout.read_only_bytes, budget, "a sequence's state")
+        self.unwritten = memory.zeros(layout.read_only_bytes, "state") if layout.read_only_bytes else self.zeros
         self.pages = Pool(memory, layout.page_bytes, budget, "pages of state")
         self.dense = Pool(memory, layout.dense_bytes, budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
         self._runs = [(slab.offset, _end(slab), _row_run(slab)) for slab in paged]
-        sizes = {slab.reach for slab in paged}
+        sizes = {slab.window for slab in paged}
         self.longest = 0 if None in sizes else max(filter(None, sizes), default=0)  # behind it, whole pages go
         self.windows: dict[int, tuple[int, int]] = {}  # for each window that frees memory, its bytes in a page
         for window in filter(None, sizes):
-            slabs = [slab for slab in paged if slab.reach == window]
+            slabs = [slab for slab in paged if slab.window == window]
             start = min(slab.offset for slab in slabs)
             extent = start, max(map(_end, slabs)) - start
             if window == self.longest or memory.can_release(self.zeros.part(*extent)):
@@ -85,7 +85,7 @@ class PagedState(State):
         return [block for block in (self._dense, self._read_only, *self._pages.values()) if block]
 
     def _block_of(self, slab: Slab) -> Span:
-        return self._read_only_span() if slab.settled else self._dense.span
+        return self._read_only_span() if slab.read_only else self._dense.span
 
     def _read_only_span(self) -> Span:
         return self._read_only.span if self._read_only else self._pool.unwritten
@@ -114,7 +114,7 @@ class PagedState(State):
         pool = self._pool
         entries = np.full(end - first, pool.zeros.address, np.uint64)
         entries[[index - first for index in held]] = [self._pages[index].span.address for index in held]
-        if pool.layout.settled_bytes and end == pool.table_size:
+        if pool.layout.read_only_bytes and end == pool.table_size:
             entries[-1] = self._read_only_span().address
         pool.memory.write(table.part(8 * first, entries.nbytes), entries)
         self._changed.clear()
@@ -207,7 +207,7 @@ class PagedState(State):
         if slab.order == "plain":
             values[...] = self._view(slab, self._block_of(slab))[2].reshape(slab.shape)
             return values
-        first = self._freed.get(slab.reach or 0, 0)
+        first = self._freed.get(slab.window or 0, 0)
         pages = ((index, self._view(slab, page.span)[2][0]) for index, page in self._pages.items() if index >= first)
         seen = values[: self._cut] if slab.paged else values
         for index, block in pages if slab.paged else enumerate(self._view(slab, self._block_of(slab))[2]):
@@ -228,7 +228,7 @@ class PagedState(State):
                     view[0, : len(rows)] = rows
                     memory.write(span, contents)
             return
-        (self.own_read_only if slab.settled else self.own_dense)()
+        (self.own_read_only if slab.read_only else self.own_dense)()
         span, contents, view = self._view(slab, self._block_of(slab))
         if slab.order == "plain":
             whole = np.array(view).reshape(slab.shape)

@@ -70,14 +70,14 @@ def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
     assert isinstance(state, PagedState)
     if plan.writes_dense:
         state.own_dense()
-    if plan.writes_settled:
+    if plan.writes_read_only:
         state.own_read_only()
     if plan.writes_pages:
         state.own_positions(pos, count)
 
 
 def _written(step: StepPlan) -> str:
-    return "any" if step.writes_dense or step.writes_settled else "paged" if step.writes_pages else "none"
+    return "any" if step.writes_dense or step.writes_read_only else "paged" if step.writes_pages else "none"
 
 
 def batch_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:

@@ -43,7 +43,7 @@ def engines(monkeypatch, tmp_path):
     monkeypatch.setattr(peer, "tool", Path)
     monkeypatch.setattr(peer, "model_file", Path)
     for depth in ("0", "4096"):
-        monkeypatch.setattr(sys, "argv", ["race", "smollm2-16bit", "--turns", "3", "--threads", "2", "--depth", depth])
+        monkeypatch.setattr(sys, "argv", ["race", "smollm2-16bit", "--trials", "3", "--threads", "2", "--depth", depth])
         race.main()
     return calls
 
@@ -68,8 +68,8 @@ def test_at_a_depth_both_engines_only_decode(engines):
 def test_the_report_replaces_only_what_is_between_markers(engines):
     common.save_result("perplexity", "granite-q8_0", {"lanec": 10.1, "peer": 10, "tokens": 2040, "python": "3"}, 2)
     worth = common.ratios([3], [2])
-    common.save_result("passes", "fuse", {"turns": 1, "prefill": worth, "decode": worth}, 2)
-    start = {"turns": 1, "seconds": 1.2, "bytes": 4e8}
+    common.save_result("passes", "fuse", {"trials": 1, "prefill": worth, "decode": worth}, 2)
+    start = {"trials": 1, "seconds": 1.2, "bytes": 4e8}
     common.save_result("startup", "warm", start, 2)
     page = report.fill(PAGE, common.load_results())
     assert "| decode | 60.0 | 40.0 | **1.50×** (1.00–2.25) | 6 | bf16, flash attention off |" in page

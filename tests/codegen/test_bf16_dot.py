@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from machines import ON_HOST
-from raw_blocks import assert_product, random_blocks, values_of, write_gguf
+from raw_blocks import assert_matmul, random_blocks, values_of, write_gguf
 
 
 @pytest.mark.skipif("avx512bf16" not in ON_HOST, reason="this CPU has no dot product of bf16")
@@ -18,6 +18,6 @@ def test_the_dot_product_of_bf16_rounds_its_inputs_only_if_asked(size, tmp_path,
         monkeypatch.setenv("LANEC_ISA", isa)
         call = compile_text(tmp_path, text, weights, target="cpu", threads=2).sequence().call
         whole = call("f", x)
-        assert_product(whole, seen, values, "bf16")
+        assert_matmul(whole, seen, values, "bf16")
         for count in (*range(1, 10), 17):
             assert call("f", x[:count]).tobytes() == whole[:count].tobytes()

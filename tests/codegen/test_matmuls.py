@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from machines import ON_HOST, machine_fixture
-from raw_blocks import FLOATS, assert_product, random_blocks, values_of, write_gguf
+from raw_blocks import FLOATS, assert_matmul, random_blocks, values_of, write_gguf
 
 from lanec.ir.formats import FORMATS
 
@@ -54,7 +54,7 @@ def inputs(rows, size=INPUTS):
 def check(machine):
     def check(results, x, role="w", formats=FORMATS, chosen=...):
         for got, format in zip(results, formats, strict=True):
-            assert_product(got, x, VALUES[role, format][chosen], format, machine)
+            assert_matmul(got, x, VALUES[role, format][chosen], format, machine)
 
     return check
 

@@ -1,4 +1,4 @@
-"""Random programs, products, attention and tiny models under AddressSanitizer with UBSan, or under ThreadSanitizer.
+"""Random programs, matmuls, attention and tiny models under AddressSanitizer with UBSan, or under ThreadSanitizer.
 
 The sanitisers reserve terabytes of addresses, so lift the runner's cap on memory:
 
@@ -15,7 +15,7 @@ from compiling import compile_text
 from goldens import CONTEXT, FOLDER, GOLDENS, expected
 from machines import MACHINES, ON_HOST, sanitised
 from random_programs import random_decode, random_steps
-from raw_blocks import assert_product, random_blocks, values_of, write_gguf
+from raw_blocks import assert_matmul, random_blocks, values_of, write_gguf
 
 import lanec
 from lanec.codegen.cpu import blocks
@@ -30,7 +30,7 @@ def case(random, scratch):
             if random.random() < 0.15:
                 check_model(random, random.choice(GOLDENS), random.choice((None, "q8_0", "q4_0")))
             else:
-                random.choice((check_program, check_program, check_product, check_attention))(random, scratch)
+                random.choice((check_program, check_program, check_matmul, check_attention))(random, scratch)
         except lanec.Error as error:  # such as a compiler's failure: no case here should be refused
             raise AssertionError(str(error)) from error
 
@@ -57,7 +57,7 @@ def check_program(random, folder, length=20):
         assert_rows_agree(lane, program, results)
 
 
-def check_product(random, folder):
+def check_matmul(random, folder):
     """A matrix and a stack of experts, of any format and size, against the gguf package."""
     format = random.choice(list(FORMATS.values()))
     outputs, inputs = random.randint(5, 300), format.block * random.randint(1, 800 // format.block)
@@ -71,9 +71,9 @@ def check_product(random, folder):
     for rows in (1, random.randint(2, 16), random.randint(17, 260)):
         x, ids = arrays.normal(size=(rows, inputs)).astype(np.float32), arrays.integers(0, 3, rows)
         plain, routed = sequence.call("f", x, ids)
-        assert_product(plain, x, values[0], format.name)
+        assert_matmul(plain, x, values[0], format.name)
         for expert in set(ids):
-            assert_product(routed[ids == expert], x[ids == expert], values[expert], format.name)
+            assert_matmul(routed[ids == expert], x[ids == expert], values[expert], format.name)
 
 
 def check_attention(random, folder):

@@ -171,7 +171,7 @@ def called_append_only(graph):
     ("name", "damage", "words"),
     [
         ("delay", unrolled, "is used outside a region"),
-        ("through a product", as_scans, "a scan holds"),
+        ("through a matmul", as_scans, "a scan holds"),
         ("attended at pos + 1", called_append_only, "with no bound at `pos`"),
         ("plain", lambda graph: replace(graph, nodes=graph.nodes[::-1]), "runs before"),
         ("plain", lambda graph: replace(graph, nodes=graph.nodes[1:]), "each op once"),

@@ -6,7 +6,7 @@ from plans import job_for, lifted, noted, planned, waves_of
 from snippets import DECLARED, snippets
 
 STATE = "tensor s[320]; "
-PLAIN = "product 320 → 320"
+PLAIN = "matmul 320 → 320"
 
 # The pass, a body, and how many waves and kernels it has without the pass, and with it.
 FUSIONS = [
@@ -127,7 +127,7 @@ def test_only_what_feeds_state_runs_for_every_row(tmp_path):
         body = f"tensor s[320]\nh = w @ table[token]\n{statement}\nreturn joint @ h"
         text = f"{DECLARED}step decode(token, pos) {{\n{body}\n}}"
         waves = planned(lifted(tmp_path, text), job_for(without)).plan.steps["decode"].waves
-        return [launch.domain == 0 for wave in waves for launch in wave if launch.label.startswith("product")]
+        return [launch.domain == 0 for wave in waves for launch in wave if launch.label.startswith("matmul")]
 
     assert for_every_row("s := s + h", ["dead_rows"]) == [True, True]
     assert for_every_row("s := s + h") == [True, False]

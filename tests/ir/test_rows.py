@@ -57,7 +57,7 @@ def test_a_failing_assert_undoes_its_chunk(tmp_path):
 
 def test_a_loop_over_time_is_announced(tmp_path):
     path = tmp_path / "looped.step"
-    path.write_text(program_of([OTHER_STATE["through a product"][0]]).text)
+    path.write_text(program_of([OTHER_STATE["through a matmul"][0]]).text)
     with pytest.warns(lanec.Notice) as notices:
         lanec.compile(path, weights=WEIGHTS, target="cpu")
     assert any("looped.step:8" in str(notice.message) and LOOP in str(notice.message) for notice in notices)

@@ -20,7 +20,7 @@ def layout(folder, calls, result="y", cache="f32", more=""):
 
 @pytest.mark.parametrize("cache", ["f32", "f16", "q8_0"])
 @pytest.mark.parametrize(
-    ("window", "at", "result", "reach"),
+    ("window", "at", "result", "kept"),
     [
         (8, "pos", "y", 8),
         ("none", "pos", "y", None),
@@ -34,17 +34,17 @@ def layout(folder, calls, result="y", cache="f32", more=""):
         (8, "pos", "y + sum(keys, axis = 0)", None),
     ],
 )
-def test_reach_covers_every_reader(window, at, result, reach, cache, tmp_path):
+def test_a_window_covers_every_reader(window, at, result, kept, cache, tmp_path):
     slabs = layout(tmp_path, f'cached("a", x, pos, {window}, {at})', result, cache).slabs
-    assert {slab.reach for slab in slabs.values()} == {reach}
+    assert {slab.window for slab in slabs.values()} == {kept}
 
 
 def test_another_step_may_read_any_row(tmp_path):
     peek = 'layer peek(name, n) {\ntensor keys[context, 1, 32]\nreturn keys[n] }\nstep look(n) { return peek("a", n) }'
-    assert layout(tmp_path, 'cached("a", x, pos, 8, pos)', more=peek).slabs["a.keys"].reach is None
+    assert layout(tmp_path, 'cached("a", x, pos, 8, pos)', more=peek).slabs["a.keys"].window is None
 
 
-def test_slabs_of_equal_reach_lie_together(tmp_path):
+def test_slabs_of_equal_window_lie_together(tmp_path):
     calls = ", ".join(f'cached("{n}", x, pos, {window}, pos)' for n, window in enumerate([8, "none", 40, 8, "none"]))
     slabs = sorted(layout(tmp_path, calls).slabs.values(), key=lambda slab: slab.offset)
-    assert [slab.reach for slab in slabs] == [None, None, 8, 8, 40]
+    assert [slab.window for slab in slabs] == [None, None, 8, 8, 40]

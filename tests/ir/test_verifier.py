@@ -8,7 +8,7 @@ from plans import job_for, lifted
 from lanec.ir import pipeline
 from lanec.ir.builder import moved
 from lanec.ir.graph import Op, Tensor
-from lanec.ir.kernels.kernel import WANTED
+from lanec.ir.kernels.kernel import LOGITS_ROWS
 from lanec.ir.kernels.waves import Waves
 from lanec.ir.pass_manager import Pipeline, Program
 from lanec.ir.pipeline import program_after, step_faults
@@ -92,7 +92,7 @@ def test_kernels_out_of_order_missing_or_twice(after):
 def test_a_kernel_that_reads_rows_which_were_skipped(after):
     step = after("chains")
     first, *rest = step.kernels
-    assert_found(replace(step, kernels=[replace(first, rows=WANTED), *rest]), "rows that are never computed")
+    assert_found(replace(step, kernels=[replace(first, rows=LOGITS_ROWS), *rest]), "rows that are never computed")
 
 
 def test_an_access_that_does_not_fit(after):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiling import compile_text
-from raw_blocks import assert_product, random_blocks, values_of, write_gguf
+from raw_blocks import assert_matmul, random_blocks, values_of, write_gguf
 
 import lanec
 from lanec.ir.formats import FORMATS
@@ -49,7 +49,7 @@ def test_quant_converts_the_matrices_of_matmuls_once(quant, stored, tmp_path, mo
     chosen = {"wide": quant, "narrow": narrow, "odd": "f32" if FORMATS[quant].quantised else quant}
     for got, (name, format) in zip(products, chosen.items(), strict=True):
         size = SHAPES[name][1]
-        assert_product(got, X[:size], values_of(quantise(ARRAYS[name], format), format), format)
+        assert_matmul(got, X[:size], values_of(quantise(ARRAYS[name], format), format), format)
         notice = f"{quant} blocks do not divide rows of {size} weights, so those matrices are {format}"
         assert (notice in lane.backend.notices) == (format != quant)
     np.testing.assert_array_equal(row, ARRAYS["table"][4])
@@ -85,7 +85,7 @@ def test_a_view_keeps_the_format_unless_it_cuts_blocks(view, format, tmp_path):
     lane, x = lane_of(tmp_path, text, {"w": (format, blocks)}), X[: matrix.shape[1]]
     assert formats_of(lane) == [format if kept else "f32"]
     assert any("cuts across the blocks" in notice for notice in lane.backend.notices) != kept
-    assert_product(lane.sequence().call("f", x), x, matrix, formats_of(lane)[0])
+    assert_matmul(lane.sequence().call("f", x), x, matrix, formats_of(lane)[0])
 
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
@@ -96,7 +96,7 @@ def test_a_tied_embedding_shares_the_packed_head_unless_that_is_converted(quant,
     assert sorted(place.format for place in set(lane.backend.build.matrices)) == [quant] * bool(quant) + ["q8_0"]
     row, logits = lane.sequence().call("f", 37)
     np.testing.assert_array_equal(row, table[37])
-    assert_product(logits, row, values_of(quantise(table, quant), quant) if quant else table, quant or "q8_0")
+    assert_matmul(logits, row, values_of(quantise(table, quant), quant) if quant else table, quant or "q8_0")
 
 
 def test_experts_start_on_pages(tmp_path):
@@ -107,14 +107,14 @@ def test_experts_start_on_pages(tmp_path):
     lane = lane_of(tmp_path, text, {"a": ("f32", random_blocks("f32", 3, 32)), "e": ("q4_0", blocks)})
     (place,) = (matrix for matrix in lane.backend.build.matrices if matrix.format == "q4_0")
     assert (place.offset % 4096, place.stack_bytes) == (0, 8192)  # 48 rows of 144 bytes, rounded up
-    assert_product(lane.sequence().call("f", X, 2)[1], X, values_of(blocks, "q4_0")[2], "q4_0")
+    assert_matmul(lane.sequence().call("f", X, 2)[1], X, values_of(blocks, "q4_0")[2], "q4_0")
 
 
 def test_a_matrix_of_several_chunks(tmp_path):
     blocks = random_blocks("q8_0", 8300, 256)
     text = "tensor w[8300, 256]\nstep f(x[256]: f32) { return matvec(w, x) }"
     got = lane_of(tmp_path, text, {"w": ("q8_0", blocks)}).sequence().call("f", X)
-    assert_product(got, X, values_of(blocks, "q8_0"), "q8_0")
+    assert_matmul(got, X, values_of(blocks, "q8_0"), "q8_0")
 
 
 def logits(weights, cuts=(), **options):

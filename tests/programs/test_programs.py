@@ -72,7 +72,7 @@ def test_latent_attention_has_one_cache_and_the_yarn_scale():
 
 @pytest.mark.parametrize("case", GOLDENS)
 def test_the_plan_takes_the_fast_paths(case):
-    """Caches are append-only, no product lies in a scan, and experts are gathered products."""
+    """Caches are append-only, no matmul lies in a scan, and experts are gathered matmuls."""
     graphs, job = lifted(case).graphs, Job(find_target("cpu"))
     waves = compile_steps(graphs, "f32", job).plan.steps["decode"].waves
     launches = [launch for wave in waves for launch in wave]
@@ -80,6 +80,6 @@ def test_the_plan_takes_the_fast_paths(case):
     appended = {note.origin.path for note in job.notes if "append-only" in note.text}
     assert appended == {op.origin.path for op in ops if op.kind == "attention"}
     assert not [note.text for note in job.notes if note.outcome == "slow"]
-    assert not [launch.label for launch in launches if "scan" in launch.label and "product" in launch.label]
+    assert not [launch.label for launch in launches if "scan" in launch.label and "matmul" in launch.label]
     routes = any(op.kind == "top_k" for op in ops)
-    assert routes == any(launch.label.startswith("gathered product") for launch in launches)
+    assert routes == any(launch.label.startswith("gathered matmul") for launch in launches)

@@ -87,13 +87,13 @@ CASES = [
         "rms_norm(x, 0.1, axis = 0)": rms_norm(x, 0.1, 0), "layer_norm(x, 0.1)": layer_norm(x, 0.1),
         "layer_norm(x, eps = 0.1, axis = 0)": layer_norm(x, 0.1, 0),
     }, x=x, masked=[[-np.inf] * 3, [-1e30, -np.inf, -1e30]]),
-    expressions("products with weights", {
+    expressions("matmuls with weights", {
         "w @ y": w @ y, "matvec(w, x)": x @ w.T, "x @ transpose(w)": x @ w.T, "(w @ y) @ w": (w @ y) @ w,
         "vecmat(x[:, :7], w)": x[:, :7] @ w, "w @ transpose(x)": w @ x.T, "experts @ y": experts @ y,
         "matvec(experts, x)": np.einsum("enk,ek->en", experts, x), "matvec(experts[ids], y)": experts[ids] @ y,
         "experts[ids[0]] @ y": experts[2] @ y, "w[0] @ y": w[0] @ y, "y @ w[1]": w[1] @ y, "w[2:5] @ y": w[2:5] @ y,
     }, weights={"w": w, "experts": experts}, x=x, y=y, ids=ids),
-    expressions("products of activations", {
+    expressions("matmuls of activations", {
         "y @ y": y @ y, "x @ y": x @ y, "v @ x": v @ x, "c @ transpose(c)": c @ c.swapaxes(1, 2), "v @ c": v @ c,
         "transpose(x) @ c": x.T @ c, "vecmat(c[:, :, 0], c)": np.einsum("bk,bkn->bn", c[:, :, 0], c),
         "outer(v, y)": np.outer(v, y), "outer(x, v)": x[:, :, None] * v, "i @ i": i @ i, "(y > 0) @ y": y[y > 0].sum(),

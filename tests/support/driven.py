@@ -160,8 +160,8 @@ def _add_state(image, backend, dense, page_table, blocks):
     addresses = list(interface().cast("uintptr_t *", page_table)[0 : backend.pages.table_size])
     pages = image.add(interface().new("char *[]", len(addresses)))
     kinds = dict.fromkeys(addresses, ("page", layout.page_bytes))
-    if layout.settled_bytes:
-        kinds[addresses[-1]] = ("settled", layout.settled_bytes)
+    if layout.read_only_bytes:
+        kinds[addresses[-1]] = ("read-only", layout.read_only_bytes)
     distinct = {address: memory(kind, address, size) for address, (kind, size) in kinds.items()}
     for number, address in enumerate(addresses):
         image.link(pages, "char *", number, None, distinct[address])

@@ -29,7 +29,7 @@ def permits(plan, codes, rows, blocks):
             offset, width = launch.args[buffer.number], element_size(buffer.element)
             size = (buffer.slab.size if buffer.slab else prod(fixed_sizes(buffer.shape))) * width
             if buffer.space != "activation":
-                kind = "settled" if buffer.slab and buffer.slab.settled else buffer.space
+                kind = "read-only" if buffer.slab and buffer.slab.read_only else buffer.space
                 found += [(index, GIVEN, number, offset, 1, 0, size) for number, _ in blocks[kind]]
             elif count := rows[buffer.domain]:
                 stride = buffer.stride * width

@@ -48,7 +48,7 @@ def _touched(launch, code):
                 if buffer.space in ("activation", "state", "page"):
                     start = launch.args[buffer.number]
                     size = (buffer.slab.size if buffer.slab else buffer.stride) * element_size(buffer.element)
-                    space = "settled" if buffer.slab and buffer.slab.settled else buffer.space
+                    space = "read-only" if buffer.slab and buffer.slab.read_only else buffer.space
                     touched.add(((space, buffer.domain), start, start + size, load is nest.out))
     return touched
 

@@ -75,7 +75,7 @@ def short_inputs(x):
     return (levels * factors * largest.astype(np.float64) / (256 * 127)).reshape(x.shape)
 
 
-def assert_product(got, x, weights, format, machine=None):
+def assert_matmul(got, x, weights, format, machine=None):
     """got[T, n] is weights[n, k] or [T, n, k] times x[T, k], to a millionth of the most that its terms could add to."""
     isa = choose_instruction_set().name if machine in (None, "asan", "tsan") else machine
     short = format in ("q8_0", "iq4_nl") and isa in ("avx2", "avx512")

@@ -65,7 +65,7 @@ OTHER_STATE = {
         "t[arange(4096) + pos] := repeat(x, 64); y = s[:64]",
         [SCAN] * 2,
     ),
-    "through a product": ("tensor h[64]; h := tanh(wq @ h + wk @ x); y = wv @ h", [LOOP]),
+    "through a matmul": ("tensor h[64]; h := tanh(wq @ h + wk @ x); y = wv @ h", [LOOP]),
     "feedback from the last layer": (
         "tensor top[64]; x = x + top; " + KEYS + PROJECT + WRITE + ATTEND + "top := tanh(wv @ flatten(y))",
         [APPEND, APPEND, LOOP],

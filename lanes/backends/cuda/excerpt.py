@@ -104,9 +104,9 @@ class Excerpt:
             signature=plan.signature._replace(params=tuple(ports[:count]), results=tuple(ports[count:])),
             row_bytes=tuple(row_bytes[domain] for domain in range(len(plan.row_bytes))),
             waves=tuple(tuple(self._launch(x, places) for x in wave if x.kernel in kept) for wave in waves),
-            writes_dense=any(not slab.paged and not slab.settled for slab in written),
+            writes_dense=any(not slab.paged and not slab.read_only for slab in written),
             writes_pages=any(slab.paged for slab in written),
-            writes_settled=any(slab.settled for slab in written),
+            writes_read_only=any(slab.read_only for slab in written),
         )
 
     def _launch(self, site: Site, places: Mapping[Tensor, Place]) -> Launch:
@@ -157,9 +157,9 @@ def _layout(whole: StateLayout, names: Iterable[str]) -> StateLayout:
     slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
     for name in names:
         slab = whole.slabs[name]
-        block = "page" if slab.paged else "read-only" if slab.settled else "dense"
+        block = "page" if slab.paged else "read-only" if slab.read_only else "dense"
         shape = (min(POSITIONS, slab.shape[0]), *slab.shape[1:]) if slab.paged else slab.shape
-        slabs[name] = slab._replace(shape=shape, offset=ends[block], reach=None)
+        slabs[name] = slab._replace(shape=shape, offset=ends[block], window=None)
         ends[block] += aligned(slab.size * element_size(slab.element))
     return StateLayout(slabs, ends["dense"], ends["page"], ends["read-only"], whole.quantised)
 

@@ -38,14 +38,14 @@ def lane_with(folder, steps, **options):
     return lane
 
 
-def product_step(name, role, formats):
+def matmul_step(name, role, formats):
     results = ", ".join(f"x @ transpose({role}_{format})" for format in formats)
     return f"step {name}(x[T, {SHAPES[role][-1]}]: f32) {{ return {results}, x[:, 0] }}\n"
 
 
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
-    steps = "".join(product_step(role, role, KINDS[role]) for role in ("w", "odd", "long"))
+    steps = "".join(matmul_step(role, role, KINDS[role]) for role in ("w", "odd", "long"))
     steps += f"step rows(ids[T]) {{ return {', '.join(f'w_{format}[ids]' for format in FORMATS)} }}\n"
     routed = ", ".join(f"matvec(experts_{format}[ids], x)" for format in ROUTED)
     steps += f"step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {routed} }}\n"
@@ -94,7 +94,7 @@ def test_gathered_matrices(call, rows, tolerance):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_tensor_cores_take_single_halves_beside_a_narrow_cache(arch, tmp_path):
-    steps = A_CACHE + "".join(product_step(f"by_{format}", "w", [format]) for format in NARROW)
+    steps = A_CACHE + "".join(matmul_step(f"by_{format}", "w", [format]) for format in NARROW)
     x = inputs(19) * 7e4
     with emulated(arch):
         lane = lane_with(tmp_path, steps, cache="f16")

@@ -75,9 +75,9 @@ def runs(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("few_rows", r"kernel for .*\.step:\d+ \(product"),
-        ("one_nan", r"product.* got \d of [\d,]+ values wrong: nan"),
-        ("format", r"\(product"),
+        ("few_rows", r"kernel for .*\.step:\d+ \(matmul"),
+        ("one_nan", r"matmul.* got \d of [\d,]+ values wrong: nan"),
+        ("format", r"\(matmul"),
         ("merge", r"\(attention\)"),
         ("softmax", r"\(attention\)"),
         ("sampler", "the sampler chose"),

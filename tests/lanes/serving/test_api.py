@@ -249,11 +249,11 @@ def test_limits(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(server, stream):
-    before = soak.settled(server)
+    before = soak.when_idle(server)
     with connect(server) as connection:
         connection.request("POST", soak.TEXT, json.dumps(ENDLESS | {"stream": stream}))
         while not server.metrics()["lanec_running"]:
             pass
         assert send(server, ENDLESS)[0] == 429
-    made = soak.settled(server)["lanec_generated_tokens_total"] - before["lanec_generated_tokens_total"]
+    made = soak.when_idle(server)["lanec_generated_tokens_total"] - before["lanec_generated_tokens_total"]
     assert made < ENDLESS["n"] * CONTEXT / 2

@@ -26,9 +26,9 @@ def test_a_step_of_several_codebooks_agrees_with_the_interpreter():
     ours, theirs = (lanec.compile(EXAMPLES / "duplex.step", target=x, **options).sequence() for x in ("cpu", "numpy"))
     spoken = set()
     for heard in np.random.default_rng(0).integers(64, size=(40, 4)):
-        (said, logits), (wanted, wanted_logits) = ours.call("converse", heard), theirs.call("converse", heard)
+        (said, logits), (wanted, logits_rows) = ours.call("converse", heard), theirs.call("converse", heard)
         np.testing.assert_array_equal(said, wanted)
-        np.testing.assert_allclose(logits, wanted_logits, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(logits, logits_rows, rtol=0, atol=1e-4)
         spoken.add(tuple(said))
     assert len(spoken) > 20
     with pytest.raises(lanec.Error, match="index 40 is outside"):

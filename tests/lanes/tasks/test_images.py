@@ -70,7 +70,7 @@ def test_images_can_come_turn_by_turn_through_a_short_queue():
 def test_forks_share_the_queue_though_decoding_writes_other_state():
     lane = shared_lane(CASE, "cpu")
     layout, sequence = lane.backend.plan.state, opened(lane)
-    assert layout.slabs["queued"].settled and not layout.slabs["taken"].settled
+    assert layout.slabs["queued"].read_only and not layout.slabs["taken"].read_only
     before, fork, queued = lane.backend.usage().bytes, sequence.fork(), sequence.state["queued"]
     assert_close(fork.prefill(GOLDEN["tokens"][:20]), GOLDEN["logits"][19])
     assert lane.backend.usage().bytes - before == layout.dense_bytes + layout.page_bytes
