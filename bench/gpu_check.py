@@ -92,7 +92,7 @@ class Job:
             self.process.wait()
 
     def finish(self, deadline: float) -> Record:
-        """Closes its input, which a waiting job takes as its cue to start. Gives its outcome, and the JSON lines it wrote."""
+        """Closes its input, which starts a waiting job. Gives its outcome, and the JSON lines it wrote."""
         try:
             self.process.communicate(timeout=max(0.1, deadline - time.monotonic()))
             outcome = "failed" if self.process.returncode else "passed"
