@@ -1,4 +1,4 @@
-"""NVRTC, which iterations CUDA C into a cubin with neither a toolkit nor a driver."""
+"""NVRTC, which turns CUDA C into a cubin with neither a toolkit nor a driver."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Usage(NamedTuple):
     registers: int  # of one thread
     shared: int  # bytes of static shared memory
     spills: int  # bytes stored and loaded
+    stack: int  # bytes of local memory for one thread: spills, and arrays that are indexed at run time
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,9 @@ def _read_usage(log: str) -> dict[str, Usage]:
     def count(unit: str, text: str) -> int:
         return sum(int(number) for number in re.findall(rf"(\d+) {unit}", text))
 
-    # A kernel's section also lists the functions that it calls, and their spills count as its own.
+    # A kernel's section also lists the functions that it calls, and their spills and frames count as its own.
     sections = re.split(r"Compiling entry function '(\w+)'", log)
     return {
-        name: Usage(*(count(unit, text) for unit in ("registers", "bytes smem", "bytes spill")))
+        name: Usage(*(count(unit, text) for unit in ("registers", "bytes smem", "bytes spill", "bytes stack frame")))
         for name, text in zip(sections[1::2], sections[2::2], strict=True)
     }

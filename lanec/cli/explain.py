@@ -110,10 +110,9 @@ def _memory(result: dict[str, Any]) -> Iterator[str]:
 
 def _code(code: dict[str, Any], kernels: int) -> Iterator[str]:
     yield f"\nCode: {counted(kernels, 'distinct kernel')}, in {size_text(code['source_bytes'])} of generated source"
-    columns = ("name", "registers", "shared", "spills")
-    yield from table(
-        ["name", ">registers", ">shared", ">spills"], ([x[c] for c in columns] for x in code.get("kernels", ()))
-    )
+    columns = ("name", "registers", "shared", "spills", "stack")
+    headings = ["name", *(f">{c}" for c in columns[1:])]
+    yield from table(headings, ([x[c] for c in columns] for x in code.get("kernels", ())))
     for step, count in code.get("launches", {}).items():
         yield f"  {step}: {count:,} {'launch' if count == 1 else 'launches'} on {code['arch']}, for one row"
     if code["files"]:

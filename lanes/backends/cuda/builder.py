@@ -36,7 +36,7 @@ class CudaBuilder:
         dynamic = {f.name: f.shared for entry in program.entries.values() for f in entry.kernel.functions}
         order = [*dynamic, *sorted(cubin.kernels.keys() - dynamic.keys())]
         usage = [
-            {"name": name, "registers": x.registers, "shared": x.shared + dynamic.get(name, 0), "spills": x.spills}
+            {"name": name, **x._asdict(), "shared": x.shared + dynamic.get(name, 0)}
             for name, x in ((name, cubin.kernels[name]) for name in order)
         ]
         launches = {name: program.launches(step) for name, step in compiled.plan.steps.items()}

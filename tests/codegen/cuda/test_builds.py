@@ -68,7 +68,9 @@ def test_explain_needs_no_gpu(tmp_path, capsys):
     command = [sys.executable, "-m", "lanec", "explain", program, "--weights", "random", "--target", "cuda"]
     command += ["--arch", "sm_90", "--emit", tmp_path / "out"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(word in text for word in ("registers", "shared", "spills", "streamed_matmul1", "1 launch", "sm_90"))
+    assert all(
+        word in text for word in ("registers", "shared", "spills", "stack", "streamed_matmul1", "1 launch", "sm_90")
+    )
     assert main([*map(str, command[3:]), "--json"]) == 0
     code = json.loads(capsys.readouterr().out)["code"]
     assert (code["arch"], code["launches"]) == ("sm_90", {"run": 1})
@@ -110,6 +112,17 @@ def test_spills_are_seen():
         _Pragma("unroll") for (int i = 0; i < 64; i++) ((volatile float *)x)[i] = kept[63 - i];
     }"""
     assert toolchain.build(source, "sm_90").kernels["crowded"].spills > 0
+
+
+def test_a_stack_frame_is_seen_where_nothing_spills():
+    source = """extern "C" __global__ void indexed(float *x, int n) {
+        float kept[64];
+        for (int i = 0; i < n; i++) kept[i] = x[i];
+        *x = kept[n / 2];
+    }
+    extern "C" __global__ void plain(float *x) { *x = 1; }"""
+    usage = toolchain.build(source, "sm_90").kernels
+    assert (usage["indexed"].stack, usage["indexed"].spills, usage["plain"].stack) == (256, 0, 0)
 
 
 def test_a_cubin_is_built_once(monkeypatch):

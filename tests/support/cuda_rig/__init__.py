@@ -61,7 +61,7 @@ def build_for_emulator(source, headers, arch):
     name_of = ctypes.CDLL(str(path)).rig_kernel_name
     name_of.restype = ctypes.c_char_p
     while name := name_of(len(usage)):
-        usage[name.decode()] = toolchain.Usage(0, 0, 0)
+        usage[name.decode()] = toolchain.Usage(0, 0, 0, 0)
     return toolchain.Cubin(b"rig:" + bytes(path) + b"\0", path, usage)
 
 
