@@ -9,8 +9,11 @@ from lanec.ir.kernels.code import Code
 from lanec.ir.plan import Launch, Plan, StepPlan
 
 from ..arguments import Argument, arguments_of, launches_in, matrices_in
-from .emit import Variant, emit
-from .kernels import Fourier, Kernel, Matmul
+from .emit import emit
+from .kernels import Kernel
+from .matmul import Matmul
+from .source import Variant
+from .stages import Fourier
 
 HEADERS = ("attention", "sampling", "stages", "tiled")
 

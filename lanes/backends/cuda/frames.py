@@ -11,6 +11,7 @@ import numpy as np
 from lanec.codegen.abi import CUDA_LAUNCH, TIME_STEP, Areas
 from lanec.codegen.cuda import kernels
 from lanec.codegen.cuda.program import Program
+from lanec.codegen.cuda.stages import Fourier
 from lanec.ir.plan import Launch, StepPlan
 
 from ..layout import Carver, Layout
@@ -67,7 +68,7 @@ class Frame:
             return []
         kernel = self._binding.program.entry(launch).kernel
         phases = kernel.launches(rows, self._binding.processors, launch.domain == TIME_STEP or self._size.one_each)
-        if isinstance(kernel, kernels.Fourier) and self._binding.transforms:
+        if isinstance(kernel, Fourier) and self._binding.transforms:
             phases = kernel.through_library(rows, self._binding.processors)
         common = Areas(*map(carver.take, phases[0][0].areas))
 

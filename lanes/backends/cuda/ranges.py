@@ -10,7 +10,7 @@ from lanec.base import cache as build_cache
 from lanec.base.keys import digest
 from lanec.codegen.abi import LOAD_BYTES
 from lanec.codegen.arguments import launches_in
-from lanec.codegen.cuda.kernels import Matmul
+from lanec.codegen.cuda.matmul import Matmul
 from lanec.ir.formats import FORMATS, Format
 from lanec.weights.packing import Packed
 
@@ -27,7 +27,9 @@ def within_range(build: Build) -> Build:
     narrowed = {
         (launch, number): kernel
         for launch in launches_in(build.plan.steps.values())
-        if isinstance(kernel := program.entry(launch).kernel, Matmul) and kernel.tiled and kernel.operands == "f16"
+        if isinstance(kernel := program.entry(launch).kernel, Matmul)
+        and kernel.tiled
+        and kernel.tiled.operands == "f16"
         for number, _, _ in launch.matrices
         if build.matrices[number].format != "f16" and build.matrices[number].size
     }

@@ -10,7 +10,7 @@ import numpy as np
 from lanec.base.errors import CacheOverflow
 from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument
-from lanec.codegen.cuda.kernels import MOST_STREAMED
+from lanec.codegen.cuda.matmul import MOST_STREAMED
 from lanec.codegen.cuda.program import is_precise
 from lanec.ir.batching.positions import POSITIONED_STEPS
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes

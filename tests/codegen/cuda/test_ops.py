@@ -10,7 +10,7 @@ from compiling import as_list, compile_text
 from cuda_rig import EVERYTHING, emulated
 from random_programs import random_decode, random_steps
 
-from lanec.codegen.cuda import emit
+from lanec.codegen.cuda import kernels
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -50,7 +50,7 @@ def test_tiles_that_outgrow_a_thread(tmp_path):
 
 def test_tiles_that_outgrow_shared_memory(tmp_path, monkeypatch):
     """Devices differ in how much they have, so here none has enough."""
-    monkeypatch.setattr(emit, "shared_limit", lambda arch: 16 << 10)
+    monkeypatch.setattr(kernels, "SHARED_KB", dict.fromkeys(range(75, 130), 16 + kernels.STATIC_KB))
     with emulated():
         source = checked_softmax_of_matmul(tmp_path, 4000).backend.build.generated.source
     assert re.search(r"streamed_matmul1_t {[^}]*ON_CHIP = 0", source)
