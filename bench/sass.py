@@ -9,7 +9,7 @@ from .common import run
 
 # The instructions that multiply, with the weights that one thread gives to each. A is the weights' operand.
 TENSOR = {"HMMA": 8, "IMMA": 16}
-SCALAR = {"IDP": 4, "FFMA": 1}
+SCALAR = {"IDP": 4, "FFMA": 0}  # unpacking a weight takes an FFMA too, so those cannot be counted
 LINE = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z]\w*)(\S*) ?(.*?)\s*;")
 
 
