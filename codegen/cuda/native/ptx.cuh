@@ -148,3 +148,16 @@ __device__ __forceinline__ char *lc_dynamic_shared() {
     extern __shared__ __align__(16) char lc_shared_bytes[];
     return lc_shared_bytes;
 }
+
+// `sum` plus the products of four pairs of bytes. Those of `b` are signed, and those of `a` if SIGNED.
+template <bool SIGNED> __device__ __forceinline__ int32_t lc_dp4a(uint32_t a, uint32_t b, int32_t sum) {
+    if constexpr (SIGNED) asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
+    else asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
+    return sum;
+}
+
+// `sum` plus the products of the two halves of `a` with the two low bytes of `b`, all signed.
+__device__ __forceinline__ int32_t lc_dp2a(uint32_t a, uint32_t b, int32_t sum) {
+    asm("dp2a.lo.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
+    return sum;
+}

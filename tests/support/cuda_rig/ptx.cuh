@@ -96,3 +96,15 @@ inline void lc_prefetch(const void *global, uint32_t bytes) {
 inline void lc_allow_next() {}
 inline void lc_await_previous() { rig_await_previous(); }
 inline char *lc_dynamic_shared() { return rig_dynamic_shared(); }
+
+// "dp4a" and "dp2a": each part is extended as its operand's type says, and `.lo` takes bytes 0 and 1 of b.
+template <bool SIGNED> inline int32_t lc_dp4a(uint32_t a, uint32_t b, int32_t sum) {
+    uint32_t d = sum;
+    for (int i = 0; i < 4; i++) d += (SIGNED ? (int)(int8_t)(a >> 8 * i) : (int)(uint8_t)(a >> 8 * i)) * (int8_t)(b >> 8 * i);
+    return d;
+}
+inline int32_t lc_dp2a(uint32_t a, uint32_t b, int32_t sum) {
+    uint32_t d = sum;
+    for (int i = 0; i < 2; i++) d += (int16_t)(a >> 16 * i) * (int8_t)(b >> 8 * i);
+    return d;
+}
