@@ -28,6 +28,13 @@ extern "C" __global__ void hasty(job j) { copy<false>(j.x); }
 extern "C" __global__ void misaligned(job j) { j.x[0] = ((float4 *)(j.x + 1))->y; }
 extern "C" __global__ void divergent(job j) { if (threadIdx.x % 2) __syncthreads(); }
 extern "C" __global__ void lonely(job j) { if (threadIdx.x) j.x[0] = __shfl_xor_sync(~0u, 1, 1); }
+// Every element is x[0] + x[1] * 1 + x[2] * 1.
+extern "C" __global__ void multiplies(job j) {
+    const uint32_t terms = threadIdx.x % 4 ? 0 : lc_pack_bf16(j.x[1], j.x[2]), ones = lc_pack_bf16(1, 1);
+    float c[4] = {j.x[0], j.x[0], j.x[0], j.x[0]};
+    lc_mma_bf16(c, {terms, terms, 0, 0}, {ones, ones});
+    j.x[3 + threadIdx.x] = c[threadIdx.x % 4];
+}
 """
 
 
@@ -35,6 +42,23 @@ def test_a_copy_lands_only_when_it_is_awaited():
     with emulated():
         assert (run_kernel(SOURCE, "waits", np.ones(256))[::4] == 2).all()
         assert np.isnan(run_kernel(SOURCE, "hasty", np.ones(256))[::4]).all()
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_tensor_cores_truncate(arch):
+    last = 2.0**-23  # of 1
+    cases = [
+        ((1, 0.75 * last, 0), 1),  # rounding would go up
+        ((-1, -0.75 * last, 0), -1),  # toward zero
+        ((1, last / 2, last / 2), 1 + last),  # the terms are summed before the result is cut
+        ((1, -1, last / 8), 0),  # but each is first cut to the largest one's last bits
+        ((0, 0, 2.0**-100), 2.0**-100),
+        ((1, np.inf, 0), np.inf),
+        ((np.nan, 1, 0), np.nan),
+    ]
+    with emulated(arch):
+        for terms, total in cases:
+            np.testing.assert_array_equal(run_kernel(SOURCE, "multiplies", [*terms, *[0] * 64])[3:], total)
 
 
 @pytest.mark.parametrize(

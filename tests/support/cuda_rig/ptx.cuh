@@ -28,12 +28,36 @@ struct RigFragments {
     int line;
 };
 
+typedef double RigDoubles __attribute__((vector_size(32)));
+typedef long long RigBits __attribute__((vector_size(32)));
+typedef int RigInts __attribute__((vector_size(16)));
+#define RIG_POWER(x) ((RigDoubles)((RigBits)(x) & 0x7ffLL << 52)) // of two, at or below a number's size
+
+// c + a . b, for four columns of b. The manual leaves the rounding open, so this follows measurements (Fasi, Higham,
+// Mikaitis and Pranesh, "Numerical behavior of NVIDIA tensor cores"): the products are exact and not normalised, they
+// and c are aligned to the largest exponent and truncated, and so is their sum. The widths are not bit for bit a GPU's.
+constexpr int RIG_TERMS = __CUDA_ARCH__ >= 900 ? 16 : 8, RIG_FRACTION_BITS = __CUDA_ARCH__ >= 900 ? 25 : 24;
+__attribute__((no_sanitize("alignment", "undefined", "address"))) inline void
+rig_dot_add(RigDoubles &c, const double *a, const RigDoubles *b) {
+    RigDoubles top = RIG_POWER(c) + 0x1p-900, exact = c;
+#pragma GCC unroll 16
+    for (int k = 0; k < RIG_TERMS; k++) {
+        const RigDoubles wide = {a[k], a[k], a[k], a[k]}, power = RIG_POWER(wide) * RIG_POWER(b[k]);
+        top = power > top ? power : top, exact += wide * b[k];
+    }
+    const RigDoubles units = (1 << RIG_FRACTION_BITS) / top;
+    RigInts halves[2] = {__builtin_convertvector(c * units, RigInts)}; // each stays below 2^31
+#pragma GCC unroll 16
+    for (int k = 0; k < RIG_TERMS; k++) halves[k % 2] += __builtin_convertvector(a[k] * b[k] * units, RigInts);
+    const RigDoubles sum = __builtin_convertvector(halves[0], RigDoubles) + __builtin_convertvector(halves[1], RigDoubles);
+    c = exact - exact == 0 ? (RigDoubles)((RigBits)(sum / units) & -1LL << 29) : exact;
+}
+
 // "Matrix Fragments for mma.m16n8k16 with floating point type", in the manual's terms: element i of each lane.
 template <float (*widen)(uint16_t)>
 __attribute__((no_sanitize("alignment"))) void rig_mma(void *const *lanes, unsigned) {
-    typedef float Row __attribute__((vector_size(32)));
-    float a[16][16];
-    Row b[16], product[16];
+    double a[16][16];
+    RigDoubles b[2][16], c[2][16]; // by half of the columns, and row
     for (int lane = 0; lane < 32; lane++) {
         auto *own = (const RigFragments *)lanes[lane];
         if (own->line != ((const RigFragments *)lanes[0])->line) rig_fault("a warp's lanes are at different mma instructions");
@@ -44,17 +68,18 @@ __attribute__((no_sanitize("alignment"))) void rig_mma(void *const *lanes, unsig
             a[row][in_group * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = widen(own->a[i / 2] >> i % 2 * 16);
         }
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; i++) b[in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = widen(own->b[i / 2] >> i % 2 * 16);
+        for (int i = 0; i < 4; i++) {
+            b[group / 4][in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group % 4] = widen(own->b[i / 2] >> i % 2 * 16);
+            c[in_group / 2][group + (i >= 2 ? 8 : 0)][in_group % 2 * 2 + (i & 1)] = own->c[i];
+        }
     }
-    for (int row = 0; row < 16; row++) {
-        Row sum = {};
-        for (int k = 0; k < 16; k++) sum += a[row][k] * b[k];
-        product[row] = sum;
-    }
+    for (int half = 0; half < 2; half++)
+        for (int row = 0; row < 16; row++)
+            for (int k = 0; k < 16; k += RIG_TERMS) rig_dot_add(c[half][row], a[row] + k, b[half] + k);
     for (int lane = 0; lane < 32; lane++)
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++)
-            ((RigFragments *)lanes[lane])->c[i] += product[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
+            ((RigFragments *)lanes[lane])->c[i] = c[lane % 4 / 2][(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 2 * 2 + (i & 1)];
 }
 
 inline void lc_mma_f16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], RIG_SITE) {
