@@ -44,3 +44,6 @@ FORMATS = {
 }
 
 CACHE_FORMATS = ("f32", "f16", "q8_0")
+# How far the operands of a matmul or of attention may be rounded: as far as the weights or keys that they meet are
+# stored (8 bits beside quantised weights, 16 beside 16-bit ones, not at all beside f32); to 16 bits; or not at all.
+PRECISIONS = ("auto", "half", "full")

@@ -21,6 +21,7 @@ class Note(NamedTuple):
 class Job:
     target: Target
     without: frozenset[str] = frozenset()  # the passes that are switched off
+    precision: str = "auto"  # one of `PRECISIONS`, for the back end
     notes: list[Note] = field(default_factory=list)
     running: str = ""
 

@@ -56,6 +56,7 @@ class Compiled:
     state: list[Tensor]
     caches: CacheStorage
     scheduled: Mapping[str, Scheduled]
+    precision: str
 
 
 def _narrow_caches(program: Program[StepGraph], job: Job) -> Program[StepGraph]:
@@ -96,7 +97,8 @@ def _plan(program: Program[WithMemory], job: Job) -> Compiled:
     plans = {name: planner.plan_step(step, program.captured.get(name, ())) for name, step in steps.items()}
     plan, codes = Plan(plans, planner.layout, planner.constant_bytes), list(planner.codes)
     state = list(program.state)
-    return Compiled(plan, codes, planner.matrices, planner.constants, state, program.caches, planner.scheduled)
+    matrices, constants = planner.matrices, planner.constants
+    return Compiled(plan, codes, matrices, constants, state, program.caches, planner.scheduled, job.precision)
 
 
 PIPELINE = (

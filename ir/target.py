@@ -34,6 +34,7 @@ class Target:
     wave_width: int = 16  # the most kernels in a wave
     half_arrays: bool = False  # whether it reads and writes a caller's f16 and bf16 arrays as they are
     on_device: bool = False  # whether it has memory and streams of its own
+    tensor_cores: bool = False  # whether it rounds a matmul's inputs to 16 bits where `precision` allows that
     max_elements: int = 2**31 - 1  # in one row of an activation
 
     def __post_init__(self) -> None:
@@ -65,7 +66,9 @@ _registry = {
     target.name: target
     for target in (
         Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", dtypes=DTYPES, half_arrays=True),
-        Target("cuda", "lanec.lanes.backends.cuda.backend:CudaBackend", vector_width=4, on_device=True),
+        Target(
+            "cuda", "lanec.lanes.backends.cuda.backend:CudaBackend", vector_width=4, on_device=True, tensor_cores=True
+        ),
         Target("wgpu", "lanec.lanes.backends.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend", dtypes=DTYPES),
     )

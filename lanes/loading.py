@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from lanec.base.checks import byte_size, names, one_of, whole
 from lanec.base.errors import Error, Notice
-from lanec.ir.formats import CACHE_FORMATS, FORMATS
+from lanec.ir.formats import CACHE_FORMATS, FORMATS, PRECISIONS
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
 from lanec.weights.checkpoint import Weights, open_checkpoint, overlay
@@ -89,6 +89,7 @@ def load_model(
     threads: int | None = None,
     quant: str | None = None,
     cache: str | None = None,
+    precision: str = "auto",
     chunk: int | None = None,
     optimize: bool = True,
     without: str | Iterable[str] = (),
@@ -117,6 +118,7 @@ def load_model(
         device_results=bool(device_results),
         memory=None if memory is None else byte_size("memory", memory),
         lora_rank=None if lora_rank is None else whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
+        precision=one_of("precision", precision, PRECISIONS),
     )
     checkpoint = open_checkpoint(weights)
     merged = overlay(checkpoint.config, config)

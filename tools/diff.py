@@ -35,7 +35,7 @@ def _facts(model: Model) -> dict[str, Mapping[str, Any]]:
     stored = {x: f" as {source.format}" for x, source in model.sources.items()}
     options = {"context": model.options.context, "quant": model.options.quant, "cache": model.cache_format}
     return {
-        "options": {"target": model.target.name, **options},
+        "options": {"target": model.target.name, **options, "precision": model.options.precision},
         "config": dict(_flat(model.config)),
         "parameters": {
             **{name: signature(graph) for name, graph in graphs.items()},

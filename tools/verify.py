@@ -26,6 +26,7 @@ LENGTH = 36  # tokens: more than a page
 # their inputs to 8 bits, which the interpreter does not.
 CACHE_TOLERANCES = {"f32": 1e-4, "f16": 5e-3, "q8_0": 5e-2}
 QUANTISED_TOLERANCE = 0.15
+HALF_TOLERANCE = 5e-2  # where tensor cores round their inputs: bf16 keeps 8 bits, as a q8_0 cache does
 
 Way = Callable[[Lane, list[int]], Run]
 
@@ -39,10 +40,15 @@ class Check(NamedTuple):
 
 
 def default_tolerance(model: Model) -> float:
-    matrices = {(x.transposed or x).format for x in model.sources.values() if len(x.shape) > 1}
-    formats = {model.options.quant} if model.options.quant else matrices
-    quantised = any(name in FORMATS and FORMATS[name].quantised for name in formats)
-    return QUANTISED_TOLERANCE if quantised else CACHE_TOLERANCES[model.cache_format]
+    quantised = any(name in FORMATS and FORMATS[name].quantised for name in model.matrix_formats)
+    if quantised and model.options.precision == "auto":
+        return QUANTISED_TOLERANCE
+    return max(CACHE_TOLERANCES[model.cache_format], HALF_TOLERANCE * _rounds_inputs(model))
+
+
+def _rounds_inputs(model: Model) -> bool:
+    precision, narrow = model.options.precision, not model.matrix_formats <= {"f32", "i32"}
+    return model.target.tensor_cores and (precision == "half" or (precision == "auto" and narrow))
 
 
 def verify(
@@ -123,4 +129,4 @@ def _locate(
 
 
 def _rounds(model: Model) -> bool:
-    return model.cache_format != "f32" or model.options.quant is not None
+    return model.cache_format != "f32" or model.options.quant is not None or _rounds_inputs(model)

@@ -11,9 +11,8 @@ from .source import Source, Variant
 from .stages import emit_stages
 
 
-def emit(variant: Variant, name: str, arch: int, precise: bool) -> tuple[str, Kernel]:
-    """`precise` asks tensor cores for nearly f32 results, at down to a sixth of their rate."""
-    source = Source(variant, name, arch, precise)
+def emit(variant: Variant, name: str, arch: int, precision: str) -> tuple[str, Kernel]:
+    source = Source(variant, name, arch, precision)
     code = variant.code
     if isinstance(code, StagesCode):
         kernel = emit_stages(source, code)

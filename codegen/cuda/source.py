@@ -43,9 +43,9 @@ def visitor(name: str, types: Sequence[str]) -> Lines:
 class Source:
     """The text of one piece of code's kernels, to which each `function` adds."""
 
-    def __init__(self, variant: Variant, name: str, arch: int, precise: bool) -> None:
+    def __init__(self, variant: Variant, name: str, arch: int, precision: str) -> None:
         self.lines: Lines = []
-        self._name, self.arch, self.precise = name, arch, precise
+        self._name, self.arch, self.precision = name, arch, precision
         self.formats, self._arguments = dict(variant.formats), max(1, variant.arguments)
         self._local_bytes = self.thread_bytes = 0
 

@@ -39,9 +39,9 @@ class Tiled(NamedTuple):
 def emit_tiled(source: Source, code: MatmulCode, common: Lines) -> Tiled | None:
     """None if the epilogue's tiles are too large."""
     formats = {source.formats[argument] for section in code.sections for argument, _, _ in section.members}
-    split = source.precise or "f32" in formats
+    split = source.precision == "full" or (source.precision == "auto" and "f32" in formats)
     half = "bf16" if source.arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
-    pieces = 3 if source.precise and half == "bf16" else 1 + split
+    pieces = 3 if split and half == "bf16" else 1 + split
     functions = _tiled(source, code, [*common, f"using Half = lc_format_{half};", *constants(PIECES=pieces)], pieces)
     return Tiled(functions, code.choices, 2 * (code.inputs + -code.inputs % 32) * pieces, half) if functions else None
 

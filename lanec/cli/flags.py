@@ -58,6 +58,9 @@ class Flags:
     threads: Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")] = None
     quant: Annotated[str | None, text_option("FORMAT", f"Convert the matrices: {', '.join(FORMATS)}.")] = None
     cache: Annotated[str | None, text_option("FORMAT", f"Store the KV cache as {', '.join(CACHE_FORMATS)}.")] = None
+    precision: Annotated[
+        str, text_option("auto|half|full", "Round matmul inputs like their weights, to 16 bits, or not at all.")
+    ] = "auto"
     chunk: Annotated[
         int | None, Option(metavar="N", help=f"The most tokens in one forward pass: {DEFAULT_CHUNK} by default.")
     ] = None

@@ -20,7 +20,7 @@ CAUSES = {
     "program": "The program says something else there.",
     "target": "The compiled lane differs from the interpreter there: try `--without PASS`, or another `--target`.",
     "fusion": "With every intermediate kept, nothing differs: try `--without PASS` to find the fusion at fault.",
-    "rounding": "The program agrees in f32, so the error is the cost of `--quant` or `--cache`.",
+    "rounding": "The program agrees in f32, so the error is the cost of `--quant`, `--cache` or `--precision`.",
 }
 
 
@@ -50,6 +50,8 @@ def verify(
     ids = None if tokens is None else parse_tokens(tokens)
     # A narrow cache needs a tolerance that would hide a small fault in the program.
     model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
+    if outside and model.target.tensor_cores and flags.precision == "auto":  # and so do rounded inputs
+        model = replace(model, options=replace(model.options, precision="full"))
     other = None
     if outside:
         theirs = model if reference is None else replace(flags, weights=reference).model()

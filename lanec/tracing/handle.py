@@ -30,7 +30,9 @@ def settings(target: str, threads: int | None, stream: Any, device_results: bool
     found = automatic_target() if target == "auto" else find_target(str(target))
     checked.check_device_options(found, stream, device_results)
     count = checked.thread_count(threads)
-    return found, checked.Options(CONTEXT, count, 1, None, "f32", (), (), stream=stream, device_results=device_results)
+    return found, checked.Options(
+        CONTEXT, count, 1, None, "f32", (), (), stream=stream, device_results=device_results, precision="full"
+    )
 
 
 def is_array(value: object) -> bool:

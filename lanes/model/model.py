@@ -86,14 +86,17 @@ class Model:
         return bound
 
     @cached_property
-    def cache_format(self) -> str:
+    def matrix_formats(self) -> set[str]:
         matrices = (source.transposed or source for source in self.sources.values() if len(source.shape) > 1)
-        formats = {self.options.quant} if self.options.quant else {source.format for source in matrices}
-        chosen = self.options.cache or ("f32" if formats <= {"f32", "i32"} else "f16")
+        return {self.options.quant} if self.options.quant else {source.format for source in matrices}
+
+    @cached_property
+    def cache_format(self) -> str:
+        chosen = self.options.cache or ("f32" if self.matrix_formats <= {"f32", "i32"} else "f16")
         return one_of("cache", chosen, sorted(self.target.cache_formats))
 
     def job(self) -> Job:
-        return Job(self.target, frozenset(self.options.without))
+        return Job(self.target, frozenset(self.options.without), self.options.precision)
 
     def notices(self, job: Job) -> list[str]:
         """What a user should know once `job` has run: unread weights, and slow paths."""

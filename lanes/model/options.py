@@ -36,6 +36,7 @@ class Options:
     device_results: bool = False
     memory: int | None = None  # bytes, for the state of all sequences
     lora_rank: int | None = None
+    precision: str = "auto"
 
 
 def thread_count(threads: object) -> int:

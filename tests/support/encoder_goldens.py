@@ -19,6 +19,8 @@ def expected(case):
 def new_lane(case, target, **options):
     """Any notice is an error: a slow path, or a weight that is never read."""
     program = case if case.endswith("_vision") else None
+    if target == "cuda":  # the weights are bf16, and the results are those of f32
+        options = {"precision": "full"} | options
     with warnings.catch_warnings():
         warnings.simplefilter("error", lanec.Notice)
         return lanec.compile(program, weights=FOLDER / case, target=target, **{"cache": "f32"} | options)

@@ -28,6 +28,8 @@ def expected(case):
 def golden_lane(case, target, gguf=False, program=None, **options):
     """Any notice is an error: a slow path, a converted matrix, or a weight that is never read."""
     weights = FOLDER / (f"{case}.gguf" if gguf else case)
+    if target == "cuda":  # the weights are bf16, and the logits are those of f32
+        options = {"precision": "full"} | options
     with warnings.catch_warnings():
         warnings.simplefilter("error", lanec.Notice)
         return lanec.compile(program, weights=weights, target=target, **{"cache": "f32", "context": CONTEXT} | options)

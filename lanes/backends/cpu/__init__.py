@@ -14,6 +14,7 @@ from lanec.base.errors import Error
 from lanec.codegen.abi import PAUSED, WAVE_WIDTH
 from lanec.codegen.cpu import panels
 from lanec.codegen.cpu.toolchain import Toolchain, native_files
+from lanec.ir.formats import FORMATS
 from lanec.ir.plan import StepPlan
 from lanec.weights.packing import Panels
 
@@ -43,10 +44,22 @@ class CpuBuilder:
         from lanec.codegen.cpu.emit import emit
         from lanec.ir.kernels.code import StagesCode
 
+        self._check_precision(compiled, formats)
         source = emit(compiled.codes)
         runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
         jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
         return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
+
+    def _check_precision(self, compiled: Compiled, formats: Sequence[str]) -> None:
+        asked = f'`precision="{compiled.precision}"`'
+        for name in (name for name, matrix in zip(formats, compiled.matrices, strict=True) if matrix.multiplied):
+            if compiled.precision != "auto" and FORMATS[name].quantised:
+                hint = 'leave `precision` out, or convert the weights with `quant="f16"` or `quant="f32"`'
+                raise Error(f"the CPU rounds the inputs of {name} matmuls to 8 bits, so {asked} cannot hold", hint)
+            if compiled.precision == "full" and name == "bf16" and self.toolchain.isa.name == "avx512bf16":
+                raise Error(
+                    f"`avx512bf16` rounds the inputs of bf16 matmuls, so {asked} cannot hold", "unset LANEC_ISA"
+                )
 
 
 class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):

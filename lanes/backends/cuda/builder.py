@@ -27,7 +27,9 @@ class CudaBuilder:
 
     def generate(self, compiled: Compiled, formats: Sequence[str]) -> tuple[Program, Mapping[str, Callable[[], Path]]]:
         self.compiled = compiled
-        return generate(compiled.plan, compiled.codes, formats, int(self.arch.partition("_")[2])), {}
+        return generate(
+            compiled.plan, compiled.codes, formats, int(self.arch.partition("_")[2]), compiled.precision
+        ), {}
 
     def emit(self, compiled: Compiled, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:
         program, _ = self.generate(compiled, formats)

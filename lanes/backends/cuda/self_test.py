@@ -11,7 +11,6 @@ from lanec.base.errors import CacheOverflow
 from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument
 from lanec.codegen.cuda.matmul import MOST_STREAMED
-from lanec.codegen.cuda.program import is_precise
 from lanec.ir.batching.positions import POSITIONED_STEPS
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
 from lanec.ir.pipeline import Compiled
@@ -48,7 +47,9 @@ def find_fault(model: Model, build: Build, compiled: Compiled, module: Module) -
 class _Trial(PlanRunner):
     def __init__(self, model: Model, build: Build, excerpt: Excerpt, module: Module) -> None:
         memory = StreamMemory(module.device, Stream(module.device))
-        self._excerpt, self._precise = excerpt, is_precise(build.plan)
+        self._excerpt, precision = excerpt, model.options.precision
+        all_f32 = {model.cache_format, *(matrix.format for matrix in build.matrices)} == {"f32"}
+        self._precise = precision == "full" or (precision == "auto" and all_f32)
         self._weights = weights = Weights(memory, excerpt.matrices, [matrix.format for matrix in build.matrices])
         image = np.zeros(excerpt.plan.constant_bytes, np.uint8)
         for x, offset in excerpt.constants.items():

@@ -127,7 +127,7 @@ def test_a_library_that_does_not_work_is_reported(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*pyvkfft cannot use CUDA")
 def test_whisper_matches_transformers():
     with emulated():
-        lane = lanec.compile(weights=WHISPER, target="cuda", cache="f32")
+        lane = lanec.compile(weights=WHISPER, target="cuda", cache="f32", precision="full")
         check_logits(lane, tolerance=2e-3)  # tensor cores multiply pairs of halves
         options = {"language": "en", "timestamps": False}
         reference = lanec.compile(weights=WHISPER, target="numpy", cache="f32")

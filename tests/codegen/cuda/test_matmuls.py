@@ -50,7 +50,7 @@ def call(tmp_path_factory):
     routed = ", ".join(f"matvec(experts_{format}[ids], x)" for format in ROUTED)
     steps += f"step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {routed} }}\n"
     with emulated(seed=1):
-        yield lane_with(tmp_path_factory.mktemp("matmuls"), steps).sequence().call
+        yield lane_with(tmp_path_factory.mktemp("matmuls"), steps, precision="full").sequence().call
 
 
 def inputs(rows, size=INPUTS):
@@ -122,7 +122,7 @@ def test_weights_that_f16_cannot_hold_do_without_it(format, scale, tmp_path):
             blocks.view(np.float16)[:, 0] *= np.float32(factor)
         weights = write_gguf(tmp_path / f"{factor}.gguf", {"w": (format, blocks)})
         with emulated("sm_75"):
-            lane = compile_text(tmp_path, text, weights, target="cuda")
+            lane = compile_text(tmp_path, text, weights, target="cuda", precision="full")
             got, expected = lane.sequence().call("run", x), x @ values_of(blocks, format).T
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * factor)
         assert any("may not fit f16" in notice for notice in lane.backend.notices) == (factor != 1)
