@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import io
 import re
+import tempfile
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 
 from lanec.base import cache as build_cache
 from lanec.base.errors import Error, Notice
-from lanec.base.extras import install_hint
+from lanec.base.extras import imported, install_hint
 from lanec.base.keys import digest
 
 from .. import SHARED_HEADERS, abi, read_files
@@ -24,7 +26,8 @@ INSTALL = install_hint("cuda")
 # NVRTC's own cache would start the driver, and a hit in it would leave ptxas's log empty.
 # Contraction is off, as on the CPU: a fused `x * s - max(x * s)` can be far from zero at the largest element.
 # Before 13.2, NVRTC takes a generic lambda for a host function unless the device is the default.
-OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--fmad=false", "--device-as-default-execution-space")
+OPTIONS = {"std": "c++17", "ptxas_options": "-v", "no_cache": True, "fma": False}
+OPTIONS |= {"device_as_default_execution_space": True, "no_source_include": True}  # no header of the current folder
 
 
 class BadBuild(Error):
@@ -46,7 +49,13 @@ class Cubin:
 
 
 @cache
+def core() -> Any:
+    return imported("cuda.core", "cuda", "the `cuda` target")
+
+
+@cache
 def _nvrtc() -> Any:
+    """The bindings, for what `cuda.core` cannot ask of NVRTC, or only with a driver."""
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         _, major, minor = nvrtc.nvrtcVersion()
@@ -123,26 +132,23 @@ def _build_once(source: str, headers: dict[str, bytes], arch: str) -> Cubin:
 
 def _compile(source: str, headers: dict[str, bytes], arch: str) -> tuple[bytes, str]:
     """The code and the log. PTX also goes through ptxas, which checks it and reports its usage."""
-    names = [name.encode() for name in headers]
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{_number(arch)}")]
-    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", len(names), [*headers.values()], names)
-    try:
-        (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
-        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if status:
-            errors = log[max(0, log.rfind("\n", 0, max(0, log.find("error")))) :].strip()[:3000]
+    log = io.StringIO()
+    with tempfile.TemporaryDirectory() as folder:  # `cuda.core` takes headers only as files
+        for name, text in headers.items():
+            Path(folder, name).write_bytes(text)
+        options = core().ProgramOptions(name="kernels.cu", arch=f"sm_{_number(arch)}", include_path=folder, **OPTIONS)
+        try:
+            program = core().Program(source, "c++", options)
+            code = program.compile("cubin", logs=log).code
+        except core().NVRTCError as error:
+            errors = str(error).replace(f"{folder}/", "").rstrip("\0")
+            errors = errors[max(0, errors.rfind("\n", 0, max(0, errors.find("error")))) :].strip()[:3000]
             hint = "this is a fault in lanec or in its NVRTC; the `cpu` target does without both"
-            raise BadBuild(f"NVRTC failed for {arch} with {status.name}:\n{errors}", hint)
-        return _fetch(program, "PTX" if arch.startswith("compute_") else "CUBIN"), log
-    finally:
-        _call("nvrtcDestroyProgram", program)
-
-
-def _fetch(program: object, part: str) -> bytes:
-    (size,) = _call(f"nvrtcGet{part}Size", program)
-    data = bytearray(size)
-    _call(f"nvrtcGet{part}", program, data)
-    return bytes(data)
+            raise BadBuild(f"NVRTC failed for {arch}:\n{errors}", hint) from None
+    if arch.startswith("compute_"):
+        code = bytearray(*_call("nvrtcGetPTXSize", program.handle))
+        _call("nvrtcGetPTX", program.handle, code)
+    return bytes(code), log.getvalue().rstrip("\0")
 
 
 def _read_usage(log: str) -> dict[str, Usage]:

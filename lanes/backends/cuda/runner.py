@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,7 @@ from ..layout import Batch
 from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
 from ..planned import PlannedBackend, raise_failed_check
 from ..pool import Span
-from .arrays import DeviceRows
-from .dlpack import from_dlpack, is_device_array
+from .arrays import DeviceArray, copy_of, is_device_array
 from .driver import Module
 from .fourier import find_transforms
 from .frames import Binding
@@ -62,7 +60,6 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
             transforms=transforms,
         )
         self._aside = Stream(self.device)  # an abort must not wait behind the work that it stops
-        self._signal(0)  # pins its buffer now: doing that later could wait for the device
         self._workspace = Workspace(memory, self._binding)
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
@@ -98,9 +95,9 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        self.device.activate()
         try:
-            yield
+            with self.device:
+                yield
         except KeyboardInterrupt:
             self.abort()
             raise
@@ -121,7 +118,7 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         start, error_bytes, places = ready.layout.errors, 8 * len(batch.counts), ready.layout.results(batch)
         if self._device_results or not places:
             results: list[Any] = [
-                DeviceRows.copied(self._memory, [ready.work.part(x.offset, x.size)], x.shape, x.dtype) for x in places
+                DeviceArray.copied(self.stream, [ready.work.part(x.offset, x.size)], x.shape, x.dtype) for x in places
             ]
             data = self._memory.read(ready.work.part(start, error_bytes))
         else:
@@ -130,26 +127,17 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         return results, data[:error_bytes].view(np.uint64).tolist()
 
     def adopt(self, value: Any) -> Any:
-        if not is_device_array(value):
-            return value
-        theirs = from_dlpack(value, self.stream)
-        span = Span(theirs, theirs.address, prod(theirs.shape) * theirs.dtype.itemsize)
-        ours = DeviceRows.copied(self._memory, [span], theirs.shape, theirs.dtype)
-        self.stream.synchronize()  # the caller may then reuse its array, on any stream
-        return ours
+        return copy_of(value, self.stream) if is_device_array(value) else value
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         if not self._device_results:
             return np.concatenate(parts)
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return DeviceRows.copied(self._memory, [part.span for part in parts], shape, parts[0].dtype)
+        return DeviceArray.copied(self.stream, [part.span for part in parts], shape, parts[0].dtype)
 
     def abort(self) -> None:
         super().abort()
-        self._signal(1)
-
-    def _signal(self, aborted: int) -> None:
-        self._aside.send(self._binding.aborted, np.array([aborted], np.int32))
+        self._aside.set_flag(self._binding.aborted)
         self._aside.synchronize()
 
     def recover(self) -> None:

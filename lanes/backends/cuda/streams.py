@@ -2,72 +2,35 @@
 
 from __future__ import annotations
 
-import threading
-import time
 import weakref
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.codegen.cuda.toolchain import core
 from lanec.weights.packing import bytes_of
 
-from .driver import Device, KernelLaunch, Pinned
-
-NON_BLOCKING, DISABLE_TIMING = 1, 2  # CU_STREAM_NON_BLOCKING, CU_EVENT_DISABLE_TIMING
-STAGES, STAGE_BYTES = 4, 4 << 20
-LARGEST_KEPT = 64 << 20  # a larger download's pinned buffer is freed, not kept for the next
-SPIN_SECONDS, LONGEST_NAP = 0.01, 0.001
-
-
-def _wait(device: Device, query: str, handle: object) -> None:
-    """Polls, because the driver's own waits hold back Ctrl-C. A nap adds about 1% to a long wait."""
-    start = time.perf_counter()
-    while not device.is_ready(query, handle):
-        if (waited := time.perf_counter() - start) > SPIN_SECONDS:
-            time.sleep(min(waited / 100, LONGEST_NAP))
-
-
-class Event:
-    """The point that a stream's queue had reached when this was made."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._device = stream.device
-        self.handle = self._device.call("cuEventCreate", DISABLE_TIMING)
-        self._device.release_with(self, "cuEventDestroy", self.handle)
-        self._device.call("cuEventRecord", self.handle, stream.handle)
-
-    def done(self) -> bool:
-        return self._device.is_ready("cuEventQuery", self.handle)
-
-    def wait(self) -> None:
-        _wait(self._device, "cuEventQuery", self.handle)
+from .driver import Device, KernelLaunch, call
+from .staging import LARGEST_COPY, UPLOAD_BYTES, Stage, staging_of, wait
 
 
 class Download:
     """Bytes on their way to the host."""
 
-    def __init__(self, staged: np.ndarray, arrival: Event) -> None:
-        self._staged = staged
-        self._arrival = arrival
+    def __init__(self, device: Device, stage: Stage, nbytes: int) -> None:
+        self._device, self._stage, self._nbytes = device, stage, nbytes
+        weakref.finalize(self, stage.give_back)
 
     def done(self) -> bool:
-        return self._arrival.done()
+        with self._device:
+            return self._stage.copied.is_done
 
     def result(self) -> np.ndarray:
         """Waits, and gives a copy that the caller owns."""
-        self._arrival.wait()
-        return self._staged.copy()
-
-
-class _Stage:
-    """One pinned buffer of the ring that uploads go through."""
-
-    def __init__(self, device: Device) -> None:
-        self.buffer = device.pinned(STAGE_BYTES)
-        self.used = 0
-        self.emptied: Event | None = None  # recorded when it is full
+        with self._device:
+            wait(self._stage.copied)
+        return self._stage.array[: self._nbytes].copy()
 
 
 def _handle_of(stream: Any) -> int:
@@ -80,82 +43,81 @@ def _handle_of(stream: Any) -> int:
     return handle
 
 
+def _at(address: int, nbytes: int) -> Any:
+    return core().Buffer.from_handle(address, nbytes)
+
+
 class Stream:
     """A stream of its own, or the caller's."""
 
     def __init__(self, device: Device, handle: object = None) -> None:
-        self.device = device
+        self.device, self._staging = device, staging_of(device)
         self._lender = handle  # the caller's stream may last only as long as its object
-        if handle is None:
-            self.handle = int(device.call("cuStreamCreate", NON_BLOCKING))
-            device.release_with(self, "cuStreamDestroy", self.handle)
-        else:
-            self.handle = _handle_of(handle)
-        self._sending = threading.Lock()
-        self._stages: list[_Stage] = []  # the last is being filled
-        self._spare: defaultdict[int, list[Pinned]] = defaultdict(list)  # for downloads, by size
+        with device:
+            self.core = device.core.create_stream() if handle is None else core().Stream.from_handle(_handle_of(handle))
+            if handle is not None and (ordinal := self.core.device.device_id) != device.ordinal:
+                message = f"the stream is on CUDA device {ordinal}, and the lane on device {device.ordinal}"
+                raise Error(message, f"pass `device={ordinal}`, or a stream of device {device.ordinal}")
+        self.handle = int(self.core.handle)
 
     def send(self, address: int, array: np.ndarray) -> None:
-        """The array may change as soon as this returns. It waits only when the whole ring is in flight."""
+        """The array may change as soon as this returns. It waits only when much is in flight."""
         data = bytes_of(array)
-        with self._sending:
-            while data.size:
-                stage = self._stage_with_room()
-                start, size = stage.used, min(data.size, STAGE_BYTES - stage.used)
-                stage.used += size + -size % 256
-                stage.buffer.array[start : start + size] = data[:size]
-                self.device.call("cuMemcpyHtoDAsync", address, stage.buffer.address + start, size, self.handle)
-                address, data = address + size, data[size:]
+        with self.device:
+            for start in range(0, data.size, UPLOAD_BYTES):
+                piece = data[start : start + UPLOAD_BYTES]
+                stage = self._staging.take(piece.size)
+                stage.array[: piece.size] = piece
+                self._copy(address + start, stage.address, piece.size)
+                self.core.record(stage.copied)
+                stage.give_back()
 
-    def _stage_with_room(self) -> _Stage:
-        if self._stages:
-            if self._stages[-1].used < STAGE_BYTES:
-                return self._stages[-1]
-            self._stages[-1].emptied = Event(self)
-        if len(self._stages) < STAGES:
-            self._stages.append(_Stage(self.device))
-        else:
-            oldest, *others = self._stages
-            assert oldest.emptied is not None
-            oldest.emptied.wait()
-            oldest.used = 0
-            self._stages = [*others, oldest]
-        return self._stages[-1]
+    def set_flag(self, address: int) -> None:
+        """Writes a 32-bit 1. Unlike `send`, it can neither wait nor pin memory."""
+        self.copy(address, self._staging.one.address, 4)
 
     def receive(self, address: int, nbytes: int) -> Download:
-        size = nbytes if nbytes > LARGEST_KEPT else max(4096, 1 << (nbytes - 1).bit_length())
-        try:
-            buffer = self._spare[size].pop()
-        except IndexError:
-            buffer = self.device.pinned(size)
-        if nbytes:
-            self.device.call("cuMemcpyDtoHAsync", buffer.address, address, nbytes, self.handle)
-        download = Download(buffer.array[:nbytes], Event(self))
-        if size <= LARGEST_KEPT:  # even if its copy is pending then, the next one into the buffer comes after it
-            weakref.finalize(download, self._spare[size].append, buffer)
-        return download
+        """Pinned memory is kept for good, so `read` is for what may be large."""
+        with self.device:
+            stage = self._staging.take(nbytes)
+            self._copy(stage.address, address, nbytes)
+            self.core.record(stage.copied)
+        return Download(self.device, stage, nbytes)
+
+    def read(self, address: int, nbytes: int) -> np.ndarray:
+        """Waits, and gives a copy of any size."""
+        if nbytes <= LARGEST_COPY:
+            return self.receive(address, nbytes).result()
+        data = np.empty(nbytes, np.uint8)
+        for start in range(0, nbytes, LARGEST_COPY):
+            data[start : start + LARGEST_COPY] = self.read(address + start, min(LARGEST_COPY, nbytes - start))
+        return data
 
     def copy(self, to: int, source: int, nbytes: int) -> None:
         """The two ranges must not overlap."""
+        with self.device:
+            self._copy(to, source, nbytes)
+
+    def _copy(self, to: int, source: int, nbytes: int) -> None:
         if nbytes:
-            self.device.call("cuMemcpyDtoDAsync", to, source, nbytes, self.handle)
+            _at(to, nbytes).copy_from(_at(source, nbytes), stream=self.core)
 
     def clear(self, address: int, nbytes: int) -> None:
         if nbytes:
-            self.device.call("cuMemsetD8Async", address, 0, nbytes, self.handle)
+            with self.device:
+                _at(address, nbytes).fill(0, stream=self.core)
 
     def launch(self, launch: KernelLaunch) -> None:
         shape = (*launch.grid, launch.block, 1, 1)
-        self.device.call(
-            "cuLaunchKernel", launch.kernel.handle, *shape, launch.shared, self.handle, launch.arguments, 0
-        )
+        with self.device:
+            call("cuLaunchKernel", launch.kernel.handle, *shape, launch.shared, self.handle, launch.arguments, 0)
 
-    def follow(self, other: Stream) -> None:
-        """Work that is queued here from now on runs after all that `other` has queued so far."""
-        if other.handle != self.handle:
-            event = Event(other)
-            self.device.call("cuStreamWaitEvent", self.handle, event.handle, 0)
+    def record(self, event: Any = None) -> Any:
+        """An event of `cuda.core`, at the point that the queue has reached."""
+        with self.device:
+            return self.core.record(event)
 
     def synchronize(self) -> None:
         """Waits for all that is queued."""
-        _wait(self.device, "cuStreamQuery", self.handle)
+        with self.device:
+            wait(self.core.record())

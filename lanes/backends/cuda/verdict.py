@@ -12,10 +12,8 @@ from lanec.codegen.cuda.toolchain import BadBuild, Cubin
 from ...model.model import Model
 from ..build import Build
 from .builder import CudaBuilder
-from .driver import OUT_OF_MEMORY, Device, DriverError, Module, driver_identity
+from .driver import KERNEL_FAULTS, OUT_OF_MEMORY, Device, DriverError, Module, driver_identity
 
-# Of CUresult: a kernel's bad address, stack, instruction, alignment, address space or jump, and any other exception.
-KERNEL_FAULTS = frozenset({700, 714, 715, 716, 717, 718, 719})
 WAY_OUT = "this is a fault in lanec, NVRTC or the driver; the `cpu` target does without them"
 
 

@@ -125,6 +125,16 @@ def test_a_stack_frame_is_seen_where_nothing_spills():
     assert (usage["indexed"].stack, usage["indexed"].spills, usage["plain"].stack) == (256, 0, 0)
 
 
+def test_a_build_does_not_depend_on_its_folders(tmp_path, monkeypatch):
+    (tmp_path / "seven.cuh").write_text("#error a header of the current folder")
+    monkeypatch.chdir(tmp_path)
+    source = '#include "seven.cuh"\nextern "C" __global__ void f(int *x) { *x = SEVEN; }'
+    first, second = (toolchain._compile(source, {"seven.cuh": b"#define SEVEN 7\n"}, "sm_80")[0] for _ in range(2))
+    assert first == second
+    with pytest.raises(toolchain.BadBuild, match=r"(?m)^seven\.cuh\(1\): error"):
+        toolchain._compile(source, {"seven.cuh": b"wrong\n"}, "sm_80")
+
+
 def test_a_cubin_is_built_once(monkeypatch):
     source = 'extern "C" __global__ void once(int *x) { *x = 7; }'
     first = toolchain.build(source, "sm_80")

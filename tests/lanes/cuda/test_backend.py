@@ -12,9 +12,13 @@ from cuda_rig import REAL_GPU, emulated, needs_emulator, needs_nvrtc
 from goldens import expected, golden_lane
 
 import lanec
+from lanec.codegen.cuda import toolchain
 from lanec.lanes.backends.base import Segment
+from lanec.lanes.backends.cuda import driver
 from lanec.lanes.backends.cuda.driver import open_device
-from lanec.lanes.backends.cuda.streams import STAGE_BYTES, STAGES, Event, Stream
+from lanec.lanes.backends.cuda.memory import Allocation
+from lanec.lanes.backends.cuda.staging import MOST_IN_FLIGHT, UPLOAD_BYTES
+from lanec.lanes.backends.cuda.streams import Stream
 
 TOKENS, LOGITS = expected("llama")
 COUNTER = """
@@ -53,17 +57,16 @@ def test_a_step_is_one_graph_launch_and_one_wait(gpu, lane):
     assert gpu.graph_kernels / 2 < gpu.early_kernels < gpu.graph_kernels <= 10 * (2 * 5 + 5)  # two layers
 
 
-def test_batches_of_a_bucket_share_a_graph(lane, monkeypatch):
+def test_batches_of_a_bucket_share_a_graph(gpu, lane):
     starts = [0, 3, 18, 31, 32, 33, 7, 1]
     sequences = [lane.sequence() for _ in starts]
     for sequence, start in zip(sequences[1:], starts[1:], strict=True):
         sequence.prefill(TOKENS[:start])
-    calls, call = [], lane.backend.device.call
-    monkeypatch.setattr(lane.backend.device, "call", lambda name, *rest: calls.append(name) or call(name, *rest))
+    before = gpu and (gpu.graphs, gpu.graph_launches)
     for count in (8, 5, 7):
         rows = [sequence.pos for sequence in sequences[:count]]
         assert_logits(lane.decode(sequences[:count], TOKENS[rows]), rows)
-    assert (calls.count("cuGraphInstantiate"), calls.count("cuGraphLaunch")) == (1, 3)
+    assert not gpu or (gpu.graphs - before[0], gpu.graph_launches - before[1]) == (1, 3)
 
 
 @needs_emulator
@@ -156,8 +159,8 @@ def test_a_dropped_lane_frees_its_memory(gpu):
 
 @needs_emulator
 def test_copies_do_not_wait(gpu):
-    device = open_device()
-    stream, memory, data = Stream(device), device.allocate(1000, "a test"), np.arange(250, dtype=np.int32)
+    stream = Stream(open_device())
+    memory, data = Allocation(stream, 1000, "a test"), np.arange(250, dtype=np.int32)
     stream.send(memory.address, data)
     data[:] = -1
     download = stream.receive(memory.address, 1000)
@@ -167,9 +170,10 @@ def test_copies_do_not_wait(gpu):
 
 
 def test_an_upload_larger_than_the_pinned_ring(gpu):
-    data = np.arange((STAGES + 1) * STAGE_BYTES // 4 + 3, dtype=np.int32)
-    stream, memory = Stream(open_device()), open_device().allocate(data.nbytes, "a test")
+    data = np.arange((MOST_IN_FLIGHT + UPLOAD_BYTES) // 4 + 3, dtype=np.int32)
+    memory = Allocation(stream := Stream(open_device()), data.nbytes, "a test")
     stream.send(memory.address, data)
+    assert not gpu or gpu.pinned < MOST_IN_FLIGHT + UPLOAD_BYTES
     assert np.array_equal(stream.receive(memory.address, data.nbytes).result().view(np.int32), data)
 
 
@@ -178,10 +182,10 @@ def test_work_goes_to_the_callers_stream(gpu, tmp_path):
     theirs = Stream(open_device())
     lane = compile_text(tmp_path, COUNTER, target="cuda", stream=theirs.handle)
     lane.sequence().reserve(1)  # queues the clearing of its state
-    event = Event(theirs)
-    assert not event.done()
+    event = theirs.record()
+    assert not event.is_done
     lane.synchronize()
-    assert event.done()
+    assert event.is_done
     assert lane.sequence().decode(4).tolist() == [4] * 8
     with pytest.raises(lanec.Error, match="not a CUDA stream"):
         compile_text(tmp_path, COUNTER, target="cuda", stream="main")
@@ -237,6 +241,17 @@ def test_an_old_device_or_driver_is_refused_and_auto_says_so(device, words, tmp_
             lanec.compile(tmp_path / "counter.step", weights="random", target="cuda")
         with pytest.warns(lanec.Notice, match=f"running on the CPU.*{words}"):
             assert lanec.compile(tmp_path / "counter.step", weights="random").target == "cpu"
+
+
+@needs_emulator
+def test_without_cuda_core_auto_takes_the_cpu_and_says_why(gpu, tmp_path, monkeypatch):
+    """As beside torch, which brings only cuda-bindings and NVRTC."""
+    (tmp_path / "counter.step").write_text(COUNTER)
+    monkeypatch.setitem(sys.modules, "cuda.core", None)
+    toolchain.core.cache_clear()
+    driver.bindings.cache_clear()
+    with pytest.warns(lanec.Notice, match=r"(?s)running on the CPU.*needs cuda\.core.*lanec\[cuda\]"):
+        assert lanec.compile(tmp_path / "counter.step", weights="random").target == "cpu"
 
 
 @needs_nvrtc

@@ -188,7 +188,7 @@ def test_a_failed_compile_gives_the_cpu(tmp_path, monkeypatch):
         with pytest.raises(lanec.Error, match="NVRTC failed"):
             lanec.compile(program, weights="random", target="cuda")
         patch.setattr(toolchain, "_build_once", nvrtc)  # the stand-in driver cannot load real code
-        with pytest.warns(lanec.Notice, match="running on the CPU: .*cuModuleLoadData failed"):
+        with pytest.warns(lanec.Notice, match="running on the CPU: .*CUDA_ERROR_INVALID_IMAGE"):
             assert lanec.compile(program, weights="random").target == "cpu"
 
 

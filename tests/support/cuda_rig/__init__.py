@@ -16,6 +16,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from unittest import mock
 
@@ -25,8 +26,9 @@ import pytest
 from lanec.codegen.cuda import toolchain
 from lanec.codegen.cuda.kernels import STATIC_KB, shared_limit
 from lanec.lanes.backends.cuda import driver
-from lanec.lanes.backends.cuda.driver import KernelLaunch, open_device
+from lanec.lanes.backends.cuda.driver import Device, KernelLaunch, open_device
 from lanec.lanes.backends.cuda.driver import Module as LoadedModule
+from lanec.lanes.backends.cuda.memory import Allocation
 from lanec.lanes.backends.cuda.streams import Stream
 
 from .building import GPU_FIELDS, SANITIZED, driver_library, kernel_library, run_compiler
@@ -52,7 +54,7 @@ def stand_in():
         ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         pytest.skip("this process has loaded NVIDIA's driver; set LANEC_TEST_GPU=1, or run these tests alone")
     library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
-    library.rig_new_gpu.restype = library.rig_plug.restype = ctypes.POINTER(Gpu)
+    library.rig_add_gpu.restype, library.rig_new_machine.restype = ctypes.POINTER(Gpu), ctypes.c_void_p
     return library
 
 
@@ -65,9 +67,15 @@ def build_for_emulator(source, headers, arch):
     return toolchain.Cubin(b"rig:" + bytes(path) + b"\0", path, usage)
 
 
+def _opened_afresh(ordinal):
+    """cuda.core remembers the devices for each thread, so only a new thread sees a new machine."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(Device, ordinal).result()
+
+
 @contextlib.contextmanager
-def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_version=13000):
-    """Gives the process a new GPU for this block."""
+def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_version=13000, count=1):
+    """Gives the process a new GPU for this block; or a list of them, if `count` is more than 1."""
     if REAL_GPU:
         open_device()
         yield None
@@ -78,19 +86,22 @@ def emulated(arch="sm_90", seed=0, memory=4 << 30, multiprocessors=4, driver_ver
     settings = Gpu(
         capability, multiprocessors, shared_limit(capability) + (STATIC_KB << 10), memory, seed, driver_version
     )
-    gpu = stand_in().rig_new_gpu(ctypes.byref(settings))
-    before = stand_in().rig_plug(gpu)
+    before = stand_in().rig_new_machine()
+    gpus = [stand_in().rig_add_gpu(ctypes.byref(settings)).contents for _ in range(count)]
     try:
-        with mock.patch.object(toolchain, "_build_once", build_for_emulator), mock.patch.object(driver, "_devices", {}):
-            yield gpu.contents
+        with (
+            mock.patch.object(toolchain, "_build_once", build_for_emulator),
+            mock.patch.multiple(driver, _devices={}, Device=_opened_afresh),
+        ):
+            yield gpus if count > 1 else gpus[0]
     finally:
-        stand_in().rig_plug(before)
+        stand_in().rig_restore_machine(ctypes.c_void_p(before))
 
 
 def run_kernel(source, name, values):
     """Runs one block of 64 threads on some floats, whose address is the kernel's argument, and gives them back."""
     device, values = open_device(), np.float32(values)
-    stream, memory = Stream(device), device.allocate(values.nbytes, "a test")
+    memory = Allocation(stream := Stream(device), values.nbytes, "a test")
     kernel = LoadedModule(device, toolchain.build(source, device.arch)).kernel(name)
     stream.send(memory.address, values)
     stream.launch(KernelLaunch(kernel, (1, 1, 1), 64, 0, memory.address.to_bytes(8, "little")))

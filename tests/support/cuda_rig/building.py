@@ -30,14 +30,19 @@ CHECKS = (
 GPU_FIELDS = (  # of the driver's `Gpu`
     *("capability", "multiprocessors", "shared_bytes", "memory", "seed", "driver_version"),
     "allocated",  # bytes of device memory
+    "reserved",  # those that its pool has not given back to the system
+    "pinned",  # bytes of the host's memory
     "launches",  # of single kernels
+    "graphs",  # that were instantiated
     "graph_launches",
     "graph_kernels",  # the kernels in those
     "early_kernels",  # those of them behind a programmatic edge
     "waits",  # of the host, for an event or a stream that was not done
+    "device_waits",  # of the host, for the whole device
     "bytes_sent",
     "bytes_received",
 )
+DRIVER_FILES = ("driver.cpp", "device.h", "streams.h", "memory.h", "launches.h")  # which no kernel includes
 KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(([^()]*)\)\s*)?(\w+)\(")
 
 
@@ -56,8 +61,8 @@ def run_compiler(*arguments, folder=None):
 
 
 @cache
-def rig_digest():
-    files = [path for path in HERE.iterdir() if path.is_file() and path.name != "__init__.py"]
+def rig_digest(without=()):
+    files = [path for path in HERE.iterdir() if path.is_file() and path.name not in ("__init__.py", *without)]
     return digest(files_digest(files), run_compiler("--version"))
 
 
@@ -92,7 +97,7 @@ def kernel_library(source, headers, capability):
                 *COMMON, *KERNELS, *(CHECKS if SANITIZED else ()), "-Wl,-Bsymbolic", "main.o", "-o", path, folder=folder
             )
 
-    key = digest(rig_digest(), source, headers, capability, KERNELS, CHECKS)
+    key = digest(rig_digest(DRIVER_FILES), source, headers, capability, KERNELS, CHECKS)
     return build_cache.entry(f"lanec-rig-kernels-{key}.so", make)
 
 
