@@ -17,7 +17,7 @@ from lanec.ir.formats import FORMATS
 from lanec.ir.kernels import kernel
 from lanec.ir.target import Target
 
-NUMBERS = {"int32_t": np.int32, "uint32_t": np.uint32, "uint64_t": np.uint64, "float": np.float32}
+NUMBERS = {"int32_t": np.int32, "uint32_t": np.uint32, "uint64_t": np.uint64, "float": np.float32, "double": np.float64}
 
 
 class Record:
@@ -110,8 +110,6 @@ class Areas(NamedTuple):
 
 
 BATCH, TILE, DEPTH = 64, 128, 32  # entries, outputs and inputs in a tile of a tensor-core matmul
-BURST = 16  # decode steps that the device takes between two looks by the host
-SAMPLER_THREADS = 1024
 MATMUL_BATCH = Record("lc_batch", first="int32_t", count="int32_t", choice="int32_t")
 CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     "lc_launch_head",
@@ -121,25 +119,53 @@ CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     counters="int32_t *",  # zero between launches
     areas=f"char *[{len(Areas._fields)}]",
 )
-SAMPLER = Record(
-    "lc_sampler",
-    seed="uint64_t",
+
+SAMPLER_THREADS = 1024
+SEEN, WRITTEN = 1, 2  # a token was in the prompt or the output; in the output
+PENALTY = Record("lc_penalty", token="int32_t", flags="int32_t", shift="double")  # the host keeps the shift in f64 too
+LIKELY = Record("lc_likely", token="int32_t", logit="float")
+SAMPLED = Record(  # a row's `top` likeliest tokens follow
+    "lc_sampled",
+    token="int32_t",
+    peak="float",  # the largest score. If it is not finite, `token` is the first that has it.
+    logit="float",  # the token's. This and the rest are of the model's own logits, for log-probabilities.
+    likeliest="int32_t",
+    largest="float",
+    sum="float",  # of exp(logit - largest)
+)
+SAMPLING_ROW = Record(
+    "lc_sampling_row",
+    logits="const float *",
+    scores="float *",  # for the logits after the mask and the penalties; it may be `logits`
+    choice="lc_sampled *",
+    mask="const uint8_t *",  # a bit for each allowed token, or null
+    penalties="const lc_penalty *",  # in order of token
+    recent="int32_t *",  # tokens written since that table was made, one for each thread at most; null for no penalties
+    penalty_count="int32_t",
+    recent_count="int32_t",
+    presence="double",
+    frequency="double",
+    repetition="float",
     inverse_temperature="float",  # 0 for the likeliest token
+    top_k="int32_t",
     top_p="float",
     min_p="float",
-    penalty="float",
-    top_k="int32_t",
-    size="int32_t",
-    done="int32_t",  # steps
-    tokens=f"int32_t[{BURST}]",  # -1 where the largest logit was not finite
+    position="int32_t",
+    seed="uint64_t",
+    token="int32_t",  # the one to score, or -1 to choose one
+    top="int32_t",  # -1 for no log-probabilities
+    vocabulary="int32_t",
+    size="int32_t",  # ids below this may be chosen
+    ranked="int32_t",  # and below this, be among the `top`
+    feeds="int32_t",  # whether the next launch of the step takes the chosen token
 )
 SAMPLER_LAUNCH = Record(
     "lc_sampling",
-    sampler="lc_sampler *",
-    logits="float *",
-    seen="uint8_t *",  # for each token, whether it is penalised
-    token="int32_t *",
-    rows=f"lc_row *[{ROW_COUNTS}]",  # the sequence's row in each fixed domain
+    rows="lc_sampling_row *",
+    count="const int32_t *",
+    aborted="const int32_t *",
+    token="int32_t *",  # the step's argument
+    sequence=f"lc_row *[{ROW_COUNTS}]",  # the first row of each fixed domain
 )
 
 # WGSL.
@@ -178,12 +204,13 @@ def c_header() -> str:
 
 
 def cuda_header() -> str:
-    constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE BATCH TILE DEPTH BURST SAMPLER_THREADS")]
+    constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE BATCH TILE DEPTH SAMPLER_THREADS SEEN WRITTEN")]
     constants += [f"LC_AREA_{name.upper()} = {index}" for index, name in enumerate(Areas._fields)]
     blocks = {x.name: [x.block, *(size for size, _ in x.fields)] for x in FORMATS.values() if x.quantised}
     lines = [f"enum {{ {x} }};" for x in constants]
     lines += [f"#define LC_BLOCK_{name} {', '.join(map(str, sizes))}" for name, sizes in blocks.items()]
-    lines += [record.in_c() for record in (ROW, MATMUL_BATCH, CUDA_LAUNCH, SAMPLER, SAMPLER_LAUNCH)]
+    lines += [record.in_c() for record in (ROW, MATMUL_BATCH, CUDA_LAUNCH)]
+    lines += [record.in_c() for record in (PENALTY, LIKELY, SAMPLED, SAMPLING_ROW, SAMPLER_LAUNCH)]
     return "\n".join([HEAD, "#pragma once", *lines, ""])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,31 +13,64 @@ from ..model.options import Prefetch
 from .base import Segment
 
 
-class DeviceSampling(NamedTuple):
-    """The settings of a device's sampler. The defaults take the likeliest token."""
+@dataclass(frozen=True, eq=False)
+class Penalties:
+    """A request's penalties and bias at some point of its output. A device keeps a copy while this object lives."""
+
+    repetition: float
+    presence: float
+    frequency: float
+    seen: np.ndarray  # the ids that `repetition` applies to
+    written: np.ndarray  # those that `presence` has been charged for
+    shifted: np.ndarray  # those whose logits then get `shifts` added
+    shifts: np.ndarray
+
+
+class RowSampling(NamedTuple):
+    """What a device does with a row of logits. The defaults take the likeliest token."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    penalised: Sequence[int] | np.ndarray = ()  # the ids seen so far; the device adds those that it chooses
+    seed: int = 0  # below 2**64
+    position: int = 0  # with the seed, it decides all random numbers
     size: int | None = None  # ids from here on pad the vocabulary, and are never chosen
-    seed: int = 0  # of this burst's draws, below 2**64
+    top: int | None = None  # asks for log-probabilities, with this many of the likeliest tokens
+    penalties: Penalties | None = None
+    recent: Sequence[int] = ()  # what was written since `penalties`: some hundreds of tokens at most
+    mask: np.ndarray | None = None  # a bit for each allowed token, the lowest first
+    token: int | None = None  # scores this one, and chooses none
+    ranks_padding: bool = True  # whether ids from `size` on may be among the likeliest
 
 
-class RunAheadError(Exception):
-    """A step of a burst failed a check, or gave logits that are not finite."""
+class Sampled(NamedTuple):
+    """What comes back in place of a row of logits."""
+
+    token: int
+    peak: float  # the largest logit after the mask and the penalties. If it is not finite, `token` is where it lies.
+    # With `top`, of the model's own logits:
+    logit: float  # the token's
+    likeliest: int  # a NaN counts as the largest
+    largest: float
+    sum: float  # of exp(logit - largest)
+    top: list[tuple[int, float]]  # tokens and logits: the largest first, and among equals the least id
 
 
-class RunsAhead(ABC):
-    """Samples on the device, so that several decode steps run before the host sees a token."""
+class Samples(ABC):
+    """Samples on the device, as part of the forward pass, so that the logits stay there."""
 
-    burst: int  # the most steps at a time; 0 if this program cannot run ahead
+    burst: int  # the most `steps` at a time; 0 if this program's results are not logits
 
     @abstractmethod
-    def run_ahead(self, segment: Segment, sampling: DeviceSampling) -> list[int]:
-        """Runs `decode` once for each of the segment's tokens, choosing all but the first itself. Gives its choices."""
+    def sample(
+        self, step: str, segments: Sequence[Segment], rows: Sequence[RowSampling | None], steps: int = 1
+    ) -> list[Sampled | np.ndarray]:
+        """`run`, for `decode` or `prefill`. `rows` are for the result's last rows, and None asks for one's logits.
+
+        With more `steps`, one sequence's `decode` runs again on each chosen token, and there is a result for each.
+        Their memory has been reserved.
+        """
 
 
 class DeviceArrays(ABC):

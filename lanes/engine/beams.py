@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from lanec.base.errors import Error
 
+from ..backends.optional import RowSampling, Sampled
 from ..state.sequence import Sequence
 from ..text.answer import Answer
 from ..text.constraints import DeadEnd
-from ..text.logprobs import log_total
-from ..text.sampling import largest
+from ..text.logprobs import log_total, top_logits
 from .chooser import Choice, Chooser
 from .prompts import Start
 from .task import Task, expect
@@ -36,6 +37,7 @@ class BeamSearch(Task):
     def __init__(self, answer: Answer, chooser: Chooser, start: Start, width: int, length_penalty: float) -> None:
         super().__init__(answer, chooser, start)
         self._width, self._length_penalty = width, length_penalty
+        self._children_each = width + len(answer.ends)  # enough that `width` of one beam's go on
         self._beams: list[Beam] = []  # those that have yet to consume their last token
         self._candidates: list[Beam] = []  # the children of the others
         self._finished: list[tuple[float, tuple[int, ...]]] = []
@@ -50,8 +52,12 @@ class BeamSearch(Task):
             expect(beam.sequence, length)
         return len(self.rows)
 
-    def choose(self, logits: list[np.ndarray]) -> Iterator[Choice]:
-        if not logits or not self.answer.left:
+    def sampling(self) -> list[RowSampling | None]:
+        row = RowSampling(token=0, size=self.chooser.sampler.size, top=self._children_each, ranks_padding=False)
+        return [None if self.chooser.needs_logits else row] * sum(count for *_, count in self.rows)
+
+    def choose(self, rows: Iterable[np.ndarray | Sampled]) -> Iterator[Choice]:
+        if not (logits := list(rows)) or not self.answer.left:
             return
         parents = self._beams[: len(logits)] or [Beam(0.0, (), self.sequence.fork())]
         del self._beams[: len(logits)]
@@ -65,19 +71,20 @@ class BeamSearch(Task):
         self._beams, self._candidates, self._finished = [], [], []
         super().release()
 
-    def _children(self, parent: Beam, logits: np.ndarray) -> Iterator[Beam]:
-        """Enough of the likeliest that `width` of them go on. As in transformers, processors get log-probabilities."""
-        if not np.isfinite(total := log_total(logits)):
+    def _children(self, parent: Beam, row: np.ndarray | Sampled) -> Iterator[Beam]:
+        """As in transformers, processors get log-probabilities."""
+        if not math.isfinite(total := row.largest + math.log(row.sum) if isinstance(row, Sampled) else log_total(row)):
             raise Error("the model gave logits that are not finite", "check the weights, or use a wider format")
-        if self.chooser.processors:
-            logits = self.chooser.processed([*self.tokens, *parent.tokens], logits - total, may_forbid_all=True)
-            total = 0.0
-        logits = logits[: self.chooser.sampler.size]
-        count = min(self._width + len(self.answer.ends), len(logits))
-        ids = largest(logits, count)
-        for token in ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist():
-            if logits[token] > -np.inf:
-                yield Beam(parent.score + float(logits[token]) - total, (*parent.tokens, token), parent.sequence)
+        if isinstance(row, Sampled):
+            likeliest = row.top
+        else:
+            if self.chooser.processors:
+                row = self.chooser.processed([*self.tokens, *parent.tokens], row - total, may_forbid_all=True)
+                total = 0.0
+            likeliest = top_logits(row[: self.chooser.sampler.size], self._children_each)
+        for token, logit in likeliest:
+            if logit > -math.inf:
+                yield Beam(parent.score + logit - total, (*parent.tokens, token), parent.sequence)
 
     def _select(self) -> bool:
         """Makes the best candidates the next beams. Tells whether the search goes on."""

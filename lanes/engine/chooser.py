@@ -1,9 +1,13 @@
-"""From a row of logits to a token: a request's logits processors, its constraint and its sampler, in that order."""
+"""From a row of logits to a token: a request's logits processors, its constraint and its sampler, in that order.
+
+Where a device samples, it gets the constraint's mask and the sampler's settings, and the host only checks its answer.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,12 +15,15 @@ import numpy as np
 
 from lanec.base.errors import Error
 
+from ..backends.optional import Penalties, RowSampling, Sampled
+from ..state.executor import Executor
 from ..text import constraints
 from ..text.logprobs import TokenLogprobs, token_logprobs
-from ..text.sampling import Sampler
+from ..text.sampling import Sampler, not_finite
 
 LogitsProcessor = Callable[[list[int], np.ndarray], Any]  # all ids so far and the next token's logits, giving logits
 Choice = tuple[int, TokenLogprobs | None]
+MOST_RECENT = 128  # tokens that go to a device with each row, before its table of penalties is made anew
 FORM = "return the logits, with -inf for each forbidden token: `np.where(allowed, logits, -np.inf)`"
 
 
@@ -35,19 +42,47 @@ class Chooser:
     processors: tuple[LogitsProcessor, ...] = ()
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report
+    _settings: RowSampling | None = field(default=None, init=False)  # once a device has sampled
+    _recent: list[int] = field(default_factory=list, init=False)  # what was written since the settings' penalties
 
     @property
     def needs_logits(self) -> bool:
-        """Whether a device's sampler would not do."""
-        extras = self.constraint is not None or self.logprobs is not None
-        return extras or bool(self.processors) or self.sampler.sampling.shifts
+        """Whether a caller's code must see them."""
+        return bool(self.processors) or (self.constraint is not None and not self.grammar)
 
     @property
     def grammar(self) -> constraints.Constraint | None:
         """The constraint, if it is a schema's or a grammar's and not a caller's own."""
         return self.constraint if type(self.constraint) is constraints.Constraint else None
 
-    def choose(self, ids: list[int], logits: np.ndarray) -> Choice:
+    def sampling(self, written: int, draft: list[int], lane: Executor) -> list[RowSampling | None]:
+        """For a device: the row of the next token, and one after each drafted token that a grammar can follow."""
+        if self.needs_logits:
+            return [None] * (1 + len(draft))
+        if self._settings is None or len(self._recent) > MOST_RECENT:
+            self._settings, self._recent = self._new_settings(), []
+        masks: list[np.ndarray] | list[None] = [None] * (1 + len(draft))
+        if grammar := self.grammar:
+            try:
+                masks = grammar.bitmasks_along(draft, lane.vocab_size)
+            except constraints.DeadEnd:
+                return [None]  # `choose` meets it again, and fails this request alone
+        return [
+            self._settings._replace(position=written + at, recent=self._recent + draft[:at], mask=mask)
+            for at, mask in enumerate(masks)
+        ]
+
+    def _new_settings(self) -> RowSampling:
+        sampler, x, penalties = self.sampler, self.sampler.sampling, None
+        if x.shifts or x.repetition_penalty != 1:
+            penalties = Penalties(x.repetition_penalty, x.presence_penalty, x.frequency_penalty, *sampler.history())
+        seed = self._settings.seed if self._settings else sampler.draw_seed()
+        filters = (0.0 if x.greedy else x.temperature), x.top_k, x.top_p, x.min_p
+        return RowSampling(*filters, seed=seed, size=sampler.size, top=self.logprobs, penalties=penalties)
+
+    def choose(self, ids: list[int], logits: np.ndarray | Sampled) -> Choice:
+        if isinstance(logits, Sampled):
+            return self._accept(logits)
         allowed = self.processed(ids, logits) if self.processors else logits
         if self.constraint is not None and self.grammar:
             allowed = self.constraint.mask(allowed)
@@ -55,6 +90,14 @@ class Chooser:
             allowed = self._checked("the constraint's `mask`", self.constraint.mask, allowed)
         token = self.sampler.sample(allowed)
         return token, None if self.logprobs is None else token_logprobs(logits, token, self.logprobs)
+
+    def _accept(self, row: Sampled) -> Choice:
+        if not math.isfinite(row.peak):
+            raise not_finite(row.token, row.peak)
+        self.sampler.saw(row.token)
+        if self._settings and self._settings.penalties:
+            self._recent.append(row.token)
+        return row.token, None if self.logprobs is None else logprobs_in(row, row.token, self.logprobs)
 
     def processed(self, ids: list[int], logits: np.ndarray, may_forbid_all: bool = False) -> np.ndarray:
         for index, processor in enumerate(self.processors):
@@ -90,3 +133,12 @@ class Chooser:
         else:
             found = f"{peak} for token {result[:size].argmax()}"
         raise Error(f"{name} gave {found}", FORM)
+
+
+def logprobs_in(row: np.ndarray | Sampled, token: int, top: int) -> TokenLogprobs:
+    if not isinstance(row, Sampled):
+        return token_logprobs(row, token, top)
+    if not math.isfinite(row.largest):
+        raise not_finite(row.likeliest, row.largest)
+    total = row.largest + math.log(row.sum)
+    return TokenLogprobs(token, row.logit - total, tuple((other, logit - total) for other, logit in row.top))

@@ -7,7 +7,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from ..backends.optional import RowSampling, Sampled
 from ..state.executor import Executor
+from ..state.sampled import feed_and_sample
 from ..state.sequence import Sequence, feed
 
 FIRST_DRAFT, LONGEST_DRAFT = 2, 15  # tokens
@@ -87,4 +89,8 @@ class ModelDrafter(Drafter):
         return draft, time.perf_counter() - began
 
     def _likeliest(self, sequence: Sequence, tokens: list[int]) -> int:
+        if self._lane.burst:
+            (row,) = feed_and_sample([sequence], [tokens], [1], [RowSampling(size=self._vocab_size)])
+            assert isinstance(row, Sampled)
+            return row.token
         return int(np.asarray(feed([sequence], [tokens], [1]))[0, : self._vocab_size].argmax())

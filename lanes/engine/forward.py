@@ -3,40 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
-from ..backends.budget import OutOfMemory
-from ..backends.optional import DeviceSampling
-from ..state.sequence import feed
+from ..backends.optional import Sampled
+from ..state.sampled import feed_and_sample, prefill_and_sample, run_ahead
+from ..state.sequence import Sequence, feed
 from .chooser import Choice
 from .task import Task
 
+Choices = dict[Task, Iterable[Choice]]
 
-def forward(batch: list[Task], alone: bool) -> dict[Task, Iterable[Choice]]:
+
+def forward(batch: list[Task], alone: bool) -> Choices:
     """Runs the tasks' rows together. If it raises, no sequence has changed. `alone`: no other request is waiting."""
     task = batch[0]
-    if len(batch) == len(task.rows) == 1:
-        sequence, tokens, logits_rows = task.rows[0]
-        if task.prefills:
-            return {task: task.choose([np.asarray(sequence.prefill(tokens))])}
-        if task.on_device and alone and (most := task.room_ahead()) and (chosen := _run_ahead(task, most)):
-            return {task: chosen}
-        if len(tokens) == 1:  # the quickest call
-            return {task: task.choose([np.asarray(sequence.decode(tokens[0]))] * logits_rows)}
-    logits = iter(np.asarray(feed(*zip(*(rows for task in batch for rows in task.rows), strict=True))))
-    return {task: task.choose([next(logits) for *_, count in task.rows for _ in range(count)]) for task in batch}
+    sequence, tokens, logits_rows = task.rows[0]
+    if sequence.lane.burst:
+        return _on_device(batch, alone)
+    if task.prefills:
+        return {task: task.choose([np.asarray(sequence.prefill(tokens))])}
+    if len(batch) == len(task.rows) == len(tokens) == 1:  # the quickest call
+        return {task: task.choose([np.asarray(sequence.decode(tokens[0]))] * logits_rows)}
+    return _shared_out(batch, np.asarray(feed(*_columns(batch))))
 
 
-def _run_ahead(task: Task, most: int) -> list[Choice]:
-    """The tokens that the device fed back to itself are a draft that is all accepted, up to the text's end."""
-    sampler = task.chooser.sampler
-    try:
-        chosen = task.sequence.run_ahead(task.tokens[-1], most, DeviceSampling(**sampler.hand_over()))
-    except OutOfMemory:
-        chosen = []
-    for token in chosen:
-        sampler.saw(token)
-    # A step that failed may lie past the text's end, so the host takes over and finds out.
-    task.on_device, task.draft = bool(chosen), chosen[:-1]
-    return [(token, None) for token in chosen]
+def _on_device(batch: list[Task], alone: bool) -> Choices:
+    task, rows = batch[0], [row for task in batch for row in task.sampling()]
+    if task.prefills:
+        return {task: task.choose(prefill_and_sample(task.sequence, task.rows[0][1], rows))}
+    if alone and task.runs_ahead and (most := task.room_ahead()) > 1 and rows[0]:
+        if chosen := run_ahead(task.sequence, task.tokens[-1], most, rows[0]):
+            task.draft = [row.token for row in chosen[:-1]]  # all of it stands, up to the text's end
+            return {task: task.choose(chosen)}
+        task.runs_ahead = False
+    return _shared_out(batch, feed_and_sample(*_columns(batch), rows))
+
+
+def _columns(batch: list[Task]) -> tuple[tuple[Sequence, ...], tuple[list[int], ...], tuple[int, ...]]:
+    sequences, tokens, logits_rows = zip(*(rows for task in batch for rows in task.rows), strict=True)
+    return sequences, tokens, logits_rows
+
+
+def _shared_out(batch: list[Task], results: Iterable[np.ndarray | Sampled]) -> Choices:
+    rows = iter(results)
+    return {task: task.choose([*islice(rows, sum(count for *_, count in task.rows))]) for task in batch}

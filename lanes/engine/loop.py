@@ -54,10 +54,8 @@ class Loop:
 
     def add(self, task: Task) -> None:
         chooser, id = task.chooser, self.counts["requests"]
-        # A device draws other numbers than the host, and a seed's tokens must not depend on who else is running.
-        repeatable = self._exclusive or chooser.sampler.sampling.seed is None or chooser.sampler.sampling.greedy
-        on_host = chooser.needs_logits or task.new_drafter or task.start.borrowed or not repeatable
-        task.on_device = bool(self._lane.burst and not on_host)
+        # A grammar, a drafter or a caller must see each token before the sequence consumes it.
+        task.runs_ahead = not (chooser.needs_logits or chooser.grammar or task.new_drafter or task.start.borrowed)
         task.prefills = self._exclusive and not task.request.prompt_logprobs
         task.request.id, self._tasks[id] = id, task
         self.counts["requests"] += 1
@@ -139,8 +137,11 @@ class Loop:
             task.commit()
             task.plan(1)
             self._run(batch)
-        elif self._exclusive or not isinstance(error, OutOfMemory):  # else the next step finds it memory, or ends it
+        elif self._exclusive or not isinstance(error, OutOfMemory):
             self.fail(task, error)
+        else:  # the next steps find it memory, or end it
+            error.__traceback__ = error.__context__ = None  # their frames would keep state alive
+            task.shortages.append(error)
 
     def _take(self, task: Task, choices: Iterable[Choice]) -> None:
         counts, before = self.counts, len(task.answer.tokens)
@@ -160,6 +161,8 @@ class Loop:
             return
         counts["generated_tokens"] += len(task.answer.tokens) - before
         self.changed[task] = None
+        if task.shortages:
+            task.shortages.clear()
         if task.finish:
             self.end(task, task.finish)
         elif task.late:
@@ -174,6 +177,8 @@ class Loop:
                 if request not in self._holding:
                     self._begin(task)
                 count = task.plan(most)
+                if len(task.shortages) > 1:  # what it lacks is a device's working memory, which nothing reserves
+                    raise task.shortages.pop()
                 if not self._exclusive:
                     for sequence, tokens, _ in task.rows:
                         sequence.reserve(len(tokens))

@@ -10,17 +10,18 @@ import numpy as np
 
 from lanec.base.errors import Error
 
+from ..backends.budget import OutOfMemory
+from ..backends.optional import RowSampling, Sampled
 from ..state.sequence import Sequence
 from ..text import constraints
 from ..text.answer import Answer
-from ..text.logprobs import token_logprobs
-from .chooser import Choice, Chooser
+from .chooser import Choice, Chooser, logprobs_in
 from .drafters import Drafter
 from .prefixes import BLOCK, Snapshots, with_new_blocks
 from .prompts import Start
 from .request import Finish, Request
 
-MOST_SCORED_ROWS = 64  # of a prompt in one forward pass, since each brings a row of logits
+MOST_SCORED_ROWS = 64  # of a prompt in one forward pass, since each makes a row of logits
 Rows = tuple[Sequence, list[int], int]  # a sequence, the tokens that it consumes, and how many of the last give logits
 
 
@@ -48,7 +49,8 @@ class Task:
         self.snapshots: Snapshots | None = None
         self.drafter: Drafter | None = None
         self.prefills = False  # whether its next forward pass is `Sequence.prefill`, of the whole prompt
-        self.on_device = False  # whether a device may choose its tokens
+        self.runs_ahead = False  # whether a device may choose several of its tokens in one forward pass
+        self.shortages: list[OutOfMemory] = []  # of its forward passes since the last that ran
         self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
         self._late_choice: Choice | None = None
         self.new_drafter, self._top = new_drafter, prompt_logprobs or 0
@@ -116,11 +118,23 @@ class Task:
         sequence.reserve(1 + len(draft))
         self.rows, self.draft, self._before = [(sequence, [self.tokens[-1], *draft], 1 + len(draft))], draft, before
 
-    def choose(self, logits: list[np.ndarray]) -> Iterator[Choice]:
+    def sampling(self) -> list[RowSampling | None]:
+        """What a device is to do with each of its logits rows. The draft ends where a grammar cannot follow it."""
+        sequence, tokens, count = self.rows[0]
+        first = len(self.tokens) - self.unscored
+        scored = self.tokens[first : first + count]
+        rows: list[RowSampling | None] = [RowSampling(token=token, top=self._top) for token in scored]
+        if count > len(rows):
+            rows += self.chooser.sampling(len(self.answer.tokens), self.draft, sequence.lane)
+        if extra := count - len(rows):
+            self.rows, self.draft = [(sequence, tokens[:-extra], len(rows))], self.draft[:-extra]
+        return rows
+
+    def choose(self, rows: Iterable[np.ndarray | Sampled]) -> Iterator[Choice]:
         """A token for each row, and none before the last has been taken: a rejected draft's rows are never read."""
-        for row in logits:
+        for row in rows:
             if self.unscored:
-                self.request.prompt_logprobs.append(token_logprobs(row, self.tokens[-self.unscored], self._top))
+                self.request.prompt_logprobs.append(logprobs_in(row, self.tokens[-self.unscored], self._top))
                 self.unscored -= 1
             elif self.answer.left:
                 yield self.chooser.choose(self.tokens, row)

@@ -24,7 +24,7 @@ from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
 from ..backends.base import Aborted, Backend, Segment, State, Usage, backend_class
 from ..backends.budget import Budget
-from ..backends.optional import DeviceArrays, PrefetchesExperts, RunsAhead
+from ..backends.optional import DeviceArrays, PrefetchesExperts, Samples
 from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
@@ -88,7 +88,7 @@ class Executor:
             raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
         self.model, self._backend = model, backend
         self.signatures, self.written, self.snapshot_bytes = backend.signatures, backend.written, backend.snapshot_bytes
-        self.burst = backend.burst if isinstance(backend, RunsAhead) else 0  # the most tokens of `run_ahead`
+        self.burst = backend.burst if isinstance(backend, Samples) else 0  # 0 if the host samples
         self.windowed, self.truncates = backend.windowed, backend.truncates
         self.needs_snapshots = backend.windowed or not backend.truncates  # or a rollback may replay
 
@@ -248,21 +248,25 @@ class Executor:
             return self.backend.run(step, [Segment(states[0], args)])
         if len(calls) == 1 and step == "decode" and len(args[0]) == 1:
             return self.backend.run(step, [Segment(states[0], args, at)])
-        if len(calls) > 1:
-            segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
-            batches = [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
-        else:
-            batches = []
-            for start in range(0, len(args[0]), self.chunk):
-                tokens = args[0][start : start + self.chunk]
-                if step == "prefill":
-                    batches.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
-                else:
-                    logits_rows = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
-                    batches.append([Segment(states[0], (tokens,), at + start, logits_rows)])
-        results = [self.backend.run(step, segments) for segments in batches]
+        results = [self.backend.run(step, segments) for segments in self.batches(states, calls, all_results)]
         join = self.backend.concatenate if isinstance(self.backend, DeviceArrays) else np.concatenate
         return results[0] if len(results) == 1 else [join(parts) for parts in zip(*results, strict=True)]
+
+    def batches(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[list[Segment]]:
+        """The forward passes that `execute` makes of calls of `decode` or `prefill`."""
+        if len(calls) > 1:
+            segments = [Segment(state, call.args, call.at) for state, call in zip(states, calls, strict=True)]
+            return [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
+        (step, args, at), batches = calls[0][:3], []
+        assert at is not None
+        for start in range(0, len(args[0]), self.chunk):
+            tokens = args[0][start : start + self.chunk]
+            if step == "prefill":
+                batches.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
+            else:
+                logits_rows = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
+                batches.append([Segment(states[0], (tokens,), at + start, logits_rows)])
+        return batches
 
 
 def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:

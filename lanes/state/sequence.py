@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
 from functools import partial
 from typing import Any, Self
@@ -16,12 +16,11 @@ from lanec.ir.lora import LOAD_STEP
 from lanec.weights.adapters import Adapter
 
 from ..backends.base import Segment, State
-from ..backends.optional import DeviceSampling, RunAheadError, RunsAhead
 from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
 from .calls import Call
 from .executor import Executor
 from .history import checked_call
-from .timeline import Timeline, advance
+from .timeline import Result, Timeline, advance
 
 
 class UnknownStateError(Error, KeyError):
@@ -92,26 +91,6 @@ class Sequence:
             results = advance([self._timeline], [call], self.lane.execute)
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
             return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
-
-    def run_ahead(self, token: int, most: int, sampling: DeviceSampling) -> list[int]:
-        """Consumes a token, and then each that the device chooses but the last. Gives up to `most` choices.
-
-        If a step fails, it consumes and gives none. That step may lie past the text's end, so the host should find out.
-        """
-        lane = self.lane
-        with lane.lock:
-            fed = np.full(min(most, lane.burst, 1 + lane.steady_tokens(self.pos + 1)), token, np.int32)
-
-            def run(states: Listed[State], calls: Listed[Call]) -> list[int]:
-                assert isinstance(lane.backend, RunsAhead)
-                chosen = lane.backend.run_ahead(Segment(states[0], (fed,), calls[0].at), sampling)
-                fed[1:] = chosen[:-1]
-                return chosen
-
-            try:
-                return advance([self._timeline], [self._next("decode", fed)], run)
-            except RunAheadError:
-                return []
 
     def fork(self) -> Sequence:
         """A copy that shares memory with this one until either writes it."""
@@ -236,14 +215,27 @@ def decode_batch(lane: Executor, sequences: Listed[Sequence], tokens: Any) -> An
 def feed(sequences: Listed[Sequence], tokens: Listed[Listed[int]], logits_rows: Listed[int]) -> np.ndarray:
     """One forward pass in which each sequence consumes its tokens. Gives each one's last `logits_rows`, in order."""
     lane = sequences[0].lane
-    with lane.lock:
-        calls = [seq._next("decode", np.array(some, np.int32)) for seq, some in zip(sequences, tokens, strict=True)]
 
-        def run(states: Listed[State], calls: Listed[Call]) -> np.ndarray:
-            parts = zip(states, calls, logits_rows, strict=True)
-            return lane.backend.run("decode", [Segment(state, call.args, call.at, n) for state, call, n in parts])[0]
+    def run(states: Listed[State], calls: Listed[Call]) -> np.ndarray:
+        return lane.backend.run("decode", segments_of(states, calls, logits_rows))[0]
 
+    return consume(sequences, "decode", tokens, run)
+
+
+def consume(
+    sequences: Listed[Sequence],
+    step: str,
+    tokens: Listed[Listed[int] | np.ndarray],
+    run: Callable[[Listed[State], Listed[Call]], Result],
+) -> Result:
+    """Each sequence consumes its tokens, by `run`: all of them, or none."""
+    with sequences[0].lane.lock:
+        calls = [seq._next(step, np.asarray(some, np.int32)) for seq, some in zip(sequences, tokens, strict=True)]
         return advance([sequence._timeline for sequence in sequences], calls, run)
+
+
+def segments_of(states: Listed[State], calls: Listed[Call], logits_rows: Listed[int]) -> list[Segment]:
+    return [Segment(state, call.args, call.at, n) for state, call, n in zip(states, calls, logits_rows, strict=True)]
 
 
 def _unwrapped(results: Listed[np.ndarray]) -> Any:

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
@@ -93,14 +94,36 @@ class Constraint:
 
     def mask(self, logits: np.ndarray) -> np.ndarray:
         """A copy of the logits, with -inf for each token that cannot come next."""
-        self._check()
-        allowed = np.unpackbits(self._bits, count=max(len(logits), self._size + 1), bitorder="little").view(np.bool_)
-        complete, allowed[self._size] = allowed[self._size], False
-        allowed[list(self._ends)] = complete
-        allowed = allowed[: len(logits)]
-        if not allowed.any():
-            raise DeadEnd("no token of this model can continue the schema or grammar", "allow other text")
+        allowed = np.unpackbits(self.bitmask(len(logits)), count=len(logits), bitorder="little").view(np.bool_)
         return np.where(allowed, logits, np.float32(-np.inf))
+
+    def bitmask(self, count: int) -> np.ndarray:
+        """A bit for each of `count` tokens, the lowest first, which is set if that token can come next."""
+        self._check()
+        bits, size = np.zeros(max(count // 8 + 1, len(self._bits)), np.uint8), self._size
+        bits[: len(self._bits)] = self._bits
+        complete = bits.item(size // 8) >> size % 8 & 1
+        for token, allowed in ((size, 0), *((end, complete) for end in self._ends)):
+            bits[token // 8] = bits.item(token // 8) & ~(1 << token % 8) | allowed << token % 8
+        bits = bits[: count // 8 + 1]
+        bits[-1] &= (1 << count % 8) - 1
+        if not bits.any():
+            raise DeadEnd("no token of this model can continue the schema or grammar", "allow other text")
+        return bits
+
+    def bitmasks_along(self, draft: list[int], count: int) -> list[np.ndarray]:
+        """The next bitmask, and that after each drafted token, for as long as they are allowed and quick to follow."""
+        masks = [self.bitmask(count)]
+        ahead = None
+        with suppress(DeadEnd):  # it is reported if the text gets there
+            for token in draft:
+                if token >= count or token in self._ends or not masks[-1][token // 8] >> token % 8 & 1:
+                    break
+                ahead = ahead or self.copy()
+                if not ahead.accept_if_quick(token) or ahead.finished:
+                    break
+                masks.append(ahead.bitmask(count))
+        return masks
 
     def accept(self, token: int) -> None:
         if not self.accept_if_quick(token):

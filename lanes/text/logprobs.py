@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .sampling import largest
+from .sampling import largest, not_finite
 
 
 class TokenLogprobs(NamedTuple):
@@ -26,8 +26,14 @@ def log_total(logits: np.ndarray) -> float:
 
 def token_logprobs(logits: np.ndarray, token: int, top: int) -> TokenLogprobs:
     """The log-probability of `token`, and of the `top` likeliest tokens. `logits` is not changed."""
-    total = log_total(logits)
-    ids = largest(logits, min(top, len(logits))) if top else np.empty(0, np.int64)
-    ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
-    likeliest = tuple((int(other), float(logits[other]) - total) for other in ids)
+    if not math.isfinite(total := log_total(logits)):
+        raise not_finite(int(logits.argmax()), float(logits.max()))
+    likeliest = tuple((other, logit - total) for other, logit in top_logits(logits, top))
     return TokenLogprobs(int(token), float(logits[token]) - total, likeliest)
+
+
+def top_logits(logits: np.ndarray, count: int) -> list[tuple[int, float]]:
+    """The likeliest tokens with their logits: the largest first, and among equals the least id."""
+    ids = largest(logits, min(count, len(logits))) if count else np.empty(0, np.int64)
+    ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    return list(zip(ids.tolist(), logits[ids].tolist(), strict=True))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,13 @@ def check_whole(name: str, value: object) -> None:
 def check_between(name: str, value: float, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:
         raise Error(f"`{name}` is {value!r}", f"it must be a number from {low:,} to {high:,.0f}")
+
+
+def not_finite(token: int, logit: float) -> Error:
+    return Error(
+        f"the model's logit for token {token} is {logit}",
+        "the weights may be damaged, or a value overflowed; `lanec verify` compares with the interpreter",
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class Sampling:
 
     @property
     def shifts(self) -> bool:
-        """Whether anything is added to the logits, which only the host does."""
+        """Whether anything is added to the logits."""
         return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
     @property
@@ -74,18 +80,18 @@ class Shifts:
 
     def __init__(self, sampling: Sampling, size: int | None) -> None:
         self._sampling = sampling
-        self._amounts = dict(sampling.logit_bias or {})
-        self._written: set[int] = set()
-        if size is not None and (last := max(self._amounts, default=0)) >= size:
+        self.amounts = dict(sampling.logit_bias or {})
+        self.written: set[int] = set()
+        if size is not None and (last := max(self.amounts, default=0)) >= size:
             raise Error(f"`logit_bias` names token {last}", f"this tokenizer's ids run from 0 to {size - 1}")
 
     def saw(self, token: int) -> None:
-        penalty = self._sampling.frequency_penalty + self._sampling.presence_penalty * (token not in self._written)
-        self._amounts[token] = self._amounts.get(token, 0) - penalty
-        self._written.add(token)
+        penalty = self._sampling.frequency_penalty + self._sampling.presence_penalty * (token not in self.written)
+        self.amounts[token] = self.amounts.get(token, 0) - penalty
+        self.written.add(token)
 
     def added_to(self, logits: np.ndarray) -> np.ndarray:
-        ids, amounts = np.fromiter(self._amounts, np.int64), np.fromiter(self._amounts.values(), np.float32)
+        ids, amounts = np.fromiter(self.amounts, np.int64), np.fromiter(self.amounts.values(), np.float32)
         inside = ids < len(logits)
         logits = logits.copy()
         logits[ids[inside]] += amounts[inside]
@@ -114,21 +120,21 @@ class Sampler:
             logits = self._shifts.added_to(logits)
         token = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(peak := logits.item(token)):
-            raise Error(
-                f"the model's logit for token {token} is {peak}",
-                "the weights may be damaged, or a value overflowed; `lanec verify` compares with the interpreter",
-            )
+            raise not_finite(token, peak)
         if self._random is not None:
             token = self._choose(logits, peak, self._random)
         self.saw(token)
         return token
 
-    def hand_over(self) -> dict[str, Any]:
-        """The settings for a device that chooses the next few tokens itself. Each call draws a seed."""
-        filters = {name: getattr(self.sampling, name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
-        if self._random:
-            filters |= {"temperature": self.sampling.temperature, "seed": int(self._random.integers(2**63))}
-        return filters | {"penalised": self._seen, "size": self.size}
+    def draw_seed(self) -> int:
+        """For a device, whose own generator then gives all the random numbers."""
+        return int(self._random.integers(2**63)) if self._random else 0
+
+    def history(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The ids that have been seen, those that have been written, those that are shifted, and their shifts."""
+        amounts, written = (self._shifts.amounts, self._shifts.written) if self._shifts else ({}, set())
+        shifts = np.fromiter(amounts.values(), np.float64)
+        return self._seen, np.fromiter(written, np.int64), np.fromiter(amounts, np.int64), shifts
 
     def saw(self, token: int) -> None:
         if self._penalised and token not in self._seen:

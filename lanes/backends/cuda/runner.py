@@ -9,31 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from lanec.codegen.abi import BURST, NO_ERROR
 from lanec.codegen.cuda import kernels
 
 from ...model.model import Model
 from ..base import Segment
 from ..build import Build
 from ..layout import Batch
-from ..optional import DeviceArrays, DeviceSampling, RunAheadError, RunsAhead
+from ..optional import DeviceArrays, RowSampling, Sampled, Samples
 from ..planned import PlannedBackend, raise_failed_check
 from ..pool import Span
 from .arrays import DeviceArray, copy_of, is_device_array
 from .driver import Module
 from .fourier import find_transforms
 from .frames import Binding
-from .graphs import Graph
 from .memory import StreamMemory
-from .sampling import DeviceSampler
+from .sampling import BURST, DeviceSampler, gives_logits
 from .streams import Stream
 from .workspace import Ready, Workspace, size_of
 
 
-class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
+class PlanRunner(PlannedBackend, Samples, DeviceArrays):
     """Runs a build whose kernels, matrices and constants are on the device."""
-
-    burst = BURST
 
     def __init__(
         self, model: Model, build: Build, module: Module, memory: StreamMemory, matrices: Sequence[int], constants: Span
@@ -44,11 +40,10 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         self.stream.synchronize()  # or these zeros could land on an abort
         self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
         self.notices = [*self.notices, *build.generated.notices(build.plan)]
-        transforming = {name for name, step in self.plan.steps.items() if build.generated.transforms(step)}
+        transforming = any(map(build.generated.transforms, self.plan.steps.values()))
         transforms, notices = find_transforms(self.stream.handle) if transforming else (None, [])
         self.notices += notices
-        if transforms and "decode" in transforming:
-            self.burst = 0
+        self.burst = BURST if gives_logits(self.signatures) else 0
         self._binding = Binding(
             build.generated,
             cache(lambda function: module.kernel(function.name, function.shared)),
@@ -71,27 +66,18 @@ class PlanRunner(PlannedBackend, RunsAhead, DeviceArrays):
         raise_failed_check(self.plan.steps[step], errors)
         return results
 
-    def run_ahead(self, segment: Segment, sampling: DeviceSampling) -> list[int]:
-        (tokens,) = segment.args
+    def sample(
+        self, step: str, segments: Sequence[Segment], rows: Sequence[RowSampling | None], steps: int = 1
+    ) -> list[Sampled | np.ndarray]:
         with self._on_device():
-            self.prepare("decode", segment)  # the pages of all the steps
-            ready, _ = self._upload("decode", [segment._replace(args=(tokens[:1],))])
-            self._sampler.start(sampling)
-            if ready.sampling_graph is None:
-                waves = [*ready.waves, [self._sampler.launch(ready.layout, ready.work.address)]]
-                ready.sampling_graph = Graph(self.device, waves)
-            for _ in tokens:
-                ready.sampling_graph.launch(self.stream)
-            error = self.stream.receive(ready.work.address + ready.layout.errors, 8)
-            chosen = self._sampler.chosen(len(tokens))
+            results, errors = self._sampler.follow(*self._upload(step, segments), rows, steps)
         self.check_abort()
-        if error.result().view(np.uint64)[0] != NO_ERROR or min(chosen) < 0:
-            raise RunAheadError
-        return chosen
+        raise_failed_check(self.plan.steps[step], errors)
+        return results
 
     @cached_property
     def _sampler(self) -> DeviceSampler:
-        return DeviceSampler(self._memory, self._module.kernel("lc_sample"), self.plan.steps["decode"])
+        return DeviceSampler(self._memory, self._module.kernel("lc_sample"), self._binding.aborted)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -19,12 +19,13 @@ from ...model.model import Model
 from ..base import Segment, State
 from ..build import Build
 from ..layout import put
-from ..optional import DeviceSampling, RunAheadError
+from ..optional import RowSampling, Sampled
 from .driver import Module
 from .excerpt import POSITIONS, Excerpt, Step
 from .memory import StreamMemory
 from .reference import FAILED, Recording, Reference, typical_size
 from .runner import PlanRunner
+from .sampler_trial import sampler_fault
 from .stand_ins import Weights, argument, row_counts_near
 from .streams import Stream
 from .workspace import Workspace
@@ -33,7 +34,6 @@ from .workspace import Workspace
 TOKENS = (40, 3, 1, 1)
 ROWS = (1, 3, 8, 40)  # the last call leaves the state that `decode` reads
 FEW_PROCESSORS = 4
-SAMPLINGS = (DeviceSampling(), DeviceSampling(temperature=1, top_k=3, top_p=0.9, seed=1))
 ROUNDED, PRECISE = 2.0**-9, 2.0**-12  # the error of a sum: where tensor cores round its operands, and elsewhere
 TOLERANCE = 4  # times that
 MOST_JITTERED = 32  # each run tips a close call with a chance of about 0.4
@@ -124,21 +124,19 @@ class _Trial(PlanRunner):
         return Recording(step, calls, counts, before, values, ROUNDED if tiled and not self._precise else PRECISE)
 
     def _sampling_fault(self, segment: Segment, recording: Recording) -> str:
-        """The same step again, followed by the sampler, which must choose among the largest logits."""
-        results = self._excerpt.steps["decode"].graph.outputs
-        if not self.burst or recording.values[FAILED] or not results or results[0] not in recording.values:
+        """The sampler alone. Then behind the same step again, where it must find that step's logits."""
+        if not self.burst:
             return ""
-        logits = recording.values[results[0]][0]
-        if logits.dtype != np.float32 or logits.ndim != 1 or not np.isfinite(logits).all():
+        if fault := sampler_fault(self._sampler, self._memory):
+            return fault
+        logits = recording.values.get(self._excerpt.steps["decode"].graph.outputs[0])
+        if logits is None or recording.values[FAILED] or not np.isfinite(logits).all():
             return ""
-        for sampling in SAMPLINGS:
-            least = np.sort(logits)[-max(1, sampling.top_k) :][0] - PRECISE * typical_size(logits)
-            try:
-                (token,) = self.run_ahead(segment._replace(state=segment.state.fork()), sampling)
-            except RunAheadError:
-                token = -1
-            if not 0 <= token < len(logits) or logits[token] < least:
-                return f"the sampler chose token {token}, which is not among the likeliest"
+        (first,) = self.sample("decode", [segment._replace(state=segment.state.fork())], [RowSampling()])
+        assert isinstance(first, Sampled)
+        least = logits.max() - PRECISE * typical_size(logits)
+        if not 0 <= first.token < logits.size or logits.flat[first.token] < least:
+            return f"the sampler chose token {first.token}, which is not the likeliest"
         return ""
 
 

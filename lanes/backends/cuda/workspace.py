@@ -8,6 +8,7 @@ from lanec.ir.plan import StepPlan
 
 from ..layout import Batch
 from ..pool import Span
+from .driver import KernelLaunch
 from .frames import Binding, Frame, Size
 from .graphs import Graph
 from .memory import StreamMemory
@@ -32,18 +33,20 @@ class Ready:
 
     def __init__(self, frame: Frame, work: Span, recurs: bool) -> None:
         self.layout, self.work, self.waves = frame.layout, work, frame.launches(work.address)
-        self.sampling_graph: Graph | None = None
         self._transforms = frame.transforms(work.address)  # a library's launches, which no graph of ours can hold
         self._recurs = recurs
-        self._graph: Graph | None = None
+        self._graphs: dict[bool, tuple[KernelLaunch | None, Graph]] = {}  # with a last kernel, and without
 
-    def launch(self, stream: Stream) -> None:
+    def launch(self, stream: Stream, last: KernelLaunch | None = None) -> None:
+        """`last` runs after the step's own kernels."""
         if self._recurs and not self._transforms:
-            self._graph = self._graph or Graph(stream.device, self.waves)
-            self._graph.launch(stream)
+            kept = self._graphs.get(last is None)
+            if kept is None or kept[0] != last:
+                kept = self._graphs[last is None] = last, Graph(stream.device, [*self.waves, [last] if last else []])
+            kept[1].launch(stream)
             return
         self._recurs = True
-        for number, launch in enumerate(chain.from_iterable(self.waves)):
+        for number, launch in enumerate(chain(*self.waves, [last] if last else [])):
             stream.launch(launch)
             if number in self._transforms:
                 self._transforms[number]()

@@ -5,8 +5,14 @@ import pytest
 from compiling import compile_text
 from cuda_rig import emulated, needs_emulator
 from goldens import expected, golden_lane
+from small_lanes import COUNTER, run_all
+from step_traffic import BATCHES, step_traffic, text_lane
+from tiny_tokenizers import byte_level
 
 import lanec
+from lanec.codegen.abi import SAMPLED
+from lanec.lanes.engine import chooser
+from lanec.lanes.text import constraints
 
 PROMPT = expected("llama")[0][:5].tolist()
 SIZE, DRAWS = 2500, 320
@@ -50,7 +56,22 @@ def test_the_host_waits_once_for_sixteen_tokens(gpu):
     gpu.waits = gpu.graph_launches = gpu.bytes_received = 0
     list(generation)
     assert (gpu.graph_launches, gpu.waits) == (32, 1 + 2)
-    assert gpu.bytes_received < 3 * 4 * lane.config["vocab_size"]  # only the prompt's logits
+    assert gpu.bytes_received == 33 * SAMPLED.size + 3 * 8  # and an error slot for each wait: no logits at all
+
+
+@needs_emulator
+@pytest.mark.parametrize("batch", BATCHES)
+def test_a_decoding_step_brings_back_under_a_kilobyte_a_sequence(gpu, batch):
+    pytest.importorskip("llguidance")
+    traffic = step_traffic(gpu, text_lane(SIZE), batch)
+    assert 0 < traffic.received < 100 and traffic.sent < 3072 / batch + 512 + SIZE / 8  # the last is a mask
+    assert (traffic.graph_launches, traffic.other_launches, traffic.waits) == (1, 0, 1)
+
+
+@needs_emulator
+def test_only_a_request_with_a_processor_brings_back_its_logits(gpu):
+    traffic = step_traffic(gpu, text_lane(SIZE), 8, [{}] * 3 + [{"logits_processors": [lambda _, x: x]}] + [{}] * 4)
+    assert 4 * SIZE < 8 * traffic.received < 4 * SIZE + 800 and (traffic.graph_launches, traffic.waits) == (1, 1)
 
 
 @needs_emulator
@@ -59,8 +80,8 @@ def test_the_host_waits_once_for_sixteen_tokens(gpu):
     [
         ({}, 0, 1 + 2),
         ({"temperature": 1e-4}, 0, 1 + 2),
-        ({"temperature": 1e-4, "seed": 1}, 0, 33),  # its tokens must not depend on who else is running
-        ({"logprobs": 0}, 0, 33),
+        ({"temperature": 1e-4, "seed": 1}, 0, 1 + 2),
+        ({"logprobs": 0, "presence_penalty": 0.1}, 0, 1 + 2),
         ({"logits_processors": [lambda ids, logits: logits]}, 0, 33),
         ({}, 1, 17 + 1),
     ],
@@ -116,3 +137,118 @@ def test_logits_that_are_not_finite_fail_at_their_own_token(tmp_path):
     with pytest.raises(lanec.Error, match="is nan"):
         list(generation)
     assert generation.tokens == [LIKELY[0]] * 7
+
+
+# Its logits depend only on the last token and the position, so no batch changes their bits. Token 9 makes them NaN.
+CHAIN = """
+tensor table[300, 300]
+tensor seen[context]
+step decode(token, pos) {
+  seen[pos] := token
+  return table[token] + f32(arange(300) == pos % 7) * (1 + sum(seen) * 0)
+}
+"""
+PREFILL = "step prefill(tokens[n], pos) { return table[tokens[n - 1]] + 20 * f32(arange(300) == 77) }"
+BUSY = {"temperature": 1.5, "top_k": 6, "top_p": 0.9, "frequency_penalty": 0.1, "repetition_penalty": 1.1, "seed": 3}
+
+
+def chain_lane(folder, target="cuda", text=CHAIN, **options):
+    table = np.random.default_rng(0).normal(0, 1, (300, 300)).astype(np.float32)
+    table[:, 40:44] += 5  # so that the text repeats itself
+    table[:, 9], table[9] = -np.inf, np.nan
+    lane = compile_text(folder, text, {"table": table}, target=target, context=96, **options)
+    lane.optional_tokenizer = byte_level()
+    return lane
+
+
+def assert_same_logprobs(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        assert (mine and [mine.token, *dict(mine.top)]) == (other and [other.token, *dict(other.top)])
+        if mine:
+            values = ([x.logprob, *dict(x.top).values()] for x in (mine, other))
+            np.testing.assert_allclose(*values, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("grammar", [None, "start: /[a-c]{70}/"])
+def test_a_seeds_tokens_depend_on_no_batch_burst_draft_or_preemption(grammar, tmp_path, monkeypatch):
+    if grammar:
+        pytest.importorskip("llguidance")
+    monkeypatch.setattr(chooser, "MOST_RECENT", 20)
+    monkeypatch.setattr(constraints, "QUICK_MASK", 1)
+    lane, options = chain_lane(tmp_path, memory="1MiB"), BUSY | {"grammar": grammar}
+    wanted = generated(lane, 50, [40, 41], **options)
+    job, other = ([40, 41], 50, options), ([5] * 20, 40, {"temperature": 1, "logprobs": 1})
+    assert len(wanted) == 50 and len(set(wanted)) > 2
+    assert generated(lane, 50, [40, 41], **options, sequence=lane.sequence()) == wanted
+
+    (request,), stats = run_all(lane, [job], speculate=chain_lane(tmp_path))
+    assert request.tokens == wanted and (grammar or stats["guessed_tokens"] > stats["accepted_tokens"] > 0)
+    (_, request), stats = run_all(lane, [other, job], speculate="lookup")
+    assert request.tokens == wanted and stats["guessed_tokens"] > stats["accepted_tokens"] > 0
+    lane.budget.limit = lane.budget.used + 3 * lane.backend.plan.state.page_bytes
+    (_, request), stats = run_all(lane, [other, job], prefix_cache=False)
+    assert request.tokens == wanted and stats["preemptions"] > 0
+
+
+def test_each_request_of_a_batch_gets_what_the_host_gives(tmp_path):
+    pytest.importorskip("llguidance")
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.4, "frequency_penalty": 0.7, "logit_bias": {7: 4}}
+    requests = [
+        penalties | {"logprobs": 3},
+        {"json_schema": {"enum": ["sky", "sea"]}, "logprobs": 2},
+        {"prompt_logprobs": 2},
+        {"prompt_logprobs": 0, "logits_processors": [lambda ids, logits: np.roll(logits, ids[-1] % 3)]},
+        {"beams": 3},
+        {"beams": 2, "logits_processors": [lambda ids, logits: np.roll(logits, 1)]},
+        penalties | {"speculate": "lookup"},
+    ]
+    jobs = [([20 + n, 41, 42, 40, 41], 20, options) for n, options in enumerate(requests)]
+    jobs.append(([3, 4, 5], 0, {"prompt_logprobs": 1}))
+    lane = chain_lane(tmp_path)
+    (ours, _), (theirs, _) = run_all(lane, jobs), run_all(chain_lane(tmp_path, "numpy"), jobs)
+    for (prompt, count, options), request, wanted in zip(jobs, ours, theirs, strict=True):
+        list(generation := lane.generate(prompt, count, **options))
+        for found in (request, generation):
+            assert (found.tokens, found.finish) == (wanted.tokens, wanted.finish) and found.finish != "error"
+            assert_same_logprobs(found.logprobs + found.prompt_logprobs, wanted.logprobs + wanted.prompt_logprobs)
+
+
+def test_a_programs_own_prefill_is_sampled_too(tmp_path):
+    ours, theirs = (chain_lane(tmp_path, x, CHAIN + PREFILL, chunk=2) for x in ("cuda", "numpy"))
+    assert generated(ours, 4) == generated(theirs, 4) and generated(ours, 1) == [77]
+
+
+def test_an_error_fails_only_its_own_request_with_the_hosts_message(tmp_path):
+    pytest.importorskip("llguidance")
+    jobs = [
+        ([9], 4, {}),
+        ([3], 4, {}),
+        ([9, 3], 4, {"prompt_logprobs": 2}),
+        ([9], 4, {"beams": 2}),
+        ([3], 4, {"grammar": "start: <[9]>"}),  # it allows only a token of -inf
+        ([3], 4, {"grammar": 'start: "a" <[1]> "b"'}),
+    ]
+    lanes = [chain_lane(tmp_path, target) for target in ("cuda", "numpy")]
+    ours, theirs = ([(x.tokens, str(x.error)) for x in run_all(lane, jobs)[0]] for lane in lanes)
+    assert ours == theirs and [error == "None" for _, error in ours] == [False, True, False, False, False, False]
+
+
+def test_a_check_that_fails_within_a_burst_fails_at_its_own_token(tmp_path):
+    lane = compile_text(tmp_path, COUNTER, {}, target="cuda", context=32)
+    assert generated(lane, 7, [0]) == [1, 2, 3, 4, 5, 6, 7]
+    generation = lane.generate([0], 20)
+    with pytest.raises(lanec.Error, match="seven is unlucky"):
+        list(generation)
+    assert generation.tokens == [1, 2, 3, 4, 5, 6, 7]
+
+
+@needs_emulator
+def test_a_request_whose_penalties_do_not_fit_the_device_fails_alone(tmp_path, monkeypatch):
+    lane = chain_lane(tmp_path)
+    memory = lane.backend._memory
+    monkeypatch.setattr(memory, "holding", lambda data, purpose: memory.allocate(1 << 40, purpose))
+    with lanec.Engine(lane) as engine:
+        large, small = engine.submit([3], 4, repetition_penalty=2), engine.submit([3], 4)
+        for _ in range(20):
+            engine.step()
+        assert (small.finish, large.finish) == ("length", "error") and "a request's penalties" in str(large.error)

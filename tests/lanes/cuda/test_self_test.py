@@ -40,7 +40,13 @@ FAULTS = {  # the file, the right code, and the wrong, in which {} stands for th
     ),
     "merge": ("attention.cuh", "lc_warp_sum(weight * total)", "lc_warp_sum(total)"),
     "softmax": ("attention_tiled.cuh", "__expf(largest - shift)", "1.0f"),
-    "sampler": ("sampling.cuh", "finite ? token : -1", "(token + 1) % size"),
+    "sampler": ("sampling.cuh", "fabsf(choice.peak) < INFINITY", "false"),
+    "top_k": ("sampling.cuh", "lc_kth_rank(threads, column, row.top_k).key", "LC_ANY_RANK"),
+    "top_p": ("sampling.cuh", "total < nucleus", "true"),
+    "penalty": ("sampling.cuh", "entry.flags & LC_SEEN", "0"),
+    "mask": ("sampling.cuh", "__ldg(mask + id / 8)", "255"),
+    "logprobs": ("sampling.cuh", "cut.wanted < cut.equal", "false"),
+    "feed": ("sampling.cuh", "sequence->pos++", "0"),
     "crash": ("streamed.cuh", "left > 0 ? x[four] : float4{}", "((float4 *)((float *)x + 1))[four]"),
 }
 seeds = itertools.count(1000)  # each gives a device that has met no build
@@ -80,7 +86,9 @@ def runs(monkeypatch):
         ("format", r"\(matmul"),
         ("merge", r"\(attention\)"),
         ("softmax", r"\(attention\)"),
-        ("sampler", "the sampler chose"),
+        *((fault, "the sampler chose") for fault in ("sampler", "top_k", "top_p", "penalty", "mask")),
+        ("logprobs", "the sampler's log-probabilities"),
+        ("feed", "the sampler did not feed"),
         ("crash", "misaligned address"),
     ],
 )
