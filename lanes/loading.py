@@ -95,12 +95,15 @@ def load_model(
     without: str | Iterable[str] = (),
     capture: str | Iterable[str] = (),
     prefetch: checked.Prefetch = "auto",
+    device: int | None = None,
     stream: Any = None,
     device_results: bool = False,
     memory: int | str | None = None,
     lora_rank: int | None = None,
 ) -> Model:
     """The options are checked before any weights are fetched."""
+    if target == "auto" and device is not None:
+        target = "cuda"  # whoever names a GPU does not want the CPU in its place
     found = automatic_target() if target == "auto" else find_target(str(target))
     checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
@@ -114,6 +117,7 @@ def load_model(
         without=off,
         capture=names("capture", capture),
         prefetch=checked.prefetch_threads(prefetch),
+        device=checked.device_index(found, device),
         stream=stream,
         device_results=bool(device_results),
         memory=None if memory is None else byte_size("memory", memory),

@@ -52,6 +52,7 @@ class Flags:
     target: Annotated[str, text_option("NAME", "cpu, cuda, wgpu, numpy, or another that `lanec doctor` lists.")] = (
         "auto"
     )
+    device: Annotated[int | None, Option(metavar="N", help="The CUDA device's index: 0 by default.")] = None
     context: Annotated[
         int | None, Option(metavar="N", help="The most tokens in a sequence. By default, the config's limit.")
     ] = None

@@ -17,8 +17,10 @@ DEFAULT_CHUNK = 512
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512
+MAX_DEVICE = 1023
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
-RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "stream", "device_results", "memory")  # no build reads them
+# No build reads these.
+RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "device", "stream", "device_results", "memory")
 Prefetch = int | Literal["auto"] | None  # threads that read routed experts
 
 
@@ -37,6 +39,7 @@ class Options:
     memory: int | None = None  # bytes, for the state of all sequences
     lora_rank: int | None = None
     precision: str = "auto"
+    device: int | None = None  # the index of a GPU
 
 
 def thread_count(threads: object) -> int:
@@ -46,6 +49,13 @@ def thread_count(threads: object) -> int:
 def check_device_options(target: Target, stream: object, device_results: object) -> None:
     if (stream is not None or device_results) and not target.on_device:
         raise Error(f"the `{target.name}` target has no streams or device arrays", 'use `target="cuda"`')
+
+
+def device_index(target: Target, device: object) -> int | None:
+    if device is not None and not target.on_device:
+        hint = 'leave it out, or use `target="cuda"`'
+        raise Error(f"`device` chooses a CUDA device, and the `{target.name}` target has none", hint)
+    return None if device is None else whole("device", device, 0, MAX_DEVICE)
 
 
 def prefetch_threads(prefetch: object) -> Prefetch:

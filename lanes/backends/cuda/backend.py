@@ -27,7 +27,7 @@ DEFAULT_ARCH = "sm_90"
 
 class CudaBackend(PlanRunner):
     def __init__(self, model: Model) -> None:
-        device = open_device()
+        device = open_device(model.options.device or 0)
         builder = CudaBuilder(toolchain.choose_arch(device.arch))
         build = build_or_load(model, builder)
         with progress("Building kernels"):
