@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error, Notice
@@ -44,14 +42,21 @@ def profile(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0) ->
         result = {phase: _phase(lane, costs, work, phase) for phase in work.phases()}
     if isinstance(lane.backend, CpuBackend):
         result["limits"] = measure_limits(lane.threads)
+    elif isinstance(lane.backend, TimesLaunches) and lane.backend.rated_bandwidth:
+        result["limits"] = {"bandwidth": lane.backend.rated_bandwidth}
     return result
 
 
 def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, Any]:
     tokens, step = work.phases()[phase], costs.prefill_step if phase == "prefill" else "decode"
     runs, chunk = (1, lane.chunk) if phase == "prefill" else (tokens, 1)
-    timers = lane.backend.time_launches(step) if isinstance(lane.backend, TimesLaunches) else None
-    with work.start.fork() as sequence, _native_calls(lane) as native:
+    timing = lane.backend if isinstance(lane.backend, TimesLaunches) else None
+    if timing and lane.model.target.on_device:  # its first timed run builds the graphs that hold the timers
+        timing.time_launches(step)
+        with work.start.fork() as sequence:
+            work.run(phase, sequence)
+    timers, before = (timing.time_launches(step), timing.running_seconds) if timing else (None, 0.0)
+    with work.start.fork() as sequence:
         began = time.perf_counter()
         work.run(phase, sequence)
         seconds = (time.perf_counter() - began) / runs
@@ -68,9 +73,9 @@ def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, An
         )
         timed.append(Timed(launch, spent, moved / runs, macs(launch) * (tokens - first) / runs))
     result = {**_total(timed), "seconds": seconds, "tokens": tokens, "speed": tokens / runs / seconds}
-    if native and timers is not None:
-        result["waiting_seconds"] = (sum(native) - float(timers.sum())) / runs
-        result["python_seconds"] = seconds - sum(native) / runs
+    if timing and timers is not None and (running := timing.running_seconds - before):
+        result["waiting_seconds"] = (running - float(timers.sum())) / runs
+        result["python_seconds"] = seconds - running / runs
     kernels = [
         {**_total(same), "label": same[0].launch.label, **located([x.launch.origin for x in same])}
         for same in grouped(timed, lambda x: (x.launch.label, site(x.launch.origin)))
@@ -89,35 +94,3 @@ def _total(timed: list[Timed]) -> dict[str, Any]:
 
 def _slowest_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-(row["seconds"] or 0), -row["bytes"]))
-
-
-class _TimedLibrary:
-    def __init__(self, library: Any, seconds: list[float]) -> None:
-        self._library, self._seconds = library, seconds
-
-    def __getattr__(self, name: str) -> Any:
-        function = getattr(self._library, name)
-
-        def timed(*arguments: Any) -> Any:
-            began = time.perf_counter()
-            result = function(*arguments)
-            self._seconds.append(time.perf_counter() - began)
-            return result
-
-        setattr(self, name, timed)
-        return timed
-
-
-@contextmanager
-def _native_calls(lane: Lane) -> Iterator[list[float]]:
-    """The seconds of each call into the CPU runtime. They are taken from outside, so that other runs pay nothing."""
-    seconds: list[float] = []
-    if not isinstance(lane.backend, CpuBackend):
-        yield seconds
-        return
-    pool = lane.backend._pool
-    library, pool.library = pool.library, _TimedLibrary(pool.library, seconds)
-    try:
-        yield seconds
-    finally:
-        pool.library = library

@@ -60,11 +60,13 @@ def _archive(arrays: dict[str, np.ndarray]) -> bytes:
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
-    if "limits" in result:
-        yield f"This machine: {limits_text(result['limits'])}"
+    if "f32" in (limits := result.get("limits", {})):
+        yield f"This machine: {limits_text(limits)}"
+    elif limits:
+        yield f"This device: reads {limits['bandwidth'] / 1e9:,.1f} GB/s, by its data sheet"
     for phase in ("decode", "prefill"):
         if phase in result:
-            yield from _phase(phase, result[phase], result.get("limits"))
+            yield from _phase(phase, result[phase], limits)
     if "captured" in result:
         yield "\nCaptured" if len(result) > 1 else "Captured"
         numbers = ("min", "max", "mean", "rms")
@@ -77,7 +79,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _phase(name: str, phase: dict[str, Any], limits: dict[str, float] | None) -> Iterator[str]:
+def _phase(name: str, phase: dict[str, Any], limits: dict[str, float]) -> Iterator[str]:
     def numbers(row: dict[str, Any]) -> list[str]:
         if row["seconds"] is None:
             return ["", "", size_text(row["bytes"]), "", "", ""]

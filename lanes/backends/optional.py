@@ -104,6 +104,9 @@ class PrefetchesExperts(ABC):
 
 
 class TimesLaunches(ABC):
+    running_seconds = 0.0  # grows by the time that a timed step spends outside Python: its launches, and between them
+    rated_bandwidth: float | None = None  # bytes a second, by a device's data sheet
+
     @abstractmethod
     def time_launches(self, step: str) -> np.ndarray:
         """From now on, each launch of a step adds its seconds to its entry of this array."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -172,10 +173,11 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
             args = [np.concatenate(parts, axis=None) for parts in zip(*(x.args for x in segments), strict=True)]
         results = tables.fill(prepared, positions, args)
 
-        runtime, pool = self._pool.library, self._pool.handle
+        runtime, pool, began = self._pool.library, self._pool.handle, time.perf_counter()
         status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
         while status == PAUSED and not self.aborting:
             status = runtime.lc_resume(pool)
+        self.running_seconds += time.perf_counter() - began
         if status or self.aborting:
             self.check_abort()
             raise refused(tables.activation_bytes)

@@ -82,6 +82,10 @@ class Frame:
         """By wave, for working memory at `base`."""
         return [[self._bound(placed, base) for placed in wave] for wave in self._waves]
 
+    def sources(self) -> list[Launch]:
+        """The plan's launch that each of `launches` is a part of."""
+        return [placed.launch for wave in self._waves for placed in wave]
+
     def transforms(self, base: int) -> dict[int, Callable[[], None]]:
         """What a library queues after some launches, by their number among all."""
         library, launches = self._binding.transforms, enumerate(chain.from_iterable(self._waves))

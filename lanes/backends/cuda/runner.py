@@ -15,7 +15,7 @@ from ...model.model import Model
 from ..base import Segment
 from ..build import Build
 from ..layout import Batch
-from ..optional import DeviceArrays, RowSampling, Sampled, Samples
+from ..optional import DeviceArrays, RowSampling, Sampled, Samples, TimesLaunches
 from ..planned import PlannedBackend, raise_failed_check
 from ..pool import Span
 from .arrays import DeviceArray, copy_of, is_device_array
@@ -25,10 +25,11 @@ from .frames import Binding
 from .memory import StreamMemory
 from .sampling import BURST, DeviceSampler, gives_logits
 from .streams import Stream
+from .timing import StepTimer
 from .workspace import Ready, Workspace, size_of
 
 
-class PlanRunner(PlannedBackend, Samples, DeviceArrays):
+class PlanRunner(PlannedBackend, Samples, DeviceArrays, TimesLaunches):
     """Runs a build whose kernels, matrices and constants are on the device."""
 
     def __init__(
@@ -56,11 +57,16 @@ class PlanRunner(PlannedBackend, Samples, DeviceArrays):
         )
         self._aside = Stream(self.device)  # an abort must not wait behind the work that it stops
         self._workspace = Workspace(memory, self._binding)
+        self._timers: dict[str, StepTimer] = {}
+        self.rated_bandwidth = self.device.bandwidth
 
     def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
         with self._on_device():
             ready, batch = self._upload(step, segments)
-            ready.launch(self.stream)
+            if step in self._timers:
+                self.running_seconds += self._timers[step].run(ready, self.stream)
+            else:
+                ready.launch(self.stream)
             results, errors = self._download(ready, batch)
         self.check_abort()
         raise_failed_check(self.plan.steps[step], errors)
@@ -74,6 +80,11 @@ class PlanRunner(PlannedBackend, Samples, DeviceArrays):
         self.check_abort()
         raise_failed_check(self.plan.steps[step], errors)
         return results
+
+    def time_launches(self, step: str) -> np.ndarray:
+        if step not in self._timers:
+            self._timers[step] = StepTimer(self.plan.steps[step])
+        return self._timers[step].restart()
 
     @cached_property
     def _sampler(self) -> DeviceSampler:

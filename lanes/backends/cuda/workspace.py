@@ -33,13 +33,14 @@ class Ready:
 
     def __init__(self, frame: Frame, work: Span, recurs: bool) -> None:
         self.layout, self.work, self.waves = frame.layout, work, frame.launches(work.address)
-        self._transforms = frame.transforms(work.address)  # a library's launches, which no graph of ours can hold
+        self.transforms = frame.transforms(work.address)  # a library's launches, which no graph of ours can hold
+        self.sources = frame.sources()
         self._recurs = recurs
         self._graphs: dict[bool, tuple[KernelLaunch | None, Graph]] = {}  # with a last kernel, and without
 
     def launch(self, stream: Stream, last: KernelLaunch | None = None) -> None:
         """`last` runs after the step's own kernels."""
-        if self._recurs and not self._transforms:
+        if self._recurs and not self.transforms:
             kept = self._graphs.get(last is None)
             if kept is None or kept[0] != last:
                 kept = self._graphs[last is None] = last, Graph(stream.device, [*self.waves, [last] if last else []])
@@ -48,8 +49,8 @@ class Ready:
         self._recurs = True
         for number, launch in enumerate(chain(*self.waves, [last] if last else [])):
             stream.launch(launch)
-            if number in self._transforms:
-                self._transforms[number]()
+            if number in self.transforms:
+                self.transforms[number]()
 
 
 class Workspace:

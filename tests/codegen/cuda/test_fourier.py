@@ -72,6 +72,9 @@ def test_the_kernels_around_a_library(tmp_path, monkeypatch):
         assert len(calls) == 14
         check_places(lane)
         assert len(calls) == 15
+        timers = [lane.backend.time_launches(step) for step in lane.steps]  # as for `lanec profile`
+        check_places(lane)
+        assert len(calls) == 16 and any(seconds.all() for seconds in timers)
 
 
 @needs_emulator

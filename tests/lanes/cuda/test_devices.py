@@ -42,8 +42,8 @@ def test_a_lane_touches_only_its_device(gpus, tmp_path):
 
 
 def test_two_lanes_take_turns_and_share_a_build(gpus, tmp_path):
-    (tmp_path / "p.step").write_text(PROGRAM)
-    save_file({"total": np.zeros(8, np.float32)}, tmp_path / "model.safetensors")
+    (tmp_path / "p.step").write_text("tensor w[1]" + PROGRAM.replace("total + pos", "total * w[0] + pos"))
+    save_file({"w": np.float32([1])}, tmp_path / "model.safetensors")
     lanes = [lanec.compile(tmp_path / "p.step", weights=tmp_path, target="cuda", device=n) for n in (0, 1)]
     assert lanes[1].backend.build.reused
     first, second = (lane.sequence() for lane in lanes)
