@@ -52,7 +52,7 @@ def test_greedy_tokens_are_the_interpreters(penalty):
 @needs_emulator
 def test_the_host_waits_once_for_sixteen_tokens(gpu):
     lane = golden_lane("llama", "cuda")
-    generated(lane, 3)  # a new pool of pinned buffers polls busy ones, which the stand-in driver takes for a wait
+    generated(lane, 33, [0])  # a new pool of pinned buffers polls busy ones, which the stand-in driver counts as a wait
     generation = lane.generate(PROMPT, 33, ignore_end=True)
     gpu.waits = gpu.graph_launches = gpu.bytes_received = 0
     list(generation)
