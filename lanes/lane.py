@@ -13,7 +13,7 @@ from lanec.base.errors import Error, suggest
 from lanec.ir.graph import StepGraph
 
 from .engine.generation import Generation
-from .engine.options import new_task
+from .engine.options import Options, new_task, with_parameters_of
 from .engine.text_lane import Calls, Picture, Prompt, TextLane
 from .state.sequence import Sequence, decode_batch
 from .tasks import embedding
@@ -72,8 +72,9 @@ class Lane(TextLane):
 
         return with_images(self, prompt, raw, images, after)
 
+    @with_parameters_of(Options)
     def generate(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Generation:
-        """An iterator of text pieces. The options are the fields of `Options` and `Sampling`; see `docs/text.md`."""
+        """An iterator of text pieces. `docs/text.md` describes the options."""
         return Generation(self, new_task(self, "generate", prompt, max_tokens, options))
 
     def transcribe(self, audio: Audio | Recording, **options: Any) -> Transcription:

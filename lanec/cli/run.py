@@ -46,7 +46,9 @@ def run(
     image: Annotated[list[str] | None, text_option("PATH", "An image that the prompt is about. Repeatable.")] = None,
 ) -> None:
     """Generate text from a prompt, a pipe or a chat."""
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    sampling = Sampling(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed
+    )
     options = {"max_tokens": max_tokens, "stop": stop or None, "ignore_end": ignore_end, **asdict(sampling)}
     options |= {"beams": beams, "length_penalty": length_penalty}
     flags.refuse_text_as_program("--prompt")

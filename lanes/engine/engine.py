@@ -13,7 +13,7 @@ from lanec.base.errors import Error
 from ..state.sequence import Sequence
 from .loop import Loop
 from .masks import LateMasks
-from .options import Speculate, drafter_for, new_task
+from .options import Options, Speculate, drafter_for, new_task, with_parameters_of
 from .outbox import Outbox
 from .request import QueueFull, Request, Update
 from .streams import Stepper, async_stream, blocking_stream
@@ -54,6 +54,7 @@ class Engine:
         self._entering = threading.RLock()  # guards `_tasks` and `_closed`; never held for long
         self._stepping = threading.Lock()  # guards the loop
 
+    @with_parameters_of(Options)
     def submit(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Request:
         """Checks a request, and queues it. The options are those of `Lane.generate`."""
         return self._add(self._task(prompt, max_tokens, **options))

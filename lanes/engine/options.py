@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, suggest
@@ -29,12 +30,18 @@ if TYPE_CHECKING:
 
 MOST_LOGPROBS = 1024
 Speculate = Literal["lookup"] | TextLane | None
+Params = ParamSpec("Params")
+Owner = TypeVar("Owner")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Options:
-    """All but those of `Sampling`. `docs/text.md` describes them."""
+class Options(Sampling):
+    """The parameters of `generate` and `submit`. `docs/text.md` describes them."""
 
+    prompt: Prompt
+    max_tokens: int | None = None
+    _: KW_ONLY
     raw: bool = False
     images: Picture | Iterable[Picture] | None = None
     sequence: Sequence | None = None
@@ -56,10 +63,27 @@ class Options:
     beams: int = 1
     length_penalty: float = 1.0
 
+    def __post_init__(self) -> None:
+        """`new_task` checks them, against a lane."""
+
 
 SAMPLING = [field.name for field in fields(Sampling)]
-NAMES = ["max_tokens", *SAMPLING, *(field.name for field in fields(Options))]
+NAMES = [field.name for field in fields(Options)]
 NOT_WITH_BEAMS = ("logprobs", "prompt_logprobs", "json_schema", "grammar", "constraint", "tools", "speculate")
+
+
+def with_parameters_of(
+    source: Callable[Params, object],
+) -> Callable[[Callable[Concatenate[Owner, ...], Result]], Callable[Concatenate[Owner, Params], Result]]:
+    """Shows editors, type checkers and `help` what a method's `**options` stand for."""
+
+    def declare(method: Any) -> Any:
+        own = inspect.signature(method)
+        parameters = [own.parameters["self"], *inspect.signature(source).parameters.values()]
+        method.__signature__ = own.replace(parameters=parameters)
+        return method
+
+    return declare
 
 
 def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | None, given: Mapping[str, Any]) -> Task:
@@ -69,7 +93,7 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     for name in given.keys() - NAMES:
         raise Error(f"`{function}` has no option `{name}`", suggest(name, NAMES))
     sampling = Sampling(**{name: value for name, value in given.items() if name in SAMPLING})
-    options = Options(**{name: value for name, value in given.items() if name not in SAMPLING})
+    options = Options(prompt, max_tokens, **given)
     _check(lane, options, sampling)
 
     sequence, tokenizer, tools = options.sequence, lane.optional_tokenizer, _tool_use(lane, options)

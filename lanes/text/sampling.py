@@ -34,7 +34,7 @@ def not_finite(token: int, logit: float) -> Error:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How tokens are chosen. The defaults take the likeliest, and leave every filter off."""
 

@@ -1,6 +1,7 @@
 """`generate` and `submit` take the same options, and give the same answers."""
 
 import asyncio
+import inspect
 import json
 import threading
 from pathlib import Path
@@ -219,3 +220,11 @@ def test_an_abort_or_an_interrupt_ends_a_generation_with_its_sequence_in_step(op
             with pytest.raises(cause):
                 list(generation)
         assert (sequence.tokens, generation.finish, list(generation)) == ([4, *generation.tokens], None, [])
+
+
+def test_help_lists_the_options_with_their_defaults(chat):
+    generate, submit = (inspect.signature(x).parameters for x in (chat.generate, lanec.Engine(chat).submit))
+    assert generate == submit and [*generate][:2] == ["prompt", "max_tokens"]
+    defaults = {name: x.default for name, x in generate.items() if x.kind == x.KEYWORD_ONLY}
+    assert (defaults["top_p"], defaults["tool_choice"], len(defaults)) == (1, "auto", len(generate) - 2)
+    assert both(chat, "a", max_tokens=3, **defaults).tokens == both(chat, "a", 3).tokens

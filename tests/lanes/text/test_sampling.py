@@ -81,7 +81,7 @@ def test_extremes_give_the_likeliest_token(settings):
 @pytest.mark.parametrize("temperature", [0, 1e6])
 def test_padding_and_masked_ids_are_never_sampled(temperature):
     logits = np.array([-np.inf, 1, -np.inf, 99, np.nan], np.float32)
-    sampler = Sampler(Sampling(temperature, repetition_penalty=1.1, seed=0), prompt=[4], size=3)
+    sampler = Sampler(Sampling(temperature=temperature, repetition_penalty=1.1, seed=0), prompt=[4], size=3)
     assert {sampler.sample(logits) for _ in range(50)} == {1}
 
 
@@ -93,7 +93,7 @@ def test_the_penalty_covers_the_prompt_and_the_output_once_each():
 
 def test_a_seed_repeats():
     def tokens(seed):
-        sampler = Sampler(Sampling(2, top_p=0.9, seed=seed))
+        sampler = Sampler(Sampling(temperature=2, top_p=0.9, seed=seed))
         return [sampler.sample(random_logits(2000)) for _ in range(20)]
 
     assert tokens(1) == tokens(1) != tokens(2)
@@ -104,7 +104,7 @@ def test_a_seed_repeats():
 @pytest.mark.parametrize("logits", [[9, np.nan, 1], [0, np.inf], [-np.inf, -np.inf]])
 def test_logits_that_are_not_finite(temperature, logits):
     with pytest.raises(Error, match="logit for token"):
-        Sampler(Sampling(temperature)).sample(np.array(logits, np.float32))
+        Sampler(Sampling(temperature=temperature)).sample(np.array(logits, np.float32))
 
 
 @pytest.mark.parametrize(
