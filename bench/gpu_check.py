@@ -4,7 +4,7 @@
     bench/gpu           on the GPU's machine: the tests, the speeds, the baselines and compute-sanitizer
     bench/gpu speed     only some of those
 
-It needs Python with torch, transformers, pytest, cuda-bindings and NVRTC 13, and installs nothing.
+It needs Python with torch, transformers, pytest and NVRTC 13, and installs nothing.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import time
 import tomllib
 import zipfile
 from contextlib import closing, suppress
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,23 +29,29 @@ from .gpu_report import summary
 ROOT = Path(__file__).parents[1]
 WHEELS = ROOT / "build" / "gpu-wheels"
 GATHERED = ("cffi", "execnet", "gguf", "lark", "ml-dtypes", "platformdirs", "pycparser", "pytest-xdist")
+# They go together: each release of cuda-core needs newer bindings than torch may have brought.
+CUDA = ("cuda-core", "cuda-bindings", "cuda-pathfinder")
 PARTS = ["tests", "speed", "baselines", "sanitizer"]
-LANES = [("1b", "bf16"), ("1b", "q8_0"), ("1b", "q4_0"), ("8b", "bf16")]
+LANES = [("1b", "bf16"), ("8b", "q4_k"), ("1b", "q4_k"), ("8b", "bf16"), ("1b", "q8_0")]  # the last may find no time
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 TESTS = ["tests/codegen/cuda", "tests/lanes/cuda", "tests/lanes/engine/test_on_cuda.py"]
+TESTS += ["tests/lanes/tasks/test_encoders_on_cuda.py"]
 TESTS += ["--dist=worksteal"]  # by test: one file has half of them
 TESTS += ["--ignore=tests/codegen/cuda/test_builds.py", "--ignore=tests/lanes/cuda/test_gpu_bench.py"]  # need no GPU
 SANITIZED = ["tests/codegen/cuda", "-k", "(test_models and transformers and llama) or (mixed_passes and grouped)"]
 
 
+def locked(name: str) -> str:
+    return next(x["version"] for x in tomllib.loads((ROOT / "uv.lock").read_text())["package"] if x["name"] == name)
+
+
 def gather(python: str) -> None:
     """The locked versions, for Linux on x86-64."""
-    locked = {x["name"]: x.get("version") for x in tomllib.loads((ROOT / "uv.lock").read_text())["package"]}
     pip = [sys.executable, "-m", "pip"] if find_spec("pip") else ["uv", "tool", "run", "pip"]
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_17", "_2_27", "_2_28")]
     shutil.rmtree(WHEELS, ignore_errors=True)
     only = ["--no-deps", "--only-binary=:all:", f"--python-version={python}", *platforms]
-    run(*pip, "download", *only, "-d", WHEELS, *(f"{name}=={locked[name]}" for name in GATHERED))
+    run(*pip, "download", *only, "-d", WHEELS, *(f"{name}=={locked(name)}" for name in (*GATHERED, *CUDA)))
     size = sum(path.stat().st_size for path in WHEELS.iterdir())
     say(f"Take {WHEELS.relative_to(ROOT)} ({size / 1e6:.1f} MB) along with the checkout")
 
@@ -53,13 +60,13 @@ def lay_out_site(site: Path) -> None:
     """A folder to work in, with the checkout's code, and the wheels that this Python lacks."""
     for name in ("lanec", "bench", "examples", "tests", "pyproject.toml"):
         (site / name).symlink_to(ROOT / name)
-    for name in GATHERED:
-        if not find_spec(name.removeprefix("pytest-").replace("-", "_")):
-            if not (wheel := next(WHEELS.glob(f"{name.replace('-', '_')}-*.whl"), None)):
-                sys.exit(
-                    f"error: {name} is missing; run `bench/gpu gather` where there is a network, and bring {WHEELS}"
-                )
-            zipfile.ZipFile(wheel).extractall(site)
+    missing = [name for name in GATHERED if not find_spec(name.removeprefix("pytest-").replace("-", "_"))]
+    if locked("cuda-core") not in [x.version for x in distributions(name="cuda-core")]:
+        missing += CUDA
+    for name in missing:
+        if not (wheel := next(WHEELS.glob(f"{name.replace('-', '_')}-*.whl"), None)):
+            sys.exit(f"error: {name} is missing; run `bench/gpu gather` where there is a network, and bring {WHEELS}")
+        zipfile.ZipFile(wheel).extractall(site)
 
 
 class Job:

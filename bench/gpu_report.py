@@ -1,11 +1,12 @@
 """What bench/gpu found, as Markdown."""
 
 from .common import Record
+from .gpu_shapes import BATCHES
 
-GOALS = "Goals for 1b in bf16: 80% of the bandwidth, 1.3× torch.compile, and 70% of cuBLAS."
+GOALS = "Goals on an H100: under 970 µs a token for 1b in bf16, 60% of the bandwidth in q4_k, and 70% of cuBLAS."
 HEADER = [
-    *("Lane", "Decode, tokens/s", "GB/s", "Of the data sheet", "Of a copy", "To torch.compile"),
-    *("Prefill, tokens/s", "TFLOP/s", "Of cuBLAS"),
+    *("Lane", "Decode, µs a token", "GB/s", "Of the data sheet", "Of a copy", "To torch.compile"),
+    *("Prefill, tokens/s", "TFLOP/s", "Of cuBLAS", *(f"Batch of {batch}, tokens/s" for batch in BATCHES)),
 ]
 
 
@@ -18,7 +19,7 @@ def _row(name: str, ours: Record, theirs: Record) -> list[str]:
     read, flops = decode * ours.get("bytes_per_token", 0), prefill * ours.get("flops_per_token", 0)
     return [
         name,
-        _cell("{:,.0f}", decode),
+        _cell("{:,.0f}", 1e6, decode),
         _cell("{:,.0f}", read, 1e9),
         _cell("{:.0%}", read, ours.get("bandwidth")),
         _cell("{:.0%}", read, theirs.get("copy")),
@@ -26,6 +27,7 @@ def _row(name: str, ours: Record, theirs: Record) -> list[str]:
         _cell("{:,.0f}", prefill),
         _cell("{:,.0f}", flops, 1e12),
         _cell("{:.0%}", flops, theirs.get("cublas")),
+        *(_cell("{:,.0f}", ours.get(f"batch_{batch}")) for batch in BATCHES),
     ]
 
 

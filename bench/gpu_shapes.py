@@ -5,6 +5,7 @@ from typing import Any
 PREFILL, PROMPT, DECODE = 512, 128, 257  # tokens; decoding starts after the prompt
 CONTEXT = 512
 REPEATS = 5
+BATCHES = (8, 16, 64)  # requests that the engine runs together
 
 _NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _COMMON = {"model_type": "llama", "dtype": "bfloat16", "rms_norm_eps": 1e-5, "rope_theta": 500000.0}

@@ -1,14 +1,11 @@
-"""Times one CUDA lane with random weights, for bench/gpu. Each result is a line of JSON."""
+"""Times one CUDA lane with made-up weights, for bench/gpu. Each result is a line of JSON."""
 
 import argparse
-import importlib
 import json
 import platform
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
-from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -18,11 +15,14 @@ from lanec.ir.formats import FORMATS
 from lanec.lanes.backends.cuda.backend import CudaBackend
 from lanec.lanes.backends.cuda.driver import open_device
 from lanec.lanes.lane import Lane
+from lanec.tools.profile import profile
 from lanec.tools.workload import random_tokens
 
-from .gpu_shapes import CONTEXT, DECODE, PREFILL, PROMPT, REPEATS, SHAPES, layer_matrices
+from .gpu_shapes import BATCHES, CONTEXT, DECODE, PREFILL, PROMPT, REPEATS, SHAPES, layer_matrices
+from .gpu_weights import quick_lane
 
-BATCH = 32
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+STEPS = 32  # of the engine, and of the profile
 
 
 def report(**values: object) -> None:
@@ -49,26 +49,28 @@ def prefill_speed(lane: Lane, count: int) -> float:
         return count / (time.perf_counter() - began)
 
 
-def batch_speed(lane: Lane) -> float:
-    """With every logit copied to the host."""
-    sequences, tokens = [lane.sequence() for _ in range(BATCH)], random_tokens(lane, BATCH)
-    lane.decode(sequences, tokens)
-    began = time.perf_counter()
-    lane.decode(sequences, tokens)
-    return BATCH / (time.perf_counter() - began)
+def engine_speed(lane: Lane, batch: int, count: int) -> float:
+    """Sampled tokens a second, in the median step of those in which all `batch` requests decode."""
+    rates: list[float] = []
+    with lanec.Engine(lane, max_batch=batch, prefix_cache=False) as engine:
+        most = 2 * (count + -(-batch * PROMPT // lane.chunk))  # the first decode while the last one's prompt runs
+        prompts = [random_tokens(lane, PROMPT, seed) for seed in range(batch)]
+        requests = [engine.submit(prompt, most, ignore_end=True, **SAMPLING) for prompt in prompts]
+        while engine.busy and not all(request.tokens for request in requests):
+            engine.step()
+        while len(rates) < count and not any(request.finish for request in requests):
+            began = time.perf_counter()
+            tokens = sum(len(update.tokens) for update in engine.step())
+            rates.append(tokens / (time.perf_counter() - began))
+        if error := next((request.error for request in requests if request.error), None):
+            raise error
+    return median(rates)
 
 
-def kernel_times(work: Callable[[], object]) -> dict[str, float]:
-    """Microseconds by kernel. Kernels start early and wait, so each counts from the end of the one before."""
-    torch = importlib.import_module("torch")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
-    on_device = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
-    times, last = Counter[str](), 0.0
-    for event in sorted(on_device, key=lambda x: x.time_range.end):
-        times[event.name] += round(event.time_range.end - max(last, event.time_range.start))
-        last = event.time_range.end
-    return dict(times.most_common())
+def kernel_times(lane: Lane, prefill: int, decode: int) -> dict[str, Any]:
+    """What `lanec profile` gives for each kernel."""
+    result = profile(lane, prefill, decode, depth=PROMPT)
+    return {f"{phase}_kernels": result[phase]["kernels"] for phase in ("prefill", "decode")}
 
 
 def measure(lane: Lane, format: str, decode: int = DECODE, prefill: int = PREFILL, repeats: int = REPEATS) -> None:
@@ -80,7 +82,10 @@ def measure(lane: Lane, format: str, decode: int = DECODE, prefill: int = PREFIL
     # The last layer's other matmuls run for the last token alone.
     report(flops_per_token=2 * ((layers - 1) * sum(each) + each[0]))
     report(prefill=typical(lambda: prefill_speed(lane, prefill), repeats))
-    report(sampled=decode_speed(lane, decode, temperature=0.8, top_k=50, top_p=0.9), batch=batch_speed(lane))
+    for batch in BATCHES:
+        report(**{f"batch_{batch}": engine_speed(lane, batch, min(decode, STEPS))})
+    report(sampled=typical(lambda: decode_speed(lane, decode, **SAMPLING), 1))
+    report(**kernel_times(lane, prefill, min(decode, STEPS)))  # last, since the timers stay on
 
 
 def main() -> None:
@@ -92,19 +97,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.describe:
         return report(device=CudaBackend.describe(), nvrtc=toolchain.version(), python=platform.python_version())
-    config = SHAPES[arguments.shape]
-    lane = lanec.compile(weights="random", config=config, quant=arguments.format, target="cuda", context=2 * CONTEXT)
+    lane = quick_lane(SHAPES[arguments.shape], arguments.format, target="cuda", context=2 * CONTEXT)
     lane.synchronize()
-    profiled = find_spec("torch") and importlib.import_module("torch").cuda.is_available()
     if arguments.wait:
         print("ready", flush=True)
         sys.stdin.read()
     measure(lane, arguments.format)
-    if profiled:
-        report(prefill_kernels=kernel_times(lambda: prefill_speed(lane, PREFILL)))
-        with lane.sequence() as sequence:
-            sequence.prefill(random_tokens(lane, PROMPT))
-            report(decode_kernels=kernel_times(lambda: sequence.decode(0)))
     return print("done")
 
 

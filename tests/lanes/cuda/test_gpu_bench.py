@@ -7,23 +7,39 @@ import sys
 import sysconfig
 import time
 
+import pytest
 from cuda_rig import emulated
 from goldens import golden_lane
 
+import lanec
 from bench import gpu_speed
 from bench.gpu_check import PYTEST, ROOT, TESTS, Check, Job, lay_out_site
 from bench.gpu_report import summary
 from bench.gpu_shapes import SHAPES, layer_matrices
+from bench.gpu_weights import quick_lane
 
 
 def test_a_lane_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(gpu_speed, "PROMPT", 3)
+    monkeypatch.setattr(gpu_speed, "BATCHES", (3,))
     with emulated():
         lane = golden_lane("llama", "cuda")
         gpu_speed.measure(lane, "bf16", decode=3, prefill=20, repeats=1)
     record = {key: value for line in capsys.readouterr().out.splitlines() for key, value in json.loads(line).items()}
     assert record["bytes_per_token"] == sum(m.size for m in set(lane.backend.build.matrices)) - padding(lane)
-    assert min(record[key] for key in ("decode", "prefill", "sampled", "batch", "bandwidth")) > 0
+    assert min(record[key] for key in ("decode", "prefill", "sampled", "batch_3", "bandwidth")) > 0
+    assert all(any(row["seconds"] for row in record[f"{phase}_kernels"]) for phase in ("prefill", "decode"))
+
+
+@pytest.mark.filterwarnings("error::lanec.Notice")
+def test_quick_weights_take_all_their_bytes_and_give_finite_logits():
+    config = SHAPES["tiny"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    quick = quick_lane(config, "q4_k", target="cpu", threads=1)
+    usual = lanec.compile(weights="random", config=config, quant="q4_k", target="cpu", threads=1)
+    ours, theirs = (lane.backend.build.matrices[1:] for lane in (quick, usual))  # `quant` leaves the embedding alone
+    assert [(x.format, x.size) for x in ours] == [(x.format, x.size) for x in theirs]
+    assert len({x.offset for x in ours}) == len(ours) == 8
+    assert 0.1 < quick.sequence().prefill([1, 2, 3]).std() < 10
 
 
 def padding(lane):
@@ -80,6 +96,8 @@ def test_all_jobs_share_one_log_and_one_file_of_results(tmp_path):
 
 
 def test_the_summary_leaves_out_what_was_not_measured():
-    ours = {"outcome": "failed", "decode": 1000, "bytes_per_token": 2.5e9, "bandwidth": 3.2e12}
+    ours = {"outcome": "failed", "decode": 1250, "bytes_per_token": 2.5e9, "bandwidth": 3.2e12, "batch_16": 9e3}
     text = summary({"lanec-1b-bf16": ours, "torch-1b": {"outcome": "passed", "decode": 800, "cublas": 6e14}})
-    assert "- lanec-1b-bf16 failed" in text and "| 1b-bf16 | 1,000 | 2,500 | 78% |  | 1.25× |  |  |  |" in text
+    assert (
+        "- lanec-1b-bf16 failed" in text and "| 1b-bf16 | 800 | 3,125 | 98% |  | 1.56× |  |  |  |  | 9,000 |  |" in text
+    )

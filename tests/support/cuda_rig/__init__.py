@@ -35,7 +35,7 @@ from .building import GPU_FIELDS, SANITIZED, driver_library, kernel_library, run
 
 REAL_GPU = os.environ.get("LANEC_TEST_GPU") == "1"
 EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
-HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"))
 
 needs_emulator = pytest.mark.skipif(REAL_GPU, reason="this needs the emulator, not a real GPU")
 needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not installed")
