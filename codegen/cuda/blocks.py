@@ -40,7 +40,7 @@ class BlockPrinter(Expressions):
             "[[maybe_unused]] const int64_t pos = segment->pos, row = segment->index, item = site.item;",
             "[[maybe_unused]] const int64_t part = site.part, block = site.block;",
             "[[maybe_unused]] const int64_t head = site.head, query = site.query, key = site.key;",
-            *(f"[[maybe_unused]] {self._declare(slot, buffer)}" for slot, buffer in enumerate(self.block.buffers)),
+            *(f"[[maybe_unused]] {self.declare(slot, buffer)}" for slot, buffer in enumerate(self.block.buffers)),
         ]
 
     def body(self) -> Lines:
@@ -57,8 +57,8 @@ class BlockPrinter(Expressions):
             lines += self._distributed(nest.loops, ALL_THREADS, body)
         return lines
 
-    def _declare(self, slot: int, buffer: Buffer) -> str:
-        kind, argument = ELEMENT_TYPES[buffer.element], f"site.args[{buffer.number}]"
+    def declare(self, slot: int, buffer: Buffer, args: str = "site.args") -> str:
+        kind, argument = ELEMENT_TYPES[buffer.element], f"{args}[{buffer.number}]"
         match buffer.space:
             case "page" | "check" | "matrix":
                 return f"const int64_t b{slot} = {argument};"

@@ -15,7 +15,7 @@ from .matmul import Matmul
 from .source import Variant
 from .stages import Fourier
 
-HEADERS = ("attention", "stages", "tiled")
+HEADERS = ("attention", "scans", "stages", "tiled")
 
 
 class Entry(NamedTuple):

@@ -13,6 +13,7 @@ from ..abi import Areas
 from . import fourier
 from .blocks import BlockPrinter
 from .kernels import Function, Kernel, Launch, grid_for
+from .scans import emit_scan
 from .source import Source, constants, method
 
 
@@ -53,6 +54,8 @@ class Fourier(NamedTuple):
 
 
 def emit_stages(source: Source, code: StagesCode) -> Kernel:
+    if code.scan and (scan := emit_scan(source, code)):
+        return scan
     members = constants(PARTS=code.parts, SCAN=code.scan) + source.block("stages", code.block)
     widest = max(nest.work for nest in code.block.nests)
     function = source.function("stages", 32 if widest <= 64 else 128 if widest <= 1024 else 256, members, {})

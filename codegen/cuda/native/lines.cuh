@@ -4,6 +4,13 @@
 #include "fourier.cuh"
 #include "kernel.cuh"
 
+// Joins the values of each LANES neighbouring lanes, and gives all of them the result. The whole warp takes part.
+template <int LANES, class T, class Join> LC_INLINE T lc_across_lanes(T value, Join join) {
+#pragma unroll
+    for (int apart = 1; apart < LANES; apart *= 2) value = join(value, __shfl_xor_sync(LC_ALL_LANES, value, apart));
+    return value;
+}
+
 // COUNT independent iterations. A thread finds several values before it stores the first: the compiler cannot tell that
 // a store leaves the next load alone, and would wait for one load after another.
 template <uint32_t COUNT, class Threads, class Value, class Store>
