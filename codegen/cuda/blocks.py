@@ -57,8 +57,8 @@ class BlockPrinter(Expressions):
             lines += self._distributed(nest.loops, ALL_THREADS, body)
         return lines
 
-    def declare(self, slot: int, buffer: Buffer, args: str = "site.args") -> str:
-        kind, argument = ELEMENT_TYPES[buffer.element], f"{args}[{buffer.number}]"
+    def declare(self, slot: int, buffer: Buffer) -> str:
+        kind, argument = ELEMENT_TYPES[buffer.element], f"site.args[{buffer.number}]"
         match buffer.space:
             case "page" | "check" | "matrix":
                 return f"const int64_t b{slot} = {argument};"

@@ -19,7 +19,11 @@ from ..expressions import HALVES
 from ..printing import is_fixed, iterations_of
 from .blocks import WARP
 
-LANE, COLUMN, CELL = "#lane", "#column", "#cell"  # the last two are numbered: the loops of columns, and those within one
+LANE, COLUMN, CELL = (
+    "#lane",
+    "#column",
+    "#cell",
+)  # loops over lanes, over columns, and within a column
 MOST_LOOPS = 4  # in a nest; the search tries their permutations
 MOST_UNROLLED = 1024  # iterations of all nests, for one thread and row
 FEW_CELLS, MANY_CELLS = 4, 16  # of a column, in one lane
@@ -28,13 +32,13 @@ LONGEST_MEMORY = 32  # rows
 
 
 class Cells(NamedTuple):
-    """The elements of a buffer that one thread holds: `count` of them, `step` apart."""
+    """The elements of a buffer that one thread holds: `size` of them, `step` apart."""
 
     first: Dim
     step: int
-    count: int
+    size: int
 
-    def index(self, access: Load) -> Dim:
+    def place(self, access: Load) -> Dim:
         return (access.at[1] - self.first) // self.step
 
 
@@ -65,7 +69,7 @@ def columns_of(code: StagesCode) -> Iterator[Columns]:
         nests = _one_column(block.nests, anchor, chosen, loops, held)
         if nests is None or (whole := _cells(nests, loops, held)) is None:
             continue
-        depth = max(whole[slot].count for slot in state)
+        depth = max(whole[slot].size for slot in state)
         for lanes in _lane_counts(depth, code.parts * iterations_of(loops)):
             lane = loop_over(LANE, lanes)
             cut = [_one_lane(nest, depth, lane) for nest in nests]
@@ -212,7 +216,7 @@ def memory_of(columns: Columns) -> int | None:
     if columns.lanes > 1 or any(_may_work_in_place(nest, block) for nest in block.nests if nest.out.slot in held):
         return None
     flows = [flow for nest in block.nests if nest.out.slot in held for flow in _flows(nest, held)]
-    state = {(slot, cell) for slot in columns.state for cell in range(held[slot].count)}
+    state = {(slot, cell) for slot in columns.state for cell in range(held[slot].size)}
     old = set(state)
     for rows in range(1, LONGEST_MEMORY + 1):
         for target, sources in flows:
@@ -234,7 +238,7 @@ def _flows(nest: Nest, held: Mapping[int, Cells]) -> Iterator[tuple[tuple[int, i
     reads = [x for x in walk(nest.value) if isinstance(x, Load) and x.slot in held]
     for at in product(*(range(nominal(loop.extent)) for loop in nest.loops)):
         known = Substitution({loop.symbol.name: n for loop, n in zip(nest.loops, at, strict=True)})
-        (target,) = _values(known.index(held[nest.out.slot].index(nest.out)), ())
+        (target,) = _values(known.index(held[nest.out.slot].place(nest.out)), ())
         inner = all_loops(nest)[len(nest.loops) :]
-        sources = {(x.slot, n) for x in reads for n in _values(known.index(held[x.slot].index(x)), inner)}
+        sources = {(x.slot, n) for x in reads for n in _values(known.index(held[x.slot].place(x)), inner)}
         yield (nest.out.slot, target), sources

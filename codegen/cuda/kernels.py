@@ -9,6 +9,9 @@ from ..abi import Areas
 COUNTERS = 1024  # for each kernel of a wave
 BLOCKS_A_PROCESSOR = 4
 SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # for a thread block; the others have 99
+OVERLAPPING_THREADS = (
+    1024  # that fit a processor at 64 registers each, which leaves room for a kernel that starts early
+)
 STATIC_KB = 5  # of those, for `lc_exchange`: a word for each of 512 threads and their warps, in each of two types
 
 

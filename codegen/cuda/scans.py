@@ -7,20 +7,31 @@ from typing import NamedTuple
 
 from lanec.ir.affine import Dim, nominal, of
 from lanec.ir.batching.positions import POS
-from lanec.ir.kernels.code import Buffer, StagesCode
-from lanec.ir.kernels.expr import Apply, Choose, Expr, Load, Loop, Nest, dtype_of, loop_over, symbols, walk
+from lanec.ir.kernels.code import StagesCode
+from lanec.ir.kernels.expr import (
+    Apply,
+    Choose,
+    Expr,
+    Load,
+    Loop,
+    Nest,
+    Substitution,
+    coefficient,
+    dtype_of,
+    loop_over,
+    symbols,
+    walk,
+)
 from lanec.ir.kernels.indexing import flat_index
-from lanec.ir.kernels.storage import element_size
 
-from ..abi import LOAD_BYTES
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, variable
 from ..printing import Lines, identity, iterations_of, scoped, unflattened
 from .blocks import BlockPrinter
 from .columns import CELL, LANE, Columns, all_loops, columns_of, memory_of, operands
-from .kernels import Function, Launch, ceil_div
+from .kernels import OVERLAPPING_THREADS, Function, Launch, ceil_div
 from .source import Source, constants, struct
 
-MOST_VALUES = 144  # that a thread holds at once; its other registers are for addresses and temporaries
+FEW_VALUES, MOST_VALUES = 56, 144  # that a thread holds for a row: in 64 registers, and at all
 AHEAD_VALUES, MOST_AHEAD = 72, 8  # of inputs on their way to a thread, and the rows that they are of
 CHUNK = 8  # rows of a convolution that one thread takes, unless its memory is long
 SCAN_SPAN, MOST_SCAN_SPANS = 16, 32  # rows in which a thread block looks for sequences that start, and such spans
@@ -57,7 +68,8 @@ def emit_scan(source: Source, code: StagesCode) -> Scan | None:
     ahead = max(1, min(MOST_AHEAD, room // max(1, printer.fetched)))
     count, threads = iterations_of(columns.loops), max(64, min(256, 16 * columns.lanes))
     members = [*constants(PARTS=code.parts, COLUMNS=count, LANES=columns.lanes), *printer.members()]
-    single = source.function("scan_row", threads, members, {})
+    resident = OVERLAPPING_THREADS // threads if printer.kept + printer.fetched <= FEW_VALUES else 0
+    single = source.function("scan_row", threads, members, {}, resident=resident)
     rows = source.function("scan", threads, [*members, *constants(AHEAD=ahead, MEMORY=memory, CHUNK=chunk)], {})
     parts = ceil_div(code.parts * count * columns.lanes, threads)
     return Scan(single._replace(parts=parts), rows._replace(parts=parts), chunk)
@@ -88,7 +100,7 @@ class _Printer(BlockPrinter):
         self._fixed = {x: f"fixed{n}" for n, x in enumerate(inputs) if self._is_fixed(x.value)}
         self._varying = {x: f"input{n}" for n, x in enumerate(inputs) if x not in self._fixed}
         self.fetched = sum(iterations_of(x.loops) for x in self._varying)  # values, for each row
-        self.kept = sum(iterations_of(x.loops) for x in self._fixed) + sum(x.count for x in columns.held.values())
+        self.kept = sum(iterations_of(x.loops) for x in self._fixed) + sum(x.size for x in columns.held.values())
 
     def _input(self, operand: Expr, nest: Nest) -> _Input | None:
         if isinstance(operand, Choose) or (isinstance(operand, Load) and operand.slot not in self._columns.held):
@@ -102,16 +114,16 @@ class _Printer(BlockPrinter):
 
     def members(self) -> Lines:
         columns, held = self._columns, self._columns.held
-        arrays = {slot: f"{ELEMENT_TYPES[self.block.buffers[slot].element]} r{slot}[{held[slot].count}];" for slot in held}
+        arrays = [f"{ELEMENT_TYPES[self.block.buffers[slot].element]} r{slot}[{x.size}];" for slot, x in held.items()]
         loaded, stored = [], []
         for slot in columns.state:
-            loop = loop_over(f"{CELL}0", held[slot].count)
+            loop = loop_over(f"{CELL}0", held[slot].size)
             element = Load(slot, (0, held[slot].first + of(loop.symbol) * held[slot].step), "f32")
             loaded += _unrolled([loop], [f"{self._register(element)} = {self.element(element)};"])
             stored += _unrolled([loop], [self._written(element, self._register(element))])
         body = [line for n, nest in enumerate(self.block.nests) for line in self._step(nest, n in columns.joined)]
         return [
-            *struct("Held", [*arrays.values(), *self._arrays(self._fixed)]),
+            *struct("Held", [*arrays, *self._arrays(self._fixed)]),
             *struct("Inputs", self._arrays(self._varying)),
             *self._method("begin", "Held &held", self._filled("held", self._fixed)),
             *self._method("load", "Held &held", loaded),
@@ -122,36 +134,44 @@ class _Printer(BlockPrinter):
 
     def _method(self, name: str, params: str, body: Lines) -> Lines:
         loops = self._columns.loops
-        indices = unflattened("place.column", [f"{loop.extent}u" for loop in loops])
-        own = [f"{variable(loop.symbol)} = {x}" for loop, x in zip(loops, indices, strict=True)]
+        indices = unflattened("site.column", [f"{loop.extent}u" for loop in loops])
         head = [
-            "[[maybe_unused]] const int64_t *const args = place.args;",
-            "[[maybe_unused]] const lc_row *const segment = &place.row;",
-            f"[[maybe_unused]] const int64_t {', '.join(['pos = segment->pos', 'part = place.part', 'lane = place.lane', *own])};",
+            "const lc_row *const segment = &site.row;",
+            "const int64_t pos = segment->pos, part = site.part, lane = site.lane;",
+            *(f"const int64_t {variable(loop.symbol)} = {x};" for loop, x in zip(loops, indices, strict=True)),
+            *(self.declare(slot, buffer) for slot, buffer in enumerate(self.block.buffers) if buffer.space != "local"),
         ]
-        for slot, buffer in enumerate(self.block.buffers):
-            head += [f"[[maybe_unused]] {self._pointer(slot, buffer)}"] * (buffer.space != "local")
-        return scoped(f"static LC_INLINE void {name}(const lc_place &place, {params})", head + body)
-
-    def _pointer(self, slot: int, buffer: Buffer) -> str:
-        """Knowing that a row is aligned, the compiler joins a lane's loads of neighbouring inputs."""
-        name, _, address = self.declare(slot, buffer, "args").removesuffix(";").partition(" = ")
-        aligned = buffer.space == "activation" and buffer.stride * element_size(buffer.element) % LOAD_BYTES == 0
-        return f"{name} = lc_aligned({address});" if aligned else f"{name} = {address};"
+        head = [f"[[maybe_unused]] {line}" for line in head]
+        return scoped(f"static LC_INLINE void {name}(const lc_place &site, {params})", head + body)
 
     def _arrays(self, inputs: dict[_Input, str]) -> Lines:
         return [f"{VALUE_TYPES[dtype_of(x.value)]} {name}[{iterations_of(x.loops)}];" for x, name in inputs.items()]
 
     def _filled(self, owner: str, inputs: dict[_Input, str]) -> Lines:
-        fills = ((x, f"{owner}.{name}[{self._place(x)}] = {self.value(x.value)};") for x, name in inputs.items())
-        return [line for x, fill in fills for line in _unrolled(x.loops, [fill])]
+        lines = []
+        for x, name in inputs.items():
+            if first := self._first_of_fours(x):
+                lines.append(f"lc_fetch_fours({owner}.{name}, &{self.element(first)});")
+            else:
+                lines += _unrolled(x.loops, [f"{owner}.{name}[{self._place(x)}] = {self.value(x.value)};"])
+        return lines
+
+    def _first_of_fours(self, x: _Input) -> Load | None:
+        """Where an input starts, if it is a run of floats that can be read 16 bytes at a time."""
+        if not isinstance(x.value, Load) or len(x.loops) != 1:
+            return None
+        buffer, (loop,) = self.block.buffers[x.value.slot], x.loops
+        if (buffer.space, buffer.element) != ("activation", "f32") or coefficient(x.value.at[1], loop.symbol.name) != 1:
+            return None
+        first = Substitution({loop.symbol.name: 0}).load(x.value)
+        return first if all(size % 4 == 0 for size in (buffer.stride, first.at[1], loop.extent)) else None
 
     def _place(self, x: _Input) -> str:
         at: tuple[Dim, ...] = tuple(of(loop.symbol) for loop in x.loops)
         return self.index(flat_index(at, tuple(nominal(loop.extent) for loop in x.loops)))
 
     def _register(self, access: Load) -> str:
-        return f"held.r{access.slot}[{self.index(self._columns.held[access.slot].index(access))}]"
+        return f"held.r{access.slot}[{self.index(self._columns.held[access.slot].place(access))}]"
 
     def _written(self, target: Load, value: str) -> str:
         """Where all lanes of a column have the same value, the first stores it."""

@@ -66,8 +66,9 @@ class Source:
         tiles: Mapping[str, int],
         suffix: str = "",
         on_chip: bool = True,
+        resident: int = 0,
     ) -> Function:
-        """`tiles` has the floats in each piece of a thread block's memory."""
+        """`tiles` has the floats in each piece of a thread block's memory. `resident` blocks must fit a processor."""
         name, sizes = f"{self._name}_{driver}{suffix}", [aligned(4 * size) for size in tiles.values()]
         offsets = dict(zip((f"AT_{tile}" for tile in (*tiles, "LOCALS")), accumulate(sizes, initial=0), strict=True))
         total, self._local_bytes = sum(sizes) + self._local_bytes, 0
@@ -75,7 +76,7 @@ class Source:
         sized = [f"static constexpr int64_t {key} = {value};" for key, value in {**offsets, "BYTES": total}.items()]
         self.lines += struct(f"{name}_t", [*constants(THREADS=threads, ON_CHIP=on_chip), *sized, *members])
         # Naming the thread blocks for a processor stops ptxas from spilling registers to fit more.
-        limits = f"__launch_bounds__({threads}, {2 if threads <= 256 else 1})"
+        limits = f"__launch_bounds__({threads}, {resident or (2 if threads <= 256 else 1)})"
         head = (
             f'extern "C" __global__ void {limits} {name}(const __grid_constant__ lc_launch<{self._arguments}> launch)'
         )

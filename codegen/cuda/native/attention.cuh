@@ -4,12 +4,21 @@
 // key head, so all of their lines use each block of keys. With one entry a run, the keys are also split along the
 // grid's y axis, and the thread block that finishes a query's last KV split merges them all.
 #pragma once
+#include "attention_decode.cuh"
 #include "attention_plain.cuh"
 #include "attention_tiled.cuh"
 
-// Publishes this KV split of one entry's keys. The last of `splits`, at most 32, merges them all, and gives true.
+// The blocks of keys in a KV split. One thread block reads all splits' results, so many splits must each be worth that.
+LC_INLINE int lc_split_blocks(int blocks) {
+    constexpr int FEW_SPLITS = 32, WORTH_A_SPLIT = 4;
+    return max(max(1, lc_pieces(blocks, gridDim.y)), min(WORTH_A_SPLIT, lc_pieces(blocks, FEW_SPLITS)));
+}
+
+// Publishes this KV split of one entry's keys. The last of `splits` merges them all, in their order, and gives true.
 template <class K> LC_INLINE bool lc_merge_splits(lc_run<K> &run, float *partials, int32_t *counter, int splits) {
     constexpr int MIXED = K::GROUP * K::WIDTH, SPLIT = K::PARTIAL; // the mixed values, the largest, the totals
+    constexpr int EACH = K::WIDTH % 2 ? 1 : 2;                     // columns for a thread
+    static_assert(MIXED + 2 * K::GROUP <= SPLIT && SPLIT % EACH == 0);
     __shared__ int arrived;
     float *const own = partials + blockIdx.y * SPLIT;
     for (int i = threadIdx.x; i < MIXED; i += K::THREADS) own[i] = run.mixed()[i];
@@ -21,32 +30,87 @@ template <class K> LC_INLINE bool lc_merge_splits(lc_run<K> &run, float *partial
     __syncthreads();
     if (arrived < splits) return false;
     if (threadIdx.x == 0) *counter = 0;
+    float *const weights = run.floats(K::AT_SPLIT_WEIGHTS); // [line][split]
     const int lane = threadIdx.x % 32;
-    for (int line = threadIdx.x / 32; line < K::GROUP; line += K::THREADS / 32) { // a lane weighs each split
-        const float *theirs = partials + min(lane, splits - 1) * SPLIT + MIXED + line;
-        const float seen = __ldcg(theirs), total = __ldcg(theirs + K::GROUP), largest = lc_warp_max(seen);
-        const float weight = lane < splits ? __expf(seen - lc_shift(largest)) : 0.0f;
-        const float all = lc_warp_sum(weight * total);
-        if (lane == 0) run.largest()[line] = largest, run.totals()[line] = all;
-        for (int j = lane; j < lc_round_up(K::WIDTH, 32); j += 32) {
-            const float *column = partials + line * K::WIDTH + min(j, K::WIDTH - 1);
-            float values[32], sum = 0;
+#pragma unroll 1
+    for (int line = threadIdx.x / 32; line < K::GROUP; line += lc_run<K>::WARPS) {
+        constexpr int ROUNDS = lc_pieces(K::MOST_SPLITS, 32);
+        float seen[ROUNDS], totals[ROUNDS], largest = -INFINITY, total = 0;
 #pragma unroll
-            for (int s = 0; s < 32; s++) values[s] = s < splits ? __ldcg(column + s * SPLIT) : 0.0f;
-#pragma unroll
-            for (int s = 0; s < 32; s++) sum = fmaf(values[s], __shfl_sync(LC_ALL_LANES, weight, s), sum);
-            if (j < K::WIDTH) run.mixed()[line * K::WIDTH + j] = sum;
+        for (int n = 0; n < ROUNDS; n++) {
+            const float *theirs = partials + min(32 * n + lane, splits - 1) * SPLIT + MIXED + line;
+            seen[n] = __ldcg(theirs), totals[n] = __ldcg(theirs + K::GROUP), largest = fmaxf(largest, seen[n]);
         }
+        largest = lc_warp_max(largest);
+#pragma unroll
+        for (int n = 0; n < ROUNDS; n++) {
+            if (32 * n + lane >= splits) break;
+            const float weight = __expf(seen[n] - lc_shift(largest));
+            weights[line * K::MOST_SPLITS + 32 * n + lane] = weight, total = fmaf(weight, totals[n], total);
+        }
+        total = lc_warp_sum(total);
+        if (lane == 0) run.largest()[line] = largest, run.totals()[line] = total;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = EACH * threadIdx.x; i < MIXED; i += EACH * K::THREADS) {
+        constexpr int AT_ONCE = 16; // loads that wait together
+        float2 sum = {};
+#pragma unroll 1
+        for (int first = 0; first < splits; first += AT_ONCE) {
+            float2 values[AT_ONCE] = {};
+#pragma unroll
+            for (int s = 0; s < AT_ONCE; s++) {
+                const float *theirs = partials + first * SPLIT + i + s * SPLIT;
+                if (first + s >= splits) continue;
+                if constexpr (EACH == 2) values[s] = __ldcg((const float2 *)theirs);
+                else values[s].x = __ldcg(theirs);
+            }
+#pragma unroll
+            for (int s = 0; s < AT_ONCE; s++) {
+                const float weight = first + s < splits ? weights[i / K::WIDTH * K::MOST_SPLITS + first + s] : 0.0f;
+                sum.x = fmaf(values[s].x, weight, sum.x), sum.y = fmaf(values[s].y, weight, sum.y);
+            }
+        }
+        run.mixed()[i] = sum.x;
+        if constexpr (EACH == 2) run.mixed()[i + 1] = sum.y;
     }
     __syncthreads();
     return true;
 }
 
+// `task` numbers the run and the key head.
+template <class K, class Launch> LC_INLINE void lc_attend_run(const Launch &launch, lc_run<K> &run, int64_t task) {
+    const lc_extent all = run.begin();
+    const int from = all.first / LC_KEY_BLOCK, blocks = lc_pieces(all.end, LC_KEY_BLOCK) - from;
+    const int each = K::RUN == 1 ? lc_split_blocks(blocks) : blocks, split = K::RUN == 1 ? blockIdx.y : 0;
+    if (split && split * each >= blocks) return;
+    const int low = from + split * each, high = from + min(blocks, (split + 1) * each);
+    if constexpr (!K::STAGES) lc_attend_plain(run, low, high);
+    else if constexpr (K::RUN == 1) lc_attend_decode(run, all, low, high);
+    else lc_attend_tiled(run, all, low, high);
+    if constexpr (K::RUN == 1) {
+        float *const partials = (float *)launch.areas[LC_AREA_DATA] + task * gridDim.y * K::PARTIAL;
+        if (each < blocks && !lc_merge_splits(run, partials, launch.counters + task, lc_pieces(blocks, each))) return;
+    }
+    run.finish();
+}
+
+// The last entries come first, since they see the most keys. Unless its tiles are in the scratch area, a thread block
+// has one task: a loop over tasks costs registers.
+template <class K, class Launch> LC_INLINE void lc_attend_entries(const Launch &launch, lc_run<K> &run, int entries) {
+    for (uint32_t task = blockIdx.x; task / K::KEY_HEADS < entries; task += gridDim.x) {
+        run.first = entries - 1 - task / K::KEY_HEADS, run.count = 1, run.site.part = task % K::KEY_HEADS;
+        lc_attend_run(launch, run, task);
+        if constexpr (K::ON_CHIP) break;
+        else __syncthreads();
+    }
+}
+
 // Runs start at each multiple of K::RUN, and wherever the keys change. The tasks of the first kind come first, the
 // longest first; most of the others find that they start nothing.
-template <class K, class Launch> LC_INLINE void lc_attention(const Launch &launch) {
-    const int entries = lc_begin(launch) * K::ITEMS, runs = lc_pieces(entries, K::RUN);
-    lc_run<K> run = {launch.rows, lc_memory<K>(launch), {launch.args}};
+template <class K, class Launch> LC_INLINE void lc_attend_runs(const Launch &launch, lc_run<K> &run, int entries) {
+    const int runs = lc_pieces(entries, K::RUN);
     for (int64_t task = blockIdx.x; task < (int64_t)runs * K::RUN * K::KEY_HEADS; task += gridDim.x) {
         const int order = (int)(task / K::KEY_HEADS), start = (runs - 1 - order % runs) * K::RUN;
         const int end = min(start + K::RUN, entries);
@@ -54,20 +118,14 @@ template <class K, class Launch> LC_INLINE void lc_attention(const Launch &launc
         run.first = start + order / runs;
         if (run.first >= end || (run.first > start && run.same_keys(run.first - 1))) continue;
         for (run.count = end - run.first; !run.same_keys(run.first + run.count - 1);) run.count--;
-        const lc_extent all = run.begin();
-        const int from = all.first / LC_KEY_BLOCK, blocks = lc_pieces(all.end, LC_KEY_BLOCK) - from;
-        const int each = max(1, lc_pieces(blocks, gridDim.y)), splits = max(1, lc_pieces(blocks, each));
-        if (const int split = blockIdx.y; split < splits) {
-            const int low = from + split * each, high = from + min(blocks, (split + 1) * each);
-            if constexpr (K::TILED) lc_attend_tiled(run, low, high);
-            else lc_attend_plain(run, low, high);
-            bool whole = true;
-            if constexpr (K::RUN == 1) {
-                float *partials = (float *)launch.areas[LC_AREA_DATA] + task * gridDim.y * K::PARTIAL;
-                whole = splits == 1 || lc_merge_splits(run, partials, launch.counters + task, splits);
-            }
-            if (whole) run.finish();
-        }
+        lc_attend_run(launch, run, task);
         __syncthreads();
     }
+}
+
+template <class K, class Launch> LC_INLINE void lc_attention(const Launch &launch) {
+    const int entries = lc_begin(launch) * K::ITEMS;
+    lc_run<K> run = {launch.rows, lc_memory<K>(launch), {launch.args}};
+    if constexpr (K::RUN == 1) lc_attend_entries(launch, run, entries);
+    else lc_attend_runs(launch, run, entries);
 }

@@ -1,4 +1,4 @@
-// Attention in f32, for decoding, and for any keys that tensor cores cannot read in place.
+// Attention in f32, for any keys that tensor cores cannot read in place.
 #pragma once
 #include "attention_run.cuh"
 
@@ -66,7 +66,8 @@ template <class K, int TILE> LC_INLINE void lc_dot_keys(lc_run<K> &run, const in
 // A warp takes up to TILE lines, from `line` on, against the loaded block.
 template <int TILE, class K> LC_INLINE void lc_attend_lines(lc_run<K> &run, int block, int line) {
     const int lane = threadIdx.x % 32, live = min(TILE, run.count * K::GROUP - line);
-    float *const weights = run.floats(K::AT_WEIGHTS) + threadIdx.x / 32 * 4 * 32; // [key][4]
+    float *const weights = run.floats(K::AT_WEIGHTS) + threadIdx.x / 32 * LC_PLAIN_TILE * LC_KEY_BLOCK; // [key][line]
+    static_assert(LC_PLAIN_TILE == 4, "a key's weights are one float4");
     int lines[TILE];
     float dots[TILE] = {}, kept[TILE], largest[TILE], totals[TILE];
 #pragma unroll
@@ -106,7 +107,8 @@ template <int TILE, class K> LC_INLINE void lc_attend_lines(lc_run<K> &run, int 
 }
 
 template <class K> LC_INLINE void lc_attend_plain(lc_run<K> &run, int from, int end) {
-    constexpr int LINES = lc_run<K>::LINES, WARPS = lc_run<K>::WARPS, TILE = lc_least(4, lc_pieces(LINES, WARPS));
+    constexpr int LINES = lc_run<K>::LINES, WARPS = lc_run<K>::WARPS;
+    constexpr int TILE = lc_least(LC_PLAIN_TILE, lc_pieces(LINES, WARPS));
     for (int i = threadIdx.x; i < LINES * K::WIDTH; i += K::THREADS) run.mixed()[i] = 0;
     for (int i = threadIdx.x; i < LINES; i += K::THREADS) run.largest()[i] = -INFINITY, run.totals()[i] = 0;
     __syncthreads();

@@ -10,7 +10,8 @@ struct lc_extent {
 LC_INLINE float lc_shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
 
 template <class K> struct lc_run {
-    static constexpr int LINES = K::RUN * K::GROUP, WARPS = K::THREADS / 32;
+    static constexpr int LINES = K::RUN * K::GROUP, WARPS = LC_ATTENTION_WARPS;
+    static_assert(K::THREADS == 32 * WARPS);
 
     const lc_row *rows;
     char *memory;
@@ -26,7 +27,7 @@ template <class K> struct lc_run {
 
     LC_INLINE bool same_keys(int entry) const {
         const lc_row *a = rows + first / K::ITEMS, *b = rows + entry / K::ITEMS;
-        return K::RUN == 1 || (K::SHARED ? a->segment == b->segment : a->call == b->call);
+        return K::SHARED ? a->segment == b->segment : a->call == b->call;
     }
 
     // Gives each entry to the thread block, or to a warp if there are several entries.
@@ -48,7 +49,7 @@ template <class K> struct lc_run {
         return from < end ? lc_extent{pos, (int32_t)from, (int32_t)end} : lc_extent{pos, 0, 0};
     }
 
-    // Fills the queries. Gives the keys that any of the entries sees.
+    // Fills the queries. Gives the keys that any of the entries sees, and the position of an only entry.
     LC_INLINE lc_extent begin() {
         each_entry([&](auto threads, int i) {
             if (threads.id == 0) extents()[i] = extent();
@@ -56,6 +57,7 @@ template <class K> struct lc_run {
             K::query(threads, site);
         });
         __syncthreads();
+        if constexpr (K::RUN == 1) return extents()[0];
         lc_extent all = {0, INT32_MAX, 0};
         for (int i = 0; i < count; i++)
             if (const lc_extent seen = extents()[i]; seen.end)

@@ -39,6 +39,13 @@ __device__ __forceinline__ uint32_t lc_pack_bf16(float low, float high) {
 #endif
 }
 
+// 2^x within 2 units in the last place. A subnormal result becomes zero.
+__device__ __forceinline__ float lc_exp2_flushed(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
 // 16 bytes, aligned at both ends. They are there for this thread after its wait, and for others after a barrier too.
 __device__ __forceinline__ void lc_copy_async(void *shared, const void *global) {
 #if __CUDA_ARCH__ >= 800

@@ -24,7 +24,14 @@ template <class K> LC_INLINE lc_place lc_own_place(const int64_t *args) {
     return {args, column / K::COLUMNS, column % K::COLUMNS, threadIdx.x % K::LANES};
 }
 
-template <class T> LC_INLINE T *lc_aligned(T *address) { return (T *)__builtin_assume_aligned(address, LC_LOAD_BYTES); }
+// `from` is aligned to 16 bytes.
+template <int COUNT> LC_INLINE void lc_fetch_fours(float (&to)[COUNT], const float *from) {
+#pragma unroll
+    for (int n = 0; n < COUNT; n += 4) {
+        const float4 four = *(const float4 *)(from + n);
+        to[n] = four.x, to[n + 1] = four.y, to[n + 2] = four.z, to[n + 3] = four.w;
+    }
+}
 
 // All of a column's lanes read before its first writes: a result may take the place of an input.
 template <class K>

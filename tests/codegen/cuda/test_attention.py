@@ -1,11 +1,17 @@
 """Attention over paged caches: split over keys, in runs, and on tensor cores, against the interpreter."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from compiling import compile_text
 from cuda_rig import emulated
 
+from lanec.codegen.cuda.attention import Attention
+from lanec.lanes.backends.cuda.builder import CudaBuilder
+from lanec.lanes.loading import load_model
 from lanec.lanes.state.sequence import feed
+from lanec.tools.explain import compile_model
 
 VOCABULARY = 50
 PROGRAM = """
@@ -23,53 +29,123 @@ step decode(token, pos) {{
   return attention(qs[token] * {size}, keys, values, pos, scale = 0.25 / {size}, {options})
 }}
 """
-# The cache, the query heads, the features, the values' width, the queries' size, the options, and the kernel of runs.
+
+
+class Setting(NamedTuple):
+    heads: int  # of the queries
+    features: int
+    width: int  # of the values
+    kernels: tuple[str, str]  # for one query, and for runs of them
+    options: str = "window = none"
+    size: float = 1  # of the queries
+    cache: str = "f16"
+    precision: str = "auto"
+    arch: str = "sm_90"
+
+
+TENSOR_CORES = ("_decode", "_tiled")
 SETTINGS = {
-    "grouped": ("f16", 8, 64, 64, 1, "window = none", "attention_tiled"),
-    "options": ("f16", 6, 32, 16, 1e6, "window = 37, sink = sinks, score = sloped", "attention_tiled"),
-    "masked": ("f16", 2, 16, 48, 1, "score = late", "attention_tiled"),
-    "odd": ("f16", 4, 24, 8, 1, "window = none", "attention8"),
-    "f32": ("f32", 10, 18, 38, 1, "window = 70, sink = sinks, score = sloped", "attention3"),
-    "q8_0": ("q8_0", 4, 32, 32, 1, "window = none", "attention8"),
+    "grouped": Setting(8, 64, 64, TENSOR_CORES),
+    "options": Setting(6, 32, 16, TENSOR_CORES, "window = 37, sink = sinks, score = sloped", size=1e6),
+    "masked": Setting(2, 16, 48, TENSOR_CORES, "score = late", arch="sm_75"),
+    "full": Setting(22, 48, 80, TENSOR_CORES, "window = 45, length = 149 - pos % 3", precision="full", arch="sm_89"),
+    "wide": Setting(4, 256, 256, ("_decode", "8"), "window = 33"),
+    "odd": Setting(4, 24, 8, ("1", "8")),
+    "f32": Setting(10, 18, 37, ("1", "3"), "window = 70, sink = sinks, score = sloped", cache="f32"),
+    "q8_0": Setting(4, 32, 32, ("1", "8"), cache="q8_0"),
 }
 
 
-def lanes(folder, setting):
-    cache, heads, features, width, size, options, kernel = SETTINGS[setting]
+def lanes(folder, setting, **replaced):
+    """On the device and in the interpreter. `replaced` has weights that are not random."""
+    heads, features, width = setting[:3]
     shapes = {"qs": (VOCABULARY, heads, features), "ks": (VOCABULARY, 2, features), "vs": (VOCABULARY, 2, width)}
     random = np.random.default_rng(heads)
     weights = {name: random.normal(size=x).astype(np.float32) for name, x in (shapes | {"sinks": heads}).items()}
-    text = PROGRAM.format(heads=heads, features=features, width=width, size=size, options=options)
-    both = [compile_text(folder, text, weights, target=x, cache=cache, context=1200) for x in ("cuda", "numpy")]
-    assert f"_{kernel}(" in both[0].backend.build.generated.source
-    return *both, 3e-3 if kernel == "attention_tiled" else 1e-5  # tensor cores round queries and weights to f16
+    text, options = PROGRAM.format(**setting._asdict()), {"cache": setting.cache, "context": 9000}
+    ours = compile_text(folder, text, weights | replaced, target="cuda", precision=setting.precision, **options)
+    assert all(f"_attention{name}(" in ours.backend.build.generated.source for name in setting.kernels)
+    return ours, compile_text(folder, text, weights | replaced, target="numpy", **options)
 
 
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(VOCABULARY, size=count).tolist()
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_prefill_decode_and_mixed_batches(setting, tmp_path):
+@pytest.mark.parametrize("name", SETTINGS)
+def test_prefill_decode_and_mixed_batches(name, tmp_path):
+    setting = SETTINGS[name]
+    rounds = "_tiled" in setting.kernels and setting.precision != "full"  # its queries and weights, to f16
+    close = 3e-5 if setting.features > 128 else 1e-5  # scores grow with the features, and f32's rounding with them
+    runs = 3e-3 if rounds else close
+
     def results(lane):
         first, second, third = sequences = [lane.sequence() for _ in range(3)]
-        yield first.prefill(tokens(150), all_logits=True)
-        yield first.decode(1)
-        yield lane.decode(sequences, [2, 3, 4])
-        yield feed([second, first, third], [tokens(70, 1), [5], tokens(75, 2)], [70, 1, 9])
+        yield first.prefill(tokens(150), all_logits=True), runs
+        yield first.decode(1), close
+        yield lane.decode(sequences, [2, 3, 4]), close
+        yield feed([second, first, third], [tokens(70, 1), [5], tokens(75, 2)], [70, 1, 9]), runs
 
-    with emulated("sm_75" if setting == "masked" else "sm_90", seed=len(setting), multiprocessors=8):
-        ours, theirs, tolerance = lanes(tmp_path, setting)
-        for got, expected in zip(results(ours), results(theirs), strict=True):
+    with emulated(setting.arch, seed=len(name), multiprocessors=8):
+        for (got, tolerance), (expected, _) in zip(*map(results, lanes(tmp_path, setting)), strict=True):
             np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def filled(lanes, prompt):
+    """Only the last row has logits, so the others attend to nothing."""
+    sequences = [lane.sequence() for lane in lanes]
+    for sequence in sequences:
+        sequence.prefill(prompt)
+    return sequences
+
+
+def assert_decodes_agree(sequences, tokens):
+    for token in tokens:
+        ours, theirs = (sequence.decode(token) for sequence in sequences)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5, equal_nan=False)
 
 
 def test_one_query_has_many_kv_splits(tmp_path):
     with emulated(multiprocessors=132):
-        sequences = [lane.sequence() for lane in lanes(tmp_path, "grouped")[:2]]
-        for count in (990, 70):  # a block of keys for each of 32 splits, and then two
-            for sequence in sequences:
-                sequence.prefill(tokens(count))
-            for token in (1, 2, 3):
-                ours, theirs = (sequence.decode(token) for sequence in sequences)
-                np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+        sequences = filled(lanes(tmp_path, SETTINGS["grouped"]), tokens(990))
+        assert_decodes_agree(sequences, (1, 2, 3))  # up to 32 splits of one block of keys
+        for sequence in sequences:
+            sequence.prefill(tokens(70))
+        assert_decodes_agree(sequences, (1, 2, 3))  # 17 of two
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 8, 32])
+def test_kv_splits_fill_a_device_and_no_more(key_heads, tmp_path):
+    text = PROGRAM.replace(" 2, ", f" {key_heads}, ").format(**Setting(32, 64, 64, TENSOR_CORES)._asdict())
+    (tmp_path / "p.step").write_text(text)
+    model = load_model(tmp_path / "p.step", weights="random", target="cuda", cache="f16")
+    program, _ = CudaBuilder("sm_90").generate(compiled := compile_model(model, model.job()), ["f32"] * 3)
+    kernels = (program.entry(launch).kernel for wave in compiled.plan.steps["decode"].waves for launch in wave)
+    (attention,) = (kernel for kernel in kernels if isinstance(kernel, Attention))
+    for batch in (1, 2, 8, 16, 64, 256):
+        ((launch,),) = attention.launches(batch, 132, True)
+        tasks, splits, _ = launch.grid
+        assert launch.function.name.endswith("_decode") and tasks == batch * key_heads
+        assert tasks * splits >= 132 and (splits == 1 or tasks * splits <= 2 * 132)
+
+
+def test_values_that_no_query_sees_may_be_infinite(tmp_path):
+    values = np.random.default_rng(0).normal(size=(VOCABULARY, 2, 16)).astype(np.float32)
+    values[0] = np.inf
+    setting = Setting(8, 16, 16, TENSOR_CORES, "window = 60, length = 40", precision="full")
+    with emulated(), np.errstate(invalid="ignore"):
+        both = lanes(tmp_path, setting, vs=values)
+        sequences = filled(both, [0] * 3 + list(range(1, 38)) + [0] * 22)  # before the window, and past the length
+        assert_decodes_agree(sequences, (0, 1))
+        ours, theirs = (sequence.prefill([0] * 12, all_logits=True) for sequence in sequences)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("processors", [1, 34])
+def test_long_sums_do_not_drift_where_tensor_cores_truncate(processors, tmp_path):
+    """All terms are positive. One thread block has them all, or 33 KV splits do: more than a warp has lanes."""
+    values = np.random.default_rng(0).uniform(1, 2, size=(VOCABULARY, 2, 16)).astype(np.float32)
+    with emulated(multiprocessors=processors):
+        sequences = filled(lanes(tmp_path, Setting(2, 16, 16, TENSOR_CORES, precision="full"), vs=values), tokens(4200))
+        for step in (lambda x: x.decode(1), lambda x: x.prefill([2, 3, 4], all_logits=True)):
+            np.testing.assert_allclose(*map(step, sequences), rtol=3e-6)

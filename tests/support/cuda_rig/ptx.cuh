@@ -15,6 +15,8 @@ inline uint32_t rig_to_bf16(float value) {
 }
 inline uint32_t lc_pack_bf16(float low, float high) { return rig_to_bf16(low) | rig_to_bf16(high) << 16; }
 
+inline float lc_exp2_flushed(float x) { return x < -126 ? 0.0f : exp2f(x); }
+
 inline void lc_copy_async(void *shared, const void *global) {
     if (__CUDA_ARCH__ >= 800) rig_copy_async(shared, global);
     else *(uint4 *)shared = *(const uint4 *)global;
