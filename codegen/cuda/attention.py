@@ -12,7 +12,7 @@ from ..abi import ATTENTION_WARPS, DECODE_HEADS, KV_PADDING, PLAIN_TILE, TILED_L
 from ..expressions import bits_of, float_of, number
 from ..printing import LONGEST_WINDOW, Lines, scoped
 from .blocks import WARP, BlockPrinter
-from .kernels import COUNTERS, OVERLAPPING_THREADS, Function, Kernel, Launch, ceil_div, grid_for, shared_limit
+from .kernels import COUNTERS, Function, Kernel, Launch, ceil_div, grid_for, overlapping, shared_limit
 from .source import Source, constants
 
 THREADS = WARP * ATTENTION_WARPS
@@ -73,7 +73,7 @@ def emit_attention(source: Source, code: AttentionCode) -> Kernel:
     halves = _in_halves(code.keys, KEY_BLOCK) and _in_halves(code.values, code.width)
     halves = halves and code.features + code.width <= MOST_WIDENED
     tensor_cores, room = halves and code.features % 16 == code.width % 16 == 0, shared_limit(source.arch)
-    single = (tensor_cores and _decode(code, room)) or _plain(code, 1)
+    single = (tensor_cores and _decode(code, room, source.arch)) or _plain(code, 1)
     runs = (tensor_cores and _tiled(code, room)) or (
         _plain(code, run) if (run := PLAIN_LINES // code.group) > 1 else None
     )
@@ -140,7 +140,7 @@ def _staged(code: AttentionCode, suffix: str, run: int, tiles: dict[str, int], s
     return _Design(suffix, run, tiles, stages * keys // 2, stages * values // 2, stages)
 
 
-def _decode(code: AttentionCode, room: int) -> _Design | None:
+def _decode(code: AttentionCode, room: int, arch: int) -> _Design | None:
     """One query on tensor cores."""
     head_tiles = ceil_div(code.group, DECODE_HEADS)
     heads, sums = head_tiles * DECODE_HEADS, head_tiles * (2 + 4 * ceil_div(code.width, 16 * ATTENTION_WARPS))
@@ -150,7 +150,7 @@ def _decode(code: AttentionCode, room: int) -> _Design | None:
     design = next((x for x in designs if DECODE_BLOCKS * x.bytes(code) <= room), designs[-1])
     if sums > MOST_SUMS or design.bytes(code) > room:
         return None
-    return design._replace(resident=OVERLAPPING_THREADS // THREADS if sums <= FEW_SUMS else 0)
+    return design._replace(resident=overlapping(arch, THREADS) if sums <= FEW_SUMS else 0)
 
 
 def _tiled(code: AttentionCode, room: int) -> _Design | None:

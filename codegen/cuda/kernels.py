@@ -9,15 +9,17 @@ from ..abi import Areas
 COUNTERS = 1024  # for each kernel of a wave
 BLOCKS_A_PROCESSOR = 4
 SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # for a thread block; the others have 99
-OVERLAPPING_THREADS = (
-    1024  # that fit a processor at 64 registers each, which leaves room for a kernel that starts early
-)
 STATIC_KB = 5  # of those, for `lc_exchange`: a word for each of 512 threads and their warps, in each of two types
 
 
 def shared_limit(arch: int) -> int:
     """The bytes of dynamic shared memory that a launch may ask for."""
     return (SHARED_KB.get(arch, 99) - STATIC_KB) << 10
+
+
+def overlapping(arch: int, threads: int) -> int:
+    """The resident thread blocks that hold a kernel to 64 registers; 0 where no kernel can start early."""
+    return 1024 // threads if arch >= 90 else 0
 
 
 class Function(NamedTuple):

@@ -28,7 +28,7 @@ from ..expressions import ELEMENT_TYPES, VALUE_TYPES, variable
 from ..printing import Lines, identity, iterations_of, scoped, unflattened
 from .blocks import BlockPrinter
 from .columns import CELL, LANE, Columns, all_loops, columns_of, memory_of, operands
-from .kernels import OVERLAPPING_THREADS, Function, Launch, ceil_div
+from .kernels import Function, Launch, ceil_div, overlapping
 from .source import Source, constants, struct
 
 FEW_VALUES, MOST_VALUES = 56, 144  # that a thread holds for a row: in 64 registers, and at all
@@ -68,7 +68,7 @@ def emit_scan(source: Source, code: StagesCode) -> Scan | None:
     ahead = max(1, min(MOST_AHEAD, room // max(1, printer.fetched)))
     count, threads = iterations_of(columns.loops), max(64, min(256, 16 * columns.lanes))
     members = [*constants(PARTS=code.parts, COLUMNS=count, LANES=columns.lanes), *printer.members()]
-    resident = OVERLAPPING_THREADS // threads if printer.kept + printer.fetched <= FEW_VALUES else 0
+    resident = overlapping(source.arch, threads) if printer.kept + printer.fetched <= FEW_VALUES else 0
     single = source.function("scan_row", threads, members, {}, resident=resident)
     rows = source.function("scan", threads, [*members, *constants(AHEAD=ahead, MEMORY=memory, CHUNK=chunk)], {})
     parts = ceil_div(code.parts * count * columns.lanes, threads)

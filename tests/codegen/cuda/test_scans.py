@@ -184,6 +184,6 @@ def test_the_loop_over_rows_touches_no_state(name, arch):
     cubin = toolchain.build("\n".join(['#include "scans.cuh"', *texts]), f"sm_{arch}")
     assert [x for x in cubin.kernels.values() if x.spills or x.stack] == []
     for kernel in kernels:
-        assert cubin.kernels[kernel.single.name].registers <= 64
+        assert cubin.kernels[kernel.single.name].registers <= 64 or arch < 90
         code, loop = machine_code(cubin, kernel.rows.name)
         assert {"LD", "ST"} <= set(code) and not {"LD", "ST", "LDS", "STS", "LDL", "STL", "BAR"} & set(loop)
