@@ -36,6 +36,7 @@ from .building import GPU_FIELDS, SANITIZED, driver_library, kernel_library, run
 REAL_GPU = os.environ.get("LANEC_TEST_GPU") == "1"
 EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 HAS_EXTRA = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"))
+MOST_GPUS = 4
 
 needs_emulator = pytest.mark.skipif(REAL_GPU, reason="this needs the emulator, not a real GPU")
 needs_nvrtc = pytest.mark.skipif(not HAS_EXTRA, reason="the `cuda` extra is not installed")
@@ -55,6 +56,11 @@ def stand_in():
         pytest.skip("this process has loaded NVIDIA's driver; set LANEC_TEST_GPU=1, or run these tests alone")
     library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
     library.rig_add_gpu.restype, library.rig_new_machine.restype = ctypes.POINTER(Gpu), ctypes.c_void_p
+    empty = library.rig_new_machine()
+    for _ in range(MOST_GPUS):
+        library.rig_add_gpu(ctypes.byref(Gpu(driver_version=driver.OLDEST_DRIVER)))
+    toolchain.core().Device.get_all_devices()  # it counts them once for this thread, and refuses a later ordinal
+    library.rig_restore_machine(ctypes.c_void_p(empty))
     return library
 
 
