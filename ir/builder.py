@@ -7,7 +7,6 @@ from itertools import count
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lanec.base.errors import Error, Origin, Span
 
@@ -111,7 +110,7 @@ class Builder:
         self.ops.append(op := op if inputs is None else moved(op, inputs))
         return op.output
 
-    def literal(self, value: ArrayLike, dtype: DType) -> Tensor:
+    def literal(self, value: float | Sequence[float] | np.ndarray, dtype: DType) -> Tensor:
         with np.errstate(over="ignore"):
             array: np.ndarray = np.asarray(value).astype(NUMPY_TYPES[dtype])
         return self.add(Literal(array.tobytes(), array.shape, dtype))

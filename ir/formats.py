@@ -1,8 +1,13 @@
-"""The traits of each weight format. Blocks are laid out as in GGUF files."""
+"""The formats of weights and of KV caches. Blocks are laid out as in GGUF files."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
+
+from lanec.base.errors import CacheOverflow
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,13 @@ FORMATS = {
 }
 
 CACHE_FORMATS = ("f32", "f16", "q8_0")
+CACHE_BLOCK = FORMATS["q8_0"].block
+F16_OVERFLOW = 65520  # the least value that rounds to infinity
+
+PartNames = Mapping[str, tuple[str, str]]  # for each quantised cache, the names of its levels and of its scales
+
+
+def check_f16_range(values: np.ndarray) -> None:
+    """Refuses values that would overflow as f16, where the host writes them into a KV cache."""
+    if np.abs(values).max(initial=0, where=np.isfinite(values)) >= F16_OVERFLOW:
+        raise CacheOverflow(CacheOverflow.MESSAGE, CacheOverflow.HINT)

@@ -12,7 +12,7 @@ from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
 from .kernels.code import Code
-from .kernels.forms import WithMemory
+from .kernels.graph import KernelGraph
 from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Stages
 from .kernels.schedule import Argument
 from .kernels.storage import StateLayout, aligned, element_size
@@ -45,12 +45,12 @@ class Planner:
     _recipes: RecipeKeys = field(default_factory=RecipeKeys)
     _placed: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def plan_step(self, step: WithMemory, captured: tuple[str, ...]) -> StepPlan:
-        graph, kernels, waves, scheduled, memory = step.graph, step.kernels, step.waves, step.codes, step.memory
-        self.scheduled[graph.name] = Scheduled(graph, [(k, scheduled[k][1]) for wave in waves.waves for k in wave])
+    def plan_step(self, step: KernelGraph, captured: tuple[str, ...]) -> StepPlan:
+        graph, kernels, scheduled = step.graph, step.kernels, step.codes
+        self.scheduled[graph.name] = Scheduled(graph, [(k, scheduled[k][1]) for wave in step.waves for k in wave])
         checks = _checks(graph)
         numbers = {
-            **memory.offsets,
+            **step.offsets,
             **{x: number for number, x in enumerate((*graph.params, *graph.outputs))},
             **{x: number for number, x in enumerate(checks)},
         }
@@ -85,9 +85,9 @@ class Planner:
         return StepPlan(
             Signature.of(graph, captured),
             counts=step.domains[len(FIXED_DOMAINS) :],  # type: ignore[arg-type]
-            row_bytes=tuple(memory.row_bytes.get(domain, 0) for domain in range(len(step.domains))),
-            waves=tuple(tuple(map(launch, wave)) for wave in waves.waves),
-            loops=tuple(waves.loops),
+            row_bytes=step.row_bytes,
+            waves=tuple(tuple(map(launch, wave)) for wave in step.waves),
+            loops=step.loops,
             checks=tuple(checks.values()),
             requirements=tuple(
                 Requirement(op.value, op.exact, Check(op.message, op.hint, op.origin))

@@ -14,8 +14,7 @@ from lanec.ir.graph import shape_text
 from lanec.ir.job import Job, Note
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
-from lanec.ir.pass_manager import Program
-from lanec.ir.pipeline import PASSES, PIPELINE, Compiled, compile_steps, program_after, step_text
+from lanec.ir.pipeline import PASSES, PIPELINE, Compiled, Program, compile_steps, program_after, step_text
 from lanec.ir.plan import Launch, StepPlan
 from lanec.lanes.backends.base import Builds, backend_class
 from lanec.lanes.backends.interpreted import InterpretedBackend
@@ -76,16 +75,16 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
 
 def explain_after(model: Model, name: str) -> dict[str, Any]:
     """Each step as text, as a pass leaves it."""
-    one_of("after", name, [each.name for each in PIPELINE.passes[:-1]])  # the last one leaves only tables
+    one_of("after", name, [each.name for each in PIPELINE])
     if is_interpreted(model):
         raise Error(f"the `{model.target.name}` target is interpreted, so it has no passes", "use `--target cpu`")
     with progress("Compiling"):
-        program = program_after(name, Program(model.graphs, model.cache_format, model.captured), model.job())
+        program = program_after(name, Program(model.graphs, model.cache_format), model.job())
     return {"after": name, "steps": program.map(step_text).steps}
 
 
 def _passes(job: Job) -> list[dict[str, Any]]:
-    names = [each.name for each in PIPELINE.passes]
+    names = [each.name for each in PIPELINE]
     notes = {name: _merged([note for note in job.notes if note.stage == name]) for name in names}
     return [
         {"name": name, "on": job.is_on(name), "notes": notes[name]} for name in names if notes[name] or name in PASSES

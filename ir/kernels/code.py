@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeAlias
 from ..affine import Dim
 from ..graph import Shape
 from .expr import Load, Nest
-from .layout import Strips
-from .storage import Slab
+from .storage import Slab, Strips
 
 
 class Buffer(NamedTuple):

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ..batching.positions import BATCHED_STEP
-from ..graph import StepGraph, Tensor
+from ..graph import Tensor
 from ..job import Job
-from .kernel import LOGITS_ROWS, Kernel, Stages
+from .graph import KernelGraph
+from .kernel import LOGITS_ROWS, Stages
 
 
-def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def skip_dead_rows(step: KernelGraph, job: Job) -> KernelGraph:
     """A kernel that feeds no state and no check runs only for the logits rows."""
-    if graph.name != BATCHED_STEP:
-        return list(kernels)
-    results = set(graph.outputs)
+    if step.graph.name != BATCHED_STEP:
+        return step
+    results = set(step.graph.outputs)
     needed: set[Tensor] = set()
     marked = []
-    for kernel in reversed(kernels):
+    for kernel in reversed(step.kernels):
         effect = any(x.role == "state" or x in needed for x in kernel.writes)
         effect = effect or any(stage.nest.fn == "check" for stage in kernel.all_stages())
         if effect or ("dead_rows" in job.without and results.isdisjoint(kernel.writes)):
@@ -28,4 +28,4 @@ def skip_dead_rows(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
             if not isinstance(kernel, Stages):
                 job.matched(kernel.origin, "runs only for the logits rows")
         marked.append(kernel)
-    return marked[::-1]
+    return replace(step, kernels=marked[::-1])

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..affine import nominal
-from ..graph import StepGraph, Tensor
+from ..graph import Tensor
 from ..job import Job
+from .graph import KernelGraph
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
 from .kernel import MOST_MEMBERS, Kernel, Matmul, Section, Stage, Stages, flatten
 from .order import hazards, in_loops_too, levels, merge_into_producers
@@ -18,7 +19,7 @@ PROLOGUE_SWEEPS = 12  # over the input vector: each thread repeats a prologue, s
 SCAN_GROWTH = 2  # how many times its own work a scan may have once a stage joins it
 
 
-def split_scans(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def split_scans(step: KernelGraph, job: Job) -> KernelGraph:
     """A scan over a matrix of state is split into strips."""
 
     def choose(kernel: Kernel) -> Kernel:
@@ -31,10 +32,10 @@ def split_scans(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
             job.missed(kernel.origin, "no strips: the scan needs to reduce one axis, and keep another of 16, 32, 48…")
         return kernel
 
-    return list(map(choose, kernels))
+    return replace(step, kernels=list(map(choose, step.kernels)))
 
 
-def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def fuse_epilogues(step: KernelGraph, job: Job) -> KernelGraph:
     """A stage that needs only a tile of some matmuls' outputs runs on that tile, while it is hot."""
 
     def merge(latest: list[Kernel], kernel: Kernel) -> Kernel | None:
@@ -61,23 +62,23 @@ def fuse_epilogues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         job.missed(kernel.origin, f"{what} is no epilogue: {reason}")
         return None
 
-    return merge_into_producers(kernels, merge)
+    return merge_into_producers(step, merge)
 
 
-def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def fuse_prologues(step: KernelGraph, job: Job) -> KernelGraph:
     """A cheap stage that only feeds matmuls' inputs, such as a norm, is computed inside each of them."""
     readers: dict[Tensor, list[Kernel]] = defaultdict(list)
-    for kernel in flatten(kernels):
+    for kernel in flatten(step.kernels):
         for x in kernel.reads:
             readers[x].append(kernel)
     prologues: dict[Matmul, tuple[Stage, ...]] = defaultdict(tuple)
     hosts: dict[Kernel, list[Matmul]] = {}  # for each absorbed kernel, the matmuls that compute it
-    results = set(graph.outputs)
+    results = set(step.graph.outputs)
 
     def feeds_input(x: Tensor, matmul: Matmul) -> bool:
         return not any(x in stage.reads for stage in matmul.all_stages() if stage is not matmul.vector)
 
-    for kernel in reversed(list(flatten(kernels))):
+    for kernel in reversed(list(flatten(step.kernels))):
         if not isinstance(kernel, Stages) or kernel.scan or kernel.apart or kernel.stages[0].out.role != "activation":
             continue
         (stage,) = kernel.stages
@@ -105,7 +106,7 @@ def fuse_prologues(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> lis
         kept = [kernel for kernel in some if kernel not in hosts]
         return [replace(k, prologue=prologues[k]) if isinstance(k, Matmul) else k for k in kept]
 
-    return in_loops_too(kernels, rewrite)
+    return in_loops_too(step, rewrite)
 
 
 def _fits(prologue: tuple[Stage, ...], kernel: Kernel, matmul: Matmul) -> bool:
@@ -118,12 +119,12 @@ def _fits(prologue: tuple[Stage, ...], kernel: Kernel, matmul: Matmul) -> bool:
     return found is not None and found[0].work <= PROLOGUE_SWEEPS * nominal(matmul.vector.out.shape[-1])
 
 
-def pack_matmuls(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def pack_matmuls(step: KernelGraph, job: Job) -> KernelGraph:
     """Independent matmuls with the same input become one kernel, which prepares that input once.
 
     A matmul waits for later ones until some kernel needs it, so packing never delays a reader.
     """
-    position = {op: at for at, op in enumerate(graph.ops)}
+    position = {op: at for at, op in enumerate(step.graph.ops)}
 
     def rewrite(some: Sequence[Kernel]) -> list[Kernel]:
         after = dict(zip(some, hazards(some), strict=True))
@@ -153,10 +154,10 @@ def pack_matmuls(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[
             close(key)
         return result
 
-    return in_loops_too(kernels, rewrite)
+    return in_loops_too(step, rewrite)
 
 
-def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[Kernel]:
+def fuse_chains(step: KernelGraph, job: Job) -> KernelGraph:
     """Stages that share an axis, or are small, become one kernel, with no barrier between them.
 
     A scan takes the stages after it too, as long as it keeps enough parts: its rows cannot run side by side.
@@ -192,7 +193,7 @@ def fuse_chains(kernels: Sequence[Kernel], graph: StepGraph, job: Job) -> list[K
         job.missed(kernel.origin, f"{what} does not join the stages before it: {reason}")
         return None
 
-    return merge_into_producers(kernels, merge)
+    return merge_into_producers(step, merge)
 
 
 def _work(kernel: Stages) -> int:

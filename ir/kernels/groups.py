@@ -8,7 +8,7 @@ from ..affine import nominal
 from ..graph import Tensor
 from ..target import Target
 from .kernel import Rows, Section, Stage, Stages
-from .layout import Strips
+from .storage import Strips
 from .strips import by_strips
 from .tiling import Group, by_any_axis, by_columns, by_items, by_rows, group_of, renumbered, simplified
 

@@ -7,9 +7,10 @@ from math import prod
 
 from ..affine import Dim
 from ..batching.ops import Prefix
-from ..graph import Op, Shape, Tensor, along, fixed_sizes
+from ..graph import Op, Shape, Tensor, along
 from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
 from .expr import Expr, Load, Position, apply, as_index, choose, constant
+from .storage import flat_index, strides
 
 Index = tuple[Dim, ...]
 
@@ -76,14 +77,6 @@ class Reader:
             lambda: self._piece(parts[:half], axis, at),
             lambda: self._piece(parts[half:], axis, along(at, axis, beyond)),
         )
-
-
-def strides(shape: Shape) -> list[int]:
-    return [prod(fixed_sizes(shape[axis + 1 :])) for axis in range(len(shape))]
-
-
-def flat_index(at: Index, shape: Shape) -> Dim:
-    return sum(i * stride for i, stride in zip(at, strides(shape), strict=True))
 
 
 def _regroup(at: Index, shape: Shape, base: Shape) -> Index:

@@ -1,33 +1,43 @@
-"""An order for a tensor's elements that suits a scan."""
+"""Gives each state tensor its slab."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from ..affine import Dim
-from ..graph import Shape
-from .indexing import Index, flat_index
+from ..batching.state import StateUses
+from ..graph import fixed_sizes
+from ..passes.caches import CacheStorage
+from ..target import Target
+from .groups import in_strips
+from .kernel import KEY_BLOCK, Kernel, Stages, flatten
+from .storage import Slab, StateLayout, aligned, element_size
 
 
-class Strips(NamedTuple):
-    """One axis is cut into strips. A strip's number follows the first `outer` axes, and the place in it comes last."""
-
-    axis: int
-    width: int
-    outer: int
-
-    def cut(self, shape: Sequence[Dim]) -> Shape:
-        """The tensor's shape, with the axis as two."""
-        return (*shape[: self.axis], shape[self.axis] // self.width, self.width, *shape[self.axis + 1 :])
-
-    def axes(self, rank: int) -> tuple[int, ...]:
-        """Those of the cut shape, in the order of memory."""
-        others = [axis for axis in range(rank + 1) if axis not in (self.axis, self.axis + 1)]
-        return (*others[: self.outer], self.axis, *others[self.outer :], self.axis + 1)
-
-    def address(self, at: Index, shape: Shape) -> Dim:
-        along = at[self.axis]
-        index = (*at[: self.axis], along // self.width, along % self.width, *at[self.axis + 1 :])
-        axes, sizes = self.axes(len(shape)), self.cut(shape)
-        return flat_index(tuple(index[axis] for axis in axes), tuple(sizes[axis] for axis in axes))
+def lay_out_state(
+    state: StateUses, context: int, kernels: Iterable[Kernel], caches: CacheStorage, target: Target
+) -> StateLayout:
+    """Slabs of equal window lie together in a page, so that the part behind it can be released as one range."""
+    strips = {x: cut for k in flatten(kernels) if isinstance(k, Stages) for x, cut in in_strips(k, target).items()}
+    elements = dict.fromkeys(caches.halves, "f16")
+    for levels, scales in caches.quantised.values():
+        elements |= {levels: "i8", scales: "f16"}
+    # If decoding writes the dense block, what it only reads lies apart, so that forks never copy that.
+    apart = any(not use.paged and not use.read_only for use in state.values())
+    slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
+    for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
+        order = use.attended or ("rows" if use.paged else "plain")
+        read_only = apart and use.read_only and not x.sources and not x.initial
+        block = "page" if use.paged else "read-only" if read_only else "dense"
+        slab = slabs[x] = Slab(
+            fixed_sizes(x.shape),
+            x.dtype,
+            elements.get(x, x.dtype),
+            order,
+            use.paged,
+            offset=ends[block],
+            window=use.window,
+            strips=strips.get(x) if order == "plain" else None,
+            read_only=-(-context // KEY_BLOCK) if block == "read-only" else 0,
+        )
+        ends[block] += aligned(slab.size * element_size(slab.element))
+    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["read-only"], caches.parts)

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from ..graph import Tensor
 from ..job import Job
 from .code import Buffer
+from .graph import KernelGraph
 from .kernel import Kernel
 from .storage import aligned, element_size
-from .waves import Waves
-
-
-class MemoryPlan(NamedTuple):
-    offsets: dict[Tensor, int]
-    row_bytes: dict[int, int]  # by domain
 
 
 class _Arena:
@@ -37,17 +32,18 @@ class _Arena:
         return offset
 
 
-def plan_memory(waves: Waves, buffers: Mapping[Tensor, Buffer], job: Job) -> MemoryPlan:
+def plan_memory(step: KernelGraph, job: Job) -> KernelGraph:
     """A buffer is free again in the wave after its last reader, so reuse never makes one kernel wait for another."""
-    first, last = _lifetimes(waves, buffers)
+    buffers = step.activations
+    first, last = _lifetimes(step, buffers)
     born, dying = defaultdict(list), defaultdict(list)
     for x in first:
         born[first[x]].append(x)
         dying[last[x]].append(x)
     arenas: dict[int, _Arena] = defaultdict(_Arena)
     offsets: dict[Tensor, int] = {}
-    looped = {index for loop in waves.loops for index in loop}
-    for index, wave in enumerate(waves.waves):
+    looped = {index for loop in step.loops for index in loop}
+    for index, wave in enumerate(step.waves):
         heirs = {}
         if "memory" not in job.without and index not in looped:
             heirs = dict(_in_place(wave, buffers, set(dying[index]) - set(born[index]), job))
@@ -63,21 +59,21 @@ def plan_memory(waves: Waves, buffers: Mapping[Tensor, Buffer], job: Job) -> Mem
                 offsets[x] = arenas[buffer.domain].take(_row_bytes(buffer))
         for x in dying[index]:
             arenas[buffers[x].domain].live.pop(offsets[x], None)
-    return MemoryPlan(offsets, {domain: arena.size for domain, arena in arenas.items()})
+    return replace(step, offsets=offsets, row_bytes=tuple(arenas[domain].size for domain in range(len(step.domains))))
 
 
 def _row_bytes(buffer: Buffer) -> int:
     return aligned(buffer.stride * element_size(buffer.element))
 
 
-def _lifetimes(waves: Waves, buffers: Mapping[Tensor, Buffer]) -> tuple[dict[Tensor, int], dict[Tensor, int]]:
+def _lifetimes(step: KernelGraph, buffers: Mapping[Tensor, Buffer]) -> tuple[dict[Tensor, int], dict[Tensor, int]]:
     first: dict[Tensor, int] = {}
     last: dict[Tensor, int] = {}
-    for index, wave in enumerate(waves.waves):
+    for index, wave in enumerate(step.waves):
         for x in (x for kernel in wave for x in (*kernel.writes, *kernel.reads) if x in buffers):
             first.setdefault(x, index)
             last[x] = index
-    loop_at = {index: loop for loop in waves.loops for index in loop}
+    loop_at = {index: loop for loop in step.loops for index in loop}
     for x in first:  # what enters or leaves a loop holds other rows through all of its iterations
         if loop_at.get(first[x]) != loop_at.get(last[x]):
             first[x] = loop_at[first[x]][0] if first[x] in loop_at else first[x]

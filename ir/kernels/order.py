@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..graph import Tensor
+from .graph import KernelGraph
 from .kernel import Kernel, Stages, TimeLoop
 
 LOOK_AHEAD = 16  # how many levels early a kernel may run; results that wait longer would cost memory
@@ -82,9 +83,10 @@ def _is_heavy(kernel: Kernel) -> bool:
     return isinstance(kernel, Stages) and not kernel.scan and sum(stage.nest.work for stage in kernel.stages) > HEAVY
 
 
-def merge_into_producers(kernels: Sequence[Kernel], merge: Merge) -> list[Kernel]:
-    return in_loops_too(kernels, lambda some: [kernel for level in levels(some, merge) for kernel in level])
+def merge_into_producers(step: KernelGraph, merge: Merge) -> KernelGraph:
+    return in_loops_too(step, lambda some: [kernel for level in levels(some, merge) for kernel in level])
 
 
-def in_loops_too(kernels: Sequence[Kernel], rewrite: Callable[[Sequence[Kernel]], list[Kernel]]) -> list[Kernel]:
-    return rewrite([replace(k, body=tuple(rewrite(k.body))) if isinstance(k, TimeLoop) else k for k in kernels])
+def in_loops_too(step: KernelGraph, rewrite: Callable[[Sequence[Kernel]], list[Kernel]]) -> KernelGraph:
+    kernels = [replace(k, body=tuple(rewrite(k.body))) if isinstance(k, TimeLoop) else k for k in step.kernels]
+    return replace(step, kernels=rewrite(kernels))

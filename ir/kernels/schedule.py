@@ -15,10 +15,8 @@ from ..target import Target
 from .code import AttentionCode, Block, Buffer, Code, Keys, MatmulCode, SectionCode, StagesCode
 from .expr import Load, Loop, Nest, Substitution, coefficient, loads, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
-from .indexing import flat_index
 from .kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Rows, Stage, Stages, flatten
-from .layout import Strips
-from .storage import ALIGNMENT, StateLayout, aligned, element_size
+from .storage import ALIGNMENT, StateLayout, Strips, aligned, element_size, flat_index
 from .tiling import Group, Tile, group_of, remember, simplified
 
 

@@ -35,6 +35,7 @@ from .expr import (
     loop_over,
     unclamped,
 )
+from .graph import KernelGraph
 from .indexing import Index, Reader
 from .kernel import (
     CALLS,
@@ -66,7 +67,7 @@ def _key_loop(keys: Dim) -> Loop:
     return loop_over("#p", KEY_BLOCK - beyond)
 
 
-def to_kernels(graph: BatchedGraph, job: Job) -> list[Kernel]:
+def to_kernels(graph: BatchedGraph, job: Job) -> KernelGraph:
     stager, kernels = _Stager(graph, job), list[Kernel]()
     for node in graph.nodes:
         body = stager.kernels(ops_of(node))
@@ -76,7 +77,7 @@ def to_kernels(graph: BatchedGraph, job: Job) -> list[Kernel]:
             kernels.append(TimeLoop(CALLS, tuple(replace(kernel, rows=TIME_STEP) for kernel in body)))
         else:
             kernels += body
-    return kernels
+    return KernelGraph(graph.step, kernels)
 
 
 class _Space:

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from ..affine import Dim
-from ..batching.state import StateUses
-from ..graph import DType, fixed_sizes
-from ..passes.caches import CacheStorage, PartNames
-from ..target import Target
-from .groups import in_strips
-from .indexing import flat_index
-from .kernel import KEY_BLOCK, Kernel, Stages, flatten
-from .layout import Strips
+from ..formats import PartNames
+from ..graph import NUMPY_TYPES, DType, Shape, fixed_sizes
+from .kernel import KEY_BLOCK
 
 ALIGNMENT = 64  # bytes: a cache line
-ELEMENTS: dict[str, type] = {
-    "f32": np.float32,
-    "i32": np.int32,
-    "f64": np.float64,
-    "i64": np.int64,
-    "bool": np.bool_,
-    "f16": np.float16,
-    "bf16": np.uint16,
-    "i8": np.int8,
-}
+ELEMENTS = NUMPY_TYPES | {"f16": np.float16, "bf16": np.uint16, "i8": np.int8}
 
 
 def element_size(element: str) -> int:
@@ -37,6 +23,37 @@ def element_size(element: str) -> int:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def strides(shape: Shape) -> list[int]:
+    return [prod(fixed_sizes(shape[axis + 1 :])) for axis in range(len(shape))]
+
+
+def flat_index(at: tuple[Dim, ...], shape: Shape) -> Dim:
+    return sum(i * stride for i, stride in zip(at, strides(shape), strict=True))
+
+
+class Strips(NamedTuple):
+    """One axis is cut into strips. A strip's number follows the first `outer` axes, and the place in it comes last."""
+
+    axis: int
+    width: int
+    outer: int
+
+    def cut(self, shape: Shape) -> Shape:
+        """The tensor's shape, with the axis as two."""
+        return (*shape[: self.axis], shape[self.axis] // self.width, self.width, *shape[self.axis + 1 :])
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """Those of the cut shape, in the order of memory."""
+        others = [axis for axis in range(rank + 1) if axis not in (self.axis, self.axis + 1)]
+        return (*others[: self.outer], self.axis, *others[self.outer :], self.axis + 1)
+
+    def address(self, at: tuple[Dim, ...], shape: Shape) -> Dim:
+        along = at[self.axis]
+        index = (*at[: self.axis], along // self.width, along % self.width, *at[self.axis + 1 :])
+        axes, sizes = self.axes(len(shape)), self.cut(shape)
+        return flat_index(tuple(index[axis] for axis in axes), tuple(sizes[axis] for axis in axes))
 
 
 class Slab(NamedTuple):
@@ -99,33 +116,3 @@ class StateLayout(NamedTuple):
     page_bytes: int
     read_only_bytes: int
     quantised: PartNames
-
-
-def lay_out_state(
-    state: StateUses, context: int, kernels: Iterable[Kernel], caches: CacheStorage, target: Target
-) -> StateLayout:
-    """Slabs of equal window lie together in a page, so that the part behind it can be released as one range."""
-    strips = {x: cut for k in flatten(kernels) if isinstance(k, Stages) for x, cut in in_strips(k, target).items()}
-    elements = dict.fromkeys(caches.halves, "f16")
-    for levels, scales in caches.quantised.values():
-        elements |= {levels: "i8", scales: "f16"}
-    # If decoding writes the dense block, what it only reads lies apart, so that forks never copy that.
-    apart = any(not use.paged and not use.read_only for use in state.values())
-    slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
-    for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
-        order = use.attended or ("rows" if use.paged else "plain")
-        read_only = apart and use.read_only and not x.sources and not x.initial
-        block = "page" if use.paged else "read-only" if read_only else "dense"
-        slab = slabs[x] = Slab(
-            fixed_sizes(x.shape),
-            x.dtype,
-            elements.get(x, x.dtype),
-            order,
-            use.paged,
-            offset=ends[block],
-            window=use.window,
-            strips=strips.get(x) if order == "plain" else None,
-            read_only=-(-context // KEY_BLOCK) if block == "read-only" else 0,
-        )
-        ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["read-only"], caches.parts)

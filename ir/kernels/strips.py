@@ -11,7 +11,7 @@ from math import prod
 from ..affine import Dim, Symbol, of
 from ..graph import fixed_sizes
 from .expr import PART, Substitution, coefficient, loads
-from .layout import Strips
+from .storage import Strips
 from .tiling import Group, remember, simplified, split
 
 WIDTHS = (128, 64, 32, 16)  # 32 gives four independent sums in 256-bit registers

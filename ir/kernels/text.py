@@ -10,7 +10,7 @@ from ..affine import Dim, Opaque, Symbol, bounds, of, rebuild
 from ..graph import shape_text
 from .code import Block, Buffer, Code
 from .expr import Apply, Choose, Const, Expr, Load, Loop, Nest, Position
-from .forms import InWaves, KernelGraph, WithCode, WithMemory
+from .graph import KernelGraph
 from .kernel import Attention, Kernel, Matmul, Stage, Stages, TimeLoop
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -18,11 +18,12 @@ INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 def kernels_text(step: KernelGraph) -> str:
     graph = step.graph
-    body = _waves(step) if isinstance(step, InWaves) else (line for kernel in step.kernels for line in _kernel(kernel))
+    codes = dict.fromkeys(step.codes[kernel][0] for wave in step.waves for kernel in wave if step.codes)
+    numbers = {code: number for number, code in enumerate(codes)}
+    body = _waves(step, numbers) if step.waves else (line for kernel in step.kernels for line in _kernel(kernel))
     results = f"return {', '.join(x.name for x in graph.outputs)}".rstrip()
     lines = _region(f"step {graph.name}({', '.join(map(repr, graph.params))})", [*body, results])
-    if isinstance(step, WithCode):
-        lines += (line for code, number in _numbers(step).items() for line in _record(f"code {number}: ", code))
+    lines += (line for code, number in numbers.items() for line in _record(f"code {number}: ", code))
     return "\n".join(lines)
 
 
@@ -30,24 +31,16 @@ def _region(title: str, lines: Iterable[str], comment: object = "") -> list[str]
     return [f"{title} {{" + f"  # {comment}" * bool(comment), *(f"  {line}" for line in lines), "}"]
 
 
-def _numbers(step: WithCode) -> dict[Code, int]:
-    codes = (step.codes[kernel][0] for wave in step.waves.waves for kernel in wave)
-    return {code: number for number, code in enumerate(dict.fromkeys(codes))}
-
-
-def _waves(step: InWaves) -> Iterator[str]:
-    numbers = _numbers(step) if isinstance(step, WithCode) else {}
-    offsets = step.memory.offsets if isinstance(step, WithMemory) else {}
-
+def _waves(step: KernelGraph, numbers: dict[Code, int]) -> Iterator[str]:
     def lines(kernel: Kernel) -> list[str]:
-        if not isinstance(step, WithCode):
+        if not step.codes:
             return _kernel(kernel)
         code, arguments = step.codes[kernel]
-        names = (f"{x.name} @ {offsets[x]}" if x in offsets else x.name for x, _ in arguments)
+        names = (f"{x.name} @ {step.offsets[x]}" if x in step.offsets else x.name for x, _ in arguments)
         return [f"code {numbers[code]} over {kernel.rows}({', '.join(names)})  # {kernel.origin}"]
 
-    loops = {number: f" in the loop over waves {loop[0]}..{loop[-1]}" for loop in step.waves.loops for number in loop}
-    for number, wave in enumerate(step.waves.waves):
+    loops = {number: f" in the loop over waves {loop[0]}..{loop[-1]}" for loop in step.loops for number in loop}
+    for number, wave in enumerate(step.waves):
         yield from _region(f"wave {number}{loops.get(number, '')}", (line for kernel in wave for line in lines(kernel)))
 
 

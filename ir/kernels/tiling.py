@@ -16,7 +16,7 @@ from ..batching.positions import ROW
 from ..graph import Shape, Tensor
 from .expr import ITEM, PART, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, walk
 from .kernel import Stage
-from .layout import Strips
+from .storage import Strips
 
 MOST_PIECES = 16  # into which one stage's loops are cut at the seams of a concatenation
 SMALL = 32768  # work that one thread does sooner than several could split it

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import NamedTuple
 
 from ..graph import Tensor
 from ..ops import Literal
 from .expr import Load, loads
-from .forms import InWaves, KernelGraph, WithMemory
+from .graph import KernelGraph
 from .kernel import LOGITS_ROWS, Attention, Kernel, Matmul, Stage, flatten
 from .storage import element_size
 
 
 def kernel_faults(step: KernelGraph) -> Iterator[str]:
     kernels = list(flatten(step.kernels))
-    if isinstance(step, InWaves):
-        in_waves = [kernel for wave in step.waves.waves for kernel in wave]
+    if step.waves:
+        in_waves = [kernel for wave in step.waves for kernel in wave]
         if len(in_waves) != len(kernels) or set(in_waves) != set(kernels):
             yield "the waves do not hold each kernel once"
         kernels = in_waves
-        yield from _races(step.waves.waves)
+        yield from _races(step.waves)
     stages = [stage for kernel in kernels for stage in kernel.all_stages()]
     yield from _flow_faults(kernels, step.graph.outputs)
     yield from _state_faults(stages, step)
     for stage in {id(stage.nest): stage for stage in stages}.values():  # equal layers have the same nests
         yield from _nest_faults(stage)
-    if isinstance(step, WithMemory):
+    if step.row_bytes:
         yield from _memory_faults(step)
 
 
@@ -91,28 +90,18 @@ def _races(waves: Sequence[Sequence[Kernel]]) -> Iterator[str]:
                 yield f"in wave {number}, one kernel writes `{x.name}` and another reads it"
 
 
-class _Place(NamedTuple):
-    domain: int
-    start: int
-    end: int
-
-
-def _memory_faults(step: WithMemory) -> Iterator[str]:
+def _memory_faults(step: KernelGraph) -> Iterator[str]:
     """No activation is overwritten while a later wave still needs it."""
-    places = {}
-    for x, buffer in step.activations.items():
-        start = step.memory.offsets[x]
-        place = places[x] = _Place(buffer.domain, start, start + buffer.stride * element_size(buffer.element))
-        if place.end > step.memory.row_bytes[buffer.domain]:
-            yield f"`{x.name}` lies outside its arena"
-    last_read = {x: number for number, wave in enumerate(step.waves.waves) for kernel in wave for x in kernel.reads}
+    buffers, starts = step.activations, step.offsets
+    ends = {x: starts[x] + buffer.stride * element_size(buffer.element) for x, buffer in buffers.items()}
+    yield from (f"`{x.name}` lies outside its arena" for x in buffers if ends[x] > step.row_bytes[buffers[x].domain])
+    last_read = {x: number for number, wave in enumerate(step.waves) for kernel in wave for x in kernel.reads}
     live: list[Tensor] = []
-    for number, wave in enumerate(step.waves.waves):
+    for number, wave in enumerate(step.waves):
         live = [x for x in live if last_read.get(x, 0) > number]
-        for x in (x for kernel in wave for x in kernel.writes if x in places):
-            domain, start, end = places[x]
+        for x in (x for kernel in wave for x in kernel.writes if x in buffers):
             for other in live:
-                if places[other].domain == domain and start < places[other].end and places[other].start < end:
+                if buffers[other].domain == buffers[x].domain and starts[x] < ends[other] and starts[other] < ends[x]:
                     yield f"`{x.name}` overwrites `{other.name}`, which is still needed"
             if last_read.get(x, 0) > number:
                 live.append(x)

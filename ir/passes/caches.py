@@ -6,20 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from lanec.base.errors import CacheOverflow
 
 from ..builder import Builder, moved
+from ..formats import CACHE_BLOCK, F16_OVERFLOW, PartNames
 from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..job import Job
 from ..ops import Check, Copy, Reduce, Write
 from .rewrite import builder_after, rewrite
-
-BLOCK = 32
-F16_OVERFLOW = 65520  # the least value that rounds to infinity
-
-PartNames = Mapping[str, tuple[str, str]]  # for each quantised cache, the names of its levels and of its scales
 
 
 class Quantised(NamedTuple):
@@ -52,7 +46,7 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
             if x in partial or x.initial or x.sources:
                 job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
                 continue
-            blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
+            blocks = x.shape[-1] // CACHE_BLOCK if x.shape[-1] % CACHE_BLOCK == 0 else 1
             scales = replace(x, name=f"{x.name}:scales", part="scales", shape=(*x.shape[:-1], blocks))
             quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", part="levels", dtype="i32"), scales)
     return CacheStorage(frozenset(caches - quantised.keys()), quantised)
@@ -92,12 +86,6 @@ def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     builder = builder_after(graph)
     outputs = tuple(builder.add(Copy(x)) if x in storage.quantised else x for x in graph.outputs)
     return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
-
-
-def check_f16_range(values: np.ndarray) -> None:
-    """Refuses values that would overflow as f16, where the host writes them into a KV cache."""
-    if np.abs(values).max(initial=0, where=np.isfinite(values)) >= F16_OVERFLOW:
-        raise CacheOverflow(CacheOverflow.MESSAGE, CacheOverflow.HINT)
 
 
 def _to_f16(builder: Builder, x: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ import numpy as np
 
 from lanec.ir.builder import Builder
 from lanec.ir.constants import stored_behind
+from lanec.ir.formats import PartNames
 from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, Tensor, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.ops import Matmul
-from lanec.ir.passes.caches import PartNames, choose_cache_storage, narrow_caches
+from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
 from lanec.ir.passes.matmuls import select_matmuls
 from lanec.ir.passes.rewrite import rewrite
 from lanec.ir.plan import Signature

@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
+from lanec.ir.formats import check_f16_range
 from lanec.ir.graph import NUMPY_TYPES
 from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import Slab, StateLayout, element_size
-from lanec.ir.passes.caches import check_f16_range
 
 from .base import State
 from .budget import Budget

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from lanec.ir.passes.caches import BLOCK, PartNames, check_f16_range
+from lanec.ir.formats import CACHE_BLOCK, PartNames, check_f16_range
 
 
 def declared_names(stored: Iterable[str], quantised: PartNames) -> list[str]:
@@ -27,7 +27,7 @@ def write_maybe_quantised(
     """A block's largest level is 127, so values that were read from such a cache get their levels and scales back."""
     if name not in quantised:
         return write(name, values)
-    width = BLOCK if values.shape[-1] % BLOCK == 0 else values.shape[-1]
+    width = CACHE_BLOCK if values.shape[-1] % CACHE_BLOCK == 0 else values.shape[-1]
     blocks = values.reshape(*values.shape[:-1], values.shape[-1] // width, width)
     scales = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
     check_f16_range(scales)

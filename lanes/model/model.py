@@ -14,7 +14,6 @@ from lanec.base.errors import Error, suggest
 from lanec.ir.constants import stored_behind
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
-from lanec.ir.lora import with_lora
 from lanec.ir.target import Target
 from lanec.weights.checkpoint import Checkpoint, Source
 
@@ -70,8 +69,11 @@ class Model:
             step: replace(graph, outputs=(*graph.outputs, *(graph.bindings[name] for name in self.captured[step])))
             for step, graph in self.lifted.graphs.items()
         }
-        rank = self.options.lora_rank
-        return with_lora(graphs, rank, self.checkpoint.regroupings) if rank else graphs
+        if not self.options.lora_rank:
+            return graphs
+        from lanec.ir.passes.lora import with_lora
+
+        return with_lora(graphs, self.options.lora_rank, self.checkpoint.regroupings)
 
     @cached_property
     def sources(self) -> dict[Tensor, Source]:

@@ -13,7 +13,6 @@ from goldens import FOLDER
 from safetensors.numpy import load_file
 
 from lanec.ir import pipeline
-from lanec.ir.pass_manager import Pipeline
 from lanec.ir.passes.rewrite import rewrite
 from lanec.lang.sources import BUNDLED
 from lanec.tools.reference import Ends
@@ -177,8 +176,7 @@ def test_a_fault_in_the_compiler_is_found(cli, tmp_path, monkeypatch):
     arguments = ("verify", program, "--weights", "random", "--target", "cpu")
     assert cli.json(*arguments)["ok"]
     monkeypatch.setenv("LANEC_CACHE", str(tmp_path))
-    passes = Pipeline().each("fault", miscompile).passes + pipeline.PIPELINE.passes
-    monkeypatch.setattr(pipeline, "PIPELINE", Pipeline(passes))
+    monkeypatch.setattr(pipeline, "PIPELINE", (pipeline.each("fault", miscompile), *pipeline.PIPELINE))
     found = cli.json(*arguments, status=1)["mismatch"]
     assert (found["cause"], found["name"], found["source"]) == ("target", "y", "y = sin(x)")
 

@@ -15,8 +15,7 @@ from lanec.ir.batching.interpreter import Row, interpret_rows
 from lanec.ir.batching.ops import Append, Prefix
 from lanec.ir.batching.verify import batching_faults
 from lanec.ir.interpreter import Constants, interpret
-from lanec.ir.pass_manager import Program
-from lanec.ir.pipeline import program_after
+from lanec.ir.pipeline import Program, program_after
 from lanec.lanes.loading import load_model
 
 TOKENS = [3, 1, 4, 10, 5, 9, 2, 6]

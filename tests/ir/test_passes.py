@@ -10,8 +10,7 @@ from plans import job_for, lifted, noted
 from snippets import ARGUMENTS, WEIGHTS, snippets
 
 import lanec
-from lanec.ir.pass_manager import Program
-from lanec.ir.pipeline import PIPELINE, program_after
+from lanec.ir.pipeline import PIPELINE, Program, program_after
 
 STATE = "tensor s[320]; "
 MATRIX = "tensor m[320, 320]; new = m / 2 + outer(x, y); "
@@ -89,7 +88,7 @@ def test_a_near_miss(name, body, reason, tmp_path):
 
 
 def test_every_pass_has_a_test():
-    names = [each.name for each in PIPELINE.passes]
+    names = [each.name for each in PIPELINE]
     below = {"products", "lower", "long_sums", "fold", "copies"}
     for table in (REWRITES, NEAR_MISSES):
         assert {row[0] for row in table} | below == set(names[names.index("caches") + 1 : names.index("target")])

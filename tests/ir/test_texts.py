@@ -9,8 +9,7 @@ import pytest
 from goldens import FOLDER
 from plans import job_for
 
-from lanec.ir.pass_manager import Program
-from lanec.ir.pipeline import PIPELINE, program_after, step_text
+from lanec.ir.pipeline import PIPELINE, Program, program_after, run_passes, step_text
 from lanec.lanes.loading import load_model
 from lanec.lang.lifter import lift
 
@@ -30,14 +29,10 @@ def test_a_program_after_a_pass(snapshot, monkeypatch):
 
 @pytest.mark.parametrize("case", ["qwen3_next", "gpt_oss"])
 def test_a_model_prints_after_every_pass(case):
-    model, texts = load_model(weights=FOLDER / case, target="cpu", context=48), {}
-
-    def keep(name, result):
-        if isinstance(result, Program):
-            texts[name] = step_text(result.steps["decode"])
-
-    PIPELINE.run(Program(model.graphs, "q8_0"), model.job(), keep)
-    assert len(texts) == len(PIPELINE.passes) - 1
+    model = load_model(weights=FOLDER / case, target="cpu", context=48)
+    results = run_passes(Program(model.graphs, "q8_0"), model.job())
+    texts = {name: step_text(result.steps["decode"]) for name, result in results}
+    assert len(texts) == len(PIPELINE)
     for text in texts.values():
         assert text.startswith("step decode(") and " at 0x" not in text and "<data>" not in text
 

@@ -9,9 +9,7 @@ from lanec.ir import pipeline
 from lanec.ir.builder import moved
 from lanec.ir.graph import Op, Tensor
 from lanec.ir.kernels.kernel import LOGITS_ROWS
-from lanec.ir.kernels.waves import Waves
-from lanec.ir.pass_manager import Pipeline, Program
-from lanec.ir.pipeline import program_after, step_faults
+from lanec.ir.pipeline import Program, program_after, step_faults
 
 PROGRAM = """
 tensor keys[context, 1, 8]
@@ -106,21 +104,20 @@ def test_an_access_that_does_not_fit(after):
 
 def test_wrong_waves(after):
     step = after("waves")
-    first, second, *rest = step.waves.waves
-    assert_found(replace(step, waves=Waves([first + second, *rest], [])), "in wave 0, one kernel writes")
-    assert_found(replace(step, waves=Waves([first, *rest], [])), "do not hold each kernel once")
+    first, second, *rest = step.waves
+    assert_found(replace(step, waves=[first + second, *rest]), "in wave 0, one kernel writes")
+    assert_found(replace(step, waves=[first, *rest]), "do not hold each kernel once")
 
 
 def test_a_wrong_memory_plan(after):
     step = after("memory")
     for offset, words in [(0, "which is still needed"), (1 << 20, "outside its arena")]:
-        memory = step.memory._replace(offsets=dict.fromkeys(step.memory.offsets, offset))
-        assert_found(replace(step, memory=memory), words)
+        assert_found(replace(step, offsets=dict.fromkeys(step.offsets, offset)), words)
 
 
 def test_the_pass_at_fault_is_named_and_users_pay_nothing(tmp_path, monkeypatch):
-    faulty = Pipeline().each("reverse", lambda graph, job: replace(graph, ops=graph.ops[::-1]))
-    monkeypatch.setattr(pipeline, "PIPELINE", faulty)
+    faulty = pipeline.each("reverse", lambda graph, job: replace(graph, ops=graph.ops[::-1]))
+    monkeypatch.setattr(pipeline, "PIPELINE", [faulty])
     program = Program(lifted(tmp_path, PROGRAM))
     with pytest.raises(AssertionError, match="step `f` is invalid after the pass `reverse`"):
         program_after("reverse", program, job_for())

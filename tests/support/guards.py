@@ -6,7 +6,7 @@ from plans import blocks_of
 
 from lanec.ir import planner
 from lanec.ir.graph import fixed_sizes
-from lanec.ir.kernels import memory, schedule, storage
+from lanec.ir.kernels import layout, memory, schedule
 from lanec.ir.kernels.storage import ALIGNMENT, aligned, element_size
 
 ARENA = GIVEN = -1  # in place of a launch, and of a domain
@@ -14,7 +14,7 @@ ARENA = GIVEN = -1  # in place of a launch, and of a domain
 
 def leave_gaps(patch):
     """Plans that are made from now on have a gap after each buffer, and after each row of most activations."""
-    for module in (memory, planner, schedule, storage):
+    for module in (layout, memory, planner, schedule):
         patch.setattr(module, "aligned", lambda size: aligned(size) + ALIGNMENT)
 
 
