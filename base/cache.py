@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import hashlib
+import json
 import mmap
 import os
 import shutil
@@ -15,6 +16,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from .errors import Error, Notice
 
@@ -101,6 +103,16 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
         raise CacheFull(f"cannot write {path}: {error.strerror}", hint) from None
     _trim(limit)
     return path
+
+
+def remembered(name: str, compute: Callable[[], Any]) -> Any:
+    """A JSON value that is kept as an entry, if there is room."""
+    if path := find(name):
+        return json.loads(path.read_bytes())
+    value = compute()
+    with contextlib.suppress(CacheFull):
+        entry(name, lambda path: path.write_text(json.dumps(value)))
+    return value
 
 
 def ask_for_huge_pages(mapping: mmap.mmap) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lanec.base import cache as build_cache
+from lanec.base.cache import remembered
 from lanec.base.keys import digest, own_digest
 from lanec.base.machine import default_threads
 from lanec.base.progress import progress
@@ -26,18 +26,10 @@ _known: WeakKeyDictionary[Checkpoint, dict[str, str]] = WeakKeyDictionary()
 def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """Every byte is read, once for each version of the files. The answer outlasts them, and needs no build cache."""
     if checkpoint not in _known:
-        _known[checkpoint] = _stored_digests(checkpoint) if checkpoint.identity else tensor_digests(checkpoint.tensors)
+        compute = partial(tensor_digests, checkpoint.tensors)
+        name = checkpoint.identity and f"lanec-digests-{digest(own_digest(), checkpoint.identity)}"
+        _known[checkpoint] = remembered(name, compute) if name else compute()
     return _known[checkpoint]
-
-
-def _stored_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    name = f"lanec-digests-{digest(own_digest(), checkpoint.identity)}"
-    if path := build_cache.find(name):
-        return json.loads(path.read_bytes())
-    digests = tensor_digests(checkpoint.tensors)
-    with suppress(build_cache.CacheFull):
-        build_cache.entry(name, lambda path: path.write_text(json.dumps(digests)))
-    return digests
 
 
 def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
+from lanec.base.cache import remembered
 from lanec.base.errors import Error, suggest
+from lanec.base.keys import digest
 
 from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
 from .pooling import MODULES, module_files
@@ -68,12 +70,18 @@ class Repository:
             return Path(hub.snapshot_download(self.id, allow_patterns=[], local_files_only=True))
         return None
 
-    def _cached_listing(self) -> list[str]:
-        """The names of the repository's files, or none if the tool that filled the cache did not record them."""
+    def _cached_listing(self, snapshot: Path) -> list[str]:
+        """The names of the repository's files, or none if the tool that filled the cache did not record them.
+
+        A snapshot is named after its commit, whose list never changes, so the build cache keeps it for the next start.
+        """
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
+        def names() -> list[str]:
+            return [file.path for file in hub.get_cached_repo_tree(self.id, revision=snapshot.name)]
+
         try:
-            return [file.path for file in hub.get_cached_repo_tree(self.id)]
+            return remembered(f"lanec-listing-{digest(snapshot)}", names)
         except CachedRepoTreeNotFoundError:
             return []
 
@@ -84,7 +92,7 @@ class Repository:
             # A cached GGUF may be one of many, so it is no sign of what the repository's own weights are.
             cached = [name for name in file_names(snapshot) if not name.endswith(".gguf")]
             usual = [name for name in cached if name in USUAL_NAMES]
-            main = self.file or self._main_file(usual or self._cached_listing() or cached)
+            main = self.file or self._main_file(usual or self._cached_listing(snapshot) or cached)
             whole = all((snapshot / name).exists() for name in _weight_files(snapshot, main))
         except Error:
             return None
@@ -100,7 +108,7 @@ class Repository:
             return self._listing()
         if not self._unknown(needs(snapshot, [])):
             return None
-        known = self._cached_listing()
+        known = self._cached_listing(snapshot)
         if not (lacking := [name for name in self._unknown(needs(snapshot, known)) if name in known or not known]):
             return None
         try:

@@ -22,7 +22,8 @@ class Hub:
         self.remote.mkdir()
         self.failure, self.tree, self.calls = None, None, []
 
-    def get_cached_repo_tree(self, repo_id):
+    def get_cached_repo_tree(self, repo_id, revision):
+        assert (self.cache / "snapshots" / revision).is_dir()
         self.calls.append("tree")
         if self.tree is None:
             raise CachedRepoTreeNotFoundError
@@ -96,6 +97,19 @@ def test_a_cache_with_a_listing_needs_no_request(sharded):
     shutil.rmtree(sharded.cache / ".no_exist")  # `hf download` leaves no such marks
     sharded.tree, sharded.calls = sharded.list_repo_files("a/b"), []
     assert list(open_checkpoint("a/b").tensors) == ["one", "two"] and sharded.calls == ["tree"]
+    assert list(open_checkpoint("a/b").tensors) == ["one", "two"] and sharded.calls == ["tree"]  # it is asked once
+
+
+def test_a_new_revision_is_held_against_its_own_listing(sharded):
+    open_checkpoint("a/b")
+    shutil.rmtree(sharded.cache / ".no_exist")
+    sharded.tree, sharded.failure = sharded.list_repo_files("a/b"), ConnectionError("no route")
+    open_checkpoint("a/b")
+    shutil.copytree(sharded.snapshot, sharded.snapshot.with_name("decade"))
+    (sharded.cache / "refs" / "main").write_text("decade")
+    sharded.tree.append("generation_config.json")
+    with pytest.raises(Error, match=r"lacks generation_config\.json"):
+        open_checkpoint("a/b")
 
 
 @pytest.mark.parametrize("name", ["config.json", "two.safetensors", "chat_template.jinja"])
