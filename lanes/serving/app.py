@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -17,11 +17,9 @@ from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.worker import Worker
 from ..text.constraints import NotQuick
-from .access import Access
 from .bodies import read_body
 from .completion import Completion
 from .metrics import Metrics
-from .middleware import MAX_BODY
 from .parsing import ParsedRequest, RequestParser
 from .service import Service
 
@@ -32,34 +30,23 @@ Submitted = tuple[ParsedRequest, list[Request]]
 
 
 class App(Service):
-    """Serves an engine, which stays its caller's to close. `adapters` are offered as models, by name."""
+    """Serves an engine, which stays its caller's to close. `adapters` are offered as models, by name.
 
-    def __init__(
-        self,
-        engine: Engine,
-        *,
-        name: str | None = None,
-        adapters: Mapping[str, Any] | None = None,
-        api_key: str | None = None,
-        max_body: int = MAX_BODY,
-        allow_hosts: Iterable[str] = (),
-        allow_origins: Iterable[str] = (),
-    ) -> None:
-        name = name or engine.lane.model.checkpoint.label
-        access = Access(api_key, allow_hosts, allow_origins)
-        super().__init__(name, engine.lane.context, Metrics(engine), access, max_body, engine.max_queue)
+    `settings` are `name`, `api_key`, `allow_hosts`, `allow_origins` and `max_body`.
+    """
+
+    def __init__(self, engine: Engine, *, adapters: Mapping[str, Any] | None = None, **settings: Any) -> None:
+        super().__init__(engine.lane, engine.lane.context, Metrics(engine), max_queue=engine.max_queue, **settings)
         self.engine = engine
-        self._parser = RequestParser(engine.lane, name, adapters or {}, engine.max_queue)
+        parser = RequestParser(engine.lane, self.name, adapters or {}, engine.max_queue)
+        self._models = parser.models
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "lanec-prepare")
         self._slow = Worker("lanec-prepare-slowly")  # for large bodies and costly grammars, one at a time
-        for path, parse in (("/v1/chat/completions", self._parser.chat), ("/v1/completions", self._parser.completion)):
-            self.add_route(path, partial(self._generate, parse), ["POST"])
+        self.add_route("/v1/chat/completions", partial(self._generate, parser.chat), ["POST"])
+        self.add_route("/v1/completions", partial(self._generate, parser.completion), ["POST"])
 
     def close(self) -> None:
         self.engine.close()
-
-    def _model_names(self) -> Collection[str]:
-        return self._parser.models
 
     async def _generate(self, parse: Parse, request: HttpRequest) -> Any:
         arrival = time.monotonic()

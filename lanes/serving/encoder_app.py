@@ -59,8 +59,8 @@ class RerankFields(TextFields):
 class EncoderApp(Service):
     """Serves the `embed` and `score` steps of a lane, whichever it has."""
 
-    def __init__(self, lane: Lane, name: str | None = None, **settings: Any) -> None:
-        super().__init__(name or lane.model.checkpoint.label, TextReader(lane).limit, Metrics(), **settings)
+    def __init__(self, lane: Lane, **settings: Any) -> None:
+        super().__init__(lane, TextReader(lane).limit, Metrics(), **settings)
         self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
         self._lane = lane
         self._readers = ThreadPoolExecutor(READERS, "lanec-read")
@@ -100,9 +100,8 @@ class EncoderApp(Service):
         if fields.dimensions not in (None, width):
             raise HttpError(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
         self._check_frames(fields.input)
-        return fields.encoding_format, _compact(
-            embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
-        )
+        calls = embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
+        return fields.encoding_format, _compact(calls)
 
     def _check_frames(self, inputs: list[Any]) -> None:
         """Ids without the model's special tokens around them are another tokenizer's, and would give noise."""

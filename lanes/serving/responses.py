@@ -81,7 +81,8 @@ class ChatChoice(Choice):
         return [self._choice(delta={"role": "assistant", "content": ""})]
 
     def chunks(self, update: Update) -> list[Json]:
-        chunks, deltas, logprobs = list[Json](), self._deltas(update), self._logprobs(update)
+        deltas = list(map(delta_json, self._reader.read(update.text, last=update.finish is not None)))
+        chunks, logprobs = list[Json](), self._logprobs(update)
         if logprobs and logprobs["content"]:
             chunks.append(self._choice(delta=deltas.pop(0) if deltas else {}, logprobs=logprobs))
         chunks += [self._choice(delta=delta) for delta in deltas]
@@ -90,9 +91,6 @@ class ChatChoice(Choice):
     def whole(self, update: Update) -> Json:
         self._reader.read(update.text, last=True)
         return self._choice(self._reason(update), self._logprobs(update), message=self._reader.message)
-
-    def _deltas(self, update: Update) -> list[Json]:
-        return list(map(delta_json, self._reader.read(update.text, last=update.finish is not None)))
 
     def _reason(self, update: Update) -> str | None:
         called = update.finish == "stop" and self._reader.complete

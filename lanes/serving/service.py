@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from starlette.types import Message, Receive, Scope, Send
 from lanec.base.checks import whole
 
 from ..engine.request import QueueFull
+from ..engine.text_lane import TextLane
 from .access import HEALTH, Access, path_of
 from .bodies import json_response
 from .errors import ERROR_HANDLERS, HttpError, known_model
@@ -29,23 +30,29 @@ CLIENT_LEFT = 499  # a status for the metrics, which nobody receives
 
 
 class Service(Starlette):
-    """A subclass adds its own routes."""
+    """A subclass adds its own routes. `name` is by default the checkpoint's."""
 
     def __init__(
         self,
-        name: str,
+        lane: TextLane,
         context: int,
         metrics: Metrics,
-        access: Access | None = None,
+        *,
+        name: str | None = None,
+        api_key: str | None = None,
+        allow_hosts: Iterable[str] = (),
+        allow_origins: Iterable[str] = (),
         max_body: int = MAX_BODY,
         max_queue: int = 1024,
     ) -> None:
-        self.name, self._context, self._metrics = name, context, metrics
+        self.name, self._context, self._metrics = name or lane.model.checkpoint.label, context, metrics
+        self._models: Collection[str] = [self.name]
         self._max_queue = whole("max_queue", max_queue, 1, 1 << 40)
         self._max_body = whole("max_body", max_body, 1, 1 << 40)
-        self._created, self._queued = int(time.time()), 0
+        self._created, self._queued, self._closed = int(time.time()), 0, False
+        access = Access(api_key, allow_hosts, allow_origins)
         super().__init__(
-            middleware=[Middleware(Guard, check=(access or Access()).check, max_body=self._max_body)],
+            middleware=[Middleware(Guard, check=access.check, max_body=self._max_body)],
             exception_handlers={**ERROR_HANDLERS, 404: self._no_path, 405: _wrong_method, QueueFull: self._queue_full},
         )
         self.router.redirect_slashes = False
@@ -81,10 +88,7 @@ class Service(Starlette):
 
     def close(self) -> None:
         """Ends the requests that are still running."""
-        raise NotImplementedError
-
-    def _model_names(self) -> Collection[str]:
-        return [self.name]
+        self._closed = True
 
     @contextmanager
     def _place_in_queue(self) -> Iterator[None]:
@@ -98,7 +102,7 @@ class Service(Starlette):
 
     async def _list_models(self, request: Request) -> Response:
         card = {"object": "model", "created": self._created, "owned_by": "lanec", "max_model_len": self._context}
-        cards = {name: {"id": name} | card for name in self._model_names()}
+        cards = {name: {"id": name} | card for name in self._models}
         if name := request.path_params.get("name"):
             return json_response(cards[known_model(name, cards)])
         return json_response({"object": "list", "data": list(cards.values())})

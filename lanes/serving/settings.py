@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from lanec.base.errors import Error
 
@@ -37,17 +37,17 @@ class Settings:
         return Access(self.api_key, self.allow_hosts, self.allow_origins)
 
     def app(self, lane: Lane) -> Service:
+        shared = {key: getattr(self, key) for key in ("name", "api_key", "allow_hosts", "allow_origins", "max_body")}
         speech = transcribes(lane)
         if speech or ("decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps)):
             kind, service = ("a speech model", SpeechApp) if speech else ("an encoder", EncoderApp)
             if self.adapters or self.speculate:
                 raise Error(f"{kind} is served without adapters or speculation", "leave them out")
-            return service(lane, self.name, access=self.access(), max_body=self.max_body, max_queue=self.max_queue)
-        adapters: dict[str, Any] = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
+            return service(lane, max_queue=self.max_queue, **shared)
+        adapters = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
         limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
         engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=self._drafter(lane), **limits)
-        access = {name: getattr(self, name) for name in ("api_key", "allow_hosts", "allow_origins")}
-        return App(engine, name=self.name, adapters=adapters, max_body=self.max_body, **access)
+        return App(engine, adapters=adapters, **shared)
 
     def _drafter(self, lane: Lane) -> Literal["lookup"] | Lane | None:
         if self.speculate is None:

@@ -76,19 +76,16 @@ class _Upload(Recording):
 
 
 class SpeechApp(Service):
-    def __init__(self, lane: Lane, name: str | None = None, max_body: int = MAX_BODY, **settings: Any) -> None:
+    def __init__(self, lane: Lane, max_body: int = MAX_BODY, **settings: Any) -> None:
         max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
-        super().__init__(name or lane.model.checkpoint.label, lane.context, Metrics(), max_body=max_body, **settings)
+        super().__init__(lane, lane.context, Metrics(), max_body=max_body, **settings)
         # A checkpoint that lacks a file is refused before the server listens.
         self._own_task = lane.transcribe(np.zeros(0)).task
         limit_allocations(max(LARGEST_TABLE, max_body))
-        self._lane, self._closed = lane, False
+        self._lane = lane
         self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
         for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
             self.add_route(f"/v1/audio/{path}", partial(self._answer, task), ["POST"])
-
-    def close(self) -> None:
-        self._closed = True
 
     async def _answer(self, task: str, request: Request) -> Response:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
@@ -113,7 +110,7 @@ class SpeechApp(Service):
                 given = TranscriptionFields.read({name.removesuffix("[]"): value})
                 fields = fields.model_copy(update=given.model_dump(exclude_unset=True))
         if fields.model:
-            known_model(fields.model, [self.name])
+            known_model(fields.model, self._models)
         return file.file, fields
 
     async def _transcribe(self, file: IO[bytes], fields: TranscriptionFields, task: str) -> Transcript:
