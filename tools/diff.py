@@ -10,8 +10,8 @@ from lanec.ir.graph import StepGraph
 from lanec.ir.structure import structure
 from lanec.lanes.model.model import Model
 
-from .check import signature, weight_count
 from .explain import compile_model, is_interpreted
+from .listing import signature, weight_count
 from .repeats import grouped, merged_path, pattern, place
 
 Change = dict[str, Any]

@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 
 from lanec.ir.graph import StepGraph, shape_text
 
-from .check import signature
+from .listing import signature
 from .statements import Statement, Use, merged_statements
 
 COLOURS = {  # fill and outline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -54,20 +54,11 @@ class Strings:
         return strings
 
 
-class Metadata(Mapping[str, Any]):
-    """A file's keys, with plain Python values."""
-
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self._entries = entries
+class Metadata(UserDict[str, Any]):
+    """A file's keys. Arrays become plain Python values only when they are read."""
 
     def __getitem__(self, key: str) -> Any:
-        return _plain(self._entries[key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+        return _plain(self.data[key])
 
 
 @dataclass

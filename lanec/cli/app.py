@@ -4,41 +4,24 @@ from typing import Annotated, Any
 
 import typer
 
-from . import (
-    bench,
-    check,
-    diff,
-    doctor,
-    embed,
-    explain,
-    graph,
-    perplexity,
-    profile,
-    rerank,
-    run,
-    serve,
-    transcribe,
-    verify,
-)
+from .bench import bench
+from .check import check
+from .diff import diff
+from .doctor import doctor
+from .encoders import embed, rerank
+from .explain import explain
 from .flags import with_flags
+from .graph import graph
 from .output import write
+from .perplexity import perplexity
+from .profile import profile
+from .run import run
+from .serve import serve
+from .transcribe import transcribe
+from .verify import verify
 
-COMMANDS = (
-    run.run,
-    serve.serve,
-    embed.embed,
-    rerank.rerank,
-    transcribe.transcribe,
-    check.check,
-    graph.graph,
-    explain.explain,
-    diff.diff,
-    verify.verify,
-    bench.bench,
-    profile.profile,
-    perplexity.perplexity,
-    doctor.doctor,
-)
+RUNNING = (run, serve, embed, rerank, transcribe)
+INSPECTING = (check, graph, explain, diff, verify, bench, profile, perplexity, doctor)
 
 
 def _print_version(asked: bool) -> None:
@@ -49,11 +32,10 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
+Version = Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)]
+
+
+def _top(version: Version = False) -> None:
     """Write what a model does for one token; get an inference engine."""
 
 
@@ -65,6 +47,6 @@ def commands() -> Any:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for command in COMMANDS:
+    for command in (*RUNNING, *INSPECTING):
         app.command()(with_flags(command))
     return typer.main.get_command(app)

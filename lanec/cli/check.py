@@ -12,7 +12,7 @@ from .output import show
 
 def check(flags: Flags) -> None:
     """Lift a program and report its errors. With --weights, check their names and shapes too."""
-    from lanec.tools.check import check
+    from lanec.tools.listing import check
 
     show(check(flags.outline()), flags.json, _lines)
 

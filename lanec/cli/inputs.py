@@ -3,19 +3,12 @@
 import os
 import sys
 import unicodedata
-from typing import Annotated, BinaryIO
-
-from typer import Option
+from typing import BinaryIO
 
 from lanec.base.errors import Error
 from lanec.base.text import decode_text
 
-from .flags import text_option
-
 MAX_BYTES = 16 << 20
-
-Lines = Annotated[str | None, text_option("PATH", "A text on each line. By default, a pipe is read.", "--file", "-f")]
-Truncate = Annotated[bool, Option("--truncate", help="Cut a text that is too long, in place of refusing it.")]
 
 
 def is_typed(path: str | None) -> bool:

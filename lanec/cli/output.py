@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import io
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -71,33 +70,17 @@ def _discard(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def notice_printer() -> Callable[..., None]:
-    """A stand-in for `warnings.showwarning`. A command may build several lanes, so it says each thing once."""
-    said = set()
-
-    def show_warning(message: object, *_: object, **__: object) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            say(f"note: {message}")
-
-    return show_warning
-
-
 def show(result: Mapping[str, Any], as_json: bool, lines: Callable[[Any], Iterable[str]]) -> None:
-    write((json_text(result) if as_json else "\n".join(lines(result))) + "\n")
+    if as_json:
+        write_json(result)
+    else:
+        write("\n".join(lines(result)) + "\n")
 
 
-def json_text(value: Any) -> str:
-    return json.dumps(_finite(value), default=str)
-
-
-def _finite(value: Any) -> Any:
+def write_json(result: Mapping[str, Any]) -> None:
     """JSON has no infinity and no NaN, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)
+    write(json.dumps(finite) + "\n")
 
 
 def save(path: Path, content: bytes) -> None:

@@ -17,9 +17,10 @@ from lanec.tools.chat import Chat, user_messages
 
 from .flags import Flags, count_option, decoder, parse_tokens, text_option
 from .inputs import given_text, is_typed
-from .output import json_text, say, stream, write
+from .output import say, stream, write, write_json
 
 PROMPT_HINT = "give `--prompt TEXT`, `--file PATH` or `--tokens 1,2,3`, or pipe text in"
+JSON_FIELDS = ("text", "tokens", "finish", "prompt_tokens", "prefill_seconds", "decode_seconds")
 CUT_SHORT = {"length": "stopped at the limit of `-n`", "context": "stopped because the context is full"}
 
 
@@ -76,7 +77,7 @@ def run(
     began = perf_counter()
     if flags.json:
         list(generation)
-        write(json_text(_record(generation)) + "\n")
+        write_json({name: getattr(generation, name) for name in JSON_FIELDS})
     elif lane.optional_tokenizer is None:
         list(generation)
         write(",".join(map(str, generation.tokens)) + "\n")
@@ -84,11 +85,6 @@ def run(
         with generation:
             stream(generation)
     _report(generation, perf_counter() - began)
-
-
-def _record(generation: Generation) -> dict[str, Any]:
-    fields = ("text", "tokens", "finish", "prompt_tokens", "prefill_seconds", "decode_seconds")
-    return {name: getattr(generation, name) for name in fields}
 
 
 def _report(generation: Generation, seconds: float) -> None:

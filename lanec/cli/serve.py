@@ -12,7 +12,7 @@ from lanec.base.extras import install_hint
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, count_option, text_option
-from .output import json_text, say, write
+from .output import say, write_json
 
 NEEDED = ("llguidance", "prometheus_client", "pydantic", "python_multipart", "starlette", "uvicorn")
 
@@ -62,7 +62,7 @@ def serve(
         def announce() -> None:
             say(f"serving {app.name} at {url}/v1")
             if flags.json:
-                write(json_text({"url": url, "model": app.name}) + "\n")
+                write_json({"url": url, "model": app.name})
 
         with closing(app):
             process.run(app, bound, drain, announce)

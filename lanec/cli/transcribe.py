@@ -12,7 +12,7 @@ from lanec.base.errors import Error
 from lanec.lanes.lane import Lane
 
 from .flags import Flags, text_option
-from .output import json_text, say, write
+from .output import say, write, write_json
 
 
 def transcribe(
@@ -47,7 +47,7 @@ def transcribe(
         options = {"language": language, "task": task, "prompt": prompt, "timestamps": timestamps}
         heard = lane.transcribe(recording, **options, **({"temperature": temperature} if temperature else {}))
         if flags.json or format == "json":
-            write(json_text(heard.result().as_dict()) + "\n")
+            write_json(heard.result().as_dict())
         else:
             for piece in WRITERS[format](heard):
                 write(piece)
