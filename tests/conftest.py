@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -27,7 +28,16 @@ class Ledger:
             self.path.write_text("".join(f"{name}\n" for name in sorted(self.passed)))
 
 
+def pytest_collection_modifyitems(config, items):
+    """Slow tests run with `--slow`, or if their files are named. Emulating a GPU is always slow, and so is Ray."""
+    if not config.getoption("slow") and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        for item in items:
+            if item.get_closest_marker("slow") or re.search("cuda|wgpu|gpus|cluster", item.nodeid):
+                item.add_marker(pytest.mark.skip("it is slow: give --slow"))
+
+
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
     parser.addoption("--passed", type=Path, help="leave out the tests that this file lists, and add those that pass")
 
 
@@ -39,6 +49,7 @@ def pytest_configure(config):
     os.environ.setdefault("LANEC_VERIFY", "1")
     if config.getoption("dist", None) == "load":
         config.option.dist = "loadfile"  # a file's tests share their lanes
+    config.addinivalue_line("markers", "slow: it runs only with --slow, or if its file is named")
     config.addinivalue_line("markers", "sees_extras: it runs without the extras, but differently with them")
     if path := config.getoption("passed"):
         config.pluginmanager.register(Ledger(path, writes=not hasattr(config, "workerinput")))

@@ -128,6 +128,7 @@ def test_a_fault_in_a_program_is_found(cli, reference, tmp_path, name, old, new,
     assert found["error"] > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "passed"),
     [("none", None), ("config.sliding_window + 1", None), ("config.sliding_window", "lowered to 12"), ("100", "past")],

@@ -74,6 +74,7 @@ def feed(lane, tokens, cuts=()):
     return np.concatenate([sequence.prefill(piece, all_logits=True) for piece in np.split(tokens, cuts)])
 
 
+@pytest.mark.slow
 def test_attention(machine, compile_lane, interpreted):
     # Emulation is slow. A q8_0 cache is widened to f32 tiles, so two formats reach all of the runtime's code.
     formats, length = (CACHE_FORMATS, LENGTH) if machine in ON_HOST else (("f16", "q8_0"), 290)

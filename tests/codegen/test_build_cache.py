@@ -117,6 +117,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plan", "weights", "constants", "kernels", "runtime", "f32"])
 def test_a_damaged_entry_is_made_again(warm, kind, monkeypatch):
     for name, damage in DAMAGE.items():

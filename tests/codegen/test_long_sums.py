@@ -20,6 +20,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "shape"), SUMS.values(), ids=SUMS)
 def test_a_traced_sum_keeps_its_digits(function, shape):
     x = np.full(shape, 0.1, np.float32)

@@ -64,6 +64,7 @@ def assert_same_bits(results, others, rows):
         np.testing.assert_array_equal(got.view(np.uint32), other[rows].view(np.uint32))
 
 
+@pytest.mark.slow
 def test_any_count_of_rows_or_threads_gives_the_same_right_bits(machine, call, check, compile_lane):
     slow = machine.startswith("neon") and machine not in ON_HOST  # qemu emulates each float; tiles have up to 5 rows
     x = inputs(13 if slow else 211)

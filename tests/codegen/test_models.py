@@ -30,6 +30,7 @@ def assert_right(got, model):
     np.testing.assert_allclose(got, interpreted(model), 0, 2e-5 * np.abs(interpreted(model)).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["granitemoe", "mamba"])
 def test_a_tiny_model(machine, model):
     whole = logits(model, target="cpu", threads=2)

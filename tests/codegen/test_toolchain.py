@@ -16,6 +16,7 @@ def installed(name):
     return zig() if name == "zig" else (shutil.which(name) or pytest.skip(f"{name} is not installed"),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "zig"])
 def test_each_compiler_builds_a_lane(compiler, monkeypatch, tmp_path):
     command = installed(compiler)
@@ -28,6 +29,7 @@ def test_each_compiler_builds_a_lane(compiler, monkeypatch, tmp_path):
     check_golden("granitemoe", "cpu", same_bits=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "target", "isa", "instruction"),
     [

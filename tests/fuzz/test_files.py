@@ -15,6 +15,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subject", RUNS)
 def test_a_damaged_file_is_used_or_refused(subject):
     case, count = RUNS[subject]

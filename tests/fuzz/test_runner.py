@@ -39,6 +39,7 @@ def case(random, scratch):
     BY_DRAW[random.random()]()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_faults_are_named_with_their_seeds():
     tally = fuzz(case, range(len(ACTS)), seconds=0.1, memory=1 << 45)

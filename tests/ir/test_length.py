@@ -64,6 +64,7 @@ def growth(tmp_path):
     return measure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_work_grows_with_the_length(name, growth):
     assert growth(name, calls) < 1.15

@@ -19,6 +19,7 @@ def switched_off(seed):
     return ((), random.Random(seed).sample(PASSES, 5), (), PASSES, ())[seed % 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cpu_agrees_with_the_interpreter_and_with_itself(seed, tmp_path):
     assert_right(tmp_path, program_for(seed), list(TOLERANCES)[seed % 3], without=switched_off(seed))

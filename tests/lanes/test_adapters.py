@@ -67,6 +67,7 @@ def test_a_branch_gives_the_logits_of_merged_weights(case, target, scales, confi
     np.testing.assert_array_equal(restored.decode(ids[10]), ours[10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "target", "endings"),
     [

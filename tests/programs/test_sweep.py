@@ -44,6 +44,7 @@ def test_every_golden_has_been_swept():
     assert set(swept.CHECKPOINTS) == {row[0] for row in RECORD}, "run tests/programs/sweep.py on the new ones"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", sorted({row[0] for row in ROWS}))
 def test_a_changed_config_matches_transformers_or_is_refused(case, tmp_path):
     def checkpoint_with(changes):
@@ -52,6 +53,7 @@ def test_a_changed_config_matches_transformers_or_is_refused(case, tmp_path):
     assert not list(faults(case, ROWS, checkpoint_with, 1e-4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", sorted({row[0] for row in GGUF_ROWS}))
 def test_a_changed_gguf_matches_llama_cpp_or_is_refused(case, tmp_path):
     def checkpoint_with(changes):

@@ -25,6 +25,7 @@ def long_stream(client, n):
     return client.completions.create(model="", prompt="a", extra_body={"ignore_eos": True}, **fields)
 
 
+@pytest.mark.slow
 def test_the_key_guards_all_but_health_and_sigterm_drains(tiny_chat, monkeypatch):
     monkeypatch.setenv("LANEC_API_KEY", "open sesame")
     with serving("--weights", tiny_chat, "--threads", 1, "--drain", 600) as server:
@@ -41,6 +42,7 @@ def test_the_key_guards_all_but_health_and_sigterm_drains(tiny_chat, monkeypatch
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_the_drain_are_told(tiny_chat):
     with serving("--weights", tiny_chat, "--threads", 1, "--drain", 0) as server:
         stream = long_stream(client_of(server), 128)
@@ -51,6 +53,7 @@ def test_requests_that_outlast_the_drain_are_told(tiny_chat):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_the_model_field_chooses_an_adapter(tiny_chat, reference, tmp_path):
     module, merged = "model.layers.0.mlp.down_proj", write_checkpoint(tmp_path / "merged")
     up, down = np.random.default_rng(0).standard_normal((2, WIDTH, 1), np.float32)
@@ -74,6 +77,7 @@ def test_the_model_field_chooses_an_adapter(tiny_chat, reference, tmp_path):
             client.chat.completions.create(model="legl", **fields)
 
 
+@pytest.mark.slow
 def test_a_short_soak_leaks_no_page(tiny_chat, tmp_path):
     path = tmp_path / "log"
     with path.open("w") as log, serving("--weights", tiny_chat, "--no-prefix-cache", *soak.FLAGS, log=log) as server:

@@ -58,6 +58,7 @@ def test_the_command_refuses_a_mistake(arguments, words, capsys):
     assert not out and words in err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/audio/translations
 def test_the_server(whisper, flac, heard, tmp_path):
     flags = [*MODEL, "--name", "ear", "--max-body", "1000000"]

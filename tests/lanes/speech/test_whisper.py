@@ -69,6 +69,7 @@ def test_a_window_without_speech_is_dropped():
     assert lane.transcribe(chirps(1, 1)).result() == Transcript(None, 1, [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_an_hour_takes_no_more_memory_than_a_minute(tmp_path):
     """Keeping the samples would take 230 MB. A short context makes each window cheap."""
