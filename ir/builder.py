@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -11,54 +12,29 @@ import numpy as np
 from lanec.base.errors import Error, Origin, Span
 
 from .affine import Dim, bounds
-from .graph import NUMPY_TYPES, DType, Op, Range, Role, Score, Shape, Tensor, shape_text
-from .ops import (
-    Attention,
-    Broadcast,
-    Check,
-    Concat,
-    Count,
-    Gather,
-    Iota,
-    Literal,
-    Map,
-    Require,
-    Reshape,
-    Slice,
-    Transpose,
-    View,
-    Write,
-    element_count,
-)
+from .graph import NUMPY_TYPES, DType, Op, Range, Role, Shape, Tensor, shape_text
+from .ops import Broadcast, Check, Count, Gather, Literal, Map, Require, Reshape, Slice, Transpose, Write
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
 MAX_ELEMENTS = 2**34  # in a constant: a stack of experts
 MAX_RUNTIME_ELEMENTS = 2**31 - 1  # in state, or in one row of an activation
 MAX_AXES = 12
-NO_LENGTH = 2**31 - 1
 NOWHERE = Origin(Span("<python>", 1, 1, 0, ""))
-SCORE_OPS = (View, Map, Gather, Concat, Check)
 
 
-def check_shape(shape: Shape, limit: int = MAX_ELEMENTS) -> None:
+def check_shape(shape: Shape, limit: int = MAX_ELEMENTS, origin: Origin | None = None) -> None:
     """Refuses a shape that no tensor may have."""
     if len(shape) > MAX_AXES:
-        raise Error(f"a tensor cannot have {len(shape)} axes", f"the limit is {MAX_AXES}")
-    total = 1
+        raise Error(f"a tensor cannot have {len(shape)} axes", f"the limit is {MAX_AXES}", origin)
     for axis, size in enumerate(shape):
-        if not isinstance(size, int):
-            if axis:
-                raise Error(
-                    f"the row count `{size}` must be the leading axis, and is not in {shape_text(shape)}",
-                    "keep rows first; `attention`, reductions and indexing can act across them",
-                )
-        elif size < 0:
-            raise Error(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more")
-        else:
-            total *= max(size, 1)
-    if total > limit:
-        raise Error(f"a tensor of shape {shape_text(shape)} is too large", f"the limit is {limit:,} elements")
+        if axis and not isinstance(size, int):
+            message = f"the row count `{size}` must be the leading axis, and is not in {shape_text(shape)}"
+            raise Error(message, "keep rows first; `attention`, reductions and indexing can act across them", origin)
+        if isinstance(size, int) and size < 0:
+            raise Error(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more", origin)
+    if prod([size or 1 for size in shape if isinstance(size, int)]) > limit:
+        raise Error(f"a tensor of shape {shape_text(shape)} is too large", f"the limit is {limit:,} elements", origin)
 
 
 def role_of(op: Op, shape: Shape) -> Role:
@@ -128,11 +104,8 @@ class Builder:
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
             return x
-        try:
-            check_shape(shape)
-        except Error as error:
-            raise error.at(self.origin) from None
-        excess = element_count(x.shape) - element_count(shape)
+        check_shape(shape, origin=self.origin)
+        excess = prod(x.shape) - prod(shape)
         if not isinstance(excess, int) or (excess and (x.rows is not None or not all(type(n) is int for n in shape))):
             message = f"the rows do not fit: {shape_text(x.shape)} cannot become {shape_text(shape)}"
             self.require(excess, message, "pass a number of rows that fills the new shape", exact=True)
@@ -176,72 +149,6 @@ class Builder:
             raise Error(message, hint, self.origin)
         if low < 0 or (exact and high > 0):
             self.add(Require(value, exact, message, hint))
-
-    def attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        *,
-        pos: Tensor | None,
-        scale: float,
-        window: int | None = None,
-        length: Tensor | None = None,
-        sink: Tensor | None = None,
-        score: Callable[..., Tensor] | None = None,
-    ) -> Tensor:
-        """Attention for `q[..., H, d]`. `score` is called once, with four scalars, and adds its ops here."""
-        lead, heads = q.shape[:-2], q.shape[-2]
-        rows = element_count(lead)
-
-        def per_row(x: Tensor) -> Tensor:
-            return self.reshape(self.broadcast(x, lead), (rows,))
-
-        body, captured = self._score(score) if score else (None, ())
-        op = Attention(
-            self.reshape(q, (rows, *q.shape[-2:])),
-            keys,
-            values,
-            self.add(Iota(rows)) if pos is None else per_row(pos),
-            per_row(length or self.literal(NO_LENGTH, "i32")),
-            self.broadcast(sink or self.literal(-np.inf, "f32"), (heads,)),
-            captured,
-            causal=pos is not None,
-            scale=scale,
-            window=window,
-            score=body,
-        )
-        out = self.add(op)
-        return self.reshape(out, (*lead, *out.shape[1:]))
-
-    def _score(self, function: Callable[..., Tensor]) -> tuple[Score, tuple[Tensor, ...]]:
-        """Splits what `function` adds: ops that depend on the pair form the body, and the rest stay outside."""
-        types: dict[str, DType] = {"score": "f32", "head": "i32", "query_pos": "i32", "key_pos": "i32"}
-        params = [Tensor(name, (), dtype, "parameter") for name, dtype in types.items()]
-        start, origin = len(self.ops), self.origin
-        result = function(*params)
-        self.origin = origin
-        if result.shape or result.dtype != "f32":
-            raise Error(f"`score` must give one `f32` for each pair, not {result.type}", "return a scalar", origin)
-        added, self.ops[start:] = self.ops[start:], []
-        inner, body = set(params), list[Op]()
-        stand_ins: dict[Tensor, Tensor] = {}
-
-        def inside(x: Tensor) -> Tensor:
-            if x in inner:
-                return x
-            return stand_ins.setdefault(x, Tensor(x.name, x.shape, x.dtype, "parameter"))
-
-        for op in added:
-            if not op.writes and inner.isdisjoint(op.inputs):
-                self.ops.append(op)
-                continue
-            if not isinstance(op, SCORE_OPS):
-                raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
-            body.append(op.with_inputs([inside(x) for x in op.inputs]).define(op.output, op.origin))
-            inner.add(op.output)
-        result = inside(result)
-        return Score((*params, *stand_ins.values()), tuple(body), result), tuple(stand_ins)
 
     def check_index(self, index: Tensor, size: Dim, name: str) -> None:
         if index.dtype != "i32":

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from .graph import Tensor
+from .graph import Tensor, reachable
 from .structure import attributes
 
 T = TypeVar("T")
@@ -18,15 +18,7 @@ def ingredients(x: Tensor) -> tuple[Tensor, ...]:
 
 def stored_behind(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """The declared tensors whose weights these are made from."""
-    pending = list(tensors)[::-1]
-    seen = set(pending)
-    while pending:
-        x = pending.pop()
-        if x.sources:
-            yield x
-        fresh = [y for y in dict.fromkeys(ingredients(x)) if y not in seen]
-        seen.update(fresh)
-        pending += fresh
+    return (x for x in reachable(list(tensors)[::-1], ingredients) if x.sources)
 
 
 def derive(constant: Tensor, known: dict[Tensor, T], rule: Callable[[Tensor, list[T]], T]) -> T:

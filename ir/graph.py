@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field
 from functools import cached_property
 from inspect import get_annotations
@@ -81,7 +81,7 @@ class Op:
     """One primitive, applied. Each primitive is a subclass, and is built and matched as a frozen dataclass is.
 
     A subclass's first fields are its operands: each is a `Tensor`, but the last may be a `tuple[Tensor, ...]`. The
-    fields after them are its attributes. It defines `rule` and `meaning`, and overrides the traits that differ.
+    fields after them are its attributes. It defines `meaning`, and overrides `rule` and the traits that differ.
     """
 
     kind: ClassVar[str]
@@ -122,8 +122,8 @@ class Op:
         raise FrozenInstanceError(f"cannot assign to `{name}`: build another op")
 
     def rule(self) -> Type:
-        """The output's shape and type. Raises `Error` if the operands do not fit."""
-        raise NotImplementedError
+        """The output's shape and type: by default, the first operand's. Raises `Error` if the operands do not fit."""
+        return self.inputs[0].shape, self.inputs[0].dtype
 
     def define(self, output: Tensor, origin: Origin) -> Self:
         """Makes this op the one that computes `output`."""
@@ -304,16 +304,16 @@ def shape_text(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def reachable(starts: Iterable[Tensor], behind: Callable[[Tensor], Iterable[Tensor]]) -> Iterator[Tensor]:
+    """Each of `starts`, and all that lies behind it, once. The search is depth first, from the last."""
+    pending, seen = list(starts), set()
+    while pending:
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            yield x
+            pending += behind(x)
+
+
 def viewed(tensor: Tensor) -> set[Tensor]:
     """The tensors whose elements `tensor` shows, through views, concatenation and indexing."""
-    roots, seen, pending = set(), {tensor}, [tensor]
-    while pending:
-        current = pending.pop()
-        op = current.op
-        if op is None or not op.shown:
-            roots.add(current)
-            continue
-        fresh = set(op.shown) - seen
-        seen |= fresh
-        pending += fresh
-    return roots
+    return {x for x in reachable([tensor], lambda x: x.op.shown if x.op else ()) if not (x.op and x.op.shown)}

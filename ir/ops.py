@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from lanec.base.errors import CacheOverflow, Error
 
 from .affine import Dim, evaluate
-from .attend import attend
 from .fourier import LONGEST
 from .graph import NUMPY_TYPES, Array, Counts, DType, Op, Range, Score, Shape, Tensor, Type, along, shape_text
 from .scalars import SCALARS
@@ -93,7 +91,7 @@ class View(Op):
 
     @property
     def shown(self) -> tuple[Tensor, ...]:
-        return self.inputs
+        return (self.x,)
 
 
 class Broadcast(View):
@@ -115,7 +113,7 @@ class Reshape(View):
     shape: Shape
 
     def rule(self) -> Type:
-        before, after = element_count(self.x.shape), element_count(self.shape)
+        before, after = prod(self.x.shape), prod(self.shape)
         if isinstance(before, int) and isinstance(after, int) and before != after:
             raise Error(
                 f"cannot reshape {shape_text(self.x.shape)} to {shape_text(self.shape)}",
@@ -201,9 +199,6 @@ class Copy(Op):
     foldable = False
     x: Tensor
 
-    def rule(self) -> Type:
-        return self.x.shape, self.x.dtype
-
     def meaning(self, counts: Counts, x: Array) -> Array:
         return x
 
@@ -235,9 +230,6 @@ class Cumsum(Op):
     kind = "cumsum"
     x: Tensor
     axis: int
-
-    def rule(self) -> Type:
-        return self.x.shape, self.x.dtype
 
     def meaning(self, counts: Counts, x: Array) -> Array:
         return x.cumsum(self.axis, x.dtype)
@@ -337,8 +329,38 @@ class Attention(Op):
         return (*q[:2], values[2]), "f32"
 
     def meaning(self, counts: Counts, *inputs: Array) -> Array:
-        score = partial(_score_pairs, self.score, counts) if self.score else None
-        return attend(*inputs, causal=self.causal, scale=self.scale, window=self.window, score=score)
+        """Each query attends to one unbroken run of keys."""
+        q, keys, values, pos, length, sink, *captured = inputs
+        rows, heads, features = q.shape
+        key_heads = keys.shape[1]
+        out = np.zeros((rows, heads, values.shape[2]))
+        for row in range(rows):
+            at = int(pos[row])
+            first, end = 0, min(len(keys), int(length[row]))
+            if self.causal:
+                end = min(end, at + 1)
+            if self.window is not None:
+                first, end = max(0, at - self.window + 1), min(end, at + self.window)
+            if first >= end or not heads:
+                continue
+            grouped = q[row].astype(np.float64).reshape(key_heads, heads // key_heads, features)
+            scores = (grouped @ keys[first:end].transpose(1, 2, 0)).reshape(heads, end - first) * self.scale
+            if self.score:
+                pairs = np.broadcast_arrays(
+                    scores.astype(np.float32),
+                    np.arange(heads, dtype=np.int32)[:, None],
+                    np.int32(at),
+                    np.arange(first, end, dtype=np.int32),
+                )
+                changed = _score_pairs(self.score, counts, [x.ravel() for x in pairs], captured)
+                scores = changed.reshape(scores.shape).astype(np.float64)
+            top = np.maximum(scores.max(-1), sink)
+            top = np.where(top == -np.inf, 0, top)
+            weights = np.exp(scores - top[:, None])
+            total = weights.sum(-1) + np.exp(sink - top)
+            mixed = weights.reshape(key_heads, heads // key_heads, end - first) @ values[first:end].transpose(1, 0, 2)
+            out[row] = mixed.reshape(out.shape[1:]) / np.where(total == 0, 1, total)[:, None]
+        return out
 
 
 class Write(Op):
@@ -470,10 +492,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                     "sizes are matched from the last axis, and must be equal or 1; `x[..., none]` adds an axis",
                 )
     return tuple(result)
-
-
-def element_count(shape: Shape) -> Dim:
-    return prod(shape)  # only the leading size can be a row count
 
 
 def failed_check(message: str, hint: str, value: int) -> Error:

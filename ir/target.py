@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lanec.base.errors import Error, Notice, suggest
 
 from .formats import CACHE_FORMATS, FORMATS
-from .graph import NUMPY_TYPES, Op, StepGraph
+from .graph import NUMPY_TYPES, StepGraph
 from .ops import PRIMITIVES, Map
 from .scalars import SCALARS
 
@@ -47,18 +47,12 @@ class Target:
 
     def check(self, graph: StepGraph) -> None:
         """Refuses a graph that this target cannot run."""
-        for op in graph.ops:
-            if op.output.role != "constant":
-                self._check_op(op)
-
-    def _check_op(self, op: Op) -> None:
         hint = "write it with other operations, or choose another target"
-        if op.kind not in self.ops or (isinstance(op, Map) and op.fn not in self.functions):
-            raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
-        if op.output.dtype not in self.dtypes and not op.effect:
-            raise Error(f"the `{self.name}` target has no `{op.output.dtype}` for `{op.label}`", hint, op.origin)
-        for inner in op.inner:
-            self._check_op(inner)
+        for op in (op for outer in graph.ops if outer.output.role != "constant" for op in (outer, *outer.inner)):
+            if op.kind not in self.ops or (isinstance(op, Map) and op.fn not in self.functions):
+                raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
+            if op.output.dtype not in self.dtypes and not op.effect:
+                raise Error(f"the `{self.name}` target has no `{op.output.dtype}` for `{op.label}`", hint, op.origin)
 
 
 _registry = {

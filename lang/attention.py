@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from lanec.base.errors import Error
-from lanec.ir.builder import NO_LENGTH
-from lanec.ir.graph import Shape, Tensor, shape_text
+from collections.abc import Callable
+from math import inf, prod
 
-from .emitter import Emitter, broadcasts
+from lanec.base.errors import Error
+from lanec.ir.graph import DType, Op, Score, Shape, Tensor, shape_text
+from lanec.ir.ops import Attention, Check, Concat, Gather, Iota, Map, View
+
+from .emitter import I32_MAX, Emitter, broadcasts
 from .values import NUMBERS, RUN_TIME, Value, describe, integer
+
+SCORE_OPS = (View, Map, Gather, Concat, Check)
 
 
 def attention(
@@ -22,7 +27,7 @@ def attention(
     length: Value = None,
     sink: Value = None,
 ) -> Tensor:
-    """`score`, if given, is a Python callable that adds its ops to `b`."""
+    """For `q[..., H, d]`. `score` is a Python callable. It is called once, with four scalars, and adds ops to `b`."""
     q, keys, values = (b.tensor(x, "f32") for x in (q, keys, values))
     if len(q.shape) < 2 or not isinstance(q.shape[-2], int):
         hint = "queries are [..., H, d]; `q[..., none, :]` makes one head"
@@ -34,22 +39,28 @@ def attention(
         scale = (q.shape[-1] or 1) ** -0.5
     elif not isinstance(scale, NUMBERS):
         q, scale = _scaled(b, q, b.tensor(scale, "f32")), 1.0
-    lead = q.shape[:-2]
-
-    def rescored(*pair: Tensor) -> Tensor:
-        return b.tensor(score(*pair), "f32")
-
-    return b.attention(
-        q,
+    lead, heads, rows = q.shape[:-2], q.shape[-2:-1], prod(q.shape[:-2])
+    values = b.with_rows(values, keys.shape[0]) if keys.shape and values.shape else values
+    pos = None if pos is None else per_row(b, b.ids(pos, "`pos`"), lead, "pos")
+    window = _window(window)
+    length = None if length is None else per_row(b, b.ids(length, "`length`"), lead, "length")
+    sink = None if sink is None else b.spread(b.tensor(sink, "f32"), heads, "`sink`")
+    body, captured = (None, ()) if score is None else _score(b, score)
+    op = Attention(
+        b.reshape(q, (rows, *q.shape[-2:])),
         keys,
-        b.with_rows(values, keys.shape[0]) if keys.shape and values.shape else values,
-        pos=None if pos is None else per_row(b, b.ids(pos, "`pos`"), lead, "pos"),
+        values,
+        b.add(Iota(rows)) if pos is None else b.reshape(b.broadcast(pos, lead), (rows,)),
+        b.reshape(b.broadcast(length or b.literal(I32_MAX, "i32"), lead), (rows,)),
+        sink or b.broadcast(b.literal(-inf, "f32"), heads),
+        captured,
+        causal=pos is not None,
         scale=float(scale),
-        window=_window(window),
-        length=None if length is None else per_row(b, b.ids(length, "`length`"), lead, "length"),
-        sink=None if sink is None else b.spread(b.tensor(sink, "f32"), q.shape[-2:-1], "`sink`"),
-        score=None if score is None else rescored,
+        window=window,
+        score=body,
     )
+    out = b.add(op)
+    return b.reshape(out, (*lead, *out.shape[1:]))
 
 
 def per_row(b: Emitter, x: Value, lead: Shape, name: str) -> Tensor:
@@ -75,6 +86,36 @@ def _window(window: Value) -> int | None:
     if isinstance(window, RUN_TIME):
         hint = "for a run-time window, mask with `score`"
         raise Error(f"`window` must be known at compile time, but is {describe(window)}", hint)
-    if window is None or integer(window, "`window`") >= NO_LENGTH:
+    if window is None or integer(window, "`window`") >= I32_MAX:
         return None
     return max(window, 0)
+
+
+def _score(b: Emitter, function: Callable[..., Value]) -> tuple[Score, tuple[Tensor, ...]]:
+    """Splits what `function` adds: ops that depend on the pair form the body, and the rest stay outside."""
+    types: dict[str, DType] = {"score": "f32", "head": "i32", "query_pos": "i32", "key_pos": "i32"}
+    params = [Tensor(name, (), dtype, "parameter") for name, dtype in types.items()]
+    start, origin = len(b.ops), b.origin
+    result = b.tensor(function(*params), "f32")
+    b.origin = origin
+    if result.shape:
+        raise Error(f"`score` must give one `f32` for each pair, not {result.type}", "return a scalar", origin)
+    added, b.ops[start:] = b.ops[start:], []
+    inner, body = set(params), list[Op]()
+    stand_ins: dict[Tensor, Tensor] = {}
+
+    def inside(x: Tensor) -> Tensor:
+        if x in inner:
+            return x
+        return stand_ins.setdefault(x, Tensor(x.name, x.shape, x.dtype, "parameter"))
+
+    for op in added:
+        if not op.writes and inner.isdisjoint(op.inputs):
+            b.ops.append(op)
+            continue
+        if not isinstance(op, SCORE_OPS):
+            raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
+        body.append(op.with_inputs([inside(x) for x in op.inputs]).define(op.output, op.origin))
+        inner.add(op.output)
+    result = inside(result)
+    return Score((*params, *stand_ins.values()), tuple(body), result), tuple(stand_ins)

@@ -18,6 +18,7 @@ from .values import NUMBERS, Value, describe, list_size
 
 I32_MIN, I32_MAX = -(2**31), 2**31 - 1
 OP_WORK = 8
+PROMOTIONS = ("bool", "i32", "i64", "f32", "f64")  # a trace gives operands of 64 bits all the same type
 
 
 class Emitter(Builder):
@@ -30,19 +31,11 @@ class Emitter(Builder):
     def spend(self, work: int) -> None:
         self.work += work
         if self.work > MAX_WORK:
-            raise _too_much_work()
-
-    def foresee(self, work: float, ops: float) -> None:
-        """Refuses now what is still to come."""
-        if ops > MAX_OPS:
-            raise _too_many_ops()
-        if work > MAX_WORK:
-            raise _too_much_work()
+            check_limits(self.work, 0)
 
     def add(self, op: Op) -> Tensor:
-        self.spend(OP_WORK + len(op.inputs))
-        if len(self.ops) >= MAX_OPS:
-            raise _too_many_ops()
+        self.work += OP_WORK + len(op.inputs)
+        check_limits(self.work, len(self.ops) + 1)
         output = super().add(op)
         if output.rows is not None:
             self.checked_count(output.rows)
@@ -90,8 +83,8 @@ class Emitter(Builder):
         return self.add(Concat(tuple(self.reshape(part, (1, *part.shape)) for part in parts), 0))
 
     def dtype_of(self, *values: Value) -> DType:
-        """The type that holds all of `values`: `bool`, then `i32`, then `f32`."""
-        types = set()
+        """The type that holds all of `values`: the latest of theirs in `PROMOTIONS`."""
+        types: set[DType] = {"bool"}
         for value in values:
             if isinstance(value, Tensor):
                 types.add(value.dtype)
@@ -102,11 +95,11 @@ class Emitter(Builder):
                 types.add("bool" if isinstance(value, bool) else "f32" if isinstance(value, float) else "i32")
             else:
                 raise _not_numeric(value)
-        return "f32" if "f32" in types else "i32" if "i32" in types else "bool"
+        return max(types, key=PROMOTIONS.index)
 
     def number_type(self, *values: Value) -> DType:
         """The type of arithmetic on `values`, which takes a `bool` as 0 or 1."""
-        return "f32" if self.dtype_of(*values) == "f32" else "i32"
+        return "i32" if (dtype := self.dtype_of(*values)) == "bool" else dtype
 
     def ids(self, value: Value, what: str = "an index") -> Tensor:
         """A value that must be `i32` already."""
@@ -164,6 +157,15 @@ class Emitter(Builder):
         return super().slice(x, axis, part)
 
 
+def check_limits(work: float, ops: float) -> None:
+    if ops > MAX_OPS:
+        hint = f"the limit is {MAX_OPS:,}; loops are unrolled, so act on whole tensors"
+        raise Error("this step has too many ops", hint)
+    if work > MAX_WORK:
+        hint = f"the limit is {MAX_WORK:,} operations; loops and calls are unrolled, so compute with tensors"
+        raise Error("this program takes too much work to unroll", hint)
+
+
 def is_countable(count: Dim) -> bool:
     return max(map(abs, bounds(count))).bit_length() <= MAX_ROW_COUNT_BITS
 
@@ -198,12 +200,3 @@ def _not_numeric(value: Value) -> Error:
     if value is None:
         hint = "a function without `return` gives `none`"
     return Error(f"expected a tensor or a number, but got {describe(value)}", hint)
-
-
-def _too_much_work() -> Error:
-    hint = f"the limit is {MAX_WORK:,} operations; loops and calls are unrolled, so compute with tensors"
-    return Error("this program takes too much work to unroll", hint)
-
-
-def _too_many_ops() -> Error:
-    return Error("this step has too many ops", f"the limit is {MAX_OPS:,}; loops are unrolled, so act on whole tensors")

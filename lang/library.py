@@ -9,14 +9,36 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import attention, elementwise, lengths, matmul, reductions, shapes
+from lanec.base.errors import Error
+
+from . import attention, elementwise, matmul, reductions, shapes
+from .emitter import Emitter
 from .sources import PRELUDE
-from .values import Routine, Value
+from .values import RUN_TIME, Config, Routine, Value, describe
 
 
 @dataclass(eq=False)
 class Builtin(Routine):
     run: Callable[..., Value]  # takes the `Emitter`, then the arguments by name
+
+
+class _TakesAnyKeyword(Builtin):
+    def match(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
+        return super().match(positional, {}) | {"values": keywords}
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(self.params)}, key = value, …)"
+
+
+def _defaults(b: Emitter, config: Value, values: dict[str, Value]) -> None:
+    """Fills in keys that a config leaves out. The first default stands, so a file's own beat those of files it uses."""
+    if not isinstance(config, Config):
+        raise Error(f"`defaults` takes `config` or a part of it, but got {describe(config)}", DEFAULTS.usage)
+    for key, value in values.items():
+        if isinstance(value, RUN_TIME):
+            raise Error(f"the default of `{key}` is {describe(value)}", "a config holds only compile-time values")
+        config.defaults.setdefault(key, value)
 
 
 def _builtin(name: str, run: Callable[..., Value]) -> Builtin:
@@ -53,7 +75,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "arange": shapes.arange,
     "range": shapes.integers,
     "len": shapes.length,
-    "longer_than": lengths.longer_than,
+    "longer_than": shapes.longer_than,
     "attention": attention.attention,
     "_per_row": attention.per_row,  # a leading `_` keeps a name for the prelude alone
 }
@@ -63,6 +85,7 @@ BUILT_IN: dict[str, Value] = {
     "pi": math.pi,
     **{name: _builtin(name, run) for name, run in _FUNCTIONS.items()},
 }
+DEFAULTS: Builtin = _TakesAnyKeyword("defaults", ("config",), frozenset(), _defaults)
 
 
 def function_names() -> list[str]:

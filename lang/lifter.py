@@ -9,14 +9,13 @@ from typing import Any
 
 from lanec.base.collector import collector_paused
 from lanec.base.errors import Error, Span
-from lanec.ir.builder import NOWHERE, assign_roles
+from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, NOWHERE, assign_roles, check_shape
 from lanec.ir.graph import StepGraph
 
 from .expressions import MissingKey
-from .modules import Module
 from .sources import source_of
-from .statements import Runner
-from .steps import assemble, check_run_time_size, run_step
+from .statements import Module, Runner
+from .steps import assemble, run_step
 from .storage import Storage, check_initial
 from .values import Config
 from .whole_numbers import with_sizes_as_integers
@@ -41,16 +40,16 @@ def _lift(path: Path, config: Config, context: int) -> Lifted:
     runner.emitter.context = context
     try:
         module = runner.load(source_of(path))
-        graphs = _graphs(runner, module, context)
+        graphs = _graphs(runner, module)
     except Error as error:
         cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
     variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
-    return Lifted(graphs, runner.modules.files.digests, list(runner.defaults), set(runner.storage.tensors), variables)
+    return Lifted(graphs, runner.files.digests, list(runner.defaults), set(runner.storage.tensors), variables)
 
 
-def _graphs(runner: Runner, module: Module, context: int) -> dict[str, StepGraph]:
+def _graphs(runner: Runner, module: Module) -> dict[str, StepGraph]:
     top_level, declared, bindings = runner.emitter.ops, runner.storage.seen, runner.bindings
     runner.in_step = True
     drafts = []
@@ -63,7 +62,7 @@ def _graphs(runner: Runner, module: Module, context: int) -> dict[str, StepGraph
     assign_roles(ops)
     _finish_declared(runner.storage)
     order = {op: number for number, op in enumerate(ops)}
-    return {draft.name: assemble(draft, top_level, order, context) for draft in drafts}
+    return {draft.name: assemble(draft, top_level, order) for draft in drafts}
 
 
 def _finish_declared(storage: Storage) -> None:
@@ -72,6 +71,6 @@ def _finish_declared(storage: Storage) -> None:
     for tensor in storage.tensors.values():
         check_initial(tensor)
         if tensor.role == "state":
-            check_run_time_size(tensor)
+            check_shape(tensor.shape, MAX_RUNTIME_ELEMENTS, tensor.origin)
         elif not tensor.sources and not tensor.initial:
             tensor.sources = (tensor.name,)

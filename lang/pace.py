@@ -9,7 +9,7 @@ import math
 from functools import cached_property
 
 from . import syntax as s
-from .emitter import Emitter
+from .emitter import Emitter, check_limits
 
 SAMPLE_WORK = 100_000  # the work over which one sample of the pace is taken
 SAMPLES = 3  # Only the cheapest counts, so a costly start proves nothing.
@@ -24,7 +24,7 @@ class Pace:
         self._emitter, self._node, self._iterations, self._outer = emitter, node, iterations, outer
         self._done, self._samples = -1, 0
         self._mark = (0, emitter.work, len(emitter.ops))  # where this sample began
-        self._work = self._ops = math.inf  # for a iteration
+        self._work = self._ops = math.inf  # for an iteration
 
     def check(self) -> None:
         """Refuses the loop if its pace will take it far past a limit. Call before each iteration."""
@@ -39,7 +39,7 @@ class Pace:
         self._samples += 1
         if self._samples >= SAMPLES:
             iterations = self._iterations_left() / MARGIN
-            b.foresee(self._work * iterations, self._ops * iterations)
+            check_limits(self._work * iterations, self._ops * iterations)
 
     @cached_property
     def _may_end_early(self) -> bool:

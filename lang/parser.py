@@ -19,7 +19,7 @@ from .unexpected import unexpected
 
 N = TypeVar("N", bound=Node)
 
-CONSTANTS = {"true": True, "false": False, "none": None}
+CONSTANTS = {"true": True, "false": False, "none": None, "...": ...}
 FIELD = re.compile(r"\{([^{}]*)\}|\{")
 
 
@@ -158,7 +158,7 @@ class _Tree(Transformer):
         if not (isinstance(call, s.Postfix) and isinstance(call.trailers[-1], s.Arguments)):
             hint = "bind it with `x = …` or `return` it; a line continues only inside `( )` or `[ ]`"
             raise mistake(call.span, "this value is not used", hint)
-        return s.Perform(call.span, call)
+        return call
 
     def param(self, name: s.Name, dims: list[Node] | None, dtype: s.Name | None, default: Node | None) -> Node:
         return s.Param(name.span, name.name, dims, dtype, default)
@@ -232,9 +232,6 @@ class _Tree(Transformer):
             else:
                 bounds[colons] = child
         return _above(s.Slice(_extent(children), bounds), *bounds)
-
-    def ellipsis(self, word: Word) -> Node:
-        return s.Constant(word.span, ...)
 
     def constant(self, word: Word) -> Node:
         return s.Constant(word.span, CONSTANTS[word.value])

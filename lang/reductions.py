@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from functools import reduce
+from math import prod
 
 import numpy as np
 
 from lanec.base.errors import Error
 from lanec.ir.affine import Dim
 from lanec.ir.graph import Range, Tensor, shape_text
-from lanec.ir.ops import Cumsum, Gather, Iota, Reduce, Rfft, TopK, element_count
+from lanec.ir.ops import Cumsum, Gather, Iota, Reduce, Rfft, TopK
 
 from .elementwise import extreme
 from .emitter import Emitter
 from .indexing import from_the_start
 from .operators import binary
+from .shapes import transpose
 from .values import NUMBERS, Value, axis_of, describe, integer, truth
 
 REDUCTIONS = ("sum", "mean", "max", "min", "argmax")
@@ -45,7 +47,7 @@ def reduction(fn: str, b: Emitter, x: Value, axis: Value = LAST, keepdims: Value
             b.require(shape[along] - 1, f"`{fn}` of no rows has no value", "pass more rows")
         x = b.add(Reduce(x, "sum" if fn == "mean" else fn, along))
     if fn == "mean":
-        x = b.map("div", x, b.tensor(element_count(tuple(shape[along] for along in axes)), "f32"))
+        x = b.map("div", x, b.tensor(prod(shape[along] for along in axes), "f32"))
     return x if keep else b.reshape(x, tuple(size for along, size in enumerate(shape) if along not in axes))
 
 
@@ -111,13 +113,9 @@ def _along(b: Emitter, x: Tensor, ids: Tensor, axis: int) -> Tensor:
     return b.add(Gather(x, tuple(every), 0))
 
 
-def rfft(b: Emitter, x: Value, axis: Value = -1) -> tuple[Tensor, Tensor]:
-    x = b.tensor(x, "f32")
-    last = len(x.shape) - 1
-    axis = axis_of(axis, last + 1)
-    order = list(range(last + 1))
-    order[axis], order[last] = last, axis
-    both = b.add(Rfft(b.transpose(x, order)))
+def rfft(b: Emitter, x: Value, axis: Value = -1) -> tuple[Tensor, ...]:
+    """The real parts, and the imaginary ones."""
+    both = b.add(Rfft(transpose(b, b.tensor(x, "f32"), axis, -1)))
     shape = (*both.shape[:-2], both.shape[-1])
-    real, imaginary = (b.transpose(b.reshape(b.slice(both, last, Range(at, 1, 1)), shape), order) for at in (0, 1))
-    return real, imaginary
+    parts = (b.reshape(b.slice(both, len(shape) - 1, Range(at, 1, 1)), shape) for at in (0, 1))
+    return tuple(transpose(b, part, axis, -1) for part in parts)

@@ -8,10 +8,11 @@ from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, at_least_zero
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
-from lanec.ir.ops import Concat, Iota, element_count
+from lanec.ir.lengths import flag_name
+from lanec.ir.ops import Concat, Iota
 
 from .emitter import I32_MAX, Emitter
-from .values import NUMBERS, Config, Value, axis_of, check_list, describe, integer, listed, size_of
+from .values import NUMBERS, Config, Value, axis_of, check_list, describe, integer, size_of
 
 
 def reshape(b: Emitter, x: Value, dims: Value) -> Tensor:
@@ -23,14 +24,14 @@ def flatten(b: Emitter, x: Value) -> Tensor:
     x = b.tensor(x)
     if len(x.shape) < 2:
         raise Error(f"`flatten` joins the last two axes, but got {describe(x)}", "`reshape(x, [-1])` takes any shape")
-    return b.reshape(x, (*x.shape[:-2], element_count(x.shape[-2:])))
+    return b.reshape(x, (*x.shape[:-2], math.prod(x.shape[-2:])))
 
 
 def unflatten(b: Emitter, x: Value, dims: Value) -> Tensor:
     x = b.tensor(x)
     axis = axis_of(-1, len(x.shape))
     sizes = _filled(_shape(b, dims), x.shape[axis:])
-    if isinstance(x.shape[axis], int) and element_count(sizes) != x.shape[axis] and axis:
+    if isinstance(x.shape[axis], int) and math.prod(sizes) != x.shape[axis] and axis:
         message = f"cannot split the last axis of {shape_text(x.shape)} into {shape_text(sizes)}"
         raise Error(message, f"the sizes must multiply to {x.shape[axis]}")
     return b.reshape(x, (*x.shape[:axis], *sizes))
@@ -52,7 +53,7 @@ def _filled(shape: Shape, before: Shape) -> Shape:
     check_shape(known)
     if -1 not in shape:
         return shape
-    total, rest, at = element_count(before), element_count(known), shape.index(-1)
+    total, rest, at = math.prod(before), math.prod(known), shape.index(-1)
     size: Dim | None = None
     if isinstance(rest, int):
         size = total // rest if rest and (isinstance(total, Affine) or total % rest == 0) else None
@@ -74,7 +75,9 @@ def transpose(emitter: Emitter, x: Value, a: Value = -2, b: Value = -1) -> Tenso
 
 
 def _parts(b: Emitter, xs: Value, what: str) -> list[Tensor]:
-    if not listed(xs, f"what `{what}` joins"):
+    if not isinstance(xs, tuple):
+        raise Error(f"what `{what}` joins must be a list, but is {describe(xs)}", "write it in brackets: `[a, b]`")
+    if not xs:
         raise Error(f"`{what}` has nothing to join", "give it at least one tensor")
     dtype = b.dtype_of(*xs)
     return [b.tensor(x, dtype) for x in xs]
@@ -142,7 +145,7 @@ def repeat(b: Emitter, x: Value, n: Value, axis: Value = -1) -> Tensor:
         return b.broadcast(x, (*before, times, *after))
     check_shape((*before, size, times, *after))
     copies = b.broadcast(b.reshape(x, (*before, size, 1, *after)), (*before, size, times, *after))
-    return b.reshape(copies, (*before, element_count((size, times)), *after))
+    return b.reshape(copies, (*before, math.prod((size, times)), *after))
 
 
 def full(value: float, b: Emitter, dims: Value) -> Tensor:
@@ -202,3 +205,12 @@ def length(b: Emitter, x: Value) -> Dim:
     if isinstance(x, tuple | str | Config):
         return len(x.entries if isinstance(x, Config) else x)
     raise Error(f"{describe(x)} has no length", "`len` takes a list, a string or a tensor with an axis")
+
+
+def longer_than(b: Emitter, n: Value) -> Value:
+    """Whether the sequence is longer than `n`."""
+    threshold = integer(n, "the length in `longer_than`")
+    if not 0 < threshold < b.context:
+        return threshold < b.context
+    flag = b.length_flags.setdefault(threshold, Tensor(flag_name(threshold), (), "i32", "state", origin=b.origin))
+    return b.map("ne", flag, b.literal(0, "i32"))

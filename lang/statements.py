@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error, Span
@@ -12,13 +14,13 @@ from lanec.ir.graph import DType, Tensor
 
 from . import indexing
 from . import syntax as s
-from .defaults import DEFAULTS
 from .expressions import Evaluator
-from .library import BUILT_IN
-from .modules import Module, Modules, parsed, top_level_names
+from .library import BUILT_IN, DEFAULTS
+from .limits import MAX_USE_DEPTH
 from .pace import Pace
+from .parser import parse
 from .scope import UNBOUND, Declared, Frame, Function, Scope, capture_of
-from .sources import PRELUDE, Source, source_of
+from .sources import PRELUDE, Files, Source, source_of
 from .storage import check_initial, source_names
 from .values import RUN_TIME, Value, check_string, describe, integer, text_of, truth
 
@@ -26,6 +28,15 @@ PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16
 ITERATION_WORK = 3
 USE_WORK = 200  # looking for a file is slow
+
+
+parsed = lru_cache(maxsize=16)(parse)
+
+
+class Module(NamedTuple):
+    source: Source
+    scope: Scope
+    steps: dict[str, Function]
 
 
 class Returned(NamedTuple):
@@ -37,7 +48,9 @@ class Runner(Evaluator):
     def __init__(self, given: dict[str, Value]) -> None:
         """`given` has the built-in names that differ from one lift to the next."""
         super().__init__()
-        self.modules = Modules()
+        self.files = Files()
+        self._loaded: dict[Path, Module] = {}
+        self._running: list[Module] = []  # each uses the next
         self.bindings: dict[str, Tensor] = {}
         self.in_step = False
         self._actions: dict[type, Callable[[Any, Frame], Returned | None]] = {
@@ -49,7 +62,7 @@ class Runner(Evaluator):
             s.Branch: self._branch,
             s.Assert: self._assert,
             s.Return: self._return,
-            s.Perform: self._perform,
+            s.Postfix: self._perform,
             s.Define: self._define,
         }
         self._built_in = capture_of(BUILT_IN)
@@ -61,15 +74,16 @@ class Runner(Evaluator):
 
     def load(self, source: Source) -> Module:
         """Runs a file's top level, once. It sees the built-ins, and nothing of the file that uses it."""
-        if source.path not in self.modules.loaded:
-            text = self.modules.files.read(source)
+        if source.path not in self._loaded:
+            text = self.files.read(source)
             self.emitter.spend(PARSE_WORK * len(text))
             body = parsed(text, source.shown)
-            self.definitions |= {node.name: node.span for node in top_level_names(body)}
-            module = Module(source, Scope(self._built_in), {})
-            with self.modules.running(module):
-                self.run(body, Frame(module.scope, in_prelude=source.path == PRELUDE))
-        return self.modules.loaded[source.path]
+            self.definitions |= {x.name: x.span for node in body if isinstance(node, s.Bind) for x in node.targets}
+            self.definitions |= {node.name: node.span for node in body if isinstance(node, s.Define | s.Declare)}
+            self._running.append(module := Module(source, Scope(self._built_in), {}))
+            self.run(body, Frame(module.scope, in_prelude=source.path == PRELUDE))
+            self._loaded[source.path] = self._running.pop()
+        return self._loaded[source.path]
 
     def run(self, body: list[s.Node], frame: Frame) -> Returned | None:
         self.depth += 1
@@ -108,11 +122,20 @@ class Runner(Evaluator):
         name = self.placed(node.file, frame)
         if frame.function:
             raise Error("`use` cannot stand inside a function or a step", "move it to the top of the file")
+        user = self._running[-1]
+        source = self.files.find_used(name, user.source)
+        if any(module.source.path == source.path for module in self._running):
+            circle = " uses ".join(f"`{module.source.shown}`" for module in self._running)
+            raise Error(f"{circle} uses `{source.shown}`, in a circle", "move what they share into another file")
+        if len(self._running) > MAX_USE_DEPTH:
+            raise Error("`use` nests too deeply here", f"the limit is {MAX_USE_DEPTH} files")
         self.depth += 1
-        used = self.load(self.modules.find_used(name))
+        used = self.load(source)
         self.depth -= 1
         self.emitter.work += USE_WORK + len(used.scope.names) // 2
-        self.modules.current.take_in(used)
+        for name, value in used.scope.names.items():
+            user.scope.bind(name, value)
+        user.steps.update(used.steps)
 
     def _bind(self, node: s.Bind, frame: Frame) -> None:
         self._refuse_declared(node.targets, frame)
@@ -227,8 +250,9 @@ class Runner(Evaluator):
             raise Error("`return` stands outside any function", "put it in a `fn`, a `layer` or a `step`")
         return Returned(self.evaluate(node.value, frame) if node.value else None, node.span)
 
-    def _perform(self, node: s.Perform, frame: Frame) -> None:
-        self.evaluate(node.call, frame)
+    def _perform(self, node: s.Postfix, frame: Frame) -> None:
+        """A call that stands alone, for its writes."""
+        self.evaluate(node, frame)
 
     def _define(self, node: s.Define, frame: Frame) -> None:
         self.place(node.span, frame)
@@ -239,7 +263,7 @@ class Runner(Evaluator):
         if node.kind == "step":
             if frame.function:
                 raise Error("a step cannot stand inside a function or a step", "move it to the top level")
-            self.modules.current.steps[node.name] = function
+            self._running[-1].steps[node.name] = function
             hidden = frame.scope.get(node.name)
             if hidden is not UNBOUND and not (isinstance(hidden, Function) and hidden.node.kind == "step"):
                 return  # `step embed` leaves the tensor `embed` to later steps

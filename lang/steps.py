@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from lanec.base.errors import Error
 from lanec.ir import affine
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, check_shape
-from lanec.ir.graph import Op, StepGraph, Tensor
+from lanec.ir.constants import ingredients
+from lanec.ir.graph import Op, StepGraph, Tensor, reachable
 from lanec.ir.ops import Gather, View
 
 from . import syntax as s
@@ -22,22 +23,11 @@ KNOWN_STEPS = {
 }
 
 
-@dataclass
-class Draft:
-    """A step's own ops, before every step has been seen."""
-
-    name: str
-    params: list[Tensor]
-    declared: list[Tensor]
-    ops: list[Op]
-    outputs: list[Tensor]
-    bindings: dict[str, Tensor]
-
-
-def run_step(runner: Runner, step: Function) -> Draft:
+def run_step(runner: Runner, step: Function) -> StepGraph:
+    """A draft of the step's graph: its own ops alone, with roles that a later step may yet change."""
     b = runner.emitter
     frame = Frame(Scope(step.above), step)
-    params = [_parameter(runner, param, frame) for param in step.node.params]
+    params = tuple(_parameter(runner, param, frame) for param in step.node.params)
     runner.place(step.node.span, frame)
     _check_known(step.name, params)
     outputs = []
@@ -45,7 +35,8 @@ def run_step(runner: Runner, step: Function) -> Draft:
         runner.place(returned.span, frame)
         values = returned.value if isinstance(returned.value, tuple) else (returned.value,)
         outputs = [b.tensor(value) for value in values]
-    return Draft(step.name, params, list(runner.storage.seen), b.ops, outputs, runner.bindings)
+    declared = tuple(runner.storage.seen)
+    return StepGraph(step.name, params, declared, tuple(b.ops), tuple(outputs), b.context, runner.bindings)
 
 
 def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
@@ -65,7 +56,7 @@ def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
     return tensor
 
 
-def _check_known(name: str, params: list[Tensor]) -> None:
+def _check_known(name: str, params: tuple[Tensor, ...]) -> None:
     if name not in KNOWN_STEPS:
         return
     form, expected = KNOWN_STEPS[name]
@@ -77,23 +68,13 @@ def _check_known(name: str, params: list[Tensor]) -> None:
         raise Error(f"`{name}` cannot take ({', '.join(map(repr, params))})", hint)
 
 
-def assemble(draft: Draft, top_level: list[Op], order: dict[Op, int], context: int) -> StepGraph:
+def assemble(draft: StepGraph, top_level: list[Op], order: dict[Op, int]) -> StepGraph:
     """The step's graph: the ops from outside it that it needs, then its own. `order` numbers all ops."""
-    own = set(draft.ops)
-    declared = dict.fromkeys(draft.declared)
-    needed: set[Op] = set()
-    pending = [*draft.outputs, *(x for op in draft.ops for x in op.inputs)]
-    pending += [op.output for op in top_level if op.effect]
-    pending += [x.initial for x in declared if x.initial]
-    while pending:
-        tensor = pending.pop()
-        if tensor.op is None:
-            if tensor.role != "parameter" and tensor not in declared:
-                declared[tensor] = None
-                pending += [tensor.initial] if tensor.initial else []
-        elif tensor.op not in own and tensor.op not in needed:
-            needed.add(tensor.op)
-            pending += tensor.op.inputs
+    roots = [*draft.outputs, *(x for op in draft.ops for x in op.inputs)]
+    roots += [op.output for op in top_level if op.effect] + [x.initial for x in draft.declared if x.initial]
+    used = list(reachable(roots, ingredients))
+    declared = dict.fromkeys([*draft.declared, *(x for x in used if x.op is None and x.role != "parameter")])
+    needed = {x.op for x in used if x.op}.difference(draft.ops)
     ops = (*sorted(needed, key=order.__getitem__), *draft.ops)
     _check_sizes(ops)
     paths = {tensor.name for tensor in declared}
@@ -102,7 +83,7 @@ def assemble(draft: Draft, top_level: list[Op], order: dict[Op, int], context: i
             param.name = f"%{param.name}"
     present = {*draft.params, *declared, *(op.output for op in ops)}
     bindings = {name: tensor for name, tensor in draft.bindings.items() if tensor in present}
-    return StepGraph(draft.name, tuple(draft.params), tuple(declared), ops, tuple(draft.outputs), context, bindings)
+    return replace(draft, declared=tuple(declared), ops=ops, bindings=bindings)
 
 
 def _check_sizes(ops: tuple[Op, ...]) -> None:
@@ -113,11 +94,4 @@ def _check_sizes(ops: tuple[Op, ...]) -> None:
         if op.output.role == "constant" or of_constant:
             unstored.add(op.output)
         else:
-            check_run_time_size(op.output)
-
-
-def check_run_time_size(tensor: Tensor) -> None:
-    try:
-        check_shape(tensor.shape, MAX_RUNTIME_ELEMENTS)
-    except Error as error:
-        raise error.at(tensor.origin) from None
+            check_shape(op.output.shape, MAX_RUNTIME_ELEMENTS, op.origin)

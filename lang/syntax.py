@@ -3,40 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, dataclass_transform
 
 from lanec.base.errors import Error, Origin, Span
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+class _Record:
+    """Each subclass is a dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False)
+
+
+class Node(_Record):
     span: Span
     height: int = field(default=1, kw_only=True)  # how deep the expressions inside it nest
 
 
-@dataclass(slots=True, eq=False)
 class Constant(Node):
     value: Any
 
 
-@dataclass(slots=True, eq=False)
 class Name(Node):
     name: str
 
 
-@dataclass(slots=True, eq=False)
 class Text(Node):
     """A string: its fixed pieces, and the expressions between them."""
 
     parts: list[str | Node]
 
 
-@dataclass(slots=True, eq=False)
 class Items(Node):
     items: list[Node]
 
 
-@dataclass(slots=True, eq=False)
 class Unary(Node):
     operator: str
     operand: Node
@@ -48,7 +50,6 @@ class Link(NamedTuple):
     operand: Node
 
 
-@dataclass(slots=True, eq=False)
 class Chain(Node):
     """Binary operators of one precedence, applied from the left."""
 
@@ -56,48 +57,40 @@ class Chain(Node):
     links: list[Link]
 
 
-@dataclass(slots=True, eq=False)
 class Fallback(Node):
     """`a ?? b ?? c`."""
 
     options: list[Node]
 
 
-@dataclass(slots=True, eq=False)
 class Conditional(Node):
     chosen: Node
     condition: Node
     otherwise: Node
 
 
-@dataclass(slots=True, eq=False)
 class Slice(Node):
     bounds: list[Node | None]  # start, stop and step
 
 
-@dataclass(slots=True, eq=False)
 class Attribute(Node):
     name: str
 
 
-@dataclass(slots=True, eq=False)
 class Keyword(Node):
     name: str
     value: Node
 
 
-@dataclass(slots=True, eq=False)
 class Arguments(Node):
     positional: list[Node]
     keywords: list[Keyword]
 
 
-@dataclass(slots=True, eq=False)
 class Subscript(Node):
     items: list[Node]
 
 
-@dataclass(slots=True, eq=False)
 class Postfix(Node):
     """`base.a[i](x)`. Each trailer's span starts at the base."""
 
@@ -105,25 +98,21 @@ class Postfix(Node):
     trailers: list[Attribute | Arguments | Subscript]
 
 
-@dataclass(slots=True, eq=False)
 class Use(Node):
     file: Node
 
 
-@dataclass(slots=True, eq=False)
 class Bind(Node):
     targets: list[Name]
     value: Node
 
 
-@dataclass(slots=True, eq=False)
 class Write(Node):
     target: Name
     index: list[Node]
     value: Node
 
 
-@dataclass(slots=True, eq=False)
 class Declare(Node):
     name: str
     dims: list[Node]
@@ -132,38 +121,26 @@ class Declare(Node):
     initial: Node | None
 
 
-@dataclass(slots=True, eq=False)
 class Loop(Node):
     targets: list[Name]
     over: Node
     body: list[Node]
 
 
-@dataclass(slots=True, eq=False)
 class Branch(Node):
     arms: list[tuple[Node, list[Node]]]  # a condition and its block
     otherwise: list[Node]
 
 
-@dataclass(slots=True, eq=False)
 class Assert(Node):
     condition: Node
     message: Node | None
 
 
-@dataclass(slots=True, eq=False)
 class Return(Node):
     value: Node | None
 
 
-@dataclass(slots=True, eq=False)
-class Perform(Node):
-    """A call that stands alone, for its writes."""
-
-    call: Node
-
-
-@dataclass(slots=True, eq=False)
 class Param(Node):
     name: str
     dims: list[Node] | None
@@ -171,7 +148,6 @@ class Param(Node):
     default: Node | None
 
 
-@dataclass(slots=True, eq=False)
 class Define(Node):
     kind: str  # "fn", "layer" or "step"
     name: str

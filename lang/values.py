@@ -204,12 +204,6 @@ def size_of(value: Value, what: str) -> Dim:
     return value if isinstance(value, Affine) else integer(value, what)
 
 
-def listed(value: Value, what: str) -> tuple[Value, ...]:
-    if not isinstance(value, tuple):
-        raise Error(f"{what} must be a list, but is {describe(value)}", "write it in brackets: `[a, b]`")
-    return value
-
-
 def axis_of(value: Value, rank: int) -> int:
     axis = integer(value, "an axis")
     if not -rank <= axis < rank:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Array, Counts, Tensor, Type
+from ..graph import Array, Counts, Tensor
 from ..ops import View, Write
 
 
@@ -21,15 +21,8 @@ class Prefix(View):
     pos: Tensor
     axis: int
 
-    @property
-    def shown(self) -> tuple[Tensor, ...]:
-        return (self.x,)
-
     def first(self, pos: int) -> int:
         return 0
-
-    def rule(self) -> Type:
-        return self.x.shape, self.x.dtype
 
     def meaning(self, counts: Counts, x: Array, pos: Array) -> Array:
         rows, result = (*(slice(None),) * self.axis, slice(self.first(int(pos)), pos + 1)), np.zeros_like(x)

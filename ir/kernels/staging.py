@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from lanec.base.errors import Error
-
 from .. import ops
 from ..affine import INT_MAX, MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..batching.graph import BatchedGraph, Region, Scan, ops_of
@@ -114,10 +112,7 @@ class _Stager:
         for op in body:
             if op.output in self.inlined or isinstance(op, ops.Literal | ops.Require) or not op.output.row_size:
                 continue
-            try:
-                check_shape(op.output.shape, self.job.target.max_elements)
-            except Error as error:
-                raise error.at(op.origin) from None
+            check_shape(op.output.shape, self.job.target.max_elements, op.origin)
             if isinstance(op, ops.Matmul):
                 yield self.matmul(op)
             elif isinstance(op, ops.Attention):

@@ -12,8 +12,8 @@ from ..builder import Builder, moved
 from ..formats import CACHE_BLOCK, F16_OVERFLOW, PartNames
 from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..job import Job
-from ..ops import Check, Copy, Reduce, Write
-from .rewrite import builder_after, rewrite
+from ..ops import Check, Reduce, Write
+from .rewrite import rewrite, with_outputs_copied
 
 
 class Quantised(NamedTuple):
@@ -78,14 +78,8 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     if not storage.halves and not storage.quantised:
         return graph
     declared = tuple(part for x in graph.declared for part in storage.quantised.get(x, (x,)))
-    return replace(rewrite(_read_outputs(graph, storage), rule), declared=declared)
-
-
-def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
-    """A cache that is returned as it is gets an op to read it."""
-    builder = builder_after(graph)
-    outputs = tuple(builder.add(Copy(x)) if x in storage.quantised else x for x in graph.outputs)
-    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
+    graph = with_outputs_copied(graph, storage.quantised)  # a cache that is returned needs an op to read it
+    return replace(rewrite(graph, rule), declared=declared)
 
 
 def _to_f16(builder: Builder, x: Tensor) -> Tensor:

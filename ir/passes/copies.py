@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor
 from ..job import Job
 from ..ops import Copy, Write
-from .rewrite import builder_after, rewrite
+from .rewrite import rewrite, with_outputs_copied
 
 
 def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
     """Copies each output to the caller's buffer, and each version of state that is read after it is overwritten."""
-    graph = _copy_outputs(graph)
+    graph = with_outputs_copied(graph, graph.outputs)
     position = {op: at for at, op in enumerate(graph.ops)}
     snapshots: dict[Tensor, Tensor] = {}
 
@@ -25,12 +23,3 @@ def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
         return builder.keep(op, inputs)
 
     return rewrite(graph, rule)
-
-
-def _copy_outputs(graph: StepGraph) -> StepGraph:
-    builder = builder_after(graph)
-    outputs = []
-    for x in graph.outputs:
-        builder.origin = x.origin or builder.origin
-        outputs.append(builder.add(Copy(x)))
-    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=tuple(outputs))

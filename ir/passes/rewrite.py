@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from ..builder import Builder, moved
 from ..graph import Op, StepGraph, Tensor
-from ..ops import Map, View
+from ..ops import Copy, Map, View
 from .dead import drop_unread
 
 Rule = Callable[[Builder, Op, Op], Tensor | None]
@@ -19,7 +19,7 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     The rule gives the op's new value, or none to keep it.
     Ops that lose their last reader to the rule are dropped, so use counts stay true for the next pass.
     """
-    builder = builder_after(graph)
+    builder = _builder_after(graph)
     new: dict[Tensor, Tensor] = {}
     for old in graph.ops:
         op = moved(old, tuple(map(new.get, old.inputs, old.inputs))) if new else old
@@ -40,10 +40,18 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     return drop_unread(rewritten, lambda op: op.output not in never_read)
 
 
-def builder_after(graph: StepGraph) -> Builder:
+def _builder_after(graph: StepGraph) -> Builder:
     """A builder whose names are new to `graph`."""
     numbers = filter(str.isdigit, [op.output.name[1:] for op in graph.ops])
     return Builder(first=1 + max(map(int, numbers), default=-1))
+
+
+def with_outputs_copied(graph: StepGraph, chosen: Container[Tensor]) -> StepGraph:
+    builder, outputs = _builder_after(graph), []
+    for x in graph.outputs:
+        builder.origin = x.origin or builder.origin
+        outputs.append(builder.add(Copy(x)) if x in chosen else x)
+    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=tuple(outputs))
 
 
 def args_of(x: Tensor, fn: str) -> tuple[Tensor, ...]:

@@ -73,7 +73,7 @@ def _comparable(x: Operand) -> Traced:
 
 def _compared(name: str, x: Traced, y: Traced) -> Traced:
     b = x.recording.emitter
-    held = max((x.tensor.dtype, y.tensor.dtype), key=("bool", "i32", "i64", "f32", "f64").index)
+    held = b.dtype_of(x.tensor, y.tensor)
     return Traced(binary(b, COMPARISONS[name], tensor_as(x, held), tensor_as(y, held)), BOOL)
 
 

@@ -21,10 +21,9 @@ from lanec.ir.graph import DType, StepGraph, Tensor
 from lanec.ir.ops import Literal
 from lanec.ir.structure import structure
 
-from ..emitter import Emitter
 from ..scope import Frame, Scope
 from ..statements import Runner
-from ..steps import Draft, assemble
+from ..steps import assemble
 from ..values import Value
 from .feed import Feed
 
@@ -57,17 +56,6 @@ def python_origin() -> Origin:
     return Origin(Span(file, line, indent + 1, len(text) - indent, text))
 
 
-class WideEmitter(Emitter):
-    """Lets the language's views, reductions and matmuls take 64 bits. Such operands come with one type."""
-
-    def dtype_of(self, *values: Value) -> DType:
-        wide = [x.dtype for x in values if isinstance(x, Tensor) and x.dtype in WIDE]
-        return wide[0] if wide else super().dtype_of(*values)
-
-    def number_type(self, *values: Value) -> DType:
-        return "i32" if (dtype := self.dtype_of(*values)) == "bool" else dtype
-
-
 class Recording:
     """The ops of one trace. It belongs to the thread that began it."""
 
@@ -76,7 +64,7 @@ class Recording:
             raise Error("a trace is already open in this thread", "end or abort it first", python_origin())
         self._runner = Runner({})
         self._frame = Frame(Scope())
-        self.emitter = self._runner.emitter = WideEmitter()
+        self.emitter = self._runner.emitter
         self.params: list[Tensor] = []
         self.feed = Feed()
         self.names: dict[str, None] = {}  # of what the user called, in order
@@ -139,7 +127,9 @@ class Recording:
         return self._runner.call(self._runner.built_in(name), list(positional), keywords, site, self._frame)
 
     def graph(self, outputs: Sequence[Tensor]) -> StepGraph:
-        return assemble(Draft(STEP, self.params, [], self.emitter.ops, list(outputs), {}), [], {}, CONTEXT)
+        return assemble(
+            StepGraph(STEP, tuple(self.params), (), tuple(self.emitter.ops), tuple(outputs), CONTEXT), [], {}
+        )
 
 
 def _ignore(_: object) -> None:

@@ -7,6 +7,8 @@ from lanec.base.errors import Error
 from lanec.ir.affine import Symbol, of
 from lanec.ir.builder import Builder, assign_roles, check_shape
 from lanec.ir.graph import Range, Tensor
+from lanec.lang.attention import attention
+from lanec.lang.emitter import Emitter
 
 T = of(Symbol("T"))
 PROGRAM = """
@@ -129,12 +131,12 @@ def test_roles_are_inferred_again_once_state_is_known():
 
 
 def test_a_score_keeps_only_what_depends_on_the_pair():
-    b, keys, gain = Builder(), parameter((3, 1, 2)), parameter(())
+    b, keys, gain = Emitter(), parameter((3, 1, 2)), parameter(())
 
     def score(s, *_):
         return b.map("mul", s, b.map("exp", gain))
 
-    b.attention(parameter((1, 2)), keys, keys, pos=None, scale=1.0, score=score)
+    attention(b, parameter((1, 2)), keys, keys, pos=None, scale=1.0, score=score)
     op = next(op for op in b.ops if op.kind == "attention")
     assert [inner.label for inner in op.score.ops] == ["mul"]
     assert [x.op.label for x in op.captured] == ["exp"]
