@@ -66,7 +66,8 @@ class Tensor:
     @property
     def row_size(self) -> int:
         """The number of elements, not counting a run-time row count."""
-        return prod([size for size in self.shape if isinstance(size, int)])
+        size = prod(self.shape)
+        return size if isinstance(size, int) else prod(fixed_sizes(self.shape))
 
     @property
     def type(self) -> str:

@@ -50,7 +50,7 @@ class Constants:
 
     def _value(self, tensor: Tensor, inputs: list[Array]) -> Array:
         if tensor.op:
-            return apply(tensor.op, inputs, {})
+            return tensor.op.apply(inputs, {})
         if tensor.initial:
             return inputs[0]
         if tensor.sources:

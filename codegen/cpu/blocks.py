@@ -146,18 +146,15 @@ class BlockPrinter(Expressions):
             return self._streamed(nest)
         if not nest.fn:
             return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
-        if nest.fn in ("sum", "max", "min"):
-            return self._reduce(nest)
         if nest.fn == "check":
             return self._check(nest)
-        routine = {
-            "cumsum": self._cumsum,
-            "argmax": self._top_k,
-            "top_k": self._top_k,
-            "rfft": self._rfft,
-            "lookup": self._lookup,
-        }[nest.fn]
-        return self._loops(nest.loops, routine(nest))
+        if nest.fn == "lookup":
+            return self._loops(nest.loops, self._lookup(nest))
+        assert nest.inner is not None
+        if nest.fn in ("sum", "max", "min"):
+            return self._reduce(nest, nest.inner)
+        routine = {"cumsum": self._cumsum, "argmax": self._top_k, "top_k": self._top_k, "rfft": self._rfft}[nest.fn]
+        return self._loops(nest.loops, routine(nest, nest.inner))
 
     def _streamed(self, nest: Nest) -> Lines:
         *outer, last = nest.loops
@@ -190,12 +187,11 @@ class BlockPrinter(Expressions):
             return f"{total} = lc_fma({self.value(value.args[0])}, {self.value(value.args[1])}, {total});"
         return f"{total} = {self.combined(nest, total, self.value(value))};"
 
-    def _reduce(self, nest: Nest) -> Lines:
-        assert nest.inner is not None
-        kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), nest.inner.extent
+    def _reduce(self, nest: Nest, inner: Loop) -> Lines:
+        kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), inner.extent
         start = identity(nest)
         if isinstance(length, int) and length < LANES:
-            head, *rest = self._loops([nest.inner], [self._accumulated(nest, "total")])
+            head, *rest = self._loops([inner], [self._accumulated(nest, "total")])
             lines = [f"{kind} total = {start};", f"LC_UNROLL {head}", *rest, f"{out} = total;"]
             return self._loops(nest.loops, lines, simd=True)
         if holds_totals(nest):
@@ -203,10 +199,8 @@ class BlockPrinter(Expressions):
         if nest.across:
             *outer, last = nest.loops
             clear = self._loops([last], [f"{out} = {start};"], simd=True)
-            return self._loops(
-                outer, clear + self._loops([nest.inner, last], [self._accumulated(nest, out)], simd=True)
-            )
-        index = f"const int64_t {variable(nest.inner.symbol)} = from + lane;"
+            return self._loops(outer, clear + self._loops([inner, last], [self._accumulated(nest, out)], simd=True))
+        index = f"const int64_t {variable(inner.symbol)} = from + lane;"
         joined = self.combined(nest, "lanes[lane]", "lanes[lane + half]")
         lines = [
             f"LC_TOTALS({kind}, {LANES}, {start}, 1);",
@@ -278,34 +272,31 @@ class BlockPrinter(Expressions):
                     return f"lc_fma({', '.join(map(self.value, (*product.args, rest)))})"
         return self.value(value)
 
-    def _cumsum(self, nest: Nest) -> Lines:
-        assert nest.inner is not None
+    def _cumsum(self, nest: Nest, inner: Loop) -> Lines:
         body = [self._accumulated(nest, "total"), f"{self.element(nest.out)} = total;"]
-        return [f"{VALUE_TYPES[nest.out.dtype]} total = 0;", *self._loops([nest.inner], body)]
+        return [f"{VALUE_TYPES[nest.out.dtype]} total = 0;", *self._loops([inner], body)]
 
-    def _top_k(self, nest: Nest) -> Lines:
-        assert nest.inner is not None
+    def _top_k(self, nest: Nest, inner: Loop) -> Lines:
         k = prod(nominal(loop.extent) for loop in nest.fills)
-        offer = f"lc_top_k(values, ids, {k}, {variable(nest.inner.symbol)}, {self.value(nest.value)});"
+        offer = f"lc_top_k(values, ids, {k}, {variable(inner.symbol)}, {self.value(nest.value)});"
         rank = variable(nest.fills[0].symbol) if nest.fills else "0"
         return [
             self._array("double", "values", k),
             self._array("int32_t", "ids", k),
             "ids[0] = 0;",
-            *self._loops([nest.inner], [offer]),
+            *self._loops([inner], [offer]),
             *self._loops(nest.fills, [f"{self.element(nest.out)} = ids[{rank}];"]),
         ]
 
-    def _rfft(self, nest: Nest) -> Lines:
-        assert nest.inner is not None
-        transform, table = transform_of(nominal(nest.inner.extent)), f"b{nest.table}"
+    def _rfft(self, nest: Nest, inner: Loop) -> Lines:
+        transform, table = transform_of(nominal(inner.extent)), f"b{nest.table}"
         calls, result, spectrum = calls_for(transform, table)
         (points, signal), (part, bin_) = BUFFERS, (variable(loop.symbol) for loop in nest.fills)
-        sample = f"{signal}[{variable(nest.inner.symbol)}] = {self.value(nest.value)};"
+        sample = f"{signal}[{variable(inner.symbol)}] = {self.value(nest.value)};"
         store = f"{self.element(nest.out)} = {spectrum}[{part} * {transform.bins} + {bin_}];"
         return [
             *(self._array("float", name, 2 * transform.size + 2) for name in BUFFERS),
-            *self._loops([nest.inner], [sample], simd=True),
+            *self._loops([inner], [sample], simd=True),
             f"lc_rfft_begin({transform.length}, {transform.size}, {signal}, {points});",
             *(f"{name}({', '.join(map(str, (*sizes, *pointers)))});" for name, sizes, pointers in calls),
             f"lc_rfft_end({transform.length}, {transform.size}, {result}, {spectrum}, {table});",

@@ -22,9 +22,7 @@ from lanec.ir.kernels.expr import (
     walk,
 )
 
-LANES = (
-    16  # partial results of a reduction. The number is fixed, so that the order of a sum depends on its length alone.
-)
+LANES = 16  # partial results of a reduction; fixed, so that the order of a sum depends on its length alone
 MOST_TOTALS = 64  # that stay in registers
 LONGEST_FETCH = 512  # elements; the hardware fetches longer runs by itself
 LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would keep

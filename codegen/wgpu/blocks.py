@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lanec.ir.affine import nominal
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Apply, Choose, Expr, Loop, Nest, Position
+from lanec.ir.kernels.expr import Loop, Nest, dtype_of
 
 from ..expressions import variable
 from ..printing import Lines, identity, is_fixed, iterations_of, scoped, unflattened
@@ -20,14 +20,6 @@ SUPPLIED |= {name: f"site.{name}" for name in ("item", "part", "block", "head", 
 
 def _counting(name: str, start: object, end: object, step: int, lines: Lines) -> Lines:
     return scoped(f"for (var {name} = {start}; {name} < ({end}); {name} += {step})", lines)
-
-
-def _is_float(expr: Expr) -> bool:
-    if isinstance(expr, Choose):
-        return _is_float(expr.below)
-    if isinstance(expr, Apply) and expr.fn in ("f32", "i32"):
-        return expr.fn == "f32"
-    return not isinstance(expr, Position) and expr.dtype == "f32"
 
 
 class BlockPrinter(Expressions):
@@ -111,7 +103,8 @@ class BlockPrinter(Expressions):
 
     def _top_k(self, nest: Nest, inner: Loop, value: str) -> Lines:
         """The k largest are found in k sweeps, each for the first value after the one before."""
-        splits, rank = self._splits(nest, inner), f"lc_rank({value})" if _is_float(nest.value) else f"i32({value})"
+        splits = self._splits(nest, inner)
+        rank = f"lc_rank({value})" if dtype_of(nest.value) == "f32" else f"i32({value})"
         offer = [
             f"let offer = vec2i({rank}, {variable(inner.symbol)});",
             "if lc_before(found, offer) { best = lc_first(best, offer); }",

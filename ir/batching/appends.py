@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..affine import bounds
-from ..builder import Builder, moved
+from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor
 from ..ops import Write
 from ..passes.rewrite import rewrite
@@ -33,9 +33,11 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if isinstance(op, Write) and op.value.row_size and state[op.output.storage].kind == "append-only":
             return builder.add(Append(op.target, op.value, op.ids, op.index))
+        if old not in reads:
+            return None
         operands = dict(zip(old.inputs, op.inputs, strict=True))
-        for (x, _), access in reads.get(old, {}).items():
+        for (x, _), access in reads[old].items():
             operands[x] = builder.add(bounded(operands[x], access))
-        return builder.keep(moved(op, tuple(operands[x] for x in old.inputs)))
+        return builder.keep(op, tuple(operands[x] for x in old.inputs))
 
     return row_by_row(rewrite(graph, rule), state)

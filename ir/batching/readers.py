@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 from ..builder import Builder
@@ -28,14 +26,19 @@ class _Sources(NamedTuple):
     multiplied: int = 0  # what it depends on through a matmul
 
 
+NO_SOURCES = _Sources()
+
+
 def detach_readers(batched: BatchedGraph, job: Job) -> BatchedGraph:
     graph, state = batched.step, batched.state
     recurrent = dict.fromkeys(x for x, use in state.items() if use.kind == "recurrent")
     sources = {x: _Sources(1 << bit, 1 << bit) for bit, x in enumerate(recurrent)}
 
-    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
-        inputs = [sources.get(x, _Sources()) for x in old.inputs]
-        shown, behind, multiplied = (reduce(or_, masks) for masks in zip(_Sources(), *inputs, strict=True))
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        inputs = [sources.get(x, NO_SOURCES) for x in old.inputs]
+        shown = behind = multiplied = 0
+        for each in inputs:
+            shown, behind, multiplied = shown | each.shown, behind | each.behind, multiplied | each.multiplied
         passed_on = inputs[0].shown if op.writes else shown if op.shown or isinstance(op, Map) else 0
         sources[old.output] = _Sources(passed_on, behind, behind if isinstance(op, Matmul) else multiplied)
         if old.output in graph.outputs:  # only the logits rows have one, and a scan runs on all
@@ -44,6 +47,8 @@ def detach_readers(batched: BatchedGraph, job: Job) -> BatchedGraph:
             copied = [bool(x.shown & multiplied & ~x.multiplied) for x in inputs]  # or else the matmul joins the scan
         else:
             copied = [_is_better_outside(op, x, state) and _shows(x, recurrent) for x in op.inputs]
+        if not any(copied):
+            return None
         operands = zip(op.inputs, copied, strict=True)
         return builder.keep(op, tuple(builder.add(Copy(x)) if copy else x for x, copy in operands))
 

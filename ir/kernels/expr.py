@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ from ..scalars import SCALARS
 ITEM = "#item"  # along the fixed leading axis of a matmul or of attention
 PART = "#part"  # which tile of the axis that the stages share; attention's key head
 BLOCK = "#block"  # which block of keys
+
+remember = lru_cache(maxsize=4096)  # for what depends on structure alone, and so is the same in equal layers
 
 
 class Const(NamedTuple):

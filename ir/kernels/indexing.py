@@ -9,7 +9,7 @@ from ..affine import Dim
 from ..batching.ops import Prefix
 from ..graph import Op, Shape, Tensor, along
 from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
-from .expr import Expr, Load, Position, apply, as_index, choose, constant
+from .expr import Expr, Load, Position, apply, as_index, choose, constant, remember
 from .storage import flat_index, strides
 
 Index = tuple[Dim, ...]
@@ -79,6 +79,7 @@ class Reader:
         )
 
 
+@remember
 def _regroup(at: Index, shape: Shape, base: Shape) -> Index:
     """The index in `base` of the element at `at` in its reshape to `shape`."""
     if shape and base and shape[0] == base[0] and prod(shape[1:]) == prod(base[1:]):

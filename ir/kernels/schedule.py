@@ -13,11 +13,11 @@ from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
 from ..ops import Literal
 from ..target import Target
 from .code import AttentionCode, Block, Buffer, Code, Keys, MatmulCode, SectionCode, StagesCode
-from .expr import Load, Loop, Nest, Substitution, coefficient, loads, symbols
+from .expr import Load, Loop, Nest, Substitution, coefficient, loads, remember, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Rows, Stage, Stages, flatten
 from .storage import ALIGNMENT, StateLayout, Strips, aligned, element_size, flat_index
-from .tiling import Group, Tile, group_of, remember, simplified
+from .tiling import Group, Tile, group_of, simplified
 
 
 class Argument(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from .. import ops
 from ..affine import INT_MAX, MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
@@ -31,6 +31,7 @@ from .expr import (
     as_index,
     coefficient,
     loop_over,
+    remember,
     unclamped,
 )
 from .graph import KernelGraph
@@ -78,24 +79,28 @@ def to_kernels(graph: BatchedGraph, job: Job) -> KernelGraph:
     return KernelGraph(graph.step, kernels)
 
 
-class _Space:
-    """The loops over a shape. A leading row count becomes the kernel's rows, unless `parallel` is false."""
+class _Space(NamedTuple):
+    rows: Rows
+    loops: tuple[Loop, ...]
+    at: Index
 
-    def __init__(self, shape: Shape, skip: Sequence[int] = (), parallel: bool = True) -> None:
-        self.rows: Rows = CALLS
-        self.loops: list[Loop] = []
-        at: list[Dim] = []
-        for axis, size in enumerate(shape):
-            loop = loop_over(f"#i{axis}", size)
-            if axis in skip:
-                at.append(0)
-            elif not isinstance(size, int) and parallel:
-                self.rows = size
-                at.append(of(loop.symbol._replace(name=ROW)))
-            else:
-                self.loops.append(loop)
-                at.append(of(loop.symbol))
-        self.at = tuple(at)
+
+@remember
+def _space(shape: Shape, skip: int | None = None, parallel: bool = True) -> _Space:
+    """The loops over a shape, but for one axis. A leading row count becomes the kernel's rows, if `parallel`."""
+    rows: Rows = CALLS
+    loops, at = [], list[Dim]()
+    for axis, size in enumerate(shape):
+        loop = loop_over(f"#i{axis}", size)
+        if axis == skip:
+            at.append(0)
+        elif not isinstance(size, int) and parallel:
+            rows = size
+            at.append(of(loop.symbol._replace(name=ROW)))
+        else:
+            loops.append(loop)
+            at.append(of(loop.symbol))
+    return _Space(rows, tuple(loops), tuple(at))
 
 
 class _Stager:
@@ -129,7 +134,7 @@ class _Stager:
         return Stage(self.nests.setdefault(nest, nest), tuple(reader.slots), op)
 
     def copy(self, op: Op, x: Tensor, out: Tensor) -> Stages:
-        reader, space = self.reader(out), _Space(out.shape)
+        reader, space = self.reader(out), _space(out.shape)
         nest = _store(out, space.loops, space.at, reader.read(x, space.at))
         return Stages(space.rows, (self.stage(op, reader, nest),))
 
@@ -138,7 +143,7 @@ class _Stager:
         x, ranking = op.x, under_views(op.x).op
         if isinstance(ranking, ops.TopK | ops.Reduce) and ranking.label in ("top_k", "argmax"):
             low, high = 0, bounds(ranking.x.shape[ranking.axis])[1] - 1
-        elif isinstance(value := self.reader(op.output).read(x, _Space(x.shape).at), Position):
+        elif isinstance(value := self.reader(op.output).read(x, _space(x.shape).at), Position):
             low, high = bounds(value.value)
         elif x.role == "constant" and x.row_size and not derive(x, self.weighted, _is_weighted):
             values = self.constants[x]
@@ -152,7 +157,7 @@ class _Stager:
         out, shape, reader = op.output, op.output.shape, self.reader(op.output)
         match op:
             case ops.Reduce(x, _, axis) | ops.Cumsum(x, axis) | ops.TopK(x, _, axis):
-                space, inner = _Space(shape, [axis]), loop_over("#r", x.shape[axis])
+                space, inner = _space(shape, axis), loop_over("#r", x.shape[axis])
                 source = along(space.at, axis, of(inner.symbol))
                 at, fills = source if isinstance(op, ops.Cumsum) else space.at, tuple[Loop, ...]()
                 if isinstance(op, ops.TopK):
@@ -161,27 +166,27 @@ class _Stager:
                 nest = _store(out, space.loops, at, reader.read(x, source))
                 nest = nest._replace(fn=op.label, inner=inner, fills=fills)
             case ops.Matvec(matrix, vector):
-                space, inner = _Space(shape), loop_over("#r", matrix.shape[-1])
+                space, inner = _space(shape), loop_over("#r", matrix.shape[-1])
                 at, k = space.at, of(inner.symbol)
                 value = apply("mul", matrix.dtype, (reader.read(matrix, (*at, k)), reader.read(vector, (*at[:-1], k))))
                 nest = _store(out, space.loops, at, value)._replace(fn="sum", inner=inner)
             case ops.Rfft(x):
-                space, inner = _Space(shape[:-2]), loop_over("#r", x.shape[-1])
+                space, inner = _space(shape[:-2]), loop_over("#r", x.shape[-1])
                 fills = (loop_over("#c", 2), loop_over("#f", shape[-1]))
                 at = (*space.at, *(of(fill.symbol) for fill in fills))
                 nest = _store(out, space.loops, at, reader.read(x, (*space.at, of(inner.symbol))))
                 table = Builder().literal(transform_of(x.shape[-1]).table(), "f32")
                 nest = nest._replace(fn="rfft", inner=inner, fills=fills, table=reader.slot(table))
             case ops.Lookup(table, ids):
-                space, fill = _Space(shape[:-1]), loop_over("#f", shape[-1])
+                space, fill = _space(shape[:-1]), loop_over("#f", shape[-1])
                 row = Position(as_index(reader.read(ids, space.at), table.shape[0]))
                 nest = _store(out, space.loops, (*space.at, of(fill.symbol)), row)
                 nest = nest._replace(fn="lookup", fills=(fill,), table=reader.slot(table))
             case ops.Check(x, low, high):
-                space = _Space(x.shape)
+                space = _space(x.shape)
                 nest = _store(out, space.loops, (), reader.read(x, space.at))._replace(fn="check", limits=(low, high))
             case _:
-                space = _Space(shape)
+                space = _space(shape)
                 nest = _store(out, space.loops, space.at, reader.compute(op, space.at))
         return Stages(space.rows, (self.stage(op, reader, nest),))
 
@@ -202,7 +207,7 @@ class _Stager:
 
     def scatter(self, op: ops.Write, operands: Sequence[Tensor], parallel: bool = True) -> Stages:
         value, *ids = operands
-        reader, space = self.reader(op.output), _Space(value.shape, parallel=parallel)
+        reader, space = self.reader(op.output), _space(value.shape, parallel=parallel)
         rank = len(value.shape) - sum(part is not None for part in op.index)  # of the ids
         pending, ranged = iter(ids), iter(space.at[rank:])
         at = tuple(

@@ -10,9 +10,9 @@ from math import prod
 
 from ..affine import Dim, Symbol, of
 from ..graph import fixed_sizes
-from .expr import PART, Substitution, coefficient, loads
+from .expr import PART, Substitution, coefficient, loads, remember
 from .storage import Strips
-from .tiling import Group, remember, simplified, split
+from .tiling import Group, simplified, split
 
 WIDTHS = (128, 64, 32, 16)  # 32 gives four independent sums in 256-bit registers
 DEEP = 512  # elements; a strip is wider than 32 only while it stays this small

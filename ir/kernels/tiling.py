@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 from ..affine import Affine, Dim, Symbol, Term, at_least_zero, bounds, nominal, of
 from ..batching.positions import ROW
 from ..graph import Shape, Tensor
-from .expr import ITEM, PART, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, walk
+from .expr import ITEM, PART, Choose, Load, Loop, Nest, Substitution, indices, loads, loop_over, remember, walk
 from .kernel import Stage
 from .storage import Strips
 
@@ -25,8 +24,6 @@ MOST_PARTS = 256  # unless each would then have more work than this:
 LARGEST_PART = 16384
 WIDEST_TILE = 512  # outputs of a matmul
 SMALL_MATRIX = 65536  # weights; such a matmul may be one tile, if its epilogue needs that
-
-remember = lru_cache(maxsize=4096)
 
 
 class Tile(NamedTuple):

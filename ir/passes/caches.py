@@ -62,7 +62,7 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
         for x in old.inputs:  # the first version is unpacked before the first op that names it
             if x in storage.quantised and x not in values:
                 values[x] = _unpack(builder, storage.quantised[x])
-        op = moved(op, tuple(values.get(x, x) for x in op.inputs))
+        op = moved(op, tuple(values.get(x, x) for x in op.inputs)) if values else op
         if isinstance(op, Write) and cache in storage.halves:
             return builder.keep(op, (op.target, _to_f16(builder, op.value), *op.ids))
         if not isinstance(op, Write) or cache not in current:

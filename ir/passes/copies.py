@@ -15,7 +15,9 @@ def insert_copies(graph: StepGraph, job: Job) -> StepGraph:
     position = {op: at for at, op in enumerate(graph.ops)}
     snapshots: dict[Tensor, Tensor] = {}
 
-    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+        if not snapshots and not old.writes:
+            return None
         inputs = tuple(snapshots.get(x, new) for x, new in zip(old.inputs, op.inputs, strict=True))
         if isinstance(old, Write) and position[graph.users[old.target][-1]] > position[old]:
             job.matched(op.origin, f"`{op.output.storage.name}` is copied first: its old value is read later")

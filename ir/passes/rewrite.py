@@ -21,8 +21,9 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     """
     builder = _builder_after(graph)
     new: dict[Tensor, Tensor] = {}
+    replaced = new.keys()
     for old in graph.ops:
-        op = moved(old, tuple(map(new.get, old.inputs, old.inputs))) if new else old
+        op = old if replaced.isdisjoint(old.inputs) else moved(old, tuple(map(new.get, old.inputs, old.inputs)))
         builder.origin = op.origin
         result = rule(builder, op, old) or builder.keep(op)
         if result is not old.output:

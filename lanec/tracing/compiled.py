@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,7 +34,8 @@ from lanec.weights.checkpoint import Checkpoint
 from .aliasing import safe_in_place
 from .results import allocator
 
-MOST_KEPT = 256
+MOST_KEPT = 256  # builds in all, and signatures for each function
+T = TypeVar("T")
 LONGEST_SUM = 4096  # terms; a longer one would stray from NumPy's pairwise sum
 
 
@@ -122,7 +122,15 @@ def capable_target(graph: StepGraph, target: Target, options: Options) -> Target
     return find_target("cpu")
 
 
-_kept: OrderedDict[object, CompiledTrace] = OrderedDict()  # the most recently used last
+def keep(entries: dict[object, T], key: object, entry: T) -> T:
+    """Adds an entry, and forgets the oldest if there are too many."""
+    entries[key] = entry
+    for oldest in list(entries)[:-MOST_KEPT]:
+        entries.pop(oldest, None)
+    return entry
+
+
+_kept: dict[object, CompiledTrace] = {}  # the most recently used last
 
 
 def compiled_trace(
@@ -137,7 +145,4 @@ def compiled_trace(
         graph = replace(split_long_sums(graph, Job(target), LONGEST_SUM), stored_as=halves)
         model = TracedModel(Path("/trace"), {}, Checkpoint("a trace", None, identity=identity), target, options, graph)
         compiled = CompiledTrace(model, dtypes)
-    _kept[identity, target, options] = compiled
-    while len(_kept) > MOST_KEPT:
-        _kept.popitem(last=False)
-    return compiled, bool(found) or compiled.from_disk
+    return keep(_kept, (identity, target, options), compiled), bool(found) or compiled.from_disk

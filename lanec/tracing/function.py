@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -15,17 +16,16 @@ from lanec.lang.trace.casts import traced
 from lanec.lang.trace.recording import Recording, current
 from lanec.lang.trace.traced import Traced
 
+from .compiled import keep
 from .handle import Handle, is_array, is_float, readable, settings, traced_input, type_of
 from .literals import Literals
 from .structure import A_FLOAT, Rebuild, flatten, frozen, is_same
 from .survey import Transparent
 from .watch import Watch
 
-MOST_SIGNATURES = 256  # for each function; the oldest is then forgotten
 SLOW_STREAK = 3  # calls in a row that had to trace again
 WATCHED_BYTES = 1 << 20  # of arrays, beyond twice those that the trace used. Tracing costs less than comparing more.
 UNTRACED = frozenset({int, bool, str, type(None)})
-T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -46,12 +46,12 @@ class Version(NamedTuple):
     literals: Literals
 
 
+@dataclass
 class Entry:
     """The latest trace for a signature."""
 
-    def __init__(self, version: Version) -> None:
-        self.version = version
-        self.streak = 0  # of the calls up to now that had to trace again
+    version: Version
+    streak: int = 0  # of the calls up to now that had to trace again
 
 
 class Jitted(Transparent):
@@ -83,7 +83,7 @@ class Jitted(Transparent):
             arrays, entry, version = self._find(args, keywords)
             if all(map(_is_plain, values)):
                 places = [place for place, x in enumerate(values) if is_array(x)]
-                _keep(self._plain, key, (entry, None if len(places) == len(values) else places))
+                keep(self._plain, key, (entry, None if len(places) == len(values) else places))
             self.handle = version.handle
             results = version.handle.execute(arrays)
         return version.rebuild(results) if version.rebuild else results[0]
@@ -98,19 +98,15 @@ class Jitted(Transparent):
         call = Call(key, with_leaves, objects)
         if entry := self._entries.get(key):
             return arrays, entry, self._current(entry, call, arrays)
-        entry = _keep(self._entries, key, Entry(self._trace(call, arrays, self._watch(call, 0), None)))
+        entry = keep(self._entries, key, Entry(self._trace(call, arrays, self._watch(call, 0), None)))
         self._offer(entry, entry.version)
         return arrays, entry, entry.version
 
     def _current(self, entry: Entry, call: Call, arrays: Sequence[Any]) -> Version:
-        version = entry.version
-        if all(map(is_same, call.objects, version.call.objects)) and version.watch.holds():
-            entry.streak = 0
-            return version
-        return self._trace_again(entry, call, arrays)
-
-    def _trace_again(self, entry: Entry, call: Call, arrays: Sequence[Any]) -> Version:
         last = entry.version
+        if all(map(is_same, call.objects, last.call.objects)) and last.watch.holds():
+            entry.streak = 0
+            return last
         entry.streak += 1
         if entry.streak == SLOW_STREAK:
             name, reason = getattr(self, "__name__", "a function"), last.watch.reason() or "an argument is a new object"
@@ -141,7 +137,7 @@ class Jitted(Transparent):
             outputs = recording.record("", lambda: [traced(x) for x in leaves])  # an array becomes a constant
             literals = Literals(recording, outputs)
             literals.feed_changed(recording, earlier, self._literals.get(literals.structure))
-            _keep(self._literals, literals.structure, literals)
+            keep(self._literals, literals.structure, literals)
             handle = Handle(recording, inputs, outputs, self._where)
         finally:
             recording.close()
@@ -163,13 +159,6 @@ def _is_plain(x: object) -> bool:
 
 def _kind(x: object) -> object:
     return (type(x), x) if type(x) in UNTRACED else float if type(x) is float else id(x)
-
-
-def _keep(entries: dict[object, T], key: object, entry: T) -> T:
-    entries[key] = entry
-    for oldest in list(entries)[:-MOST_SIGNATURES]:
-        entries.pop(oldest, None)
-    return entry
 
 
 @overload

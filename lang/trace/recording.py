@@ -25,7 +25,6 @@ from ..scope import Frame, Scope
 from ..statements import Runner
 from ..steps import assemble
 from ..values import Value
-from .feed import Feed
 
 STEP = "trace"
 WIDE = ("f64", "i64")
@@ -56,6 +55,32 @@ def python_origin() -> Origin:
     return Origin(Span(file, line, indent + 1, len(text) - indent, text))
 
 
+class Feed:
+    """What the host computes on each call, to make a graph's parameters from the call's arguments.
+
+    Values are numbered in order. Each is the next argument, or a function of the list of earlier values.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[list[Any]], Any] | None] = []
+        self.parameters: list[int] = []
+
+    def add(self, step: Callable[[list[Any]], Any] | None = None) -> int:
+        self._steps.append(step)
+        return len(self._steps) - 1
+
+    @property
+    def is_identity(self) -> bool:
+        return not any(self._steps) and len(self._steps) == len(self.parameters)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        given = iter(arguments)
+        for step in self._steps:
+            values.append(step(values) if step else next(given))
+        return [values[number] for number in self.parameters]
+
+
 class Recording:
     """The ops of one trace. It belongs to the thread that began it."""
 
@@ -68,8 +93,8 @@ class Recording:
         self.params: list[Tensor] = []
         self.feed = Feed()
         self.names: dict[str, None] = {}  # of what the user called, in order
-        self.on_value: Callable[[Any], None] = _ignore  # is shown each new traced value
-        self.on_array: Callable[[np.ndarray], None] = _ignore  # and each array that is read from outside
+        self.on_value: Callable[[Any], None] = lambda _: None  # is shown each new traced value
+        self.on_array: Callable[[np.ndarray], None] = lambda _: None  # and each array that is read from outside
         self.in_score = False  # attention's `score` computes in f32, whatever NumPy would promote to
         self._busy = False
         self._slot = current.slot
@@ -127,13 +152,8 @@ class Recording:
         return self._runner.call(self._runner.built_in(name), list(positional), keywords, site, self._frame)
 
     def graph(self, outputs: Sequence[Tensor]) -> StepGraph:
-        return assemble(
-            StepGraph(STEP, tuple(self.params), (), tuple(self.emitter.ops), tuple(outputs), CONTEXT), [], {}
-        )
-
-
-def _ignore(_: object) -> None:
-    return
+        draft = StepGraph(STEP, tuple(self.params), (), tuple(self.emitter.ops), tuple(outputs), CONTEXT)
+        return assemble(draft, [], {})
 
 
 def _given(value: np.ndarray, _: object) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from ..operators import binary
 from ..values import Value
 from .array_types import F32, I32, LANGUAGE_NAMES, is_half, is_integer, limits, numpy_type, short_name
 from .casts import cast, operand, rounded, tensor_as, traced
-from .recording import Recording
 from .traced import HostScalar, Traced, open_recording
 
 
@@ -65,12 +65,12 @@ def _outward(value: Value, precision: np.dtype) -> Any:
 
 
 def apply(name: str, function: Callable[..., Value], /, *args: Any, **keywords: Any) -> Any:
-    """Calls `function(recording, *args, **keywords)` on the language's values. Halves of one type give that type."""
+    """Calls `function(*args, **keywords)` on the language's values. Halves of one type give that type."""
     recording, floats = open_recording(), set[np.dtype]()
 
     def add_ops() -> Any:
         named = {key: inward(value, floats) for key, value in keywords.items()}
-        result = function(recording, *inward(args, floats), **named)
+        result = function(*inward(args, floats), **named)
         return _outward(result, floats.pop() if len(floats) == 1 and all(map(is_half, floats)) else F32)
 
     return recording.record(name, add_ops)
@@ -87,11 +87,7 @@ def built_in(name: str, /, *args: Any, **keywords: Any) -> Any:
     if name in ("sum", "cumsum") and first is not None and is_integer(first.dtype) and first.dtype != I32:
         named = {"axis": -1, **dict(zip(("axis", "keepdims"), args[1:], strict=False)), **keywords}
         return getattr(np, name)(traced(first), **named)
-
-    def call(recording: Recording, /, *values: Value, **named: Value) -> Value:
-        return recording.built_in(name, *values, **named)
-
-    return apply(name, call, *args, **keywords)
+    return apply(name, partial(open_recording().built_in, name), *args, **keywords)
 
 
 def convert(x: Any, dtype: Any) -> Any:
@@ -101,8 +97,8 @@ def convert(x: Any, dtype: Any) -> Any:
 
 
 def modulate(x: Any, shift: Any, scale: Any) -> Any:
-    def compose(recording: Recording, x: Value, shift: Value, scale: Value) -> Value:
-        b = recording.emitter
+    def compose(x: Value, shift: Value, scale: Value) -> Value:
+        b = open_recording().emitter
         return binary(b, "+", binary(b, "*", x, binary(b, "+", 1, scale)), shift)
 
     return apply("modulate", compose, x, shift, scale)

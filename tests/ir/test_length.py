@@ -8,7 +8,7 @@ import pytest
 from plans import job_for, lifted
 
 from lanec.codegen.cpu.emit import emit
-from lanec.ir.kernels import schedule, strips, tiling
+from lanec.ir.kernels import indexing, schedule, staging, strips, tiling
 from lanec.ir.pipeline import compile_steps
 
 LENGTHS = (20, 50, 80)
@@ -56,7 +56,8 @@ def growth(tmp_path):
     def measure(name, cost):
         costs = []
         for length in LENGTHS:
-            for value in (value for module in (schedule, strips, tiling) for value in vars(module).values()):
+            modules = (indexing, schedule, staging, strips, tiling)
+            for value in (value for module in modules for value in vars(module).values()):
                 getattr(value, "cache_clear", bool)()  # none gains from what was scheduled before
             costs.append(cost(graphs_of(tmp_path, name, length)))
         return (costs[2] - costs[1]) / (costs[1] - costs[0])
