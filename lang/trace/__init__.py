@@ -4,4 +4,4 @@ from . import numpy_names
 from .traced import Traced
 
 # NumPy's functions are written on `Traced`, which hands its operators and methods to them. This ties the two together.
-Traced.names = numpy_names
+Traced.dispatch = numpy_names

@@ -51,7 +51,7 @@ def _refuse_stranger() -> NoReturn:
 class Traced:
     """`tensor` holds its values exactly: a half is a rounded `f32`, and an integer has the bits that `bounds` need."""
 
-    names: ClassVar[ModuleType]  # `numpy_names`, which is written on this class
+    dispatch: ClassVar[ModuleType]  # `numpy_names`, which is written on this class
 
     def __init__(self, tensor: Tensor, dtype: np.dtype, bounds: Bounds | None = None) -> None:
         self.tensor = tensor
@@ -87,19 +87,19 @@ class Traced:
         return np.asarray(self.value)
 
     def reshape(self, *shape: Any, **keywords: Any) -> Traced:
-        return self.names.call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
+        return self.dispatch.call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
 
     def transpose(self, *axes: Any) -> Traced:
-        return self.names.call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+        return self.dispatch.call_function(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def __getattr__(self, name: str) -> Any:
         """`x.sum(…)` is `np.sum(x, …)`, and so on."""
         if name not in METHODS:
             raise AttributeError(f"a traced value has no `{name}`; `lanec.ops` lists what can be traced")
-        return lambda *args, **keywords: self.names.call_method(name, (self, *args), keywords)
+        return lambda *args, **keywords: self.dispatch.call_method(name, (self, *args), keywords)
 
     def __getitem__(self, index: Any) -> Traced:
-        return self.names.call_method("__getitem__", (self, index), {})
+        return self.dispatch.call_method("__getitem__", (self, index), {})
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         hint = "make a new value with `where` or `concat`; `store` writes a caller's buffer"
@@ -133,10 +133,10 @@ class Traced:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
-        return self.names.call_ufunc(ufunc, method, args, keywords)
+        return self.dispatch.call_ufunc(ufunc, method, args, keywords)
 
     def __array_function__(self, function: Any, _: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return self.names.call_function(function, args, keywords)
+        return self.dispatch.call_function(function, args, keywords)
 
     def __repr__(self) -> str:
         return f"<Traced {short_name(self.dtype)}{list(self.shape)}>"
@@ -197,7 +197,7 @@ def _define(name: str, ufunc: str) -> None:
         if (scalar := on_host(python, args)) is not None:
             return scalar
         squares = name == "pow" and type(args[1]) is int and args[1] == 2  # bools then give int8
-        return Traced.names.call_ufunc(np.square if squares else numpy, "__call__", args[: 1 if squares else 2], {})
+        return Traced.dispatch.call_ufunc(np.square if squares else numpy, "__call__", args[: 1 if squares else 2], {})
 
     setattr(Traced, f"__{name}__", run)
     if name in ARITHMETIC:
