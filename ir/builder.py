@@ -27,13 +27,16 @@ def check_shape(shape: Shape, limit: int = MAX_ELEMENTS, origin: Origin | None =
     """Refuses a shape that no tensor may have."""
     if len(shape) > MAX_AXES:
         raise Error(f"a tensor cannot have {len(shape)} axes", f"the limit is {MAX_AXES}", origin)
+    total = 1
     for axis, size in enumerate(shape):
-        if axis and not isinstance(size, int):
+        if isinstance(size, int):
+            if size < 0:
+                raise Error(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more", origin)
+            total *= size or 1
+        elif axis:
             message = f"the row count `{size}` must be the leading axis, and is not in {shape_text(shape)}"
             raise Error(message, "keep rows first; `attention`, reductions and indexing can act across them", origin)
-        if isinstance(size, int) and size < 0:
-            raise Error(f"the shape {shape_text(shape)} has a negative size", "sizes are zero or more", origin)
-    if prod([size or 1 for size in shape if isinstance(size, int)]) > limit:
+    if total > limit:
         raise Error(f"a tensor of shape {shape_text(shape)} is too large", f"the limit is {limit:,} elements", origin)
 
 

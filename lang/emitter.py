@@ -84,7 +84,7 @@ class Emitter(Builder):
 
     def dtype_of(self, *values: Value) -> DType:
         """The type that holds all of `values`: the latest of theirs in `PROMOTIONS`."""
-        types: set[DType] = {"bool"}
+        types: set[DType] = set()
         for value in values:
             if isinstance(value, Tensor):
                 types.add(value.dtype)
@@ -95,7 +95,7 @@ class Emitter(Builder):
                 types.add("bool" if isinstance(value, bool) else "f32" if isinstance(value, float) else "i32")
             else:
                 raise _not_numeric(value)
-        return max(types, key=PROMOTIONS.index)
+        return types.pop() if len(types) == 1 else max(types, key=PROMOTIONS.index, default="bool")
 
     def number_type(self, *values: Value) -> DType:
         """The type of arithmetic on `values`, which takes a `bool` as 0 or 1."""

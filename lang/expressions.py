@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from lanec.base.errors import Error, Origin, Span, suggest
 from lanec.ir.affine import Affine
@@ -38,6 +40,18 @@ class Evaluator(ABC):
         self.defaults: dict[tuple[Span, str, Value], None] = {}  # a set that keeps its order
         self.definitions: dict[str, Span] = {}  # the files' top-level names, wherever they stand
         self.depth = 0
+        self._rules: dict[type, Callable[[Any, Frame], Value]] = {
+            s.Constant: lambda node, frame: node.value,
+            s.Name: self._name,
+            s.Text: self._text,
+            s.Items: self._items,
+            s.Unary: self._unary,
+            s.Chain: self._chain,
+            s.Fallback: self._fallback,
+            s.Conditional: self._conditional,
+            s.Slice: self._slice,
+            s.Postfix: self._postfix,
+        }
 
     @abstractmethod
     def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
@@ -54,33 +68,7 @@ class Evaluator(ABC):
             self.place(node.span, frame)
             hint = f"the limit is {MAX_DEPTH} levels in all; give the inner parts names"
             raise Error("calls, blocks and expressions nest too deeply here", hint)
-        match node:
-            case s.Name():
-                value = self.lookup(node, frame)
-                value = self.storage.latest(value.tensor) if type(value) is Declared else value
-            case s.Constant():
-                value = node.value
-            case s.Postfix():
-                value = self._postfix(node, frame)
-            case s.Chain():
-                value = self._chain(node, frame)
-            case s.Items():
-                items = [self.evaluate(item, frame) for item in node.items]
-                self.place(node.span, frame)
-                value = self.emitter.checked_list(items)
-            case s.Unary():
-                operand = self.evaluate(node.operand, frame)
-                self.place(node.span, frame)
-                value = unary(self.emitter, node.operator, operand)
-            case s.Conditional():
-                holds = truth(self.placed(node.condition, frame), "the condition of `if`")
-                value = self.evaluate(node.chosen if holds else node.otherwise, frame)
-            case s.Slice():
-                value = slice(*[bound and self.evaluate(bound, frame) for bound in node.bounds])
-            case s.Text():
-                value = self._text(node, frame)
-            case s.Fallback():
-                value = self._fallback(node, frame)
+        value = self._rules[type(node)](node, frame)
         self.depth -= 1
         return value
 
@@ -108,6 +96,10 @@ class Evaluator(ABC):
         known = [*frame.scope.visible(), "true", "false", "none"]
         return Error(f"`{name}` is not defined", suggest(name, known, "bind it above, or `use` the file that has it"))
 
+    def _name(self, node: s.Name, frame: Frame) -> Value:
+        value = self.lookup(node, frame)
+        return self.storage.latest(value.tensor) if type(value) is Declared else value
+
     def _text(self, node: s.Text, frame: Frame) -> str:
         text = ""
         for part in node.parts:
@@ -115,6 +107,16 @@ class Evaluator(ABC):
             self.place(node.span, frame)
             check_string(len(text))
         return text
+
+    def _items(self, node: s.Items, frame: Frame) -> Value:
+        items = [self.evaluate(item, frame) for item in node.items]
+        self.place(node.span, frame)
+        return self.emitter.checked_list(items)
+
+    def _unary(self, node: s.Unary, frame: Frame) -> Value:
+        operand = self.evaluate(node.operand, frame)
+        self.place(node.span, frame)
+        return unary(self.emitter, node.operator, operand)
 
     def _chain(self, node: s.Chain, frame: Frame) -> Value:
         value = self.evaluate(node.first, frame)
@@ -153,6 +155,13 @@ class Evaluator(ABC):
         if isinstance(value, Tensor):
             return describe(value)
         return text_of(value) if isinstance(value, Config | Routine | Affine) else value
+
+    def _conditional(self, node: s.Conditional, frame: Frame) -> Value:
+        holds = truth(self.placed(node.condition, frame), "the condition of `if`")
+        return self.evaluate(node.chosen if holds else node.otherwise, frame)
+
+    def _slice(self, node: s.Slice, frame: Frame) -> slice:
+        return slice(*[bound and self.evaluate(bound, frame) for bound in node.bounds])
 
     def _postfix(self, node: s.Postfix, frame: Frame) -> Value:
         value, span = self.evaluate(node.base, frame), node.base.span
