@@ -7,9 +7,10 @@ from math import prod
 
 from ..affine import Dim
 from ..batching.ops import Prefix
-from ..graph import Op, Shape, Tensor, along, fixed_sizes
+from ..graph import Op, Shape, Tensor, along
 from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
-from .expr import Expr, Load, Position, apply, as_index, choose, constant
+from .expr import Expr, Load, Position, apply, as_index, choose, constant, remember
+from .storage import flat_index, strides
 
 Index = tuple[Dim, ...]
 
@@ -78,14 +79,7 @@ class Reader:
         )
 
 
-def strides(shape: Shape) -> list[int]:
-    return [prod(fixed_sizes(shape[axis + 1 :])) for axis in range(len(shape))]
-
-
-def flat_index(at: Index, shape: Shape) -> Dim:
-    return sum(i * stride for i, stride in zip(at, strides(shape), strict=True))
-
-
+@remember
 def _regroup(at: Index, shape: Shape, base: Shape) -> Index:
     """The index in `base` of the element at `at` in its reshape to `shape`."""
     if shape and base and shape[0] == base[0] and prod(shape[1:]) == prod(base[1:]):

@@ -6,20 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from lanec.base.errors import CacheOverflow
 
 from ..builder import Builder, moved
+from ..formats import CACHE_BLOCK, F16_OVERFLOW, PartNames
 from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..job import Job
-from ..ops import Check, Copy, Reduce, Write
-from .rewrite import builder_after, rewrite
-
-BLOCK = 32
-F16_OVERFLOW = 65520  # the least value that rounds to infinity
-
-PartNames = Mapping[str, tuple[str, str]]  # for each quantised cache, the names of its levels and of its scales
+from ..ops import Check, Reduce, Write
+from .rewrite import rewrite, with_outputs_copied
 
 
 class Quantised(NamedTuple):
@@ -52,7 +46,7 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
             if x in partial or x.initial or x.sources:
                 job.slow(x.origin, "this cache is stored as f16: q8_0 needs whole rows written, and zeros to start")
                 continue
-            blocks = x.shape[-1] // BLOCK if x.shape[-1] % BLOCK == 0 else 1
+            blocks = x.shape[-1] // CACHE_BLOCK if x.shape[-1] % CACHE_BLOCK == 0 else 1
             scales = replace(x, name=f"{x.name}:scales", part="scales", shape=(*x.shape[:-1], blocks))
             quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", part="levels", dtype="i32"), scales)
     return CacheStorage(frozenset(caches - quantised.keys()), quantised)
@@ -68,7 +62,7 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
         for x in old.inputs:  # the first version is unpacked before the first op that names it
             if x in storage.quantised and x not in values:
                 values[x] = _unpack(builder, storage.quantised[x])
-        op = moved(op, tuple(values.get(x, x) for x in op.inputs))
+        op = moved(op, tuple(values.get(x, x) for x in op.inputs)) if values else op
         if isinstance(op, Write) and cache in storage.halves:
             return builder.keep(op, (op.target, _to_f16(builder, op.value), *op.ids))
         if not isinstance(op, Write) or cache not in current:
@@ -84,20 +78,8 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
     if not storage.halves and not storage.quantised:
         return graph
     declared = tuple(part for x in graph.declared for part in storage.quantised.get(x, (x,)))
-    return replace(rewrite(_read_outputs(graph, storage), rule), declared=declared)
-
-
-def _read_outputs(graph: StepGraph, storage: CacheStorage) -> StepGraph:
-    """A cache that is returned as it is gets an op to read it."""
-    builder = builder_after(graph)
-    outputs = tuple(builder.add(Copy(x)) if x in storage.quantised else x for x in graph.outputs)
-    return replace(graph, ops=(*graph.ops, *builder.ops), outputs=outputs)
-
-
-def check_f16_range(values: np.ndarray) -> None:
-    """Refuses values that would overflow as f16, where the host writes them into a KV cache."""
-    if np.abs(values).max(initial=0, where=np.isfinite(values)) >= F16_OVERFLOW:
-        raise CacheOverflow(CacheOverflow.MESSAGE, CacheOverflow.HINT)
+    graph = with_outputs_copied(graph, storage.quantised)  # a cache that is returned needs an op to read it
+    return replace(rewrite(graph, rule), declared=declared)
 
 
 def _to_f16(builder: Builder, x: Tensor) -> Tensor:

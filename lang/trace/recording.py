@@ -21,12 +21,10 @@ from lanec.ir.graph import DType, StepGraph, Tensor
 from lanec.ir.ops import Literal
 from lanec.ir.structure import structure
 
-from ..emitter import Emitter
 from ..scope import Frame, Scope
 from ..statements import Runner
-from ..steps import Draft, assemble
+from ..steps import assemble
 from ..values import Value
-from .feed import Feed
 
 STEP = "trace"
 WIDE = ("f64", "i64")
@@ -57,15 +55,30 @@ def python_origin() -> Origin:
     return Origin(Span(file, line, indent + 1, len(text) - indent, text))
 
 
-class WideEmitter(Emitter):
-    """Lets the language's views, reductions and matmuls take 64 bits. Such operands come with one type."""
+class Feed:
+    """What the host computes on each call, to make a graph's parameters from the call's arguments.
 
-    def dtype_of(self, *values: Value) -> DType:
-        wide = [x.dtype for x in values if isinstance(x, Tensor) and x.dtype in WIDE]
-        return wide[0] if wide else super().dtype_of(*values)
+    Values are numbered in order. Each is the next argument, or a function of the list of earlier values.
+    """
 
-    def number_type(self, *values: Value) -> DType:
-        return "i32" if (dtype := self.dtype_of(*values)) == "bool" else dtype
+    def __init__(self) -> None:
+        self._steps: list[Callable[[list[Any]], Any] | None] = []
+        self.parameters: list[int] = []
+
+    def add(self, step: Callable[[list[Any]], Any] | None = None) -> int:
+        self._steps.append(step)
+        return len(self._steps) - 1
+
+    @property
+    def is_identity(self) -> bool:
+        return not any(self._steps) and len(self._steps) == len(self.parameters)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        given = iter(arguments)
+        for step in self._steps:
+            values.append(step(values) if step else next(given))
+        return [values[number] for number in self.parameters]
 
 
 class Recording:
@@ -76,12 +89,12 @@ class Recording:
             raise Error("a trace is already open in this thread", "end or abort it first", python_origin())
         self._runner = Runner({})
         self._frame = Frame(Scope())
-        self.emitter = self._runner.emitter = WideEmitter()
+        self.emitter = self._runner.emitter
         self.params: list[Tensor] = []
         self.feed = Feed()
         self.names: dict[str, None] = {}  # of what the user called, in order
-        self.on_value: Callable[[Any], None] = _ignore  # is shown each new traced value
-        self.on_array: Callable[[np.ndarray], None] = _ignore  # and each array that is read from outside
+        self.on_value: Callable[[Any], None] = lambda _: None  # is shown each new traced value
+        self.on_array: Callable[[np.ndarray], None] = lambda _: None  # and each array that is read from outside
         self.in_score = False  # attention's `score` computes in f32, whatever NumPy would promote to
         self._busy = False
         self._slot = current.slot
@@ -139,11 +152,8 @@ class Recording:
         return self._runner.call(self._runner.built_in(name), list(positional), keywords, site, self._frame)
 
     def graph(self, outputs: Sequence[Tensor]) -> StepGraph:
-        return assemble(Draft(STEP, self.params, [], self.emitter.ops, list(outputs), {}), [], {}, CONTEXT)
-
-
-def _ignore(_: object) -> None:
-    return
+        draft = StepGraph(STEP, tuple(self.params), (), tuple(self.emitter.ops), tuple(outputs), CONTEXT)
+        return assemble(draft, [], {})
 
 
 def _given(value: np.ndarray, _: object) -> np.ndarray:
