@@ -22,7 +22,7 @@ from lanec.ir.kernels.expr import (
     symbols,
     walk,
 )
-from lanec.ir.kernels.indexing import flat_index
+from lanec.ir.kernels.storage import flat_index
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, variable
 from ..printing import Lines, identity, iterations_of, scoped, unflattened
