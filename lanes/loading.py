@@ -52,6 +52,13 @@ def automatic_target() -> Target:
     return AutomaticTarget(**vars(find_target("cuda")))
 
 
+def chosen_target(target: str, device: object) -> Target:
+    """Whoever names a GPU does not want the CPU in its place."""
+    if target != "auto":
+        return find_target(str(target))
+    return automatic_target() if device is None else find_target("cuda")
+
+
 def _cpu_instead(reason: Error) -> Target:
     warnings.warn(f"running on the CPU: {reason}", Notice, stacklevel=1)
     return find_target("cpu")
@@ -102,9 +109,7 @@ def load_model(
     lora_rank: int | None = None,
 ) -> Model:
     """The options are checked before any weights are fetched."""
-    if target == "auto" and device is not None:
-        target = "cuda"  # whoever names a GPU does not want the CPU in its place
-    found = automatic_target() if target == "auto" else find_target(str(target))
+    found = chosen_target(target, device)
     checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
     off = _switched_off(names("without", without), optimize)

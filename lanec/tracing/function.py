@@ -177,7 +177,8 @@ def jit(  # type: ignore[misc]
     threads: int | None = None,
     stream: Any = None,
     device_results: bool = False,
+    device: int | None = None,
 ) -> Any:
     """Compiles a function over arrays. `docs/jit.md` describes it."""
-    make = partial(Jitted, target=target, threads=threads, stream=stream, device_results=device_results)
+    make = partial(Jitted, target=target, threads=threads, stream=stream, device_results=device_results, device=device)
     return make if function is None else make(function)

@@ -12,9 +12,9 @@ import numpy as np
 
 from lanec.base.errors import Error
 from lanec.ir.graph import NUMPY_TYPES
-from lanec.ir.target import Target, find_target
+from lanec.ir.target import Target
 from lanec.lanes.backends.optional import DeviceArrays, NotContiguous
-from lanec.lanes.loading import automatic_target
+from lanec.lanes.loading import chosen_target
 from lanec.lanes.model import options as checked
 from lanec.lang.trace.array_types import F64, I32, I64, Bounds, as_numpy, held_as, limits, numpy_type, short_name
 from lanec.lang.trace.casts import tensor_as
@@ -26,13 +26,14 @@ from .compiled import ArrayType, capable_target, compiled_trace
 DLPACK_HOST = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 
 
-def settings(target: str, threads: int | None, stream: Any, device_results: bool) -> tuple[Target, checked.Options]:
-    found = automatic_target() if target == "auto" else find_target(str(target))
+def settings(
+    target: str, threads: int | None, stream: Any, device_results: bool, device: int | None = None
+) -> tuple[Target, checked.Options]:
+    found = chosen_target(target, device)
     checked.check_device_options(found, stream, device_results)
-    count = checked.thread_count(threads)
-    return found, checked.Options(
-        CONTEXT, count, 1, None, "f32", (), (), stream=stream, device_results=device_results, precision="full"
-    )
+    count, device = checked.thread_count(threads), checked.device_index(found, device)
+    where = {"device": device, "stream": stream, "device_results": device_results}
+    return found, checked.Options(CONTEXT, count, 1, None, "f32", (), (), precision="full", **where)
 
 
 def is_array(value: object) -> bool:

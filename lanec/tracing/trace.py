@@ -22,9 +22,15 @@ class Trace:
     """A trace, for `with`, or for `begin` and then `end` or `abort`. Nothing runs or is stored before its end."""
 
     def __init__(
-        self, *, target: str = "cpu", threads: int | None = None, stream: Any = None, device_results: bool = False
+        self,
+        *,
+        target: str = "cpu",
+        threads: int | None = None,
+        stream: Any = None,
+        device_results: bool = False,
+        device: int | None = None,
     ) -> None:
-        self._where = settings(target, threads, stream, device_results)
+        self._where = settings(target, threads, stream, device_results, device)
         self._recording: Recording | None = None
         self._inputs: list[tuple[Any, Traced]] = []
         self._stores: list[tuple[Any, Traced]] = []

@@ -102,6 +102,12 @@ def test_a_bad_device_is_refused(gpus, tmp_path, target, device, words):
         compile_text(tmp_path, PROGRAM, target=target, device=device)
 
 
+def test_a_traced_function_runs_on_the_device_that_it_names(gpus):
+    for device in (1, 0):
+        result = lanec.jit(np.negative, target="cuda", device=device, device_results=True)(X)
+        assert result.__dlpack_device__() == (2, device) and np.array_equal(result.numpy(), -X)
+
+
 def test_the_command_line_chooses_a_device(gpus, tmp_path):
     (tmp_path / "p.step").write_text(PROGRAM)
     command = ["bench", str(tmp_path / "p.step"), "--weights", "random", "--prefill", "0", "--decode", "2"]
