@@ -114,6 +114,7 @@ ATTENTION_WARPS = 4  # in a thread block
 PLAIN_TILE, DECODE_HEADS = 4, 8  # lines that a warp attends for at once: in f32, and for one query on tensor cores
 TILED_LINES = 16 * ATTENTION_WARPS  # that a thread block attends for at once, for many queries on tensor cores
 KV_PADDING = 8  # f16 values after each row of keys or values in shared memory
+LEVELS_BYTES = 176  # that 128 of a matmul's inputs take as 8-bit levels, with their scales and sums
 MATMUL_BATCH = Record("lc_batch", first="int32_t", count="int32_t", choice="int32_t")
 CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     "lc_launch_head",
@@ -210,6 +211,7 @@ def c_header() -> str:
 def cuda_header() -> str:
     constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE BATCH TILE DEPTH SAMPLER_THREADS SEEN WRITTEN")]
     constants += _constants("ATTENTION_WARPS PLAIN_TILE DECODE_HEADS TILED_LINES KV_PADDING")
+    constants += _constants("LEVELS_BYTES")
     constants += [f"LC_AREA_{name.upper()} = {index}" for index, name in enumerate(Areas._fields)]
     blocks = {x.name: [x.block, *(size for size, _ in x.fields)] for x in FORMATS.values() if x.quantised}
     lines = [f"enum {{ {x} }};" for x in constants]

@@ -22,11 +22,16 @@ struct lc_site {
     }
 };
 
-// Waits for the kernel before, and gives this one's rows: none once the call is aborted, which all threads must see
-// alike. No kernel writes either number, so both are read before the wait.
+// A kernel's rows: none once the call is aborted, which all threads must see alike, so one of them asks. No kernel
+// writes either number, so both are read before the wait.
+template <class Launch> LC_INLINE int lc_count_rows(const Launch &launch) {
+    return __ldcg(launch.count) * !__ldcg(launch.aborted);
+}
+
+// Waits for the kernel before, and gives this one's rows.
 template <class Launch> LC_INLINE int lc_await_rows(const Launch &launch) {
     __shared__ int rows;
-    if (threadIdx.x == 0) rows = __ldcg(launch.count) * !__ldcg(launch.aborted);
+    if (threadIdx.x == 0) rows = lc_count_rows(launch);
     __syncthreads();
     lc_await_previous();
     return rows;

@@ -168,3 +168,28 @@ __device__ __forceinline__ int32_t lc_dp2a(uint32_t a, uint32_t b, int32_t sum) 
     asm("dp2a.lo.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
     return sum;
 }
+
+// Hides how an address was found, so that the compiler reaches its neighbours by constant offsets, not by finding each.
+__device__ __forceinline__ const uint8_t *lc_opaque(const uint8_t *address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
+// threadIdx.x, read anew. What follows from it is not hoisted out of an outer loop, into registers that stay taken.
+__device__ __forceinline__ uint32_t lc_thread_index() {
+    uint32_t index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < 1024);
+    return index;
+}
+
+// Adds to a counter in global memory, and gives its new value. What this thread has written, or has seen through a
+// barrier, is visible to those that count after it. It costs less than two `__threadfence`s around an `atomicAdd`.
+__device__ __forceinline__ int32_t lc_count_up(int32_t *counter, int32_t step) {
+    int32_t before;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(__cvta_generic_to_global(counter)), "r"(step)
+                 : "memory");
+    return before + step;
+}

@@ -37,6 +37,7 @@ class Recording(NamedTuple):
     state: Mapping[str, Array]  # as the batch found it
     values: dict[Tensor, Array]  # with the calls along a first axis; but state is as the batch left it
     precision: float  # of its sums
+    by_levels: Collection[Op]  # the ops of the kernels that give quantised matrices 8-bit inputs
 
 
 class Reference:
@@ -80,7 +81,9 @@ class Reference:
 
         for op in self._ops:
             if isinstance(op, ops.Packed):
-                matrix, inputs = self._weights.matrices[op], map(value, op.inputs[1:])
+                matrix, inputs = self._weights.matrices[op], [value(x) for x in op.inputs[1:]]
+                if isinstance(op, ops.Matmul) and matrix.quantised and op in recording.by_levels:
+                    inputs[0] = _as_levels(inputs[0])
                 result = matrix.times(*inputs) if isinstance(op, ops.Matmul) else matrix.rows(*inputs)
             else:
                 try:
@@ -93,6 +96,15 @@ class Reference:
             else:
                 values[op.output] = _jittered(op, result, recording.precision, noise) if noise else result
         return values
+
+
+def _as_levels(vectors: Array) -> Array:
+    """Each 32 values become whole multiples of 1/127 of their largest; NaN, if one is not finite."""
+    groups = vectors.astype(np.float32).reshape(*vectors.shape[:-1], vectors.shape[-1] // 32, 32)
+    largest = np.abs(groups).max(-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        levels = np.rint(groups * np.where(largest > 2.0**-120, 127 / largest, np.float32(0)))
+        return np.reshape(levels * (largest / 127), vectors.shape)
 
 
 def _jittered(op: Op, result: Array, precision: float, noise: np.random.Generator) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 from lanec.base.errors import CacheOverflow
 from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument
-from lanec.codegen.cuda.matmul import MOST_STREAMED
+from lanec.codegen.cuda.matmul import MOST_STREAMED, Matmul
+from lanec.codegen.cuda.program import Program
 from lanec.ir.batching.positions import POSITIONED_STEPS
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
 from lanec.ir.pipeline import Compiled
@@ -18,10 +19,10 @@ from lanec.ir.pipeline import Compiled
 from ...model.model import Model
 from ..base import Segment, State
 from ..build import Build
-from ..layout import put
+from ..layout import Layout, put
 from ..optional import RowSampling, Sampled
 from .driver import Module
-from .excerpt import POSITIONS, Excerpt, Step
+from .excerpt import POSITIONS, Excerpt, Site, Step
 from .memory import StreamMemory
 from .reference import FAILED, Recording, Reference, typical_size
 from .runner import PlanRunner
@@ -54,6 +55,7 @@ class _Trial(PlanRunner):
         image = np.zeros(excerpt.plan.constant_bytes, np.uint8)
         for x, offset in excerpt.constants.items():
             put(image, offset, weights.constants[x])
+        self._whole: Program = build.generated  # the sites' launches are its own
         build = build._replace(plan=excerpt.plan, generated=excerpt.program)
         super().__init__(model, build, module, memory, weights.addresses, memory.holding(image, "the constants"))
         self._room, self._random = min(model.options.context, POSITIONS - 1), np.random.default_rng(0)
@@ -121,7 +123,16 @@ class _Trial(PlanRunner):
         values |= {x: state.read(x.name) for site in excerpt.sites for x in site.kernel.writes if x in touched}
         values[FAILED] = np.array(data[ready.layout.errors :][:8].view(np.uint64)[0] != NO_ERROR)
         tiled = any("tiled" in launch.kernel.name for wave in ready.waves for launch in wave)
-        return Recording(step, calls, counts, before, values, ROUNDED if tiled and not self._precise else PRECISE)
+        precision = ROUNDED if tiled and not self._precise else PRECISE
+        by_levels = {op for x in excerpt.sites if self._takes_levels(x, ready.layout, processors) for op in x.ops()}
+        return Recording(step, calls, counts, before, values, precision, by_levels)
+
+    def _takes_levels(self, site: Site, layout: Layout, processors: int) -> bool:
+        kernel = self._whole.entry(site.launch).kernel
+        if not isinstance(kernel, Matmul) or not kernel.streamed.levels:
+            return False
+        _, rows = layout.rows(site.launch.domain, 0)
+        return kernel.launches(rows, processors, False)[-1][-1].function in kernel.streamed.functions
 
     def _sampling_fault(self, segment: Segment, recording: Recording) -> str:
         """The sampler alone. Then behind the same step again, where it must find that step's logits."""

@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
     period: np.ndarray  # [PERIOD, inputs]
     first: int  # the row of the period that it starts with
     shape: tuple[int, ...]
+    quantised: bool
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         return self.period[(self.first + ids.clip(0, self.shape[0] - 1)) % PERIOD]
@@ -62,7 +63,7 @@ class Weights:
             self._spans.append(span)
             for op in alike:
                 first = matrices[op] % PERIOD
-                self.matrices[op] = Matrix(period, first, shapes[op])
+                self.matrices[op] = Matrix(period, first, shapes[op], FORMATS[format].quantised)
                 self.addresses[matrices[op]] = span.address + first * packed.shape[1]
 
 

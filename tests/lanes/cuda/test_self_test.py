@@ -31,7 +31,8 @@ SWITCH = """extern "C" char *getenv(const char *);
 #define PLANTED(name) (getenv("PLANTED_" name) != 0)
 """
 FAULTS = {  # the file, the right code, and the wrong, in which {} stands for the right
-    "few_rows": ("streamed.cuh", "lc_warp_sum(dots[e])", "(column != 1) * {}"),
+    "few_rows": ("streamed.cuh", "dots[e]", "(own != 1) * {}"),
+    "levels": ("levels.cuh", "127.0f / largest", "{} * (1 - 0x1p-9f)"),  # less than 8-bit inputs' own error
     "one_nan": ("tiled.cuh", "sums[i / 2][j / 2][2 * (i % 2) + j % 2]", "index == 32 && column == 5 ? 0.0f / 0 : {}"),
     "format": (
         "formats.cuh",
@@ -47,7 +48,7 @@ FAULTS = {  # the file, the right code, and the wrong, in which {} stands for th
     "mask": ("sampling.cuh", "__ldg(mask + id / 8)", "255"),
     "logprobs": ("sampling.cuh", "cut.wanted < cut.equal", "false"),
     "feed": ("sampling.cuh", "sequence->pos++", "0"),
-    "crash": ("streamed.cuh", "left > 0 ? x[four] : float4{}", "((float4 *)((float *)x + 1))[four]"),
+    "crash": ("levels.cuh", "x[4 * unit + (turn + i) % 4]", "((float4 *)((float *)x + 1))[unit]"),
 }
 seeds = itertools.count(1000)  # each gives a device that has met no build
 
@@ -83,6 +84,7 @@ def runs(monkeypatch):
     [
         ("few_rows", r"kernel for .*\.step:\d+ \(matmul"),
         ("one_nan", r"matmul.* got \d of [\d,]+ values wrong: nan"),
+        ("levels", r"\(matmul"),
         ("format", r"\(matmul"),
         ("merge", r"\(attention\)"),
         ("softmax", r"\(attention\)"),

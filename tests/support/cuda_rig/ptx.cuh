@@ -135,3 +135,6 @@ inline int32_t lc_dp2a(uint32_t a, uint32_t b, int32_t sum) {
     for (int i = 0; i < 2; i++) d += (int16_t)(a >> 16 * i) * (int8_t)(b >> 8 * i);
     return d;
 }
+inline const uint8_t *lc_opaque(const uint8_t *address) { return address; }
+inline uint32_t lc_thread_index() { return threadIdx.x; }
+inline int32_t lc_count_up(int32_t *counter, int32_t step) { return *counter += step; }
