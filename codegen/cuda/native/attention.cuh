@@ -21,7 +21,9 @@ template <class K> LC_INLINE bool lc_merge_splits(lc_run<K> &run, float *partial
     static_assert(MIXED + 2 * K::GROUP <= SPLIT && SPLIT % EACH == 0);
     __shared__ int arrived;
     float *const own = partials + blockIdx.y * SPLIT;
+#pragma unroll 4
     for (int i = threadIdx.x; i < MIXED; i += K::THREADS) own[i] = run.mixed()[i];
+#pragma unroll 1
     for (int line = threadIdx.x; line < K::GROUP; line += K::THREADS)
         own[MIXED + line] = run.largest()[line], own[MIXED + K::GROUP + line] = run.totals()[line];
     __threadfence();
@@ -54,7 +56,7 @@ template <class K> LC_INLINE bool lc_merge_splits(lc_run<K> &run, float *partial
     __syncthreads();
 #pragma unroll 1
     for (int i = EACH * threadIdx.x; i < MIXED; i += EACH * K::THREADS) {
-        constexpr int AT_ONCE = 16; // loads that wait together
+        constexpr int AT_ONCE = 12; // loads that wait together
         float2 sum = {};
 #pragma unroll 1
         for (int first = 0; first < splits; first += AT_ONCE) {

@@ -1,13 +1,20 @@
 """Attention over paged caches: split over keys, in runs, and on tensor cores, against the interpreter."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import emulated
+from cuda_rig import EVERYTHING, emulated, needs_nvrtc
 
+from bench.gpu_shapes import SHAPES
+from lanec.codegen.arguments import arguments_of
+from lanec.codegen.cuda import toolchain
 from lanec.codegen.cuda.attention import Attention
+from lanec.codegen.cuda.emit import emit
+from lanec.codegen.cuda.source import Variant
+from lanec.ir.kernels.code import AttentionCode
 from lanec.lanes.backends.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
 from lanec.lanes.state.sequence import feed
@@ -149,3 +156,18 @@ def test_long_sums_do_not_drift_where_tensor_cores_truncate(processors, tmp_path
         sequences = filled(lanes(tmp_path, Setting(2, 16, 16, TENSOR_CORES, precision="full"), vs=values), tokens(4200))
         for step in (lambda x: x.decode(1), lambda x: x.prefill([2, 3, 4], all_logits=True)):
             np.testing.assert_allclose(*map(step, sequences), rtol=3e-6)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("shape", "arch", "precision"),
+    list(product(["1b", "8b"], [90, 89], ["auto", "full"])) if EVERYTHING else [("8b", 90, "auto")],
+)
+def test_a_llama_attends_on_tensor_cores_within_its_registers(shape, arch, precision):
+    model = load_model(weights="random", config=SHAPES[shape] | {"num_hidden_layers": 1}, target="cuda")
+    (code,) = (x for x in compile_model(model, model.job()).codes if isinstance(x, AttentionCode))
+    text, kernel = emit(Variant(code, len(arguments_of(code)), ()), "kernel", arch, precision)
+    usage = toolchain.build(f'#include "attention.cuh"\n{text}', f"sm_{arch}").kernels
+    assert [x.name for x in kernel.functions] == [f"kernel_attention{name}" for name in TENSOR_CORES]
+    assert [x for x in usage.values() if x.spills or x.stack] == []
+    assert usage[kernel.single.name].registers <= 64 or arch < 90

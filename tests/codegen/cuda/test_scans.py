@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from agreement import assert_agree, state_of
 from compiling import as_list, compile_text
-from cuda_rig import EVERYTHING, emulated, needs_nvrtc
+from cuda_rig import EVERYTHING, emulated, needs_emulator, needs_nvrtc, run_sanitized
 
+import lanec
 from bench.random_models import CONFIGS
 from lanec.codegen.arguments import arguments_of
 from lanec.codegen.cuda import toolchain
@@ -187,3 +188,30 @@ def test_the_loop_over_rows_touches_no_state(name, arch):
         assert cubin.kernels[kernel.single.name].registers <= 64 or arch < 90
         code, loop = machine_code(cubin, kernel.rows.name)
         assert {"LD", "ST"} <= set(code) and not {"LD", "ST", "LDS", "STS", "LDL", "STL", "BAR"} & set(loop)
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (
+            "K::load(place, held), K::fetch(place, inputs);",
+            "held = {}, K::begin(place, held), K::fetch(place, inputs);",
+        ),
+        ("if (done) lc_recall<K>(place, held);", "if (done) {}"),
+        ("if (count < left) lc_recall<K>(place.after(left), held);", ""),
+        ("else K::load(place, held);", ""),
+    ],
+    ids=["one row", "a later chunk", "the new state", "the old state"],
+)
+def test_the_self_test_covers_each_path(right, wrong, tmp_path, monkeypatch):
+    headers = toolchain.native_files()
+    assert headers["scans.cuh"].count(right.encode()) == 1
+    headers["scans.cuh"] = headers["scans.cuh"].replace(right.encode(), wrong.encode())
+    monkeypatch.setattr(toolchain, "native_files", lambda: headers)
+    with emulated(), pytest.raises(lanec.Error, match="failed their self-test"):
+        compile_text(tmp_path, program_of([convolution(32, 4)]), target="cuda")
+
+
+def test_scans_are_clean_under_the_sanitizers():
+    run_sanitized(f"{__file__}::test_chunks_tails_and_mixed_batches")
