@@ -63,7 +63,11 @@ class Loop:
 
     def step(self) -> bool:
         """Runs one forward pass. Tells whether there was anything to run."""
-        rows, batch = self.scheduler.schedule(self), []
+        if self._exclusive and self._holding:  # there is nothing to schedule, and its caller resumes it at once
+            rows = {0: count} if (count := self.allocate(0, self._lane.chunk)) else {}
+        else:
+            rows = self.scheduler.schedule(self)
+        batch = []
         try:
             for id in rows:
                 batch.append(task := self._tasks[id])

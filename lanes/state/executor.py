@@ -244,9 +244,7 @@ class Executor:
     def execute(self, states: Listed[State], calls: Listed[Call], all_results: bool = False) -> list[np.ndarray]:
         """Runs one call of any length, or several of one token each, in batches of at most `chunk` rows."""
         step, args, at = calls[0][:3]
-        if at is None:
-            return self.backend.run(step, [Segment(states[0], args)])
-        if len(calls) == 1 and step == "decode" and len(args[0]) == 1:
+        if at is None or (len(calls) == 1 and step == "decode" and len(args[0]) == 1):
             return self.backend.run(step, [Segment(states[0], args, at)])
         results = [self.backend.run(step, segments) for segments in self.batches(states, calls, all_results)]
         join = self.backend.concatenate if isinstance(self.backend, DeviceArrays) else np.concatenate
