@@ -106,6 +106,8 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     answer = Answer(
         prepared.tokens, len(earlier), lane.context, tokenizer, max_tokens, options.stop, ends, prepared.source_tokens
     )
+    if scored is not None and (largest := max(answer.prompt[1:], default=0)) >= lane.vocab_size:
+        raise Error(f"the prompt holds {largest}, which has no logit to score", f"ids run up to {lane.vocab_size - 1}")
     adapter = None if options.adapter is None else lane.adapter(options.adapter)
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
     sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)

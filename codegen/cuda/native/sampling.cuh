@@ -79,19 +79,27 @@ struct lc_cut {
     int wanted, equal; // how many of the k largest have this key, and how many of all
 };
 
+// Counts the keys that begin with the `known` bytes, by their next. Both are of a key's distance below INT32_MAX.
+struct lc_tally {
+    int *bins;
+    int32_t known;
+    int shift;
+
+    LC_INLINE void operator()(int32_t key) const {
+        if (const uint32_t bin = (uint32_t)(key ^ INT32_MAX ^ known) >> shift; bin < 256) atomicAdd(bins + bin, 1);
+    }
+};
+
 // The k-th largest of the keys that the threads offer, by radix selection: a histogram for each byte, from the top.
 template <class Offer> LC_INLINE lc_cut lc_select(lc_sampler_threads threads, int k, Offer offer) {
     int *const bins = lc_exchange<int, 256>(); // the largest byte's first
     lc_cut *const found = lc_exchange<lc_cut, 1>();
-    lc_cut cut = {0, k, 0}; // until the end, its key is the known bytes of the distance below INT32_MAX
+    lc_cut cut = {0, k, 0}; // until the end, its key holds the known bytes
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
         if (threads.id < 256) bins[threads.id] = 0;
         threads.sync();
-        offer([&](int32_t key) {
-            const uint32_t bin = (uint32_t)(key ^ INT32_MAX ^ cut.key) >> shift;
-            if (bin < 256) atomicAdd(bins + bin, 1);
-        });
+        offer(lc_tally{bins, cut.key, shift});
         threads.sync();
         if (const int lane = threads.id; lane < 32) {
             int own = 0;
@@ -116,8 +124,8 @@ template <class Offer> LC_INLINE lc_cut lc_select(lc_sampler_threads threads, in
 // The k-th largest rank of a row. That of the columns' maxima comes first: it is a floor that few ranks reach.
 LC_INLINE lc_cut lc_kth_rank(lc_sampler_threads threads, const lc_column &column, int k) {
     int32_t floor = LC_ANY_RANK;
-    if (k <= threads.SIZE) floor = max(floor, lc_select(threads, k, [&](auto count) { count(column.first); }).key);
-    return lc_select(threads, k, [&](auto count) { column.ranks_from(floor, count); });
+    if (k <= threads.SIZE) floor = max(floor, lc_select(threads, k, [&](lc_tally count) { count(column.first); }).key);
+    return lc_select(threads, k, [&](lc_tally count) { column.ranks_from(floor, count); });
 }
 
 // SplitMix64's output for a counter.
@@ -210,7 +218,7 @@ LC_INLINE void lc_list_likeliest(lc_sampler_threads threads, const lc_sampling_r
     const lc_cut cut = lc_kth_rank(threads, column, row.top);
     int last = INT32_MAX;
     if (cut.wanted < cut.equal)
-        last = -lc_select(threads, cut.wanted, [&](auto count) {
+        last = -lc_select(threads, cut.wanted, [&](lc_tally count) {
                     column.ids_from(cut.key, [&](int id, int32_t rank) {
                         if (rank == cut.key) count(-id);
                     });

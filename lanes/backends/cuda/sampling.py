@@ -84,7 +84,7 @@ class DeviceSampler:
         for row, _ in rows:
             mask = 0 if row.mask is None else carver.take(row.mask.nbytes)
             recent = carver.take(4 * (len(row.recent) + steps)) if row.penalties else 0
-            assert len(row.recent) + steps <= abi.SAMPLER_THREADS
+            assert len(row.recent) + steps <= abi.SAMPLER_THREADS and (row.token or 0) < vocabulary
             size = min(row.size or vocabulary, vocabulary)
             ranked = vocabulary if row.ranks_padding else size
             parts.append((mask, recent, size, ranked))

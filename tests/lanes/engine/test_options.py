@@ -228,3 +228,8 @@ def test_help_lists_the_options_with_their_defaults(chat):
     defaults = {name: x.default for name, x in generate.items() if x.kind == x.KEYWORD_ONLY}
     assert (defaults["top_p"], defaults["tool_choice"], len(defaults)) == (1, "auto", len(generate) - 2)
     assert both(chat, "a", max_tokens=3, **defaults).tokens == both(chat, "a", 3).tokens
+
+
+def test_a_prompt_with_an_id_past_the_logits_is_not_scored(chat):
+    with pytest.raises(lanec.Error, match="holds 288, which has no logit"):
+        chat.generate([3, 288], 0, prompt_logprobs=0)
