@@ -33,10 +33,13 @@ def matmul_kernels(shape: str, format: str, arch: str) -> Iterator[Record]:
         prefill = rows == PREFILL
         if prefill and launch.domain:  # only the last row has logits, as in a batch of 1
             continue
-        *_, call = (x for phase in program.entry(launch).kernel.launches(rows, PROCESSORS, not prefill) for x in phase)
+        calls = [x for phase in program.entry(launch).kernel.launches(rows, PROCESSORS, not prefill) for x in phase]
+        (call,) = (x for x in calls if "matmul" in x.function.name)
         name = call.function.name
         facts = {"rows": rows, "matmul": launch.label.partition(",")[0], "kernel": name, "blocks": prod(call.grid)}
-        yield facts | cubin.kernels[name]._asdict() | loops[name]._asdict()
+        usages = [cubin.kernels[x.function.name] for x in calls]  # the kernels around it must not spill either
+        local = {"spills": sum(x.spills for x in usages), "stack": sum(x.stack for x in usages)}
+        yield facts | cubin.kernels[name]._asdict() | local | loops[name]._asdict()
 
 
 def worst(kernels: list[Record]) -> Record:

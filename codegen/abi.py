@@ -107,9 +107,10 @@ class Areas(NamedTuple):
     order: int = 0  # its entries, sorted by expert
     batches: int = 0
     sorting: int = 0
+    sums: int = 0  # a matmul's outputs for each split of its inputs
 
 
-BATCH, TILE, DEPTH = 64, 128, 32  # entries, outputs and inputs in a tile of a tensor-core matmul
+DEPTH = 128  # the most inputs in a step of a tensor-core matmul's pipeline
 ATTENTION_WARPS = 4  # in a thread block
 PLAIN_TILE, DECODE_HEADS = 4, 8  # lines that a warp attends for at once: in f32, and for one query on tensor cores
 TILED_LINES = 16 * ATTENTION_WARPS  # that a thread block attends for at once, for many queries on tensor cores
@@ -123,6 +124,8 @@ CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     aborted="const int32_t *",
     counters="int32_t *",  # zero between launches
     areas=f"char *[{len(Areas._fields)}]",
+    splits="int32_t",  # of a tensor-core matmul's inputs
+    batch="int32_t",  # entries in its tiles
 )
 
 SAMPLER_THREADS = 1024
@@ -209,7 +212,7 @@ def c_header() -> str:
 
 
 def cuda_header() -> str:
-    constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE BATCH TILE DEPTH SAMPLER_THREADS SEEN WRITTEN")]
+    constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE DEPTH SAMPLER_THREADS SEEN WRITTEN")]
     constants += _constants("ATTENTION_WARPS PLAIN_TILE DECODE_HEADS TILED_LINES KV_PADDING")
     constants += _constants("LEVELS_BYTES")
     constants += [f"LC_AREA_{name.upper()} = {index}" for index, name in enumerate(Areas._fields)]

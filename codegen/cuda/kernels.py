@@ -38,6 +38,8 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     areas: Areas = Areas()  # bytes; the scratch area follows from the function and the grid
     transform: tuple[int, int] | None = None  # then a library transforms the data area: its lines, and their points
+    splits: int = 0  # these two are passed to the kernel
+    batch: int = 0
 
 
 class Kernel(Protocol):

@@ -11,7 +11,7 @@ from .source import Source, constants
 from .streamed import Streamed, emit_streamed
 from .tiled import Tiled, emit_tiled
 
-MOST_STREAMED = 16  # entries, or rows of a gathered matmul, that are multiplied without tensor cores
+MOST_STREAMED = 2  # entries, or rows of a gathered matmul, that are multiplied without tensor cores
 
 
 class Matmul(NamedTuple):
@@ -19,19 +19,25 @@ class Matmul(NamedTuple):
     choices: int
     inputs: int
     streamed: Streamed
-    tiled: Tiled | None
+    tiled: Tiled
     in_range: bool = True  # whether the weights fit the format that tensor cores take
+    most_streamed: int = MOST_STREAMED
 
     @property
     def functions(self) -> tuple[Function, ...]:
-        return self.streamed.functions + (self.tiled.functions if self.tiled else ())
+        return self.streamed.functions + self.tiled.functions
 
     def launches(self, rows: int, processors: int, one_each: bool) -> list[list[Launch]]:
         entries = rows * self.items
-        few = entries <= MOST_STREAMED or (rows <= MOST_STREAMED and entries <= 2 * self.choices)
-        if few or not self.tiled or not self.in_range:
+        few = entries <= self.most_streamed or (rows <= self.most_streamed and entries <= 2 * self.choices)
+        if few or not self.in_range:
             return self.streamed.launches(entries, processors)
         return self.tiled.launches(entries, processors)
+
+    def variants(self) -> list[Matmul]:
+        """For each tensor-core kernel, the matmul that takes it for any number of rows."""
+        tiled = (self.tiled._replace(multiplies=(function,)) for function in self.tiled.multiplies)
+        return [self._replace(tiled=one, most_streamed=0) for one in tiled]
 
 
 def emit_matmul(source: Source, code: MatmulCode) -> Matmul:

@@ -30,11 +30,15 @@ class Program(NamedTuple):
     def entry(self, launch: Launch) -> Entry:
         return self.entries[launch.code, launch.args]
 
-    def notices(self, plan: Plan) -> list[str]:
-        launches = launches_in(plan.steps.values())
-        slow = (x for x in launches if isinstance(kernel := self.entry(x).kernel, Matmul) and not kernel.tiled)
-        reason = "what follows this matmul needs too many of its outputs at once, so it does without tensor cores"
-        return list(dict.fromkeys(f"{launch.origin}: {reason}" for launch in slow))
+    def variants(self) -> list[Program]:
+        """Programs that between them take each of a matmul's tensor-core kernels, for any number of rows."""
+        own = {key: x.kernel.variants() for key, x in self.entries.items() if isinstance(x.kernel, Matmul)}
+
+        def variant(index: int) -> Program:
+            changed = {key: self.entries[key]._replace(kernel=some[index % len(some)]) for key, some in own.items()}
+            return self._replace(entries={**self.entries, **changed})
+
+        return [variant(index) for index in range(max(map(len, own.values()), default=0))]
 
     def transforms(self, step: StepPlan) -> bool:
         """Whether a library could take some of a step's FFTs."""

@@ -47,7 +47,7 @@ class Source:
         self.lines: Lines = []
         self._name, self.arch, self.precision = name, arch, precision
         self.formats, self._arguments = dict(variant.formats), max(1, variant.arguments)
-        self._local_bytes = self.thread_bytes = 0
+        self._local_bytes = 0
 
     def block(self, name: str, block: Block | None, alone: bool = False) -> Lines:
         body = []
@@ -55,7 +55,6 @@ class Source:
             printer = BlockPrinter(block, self.formats, alone)
             body = printer.body()
             self._local_bytes = max(self._local_bytes, 0 if alone else printer.local_bytes)
-            self.thread_bytes = max(self.thread_bytes, printer.local_bytes if alone else 0)
         return method(name, body)
 
     def function(
@@ -65,14 +64,17 @@ class Source:
         members: Lines,
         tiles: Mapping[str, int],
         suffix: str = "",
-        on_chip: bool = True,
+        copies: int = 1,
         resident: int = 0,
     ) -> Function:
-        """`tiles` has the floats in each piece of a thread block's memory. `resident` blocks must fit a processor."""
+        """`tiles` has the floats in each piece of a thread block's memory, of which it may have several `copies`.
+
+        `resident` blocks must fit a processor.
+        """
         name, sizes = f"{self._name}_{driver}{suffix}", [aligned(4 * size) for size in tiles.values()]
         offsets = dict(zip((f"AT_{tile}" for tile in (*tiles, "LOCALS")), accumulate(sizes, initial=0), strict=True))
-        total, self._local_bytes = sum(sizes) + self._local_bytes, 0
-        on_chip = on_chip and total <= shared_limit(self.arch)
+        total, self._local_bytes = copies * (sum(sizes) + self._local_bytes), 0
+        on_chip = total <= shared_limit(self.arch)
         sized = [f"static constexpr int64_t {key} = {value};" for key, value in {**offsets, "BYTES": total}.items()]
         self.lines += struct(f"{name}_t", [*constants(THREADS=threads, ON_CHIP=on_chip), *sized, *members])
         # Naming the thread blocks for a processor stops ptxas from spilling registers to fit more.

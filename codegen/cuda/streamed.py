@@ -65,7 +65,7 @@ def emit_streamed(source: Source, code: MatmulCode, common: Lines) -> Streamed:
         return {**inputs.memory(entries), "SUMS": sums, "WARP_LOCALS": warps}
 
     def emit(entries: int) -> Function:
-        sections, parts = sections_of(source, code, [1] * len(code.sections), alone=False)
+        sections, parts = sections_of(source, code)
         members = [*common, *constants(ENTRIES=entries), *source.block("vector", code.vector), *sections]
         resident = overlapping(source.arch, THREADS)
         function = source.function(

@@ -1,61 +1,176 @@
-"""Matmuls on tensor cores."""
+"""Matmuls on tensor cores: a kernel prepares the inputs, one multiplies tiles, and one runs the epilogue."""
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import NamedTuple
 
+from lanec.ir.formats import FORMATS
 from lanec.ir.kernels.code import MatmulCode
 
-from ..abi import BATCH, DEPTH, MATMUL_BATCH, TILE, Areas
+from ..abi import DEPTH, LOAD_BYTES, MATMUL_BATCH, Areas
 from ..printing import Lines
-from .kernels import Function, Launch, ceil_div, grid_for
-from .sections import sections_of, width_of
-from .source import Source, constants
+from .entries import emit_finish, emit_first
+from .kernels import Function, Launch, ceil_div, grid_for, shared_limit
+from .source import Source, constants, visitor
 
-STAGE_BYTES = 2 * DEPTH * (BATCH + TILE)  # of one piece, in the pipeline of a tensor-core matmul
-MOST_THREAD_BYTES = 8 << 10  # of tiles that one thread keeps to itself
+BATCHES, FEW_BATCHES = (16, 32, 64, 128), (16, 64)  # entries in a tile; the second where it is gathered, or in pieces
+TILE, SHORT_TILE = 128, 64  # rows of a matrix, and threads; the second where the first leaves processors idle
+FEW_TASKS = 132  # an H100's processors
+RESIDENT = 2  # thread blocks on a processor, so that one multiplies while the other waits at its barrier
+MOST_STAGES = 4
+MOST_SPLITS = 32
+BATCH_COST = 32  # of loading and unpacking a tile's weights, in entries multiplied
+SPLIT_COST = 2  # of filling a task's pipeline and passing on its sums, in steps of DEPTH inputs
+FINISHING_THREADS = 2048  # for each processor
+
+
+class Operands(NamedTuple):
+    """What the tensor cores take: each number as a sum of `pieces` in the format `half`."""
+
+    half: str
+    pieces: int
 
 
 class Tiled(NamedTuple):
-    functions: tuple[Function, ...]  # the ones that prepare, then the one that multiplies
+    first: tuple[Function, ...]  # prepares the inputs; and groups the entries, if they choose their matrices
+    multiplies: tuple[Function, ...]  # for each size of batch, ascending
+    finish: Function
+    operands: Operands
     choices: int
-    input_bytes: int  # of one prepared entry
-    operands: str  # the format that tensor cores take
+    steps: int  # of DEPTH inputs
+    columns: int  # sums of one entry
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return (*self.first, *self.multiplies, self.finish)
 
     def launches(self, entries: int, processors: int) -> list[list[Launch]]:
-        prepare, *group, multiply = self.functions
-        batches = ceil_div(entries, BATCH) + min(self.choices, entries)
+        chosen = min(self.choices, entries) or 1
+        each = min(entries, 2 * entries // chosen)  # some experts get more than their share
+
+        def tiles(function: Function) -> int:
+            return function.parts * max(chosen, ceil_div(entries, function.together))
+
+        filling = [x for x in self.multiplies if tiles(x) * min(self.steps, MOST_SPLITS) >= processors]
+        options = reversed(filling or self.multiplies)
+        multiply = min(options, key=lambda x: ceil_div(each, x.together) * (x.together + BATCH_COST))
+        batch, splits = multiply.together, self._splits(tiles(multiply), processors)
+        most = entries // batch + chosen if self.choices else ceil_div(entries, batch)  # batches
         areas = Areas(
-            data=entries * self.input_bytes,
+            data=2 * ceil_div(entries, batch) * batch * self.operands.pieces * self.steps * DEPTH,
             scales=4 * entries,
             order=4 * entries,
-            batches=MATMUL_BATCH.size * (1 + batches),
+            batches=MATMUL_BATCH.size * (1 + most),
             sorting=4 * (self.choices + entries),
+            sums=4 * entries * splits * self.columns,
         )
-        first = [Launch(prepare, grid_for(entries, processors), areas), *(Launch(f, (1, 1, 1), areas) for f in group)]
-        return [first, [Launch(multiply, grid_for(batches * multiply.parts, processors), areas)]]
+
+        def launch(function: Function, blocks: int) -> Launch:
+            return Launch(function, (blocks, 1, 1), areas, splits=splits, batch=batch)
+
+        prepare, *group = self.first
+        finishing = ceil_div(entries * self.finish.parts, self.finish.together)
+        return [
+            [launch(prepare, grid_for(entries, processors)[0]), *(launch(function, 1) for function in group)],
+            [launch(multiply, min(most * multiply.parts * splits, RESIDENT * processors))],
+            [launch(self.finish, min(finishing, FINISHING_THREADS // self.finish.threads * processors))],
+        ]
+
+    def _splits(self, tiles: int, processors: int) -> int:
+        """Enough to give every processor a task, and then those with which the busiest ends first."""
+        most = min(self.steps, MOST_SPLITS)
+        return min(
+            range(min(most, ceil_div(processors, tiles)), most + 1),
+            key=lambda splits: ceil_div(tiles * splits, processors) * (ceil_div(self.steps, splits) + SPLIT_COST),
+        )
 
 
-def emit_tiled(source: Source, code: MatmulCode, common: Lines) -> Tiled | None:
-    """None if the epilogue's tiles are too large."""
-    formats = {source.formats[argument] for section in code.sections for argument, _, _ in section.members}
-    split = source.precision == "full" or (source.precision == "auto" and "f32" in formats)
-    half = "bf16" if source.arch >= 80 and (formats == {"bf16"} or (split and formats != {"f16"})) else "f16"
-    pieces = 3 if split and half == "bf16" else 1 + split
-    functions = _tiled(source, code, [*common, f"using Half = lc_format_{half};", *constants(PIECES=pieces)], pieces)
-    return Tiled(functions, code.choices, 2 * (code.inputs + -code.inputs % 32) * pieces, half) if functions else None
+class _Pipeline(NamedTuple):
+    """Shared memory for one format's weights and their inputs, as `lc_stage` lays it out."""
+
+    format: str
+    depth: int
+    rows: int
+    batch: int
+    pieces: int
+
+    @property
+    def row_words(self) -> int:
+        format = FORMATS[self.format]
+        return ceil_div(format.size * self.depth, format.block * LOAD_BYTES) | 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.rows * self.row_words * LOAD_BYTES + 2 * self.depth * self.pieces * (self.batch + 1)
 
 
-def _tiled(source: Source, code: MatmulCode, common: Lines, pieces: int) -> tuple[Function, ...]:
-    together = [max(1, TILE // min(width for _, _, width in section.members)) for section in code.sections]
-    sections, parts = sections_of(source, code, together, alone=True)
-    if source.thread_bytes > MOST_THREAD_BYTES:
-        return ()
-    vector = source.block("vector", code.vector)
-    prepare = source.function("prepare_inputs", 256, common + vector, {"INPUTS": code.inputs})
-    group = [source.function("group_entries", 256, common, {})] if code.choices else []
-    sums = BATCH * max(count * width_of(section) for count, section in zip(together, code.sections, strict=True))
-    stages = 2 if pieces > 1 else 4
-    members = [*common, *constants(STAGES=stages), *sections]
-    multiply = source.function("tiled_matmul", TILE, members, {"SUMS": sums}, on_chip=False)
-    return (prepare, *group, multiply._replace(shared=STAGE_BYTES * pieces * stages, parts=parts))
+def emit_tiled(source: Source, code: MatmulCode, common: Lines) -> Tiled:
+    """`common` has the members that all of a matmul's kernels have."""
+    members = [member for section in code.sections for member in section.members]
+    formats = {source.formats[argument] for argument, _, _ in members}
+    operands = _operands(formats, source.arch, source.precision)
+    native = formats == {operands.half}
+    columns = list(accumulate((outputs + -outputs % 4 for _, outputs, _ in members), initial=0))
+    common = [*common, f"using Half = lc_format_{operands.half};"]
+    common += constants(PIECES=operands.pieces, NATIVE=native, COLUMNS=columns[-1])
+    steps = ceil_div(code.inputs, DEPTH)
+    few = not code.choices and steps * sum(ceil_div(outputs, TILE) for _, outputs, _ in members) < FEW_TASKS
+    multiplies: dict[int, Function] = {}
+    for most in FEW_BATCHES if code.choices or operands.pieces > 1 else BATCHES:
+        rows = SHORT_TILE if few and most <= 64 else TILE
+        options = (
+            (n, _pipelines(sorted(formats), rows, n, operands.pieces, source.arch)) for n in BATCHES[::-1] if n <= most
+        )
+        batch, pipelines = next(option for option in options if option[1])
+        if batch not in multiplies:
+            own = constants(BATCH=batch, STRIPS=2 if native and batch > 64 else 1)
+            multiplies[batch] = _multiply(source, code, [*common, *own], columns, pipelines)
+    first, finish = emit_first(source, code, common), emit_finish(source, code, common, columns)
+    return Tiled(first, tuple(multiplies.values()), finish, operands, code.choices, steps, columns[-1])
+
+
+def _operands(formats: set[str], arch: int, precision: str) -> Operands:
+    """f16 keeps more bits, but bf16 has the range of f32, which the smaller pieces need. Turing has only f16."""
+    if precision == "half" or (precision == "auto" and "f32" not in formats):
+        return Operands("bf16" if arch >= 80 and formats == {"bf16"} else "f16", 1)
+    return Operands("bf16", 3) if arch >= 80 and formats != {"f16"} else Operands("f16", 2)
+
+
+def _pipelines(formats: list[str], rows: int, batch: int, pieces: int, arch: int) -> dict[_Pipeline, int]:
+    """Each format's deepest pipeline, with its stages; none if a format has no room for two.
+
+    They leave room for a second thread block if all can.
+    """
+    for room in (shared_limit(arch) // RESIDENT, shared_limit(arch)):
+        found = {}
+        for format in formats:
+            depths = (DEPTH,) if FORMATS[format].quantised else (32, 64, DEPTH)[: 2 if format == "f32" else 3]
+            options = (_Pipeline(format, depth, rows, batch, pieces) for depth in depths)
+            if fitting := [x for x in options if 2 * x.stage_bytes <= room]:
+                found[fitting[-1]] = min(MOST_STAGES, room // fitting[-1].stage_bytes)
+        if len(found) == len(formats):
+            return found
+    return {}
+
+
+def _multiply(
+    source: Source, code: MatmulCode, common: Lines, columns: list[int], pipelines: dict[_Pipeline, int]
+) -> Function:
+    members = [(source.formats[arg], arg, outputs) for section in code.sections for arg, outputs, _ in section.members]
+    _, _, rows, batch, _ = next(iter(pipelines))
+    firsts = list(accumulate((ceil_div(outputs, rows) for _, _, outputs in members), initial=0))
+    kinds = {pipeline.format: kind for kind, pipeline in enumerate(pipelines)}
+    ragged = {format for format, _, outputs in members if outputs % rows}
+    matrices = [
+        f"lc_matrix<lc_format_{format}, {kinds[format]}, {argument}, {outputs}, {first}, {column}>"
+        for (format, argument, outputs), first, column in zip(members, firsts, columns, strict=False)
+    ]
+    types = [
+        f"lc_pipeline<lc_format_{x.format}, {kind}, {x.depth}, {x.row_words}, {stages}, {int(x.format in ragged)}>"
+        for kind, (x, stages) in enumerate(pipelines.items())
+    ]
+    own = [*constants(TILES=firsts[-1]), *visitor("matrices", matrices), *visitor("pipelines", types)]
+    memory = {"STAGES": max(x.stage_bytes * stages for x, stages in pipelines.items()) // 4}
+    function = source.function("tiled_matmul", rows, [*common, *own], memory, str(batch))
+    return function._replace(parts=firsts[-1], together=batch)

@@ -160,17 +160,22 @@ struct lc_format_q5_1 : lc_blocks<LC_BLOCK_q5_1> {
 };
 
 struct lc_format_iq4_nl : lc_blocks<LC_BLOCK_iq4_nl> {
-    LC_FETCH { // the values -127, -104, ... 89, 113, each plus 128
+    static constexpr int BIAS = 128; // the table has the values -127, -104, ... 89, 113, each plus this
+    static LC_INLINE lc_words table() { return {{0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u}}; }
+
+    LC_FETCH {
         block at = find(row, INPUTS, chunk);
-        lc_listed(at.b, {{0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u}}, 128, lc_half_at(at.a), w);
+        lc_listed(at.b, table(), BIAS, lc_half_at(at.a), w);
     }
 };
 
 struct lc_format_mxfp4 : lc_blocks<LC_BLOCK_mxfp4> {
-    LC_FETCH { // the E2M1 values doubled, plus 16; the scale is 2^(e - 128)
+    static constexpr int BIAS = 16; // the table has the E2M1 values doubled, plus this
+    static LC_INLINE lc_words table() { return {{0x13121110u, 0x1c181614u, 0x0d0e0f10u, 0x04080a0cu}}; }
+
+    LC_FETCH { // the scale is 2^(e - 128)
         block at = find(row, INPUTS, chunk);
-        lc_listed(at.b, {{0x13121110u, 0x1c181614u, 0x0d0e0f10u, 0x04080a0cu}}, 16,
-                  0.5f * __uint_as_float((uint32_t)*at.a << 23), w);
+        lc_listed(at.b, table(), BIAS, 0.5f * __uint_as_float((uint32_t)*at.a << 23), w);
     }
 };
 

@@ -193,3 +193,60 @@ __device__ __forceinline__ int32_t lc_count_up(int32_t *counter, int32_t step) {
                  : "memory");
     return before + step;
 }
+
+// lc_copy_async for 4, 8 or 16 bytes, aligned to their number. The smaller sizes can only go through L1.
+template <int BYTES> __device__ __forceinline__ void lc_copy_bytes_async(void *shared, const void *global) {
+    if constexpr (BYTES == 16) lc_copy_async(shared, global);
+#if __CUDA_ARCH__ >= 800
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"((uint32_t)__cvta_generic_to_shared(shared)),
+                     "l"(__cvta_generic_to_global(global)), "n"(BYTES)
+                     : "memory");
+#else
+    else if constexpr (BYTES == 8) *(uint2 *)shared = *(const uint2 *)global;
+    else *(uint32_t *)shared = *(const uint32_t *)global;
+#endif
+}
+
+// lc_load_transposed without the transposition: a lane gets M[g, t], M[g, t+1] of each matrix, which is an `a` operand.
+__device__ __forceinline__ void lc_load_fragment(const void *row, uint32_t (&a)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))
+                 : "memory");
+}
+
+// (x & mask) | bits, which the compiler makes two instructions if both are constants.
+__device__ __forceinline__ uint32_t lc_mask_or(uint32_t x, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
+}
+
+// On pairs of f16, each rounded once to the nearest, with subnormal numbers kept.
+__device__ __forceinline__ uint32_t lc_sub_halves(uint32_t a, uint32_t b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ uint32_t lc_fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// The low half of a pair twice, or the HIGH one. An f16 instruction can take that as its operand for free.
+template <bool HIGH> __device__ __forceinline__ uint32_t lc_both_halves(uint32_t pair) {
+    if constexpr (HIGH) asm("{ .reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+    else asm("{ .reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+    return pair;
+}
+
+// Hide how a number or an address in shared memory was found. A later loop then keeps it in a register, and does not
+// find it again in each iteration; an enclosing loop does not work out all that follows from it beforehand.
+__device__ __forceinline__ uint32_t lc_kept(uint32_t number) {
+    asm volatile("" : "+r"(number));
+    return number;
+}
+
+template <class T> __device__ __forceinline__ T *lc_kept_shared(T *address) {
+    return (T *)__cvta_shared_to_generic(lc_kept((uint32_t)__cvta_generic_to_shared(address)));
+}

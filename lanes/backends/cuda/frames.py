@@ -104,6 +104,8 @@ class Frame:
             aborted=binding.aborted,
             counters=binding.counters + 4 * kernels.COUNTERS * slot,
             areas=[base + offset for offset in offsets],
+            splits=call.splits,
+            batch=call.batch,
         )
         args = []
         for number, argument in zip(launch.args, binding.program.entry(launch).arguments, strict=True):

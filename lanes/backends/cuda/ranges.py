@@ -27,9 +27,7 @@ def within_range(build: Build) -> Build:
     narrowed = {
         (launch, number): kernel
         for launch in launches_in(build.plan.steps.values())
-        if isinstance(kernel := program.entry(launch).kernel, Matmul)
-        and kernel.tiled
-        and kernel.tiled.operands == "f16"
+        if isinstance(kernel := program.entry(launch).kernel, Matmul) and kernel.tiled.operands.half == "f16"
         for number, _, _ in launch.matrices
         if build.matrices[number].format != "f16" and build.matrices[number].size
     }

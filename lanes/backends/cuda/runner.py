@@ -40,10 +40,9 @@ class PlanRunner(PlannedBackend, Samples, DeviceArrays, TimesLaunches):
         self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
         self.stream.synchronize()  # or these zeros could land on an abort
         self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
-        self.notices = [*self.notices, *build.generated.notices(build.plan)]
         transforming = any(map(build.generated.transforms, self.plan.steps.values()))
         transforms, notices = find_transforms(self.stream.handle) if transforming else (None, [])
-        self.notices += notices
+        self.notices = [*self.notices, *notices]
         self.burst = BURST if gives_logits(self.signatures) else 0
         self._binding = Binding(
             build.generated,

@@ -9,8 +9,8 @@ import numpy as np
 
 from lanec.base.errors import CacheOverflow
 from lanec.codegen.abi import NO_ERROR
-from lanec.codegen.arguments import Argument
-from lanec.codegen.cuda.matmul import MOST_STREAMED, Matmul
+from lanec.codegen.arguments import Argument, launches_in
+from lanec.codegen.cuda.matmul import Matmul
 from lanec.codegen.cuda.program import Program
 from lanec.ir.batching.positions import POSITIONED_STEPS
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
@@ -32,9 +32,9 @@ from .streams import Stream
 from .workspace import Workspace
 
 # Rows for tensor cores and a second page; then for the kernels that take a few rows, and for those that take one.
-TOKENS = (40, 3, 1, 1)
-ROWS = (1, 3, 8, 40)  # the last call leaves the state that `decode` reads
-FEW_PROCESSORS = 4
+TOKENS = (40, 2, 1, 1)
+ROWS = (1, 2, 8, 40)  # the last call leaves the state that `decode` reads
+FEW_ROWS, FEW_PROCESSORS = 16, 4
 ROUNDED, PRECISE = 2.0**-9, 2.0**-12  # the error of a sum: where tensor cores round its operands, and elsewhere
 TOLERANCE = 4  # times that
 MOST_JITTERED = 32  # each run tips a close call with a chance of about 0.4
@@ -62,6 +62,7 @@ class _Trial(PlanRunner):
         # A short context takes from the prefill, so that the decodes remain.
         sizes = (min(size, self._room - sum(TOKENS[at + 1 :])) for at, size in enumerate(TOKENS))
         self._tokens = [size for size in sizes if size > 0]
+        self._launched: set[str] = set()
 
     def faults(self) -> Iterator[str]:
         """Each batch's fault, or an empty string. Steps that take tokens come last: others prepare their state."""
@@ -72,12 +73,23 @@ class _Trial(PlanRunner):
                     shared.write(name, self._weights.constants[x])
         for step in sorted(self.plan.steps, key=POSITIONED_STEPS.__contains__):
             state = shared.fork() if step in POSITIONED_STEPS else shared
+            calls = []  # each with the state before it
             for segment, counts in self._decodes(state) if step == "decode" else self._calls(step, state):
-                before = state.fork() if step == "decode" else None
+                calls.append((segment._replace(state=state.fork()), counts))
                 recording = self._record(step, segment, counts)
                 yield _disagreement(self._excerpt.steps[step], self._weights, recording)
-            if step == "decode" and before:
-                yield self._sampling_fault(segment._replace(state=before), recording)
+            if step == "decode":
+                yield self._sampling_fault(calls[-1][0], recording)
+            if calls:
+                yield from self._variant_faults(step, *max(calls, key=lambda call: _rows(step, *call)))
+
+    def _variant_faults(self, step: str, segment: Segment, counts: dict[str, int]) -> Iterator[str]:
+        """The same call through each tensor-core kernel that has not run, since other sizes of batch take those."""
+        for program in self._excerpt.program.variants():
+            kernels = (program.entry(launch).kernel for launch in launches_in([self.plan.steps[step]]))
+            if any(isinstance(x, Matmul) and x.tiled.multiplies[0].name not in self._launched for x in kernels):
+                recording = self._record(step, segment._replace(state=segment.state.fork()), counts, program)
+                yield _disagreement(self._excerpt.steps[step], self._weights, recording)
 
     def _decodes(self, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
         graph, port, pos = self._excerpt.steps["decode"].graph, self.signatures["decode"].params[0], 0
@@ -99,7 +111,7 @@ class _Trial(PlanRunner):
                 yield Segment(state, (args[0], np.array(pos, np.int32)), pos), counts
                 pos += len(args[0])
 
-    def _record(self, step: str, segment: Segment, counts: dict[str, int]) -> Recording:
+    def _record(self, step: str, segment: Segment, counts: dict[str, int], variant: Program | None = None) -> Recording:
         state, args, pos, _ = segment
         excerpt, calls = self._excerpt.steps[step], [args]
         if step == "decode":
@@ -107,9 +119,11 @@ class _Trial(PlanRunner):
         touched = {x for site in excerpt.sites for x in site.tensors("state", "page")}
         before = {x.name: state.read(x.name) for x in touched}
         # Attention has a kernel for more queries than the device has room for, so the device is made to seem small.
-        many = max([len(calls), *counts.values()]) > MOST_STREAMED
+        many = _rows(step, segment, counts) > FEW_ROWS and not variant
         processors = min(self.device.multiprocessors, FEW_PROCESSORS) if many else self.device.multiprocessors
-        self._workspace = Workspace(self._memory, self._binding._replace(processors=processors))
+        self._workspace = Workspace(
+            self._memory, self._binding._replace(processors=processors, program=variant or self._excerpt.program)
+        )
         ready, batch = self._upload(step, [segment])
         ready.launch(self.stream)
 
@@ -122,9 +136,12 @@ class _Trial(PlanRunner):
             values[x] = rows[None] if buffer.domain else rows
         values |= {x: state.read(x.name) for site in excerpt.sites for x in site.kernel.writes if x in touched}
         values[FAILED] = np.array(data[ready.layout.errors :][:8].view(np.uint64)[0] != NO_ERROR)
-        tiled = any("tiled" in launch.kernel.name for wave in ready.waves for launch in wave)
+        names = {launch.kernel.name for wave in ready.waves for launch in wave}
+        self._launched |= names
+        tiled = any("tiled" in name for name in names)
         precision = ROUNDED if tiled and not self._precise else PRECISE
-        by_levels = {op for x in excerpt.sites if self._takes_levels(x, ready.layout, processors) for op in x.ops()}
+        streaming = () if variant else excerpt.sites
+        by_levels = {op for x in streaming if self._takes_levels(x, ready.layout, processors) for op in x.ops()}
         return Recording(step, calls, counts, before, values, precision, by_levels)
 
     def _takes_levels(self, site: Site, layout: Layout, processors: int) -> bool:
@@ -149,6 +166,10 @@ class _Trial(PlanRunner):
         if not 0 <= first.token < logits.size or logits.flat[first.token] < least:
             return f"the sampler chose token {first.token}, which is not the likeliest"
         return ""
+
+
+def _rows(step: str, segment: Segment, counts: dict[str, int]) -> int:
+    return max([len(segment.args[0]) if step == "decode" else 1, *counts.values()])
 
 
 def _disagreement(step: Step, weights: Weights, recording: Recording) -> str:

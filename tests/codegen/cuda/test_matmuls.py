@@ -1,5 +1,7 @@
 """Products and row lookups in every format, streamed and on tensor cores, against the gguf package."""
 
+import re
+
 import numpy as np
 import pytest
 from compiling import compile_text
@@ -64,7 +66,7 @@ def check(results, x, role, tolerance, formats=None, chosen=...):
         assert (error <= bound + 1e-37).all(), f"{format}: {np.nanmax(error / bound):.3g} times the bound"
 
 
-@pytest.mark.parametrize(("rows", "tolerance"), [(1, STREAMED), (6, STREAMED), (67, SPLIT)])
+@pytest.mark.parametrize(("rows", "tolerance"), [(1, STREAMED), (2, STREAMED), (6, STREAMED), (67, SPLIT)])
 @pytest.mark.parametrize("role", ["w", "odd", "long"])
 def test_matmuls(call, role, rows, tolerance):
     x = inputs(rows, SHAPES[role][-1])
@@ -93,12 +95,12 @@ def test_gathered_matrices(call, rows, tolerance):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-def test_tensor_cores_take_single_halves_beside_a_narrow_cache(arch, tmp_path):
+def test_tensor_cores_take_single_halves_beside_narrow_weights(arch, tmp_path):
     steps = A_CACHE + "".join(matmul_step(f"by_{format}", "w", [format]) for format in NARROW)
     x = inputs(19) * 7e4
     with emulated(arch):
         lane = lane_with(tmp_path, steps, cache="f16")
-        assert lane.backend.build.generated.source.count("PIECES = 1") == 2 * len(NARROW)
+        assert set(re.findall(r"PIECES = (\d)", lane.backend.build.generated.source)) == {"1"}
         for format in NARROW:
             tolerance = HALF["bf16" if format == "bf16" else "f16"]
             check(lane.sequence().call(f"by_{format}", x), x, "w", tolerance, [format])

@@ -43,17 +43,19 @@ def checked_softmax_of_matmul(folder, outputs):
     return lane
 
 
-def test_tiles_that_outgrow_a_thread(tmp_path):
+def test_tiles_that_outgrow_a_warp(tmp_path):
     with emulated("sm_75"):
-        assert "does without tensor cores" in checked_softmax_of_matmul(tmp_path, 4000).backend.notices[0]
+        source = checked_softmax_of_matmul(tmp_path, 4000).backend.build.generated.source
+    assert "using Threads = lc_thread_block" in source
 
 
 def test_tiles_that_outgrow_shared_memory(tmp_path, monkeypatch):
     """Devices differ in how much they have, so here none has enough."""
-    monkeypatch.setattr(kernels, "SHARED_KB", dict.fromkeys(range(75, 130), 16 + kernels.STATIC_KB))
+    monkeypatch.setattr(kernels, "SHARED_KB", dict.fromkeys(range(75, 130), 46 + kernels.STATIC_KB))
     with emulated():
-        source = checked_softmax_of_matmul(tmp_path, 4000).backend.build.generated.source
+        source = checked_softmax_of_matmul(tmp_path, 4090).backend.build.generated.source
     assert re.search(r"streamed_matmul1_t {[^}]*ON_CHIP = 0", source)
+    assert re.search(r"finish_outputs_t {[^}]*ON_CHIP = 0", source)
 
 
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 2))

@@ -33,12 +33,11 @@ SWITCH = """extern "C" char *getenv(const char *);
 FAULTS = {  # the file, the right code, and the wrong, in which {} stands for the right
     "few_rows": ("streamed.cuh", "dots[e]", "(own != 1) * {}"),
     "levels": ("levels.cuh", "127.0f / largest", "{} * (1 - 0x1p-9f)"),  # less than 8-bit inputs' own error
-    "one_nan": ("tiled.cuh", "sums[i / 2][j / 2][2 * (i % 2) + j % 2]", "index == 32 && column == 5 ? 0.0f / 0 : {}"),
-    "format": (
-        "formats.cuh",
-        "lc_nibbles(at.b, 0, 8, lc_half_at(at.a), 0, w)",
-        "lc_nibbles(at.b, 0, 7, lc_half_at(at.a), 0, w)",
-    ),
+    "one_nan": ("tiled.cuh", "c[1][2 + i % 2]", "index == 32 && row == 4 ? 0.0f / 0 : {}"),
+    "batch_16": ("tiled.cuh", "c[0][i % 2]", "K::BATCH == 16 ? 0 : {}"),
+    "batch_32": ("tiled.cuh", "c[1][i % 2]", "K::BATCH == 32 ? 0 : {}"),
+    "batch_128": ("tiled.cuh", "c[0][2 + i % 2]", "K::BATCH == 128 ? 0 : {}"),
+    "format": ("fragments.cuh", "BIAS << 4", "(BIAS - 1) << 4"),
     "merge": ("attention.cuh", "fmaf(weight, totals[n], total)", "total + totals[n]"),
     "softmax": ("attention_tiled.cuh", "lc_weight(largest - shift)", "1.0f"),
     "sampler": ("sampling.cuh", "fabsf(choice.peak) < INFINITY", "false"),
@@ -92,6 +91,7 @@ def runs(monkeypatch):
         ("logprobs", "the sampler's log-probabilities"),
         ("feed", "the sampler did not feed"),
         ("crash", "misaligned address"),
+        *((f"batch_{n}", r"\(matmul") for n in (16, 32, 128)),
     ],
 )
 def test_a_planted_fault_is_an_error_that_names_its_kernel(fault, words):

@@ -25,7 +25,7 @@ extern "C" {
 void rig_barrier(const char *file, int line);
 void rig_warp(unsigned mask, RigInstruction *instruction, void *operands, const char *file, int line);
 bool rig_is_shared(const void *address);
-void rig_copy_async(void *shared, const void *global);
+void rig_copy_async(void *shared, const void *global, int size = 16);
 void rig_copy_commit();
 void rig_copy_wait(int pending);
 void rig_await_previous();

@@ -66,7 +66,7 @@ namespace fibers {
 struct Copy {
     void *to;
     uint64_t bytes[2];
-    int group;
+    int group, size;
 };
 
 struct Fiber {
@@ -246,13 +246,14 @@ extern "C" bool rig_is_shared(const void *at) {
            (at >= launch->module->shared_start && at < launch->module->shared_end);
 }
 
-extern "C" void rig_copy_async(void *shared, const void *global) {
-    if (((uintptr_t)shared | (uintptr_t)global) % 16) rig_fault("misaligned address in lc_copy_async");
-    if (!rig_is_shared(shared) || rig_is_shared(global)) rig_fault("lc_copy_async must copy from global to shared memory");
+extern "C" void rig_copy_async(void *shared, const void *global, int size) {
+    if (((uintptr_t)shared | (uintptr_t)global) % size) rig_fault("misaligned address in lc_copy_async");
+    if (!rig_is_shared((void *)((uintptr_t)shared & -16)) || rig_is_shared(global))
+        rig_fault("lc_copy_async must copy from global to shared memory");
     Fiber &self = all[threadIdx.x];
-    Copy copy{shared, {}, self.groups};
-    memcpy(copy.bytes, global, 16);
-    memset(shared, POISON, 16);
+    Copy copy{shared, {}, self.groups, size};
+    memcpy(copy.bytes, global, size);
+    memset(shared, POISON, size);
     self.copies.push_back(copy);
 }
 
@@ -261,7 +262,7 @@ extern "C" void rig_copy_commit() { all[threadIdx.x].groups++; }
 extern "C" void rig_copy_wait(int pending) {
     Fiber &self = all[threadIdx.x];
     auto copy = self.copies.begin();
-    for (; copy != self.copies.end() && copy->group < self.groups - pending; copy++) memcpy(copy->to, copy->bytes, 16);
+    for (; copy != self.copies.end() && copy->group < self.groups - pending; copy++) memcpy(copy->to, copy->bytes, copy->size);
     self.copies.erase(self.copies.begin(), copy);
 }
 

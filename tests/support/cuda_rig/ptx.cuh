@@ -138,3 +138,40 @@ inline int32_t lc_dp2a(uint32_t a, uint32_t b, int32_t sum) {
 inline const uint8_t *lc_opaque(const uint8_t *address) { return address; }
 inline uint32_t lc_thread_index() { return threadIdx.x; }
 inline int32_t lc_count_up(int32_t *counter, int32_t step) { return *counter += step; }
+
+template <int BYTES> inline void lc_copy_bytes_async(void *shared, const void *global) {
+    static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+    if (__CUDA_ARCH__ >= 800) return rig_copy_async(shared, global, BYTES);
+    if (((uintptr_t)shared | (uintptr_t)global) % BYTES) rig_fault("misaligned address in lc_copy_bytes_async");
+    memcpy(shared, global, BYTES);
+}
+
+// "ldmatrix" without `.trans`: lane i gets row i / 4, columns 2 (i % 4) and the next, of each matrix.
+inline void rig_ldmatrix_as_stored(void *const *lanes, unsigned) {
+    for (int lane = 0; lane < 32; lane++)
+        for (int matrix = 0; matrix < 4; matrix++)
+            ((RigRows *)lanes[lane])->fragments[matrix] = ((const uint32_t *)((RigRows *)lanes[8 * matrix + lane / 4])->row)[lane % 4];
+}
+
+inline void lc_load_fragment(const void *row, uint32_t (&a)[4], RIG_SITE) {
+    if ((uintptr_t)row % 16 || !rig_is_shared(row)) rig_fault("ldmatrix needs aligned shared memory, at %s:%d", file, line);
+    RigRows mine{(const uint16_t *)row, a};
+    rig_warp(~0u, rig_ldmatrix_as_stored, &mine, file, line);
+}
+
+inline uint32_t lc_mask_or(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
+
+// A double holds the product of two f16 exactly. Its sum is cut to a float with a sticky last bit, so it rounds once.
+inline uint32_t rig_fma_half(uint16_t a, uint16_t b, uint16_t c) {
+    const double sum = (double)lc_from_half(a) * lc_from_half(b) + lc_from_half(c);
+    const uint64_t bits = __builtin_bit_cast(uint64_t, sum), cut = (1 << 29) - 1;
+    return lc_to_half((float)__builtin_bit_cast(double, bits & ~cut | (bits & cut ? cut + 1 : 0)));
+}
+inline uint32_t lc_fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    return rig_fma_half(a, b, c) | rig_fma_half(a >> 16, b >> 16, c >> 16) << 16;
+}
+inline uint32_t lc_sub_halves(uint32_t a, uint32_t b) { return lc_fma_halves(b, 0xbc00bc00, a); }
+template <bool HIGH> inline uint32_t lc_both_halves(uint32_t pair) { return (pair >> 16 * HIGH & 0xffff) * 0x10001; }
+
+inline uint32_t lc_kept(uint32_t number) { return number; }
+template <class T> inline T *lc_kept_shared(T *address) { return address; }
