@@ -11,8 +11,9 @@ from .memory import StreamMemory
 from .sampling import DeviceSampler
 
 SIZE = 4 * SAMPLER_THREADS + 77
-# The first three are one thread's. Together the five weigh 3% of the row, so a filter that fails is soon seen.
-LIKELIEST = [5 + 2 * SAMPLER_THREADS, 5, 5 + SAMPLER_THREADS, 700, SIZE - 1]
+# Together these weigh 3% of the row, so a filter that fails is soon seen. All but one are one thread's, which meets the
+# loser of the tie before two of the top four: if it lists that too, no order of threads hides it.
+LIKELIEST = [5 + 2 * SAMPLER_THREADS, 5, 5 + 4 * SAMPLER_THREADS, 700, 5 + SAMPLER_THREADS]
 LOGITS = [3.5, 3.25, 3.0, 2.5, 2.5]
 FILTERED = (RowSampling(1, top_k=4), RowSampling(1, top_p=0.024), RowSampling(1, min_p=0.3))  # each keeps the five
 
