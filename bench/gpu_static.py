@@ -6,7 +6,9 @@ from itertools import product
 from math import prod
 
 from lanec.codegen.cuda import toolchain
+from lanec.codegen.cuda.program import Program
 from lanec.ir.pipeline import compile_steps
+from lanec.ir.plan import Plan
 from lanec.lanes.backends.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
 from lanec.weights.recipes import recipe_for
@@ -20,15 +22,19 @@ PROCESSORS = 132  # an H100's SMs
 ROWS = (1, 8, 16, 64, PREFILL)
 
 
-def matmul_kernels(shape: str, format: str, arch: str) -> Iterator[Record]:
-    """Each matmul kernel that a forward pass of `decode` launches, for each number of rows."""
-    model = load_model(weights="random", config=SHAPES[shape] | {"num_hidden_layers": 2}, quant=format, target="cuda")
+def generated(config: Record, format: str, arch: str) -> tuple[Plan, Program]:
+    model = load_model(weights="random", config=config, quant=format, target="cuda", context=4096)
     compiled = compile_steps(model.graphs, model.cache_format, model.job())
     recipes = (recipe_for(matrix.tensor, model.sources, format, model.target.formats) for matrix in compiled.matrices)
-    program, _ = CudaBuilder(arch).generate(compiled, [recipe.format.name for recipe in recipes])
+    return compiled.plan, CudaBuilder(arch).generate(compiled, [recipe.format.name for recipe in recipes])[0]
+
+
+def matmul_kernels(shape: str, format: str, arch: str) -> Iterator[Record]:
+    """Each matmul kernel that a forward pass of `decode` launches, for each number of rows."""
+    plan, program = generated(SHAPES[shape] | {"num_hidden_layers": 2}, format, arch)
     cubin = toolchain.build(program.source, arch)
     loops = inner_loops(cubin.path)
-    matmuls = {x.code: x for wave in compiled.plan.steps["decode"].waves for x in wave if x.matrices}
+    matmuls = {x.code: x for wave in plan.steps["decode"].waves for x in wave if x.matrices}
     for rows, launch in product(ROWS, matmuls.values()):
         prefill = rows == PREFILL
         if prefill and launch.domain:  # only the last row has logits, as in a batch of 1
