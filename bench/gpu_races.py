@@ -42,6 +42,14 @@ struct lc_dense { long long _; __device__ operator char *() const { return lc_se
 struct lc_counts { long long _; __device__ int operator[](int) const { return LC_BATCH_ROWS; } };
 struct lc_starts { long long _; __device__ int operator[](int) const { return 0; } };
 """
+# A header, a pattern in it, and what takes its place.
+Change = tuple[str, str, str]
+KNOWN: list[Change] = [
+    ("kernel.cuh", r"(lc_await_previous\(\);\s*return) rows;", r"\1 LC_BATCH_ROWS;"),
+    ("ptx.cuh", r"(int32_t lc_count_up\(.*)", r"\1 return 1 << 20;"),
+    ("streamed.cuh", r"__shfl_sync\(LC_ALL_LANES, (\(int\)lc_thread_index\(\) / 32), 0\)", r"\1"),
+    ("abi.cuh", r"(?m)^    .*\* (dense|pages|counts|starts);", r"    lc_\1 \1;"),
+]
 
 
 class Case(NamedTuple):
@@ -69,16 +77,11 @@ def replaced(text: str, pattern: str, new: str) -> str:
     return text
 
 
-def specialised(case: Case, damage: tuple[str, str, str] | None = None) -> str:
-    """The kernel's PTX. `damage` is a header, a pattern in it and its replacement."""
+def specialised(case: Case, damage: Change | None = None) -> str:
+    """The kernel's PTX."""
     headers = {name: data.decode() for name, data in toolchain.native_files().items()}
-    headers["kernel.cuh"] = replaced(
-        headers["kernel.cuh"], r"(lc_await_previous\(\);\s*return) rows;", r"\1 LC_BATCH_ROWS;"
-    )
-    for field in ("dense", "pages", "counts", "starts"):
-        headers["abi.cuh"] = replaced(headers["abi.cuh"], rf"(?m)^    .*\* {field};", f"    lc_{field} {field};")
-    if damage:
-        headers[damage[0]] = replaced(headers[damage[0]], *damage[1:])
+    for header, pattern, new in [*KNOWN, damage] if damage else KNOWN:
+        headers[header] = replaced(headers[header], pattern, new)
     x, y, z = case.launch.grid
     macros = {
         "LC_BATCH_ROWS": case.rows,
@@ -97,22 +100,25 @@ def specialised(case: Case, damage: tuple[str, str, str] | None = None) -> str:
     ptx = re.sub(r"mov\.u64\s+(%\w+), lc_sequence;", r"ld.param.u64 \1, [lc_sequence_param];", ptx)
     for at, (name, _) in enumerate(sorted(SHARED.findall(ptx), key=lambda found: found[1] == "[]")):
         ptx = re.sub(rf"(, |\[){name}\b", rf"\g<1>{at << 13}", ptx)
-    ptx = re.sub(r"bfi\.b32\s+(\S+), (\S+), (\S+), (\d+), (\d+);", _without_bfi, ptx)
+    ptx = re.sub(r"bfi\.b(32|64)\s+(\S+), (\S+), (\S+), (\d+), (\d+);", _without_bfi, ptx)
     return replaced(ptx, rf"{case.launch.function.name}_param_0\[\d+\]", r"\g<0>, .param .u64 lc_sequence_param")
 
 
 def _without_bfi(found: re.Match[str]) -> str:
     """The verifier cannot follow an address through `bfi`, which inserts a field of bits."""
-    out, field, rest, start, length = found.groups()
-    mask = (2 ** int(length) - 1 << int(start)) % 2**32
-    inserted = f"shl.b32 %field, {field}, {start}; and.b32 %field, %field, {mask};"
-    return f"{{ .reg .b32 %field; {inserted} and.b32 {out}, {rest}, {mask ^ 2**32 - 1}; or.b32 {out}, {out}, %field; }}"
+    bits, out, field, rest, start, length = found.groups()
+    every = 2 ** int(bits) - 1
+    mask = 2 ** int(length) - 1 << int(start) & every
+    steps = [f"shl %field, {field}, {start}", f"and %field, %field, {mask:#x}", f"and {out}, {rest}, {every ^ mask:#x}"]
+    typed = (step.replace(" ", f".b{bits} ", 1) for step in (*steps, f"or {out}, {out}, %field"))
+    return f"{{ .reg .b{bits} %field; {'; '.join(typed)}; }}"
 
 
 def launch_input(case: Case) -> Record:
     head, function = abi.CUDA_LAUNCH, case.launch.function
     pointers = {head.offsets["counters"]: "counters"}
     pointers |= {head.offsets["areas"] + 8 * at: name for at, name in enumerate(abi.Areas._fields)}
+    sizes = {head.offsets["splits"]: case.launch.splits, head.offsets["batch"]: case.launch.batch}
     numbers = {}
     for at, argument in enumerate(case.program.entry(case.planned).arguments):
         if argument.space in ("state", "page", "check"):
@@ -121,20 +127,20 @@ def launch_input(case: Case) -> Record:
             pointers[head.size + 8 * at] = f"argument{at}"
     rows = b"".join(abi.ROW.pack(call=n, pos=POSITION + n, out=n, time_step=n) for n in range(case.rows))
     tables = {"count": [[case.rows]], "aborted": [[0]], "rows": [np.frombuffer(rows, np.uint32).tolist()]}
+    shape = {"grid_dim": [1, 1, 1], "block_dim": [function.threads, 1, 1], "dynamic_shared_bytes": function.shared}
     field, pointer = {"parameter": 0}, {"type": "pointer", "space": "global"}
     return {
         "schema": "spverify.kernel-input/v1",
         "entry": function.name,
-        "launch": {
-            "grid_dim": [1, 1, 1],
-            "block_dim": [function.threads, 1, 1],
-            "dynamic_shared_bytes": function.shared,
-        },
+        "launch": shape,
         "declarations": [
             *(field | pointer | {"offset": at, "object": name} for at, name in pointers.items()),
             pointer | {"parameter": 1, "object": "sequence"},
         ],
-        "arguments": [field | {"offset": at, "type": "u64", "value": value} for at, value in numbers.items()],
+        "arguments": [
+            *(field | {"offset": at, "type": "u64", "value": value} for at, value in numbers.items()),
+            *(field | {"offset": at, "type": "u32", "value": value} for at, value in sizes.items()),
+        ],
         "shape_arrays": [
             field | {"offset": head.offsets[name], "element_type": "u32", "shapes": x} for name, x in tables.items()
         ],
@@ -142,11 +148,11 @@ def launch_input(case: Case) -> Record:
     }
 
 
-def verdict(case: Case, damage: tuple[str, str, str] | None = None, seconds: float = 120) -> Record:
+def verdict(case: Case, damage: Change | None = None, seconds: float = 120) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "input.json")).write_text(json.dumps(launch_input(case)))
-        (ptx := Path(folder, "kernel.ptx")).write_text(text := specialised(case, damage))
-        return sentryward.verify(ptx, input=path, timeout_seconds=seconds) | {"ptx": text}
+        (ptx := Path(folder, "kernel.ptx")).write_text(specialised(case, damage))
+        return sentryward.verify(ptx, input=path, timeout_seconds=seconds)
 
 
 def main() -> None:

@@ -15,16 +15,18 @@ def first(config, format, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "format", "header"),
+    ("name", "format", "header", "before"),
     [
-        ("attention_decode", "bf16", "attention_decode.cuh"),
+        ("tiled_matmul16", "q4_k", "tiled.cuh", r"\s*// this step's stage"),
+        ("streamed_matmul1", "bf16", "streamed.cuh", r"\s*lc_finish_round"),
     ],
 )
-def test_a_kernel_has_no_race_until_its_barriers_go(name, format, header):
+def test_a_matmul_has_no_race_until_a_barrier_goes(name, format, header, before):
     case = first(LLAMA, format, name)
     assert verdict(case)["result"] == "race_free"
-    assert verdict(case, (header, r"__syncthreads\(\);", ""))["result"] == "potential_race"
+    assert verdict(case, (header, rf"__syncthreads\(\);(?={before})", ""))["result"] == "potential_race"
 
 
-def test_nor_has_a_scan():
-    assert verdict(first(MAMBA, "bf16", "scan"))["result"] == "race_free"
+@pytest.mark.parametrize(("config", "name"), [(LLAMA, "attention_decode"), (MAMBA, "scan")], ids=["attention", "scan"])
+def test_nor_have_the_others(config, name):
+    assert verdict(first(config, "bf16", name))["result"] == "race_free"
