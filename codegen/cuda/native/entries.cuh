@@ -65,7 +65,8 @@ template <class K, class Launch> LC_INLINE void lc_group_entries(const Launch &l
     }
     __syncthreads();
     int first = 0, made = 0;
-    for (int other = 0; other < (int)threadIdx.x && own < K::CHOICES; other++) first += taken[other], made += needed[other];
+    for (int other = 0; other < (int)threadIdx.x && own < K::CHOICES; other++)
+        first += taken[other], made += needed[other];
     for (int choice = own; choice < own_end; choice++) {
         const int end = first + __ldcg(&ends[choice]);
         for (ends[choice] = first; first < end; first = min(end, first + size))
@@ -114,7 +115,8 @@ template <class K, class Launch> LC_INLINE void lc_finish_outputs(const Launch &
     for (int64_t task = blockIdx.x * GROUPS + group; task < tasks; task += gridDim.x * GROUPS) {
         const int entry = (int)(task / K::PARTS);
         const float scale = ((const float *)launch.areas[LC_AREA_SCALES])[entry];
-        const float *const sums = (const float *)launch.areas[LC_AREA_SUMS] + (int64_t)entry * launch.splits * K::COLUMNS;
+        const float *const sums =
+            (const float *)launch.areas[LC_AREA_SUMS] + (int64_t)entry * launch.splits * K::COLUMNS;
         site.visit<K::ITEMS>(launch.rows, entry);
         lc_find_task<K>((int)(task % K::PARTS), [&](auto section, int part) {
             section.ports([&](auto port) {

@@ -8,7 +8,7 @@
 #include "formats.cuh"
 #include "kernel.cuh"
 
-// Which input of a chunk is the first of `pair` (0 to 15), in the order that lanes hold them, and how far the second is.
+// The first input of a chunk's `pair` (0 to 15), in the order that lanes hold them; and how far on the second is.
 template <bool NATIVE> LC_INLINE int lc_paired_input(int pair) {
     const int t = pair / 4, half = pair / 2 % 2, second = pair % 2;
     return 16 * half + (NATIVE ? 2 * t + 8 * second : 4 * t + second);
@@ -62,7 +62,9 @@ struct lc_quad {
     uint32_t bytes, mask; // each byte has a level under the mask: 0xff, 0x0f or 0xf0
 };
 
-#define LC_QUAD template <class Word> static LC_INLINE lc_quad quad(const uint8_t *row, Word word, uint32_t step, int chunk, int half)
+#define LC_QUAD                                                                                                        \
+    template <class Word>                                                                                              \
+    static LC_INLINE lc_quad quad(const uint8_t *row, Word word, uint32_t step, int chunk, int half)
 #define LC_FACTORS static LC_INLINE float2 factors(const uint8_t *row, uint32_t step, int chunk)
 
 // Blocks of 32 weights, whose fields lie in the reverse order here. The first is a scale, or that and a minimum.
@@ -71,7 +73,8 @@ template <int BIAS_, int WEIGHTS, int A, int B, int C = 0> struct lc_staged_bloc
     static constexpr int BIAS = BIAS_, WORDS = (C ? C : B) / 4, AT_A = 4 * (B + C);
 
     LC_RUNS {
-        constexpr int START_B = lc_staged_blocks::span(INPUTS, A), START_C = START_B + lc_staged_blocks::span(INPUTS, B);
+        constexpr int START_B = lc_staged_blocks::span(INPUTS, A),
+                      START_C = START_B + lc_staged_blocks::span(INPUTS, B);
         if constexpr (C > 0) visit(lc_bytes<0, 4 * C>{}, START_C + 4 * C * step);
         visit(lc_bytes<4 * C, 4 * B>{}, START_B + 4 * B * step);
         visit(lc_bytes<AT_A, 4 * A>{}, 4 * A * step);
@@ -79,7 +82,8 @@ template <int BIAS_, int WEIGHTS, int A, int B, int C = 0> struct lc_staged_bloc
 
     LC_FACTORS {
         if constexpr (A == 1) return make_float2(0.5f * __uint_as_float((uint32_t)row[AT_A + chunk] << 23), 0);
-        else return make_float2(lc_half_at(row + AT_A + A * chunk), A == 4 ? lc_half_at(row + AT_A + A * chunk + 2) : 0);
+        else
+            return make_float2(lc_half_at(row + AT_A + A * chunk), A == 4 ? lc_half_at(row + AT_A + A * chunk + 2) : 0);
     }
 
     LC_QUAD {
@@ -172,8 +176,9 @@ template <> struct lc_staged<lc_format_q6_k> {
 // needs no conversion.
 template <int BIAS> LC_INLINE uint32_t lc_level_pair(lc_quad quad, int second) {
     const uint32_t base = quad.mask == 0xf0 ? 0x5400 : 0x6400, offset = base + (quad.mask == 0xf0 ? BIAS << 4 : BIAS);
-    const uint32_t raised = quad.mask == 0xff ? __byte_perm(quad.bytes, 0x64, 0x4240 + 0x101 * second)
-                                              : lc_mask_or(quad.bytes >> 8 * second, quad.mask * 0x10001, base * 0x10001);
+    const uint32_t raised = quad.mask == 0xff
+                                ? __byte_perm(quad.bytes, 0x64, 0x4240 + 0x101 * second)
+                                : lc_mask_or(quad.bytes >> 8 * second, quad.mask * 0x10001, base * 0x10001);
     return lc_sub_halves(raised, offset * 0x10001);
 }
 
@@ -201,7 +206,8 @@ template <class K, class P> struct lc_strip {
         if constexpr (K::NATIVE) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                lc_load_fragment(named + offset + (i / 2 * 16 * APART + 64 * chunk + 32 * (i % 2)), a.at[0][i / 2][i % 2]);
+                lc_load_fragment(named + offset + (i / 2 * 16 * APART + 64 * chunk + 32 * (i % 2)),
+                                 a.at[0][i / 2][i % 2]);
         } else if constexpr (Staged::QUANTISED && PIECES == 1) {
             in_halves(offset, step, chunk, a);
         } else {
@@ -225,8 +231,8 @@ template <class K, class P> struct lc_strip {
 #pragma unroll
                 for (int second = 0; second < 2; second++)
                     a.at[0][r / 2][half][2 * second + r % 2] =
-                        lc_fma_halves(lc_level_pair<Staged::BIAS>(quad, second), Staged::TWO_SCALES && half ? high : low,
-                                      Staged::TWO_SCALES ? 0 : high);
+                        lc_fma_halves(lc_level_pair<Staged::BIAS>(quad, second),
+                                      Staged::TWO_SCALES && half ? high : low, Staged::TWO_SCALES ? 0 : high);
             }
         }
     }

@@ -22,7 +22,7 @@ template <class F, int KIND_, int DEPTH_, int ROW_WORDS_, int STAGES_, bool RAGG
     static_assert(ROW_WORDS % 2 && (DEPTH == 128 || !lc_staged<F>::QUANTISED));
 };
 
-// An odd number of words in a row, and four more after each chunk, keep reads and writes free of bank conflicts.
+// Against bank conflicts, a row has an odd number of words, and each chunk of inputs has four to spare.
 template <class K, class P> struct lc_stage {
     uint4 weights[K::THREADS][P::ROW_WORDS];
     uint4 inputs[K::PIECES][P::CHUNKS][4 * K::BATCH + 4]; // [entry][lane % 4]: two B fragments in each word
@@ -111,7 +111,8 @@ template <class K, class P> struct lc_input_copy {
         for (int i = 0; i < (K::CHOICES ? ROUNDS : 1); i++) {
             const int last = (K::CHOICES ? batch.count : K::BATCH) - 1;
             const int64_t entry = lc_entry_of<K>(launch, batch, min(index + i * (int)AT_ONCE, last));
-            from[i] = lc_opaque((const uint8_t *)launch.areas[LC_AREA_DATA] + entry * K::PIECES * PIECE_BYTES + 16 * word);
+            from[i] =
+                lc_opaque((const uint8_t *)launch.areas[LC_AREA_DATA] + entry * K::PIECES * PIECE_BYTES + 16 * word);
         }
     }
 
@@ -120,8 +121,8 @@ template <class K, class P> struct lc_input_copy {
         if (AT_ONCE > K::BATCH && threadIdx.x >= K::BATCH * LANES) return;
 #pragma unroll
         for (uint32_t i = 0; i < ROUNDS; i++) {
-            const uint8_t *const entry =
-                from[K::CHOICES ? i : 0] + 2 * P::DEPTH * step + (K::CHOICES ? 0 : (int64_t)i * AT_ONCE * K::PIECES * PIECE_BYTES);
+            const uint8_t *const entry = from[K::CHOICES ? i : 0] + 2 * P::DEPTH * step +
+                                         (K::CHOICES ? 0 : (int64_t)i * AT_ONCE * K::PIECES * PIECE_BYTES);
 #pragma unroll
             for (uint32_t piece = 0; piece < K::PIECES; piece++)
 #pragma unroll
@@ -226,7 +227,8 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, const lc_tile_task &task, 
 template <class K, class Launch>
 LC_INLINE void lc_store_sums(const Launch &launch, const lc_tile_task &task, const lc_warp_sums<K> &sums) {
     const auto &[batch, tile, split] = task;
-    const int row = sums.first_row() + threadIdx.x % 32 / 4 * 4, first = lc_kept(sums.first_entry() + threadIdx.x % 4 * 2);
+    const int row = sums.first_row() + threadIdx.x % 32 / 4 * 4;
+    const int first = lc_kept(sums.first_entry() + threadIdx.x % 4 * 2);
     float *const out = (float *)launch.areas[LC_AREA_SUMS] + (int64_t)split * K::COLUMNS + tile.column + row;
 #pragma unroll
     for (int i = 0; i < 2 * sums.GROUPS; i++) {
@@ -235,7 +237,7 @@ LC_INLINE void lc_store_sums(const Launch &launch, const lc_tile_task &task, con
         float *const line = out + (int64_t)lc_entry_of<K>(launch, batch, index) * launch.splits * K::COLUMNS;
 #pragma unroll
         for (int s = 0; s < K::STRIPS; s++) {
-            const float(&c)[2][4] = sums.at[s][i / 2];
+            const float (&c)[2][4] = sums.at[s][i / 2];
             if (row + 32 * s < tile.rows)
                 *(float4 *)(line + 32 * s) = make_float4(c[0][i % 2], c[0][2 + i % 2], c[1][i % 2], c[1][2 + i % 2]);
         }
@@ -249,16 +251,17 @@ template <class K, class Launch> LC_INLINE void lc_tiled_matmul(const Launch &la
     if (!K::CHOICES && __CUDA_ARCH__ >= 900 && threadIdx.x == 0 && blockIdx.x < K::TILES * splits) {
         const lc_tile tile = lc_find_tile<K>(launch, blockIdx.x / splits, 0);
         const int64_t row = blockIdx.x % splits * tile.rows / splits;
-        lc_prefetch(tile.weights + row * tile.row_bytes, (uint32_t)lc_least((tile.rows - row) * tile.row_bytes, LC_EARLY));
+        lc_prefetch(tile.weights + row * tile.row_bytes,
+                    (uint32_t)lc_least((tile.rows - row) * tile.row_bytes, LC_EARLY));
     }
     const int entries = lc_begin(launch) * K::ITEMS;
     const lc_batch *const listed = (const lc_batch *)launch.areas[LC_AREA_BATCHES];
     const uint32_t batches = K::CHOICES && entries ? listed[0].count : lc_pieces(entries, K::BATCH);
     auto find = [&](uint32_t number) {
-        const int index = number % batches;
+        const int index = number % batches, tile = number / batches / splits;
         const lc_batch batch =
             K::CHOICES ? listed[1 + index] : lc_batch{index * K::BATCH, min(K::BATCH, entries - index * K::BATCH), 0};
-        return lc_tile_task{batch, lc_find_tile<K>(launch, number / batches / splits, batch.choice), number / batches % splits};
+        return lc_tile_task{batch, lc_find_tile<K>(launch, tile, batch.choice), number / batches % splits};
     };
 #pragma unroll 1
     for (uint32_t number = blockIdx.x; number < batches * splits * K::TILES; number += gridDim.x) {
