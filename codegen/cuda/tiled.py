@@ -70,10 +70,11 @@ class Tiled(NamedTuple):
             return Launch(function, (blocks, 1, 1), areas, splits=splits, batch=batch)
 
         prepare, *group = self.first
+        tasks = most * multiply.parts * splits
         finishing = ceil_div(entries * self.finish.parts, self.finish.together)
         return [
             [launch(prepare, grid_for(entries, processors)[0]), *(launch(function, 1) for function in group)],
-            [launch(multiply, min(most * multiply.parts * splits, RESIDENT * processors))],
+            [launch(multiply, min(tasks, RESIDENT * processors) if self.choices else tasks)],
             [launch(self.finish, min(finishing, FINISHING_THREADS // self.finish.threads * processors))],
         ]
 
@@ -102,7 +103,7 @@ class _Pipeline(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return self.rows * self.row_words * LOAD_BYTES + 2 * self.depth * self.pieces * (self.batch + 1)
+        return self.rows * self.row_words * LOAD_BYTES + self.pieces * self.batch * (2 * self.depth + LOAD_BYTES)
 
 
 def emit_tiled(source: Source, code: MatmulCode, common: Lines) -> Tiled:

@@ -9,8 +9,8 @@
 
 template <class K> constexpr int LC_PREPARED = (K::INPUTS + LC_DEPTH - 1) / LC_DEPTH * LC_DEPTH;
 
-// Writes inputs[entry][piece][LC_PREPARED] as 16-bit floats in the order of B fragments, scaled by a power of two so
-// that none overflows.
+// Writes inputs[entry][piece][LC_PREPARED] as 16-bit floats in the order that the weights are unpacked in, scaled by a
+// power of two so that none overflows.
 template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &launch) {
     constexpr int PAIRS = LC_PREPARED<K> / 2;
     const int entries = lc_begin(launch) * K::ITEMS;

@@ -8,9 +8,10 @@
 #include "formats.cuh"
 #include "kernel.cuh"
 
-// The first input of a chunk's `pair` (0 to 15), in the order that lanes hold them; and how far on the second is.
+// The first input of a chunk's `pair` (0 to 15), in the order that `ldmatrix` hands them to lanes,
+// and how far on the second is.
 template <bool NATIVE> LC_INLINE int lc_paired_input(int pair) {
-    const int t = pair / 4, half = pair / 2 % 2, second = pair % 2;
+    const int half = pair / 8, second = pair / 4 % 2, t = pair % 4;
     return 16 * half + (NATIVE ? 2 * t + 8 * second : 4 * t + second);
 }
 template <bool NATIVE> constexpr int LC_PAIR_APART = NATIVE ? 1 : 2;
@@ -37,7 +38,6 @@ template <class Format> struct lc_staged;
 // A float format has `four`, the weights from an input on.
 template <int SIZE> struct lc_staged_floats {
     static constexpr bool QUANTISED = false;
-    static constexpr int WORDS = 1;
     LC_RUNS { visit(lc_bytes<0, SIZE * DEPTH>{}, SIZE * DEPTH * step); }
 };
 
@@ -57,7 +57,7 @@ template <> struct lc_staged<lc_format_bf16> : lc_staged_halves<lc_format_bf16> 
 
 // A quantised format takes 128 inputs a step. A weight is `scale * (level - BIAS) + minimum`, where `factors` gives a
 // chunk's scale and minimum, or with TWO_SCALES the scales of its halves. `quad` gives a lane's four levels of a half,
-// where `word(i)` is the lane's part of the row's 16 bytes number i, of the first WORDS.
+// where `word(i)` is the lane's part of the row's 16 bytes number i.
 struct lc_quad {
     uint32_t bytes, mask; // each byte has a level under the mask: 0xff, 0x0f or 0xf0
 };
@@ -70,7 +70,7 @@ struct lc_quad {
 // Blocks of 32 weights, whose fields lie in the reverse order here. The first is a scale, or that and a minimum.
 template <int BIAS_, int WEIGHTS, int A, int B, int C = 0> struct lc_staged_blocks : lc_blocks<WEIGHTS, A, B, C> {
     static constexpr bool QUANTISED = true, TWO_SCALES = false;
-    static constexpr int BIAS = BIAS_, WORDS = (C ? C : B) / 4, AT_A = 4 * (B + C);
+    static constexpr int BIAS = BIAS_, AT_A = 4 * (B + C);
 
     LC_RUNS {
         constexpr int START_B = lc_staged_blocks::span(INPUTS, A),
@@ -119,7 +119,7 @@ template <> struct lc_staged<lc_format_mxfp4> : lc_staged_listed<lc_format_mxfp4
 template <int WEIGHTS, int A, int B, int C> struct lc_staged<lc_k_blocks<WEIGHTS, A, B, C>> {
     using Format = lc_k_blocks<WEIGHTS, A, B, C>;
     static constexpr bool QUANTISED = true, TWO_SCALES = false;
-    static constexpr int BIAS = 0, FIFTHS = Format::FIFTHS, AT_SCALES = 64 + FIFTHS, WORDS = AT_SCALES / 16;
+    static constexpr int BIAS = 0, FIFTHS = Format::FIFTHS, AT_SCALES = 64 + FIFTHS;
 
     LC_RUNS {
         constexpr int START_B = Format::span(INPUTS, A), START_C = START_B + Format::span(INPUTS, B);
@@ -150,7 +150,7 @@ template <int WEIGHTS, int A, int B, int C> struct lc_staged<lc_k_blocks<WEIGHTS
 // Half of a block too: 64 bytes of nibbles, 32 of high bits, 8 scales, and the word that holds the block's own scale.
 template <> struct lc_staged<lc_format_q6_k> {
     static constexpr bool QUANTISED = true, TWO_SCALES = true;
-    static constexpr int BIAS = 32, WORDS = 6;
+    static constexpr int BIAS = 32;
 
     LC_RUNS {
         constexpr int START_B = lc_format_q6_k::span(INPUTS, 192), START_C = START_B + lc_format_q6_k::span(INPUTS, 16);
@@ -193,7 +193,8 @@ template <class K, class P> struct lc_strip {
     static constexpr int APART = 16 * P::ROW_WORDS;
     const uint8_t *first, *own; // of the four rows, 8 apart, that four lanes share; and the one whose factors it finds
     const uint8_t *named;       // the row that it names to `ldmatrix`
-    uint32_t words[Staged::WORDS][4]; // a step's levels, for those four rows
+    uint32_t words[P::ROW_WORDS][4]; // a step's levels, for those four rows
+    uint32_t loaded; // a bit for each of those, which the compiler follows: each is loaded at its first use
 
     LC_INLINE explicit lc_strip(const uint8_t *strip) {
         const int lane = threadIdx.x % 32;
@@ -217,17 +218,21 @@ template <class K, class P> struct lc_strip {
 
     LC_INLINE void in_halves(uint32_t offset, uint32_t step, int chunk, lc_fragments<1> &a) {
         static_assert(K::STRIPS == 1);
-#pragma unroll
-        for (int i = 0; i < Staged::WORDS && chunk == 0; i++) lc_load_fragment(named + offset + 16 * i, words[i]);
+        if (chunk == 0) loaded = 0;
         const float2 found = Staged::factors(own + offset, step, chunk);
         const uint32_t packed = lc_pack_halves(found.x, found.y);
 #pragma unroll
         for (int r = 0; r < 4; r++) {
             const uint32_t factors = __shfl_sync(LC_ALL_LANES, packed, r, 4), row = offset + 8 * r * APART;
             const uint32_t low = lc_both_halves<false>(factors), high = lc_both_halves<true>(factors);
+            auto word = [&](int i) {
+                if (!(loaded >> i & 1)) lc_load_fragment(named + offset + 16 * i, words[i]);
+                loaded |= 1 << i;
+                return words[i][r];
+            };
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const lc_quad quad = Staged::quad(first + row, [&](int i) { return words[i][r]; }, step, chunk, half);
+                const lc_quad quad = Staged::quad(first + row, word, step, chunk, half);
 #pragma unroll
                 for (int second = 0; second < 2; second++)
                     a.at[0][r / 2][half][2 * second + r % 2] =

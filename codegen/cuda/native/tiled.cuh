@@ -22,10 +22,11 @@ template <class F, int KIND_, int DEPTH_, int ROW_WORDS_, int STAGES_, bool RAGG
     static_assert(ROW_WORDS % 2 && (DEPTH == 128 || !lc_staged<F>::QUANTISED));
 };
 
-// Against bank conflicts, a row has an odd number of words, and each chunk of inputs has four to spare.
+// Against bank conflicts, each row has an odd number of words.
 template <class K, class P> struct lc_stage {
     uint4 weights[K::THREADS][P::ROW_WORDS];
-    uint4 inputs[K::PIECES][P::CHUNKS][4 * K::BATCH + 4]; // [entry][lane % 4]: two B fragments in each word
+    uint4 inputs[K::PIECES][K::BATCH][4 * P::CHUNKS + 1];
+    static constexpr uint32_t ENTRY_BYTES = sizeof(inputs[0][0]);
 };
 
 struct lc_tile {
@@ -101,12 +102,13 @@ template <class K, class P> struct lc_weight_copy {
 template <class K, class P> struct lc_input_copy {
     static constexpr uint32_t LANES = P::CHUNKS > 1 ? 8 : 4, AT_ONCE = K::THREADS / LANES;
     static constexpr uint32_t ROUNDS = lc_pieces(K::BATCH, AT_ONCE), PIECE_BYTES = 2 * LC_PREPARED<K>;
+    static constexpr uint32_t ENTRY_BYTES = lc_stage<K, P>::ENTRY_BYTES;
     const uint8_t *from[K::CHOICES ? ROUNDS : 1];
     char *to;
 
     template <class Launch> LC_INLINE lc_input_copy(lc_stage<K, P> &stage, const Launch &launch, lc_batch batch) {
         const int index = threadIdx.x / LANES, word = threadIdx.x % LANES;
-        to = lc_kept_shared((char *)&stage.inputs[0][word / 4][4 * min(index, K::BATCH) + word % 4]);
+        to = lc_kept_shared((char *)&stage.inputs[0][min(index, K::BATCH - 1)][word]);
 #pragma unroll
         for (int i = 0; i < (K::CHOICES ? ROUNDS : 1); i++) {
             const int last = (K::CHOICES ? batch.count : K::BATCH) - 1;
@@ -117,7 +119,6 @@ template <class K, class P> struct lc_input_copy {
     }
 
     LC_INLINE void operator()(uint32_t stage, uint32_t step) const {
-        constexpr uint32_t CHUNK_BYTES = sizeof(lc_stage<K, P>::inputs[0][0]);
         if (AT_ONCE > K::BATCH && threadIdx.x >= K::BATCH * LANES) return;
 #pragma unroll
         for (uint32_t i = 0; i < ROUNDS; i++) {
@@ -127,7 +128,7 @@ template <class K, class P> struct lc_input_copy {
             for (uint32_t piece = 0; piece < K::PIECES; piece++)
 #pragma unroll
                 for (uint32_t chunk = 0; chunk < P::CHUNKS; chunk += LANES / 4)
-                    lc_copy_async(to + stage + ((piece * P::CHUNKS + chunk) * CHUNK_BYTES + 64 * AT_ONCE * i),
+                    lc_copy_async(to + stage + ((piece * K::BATCH + AT_ONCE * i) * ENTRY_BYTES + 64 * chunk),
                                   entry + (piece * PIECE_BYTES + 64 * chunk));
         }
     }
@@ -142,47 +143,53 @@ template <class K> struct lc_warp_sums {
     static LC_INLINE int first_entry() { return threadIdx.x / 32 % K::STRIPS * GROUPS * 8; }
 };
 
-template <class K> LC_INLINE void lc_multiply_half(float (&c)[4], const uint32_t (&a)[2][4], uint4 b, int half) {
-    const uint32_t fragment[2] = {half ? b.z : b.x, half ? b.w : b.y};
-    K::Half::mma(c, a[half], fragment);
+// Adds 16 rows by two groups of entries, for half of a chunk.
+template <class K>
+LC_INLINE void lc_multiply_pair(float (&first)[4], float (&second)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    const uint32_t groups[2][2] = {{b[0], b[1]}, {b[2], b[3]}};
+    K::Half::mma(first, a, groups[0]), K::Half::mma(second, a, groups[1]);
 }
 
 // Tensor cores truncate, so a long sum in one fragment drifts toward zero. That is far below what rounding the operands
 // costs, but not below f32's precision: with several pieces, each chunk is summed apart, from its smallest terms up.
-template <class K, int PIECES>
-LC_INLINE void lc_multiply_group(float (&sums)[2][4], const lc_fragments<PIECES> &a, const uint4 (&b)[K::PIECES]) {
-    if constexpr (K::PIECES == 1) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) lc_multiply_half<K>(sums[i % 2], a.at[0][i % 2], b[0], i / 2);
-    } else {
-        float chunk[2][4] = {};
-#pragma unroll
-        for (int order = K::PIECES - 1; order >= 0; order--) // products of later pieces are too small to count
-#pragma unroll
-            for (int piece = 0; piece < PIECES; piece++)
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    if (piece <= order) lc_multiply_half<K>(chunk[i % 2], a.at[piece][i % 2], b[order - piece], i / 2);
-#pragma unroll
-        for (int i = 0; i < 8; i++) sums[i / 4][i % 4] += chunk[i / 4][i % 4];
-    }
-}
-
 template <class K, class P>
 LC_INLINE void lc_multiply_chunk(lc_strip<K, P> &strip, const char *inputs, uint32_t stage, uint32_t step, int chunk,
                                  lc_warp_sums<K> &sums) {
-    constexpr uint32_t CHUNK_BYTES = sizeof(lc_stage<K, P>::inputs[0][0]);
-    lc_fragments<K::NATIVE ? 1 : K::PIECES> a[K::STRIPS];
+    constexpr int WEIGHT_PIECES = K::NATIVE ? 1 : K::PIECES;
+    lc_fragments<WEIGHT_PIECES> a[K::STRIPS];
 #pragma unroll
     for (int s = 0; s < K::STRIPS; s++) strip.unpack(stage + 32 * s * strip.APART, step, chunk, a[s]);
+    auto load = [&](int piece, int group, int half, uint32_t (&b)[4]) {
+        const uint32_t entry = piece * K::BATCH + 8 * group;
+        lc_load_fragment(inputs + stage + (entry * lc_stage<K, P>::ENTRY_BYTES + 64 * chunk + 32 * half), b);
+    };
+    if constexpr (K::PIECES == 1) {
 #pragma unroll
-    for (int group = 0; group < sums.GROUPS; group++) {
-        uint4 b[K::PIECES];
+        for (int i = 0; i < sums.GROUPS; i++) {
+            const int half = 2 * i / sums.GROUPS, group = 2 * i % sums.GROUPS;
+            uint32_t b[4];
+            load(0, group, half, b);
 #pragma unroll
-        for (int piece = 0; piece < K::PIECES; piece++)
-            b[piece] = ((const uint4 *)(inputs + stage + (piece * P::CHUNKS + chunk) * CHUNK_BYTES))[32 * group];
+            for (int m = 0; m < 2 * K::STRIPS; m++)
+                lc_multiply_pair<K>(sums.at[m / 2][group][m % 2], sums.at[m / 2][group + 1][m % 2],
+                                    a[m / 2].at[0][m % 2][half], b);
+        }
+    } else {
 #pragma unroll
-        for (int s = 0; s < K::STRIPS; s++) lc_multiply_group<K>(sums.at[s][group], a[s], b);
+        for (int group = 0; group < sums.GROUPS; group += 2) {
+            uint32_t b[K::PIECES][2][4];
+#pragma unroll
+            for (int i = 0; i < 2 * K::PIECES; i++) load(i / 2, group, i % 2, b[i / 2][i % 2]);
+            float apart[2][2][4] = {};
+#pragma unroll
+            for (int order = K::PIECES - 1; order >= 0; order--) // products of later pieces are too small to count
+#pragma unroll
+                for (int i = 0; i < 4 * WEIGHT_PIECES; i++)
+                    if (const int piece = i / 4, half = i / 2 % 2, m = i % 2; piece <= order)
+                        lc_multiply_pair<K>(apart[0][m], apart[1][m], a[0].at[piece][m][half], b[order - piece][half]);
+#pragma unroll
+            for (int i = 0; i < 16; i++) sums.at[0][group + i / 8][i / 4 % 2][i % 4] += apart[i / 8][i / 4 % 2][i % 4];
+        }
     }
 }
 
@@ -197,7 +204,8 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, const lc_tile_task &task, 
     const lc_weight_copy<K, P> copy_weights(stages, tile);
     const lc_input_copy<K, P> copy_inputs(stages, launch, task.batch);
     lc_strip<K, P> strip((const uint8_t *)stages.weights[sums.first_row()]);
-    const char *const inputs = lc_kept_shared((char *)&stages.inputs[0][0][4 * sums.first_entry() + threadIdx.x % 32]);
+    const int entry = sums.first_entry() + threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8; // that it names to `ldmatrix`
+    const char *const inputs = lc_kept_shared((char *)&stages.inputs[0][entry][threadIdx.x / 8 % 2]);
     auto load = [&](uint32_t stage, uint32_t step) {
         if (step < end) copy_weights(stage, step), copy_inputs(stage, step);
         lc_copy_commit();
@@ -214,8 +222,6 @@ LC_INLINE void lc_multiply_tile(const Launch &launch, const lc_tile_task &task, 
 #pragma unroll(K::PIECES == 1 ? P::CHUNKS : 1)
             for (int chunk = 0; chunk < P::CHUNKS; chunk++) {
                 if (CHUNKS % P::CHUNKS && step * P::CHUNKS + chunk >= CHUNKS) break;
-                // Without a fence, ptxas loads so far ahead that the largest batch's registers spill.
-                if (K::BATCH > 64 && !K::NATIVE && chunk == 2) __syncwarp();
                 lc_multiply_chunk(strip, inputs, full, step, chunk, sums);
             }
         }
@@ -245,6 +251,7 @@ LC_INLINE void lc_store_sums(const Launch &launch, const lc_tile_task &task, con
 }
 
 // A task is a batch, a split and a tile, in that order: thread blocks that run together share their weights.
+// A block has one task, except in a gathered matmul, whose number of batches the host does not know.
 template <class K, class Launch> LC_INLINE void lc_tiled_matmul(const Launch &launch) {
     static_assert(K::ON_CHIP);
     const uint32_t splits = launch.splits;
@@ -257,20 +264,18 @@ template <class K, class Launch> LC_INLINE void lc_tiled_matmul(const Launch &la
     const int entries = lc_begin(launch) * K::ITEMS;
     const lc_batch *const listed = (const lc_batch *)launch.areas[LC_AREA_BATCHES];
     const uint32_t batches = K::CHOICES && entries ? listed[0].count : lc_pieces(entries, K::BATCH);
-    auto find = [&](uint32_t number) {
+#pragma unroll 1
+    for (uint32_t number = blockIdx.x; number < batches * splits * K::TILES; number += gridDim.x) {
         const int index = number % batches, tile = number / batches / splits;
         const lc_batch batch =
             K::CHOICES ? listed[1 + index] : lc_batch{index * K::BATCH, min(K::BATCH, entries - index * K::BATCH), 0};
-        return lc_tile_task{batch, lc_find_tile<K>(launch, tile, batch.choice), number / batches % splits};
-    };
-#pragma unroll 1
-    for (uint32_t number = blockIdx.x; number < batches * splits * K::TILES; number += gridDim.x) {
-        const lc_tile_task task = find(number);
+        const lc_tile_task task = {batch, lc_find_tile<K>(launch, tile, batch.choice), number / batches % splits};
         lc_warp_sums<K> sums = {};
         K::pipelines([&](auto pipeline) {
             if (task.tile.kind == pipeline.KIND) lc_multiply_tile<K, decltype(pipeline)>(launch, task, sums);
         });
-        lc_store_sums<K>(launch, find(lc_kept(number)), sums); // found again, since no register is free to keep it
+        lc_store_sums<K>(launch, task, sums);
+        if (!K::CHOICES) break;
         __syncthreads(); // the next task fills the stages anew
     }
 }
