@@ -9,6 +9,7 @@
 
 template <class Format> struct lc_level_chunk {
     static constexpr int WEIGHTS = 0; // a float format has none
+    static constexpr bool CROWDED = false;
 };
 
 struct lc_fields {
@@ -17,6 +18,8 @@ struct lc_fields {
 
 // `LANES` lanes share a block of `WEIGHTS` weights, whose fields have A, B and C bytes.
 template <int LANES, int WEIGHTS, int A, int B, int C = 0> struct lc_block_lanes {
+    static constexpr bool CROWDED = false; // if no registers are left to keep a lane's offsets from row to row
+
     // The fields of a lane's block, from `a`, `b` and `c` bytes into each.
     template <int INPUTS> static LC_INLINE lc_fields block_of(const uint8_t *row, int lane, int a, int b, int c) {
         const auto at = lc_blocks<WEIGHTS, A, B, C>::find(row, INPUTS, lane / LANES * (WEIGHTS / 32));
@@ -154,6 +157,7 @@ struct lc_level_chunk<lc_format_mxfp4> : lc_listed_chunk<lc_level_chunk<lc_forma
 // a lane has half lane % 2 of the groups 2p and 2p + 1, and then of the groups 2p + 4 and 2p + 5.
 template <int FIFTHS, int... BLOCK> struct lc_k_chunk : lc_block_lanes<4, BLOCK...> {
     static constexpr int WEIGHTS = 64, PIECES = 2, AT_ONCE = FIFTHS ? 2 : 3;
+    static constexpr bool CROWDED = FIFTHS > 0;
     lc_words nibbles[2], fifths;
     uint32_t factors, packed[3]; // bytes 2p and 2p + 1 of each word of the 6-bit scales and minimums
 
@@ -200,6 +204,7 @@ template <> struct lc_level_chunk<lc_format_q5_k> : lc_k_chunk<32, LC_BLOCK_q5_k
 // Two lanes share 128 weights, and each has half lane % 2 of their four groups. Each half has a scale of its own.
 template <> struct lc_level_chunk<lc_format_q6_k> : lc_block_lanes<4, LC_BLOCK_q6_k> {
     static constexpr int WEIGHTS = 64, PIECES = 4, AT_ONCE = 2;
+    static constexpr bool CROWDED = true;
     lc_words nibbles[2], tops;
     uint2 scales;
     uint32_t factor;

@@ -22,7 +22,8 @@ template <int INPUTS, int THREADS> LC_INLINE void lc_arrange_floats(float4 *x) {
 template <class K, class Format> struct lc_float_chunk {
     static constexpr int WEIGHTS = Format::CHUNK, PIECES = WEIGHTS / 4, BYTES = Format::row_bytes(256) * WEIGHTS / 256;
     static constexpr bool BLOCKS = lc_level_chunk<Format>::WEIGHTS > 0; // else a row is one chunk after another
-    static constexpr int AT_ONCE = BLOCKS ? 1 : (K::ENTRIES > 1 ? 64 : 128) / BYTES;
+    static constexpr int AT_ONCE = lc_level_chunk<Format>::CROWDED ? 1 : (BLOCKS ? 2 : 128 / BYTES) / K::ENTRIES;
+    static constexpr bool CROWDED = BLOCKS || K::ENTRIES > 1;
     float w[WEIGHTS];
 
     struct place {
@@ -60,6 +61,7 @@ struct lc_chunk : lc_float_chunk<K, Format> {};
 template <class K, class Format> struct lc_chunk<K, Format, true> : lc_level_chunk<Format> {
     using Packed = lc_level_chunk<Format>;
     static constexpr int AT_ONCE = K::ENTRIES > 1 && Packed::WEIGHTS > 32 ? 1 : Packed::AT_ONCE;
+    static constexpr bool CROWDED = Packed::CROWDED || K::ENTRIES > 1;
 
     LC_INLINE float add(int piece, const char *memory, int entry, uint32_t first, int lane, float sum) const {
         return Packed::add(piece, lc_levels_of<K>(memory, entry) + first / 8 * (Packed::WEIGHTS / 16), lane, sum);

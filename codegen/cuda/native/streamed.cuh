@@ -124,7 +124,7 @@ template <class K, class Section, class Member> struct lc_member_rows : lc_span 
         for (int row = first + lc_warp_index() * ROWS; row < end; row += SWEEP) {
             if (DEPTH > 0) prefetch(matrix, row + DEPTH * SWEEP, row_at(run.batch_end));
             if (LAST && run.last && row + SWEEP >= end) lc_allow_next();
-            const uint32_t lane = (K::ENTRIES > 1 ? lc_thread_index() : thread) % 32; // a pair cannot spare registers
+            const uint32_t lane = (Dot::Chunk::CROWDED ? lc_thread_index() : thread) % 32;
             const uint32_t own = row + lane / Dot::LANES;
             float dots[K::ENTRIES] = {};
             Dot::run(matrix + min((int)own, end - 1) * Dot::BYTES, lane % Dot::LANES, memory, dots);
