@@ -28,18 +28,13 @@ template <class Launch> LC_INLINE int lc_count_rows(const Launch &launch) {
     return __ldcg(launch.count) * !__ldcg(launch.aborted);
 }
 
-// Waits for the kernel before, and gives this one's rows.
-template <class Launch> LC_INLINE int lc_await_rows(const Launch &launch) {
+// Waits for the kernel before, and gives this one's rows. The next kernel may start only after the wait, so that at
+// most two share the device.
+template <class Launch> LC_INLINE int lc_begin(const Launch &launch) {
     __shared__ int rows;
     if (threadIdx.x == 0) rows = lc_count_rows(launch);
     __syncthreads();
     lc_await_previous();
-    return rows;
-}
-
-// The next kernel may start only after the wait, so that at most two share the device.
-template <class Launch> LC_INLINE int lc_begin(const Launch &launch) {
-    const int rows = lc_await_rows(launch);
     lc_allow_next();
     return rows;
 }
