@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from compiling import compile_text
-from cuda_rig import emulated, needs_emulator, run_sanitized
+from cuda_rig import EVERYTHING, emulated, needs_emulator, run_sanitized
 from raw_blocks import FLOATS, kind, random_blocks, rounded_inputs, values_of, write_gguf
 
 import lanec
@@ -174,4 +174,4 @@ def test_the_self_test_rounds_the_inputs_as_the_kernel_does(modelled, tmp_path, 
 
 
 def test_these_kernels_are_clean_under_the_sanitizers():
-    run_sanitized(__file__, "-k", "8_bit_inputs or share_a_tile or routed")
+    run_sanitized(__file__, "-k", "8_bit_inputs or share_a_tile or routed" if EVERYTHING else "routed")
