@@ -66,7 +66,7 @@ def gpu_static_table(results: Results) -> str:
             counts = [str(x["blocks"]), str(x["registers"]), str(x["spills"] + x["stack"]), *ratios]
             cells.setdefault((f"{shape.upper()}, {format}", rows), []).append(counts)
     rows = [[*key, *(" / ".join(dict.fromkeys(x)) for x in zip(*each, strict=True))] for key, each in cells.items()]
-    header = ["Llama", "Rows", "Blocks", "Registers", "Spills and stack, bytes", "Instructions an `mma`", "A weight"]
+    header = ["Llama", "Rows", "Blocks", "Registers", "Spills and stack, bytes", "For each `mma`", "For each weight"]
     return table(header, rows, "The worst of each forward pass's matmul kernels, as sm_90 / sm_89 where they differ.")
 
 

@@ -16,7 +16,6 @@ from lanec import ops
 
 from . import peer
 from .common import Record, options, ratios, run, save_result
-from .common import lanec as command
 from .jit_peers import KERNELS, arguments_for, seconds_a_call
 from .tables import Results, method, spread, table
 
@@ -51,7 +50,7 @@ def call_seconds() -> float:
 def jit_table(results: Results) -> str:
     records = results.get("jit", {})
     rows = [
-        [title, f"{r['rate'] / 1e9:.1f}", f"{r['share']:.0%}", spread(r["torch"]), spread(r["numba"])]
+        [title, f"{r['rate'] / 1e9:.1f}", spread(r["torch"]), spread(r["numba"])]
         for name, title in KERNELS.items()
         if (r := records.get(name))
     ]
@@ -60,7 +59,7 @@ def jit_table(results: Results) -> str:
         f"A cached call takes {costs['call'] * 1e6:.1f} µs, and compiling a new function {costs['cold']:.2f} s. "
         f"The very first, which also builds the parser and the runtime, takes {costs['first']:.2f} s."
     )
-    header = ["Function", "GB/s", "Of the read bandwidth", "Against `torch.compile`", "Against Numba"]
+    header = ["Function", "GB/s", "Against `torch.compile`", "Against Numba"]
     return table(header, rows, f"{note} {method(list(records.values()))}")
 
 
@@ -69,15 +68,13 @@ def main() -> None:
     threads, trials, python = arguments.threads, arguments.trials, peer.python_with("numba")
     measured: list[Record] = []
     for _ in range(trials):
-        bandwidth = command("doctor", "--limits", "--threads", threads)["limits"]["bandwidth"]
         ours = {name: seconds_a_call(lanec.jit(f, threads=threads), arguments_for(name)) for name, f in OURS.items()}
         theirs = json.loads(run(python, os.path.join(os.path.dirname(__file__), "jit_peers.py"), threads).stdout)
-        measured.append({"bandwidth": bandwidth, "lanec": ours, **theirs})
+        measured.append({"lanec": ours, **theirs})
     for name in OURS:
         moved = 3 * arguments_for(name)[0].nbytes  # two arrays are read, and one is written
         rates = {who: [moved / trial[who][name] for trial in measured] for who in ("lanec", "torch", "numba")}
-        share = median(rate / trial["bandwidth"] for rate, trial in zip(rates["lanec"], measured, strict=True))
-        record: Record = {"trials": trials, "rate": median(rates["lanec"]), "share": share}
+        record: Record = {"trials": trials, "rate": median(rates["lanec"])}
         record |= {who: ratios(rates["lanec"], rates[who]) for who in ("torch", "numba")}
         print(name, record, flush=True)
         save_result("jit", name, record, threads)
