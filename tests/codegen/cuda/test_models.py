@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda_rig import EVERYTHING, emulated
+from cuda_rig import EVERYTHING, emulated, run_sanitized
 from goldens import GOLDENS, check_golden, expected, golden_lane
 
 SOME = ["llama", "gpt_oss", "qwen3_next", "mamba2"]  # dense; experts, windows and sinks; two kinds of scan
@@ -12,6 +12,12 @@ SOME = ["llama", "gpt_oss", "qwen3_next", "mamba2"]  # dense; experts, windows a
 def test_a_checkpoint_matches_transformers(case):
     with emulated(seed=GOLDENS.index(case)):
         check_golden(case, "cuda")
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
+@pytest.mark.parametrize("part", range(4))
+def test_each_does_under_the_sanitizers(part):
+    run_sanitized(*(f"{__file__}::test_a_checkpoint_matches_transformers[{case}]" for case in GOLDENS[part::4]))
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
