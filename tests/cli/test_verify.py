@@ -17,6 +17,8 @@ from lanec.ir.passes.rewrite import rewrite
 from lanec.lang.sources import BUNDLED
 from lanec.tools.reference import Ends
 
+pytestmark = pytest.mark.slow
+
 LLAMA = ("--weights", FOLDER / "llama")
 AGAINST = (*LLAMA, "--against", "transformers", "--target", "numpy")
 
@@ -128,7 +130,6 @@ def test_a_fault_in_a_program_is_found(cli, reference, tmp_path, name, old, new,
     assert found["error"] > 1e-4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "passed"),
     [("none", None), ("config.sliding_window + 1", None), ("config.sliding_window", "lowered to 12"), ("100", "past")],

@@ -28,6 +28,8 @@ W, B = np.arange(512, dtype=np.float32).reshape(16, 32), np.arange(16, dtype=np.
 EXPECTED = 2 * (W.sum(1) + B)
 SCRIPT = """
 import sys, numpy, lanec
+
+pytestmark = pytest.mark.slow
 lane = lanec.compile("main.step", weights="w.gguf", target="cpu", threads=1)
 print(*lane.sequence().call("f", numpy.ones(32, "f4")), int("lark" in sys.modules))
 """
@@ -117,7 +119,6 @@ DAMAGE = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plan", "weights", "constants", "kernels", "runtime", "f32"])
 def test_a_damaged_entry_is_made_again(warm, kind, monkeypatch):
     for name, damage in DAMAGE.items():

@@ -14,8 +14,9 @@ from lanec.codegen import expressions
 from lanec.codegen.cpu import blocks, toolchain
 from tests.fuzz.sanitised import check_model, check_program, install
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize(("name", "seed"), [("asan", 0), ("asan", 1), ("tsan", 2)])
 def test_a_random_program_runs_clean(name, seed, monkeypatch, tmp_path):
     install(name, monkeypatch)

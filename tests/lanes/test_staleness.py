@@ -15,6 +15,8 @@ import lanec
 from lanec.base import cache, keys
 from lanec.weights import files
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 tensor w[16, 16]
 tensor e[16]
@@ -147,7 +149,6 @@ def test_a_tensor_that_no_format_holds_may_stay_unread(folder):
         assert first_logit(folder) == 16
 
 
-@pytest.mark.slow
 def test_two_installs_share_a_build_cache(folder):
     site = folder.with_name("site")
     shutil.copytree(keys.ROOT, site / "lanec")

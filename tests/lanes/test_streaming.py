@@ -16,7 +16,10 @@ from bench.streaming import evict
 from lanec.lanes.backends.cpu import streaming
 from lanec.lanes.backends.cpu.streaming import routes_of
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are evicted through Linux's interfaces")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="pages are evicted through Linux's interfaces"),
+]
 
 LAYERS, EXPERTS, WIDTH = 3, 8, 512
 PROGRAM = f"""

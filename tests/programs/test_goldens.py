@@ -17,6 +17,7 @@ def test_a_checkpoint_matches_transformers(case, target):
     check_golden(case, target, same_bits=target == "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GGUFS)
 def test_its_gguf_matches_transformers(case):
     check_golden(case, "cpu", gguf=True, same_bits=True)

@@ -64,9 +64,14 @@ def sanitised(name):
 
 
 def machine_fixture(*left_out):
-    """A fixture that runs a module's tests on each machine. A set that the host has is never left out."""
+    """A fixture that runs a module's tests on each machine. A set that the host has is never left out.
 
-    @pytest.fixture(scope="module", params=[name for name in MACHINES if name in ON_HOST or name not in left_out])
+    Each builds the runtime anew, so all but the host's own set are slow.
+    """
+    names = [name for name in MACHINES if name in ON_HOST or name not in left_out]
+    params = [name if name == ON_HOST[0] else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+    @pytest.fixture(scope="module", params=params)
     def machine(request):
         with pytest.MonkeyPatch.context() as patch:
             use_machine(request.param, patch)

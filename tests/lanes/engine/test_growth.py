@@ -10,6 +10,8 @@ import lanec
 from lanec.lanes.engine.prefixes import BLOCK, MOST_PREFIXES
 from lanec.lanes.engine.task import Task
 
+pytestmark = pytest.mark.slow
+
 PAGED = """
 tensor seen[context]
 

@@ -14,6 +14,8 @@ import lanec
 from bench.tiny_chat import serving
 from lanec.lanes.serving.batching import Batcher
 
+pytestmark = pytest.mark.slow
+
 TEXTS = expected("bert")["texts"].tolist()
 VECTORS = [unit(rows.mean(0)) for rows in hidden_states()]
 

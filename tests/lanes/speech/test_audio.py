@@ -16,6 +16,8 @@ import lanec
 from lanec.lanes.tasks.audio import open_recording
 from lanec.lanes.tasks.framing import Framing, WindowReader
 
+pytestmark = pytest.mark.slow
+
 
 def read(audio, rate=None):
     with open_recording(audio, rate) as recording:

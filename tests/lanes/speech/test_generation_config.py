@@ -10,6 +10,8 @@ from tiny_whisper import WHISPER, chirps
 import lanec
 from lanec.lanes.tasks.whisper.tokens import WhisperTokens
 
+pytestmark = pytest.mark.slow
+
 GENERATION = json.loads((WHISPER / "generation_config.json").read_text())
 GERMAN, FRENCH, TRANSLATE, TRANSCRIBE, NO_TIMES = 31, 32, 33, 34, 37
 FORCED = {"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE], [3, NO_TIMES]]}
