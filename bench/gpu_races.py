@@ -45,7 +45,7 @@ struct lc_starts { long long _; __device__ int operator[](int) const { return 0;
 # A header, a pattern in it, and what takes its place.
 Change = tuple[str, str, str]
 KNOWN: list[Change] = [
-    ("kernel.cuh", r"(lc_await_previous\(\);\s*return) rows;", r"\1 LC_BATCH_ROWS;"),
+    ("kernel.cuh", r"(lc_allow_next\(\);\s*return) rows;", r"\1 LC_BATCH_ROWS;"),
     ("ptx.cuh", r"(int32_t lc_count_up\(.*)", r"\1 return 1 << 20;"),
     ("streamed.cuh", r"__shfl_sync\(LC_ALL_LANES, (\(int\)lc_thread_index\(\) / 32), 0\)", r"\1"),
     ("abi.cuh", r"(?m)^    .*\* (dense|pages|counts|starts);", r"    lc_\1 \1;"),
