@@ -17,6 +17,7 @@ import lanec
 from lanec.base import cache
 from lanec.codegen.cpu import toolchain
 
+pytestmark = pytest.mark.slow
 PROGRAM = """
 use "factor.step"
 use "nn.step"
@@ -28,8 +29,6 @@ W, B = np.arange(512, dtype=np.float32).reshape(16, 32), np.arange(16, dtype=np.
 EXPECTED = 2 * (W.sum(1) + B)
 SCRIPT = """
 import sys, numpy, lanec
-
-pytestmark = pytest.mark.slow
 lane = lanec.compile("main.step", weights="w.gguf", target="cpu", threads=1)
 print(*lane.sequence().call("f", numpy.ones(32, "f4")), int("lark" in sys.modules))
 """
