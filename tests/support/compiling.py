@@ -5,6 +5,16 @@ import zlib
 
 import lanec
 
+# A little state, and a step without any.
+COUNTER = """
+tensor total[8]
+step decode(token, pos) {
+  total := total * 0.5 + token
+  return total + pos
+}
+step double(x[T, 8]: f32) { return 2 * x }
+"""
+
 
 def compile_text(folder, text, weights="random", **options):
     """Notices are kept in `lane.backend.notices`, and not raised as warnings."""

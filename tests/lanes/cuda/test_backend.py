@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from compiling import compile_text
+from compiling import COUNTER, compile_text
 from cuda_rig import REAL_GPU, emulated, needs_emulator, needs_nvrtc
 from goldens import expected, golden_lane
 
@@ -21,14 +21,6 @@ from lanec.lanes.backends.cuda.staging import MOST_IN_FLIGHT, UPLOAD_BYTES
 from lanec.lanes.backends.cuda.streams import Stream
 
 TOKENS, LOGITS = expected("llama")
-COUNTER = """
-tensor total[8]
-step decode(token, pos) {
-  total := total * 0.5 + token
-  return total + pos
-}
-step double(x[T, 8]: f32) { return 2 * x }
-"""
 
 
 def assert_logits(got, rows):

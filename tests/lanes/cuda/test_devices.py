@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from compiling import compile_text
+from compiling import COUNTER, compile_text
 from cuda_rig import Device, emulated, needs_emulator
 from safetensors.numpy import save_file
 
@@ -17,14 +17,6 @@ from lanec.lanes.backends.cuda.streams import Stream
 
 pytestmark = needs_emulator
 
-PROGRAM = """
-tensor total[8]
-step decode(token, pos) {
-  total := total * 0.5 + token
-  return total + pos
-}
-step double(x[T, 8]: f32) { return 2 * x }
-"""
 X = np.arange(16, dtype=np.float32).reshape(2, 8)
 
 
@@ -35,14 +27,14 @@ def gpus():
 
 
 def test_a_lane_touches_only_its_device(gpus, tmp_path):
-    lane = compile_text(tmp_path, PROGRAM, target="auto", device=1, device_results=True)
+    lane = compile_text(tmp_path, COUNTER, target="auto", device=1, device_results=True)
     result = lane.sequence().decode(4)
     assert (lane.target, result.__dlpack_device__(), result.numpy().tolist()) == ("cuda", (2, 1), [4] * 8)
     assert gpus[1].graph_launches and (gpus[0].reserved, gpus[0].pinned, list(driver._devices)) == (0, 0, [1])
 
 
 def test_two_lanes_take_turns_and_share_a_build(gpus, tmp_path):
-    (tmp_path / "p.step").write_text("tensor w[1]" + PROGRAM.replace("total + pos", "total * w[0] + pos"))
+    (tmp_path / "p.step").write_text("tensor w[1]" + COUNTER.replace("total + pos", "total * w[0] + pos"))
     save_file({"w": np.float32([1])}, tmp_path / "model.safetensors")
     lanes = [lanec.compile(tmp_path / "p.step", weights=tmp_path, target="cuda", device=n) for n in (0, 1)]
     assert lanes[1].backend.build.reused
@@ -60,7 +52,7 @@ def test_the_callers_current_device_stays(gpus, tmp_path, has_device):
         if has_device:
             call("cuCtxSetCurrent", open_device(0).context)
         contexts = [call("cuCtxGetCurrent")]
-        lane = compile_text(tmp_path, PROGRAM, target="cuda", device=1, device_results=True)
+        lane = compile_text(tmp_path, COUNTER, target="cuda", device=1, device_results=True)
         result = lane.sequence().call("double", X)
         for action in (result.numpy, result.__dlpack__, lambda: lane.sequence().call("double", result), lane.close):
             contexts.append(call("cuCtxGetCurrent"))
@@ -75,14 +67,14 @@ def test_the_callers_current_device_stays(gpus, tmp_path, has_device):
 def test_streams_and_arrays_of_another_device_are_refused(gpus, tmp_path):
     stream = Stream(open_device(1))
     with pytest.raises(lanec.Error, match=r"(?s)stream is on CUDA device 1.*`device=1`"):
-        compile_text(tmp_path, PROGRAM, target="cuda", stream=stream.handle)
-    lane = compile_text(tmp_path, PROGRAM, target="cuda", device=1, stream=stream.handle, device_results=True)
+        compile_text(tmp_path, COUNTER, target="cuda", stream=stream.handle)
+    lane = compile_text(tmp_path, COUNTER, target="cuda", device=1, stream=stream.handle, device_results=True)
     with pytest.raises(lanec.Error, match="array is on CUDA device 1, not 0"):
-        compile_text(tmp_path, PROGRAM, target="cuda").sequence().call("double", lane.sequence().call("double", X))
+        compile_text(tmp_path, COUNTER, target="cuda").sequence().call("double", lane.sequence().call("double", X))
 
 
 def test_the_default_stream_is_that_of_the_lanes_device(gpus, tmp_path):
-    lane = compile_text(tmp_path, PROGRAM, target="cuda", device=1, stream=0, device_results=True)
+    lane = compile_text(tmp_path, COUNTER, target="cuda", device=1, stream=0, device_results=True)
     np.testing.assert_array_equal(lane.sequence().call("double", lane.sequence().call("double", X)), 4 * X)
     lane.close()
     assert (gpus[0].reserved, gpus[1].allocated) == (0, 0)
@@ -99,7 +91,7 @@ def test_the_default_stream_is_that_of_the_lanes_device(gpus, tmp_path):
 )
 def test_a_bad_device_is_refused(gpus, tmp_path, target, device, words):
     with pytest.raises(lanec.Error, match=words):
-        compile_text(tmp_path, PROGRAM, target=target, device=device)
+        compile_text(tmp_path, COUNTER, target=target, device=device)
 
 
 def test_a_traced_function_runs_on_the_device_that_it_names(gpus):
@@ -109,7 +101,7 @@ def test_a_traced_function_runs_on_the_device_that_it_names(gpus):
 
 
 def test_the_command_line_chooses_a_device(gpus, tmp_path):
-    (tmp_path / "p.step").write_text(PROGRAM)
+    (tmp_path / "p.step").write_text(COUNTER)
     command = ["bench", str(tmp_path / "p.step"), "--weights", "random", "--prefill", "0", "--decode", "2"]
     assert main([*command, "--device", "1"]) == 0
     assert gpus[1].graph_launches and not gpus[0].graph_launches

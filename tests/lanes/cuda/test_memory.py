@@ -6,7 +6,7 @@ import gc
 import ml_dtypes
 import numpy as np
 import pytest
-from compiling import compile_text
+from compiling import COUNTER, compile_text
 from cuda_rig import emulated, needs_emulator
 
 import lanec
@@ -17,14 +17,6 @@ from lanec.lanes.backends.cuda.driver import open_device
 from lanec.lanes.backends.cuda.memory import Allocation
 from lanec.lanes.backends.cuda.streams import Stream
 
-PROGRAM = """
-tensor total[8]
-step decode(token, pos) {
-  total := total * 0.5 + token
-  return total + pos
-}
-step double(x[T, 8]: f32) { return 2 * x }
-"""
 X = np.arange(4000, dtype=np.float32).reshape(-1, 8)
 
 
@@ -36,7 +28,7 @@ def gpu():
 
 @pytest.fixture
 def lane(gpu, tmp_path):
-    return compile_text(tmp_path, PROGRAM, target="cuda", device_results=True)
+    return compile_text(tmp_path, COUNTER, target="cuda", device_results=True)
 
 
 def view_of(array, stream):
