@@ -6,13 +6,23 @@ import re
 import numpy as np
 import pytest
 from gguf import GGUFReader
-from goldens import FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
+from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
 
 from lanec.lang.sources import BUNDLED, MODEL_TYPE
 
+FIRSTS = {golden_config(case)["model_type"]: case for case in reversed(GOLDENS)}.values()
+OTHER_KERNELS = ["falcon_alibi", "llama_dynamic", "mistral_window", "phi3_long"]  # than their types' first goldens use
 
-@pytest.mark.parametrize("target", ["numpy", "cpu"])
-@pytest.mark.parametrize("case", GOLDENS)
+
+def checks():
+    """Each type's first golden is its quick check, on the CPU. The others change only options, and are interpreted."""
+    for case in GOLDENS:
+        usual = "cpu" if case in [*FIRSTS, *OTHER_KERNELS] else "numpy"
+        for target in ("numpy", "cpu") if EVERYTHING else (usual,):
+            yield pytest.param(case, target, marks=[] if case in FIRSTS else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "target"), list(checks()))
 def test_a_checkpoint_matches_transformers(case, target):
     check_golden(case, target, same_bits=target == "cpu")
 

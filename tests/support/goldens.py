@@ -1,6 +1,7 @@
 """Tiny checkpoints with transformers' logits, and the check that a target gives them."""
 
 import json
+import os
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import lanec
 FOLDER = Path(__file__).parents[1] / "programs" / "goldens"
 GOLDENS = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
 GGUFS = sorted(path.stem for path in FOLDER.glob("*.gguf"))
+EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 CONTEXT = 48
 FIRST_CALL = 23  # tokens; the rest are a second prefill, which starts from state
 
