@@ -11,6 +11,7 @@ from .agreement import find_torch
 from .common import Record, chosen, options, save_result
 from .encoder_texts import EMBEDDER, TRANSLATOR, paragraphs, translations
 from .tables import Results, distinct, table
+from .witnesses import witness
 
 TOKENS, BEAMS = 40, 4
 QUERY = "How are exceptions handled?"
@@ -78,10 +79,11 @@ def main() -> None:
     find_torch()
     importlib.import_module("torch").set_num_threads(arguments.threads)
     for name in names:
-        result, passed = CHECKS[name](lanec.compile(weights=name, target="cpu", threads=arguments.threads))
+        lane = lanec.compile(weights=name, target="cpu", threads=arguments.threads)
+        result, passed = CHECKS[name](lane)
         print(f"{name}: {result}", flush=True)
         record: Record = {"result": result, "transformers": importlib.import_module("transformers").__version__}
-        save_result("encoder_agreement", name, record, arguments.threads)
+        save_result("encoder_agreement", name, record | witness(lane, name, passed), arguments.threads)
         failed += [name] * (not passed)
     if failed:
         raise SystemExit(f"error: these differ from transformers: {', '.join(failed)}")

@@ -11,6 +11,7 @@ from .agreement import find_torch
 from .common import Record, chosen, options, save_result
 from .spoken import MODELS, RATE, SENTENCES, spoken
 from .tables import Results, distinct, table
+from .witnesses import witness
 
 GERMAN = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen mit den Kindern in den Park."
 CASES: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -61,7 +62,7 @@ def agreement(weights: str, threads: int) -> Record:
         print(f"  {name} ({heard.duration:.0f} s, {heard.language}, {tokens} tokens): {verdict}", flush=True)
         record["same"] += ours == theirs
         record["tokens"] += tokens
-    return record
+    return record | witness(lane, weights, record["same"] == len(CASES))
 
 
 def speech_agreement_table(results: Results) -> str:

@@ -19,7 +19,7 @@ def distinct(texts: Iterable[object]) -> str:
 
 
 def machine(records: Iterable[Record]) -> str:
-    return distinct(f"{record['cpu']}, {record['threads']} threads" for record in records)
+    return distinct(f"{record['cpu']}, {record['threads']} thread{'s' * (record['threads'] > 1)}" for record in records)
 
 
 def method(records: list[Record]) -> str:
