@@ -16,8 +16,10 @@ from .emitter import Emitter
 from .library import Builtin
 from .limits import MAX_DEPTH
 from .operators import binary, decides, unary
+from .replacements import Diverted, Replacements
 from .scope import UNBOUND, Declared, Frame, Function, recursion
 from .storage import Storage
+from .usage import Usage
 from .values import NUMBERS, RUN_TIME, Config, Routine, Value, check_string, describe, text_of, truth
 
 CALL_WORK = 8
@@ -39,6 +41,9 @@ class Evaluator(ABC):
         self.storage = Storage()
         self.defaults: dict[tuple[Span, str, Value], None] = {}  # a set that keeps its order
         self.definitions: dict[str, Span] = {}  # the files' top-level names, wherever they stand
+        self.replacements = Replacements()
+        self.usage = Usage()
+        self.in_step = False
         self.depth = 0
         self._rules: dict[type, Callable[[Any, Frame], Value]] = {
             s.Constant: lambda node, frame: node.value,
@@ -83,6 +88,7 @@ class Evaluator(ABC):
         if value is UNBOUND:
             self.place(node.span, frame)
             raise self._unbound(node, frame)
+        self.usage.use(node.name, value)
         return value
 
     def _unbound(self, node: s.Name, frame: Frame) -> Error:
@@ -188,7 +194,58 @@ class Evaluator(ABC):
         if not isinstance(callee, Routine):
             hint = "a later binding hides a function of the same name; tensors are indexed with `[ ]`"
             raise Error(f"cannot call {describe(callee)}", hint)
+        if callee in self.replacements and not frame.in_prelude:
+            return self._call_replaced(callee, callee.by_name(positional, keywords), site, frame)
         arguments = callee.match(positional, keywords)
+        if not (self.in_step or frame.in_prelude):
+            self.replacements.note_call(callee, arguments, site, frame)
+        return self._run(callee, arguments, site, frame)
+
+    def _call_replaced(self, original: Routine, given: dict[str, Value], site: Span, frame: Frame) -> Value:
+        replacements = self.replacements
+        if resumed := replacements.resumed(original, given, frame):
+            given, frame = resumed.arguments | given, resumed.frame_for_original(frame)
+        arguments = original.complete(given)
+        replacements.note_call(original, arguments, site, frame)
+        self.emitter.spend(replacements.patterns_of(original))
+        if (chosen := replacements.choose(original, arguments, frame)) is None:
+            return self._run(original, arguments, site, frame)
+        function = chosen.function
+        taken = {name: arguments[name] for name in function.params if name in arguments}
+        if left_out := [name for name in function.params if name not in taken and name not in function.optional]:
+            defaults = self._defaults(original, arguments, left_out, site, frame)
+            taken |= {name: defaults[name] for name in left_out}
+        replacements.running.append(Diverted(chosen, arguments, frame))
+        result = self.inline(function, taken, site, frame)
+        replacements.running.pop()
+        return result
+
+    def _defaults(
+        self, callee: Routine, arguments: dict[str, Value], wanted: list[str], site: Span, frame: Frame
+    ) -> dict[str, Value]:
+        """What a call's parameters would be, for those that it leaves out."""
+        if isinstance(callee, Function):
+            return self.started(callee, arguments, site, frame).scope.names
+        assert isinstance(callee, Builtin)
+        return {name: callee.default(name) for name in wanted}
+
+    def started(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Frame:
+        """The frame for a call, with its parameters bound."""
+        frame = caller.enter(function, site)
+        self.emitter.work += len(frame.calls) // 4 + len(function.params)
+        for param in function.node.params:
+            if param.name in arguments:
+                value = arguments[param.name]
+            else:
+                assert param.default
+                value = self.evaluate(param.default, frame)
+            frame.scope.bind(param.name, value)
+            if count := frame.row_count_name(param):  # a step, called as a function
+                shape = self.emitter.tensor(value).shape
+                frame.scope.bind(count, shape[0] if shape else 1)
+        return frame
+
+    def _run(self, callee: Routine, arguments: dict[str, Value], site: Span, frame: Frame) -> Value:
         if isinstance(callee, Function):
             return self.inline(callee, arguments, site, frame)
         assert isinstance(callee, Builtin)

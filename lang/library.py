@@ -21,10 +21,13 @@ from .values import RUN_TIME, Config, Routine, Value, describe
 class Builtin(Routine):
     run: Callable[..., Value]  # takes the `Emitter`, then the arguments by name
 
+    def default(self, param: str) -> Value:
+        return inspect.signature(self.run).parameters[param].default
+
 
 class _TakesAnyKeyword(Builtin):
-    def match(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
-        return super().match(positional, {}) | {"values": keywords}
+    def by_name(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
+        return super().by_name(positional, {}) | {"values": keywords}
 
     @property
     def signature(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from .sources import source_of
 from .statements import Module, Runner
 from .steps import assemble, run_step
 from .storage import Storage, check_initial
+from .usage import Definition
 from .values import Config
 from .whole_numbers import with_sizes_as_integers
 
@@ -28,6 +29,7 @@ class Lifted:
     defaults: list[tuple[Span, str, Any]]  # each default taken: its place, the key, and the value as plain data
     named: set[str]  # the paths of all declared tensors
     variables: dict[str, str | float]  # the strings and numbers that the top level binds
+    unused: list[Definition]  # those in the user's own files that nothing uses
 
 
 @collector_paused()
@@ -35,8 +37,8 @@ def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
     return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context))
 
 
-def _lift(path: Path, config: Config, context: int) -> Lifted:
-    runner = Runner({"config": config, "context": context})
+def _lift(path: Path, config: Config, context: int, separate: frozenset[str] = frozenset()) -> Lifted:
+    runner = Runner({"config": config, "context": context}, separate)
     runner.emitter.context = context
     try:
         module = runner.load(source_of(path))
@@ -45,11 +47,17 @@ def _lift(path: Path, config: Config, context: int) -> Lifted:
         cause = error.config.missing(error.key) if isinstance(error, MissingKey) else error
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
+    if graphs is None:
+        return _lift(
+            path, replace(config, defaults={}, _read={}), context, frozenset(runner.storage.written_in_instances)
+        )
     variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
-    return Lifted(graphs, runner.files.digests, list(runner.defaults), set(runner.storage.tensors), variables)
+    named, unused = set(runner.storage.tensors), runner.usage.unused()
+    return Lifted(graphs, runner.files.digests, list(runner.defaults), named, variables, unused)
 
 
-def _graphs(runner: Runner, module: Module) -> dict[str, StepGraph]:
+def _graphs(runner: Runner, module: Module) -> dict[str, StepGraph] | None:
+    """None if instances turn out to have state, which this lift has shared among them."""
     top_level, declared, bindings = runner.emitter.ops, runner.storage.seen, runner.bindings
     runner.in_step = True
     drafts = []
@@ -57,7 +65,11 @@ def _graphs(runner: Runner, module: Module) -> dict[str, StepGraph]:
         runner.emitter.spend(len(top_level) + len(declared) + len(bindings))
         runner.emitter.ops, runner.bindings = [], dict(bindings)
         runner.storage.start_step(declared)
+        runner.usage.use(step.name, step)
         drafts.append(run_step(runner, step))
+    if runner.storage.written_in_instances and not runner.storage.separate:
+        return None
+    runner.replacements.refuse_idle()
     ops = [*top_level, *(op for draft in drafts for op in draft.ops)]
     assign_roles(ops)
     _finish_declared(runner.storage)

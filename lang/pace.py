@@ -55,7 +55,7 @@ class Pace:
 
 
 def _may_return(body: list[s.Node]) -> bool:
-    blocks = [node.body for node in body if isinstance(node, s.Loop)]
+    blocks = [node.body for node in body if isinstance(node, s.Loop | s.Instance)]
     for branch in (node for node in body if isinstance(node, s.Branch)):
         blocks += [branch.otherwise, *(block for _, block in branch.arms)]
     return any(isinstance(node, s.Return) for node in body) or any(map(_may_return, blocks))

@@ -96,7 +96,7 @@ class _Tree(Transformer):
     def dtype(self, _: Word, node: Node) -> Node:
         return node
 
-    source = default = dtype
+    source = default = within = dtype
 
     def use(self, _: Word, file: Node) -> Node:
         return s.Use(file.span, file)
@@ -144,7 +144,7 @@ class _Tree(Transformer):
     def give(self, *children: Any) -> Node:
         return s.Return(_extent(children), children[1] if len(children) > 1 else None)
 
-    def define(self, kind: Word, name: s.Name, *children: Any) -> Node:
+    def define(self, kind: Word, name: s.Name, *children: Any) -> s.Define:
         *params, body = _nodes(children)
         _refuse_repeats(params, "parameter")
         for param in params:
@@ -153,6 +153,13 @@ class _Tree(Transformer):
             hint = f"write `layer {name.name}(name, …)`; the name is added to the path"
             raise mistake(name.span, "a layer takes its name as its first parameter", hint)
         return s.Define(name.span, kind.value, name.name, params, body)
+
+    def replace(self, _: Word, kind: Word, name: s.Name, *children: Any) -> Node:
+        *params, within, body = children
+        return s.Replace(name.span, self.define(kind, name, *params, body), within)
+
+    def instance(self, _: Word, name: Node, body: list[Node]) -> Node:
+        return s.Instance(name.span, name, body)
 
     def perform(self, call: Node) -> Node:
         if not (isinstance(call, s.Postfix) and isinstance(call.trailers[-1], s.Arguments)):

@@ -24,6 +24,7 @@ class Declared(NamedTuple):
 
     tensor: Tensor
     span: Span
+    shared_path: str | None = None  # if it was declared in an instance: its path without the instances' names
 
 
 class Scope:
@@ -96,12 +97,16 @@ class Frame:
     caller: Frame | None = None
     calls: tuple[Call, ...] = ()
     path: str = ""
+    weight_path: str = ""  # the same without the names of instances
     in_prelude: bool = False  # ops and errors here take the place of the program's call
     statement: str = ""  # what the running statement binds or writes
     loop: Pace | None = None  # the innermost that is running
 
     def path_to(self, name: str) -> str:
-        return f"{self.path}.{name}" if self.path and name else self.path or name
+        return _joined(self.path, name)
+
+    def weight_path_to(self, name: str) -> str:
+        return _joined(self.weight_path, name)
 
     def enter(self, function: Function, site: Span) -> Frame:
         """The frame for a call from this one."""
@@ -114,12 +119,17 @@ class Frame:
             outer = outer.caller
         if len(calls) > MAX_CALL_DEPTH:
             raise Error("calls nest too deeply here", f"the limit is {MAX_CALL_DEPTH} levels")
-        return Frame(Scope(function.above), function, self, calls, self.path, function.in_prelude, self.statement)
+        scope, in_prelude = Scope(function.above), function.in_prelude
+        return Frame(scope, function, self, calls, self.path, self.weight_path, in_prelude, self.statement)
 
     def row_count_name(self, param: Param) -> str | None:
         """The unbound name that leads a step parameter's shape, if one does."""
         first = param.dims[0] if param.dims else None
         return first.name if isinstance(first, Name) and self.scope.get(first.name) is UNBOUND else None
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
 
 
 def recursion(name: str) -> Error:

@@ -20,9 +20,10 @@ from .limits import MAX_USE_DEPTH
 from .pace import Pace
 from .parser import parse
 from .scope import UNBOUND, Declared, Frame, Function, Scope, capture_of
-from .sources import PRELUDE, Files, Source, source_of
+from .sources import BUNDLED, PRELUDE, Files, Source, source_of
 from .storage import check_initial, source_names
-from .values import RUN_TIME, Value, check_string, describe, integer, text_of, truth
+from .usage import Definition
+from .values import RUN_TIME, Routine, Value, check_string, describe, integer, text_of, truth
 
 PARSE_WORK = 2  # for each character of a file
 DECLARE_WORK = 16
@@ -37,6 +38,7 @@ class Module(NamedTuple):
     source: Source
     scope: Scope
     steps: dict[str, Function]
+    own: set[str]  # the names that its own statements bound last
 
 
 class Returned(NamedTuple):
@@ -45,14 +47,15 @@ class Returned(NamedTuple):
 
 
 class Runner(Evaluator):
-    def __init__(self, given: dict[str, Value]) -> None:
-        """`given` has the built-in names that differ from one lift to the next."""
+    def __init__(self, given: dict[str, Value], separate: frozenset[str] = frozenset()) -> None:
+        """`given` has the built-in names that differ from one lift to the next. `Storage` describes `separate`."""
         super().__init__()
+        self.storage.separate = separate
         self.files = Files()
         self._loaded: dict[Path, Module] = {}
         self._running: list[Module] = []  # each uses the next
+        self._users_files: set[str] = set()  # those that are not bundled, as spans name them
         self.bindings: dict[str, Tensor] = {}
-        self.in_step = False
         self._actions: dict[type, Callable[[Any, Frame], Returned | None]] = {
             s.Use: self._use,
             s.Bind: self._bind,
@@ -64,6 +67,8 @@ class Runner(Evaluator):
             s.Return: self._return,
             s.Postfix: self._perform,
             s.Define: self._define,
+            s.Replace: self._replace,
+            s.Instance: self._instance,
         }
         self._built_in = capture_of(BUILT_IN)
         names = BUILT_IN | self.load(source_of(PRELUDE)).scope.names | {"defaults": DEFAULTS} | given
@@ -78,9 +83,11 @@ class Runner(Evaluator):
             text = self.files.read(source)
             self.emitter.spend(PARSE_WORK * len(text))
             body = parsed(text, source.shown)
+            if source.path.parent != BUNDLED and source.path != PRELUDE:
+                self._users_files.add(source.shown)
             self.definitions |= {x.name: x.span for node in body if isinstance(node, s.Bind) for x in node.targets}
             self.definitions |= {node.name: node.span for node in body if isinstance(node, s.Define | s.Declare)}
-            self._running.append(module := Module(source, Scope(self._built_in), {}))
+            self._running.append(module := Module(source, Scope(self._built_in), {}, set()))
             self.run(body, Frame(module.scope, in_prelude=source.path == PRELUDE))
             self._loaded[source.path] = self._running.pop()
         return self._loaded[source.path]
@@ -97,21 +104,11 @@ class Runner(Evaluator):
         return returned
 
     def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
-        frame = caller.enter(function, site)
-        self.emitter.work += len(frame.calls) // 4 + len(function.params)
-        for param in function.node.params:
-            if param.name in arguments:
-                value = arguments[param.name]
-            else:
-                assert param.default
-                value = self.evaluate(param.default, frame)
-            frame.scope.bind(param.name, value)
-            if count := frame.row_count_name(param):  # a step, called as a function
-                shape = self.emitter.tensor(value).shape
-                frame.scope.bind(count, shape[0] if shape else 1)
+        frame = self.started(function, arguments, site, caller)
         if function.node.kind == "layer":
             self.place(site, caller)
-            frame.path = frame.path_to(_layer_name(function, frame.scope.get(function.params[0])))
+            name = _layer_name(function, frame.scope.get(function.params[0]))
+            frame.path, frame.weight_path = frame.path_to(name), frame.weight_path_to(name)
             check_string(len(frame.path))
         returned = self.run(function.node.body, frame)
         if returned and function.node.kind == "layer" and type(returned.value) is Tensor:
@@ -136,16 +133,28 @@ class Runner(Evaluator):
         for name, value in used.scope.names.items():
             user.scope.bind(name, value)
         user.steps.update(used.steps)
+        user.own.difference_update(used.scope.names)
+
+    def _note(self, name: str, value: Value, span: Span, frame: Frame, kind: str = "value") -> None:
+        """Call before a definition binds its name."""
+        if span.file not in self._users_files:
+            return
+        hides = False
+        if frame.function is None and kind != "step":
+            own, hidden = self._running[-1].own, frame.scope.get(name)
+            hides = hidden is not UNBOUND and name not in own and isinstance(hidden, Routine) == (kind != "value")
+            own.add(name)
+        self.usage.define(Definition(name, span, kind if hides else ""), value)
 
     def _bind(self, node: s.Bind, frame: Frame) -> None:
         self._refuse_declared(node.targets, frame)
         frame.statement = ", ".join([target.name for target in node.targets])
-        values = self._assign(node.targets, self.evaluate(node.value, frame), frame)
+        values = self._assign(node.targets, self.evaluate(node.value, frame), frame, defines=frame.function is None)
         for target, value in zip(node.targets, values, strict=True):
             if type(value) is Tensor and not frame.in_prelude:
                 self.bindings[frame.path_to(target.name)] = value
 
-    def _assign(self, targets: list[s.Name], value: Value, frame: Frame) -> tuple[Value, ...]:
+    def _assign(self, targets: list[s.Name], value: Value, frame: Frame, defines: bool = False) -> tuple[Value, ...]:
         values = (value,) if len(targets) == 1 else value
         if not isinstance(values, tuple) or len(values) != len(targets):
             self.place(s.joined(targets[0].span, targets[-1].span), frame)
@@ -153,6 +162,8 @@ class Runner(Evaluator):
             raise Error(f"cannot bind {counted(len(targets), 'name')} to {describe(value)}", hint)
         self.emitter.work += len(targets) - 1
         for target, item in zip(targets, values, strict=True):
+            if defines:
+                self._note(target.name, item, target.span, frame, "fn" if isinstance(item, Routine) else "value")
             frame.scope.bind(target.name, item)
         return values
 
@@ -181,23 +192,30 @@ class Runner(Evaluator):
         value = self.evaluate(node.value, frame)
         items = [self.evaluate(item, frame) for item in node.index]
         self.place(node.span, frame)
+        if target.shared_path is not None:
+            self.storage.written_in_instances.add(target.shared_path)
         self.storage.written(indexing.write(self.emitter, self.storage.latest(target.tensor), items, value))
 
     def _declare(self, node: s.Declare, frame: Frame) -> None:
         frame.statement = node.name
         shape = tuple([integer(self.placed(size, frame), "a declared tensor's size") for size in node.dims])
-        tensor = Tensor(frame.path_to(node.name), shape, self.declared_type(node.dtype, "f32", frame), "constant")
+        path, shared_path = frame.path_to(node.name), frame.weight_path_to(node.name)
+        name = path if shared_path in self.storage.separate else shared_path
+        tensor = Tensor(name, shape, self.declared_type(node.dtype, "f32", frame), "constant")
         self.place(node.span, frame)
         self.emitter.spend(DECLARE_WORK)
         check_shape(shape)
         origin = tensor.origin = self.emitter.origin
         if node.source:
-            tensor.sources = source_names(self.placed(node.source, frame), frame.path, len(shape))
+            tensor.sources = source_names(self.placed(node.source, frame), frame.weight_path, len(shape))
             self.emitter.spend(DECLARE_WORK * len(tensor.sources))
         if node.initial:
             tensor.initial = indexing.stored(self.emitter, self.placed(node.initial, frame), tensor, shape)
             check_initial(tensor)
-        frame.scope.bind(node.name, Declared(self.storage.declare(tensor, origin), node.span))
+        tensor = self.storage.declare(tensor, path, origin)
+        declared = Declared(tensor, node.span, None if path == shared_path else shared_path)
+        self._note(node.name, declared, node.span, frame)
+        frame.scope.bind(node.name, declared)
 
     def declared_type(self, node: s.Name | None, default: DType, frame: Frame) -> DType:
         if node is None:
@@ -254,12 +272,33 @@ class Runner(Evaluator):
         """A call that stands alone, for its writes."""
         self.evaluate(node, frame)
 
-    def _define(self, node: s.Define, frame: Frame) -> None:
+    def _instance(self, node: s.Instance, frame: Frame) -> Returned | None:
+        if not (name := self.placed(node.name, frame)):
+            raise Error("an instance needs a name", 'write `instance "pass{i}" { … }`; its state is named after it')
+        outer, frame.path = frame.path, frame.path_to(name)
+        check_string(len(frame.path))
+        returned = self.run(node.body, frame)
+        frame.path = outer
+        return returned
+
+    def _replace(self, node: s.Replace, frame: Frame) -> None:
+        self.place(node.span, frame)
+        if frame.function:
+            raise Error("`replace` cannot stand inside a function or a step", "move it to the top level")
+        original = self.lookup(s.Name(node.span, node.function.name), frame)
+        patterns = self.evaluate(node.within, frame) if node.within else "*"
+        self.replacements.add(original, self._function(node.function, frame), patterns)
+
+    def _function(self, node: s.Define, frame: Frame) -> Function:
         self.place(node.span, frame)
         self.emitter.spend(4 + len(node.params))
         params = tuple(param.name for param in node.params)
         optional = frozenset(param.name for param in node.params if param.default)
-        function = Function(node.name, params, optional, node, frame.scope.capture(), frame.in_prelude)
+        return Function(node.name, params, optional, node, frame.scope.capture(), frame.in_prelude)
+
+    def _define(self, node: s.Define, frame: Frame) -> None:
+        function = self._function(node, frame)
+        self._note(node.name, function, node.span, frame, node.kind)
         if node.kind == "step":
             if frame.function:
                 raise Error("a step cannot stand inside a function or a step", "move it to the top level")

@@ -13,12 +13,17 @@ class Storage:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.seen: dict[Tensor, Origin] = {}  # declared at the top level or in the running step, and where
+        # Which tensors are state is known only after a lift, so a program that writes in an instance is lifted again.
+        self.written_in_instances: set[str] = set()  # by their paths without the instances' names
+        self.separate: frozenset[str] = frozenset()  # the same, from the lift before: each instance has its own
+        self._places: dict[str, Origin] = {}  # as `seen`, by the whole path of the declaration
+        self._top_level_places: dict[str, Origin] | None = None
         self._versions: dict[Tensor, Tensor] = {}
         self._repeats: dict[Tensor, tuple[Origin, Origin]] = {}  # two declarations that one step sees
         self._alike: set[tuple[Tensor, Tensor]] = set()  # values that were compared before
 
-    def declare(self, tensor: Tensor, origin: Origin) -> Tensor:
-        """The one tensor that has this path. A second declaration must say the same as the first."""
+    def declare(self, tensor: Tensor, path: str, origin: Origin) -> Tensor:
+        """The one tensor that has this name. A second declaration must say the same as the first."""
         known = self.tensors.setdefault(tensor.name, tensor)
         if known is not tensor and (difference := _difference(known, tensor, self._alike)):
             raise Error(
@@ -27,13 +32,16 @@ class Storage:
                 origin,
                 f"first declared at {known.origin}",
             )
-        if known in self.seen:
-            self._repeats.setdefault(known, (self.seen[known], origin))
+        if path in self._places:
+            self._repeats.setdefault(known, (self._places[path], origin))
+        self._places.setdefault(path, origin)
         self.seen.setdefault(known, origin)
         return known
 
     def start_step(self, top_level: dict[Tensor, Origin]) -> None:
-        self.seen, self._versions = dict(top_level), {}
+        if self._top_level_places is None:
+            self._top_level_places = self._places
+        self.seen, self._places, self._versions = dict(top_level), dict(self._top_level_places), {}
 
     def latest(self, tensor: Tensor) -> Tensor:
         return self._versions.get(tensor, tensor)
@@ -48,7 +56,8 @@ class Storage:
             if tensor.role == "state":
                 raise Error(
                     f"`{tensor.name}` is written, and is declared twice in one step",
-                    "give each layer its own name; to share state, declare it once, above the code that shares it",
+                    'give each call its own name, or its own `instance "name" { … }` to share the weights; '
+                    "to share state, declare it once, above the code that shares it",
                     second,
                     f"first declared at {first}",
                 )

@@ -155,6 +155,16 @@ class Define(Node):
     body: list[Node]
 
 
+class Replace(Node):
+    function: Define
+    within: Node | None
+
+
+class Instance(Node):
+    name: Node
+    body: list[Node]
+
+
 def joined(first: Span, last: Span) -> Span:
     """The span from the start of `first` to the end of `last`, or of the line if `last` is on a later one."""
     end = last.column + last.width if last.line == first.line else len(first.text) + 1

@@ -47,6 +47,10 @@ def _in_words(accepted: set[str]) -> str:
 def _way_out(word: Word, previous: Word, accepted: set[str]) -> str:
     if habit := HABITS.get(previous.value) or HABITS.get(word.value):
         return habit
+    if previous == "replace" and "LPAR" in accepted:
+        return "write `replace fn` or `replace layer`; a step is replaced by a later one of its name"
+    if previous == "instance" and "STRING" in accepted:
+        return 'an instance is named by a string: `instance "pass{i}" { … }`'
     if word == "=" and previous.value in ("+", "-", "*", "/"):
         return f"write `x = x {previous} …`, or `x := x {previous} …` for a declared tensor"
     if word.type == "FROM" and "NEWLINE" in accepted:

@@ -40,6 +40,9 @@ class Routine:
 
     def match(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
         """The arguments by parameter name. Those left to their defaults are absent."""
+        return self.complete(self.by_name(positional, keywords))
+
+    def by_name(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
         if len(positional) > len(self.params):
             message = f"`{self.name}` takes {counted(len(self.params), 'argument')}, but got {len(positional)}"
             raise Error(message, self.usage)
@@ -51,6 +54,9 @@ class Routine:
             if name in given:
                 raise Error(f"`{self.name}` got `{name}` twice", self.usage)
             given[name] = value
+        return given
+
+    def complete(self, given: dict[str, Value]) -> dict[str, Value]:
         for name in self.params:
             if name not in given and name not in self.optional:
                 raise Error(f"`{self.name}` needs a value for `{name}`", self.usage)

@@ -9,6 +9,7 @@ from lanec.base.errors import Error, Notice, suggest
 from lanec.ir.graph import StepGraph
 from lanec.lanes.model.model import Model
 from lanec.lang.sources import source_of
+from lanec.lang.usage import idle_redefinitions
 
 
 def check(model: Model) -> dict[str, Any]:
@@ -21,14 +22,18 @@ def check(model: Model) -> dict[str, Any]:
         "context": model.options.context,
         "steps": steps,
         "defaults": [{"place": place, "key": key, "value": x} for (place, key, _), x in defaults.items()],
+        "unused": [{"place": f"{x.span.file}:{x.span.line}", "name": x.name} for x in model.lifted.unused],
     }
     if model.checkpoint.catalogue is not None:
         result["weights"] = {
             "tensors": len({source.key for source in model.sources.values()}),
             "count": weight_count(model),
         }
-        for notice in model.notices(model.job()):
-            warnings.warn(notice, Notice, stacklevel=2)
+        notices = model.notices(model.job())
+    else:
+        notices = idle_redefinitions(model.lifted.unused)
+    for notice in notices:
+        warnings.warn(notice, Notice, stacklevel=2)
     return result
 
 

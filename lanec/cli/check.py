@@ -29,3 +29,6 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         yield from table(
             ["", "", ""], ([x["place"], x["key"], f"?? {as_written(x['value'])}"] for x in result["defaults"])
         )
+    if result["unused"]:
+        yield "Defined, but not used with this config:"
+        yield from table(["", ""], ([x["place"], x["name"]] for x in result["unused"]))

@@ -53,7 +53,7 @@ class TracedModel(Model):
 
     @cached_property
     def lifted(self) -> Lifted:
-        return Lifted({STEP: self.graph}, {}, [], set(), {})
+        return Lifted({STEP: self.graph}, {}, [], set(), {}, [])
 
 
 class CompiledTrace:

@@ -102,7 +102,10 @@ class Model:
 
     def notices(self, job: Job) -> list[str]:
         """What a user should know once `job` has run: unread weights, and slow paths."""
+        from lanec.lang.usage import idle_redefinitions
+
         notices = [f"{note.origin}: {note.text}" for note in job.notes if note.outcome == "slow"]
+        notices += idle_redefinitions(self.lifted.unused)
         if unused := self.checkpoint.unused(self.sources.values()):
             notices.append(f"the program never reads these weights: {some_of(unused)}")
         notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]
