@@ -33,6 +33,10 @@ FUNCTIONS = {
     "and": "({0} & {1})",
     "or": "({0} | {1})",
     "not": "(!{0})",
+    "bitwise_and": "({0} & {1})",
+    "bitwise_or": "({0} | {1})",
+    "bitwise_xor": "({0} ^ {1})",
+    **{name: f"lc_{name}_i32({{0}}, {{1}})" for name in ("left_shift", "right_shift")},
     "where": "({0} ? {1} : {2})",
     "f32": "((float){0})",
     "i32": "((int32_t){0})",
@@ -47,11 +51,11 @@ FUNCTIONS = {
     **{name: f"lc_{name}_f32({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
     **{f"{name} i32": f"lc_{name}_i32({{0}}, {{1}})" for name in ("add", "sub", "mul", "pow", "minimum", "maximum")},
     **{f"{name} i32": f"((int32_t)lc_{name}({{0}}, {{1}}))" for name in ("floordiv", "mod")},
-    # With 64 bits: see `cpu/native/wide.h`.
+    # With 64 bits. Only the CPU has f64: see `cpu/native/wide.h`.
     "f64": "((double){0})",
     "i64": "((int64_t){0})",
     "i32 f64": "lc_i32_of_f64({0})",
-    "i64 f32": "lc_i64_of_f64({0})",
+    "i64 f32": "lc_to_i64({0})",
     "i64 f64": "lc_i64_of_f64({0})",
     "round f64": "rint({0})",
     "abs f64": "fabs({0})",
@@ -62,7 +66,10 @@ FUNCTIONS = {
     **{f"{name} f64": f"{name}({{0}})" for name in ("exp", "log", "log1p", "tanh", "erf")},
     **{f"{name} f64": f"lc_{name}_f64({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
     **{f"{name} i64": f"lc_{name}_i64({{0}}, {{1}})" for name in ("minimum", "maximum", "floordiv", "mod")},
-    **{f"{name} i64": f"lc_{name}_i64({{0}}, {{1}})" for name in ("add", "sub", "mul", "pow")},
+    **{
+        f"{name} i64": f"lc_{name}_i64({{0}}, {{1}})"
+        for name in ("add", "sub", "mul", "pow", "left_shift", "right_shift")
+    },
 }
 
 

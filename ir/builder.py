@@ -96,8 +96,8 @@ class Builder:
 
     def map(self, fn: str, *inputs: Tensor) -> Tensor:
         """An elementwise function of operands that already have the types that it takes."""
-        if fn in ("floordiv", "mod") and inputs[1].dtype == "i32":
-            nonzero = self.map("ne", inputs[1], self.literal(0, "i32"))
+        if fn in ("floordiv", "mod") and inputs[1].dtype in ("i32", "i64"):
+            nonzero = self.map("ne", inputs[1], self.literal(0, inputs[1].dtype))
             self.check(nonzero, "integer division by zero", "guard the divisor, as with `maximum(n, 1)`")
         return self.add(Map(inputs, fn))
 

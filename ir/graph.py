@@ -16,7 +16,7 @@ from lanec.base.errors import Error, Origin, suggest
 
 from .affine import Dim
 
-DType: TypeAlias = Literal["f32", "i32", "bool", "f64", "i64"]  # only traces of NumPy code have the last two
+DType: TypeAlias = Literal["f32", "i32", "bool", "f64", "i64"]  # only traces of NumPy code have f64
 Role: TypeAlias = Literal["parameter", "state", "constant", "activation"]
 Shape: TypeAlias = tuple[Dim, ...]
 Type: TypeAlias = tuple[Shape, DType]

@@ -250,8 +250,8 @@ class TopK(Op):
         return along(self.x.shape, self.axis, self.k), "i32"
 
     def meaning(self, counts: Counts, x: Array) -> Array:
-        wide = x.astype(np.float64)
-        return np.take(np.lexsort((-wide, ~np.isnan(wide)), self.axis), np.arange(self.k), self.axis)
+        descending = ~x if x.dtype.kind == "i" else -x.astype(np.float64)
+        return np.take(np.lexsort((descending, ~np.isnan(x)), self.axis), np.arange(self.k), self.axis)
 
 
 class Rfft(Op):

@@ -11,7 +11,8 @@ import numpy as np
 from .graph import DType
 
 FLOAT: tuple[DType, ...] = ("f32", "f64")
-NUMBER: tuple[DType, ...] = (*FLOAT, "i32", "i64")
+INTEGER: tuple[DType, ...] = ("i32", "i64")
+NUMBER: tuple[DType, ...] = (*FLOAT, *INTEGER)
 ANY: tuple[DType, ...] = (*NUMBER, "bool")
 
 
@@ -78,6 +79,12 @@ SCALARS: dict[str, Scalar] = {
     "and": Scalar(2, ("bool",), np.logical_and),
     "or": Scalar(2, ("bool",), np.logical_or),
     "not": Scalar(1, ("bool",), np.logical_not),
+    "bitwise_and": Scalar(2, INTEGER, np.bitwise_and),
+    "bitwise_or": Scalar(2, INTEGER, np.bitwise_or),
+    "bitwise_xor": Scalar(2, INTEGER, np.bitwise_xor),
+    # A count that is negative, or is the width or more, shifts all the bits out.
+    "left_shift": Scalar(2, INTEGER, np.left_shift),
+    "right_shift": Scalar(2, INTEGER, np.right_shift),
     "where": Scalar(3, ANY, np.where),
     "f32": Scalar(1, ANY, lambda x: x, "f32"),
     "i32": Scalar(1, ANY, _to_i32, "i32"),

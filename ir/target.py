@@ -27,7 +27,7 @@ class Target:
     ops: frozenset[str] = PRIMITIVES  # the fused ones, `product` and `lookup`, are expanded if absent
     functions: frozenset[str] = frozenset(SCALARS)
     fusions: frozenset[str] = FUSIONS
-    dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})  # a trace may also have f64 and i64
+    dtypes: frozenset[str] = frozenset({"f32", "i32", "bool"})  # a program may also have i64, and a trace f64
     formats: frozenset[str] = frozenset(FORMATS)  # of matrices; others are converted to f32
     cache_formats: frozenset[str] = frozenset(CACHE_FORMATS)
     vector_width: int = 16  # tiles of a matmul's outputs, and of a stage's axis, are multiples of this
@@ -52,8 +52,12 @@ class Target:
         for op in (op for outer in graph.ops if outer.output.role != "constant" for op in (outer, *outer.inner)):
             if op.kind not in self.ops or (isinstance(op, Map) and op.fn not in self.functions):
                 raise Error(f"the `{self.name}` target cannot run `{op.label}`", hint, op.origin)
-            if op.output.dtype not in self.dtypes and not op.effect:
-                raise Error(f"the `{self.name}` target has no `{op.output.dtype}` for `{op.label}`", hint, op.origin)
+            for x in op.inputs if op.effect else (op.output, *op.inputs):
+                if x.dtype not in self.dtypes:
+                    raise Error(f"the `{self.name}` target has no `{x.dtype}` for `{op.label}`", hint, op.origin)
+        for x in (*graph.params, *graph.outputs):
+            if x.dtype not in self.dtypes:
+                raise Error(f"the `{self.name}` target has no `{x.dtype}` for the step `{graph.name}`", hint, x.origin)
 
 
 _registry = {
@@ -61,7 +65,12 @@ _registry = {
     for target in (
         Target("cpu", "lanec.lanes.backends.cpu:CpuBackend", dtypes=DTYPES, half_arrays=True),
         Target(
-            "cuda", "lanec.lanes.backends.cuda.backend:CudaBackend", vector_width=4, on_device=True, tensor_cores=True
+            "cuda",
+            "lanec.lanes.backends.cuda.backend:CudaBackend",
+            dtypes=DTYPES - {"f64"},
+            vector_width=4,
+            on_device=True,
+            tensor_cores=True,
         ),
         Target("wgpu", "lanec.lanes.backends.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend", dtypes=DTYPES),

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from lanec.ir.affine import Affine, at_least_zero
+from lanec.ir.graph import Tensor
 from lanec.ir.scalars import SCALARS
 
 from .emitter import Emitter, truncated, wrapped
@@ -26,7 +27,7 @@ def of_float(fn: str, b: Emitter, x: Value) -> Value:
 def rounding(fn: str, b: Emitter, x: Value) -> Value:
     """A compile-time result is an integer, so that it can be a size."""
     if b.dtype_of(x) != "f32":
-        return x if isinstance(x, int) else to_i32(b, x)
+        return x if isinstance(x, int | Affine) else b.tensor(x, b.number_type(x))
     whole = of_float(fn, b, x)
     return int(whole) if isinstance(whole, float) and abs(whole) < 2**63 else whole
 
@@ -45,6 +46,21 @@ def to_i32(b: Emitter, x: Value) -> Value:
     return x if isinstance(x, Affine) else b.tensor(x, "i32")
 
 
+def to_i64(b: Emitter, x: Value) -> Tensor:
+    """Always a tensor: a compile-time integer has no width, so `token * i64(n)` would wrap at 32 bits."""
+    if b.dtype_of(x) != "f32":
+        return b.tensor(_wrapped_items(x), "i64")
+    x, end = b.tensor(x, "f32"), 2**63
+    inside = where(b, b.map("le", x, b.tensor(-end, "f32")), -end, b.tensor(x, "i64"))
+    return where(b, b.map("le", b.tensor(end, "f32"), x), end - 1, inside)
+
+
+def _wrapped_items(x: Value) -> Value:
+    if isinstance(x, tuple):
+        return tuple(map(_wrapped_items, x))
+    return wrapped(x, "i64") if isinstance(x, int) else x
+
+
 def extreme(fn: str, b: Emitter, x: Value, y: Value) -> Value:
     """`minimum` or `maximum`."""
     if isinstance(x, int | Affine) and isinstance(y, int | Affine):
@@ -61,5 +77,5 @@ def where(b: Emitter, condition: Value, x: Value, y: Value) -> Value:
     dtype = b.dtype_of(x, y)
     if all(isinstance(value, NUMBERS) for value in (condition, x, y)):
         chosen = x if condition else y
-        return {"f32": float, "i32": int, "bool": bool}[dtype](chosen)
+        return {"f32": float, "i32": int, "i64": int, "bool": bool}[dtype](chosen)
     return b.elementwise("where", b.tensor(condition, "bool"), b.tensor(x, dtype), b.tensor(y, dtype))

@@ -17,8 +17,9 @@ from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
 
 I32_MIN, I32_MAX = -(2**31), 2**31 - 1
+BITS = {"i32": 32, "i64": 64}
 OP_WORK = 8
-PROMOTIONS = ("bool", "i32", "i64", "f32", "f64")  # a trace gives operands of 64 bits all the same type
+PROMOTIONS = ("bool", "i32", "i64", "f32", "f64")  # only a trace has f64
 
 
 class Emitter(Builder):
@@ -91,6 +92,8 @@ class Emitter(Builder):
             elif isinstance(value, tuple):
                 self.spend(len(value) // 2)
                 types.add(self.dtype_of(*value) if value else "i32")
+            elif isinstance(value, int) and not I32_MIN <= value <= I32_MAX:
+                types.add("i64")
             elif isinstance(value, int | float | Affine):
                 types.add("bool" if isinstance(value, bool) else "f32" if isinstance(value, float) else "i32")
             else:
@@ -101,13 +104,23 @@ class Emitter(Builder):
         """The type of arithmetic on `values`, which takes a `bool` as 0 or 1."""
         return "i32" if (dtype := self.dtype_of(*values)) == "bool" else dtype
 
+    def wrapping(self, x: Value, y: Value) -> tuple[Value, Value]:
+        """The operands of an operator that wraps: a compile-time integer wraps to the width of the other."""
+        dtype = self.number_type(*(side for side in (x, y) if not isinstance(side, int)))
+        x, y = (wrapped(side, dtype) if type(side) is int and dtype in BITS else side for side in (x, y))
+        return x, y
+
     def ids(self, value: Value, what: str = "an index") -> Tensor:
-        """A value that must be `i32` already."""
+        """An integer value, as `i32`."""
         dtype = self.dtype_of(value)
-        if dtype != "i32":
+        if dtype not in BITS:
             hint = "convert with `i32(…)`" if dtype == "f32" else "choose with `where`, or convert with `i32(…)`"
-            raise Error(f"{what} must be `i32`, not `{dtype}`", hint)
-        return self.tensor(value)
+            raise Error(f"{what} must be an integer, not `{dtype}`", hint)
+        narrow = self.tensor(value, "i32")
+        if dtype == "i64" and isinstance(value, Tensor | tuple):
+            fits = self.map("eq", self.tensor(narrow, "i64"), self.tensor(value))
+            self.check(fits, f"{what} does not fit in 32 bits", "bring it into range first, as with `%`")
+        return narrow
 
     def elementwise(self, fn: str, *inputs: Tensor) -> Tensor:
         return self.map(fn, *self.aligned(inputs))
@@ -147,8 +160,8 @@ class Emitter(Builder):
         """The indices of a range, as a tensor."""
         ids = self.add(Iota(part.size))
         if part.step != 1:
-            ids = self.map("mul", ids, self.tensor(part.step))
-        return ids if part.start == 0 else self.map("add", ids, self.tensor(part.start))
+            ids = self.map("mul", ids, self.tensor(part.step, "i32"))
+        return ids if part.start == 0 else self.map("add", ids, self.tensor(part.start, "i32"))
 
     def slice(self, x: Tensor, axis: int, part: Range) -> Tensor:
         if x.rows is None and isinstance(part.start, Affine) and isinstance(part.size, int):
@@ -174,8 +187,9 @@ def broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
-def wrapped(value: int) -> int:
-    return (value - I32_MIN) % 2**32 + I32_MIN
+def wrapped(value: int, dtype: DType = "i32") -> int:
+    half = 1 << BITS[dtype] - 1
+    return (value + half) % (2 * half) - half
 
 
 def truncated(value: float) -> int:
@@ -186,12 +200,12 @@ def truncated(value: float) -> int:
 def _element(value: Value, dtype: DType) -> float:
     if not isinstance(value, NUMBERS):
         raise _not_numeric(value)
-    if dtype != "i32":
+    if dtype not in BITS:
         return float(value)
     if isinstance(value, float):
-        return truncated(value)
-    if not I32_MIN <= value <= I32_MAX:
-        raise Error(f"{value} does not fit in `i32`", f"write it as a float, or wrap it with `i32({value})`")
+        return truncated(value) if dtype == "i32" else int(SCALARS["i64"].meaning(np.array(value)))
+    if value != wrapped(value, dtype):
+        raise Error(f"{value} does not fit in `{dtype}`", f"write it as a float, or wrap it with `{dtype}({value})`")
     return value
 
 

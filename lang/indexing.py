@@ -73,8 +73,10 @@ def write(b: Emitter, target: Tensor, items: Sequence[Value], value: Value) -> T
 def stored(b: Emitter, value: Value, target: Tensor, shape: Shape) -> Tensor:
     """`value` with the type of `target`, broadcast to `shape`."""
     name = target.storage.name
-    if target.dtype == "i32" and b.dtype_of(value) == "f32":
-        raise Error(f"cannot write `f32` into `{name}`, which is `i32`", "convert with `i32(…)`, which truncates")
+    if b.dtype_of(value, target) != target.dtype:
+        given, dtype = b.dtype_of(value), target.dtype
+        hint = f"convert with `{dtype}(…)`, which {'truncates' if given == 'f32' else 'wraps'}"
+        raise Error(f"cannot write `{given}` into `{name}`, which is `{dtype}`", hint)
     return b.spread(b.tensor(value, target.dtype), shape, f"the value for `{name}`")
 
 

@@ -58,6 +58,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": elementwise.where,
     "f32": elementwise.to_f32,
     "i32": elementwise.to_i32,
+    "i64": elementwise.to_i64,
     **{fn: partial(reductions.reduction, fn) for fn in reductions.REDUCTIONS},
     "cumsum": reductions.cumsum,
     "top_k": reductions.top_k,

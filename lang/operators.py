@@ -13,7 +13,8 @@ from lanec.ir.affine import Affine, Dim, bounds
 from lanec.ir.graph import Tensor
 from lanec.ir.ops import Map
 
-from .emitter import I32_MAX, Emitter, is_countable, wrapped
+from . import bitwise
+from .emitter import I32_MAX, Emitter, is_countable
 from .limits import MAX_INTEGER_BITS
 from .matmul import matmul
 from .values import (
@@ -45,6 +46,8 @@ MAX_UNROLLED_POWER = 8
 def unary(b: Emitter, symbol: str, x: Value) -> Value:
     if symbol == "not":
         return b.map("not", b.tensor(x, "bool")) if isinstance(x, RUN_TIME) else not truth(x, "the operand")
+    if symbol == "~":
+        return bitwise.invert(b, x)
     if isinstance(x, Tensor):
         x = b.tensor(x, b.number_type(x))
         return b.map("neg", x) if symbol == "-" else x
@@ -59,6 +62,10 @@ def binary(b: Emitter, symbol: str, x: Value, y: Value) -> Value:
         return _arithmetic(b, symbol, x, y)
     if symbol == "@":
         return matmul(b, x, y)
+    if symbol in bitwise.LOGIC:
+        return bitwise.logic(b, symbol, x, y)
+    if symbol in bitwise.SHIFTS:
+        return bitwise.shift(b, symbol, x, y)
     if symbol in ("and", "or"):
         if isinstance(x, RUN_TIME):
             return b.elementwise(symbol, b.tensor(x, "bool"), b.tensor(y, "bool"))
@@ -87,11 +94,11 @@ def _arithmetic(b: Emitter, symbol: str, x: Value, y: Value) -> Value:
         return _on_sequences(b, symbol, x, y)
     fn = ARITHMETIC[symbol][0]
     inverse = symbol == "/" or (symbol == "**" and isinstance(y, int) and y < 0)
+    if symbol in ("+", "-", "*"):
+        x, y = b.wrapping(x, y)
     dtype = "f32" if inverse else b.number_type(x, y)
     if symbol == "**" and isinstance(y, NUMBERS) and y in range(1, MAX_UNROLLED_POWER + 1):
         return _multiplied(b, b.tensor(x, dtype), int(y))
-    if dtype == "i32" and symbol in ("+", "-", "*"):
-        x, y = (wrapped(side) if isinstance(side, int) else side for side in (x, y))
     operands = b.tensor(x, dtype), b.tensor(y, dtype)
     if isinstance(y, int) and y:
         return b.add(Map(tuple(operands), fn))  # a known divisor needs no check

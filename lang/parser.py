@@ -186,7 +186,7 @@ class _Tree(Transformer):
         ]
         return _above(s.Chain(joined(first.span, rest[-1].span), first, links), first, *rest[1::2])
 
-    either = both = product = power = sum
+    either = both = bit_or = bit_xor = bit_and = shift = product = power = sum
 
     def comparison(self, *children: Any) -> Node:
         if len(children) > 3:

@@ -220,10 +220,11 @@ class Runner(Evaluator):
     def declared_type(self, node: s.Name | None, default: DType, frame: Frame) -> DType:
         if node is None:
             return default
-        if node.name not in ("f32", "i32"):
-            self.place(node.span, frame)
-            raise Error(f"cannot declare the type `{node.name}`", "write `f32` or `i32`, whatever format stores it")
-        return "f32" if node.name == "f32" else "i32"
+        for dtype in ("f32", "i32", "i64"):
+            if node.name == dtype:
+                return dtype
+        self.place(node.span, frame)
+        raise Error(f"cannot declare the type `{node.name}`", "write `f32`, `i32` or `i64`, whatever format stores it")
 
     def _loop(self, node: s.Loop, frame: Frame) -> Returned | None:
         self._refuse_declared(node.targets, frame)

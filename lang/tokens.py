@@ -14,7 +14,7 @@ from .syntax import mistake
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
 UNDECODED = "\N{REPLACEMENT CHARACTER}"
 STRAY_HINTS = {
-    "&|~!^": "logic is written `and`, `or` and `not`, and a power `**`",
+    "!": "logic is written `and`, `or` and `not`",
     ";": "put each statement on its own line",
     "\\": "a line continues only inside `( )` or `[ ]`",
     "?": "write `a if c else b` for a choice, and `a ?? b` for a default",

@@ -51,8 +51,10 @@ def _way_out(word: Word, previous: Word, accepted: set[str]) -> str:
         return "write `replace fn` or `replace layer`; a step is replaced by a later one of its name"
     if previous == "instance" and "STRING" in accepted:
         return 'an instance is named by a string: `instance "pass{i}" { … }`'
-    if word == "=" and previous.value in ("+", "-", "*", "/"):
+    if word == "=" and previous.value in ("+", "-", "*", "/", "&", "|", "^", "<<", ">>"):
         return f"write `x = x {previous} …`, or `x := x {previous} …` for a declared tensor"
+    if word == previous.value and word in ("&", "|"):
+        return "logic is written `and`, `or` and `not`"
     if word.type == "FROM" and "NEWLINE" in accepted:
         return "`from` and `= …` exclude each other, and only a `tensor` takes them"
     if word.type == "FOR" and "RSQB" in accepted:

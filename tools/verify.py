@@ -47,7 +47,7 @@ def default_tolerance(model: Model) -> float:
 
 
 def _rounds_inputs(model: Model) -> bool:
-    precision, narrow = model.options.precision, not model.matrix_formats <= {"f32", "i32"}
+    precision, narrow = model.options.precision, not model.matrix_formats <= {"f32", "i32", "i64"}
     return model.target.tensor_cores and (precision == "half" or (precision == "auto" and narrow))
 
 

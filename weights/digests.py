@@ -42,6 +42,8 @@ def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
 def _digest(source: Source) -> str:
     contents = hashlib.sha256()
     for rows in source.chunks():
-        with suppress(Unconvertible):  # no program can read these values, but one may leave them unread
-            contents.update(np.ascontiguousarray(source.blocks(*rows)).reshape(-1).data)
+        for form in (source, source.widened()) if source.format == "i32" else (source,):
+            with suppress(Unconvertible):  # values that no program can read may still be left unread
+                contents.update(np.ascontiguousarray(form.blocks(*rows)).reshape(-1).data)
+                break
     return contents.hexdigest()[:16]

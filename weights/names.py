@@ -47,9 +47,11 @@ class Catalogue:
                 hint = f"it is stored transposed: declare it as {found}, and use `transpose` or `vecmat`"
             message = f"`{name}` is {found} in {self.label}, but is declared as {declared}"
             raise Error(message, _packed_hint(config) or hint)
-        if tensor.dtype == "i32" and source.format != "i32":
-            message = f"`{name}` is {source.format} in {self.label}, but is declared as i32"
-            raise Error(message, "drop the `: i32`, and convert it with `i32(...)`")
+        if tensor.dtype != "f32" and source.format != "i32":
+            message = f"`{name}` is {source.format} in {self.label}, but is declared as {tensor.dtype}"
+            raise Error(message, f"drop the `: {tensor.dtype}`, and convert it with `{tensor.dtype}(...)`")
+        if tensor.dtype == "i64":
+            return source.widened()
         if tensor.dtype == "f32" and source.format == "i32":
             if hint := _packed_hint(config):
                 raise Error(f"`{name}` holds integers in {self.label}, but is declared as f32", hint)

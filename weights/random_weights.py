@@ -12,7 +12,7 @@ import numpy as np
 from lanec.ir.graph import Tensor
 
 from .quantise import quantise
-from .source import Source
+from .source import INTEGERS, Source
 
 VECTOR_SPREAD = 0.1
 FORMAT_OF_DTYPE = {"bfloat16": "bf16", "bf16": "bf16", "float16": "f16", "f16": "f16"}
@@ -29,8 +29,8 @@ class Random(Source):
         # One raw draw a weight, so that any range can be made alone, and on any version of NumPy.
         generator = np.random.PCG64(self.seed).advance(start * self.entry_size)
         bits = generator.random_raw((stop - start) * self.entry_size).view(np.int32)[1::2]
-        if self.format == "i32":
-            return (bits & 1).view(np.uint8)
+        if self.format in INTEGERS:
+            return (bits & 1).astype(INTEGERS[self.format]).view(np.uint8)
         values = bits.astype(np.float32) * np.float32(2.0**-31)
         if len(self.shape) < 2:
             return quantise(1 + VECTOR_SPREAD * values, self.format)
@@ -41,4 +41,4 @@ def random_source(tensor: Tensor, config: Mapping[str, Any]) -> Source:
     name = tensor.sources[-1] if config.get("tie_word_embeddings") is True else tensor.sources[0]
     dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
     shape = cast(tuple[int, ...], tensor.shape)  # a declared tensor has no run-time row count
-    return Random(name, shape, "i32" if tensor.dtype == "i32" else FORMAT_OF_DTYPE.get(dtype, "f32"))
+    return Random(name, shape, tensor.dtype if tensor.dtype in INTEGERS else FORMAT_OF_DTYPE.get(dtype, "f32"))

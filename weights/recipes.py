@@ -15,7 +15,7 @@ from lanec.ir.interpreter import Constants
 from lanec.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 
 from .quantise import dequantise, quantise
-from .source import CHUNK, Source
+from .source import CHUNK, INTEGERS, Source
 
 ROW_MULTIPLE = 64  # a chunk of rows holds whole panels
 
@@ -83,7 +83,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         source, views = source.transposed, views[1:]
     if source and source.notice:
         notices.append(source.notice)
-    if source and source.format == "i32":
+    if source and source.format in INTEGERS:
         source = None
     if source and any(_on_blocks(op, FORMATS[source.format].block) is None for op in views):
         notices.append(

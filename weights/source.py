@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from copy import copy
 from math import prod
 
 import numpy as np
@@ -17,7 +18,8 @@ from .quantise import decode_blocks, dequantise, quantise
 MAX_AXES = 8
 MAX_ELEMENTS = 1 << 48
 CHUNK = 1 << 21  # weights held at once by whatever walks a whole tensor
-NATIVE = {**FORMATS, "i32": Format("i32", 1, 4)}
+NATIVE = {**FORMATS, "i32": Format("i32", 1, 4), "i64": Format("i64", 1, 8)}
+INTEGERS = {"i32": np.int32, "i64": np.int64}
 
 
 class Unconvertible(Error):
@@ -30,7 +32,7 @@ class Source(ABC):
     def __init__(self, key: str, shape: tuple[int, ...], format: str, *parts: Source) -> None:
         self.key = key
         self.shape = shape
-        self.format = format  # a key of FORMATS, or "i32"
+        self.format = format  # a key of NATIVE; integers are "i32" until they are `widened`
         self.notice: str | None = next((part.notice for part in parts if part.notice), None)  # of a conversion
         self.transposed: Source | None = None  # the matrix as stored, where that is this one's transpose
         self.stored: frozenset[str] = frozenset().union(*(part.stored for part in parts)) or frozenset([key])
@@ -44,12 +46,23 @@ class Source(ABC):
         return self._read(start, stop).reshape(shape) if prod(shape) else np.empty(shape, np.uint8)
 
     def values(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """float32 or int32 [stop - start, *shape[1:]]."""
+        """float32, int32 or int64 [stop - start, *shape[1:]]."""
         blocks = self.blocks(start, stop)
-        values = blocks.view(np.int32) if self.format == "i32" else dequantise(blocks, self.format)
+        values = blocks.view(INTEGERS[self.format]) if self.format in INTEGERS else dequantise(blocks, self.format)
         if not self.shape:
             return values.reshape(())
         return values[start:stop] if len(self.shape) == 1 else values
+
+    def widened(self) -> Source:
+        """The same integers as i64: each `_read` gives its source's format, and a view that of its parts."""
+        wide = copy(self)
+        for name, part in vars(self).items():
+            if isinstance(part, Source):
+                setattr(wide, name, part.widened())
+            elif name == "parts":
+                setattr(wide, name, [each.widened() for each in part])
+        wide.key, wide.format, wide.notice = f"i64({self.key})", "i64", None
+        return wide
 
     @property
     def row_bytes(self) -> int:
@@ -142,13 +155,13 @@ def _numpy_type(name: str) -> np.dtype:
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name)
+    return np.dtype(INTEGERS.get(name, name))
 
 
 def _narrowed(array: np.ndarray, source: Source) -> np.ndarray:
-    """The bytes of a copy of `array` in the source's format, f32 or i32."""
+    """The bytes of a copy of `array` in the source's format: f32, i32 or i64, into which a uint64 wraps."""
     with np.errstate(all="ignore"):  # a float64 past float32's range becomes inf
-        narrow = array.astype(np.int32 if source.format == "i32" else np.float32, order="C")
+        narrow = array.astype(INTEGERS.get(source.format, np.float32), order="C")
     if source.format == "i32" and not np.array_equal(narrow, array):
-        raise Unconvertible(f"`{source.key}` holds an integer that does not fit in 32 bits", "store it as floats")
+        raise Unconvertible(f"`{source.key}` holds an integer that does not fit in 32 bits", "declare it as `i64`")
     return narrow.view(np.uint8)

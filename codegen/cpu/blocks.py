@@ -278,10 +278,11 @@ class BlockPrinter(Expressions):
 
     def _top_k(self, nest: Nest, inner: Loop) -> Lines:
         k = prod(nominal(loop.extent) for loop in nest.fills)
-        offer = f"lc_top_k(values, ids, {k}, {variable(inner.symbol)}, {self.value(nest.value)});"
+        kind = "int64_t" if dtype_of(nest.value) == "i64" else "double"
+        offer = f"lc_top_k_{kind}(values, ids, {k}, {variable(inner.symbol)}, {self.value(nest.value)});"
         rank = variable(nest.fills[0].symbol) if nest.fills else "0"
         return [
-            self._array("double", "values", k),
+            self._array(kind, "values", k),
             self._array("int32_t", "ids", k),
             "ids[0] = 0;",
             *self._loops([inner], [offer]),

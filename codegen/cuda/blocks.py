@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from lanec.ir.affine import nominal
 from lanec.ir.kernels.code import Block, Buffer
 from lanec.ir.kernels.expr import Loop, Nest, loads
-from lanec.ir.kernels.storage import aligned
+from lanec.ir.kernels.storage import aligned, element_size
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, variable
 from ..printing import Lines, identity, indented, is_fixed, iterations_of, scoped, unflattened
@@ -64,7 +64,7 @@ class BlockPrinter(Expressions):
                 return f"const int64_t b{slot} = {argument};"
             case "local":
                 address = f"({kind} *)(site.locals + {self.local_bytes})"
-                self.local_bytes += aligned(4 * buffer.stride)
+                self.local_bytes += aligned(max(4, element_size(buffer.element)) * buffer.stride)
                 if self._alone:
                     return f"{kind} b{slot}[{max(1, buffer.stride)}];"
             case "port":

@@ -36,6 +36,29 @@ LC_INLINE int64_t lc_mod(int64_t a, int64_t b) { return b ? a - lc_floordiv(a, b
     }
 LC_POW(i32, int32_t)
 
+// The same in 64 bits, where the hardware would trap on INT64_MIN / -1.
+LC_INLINE int64_t lc_i64(uint64_t bits) { return (int64_t)bits; }
+#define lc_maximum_i64 lc_most
+#define lc_minimum_i64 lc_least
+LC_INLINE int64_t lc_add_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a + (uint64_t)b); }
+LC_INLINE int64_t lc_sub_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - (uint64_t)b); }
+LC_INLINE int64_t lc_mul_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a * (uint64_t)b); }
+LC_INLINE int64_t lc_abs_i64(int64_t a) { return a < 0 ? lc_sub_i64(0, a) : a; }
+LC_INLINE int64_t lc_floordiv_i64(int64_t a, int64_t b) { return b == -1 ? lc_sub_i64(0, a) : lc_floordiv(a, b); }
+LC_INLINE int64_t lc_mod_i64(int64_t a, int64_t b) {
+    return b ? lc_sub_i64(a, lc_mul_i64(lc_floordiv_i64(a, b), b)) : 0;
+}
+
+LC_POW(i64, int64_t)
+
+// A count that is negative, or is the width or more, shifts all the bits out.
+LC_INLINE int32_t lc_left_shift_i32(int32_t a, int32_t n) { return (uint32_t)n < 32 ? (int32_t)((uint32_t)a << n) : 0; }
+LC_INLINE int64_t lc_left_shift_i64(int64_t a, int64_t n) { return (uint64_t)n < 64 ? (int64_t)((uint64_t)a << n) : 0; }
+LC_INLINE int32_t lc_right_shift_i32(int32_t a, int32_t n) { return a >> ((uint32_t)n < 32 ? n : 31); }
+LC_INLINE int64_t lc_right_shift_i64(int64_t a, int64_t n) { return a >> ((uint64_t)n < 64 ? n : 63); }
+
+LC_INLINE int64_t lc_to_i64(float x) { return (int64_t)(fabsf(x) < 0x1p63f ? x : 0.0f); }
+
 LC_INLINE int32_t lc_to_i32(float x) {
     int32_t inside = (int32_t)(fabsf(x) < 0x1p31f ? x : 0.0f);
     return x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : inside;

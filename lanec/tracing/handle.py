@@ -63,13 +63,18 @@ def _dtype_of(dtype: Any) -> np.dtype:
     return numpy_type(dtype if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2])
 
 
+def _is_wide(target: Target) -> bool:
+    """Whether integers come and go in 64 bits. A device is slow with them, so there they are narrowed."""
+    return "i64" in target.dtypes and not target.on_device
+
+
 def traced_input(recording: Recording, value: Any, target: Target) -> Traced:
-    """A target without 64 bits takes integers that fit in 32."""
+    """A target that is not wide takes integers that fit in 32."""
     if is_float(value):
         return HostScalar(float(value), recording.feed.add())
     shape, dtype = type_of(readable(value))
     low, high = limits(dtype)
-    most = limits(I64 if "i64" in target.dtypes else I32)
+    most = limits(I64 if _is_wide(target) else I32)
     bounds = Bounds(max(low, most.low), min(high, most.high))
     return Traced(recording.parameter(shape, held_as(dtype, bounds), recording.feed.add()), dtype, bounds)
 
@@ -87,7 +92,7 @@ class Handle:
     ) -> None:
         """Closes the recording. The last outputs are stored, each in the argument that `stores` names."""
         began, (target, options) = perf_counter(), where
-        writes_i64 = "i64" in target.dtypes  # otherwise the host widens a result
+        writes_i64 = _is_wide(target)  # otherwise the host widens a result
         tensors = [tensor_as(x, "i64") if x.dtype == I64 and writes_i64 else x.tensor for x in outputs]
         recording.close()
         self.graph = graph = recording.graph(tensors)

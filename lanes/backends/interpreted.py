@@ -12,6 +12,7 @@ from lanec.ir.constants import stored_behind
 from lanec.ir.formats import PartNames
 from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, Tensor, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
+from lanec.ir.kernels.storage import element_size
 from lanec.ir.ops import Matmul
 from lanec.ir.passes.caches import choose_cache_storage, narrow_caches
 from lanec.ir.passes.matmuls import select_matmuls
@@ -79,7 +80,7 @@ class InterpretedBackend(Backend):
         self.state_names = declared_names(state, caches.parts)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {step: "any" if any(op.writes for op in g.ops) else "none" for step, g in self._graphs.items()}
-        self.snapshot_bytes = sum(4 * x.row_size for x in state.values())
+        self.snapshot_bytes = sum(element_size(x.dtype) * x.row_size for x in state.values())
 
     def _quantise(self, graph: StepGraph, model: Model, notices: list[str]) -> StepGraph:
         """Matmuls see their weights as rounded to the format. Their inputs stay f32."""

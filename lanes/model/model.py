@@ -94,7 +94,7 @@ class Model:
 
     @cached_property
     def cache_format(self) -> str:
-        chosen = self.options.cache or ("f32" if self.matrix_formats <= {"f32", "i32"} else "f16")
+        chosen = self.options.cache or ("f32" if self.matrix_formats <= {"f32", "i32", "i64"} else "f16")
         return one_of("cache", chosen, sorted(self.target.cache_formats))
 
     def job(self) -> Job:

@@ -19,21 +19,20 @@ def as_array(name: str, value: object, dtype: str) -> np.ndarray:
     """A contiguous copy, which the caller cannot change afterwards."""
     if type(value) is int and dtype == "i32" and value in INT_RANGE:
         return np.array(value, np.int32)
-    kind = "whole numbers that fit in 32 bits" if dtype == "i32" else "numbers"
+    limits = np.iinfo(NUMPY_TYPES[dtype]) if dtype in ("i32", "i64") else None
+    kind = f"whole numbers that fit in {limits.bits} bits" if limits else "numbers"
     try:
         array = np.asarray(list(value) if isinstance(value, Iterator) else value)
     except (ValueError, TypeError):
         raise Error(f"`{name}` is not an array", f"give {kind}, in rows of equal length") from None
-    numeric = array.dtype.kind in ("iu" if dtype == "i32" else "iufb") or (
-        dtype == "f32" and "float" in array.dtype.name
-    )
+    numeric = array.dtype.kind in ("iu" if limits else "iufb") or (dtype == "f32" and "float" in array.dtype.name)
     if array.size and not (
-        numeric and (dtype == "f32" or (array.min() >= INT_RANGE[0] and array.max() <= INT_RANGE[-1]))
+        numeric and (not limits or limits.min <= int(array.min()) <= int(array.max()) <= limits.max)
     ):
         found = "text" if array.dtype.kind in "US" else f"{array.dtype} values" if not numeric else "a larger number"
         raise Error(f"`{name}` must hold {kind}, not {found}", "convert it first")
     with np.errstate(over="ignore"):
-        return array.astype(np.int32 if dtype == "i32" else np.float32, order="C")
+        return array.astype(limits.dtype if limits else np.float32, order="C")
 
 
 def as_tokens(value: object) -> np.ndarray:

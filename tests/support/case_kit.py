@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from lanec.base.errors import Error
 
 CONTEXT = 16  # what every case is lifted with
+TYPES = {"float32": ": f32", "int64": ": i64"}
 
 
 @dataclass
@@ -43,11 +45,21 @@ class Case:
             for at, (result, expected) in enumerate(zip(results, map(as_array, call.expected), strict=True)):
                 label = call.labels[at] if call.labels else f"result {at} of {call.step}{tuple(call.args)}"
                 assert (result.dtype, result.shape) == (expected.dtype, expected.shape), label
-                tolerance = 2e-5 if expected.dtype == np.float32 else 0
-                np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance, err_msg=label)
+                if expected.dtype == np.float32:
+                    np.testing.assert_allclose(result, expected, rtol=2e-5, atol=2e-5, err_msg=label)
+                else:
+                    np.testing.assert_array_equal(result, expected, err_msg=label)
+
+
+class Wide(NamedTuple):
+    """Integers that are `i64`. Others are `i32`."""
+
+    values: object
 
 
 def as_array(value):
+    if isinstance(value, Wide):
+        return np.asarray(value.values, np.int64)
     array = np.asarray(value)
     return array.astype({"f": np.float32, "i": np.int32, "b": np.bool_}[array.dtype.kind])
 
@@ -60,7 +72,7 @@ def normal(seed, *shape):
 def parameter(name, value, rows=()):
     array = as_array(value)
     dims = [*(["T"] if name in rows else array.shape[:1]), *array.shape[1:]]
-    return f"{name}[{', '.join(map(str, dims))}]{': f32' * (array.dtype == np.float32)}"
+    return f"{name}[{', '.join(map(str, dims))}]{TYPES.get(array.dtype.name, '')}"
 
 
 def expressions(name, results, *, weights=None, above="", **args):

@@ -1,24 +1,24 @@
 """Seeded random `.step` programs, with their weights and the calls to make. agreement.py holds a target to them."""
 
-from random_operations import Operations
+from random_forms import Forms
 from random_values import MOST_ROWS, VOCABULARY, Value, along, count, dims
 
 
-def random_steps(seed, steps=4, length=14, large=False):
+def random_steps(seed, steps=4, length=14, large=False, wide=True):
     """Steps that are called by name, some with a row count."""
-    writer = _Writer(seed, large)
+    writer = _Writer(seed, large, wide)
     for number in range(steps):
         writer.named_step(f"step{number}", length)
     return writer.program
 
 
-def random_decode(seed, length=30, large=False):
-    writer = _Writer(seed, large)
+def random_decode(seed, length=30, large=False, wide=True):
+    writer = _Writer(seed, large, wide)
     writer.decode_step(length)
     return writer.program
 
 
-class _Writer(Operations):
+class _Writer(Forms):
     """Adds state, and whole steps."""
 
     def declare(self):
@@ -108,6 +108,7 @@ class _Writer(Operations):
         choices += [self.reduce, self.along_an_axis, self.gather, self.concat, self.across_rows] * 2
         choices += [self.where, self.convert, self.rope, self.attention, self.check, *[self.cache] * 2 * self.decoding]
         choices += [self.recurrence] * (1 + 2 * self.decoding)
+        choices += [self.hash]
         for _ in range(length):
             self.pick(choices)()
         text = "\n".join(self.lines) + "\n"

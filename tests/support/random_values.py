@@ -57,7 +57,8 @@ def along(shape, axis, *sizes):
 class Values:
     """The values of the step being written, and ways to get one of any shape and type."""
 
-    def __init__(self, seed, large):
+    def __init__(self, seed, large, wide=True):
+        self.wide = wide
         self.random, self.arrays = random.Random(seed), np.random.default_rng(seed)
         self.pick, self.sizes = self.random.choice, LARGE_SIZES if large else SMALL_SIZES
         self.program = Program(self.pick((1, 5, 12, 32, 40, 70, 70)))

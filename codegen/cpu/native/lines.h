@@ -56,21 +56,22 @@ enum { LC_VECTOR = 4 };
     LC_UNROLL for (int v = 0; v < LC_CHAINS * LC_VECTORS; v++)((lc_totals *)name)[v] = totals[v]
 
 // Whether a later value outranks an earlier one. NaN counts as the largest.
-LC_INLINE int lc_outranks(double later, double earlier) {
-    return later > earlier || (later != later && earlier == earlier);
-}
+#define LC_OUTRANKS(later, earlier) (later > earlier || (later != later && earlier == earlier))
 
 // Offers the values of an axis in order to the best k so far, which are sorted, largest first.
-LC_INLINE void lc_top_k(double *values, int32_t *ids, int64_t k, int64_t id, double value) {
-    if (id >= k && !lc_outranks(value, values[k - 1])) return;
-    int64_t at = lc_least(id, k - 1);
-    for (; at > 0 && lc_outranks(value, values[at - 1]); at--) {
-        values[at] = values[at - 1];
-        ids[at] = ids[at - 1];
+#define LC_TOP_K(type)                                                                                                 \
+    LC_INLINE void lc_top_k_##type(type *values, int32_t *ids, int64_t k, int64_t id, type value) {                    \
+        if (id >= k && !LC_OUTRANKS(value, values[k - 1])) return;                                                     \
+        int64_t at = lc_least(id, k - 1);                                                                              \
+        for (; at > 0 && LC_OUTRANKS(value, values[at - 1]); at--) {                                                   \
+            values[at] = values[at - 1];                                                                               \
+            ids[at] = ids[at - 1];                                                                                     \
+        }                                                                                                              \
+        values[at] = value;                                                                                            \
+        ids[at] = (int32_t)id;                                                                                         \
     }
-    values[at] = value;
-    ids[at] = (int32_t)id;
-}
+LC_TOP_K(double)
+LC_TOP_K(int64_t)
 
 LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, float *out) {
     table->format->read_row(table->data + row / LC_PANEL * table->panel_bytes, row % LC_PANEL, inputs, out);

@@ -1,9 +1,8 @@
-// The scalar functions of f64 and i64, which only traces of NumPy code use. The rest come from libm.
+// The scalar functions of f64, which only traces of NumPy code use. The rest come from libm.
 #pragma once
 #include "scalars.h"
 
 // A literal, from its bits.
-LC_INLINE int64_t lc_i64(uint64_t bits) { return (int64_t)bits; }
 LC_INLINE double lc_f64(uint64_t bits) {
     double x;
     memcpy(&x, &bits, 8);
@@ -13,8 +12,6 @@ LC_INLINE double lc_f64(uint64_t bits) {
 // NaN wins, as in NumPy.
 LC_INLINE double lc_maximum_f64(double a, double b) { return (a > b) | (a != a) ? a : b; }
 LC_INLINE double lc_minimum_f64(double a, double b) { return (a < b) | (a != a) ? a : b; }
-#define lc_maximum_i64 lc_most
-#define lc_minimum_i64 lc_least
 
 LC_INLINE double lc_mod_f64(double a, double b) {
     double rest = fmod(a, b);
@@ -27,18 +24,6 @@ LC_INLINE double lc_floordiv_f64(double a, double b) {
     if (b == 0.0) return a / b;
     return whole == 0.0 ? copysign(0.0, a / b) : floor(whole) + (whole - floor(whole) > 0.5);
 }
-
-// Integers wrap. Division by zero gives 0, and the hardware would trap on INT64_MIN / -1.
-LC_INLINE int64_t lc_add_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a + (uint64_t)b); }
-LC_INLINE int64_t lc_sub_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - (uint64_t)b); }
-LC_INLINE int64_t lc_mul_i64(int64_t a, int64_t b) { return (int64_t)((uint64_t)a * (uint64_t)b); }
-LC_INLINE int64_t lc_abs_i64(int64_t a) { return a < 0 ? lc_sub_i64(0, a) : a; }
-LC_INLINE int64_t lc_floordiv_i64(int64_t a, int64_t b) { return b == -1 ? lc_sub_i64(0, a) : lc_floordiv(a, b); }
-LC_INLINE int64_t lc_mod_i64(int64_t a, int64_t b) {
-    return b ? lc_sub_i64(a, lc_mul_i64(lc_floordiv_i64(a, b), b)) : 0;
-}
-
-LC_POW(i64, int64_t)
 
 LC_INLINE int32_t lc_i32_of_f64(double x) {
     return x != x ? 0 : x > INT32_MAX ? INT32_MAX : x < INT32_MIN ? INT32_MIN : (int32_t)x;

@@ -56,28 +56,32 @@ LC_INLINE void lc_reduce_across(lc_thread_block<THREADS> threads, T start, Value
 
 // Keys that order as the values do. NaN counts as the largest, and the two zeros are equal.
 LC_INLINE int32_t lc_rank(int32_t x) { return x; }
+LC_INLINE int64_t lc_rank(int64_t x) { return x; }
 
 LC_INLINE int32_t lc_rank(float x) {
     int32_t bits = __float_as_int(x == 0.0f ? 0.0f : x);
     return x != x ? INT32_MAX : bits < 0 ? bits ^ INT32_MAX : bits;
 }
 
-struct lc_ranked {
-    int32_t rank, id;
+template <class Rank> struct lc_ranked {
+    Rank rank;
+    int32_t id;
     LC_INLINE bool before(lc_ranked other) const { return rank > other.rank || (rank == other.rank && id < other.id); }
 };
 
 // A warp finds the k largest in k sweeps, each for the first value after the one before.
 template <class Threads, class Value, class Store>
 LC_INLINE void lc_top_k(Threads threads, int length, int k, Value value, Store store) {
-    lc_ranked last = {INT32_MAX, -1};
+    using Rank = decltype(lc_rank(value(0)));
+    constexpr Rank HIGHEST = (Rank)(sizeof(Rank) == 8 ? INT64_MAX : INT32_MAX);
+    lc_ranked<Rank> last = {HIGHEST, -1};
     for (int place = 0; place < k; place++) {
-        lc_ranked best = {INT32_MIN, INT32_MAX};
+        lc_ranked<Rank> best = {-1 - HIGHEST, INT32_MAX};
         for (int id = threads.id % Threads::WARP; id < length; id += Threads::WARP) {
-            lc_ranked offer = {lc_rank(value(id)), id};
+            lc_ranked<Rank> offer = {lc_rank(value(id)), id};
             if (last.before(offer) && offer.before(best)) best = offer;
         }
-        last.rank = threads.reduce_warp(best.rank, [](int32_t a, int32_t b) { return lc_maximum_i32(a, b); });
+        last.rank = threads.reduce_warp(best.rank, [](Rank a, Rank b) { return a > b ? a : b; });
         last.id = threads.reduce_warp(best.rank == last.rank ? best.id : INT32_MAX,
                                  [](int32_t a, int32_t b) { return lc_minimum_i32(a, b); });
         if (threads.id % Threads::WARP == 0) store(place, last.id < length ? last.id : 0);

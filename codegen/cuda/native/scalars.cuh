@@ -13,6 +13,10 @@
 #define INT32_MAX 2147483647
 #define INT32_MIN (-2147483647 - 1)
 #endif
+#ifndef INT64_MAX
+#define INT64_MAX 9223372036854775807LL
+#define INT64_MIN (-9223372036854775807LL - 1)
+#endif
 
 LC_INLINE float lc_exp(float x) { return expf(x); }
 LC_INLINE float lc_log(float x) { return logf(x); }

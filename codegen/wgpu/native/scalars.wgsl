@@ -106,6 +106,8 @@ fn lc_mul_i32(a: i32, b: i32) -> i32 { return a * b; }
 fn lc_abs_i32(a: i32) -> i32 { return abs(a); }
 fn lc_floordiv(a: i32, b: i32) -> i32 { return select(a / b - i32(a / b * b != a && (a ^ b) < 0), 0, b == 0); }
 fn lc_mod(a: i32, b: i32) -> i32 { return select(a - lc_floordiv(a, b) * b, 0, b == 0); }
+fn lc_left_shift_i32(a: i32, n: i32) -> i32 { return select(0, a << (u32(n) & 31u), u32(n) < 32u); }
+fn lc_right_shift_i32(a: i32, n: i32) -> i32 { return a >> min(u32(n), 31u); }
 fn lc_clamp(index: i32, size: i32) -> i32 { return max(0, min(index, size - 1)); }
 
 fn lc_pow_i32(base: i32, exponent: i32) -> i32 {

@@ -101,6 +101,8 @@ def argument(graph: StepGraph, port: Port, counts: Mapping[str, int], random: np
         return np.array(np.clip(max(counts.values(), default=1), *_checked_range(graph, port, 1 << 20)), np.int32)
     if port.dtype == "i32":
         return random.integers(*_checked_range(graph, port, 3), shape, np.int32, endpoint=True)
+    if port.dtype == "i64":
+        return np.asarray(random.integers(1, 3, shape, np.int64))
     if port.dtype == "bool":
         return np.asarray(random.random(shape) < 0.5)
     # A square root, a logarithm or a quotient is likelier to be meant for a positive scalar.

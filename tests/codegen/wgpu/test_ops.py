@@ -21,6 +21,7 @@ on_request = pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
 CHOSEN = (
     "integer arithmetic",
     "comparisons and logic",
+    "bitwise operators on i32",
     "top_k and take_along",
     "rfft",
     "reductions across rows",
@@ -32,7 +33,7 @@ CHOSEN = (
     "writes of rows",
     "a failed call leaves the state as it was",
 )
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = {case.name: case for case in CASES if "i64" not in case.text}
 
 
 @pytest.mark.parametrize("name", BY_NAME if EVERYTHING else CHOSEN)
@@ -40,6 +41,12 @@ def test_case(name, tmp_path):
     case = BY_NAME[name]
     sequence = compile_text(tmp_path, case.text, case.weights, context=CONTEXT, cache="f32", target="wgpu").sequence()
     case.check(lambda step, args: as_list(sequence.call(step, *args)))
+
+
+@pytest.mark.parametrize("body", ["(n) { return i32(i64(n) * n >> 32) }", "(n: i64) { return n }"])
+def test_64_bits_are_refused(body, tmp_path):
+    with pytest.raises(lanec.Error, match="the `wgpu` target has no `i64`"):
+        compile_text(tmp_path, f"step run{body}", target="wgpu")
 
 
 @on_request
@@ -71,14 +78,14 @@ def test_an_adapter_gives_the_logits_of_peft():
 @on_request
 @pytest.mark.parametrize("seed", range(4))
 def test_random_steps(seed, tmp_path):
-    program = random_steps(seed, large=seed % 2 == 1)
+    program = random_steps(seed, large=seed % 2 == 1, wide=False)
     expected = outcomes(lane_for(tmp_path, program, target="numpy"), program)
     assert_agree(outcomes(lane_for(tmp_path, program, target="wgpu"), program), expected, TOLERANCES["f32"])
 
 
 @pytest.mark.parametrize("seed", range(6 if EVERYTHING else 1))
 def test_random_decode(seed, tmp_path):
-    program, cache = random_decode(seed), list(TOLERANCES)[seed % 3]
+    program, cache = random_decode(seed, wide=False), list(TOLERANCES)[seed % 3]
     lane = lane_for(tmp_path, program, cache, target="wgpu")
     results = outcomes(lane, program)
     assert_agree(results, outcomes(lane_for(tmp_path, program, cache, target="numpy"), program), TOLERANCES[cache])
