@@ -66,12 +66,22 @@ class MatmulCode(NamedTuple):
     sections: tuple[SectionCode, ...]
 
 
+class Levels(NamedTuple):
+    """A block of a `q8_0` cache that can be read in place."""
+
+    first: Load
+    stride: int  # as in `Keys`
+    first_scale: Load
+    scale_step: int  # from a position's scale for 32 elements to its next; 0 if it has one for all
+
+
 class Keys(NamedTuple):
     """A block of keys or values. `direct` is its first element, where it can be read in place."""
 
     block: Block
     direct: Load | None
     stride: int  # elements between features of the keys, or between positions of the values
+    levels: Levels | None = None
 
 
 class AttentionCode(NamedTuple):

@@ -26,6 +26,8 @@ def lay_out_state(
     slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
     for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
         order = use.attended or ("rows" if use.paged else "plain")
+        if use.attended and x.part == "scales":  # those of a block's positions lie together, for values too
+            order = "keys"
         read_only = apart and use.read_only and not x.sources and not x.initial
         block = "page" if use.paged else "read-only" if read_only else "dense"
         slab = slabs[x] = Slab(

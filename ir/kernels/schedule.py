@@ -16,6 +16,7 @@ from .code import AttentionCode, Block, Buffer, Code, Keys, MatmulCode, SectionC
 from .expr import Load, Loop, Nest, Substitution, coefficient, loads, remember, symbols
 from .groups import Tiled, epilogue_group, prologue_group, stages_group
 from .kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Rows, Stage, Stages, flatten
+from .levels import levels_in_place
 from .storage import ALIGNMENT, StateLayout, Strips, aligned, element_size, flat_index
 from .tiling import Group, Tile, group_of, simplified
 
@@ -216,4 +217,4 @@ def _keys(block: Block, order: str, contiguous: str, strided: str) -> Keys:
         one_page = coefficient(page, contiguous) == coefficient(page, strided) == 0
         if one_page and stride is not None and coefficient(offset, contiguous) == 1:
             return Keys(block, Substitution({contiguous: 0, strided: 0}).load(load), stride)
-    return Keys(block, None, nominal(block.buffers[0].shape[1]))
+    return Keys(block, None, nominal(block.buffers[0].shape[1]), levels_in_place(block, order))

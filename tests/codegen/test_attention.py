@@ -7,7 +7,9 @@ import pytest
 from compiling import compile_text
 from machines import ON_HOST, SAME_FLOATS, machine_fixture
 
+from lanec.codegen.cpu.emit import emit
 from lanec.ir.formats import CACHE_FORMATS
+from lanec.ir.pipeline import compile_steps
 
 machine = machine_fixture(*SAME_FLOATS)
 
@@ -76,18 +78,65 @@ def feed(lane, tokens, cuts=()):
 
 @pytest.mark.slow
 def test_attention(machine, compile_lane, interpreted):
-    # Emulation is slow. A q8_0 cache is widened to f32 tiles, so two formats reach all of the runtime's code.
+    # Emulation is slow. Odd sizes of a q8_0 cache are widened to f32 tiles, so two formats reach all of the code.
     formats, length = (CACHE_FORMATS, LENGTH) if machine in ON_HOST else (("f16", "q8_0"), 290)
     for format in formats:
         lane, text = compile_lane(target="cpu", cache=format, threads=2), TEXT[:length]
         whole = feed(lane, text)
-        np.testing.assert_allclose(whole, interpreted(format)[:length], 0, 2e-5, err_msg=format)
+        if format == "q8_0":
+            check_the_rounding_to_16_bits(whole, interpreted(format)[:length], interpreted("f32")[:length])
+        else:
+            np.testing.assert_allclose(whole, interpreted(format)[:length], 0, 2e-5, err_msg=format)
 
         # Few rows are split by spans of keys, and many by runs of queries.
         cuts = [cut for cut in (1, 3, 32, 33, 255, 256, 257, 260, 511, 514, 699) if cut < length]
         np.testing.assert_array_equal(feed(compile_lane(target="cpu", cache=format, threads=3), text, cuts), whole)
         check_a_batch(lane, whole, [5, 290, 64] if machine in ON_HOST else [5, 33])
         check_that_unseen_rows_are_not_read(lane, whole[: 400 if machine in ON_HOST else 115])
+
+
+def check_the_rounding_to_16_bits(rounded, exact, unquantised):
+    """Each layer that reads levels in place is off by less than a fiftieth of what the cache itself costs."""
+    layers = zip(*(np.split(x, ENDS, 1) for x in (rounded - exact, exact - unquantised)), LAYERS, strict=True)
+    for added, own, (_, _, features, *_) in layers:
+        assert np.abs(added).max() < (2e-5 if features % 4 else np.abs(own).max() / 50)
+
+
+@pytest.mark.slow
+def test_full_precision_rounds_nothing_beside_a_q8_0_cache(compile_lane, interpreted):
+    whole = feed(compile_lane(target="cpu", cache="q8_0", threads=2, precision="full"), TEXT)
+    np.testing.assert_allclose(whole, interpreted("q8_0"), 0, 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "view", "in_place"),
+    [
+        ("2, 64", "{}", 2),
+        ("128", "reshape({}, [context, 2, 64])", 2),
+        ("2, 96", "{}[:, :, 32:]", 2),
+        ("2, 96", "{}[:, :, 16:80]", 0),  # across the blocks of scales
+        ("2, 64", "{} * 2", 0),
+    ],
+)
+def test_views_of_a_q8_0_cache(row, view, in_place, tmp_path):
+    program = f"""
+    tensor q[{TOKENS}, 4, 64]
+    tensor kv[{TOKENS}, 2, {row}]
+    tensor keys[context, {row}]
+    tensor values[context, {row}]
+    step decode(token, pos) {{
+      keys[pos] := kv[token, 0]
+      values[pos] := kv[token, 1]
+      return flatten(attention(q[token], {view.format("keys")}, {view.format("values")}, pos))
+    }}"""
+    lane, reference = (
+        compile_text(tmp_path, program, "random", context=200, cache="q8_0", target=target, threads=1)
+        for target in ("cpu", "numpy")
+    )
+    assert emit(compile_steps(lane.model.graphs, "q8_0", lane.model.job()).codes).count(".scales =") == in_place
+    expected = feed(reference, TEXT[:150])
+    np.testing.assert_allclose(feed(lane, TEXT[:150]), expected, 0, 1e-4 * np.abs(expected).max())
 
 
 def check_a_batch(lane, whole, lengths):

@@ -4,6 +4,7 @@
 // With many entries, a task is a run of them and one key head. With few, a task is one span of keys, and the thread
 // that finishes a query's last span merges them all, so that there is no second kernel.
 #pragma once
+#include "attention_levels.h"
 #include "attention_tiles.h"
 #include "pool.h"
 
@@ -21,7 +22,9 @@ typedef struct {
     extent *extents; // by entry, from `first_entry`
     float *queries, *sinks, *scores, *key_tiles, *value_tiles, *running, *spans;
     operand keys[SPAN_BLOCKS], values[SPAN_BLOCKS];
-    const char *next_keys[SPAN_BLOCKS];
+    const char *next_keys[SPAN_BLOCKS], *own_values[SPAN_BLOCKS]; // what is fetched ahead
+    level_block key_levels[SPAN_BLOCKS], value_levels[SPAN_BLOCKS]; // in a q8_0 cache
+    short_queries rounded;
 } attention;
 
 LC_INLINE partial *partial_at(const attention *a, float *list, int64_t index) {
@@ -63,6 +66,7 @@ static extent begin_queries(attention *a, int64_t first, int32_t count) {
         memset(sum->mixed, 0, sizeof(float) * (size_t)a->width);
     }
     LC_SIMD for (int32_t i = 0; i < count * kernel->group * kernel->features; i++) a->queries[i] *= kernel->scale;
+    if (kernel->keys.scales) round_queries(a->queries, count * kernel->group, kernel->features, a->rounded);
     return all;
 }
 
@@ -71,6 +75,16 @@ static operand find_block(lc_site *site, const lc_keys *source, float *tile) {
     site->ports[0] = tile;
     source->fill(site);
     return (operand){(const char *)tile, 0, source->stride};
+}
+
+// It fetches the scales, which lie apart from the levels, of the block that is `later` blocks on.
+LC_INLINE level_block find_levels(lc_site *site, const lc_keys *source, operand found, int32_t size, int32_t later) {
+    level_block block = {(const int8_t *)found.data, source->scales(site), source->stride, source->scale_step};
+    site->block += later;
+    const uint16_t *next = source->scales(site);
+    for (int32_t i = 0; i < lc_pieces(size, SCALE_BLOCK); i++) __builtin_prefetch(next + i * source->scale_step);
+    site->block -= later;
+    return block;
 }
 
 static void load_span(attention *a, int32_t span, extent all) {
@@ -82,8 +96,14 @@ static void load_span(attention *a, int32_t span, extent all) {
         site->block = key / LC_KEY_BLOCK;
         a->keys[b] = find_block(site, &kernel->keys, a->key_tiles + b * LC_KEY_BLOCK * kernel->features);
         a->values[b] = find_block(site, &kernel->values, a->value_tiles + b * LC_KEY_BLOCK * a->width);
+        a->own_values[b] = a->values[b].data;
+        const int32_t later = key + SPAN < all.end ? SPAN_BLOCKS : 0;
+        if (kernel->keys.scales)
+            a->key_levels[b] = find_levels(site, &kernel->keys, a->keys[b], kernel->features, later);
+        if (kernel->values.scales)
+            a->value_levels[b] = find_levels(site, &kernel->values, a->values[b], a->width, later);
         site->block += SPAN_BLOCKS;
-        a->next_keys[b] = kernel->keys.direct && key + SPAN < all.end ? kernel->keys.direct(site) : a->keys[b].data;
+        a->next_keys[b] = kernel->keys.direct && later ? kernel->keys.direct(site) : a->keys[b].data;
     }
 }
 
@@ -134,7 +154,11 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
         partial_at(a, out, i)->total = 0;
     }
     if (!any_end) return;
-    score(a, lines, a->queries + line * kernel->features, any_first, any_end);
+    if (kernel->keys.scales) {
+        const int64_t skipped = line * lc_pieces(kernel->features, SCALE_BLOCK);
+        short_queries own = {a->rounded.shorts + skipped * SCALE_BLOCK, a->rounded.steps + skipped};
+        score_levels(lines, own, kernel->features, a->key_levels, any_first, any_end, a->own_values, a->scores);
+    } else score(a, lines, a->queries + line * kernel->features, any_first, any_end);
     for (int32_t i = 0; i < lines; i++) {
         if (firsts[i] == ends[i]) continue;
         float *scores = a->scores + i * SPAN;
@@ -153,6 +177,11 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
         if (firsts[i] == ends[i]) continue;
         sum->total = weigh(a->scores + i * SPAN, firsts[i], ends[i], sum->largest);
         for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
+    }
+    if (kernel->values.scales) {
+        mix_levels(lines, a->scores, firsts, ends, any_first, any_end, a->value_levels, a->width, a->next_keys,
+                   ((partial *)out)->mixed, a->partial_floats);
+        return;
     }
     const int shared = all_first < all_end; // some keys are seen by every line
     for (int32_t i = 0; i < lines; i++)
@@ -240,12 +269,15 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     int64_t scores = carve(&used, 4 * TILE_ROWS * SPAN), running = carve(&used, 4 * lines * a.partial_floats);
     int64_t spans = carve(&used, 4 * TILE_ROWS * a.partial_floats);
     int64_t keys = carve(&used, 4L * SPAN * kernel->features), values = carve(&used, 4L * SPAN * a.width);
+    int64_t query_blocks = lines * lc_pieces(kernel->features, SCALE_BLOCK);
+    int64_t shorts = carve(&used, 2 * SCALE_BLOCK * query_blocks), steps = carve(&used, 4 * query_blocks);
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals, a.extents = (extent *)(base + extents);
     a.queries = (float *)(base + queries), a.sinks = (float *)(base + sinks), a.scores = (float *)(base + scores);
     a.running = (float *)(base + running), a.spans = (float *)(base + spans);
     a.key_tiles = (float *)(base + keys), a.value_tiles = (float *)(base + values);
+    a.rounded = (short_queries){(int16_t *)(base + shorts), (float *)(base + steps)};
 
     int32_t most = 0; // spans that a query sees
     for (int64_t entry = 0; entry < entries && units < enough && units <= MOST_SPLIT; entry++) {

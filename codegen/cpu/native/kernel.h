@@ -58,10 +58,11 @@ typedef struct {
 } lc_matmul;
 
 // A block of keys or values: `direct` finds it in a cache, or else `fill` writes it to a port as f32.
+// In a q8_0 cache, `direct` finds the levels and `scales` their f16 scales, as in `level_block`.
 typedef struct {
-    const void *(*direct)(const lc_site *site);
+    const void *(*direct)(const lc_site *site), *(*scales)(const lc_site *site);
     lc_block fill;
-    int32_t half, stride;
+    int32_t half, stride, scale_step;
 } lc_keys;
 
 typedef struct {

@@ -22,6 +22,11 @@
 //                             unless the layer defines LC_SHORT_SUMS: then see short_levels.h, and end through
 //                             vi_total_times(sums, factors), which weighs each half by 16 bits of `factors`.
 //
+// Another adds to each lane its two signed bytes times the two 16-bit integers at `x`. Its lanes may lie in any order.
+//
+//   vi_load_pairs(first, second)    lane i has first[i] and second[i]
+//   vi_dot_pairs(sums, pairs, x)    `sums` starts as vi_splat(0), and ends through vf_from_pair_sums(sums)
+//
 // Each layer also has sizes that suit its CPUs. None of them changes a result's bits.
 //
 //   LC_REGISTERS                          how many vectors the registers hold

@@ -109,3 +109,18 @@ LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w
 LC_INLINE vi vi_wide(vi w) {
     return (vi){_mm256_xor_si256(w.a, _mm256_set1_epi8(-128)), _mm256_xor_si256(w.b, _mm256_set1_epi8(-128))};
 }
+
+// The first register has lanes 0 to 3 and 8 to 11.
+LC_INLINE vi vi_load_pairs(const int8_t *first, const int8_t *second) {
+    __m256i x = _mm256_cvtepi8_epi16(lc_load_16(first)), y = _mm256_cvtepi8_epi16(lc_load_16(second));
+    return (vi){_mm256_unpacklo_epi16(x, y), _mm256_unpackhi_epi16(x, y)};
+}
+
+LC_INLINE vi vi_dot_pairs(vi sums, vi pairs, const int16_t *x) {
+    __m256i inputs = vi_splat(lc_word((const int8_t *)x)).a;
+    return lc_pinned(vi_add(sums, (vi){_mm256_madd_epi16(pairs.a, inputs), _mm256_madd_epi16(pairs.b, inputs)}));
+}
+
+LC_INLINE vf vf_from_pair_sums(vi x) {
+    return vf_from_int((vi){_mm256_permute2x128_si256(x.a, x.b, 0x20), _mm256_permute2x128_si256(x.a, x.b, 0x31)});
+}

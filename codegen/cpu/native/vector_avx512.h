@@ -88,3 +88,15 @@ LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias 
 
 LC_INLINE vi vi_wide(vi w) { return _mm512_xor_si512(w, _mm512_set1_epi8(-128)); }
 LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
+
+LC_INLINE vi vi_load_pairs(const int8_t *first, const int8_t *second) {
+    vi high = vi_left(vi_load_signed((const uint8_t *)second), 16);
+    return _mm512_mask_blend_epi16(0xaaaaaaaa, vi_load_signed((const uint8_t *)first), high);
+}
+
+// VNNI's one instruction would make each sum wait four cycles for the last.
+LC_INLINE vi vi_dot_pairs(vi sums, vi pairs, const int16_t *x) {
+    return vi_add(sums, _mm512_madd_epi16(pairs, vi_splat(lc_word((const int8_t *)x))));
+}
+
+LC_INLINE vf vf_from_pair_sums(vi sums) { return vf_from_int(sums); }

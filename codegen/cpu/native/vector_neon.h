@@ -121,3 +121,22 @@ LC_INLINE vi vi_total(vi sums) {
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return -bias * (sums.low + sums.high); }
 LC_INLINE vi vi_wide(vi w) { return w; }
 LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
+
+// Two registers have the first bytes, in 16 bits each, and two the second.
+LC_INLINE vi vi_load_pairs(const int8_t *first, const int8_t *second) {
+    int8x16_t x = vld1q_s8(first), y = vld1q_s8(second);
+    return (vi){(int32x4_t)vmovl_s8(vget_low_s8(x)), (int32x4_t)vmovl_high_s8(x), (int32x4_t)vmovl_s8(vget_low_s8(y)),
+                (int32x4_t)vmovl_high_s8(y)};
+}
+
+LC_INLINE vi lc_add_products(vi sums, int16x8_t low, int16x8_t high, int16_t x) {
+    return (vi){vmlal_n_s16(sums.a, vget_low_s16(low), x), vmlal_high_n_s16(sums.b, low, x),
+                vmlal_n_s16(sums.c, vget_low_s16(high), x), vmlal_high_n_s16(sums.d, high, x)};
+}
+
+LC_INLINE vi vi_dot_pairs(vi sums, vi pairs, const int16_t *x) {
+    sums = lc_add_products(sums, (int16x8_t)pairs.a, (int16x8_t)pairs.b, x[0]);
+    return lc_add_products(sums, (int16x8_t)pairs.c, (int16x8_t)pairs.d, x[1]);
+}
+
+LC_INLINE vf vf_from_pair_sums(vi sums) { return vf_from_int(sums); }

@@ -91,3 +91,11 @@ LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) {
     lc_signed_halves even = (lc_signed_halves)((lc_halves)w << 8) >> 8, odd = (lc_signed_halves)w >> 8;
     return sums + vi_total((vi)lc_pairs((lc_halves)even, (lc_halves)odd, x));
 }
+
+LC_EACH_LANE(vi, int32_t, vi_load_pairs(const int8_t *first, const int8_t *second), lc_join_halves(first[i], second[i]))
+
+LC_INLINE vi vi_dot_pairs(vi sums, vi pairs, const int16_t *x) {
+    return sums + (vi)(((lc_signed_words)(pairs << 16) >> 16) * x[0] + ((lc_signed_words)pairs >> 16) * x[1]);
+}
+
+LC_INLINE vf vf_from_pair_sums(vi sums) { return vf_from_int(sums); }

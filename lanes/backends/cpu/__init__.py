@@ -46,7 +46,7 @@ class CpuBuilder:
         from lanec.ir.kernels.code import StagesCode
 
         self._check_precision(compiled, formats)
-        source = emit(compiled.codes)
+        source = emit(compiled.codes, compiled.precision)
         runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
         jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
         return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
@@ -131,7 +131,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
                 f"{name}.so": job().read_bytes() for name, job in CpuBuilder().generate(compiled, formats)[1].items()
             }
             files |= native_files()
-        return write_emitted(folder, "kernels.c", emit(compiled.codes), files)
+        return write_emitted(folder, "kernels.c", emit(compiled.codes, compiled.precision), files)
 
     def _step(self, plan: StepPlan, stacks: list[int], routes: Sequence[Route]) -> Any:
         loops = {index: (loop.start, loop.stop) for loop in plan.loops for index in loop}
