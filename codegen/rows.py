@@ -6,6 +6,7 @@ import numpy as np
 
 from lanec.ir.formats import Format
 
+from . import octets
 from .abi import FLOAT_MULTIPLE, LOAD_BYTES
 
 PANEL = 1
@@ -16,7 +17,7 @@ def panel_bytes(format: Format, inputs: int) -> int:
     if not format.quantised:
         return format.nbytes(inputs + -inputs % FLOAT_MULTIPLE)
     sizes = (inputs // format.block * size for size, _ in format.fields)
-    return sum(size + -size % LOAD_BYTES for size in sizes)
+    return LOAD_BYTES * format.row_scale + sum(size + -size % LOAD_BYTES for size in sizes)
 
 
 def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
@@ -24,6 +25,10 @@ def to_panels(rows: np.ndarray, format: Format) -> np.ndarray:
     blocks = rows.reshape(len(rows), -1, format.size)
     out = np.zeros((len(rows), panel_bytes(format, blocks.shape[1] * format.block)), np.uint8)
     start = end = 0
+    if format.row_scale:
+        out[:, :4], end = rows[:, -4:], LOAD_BYTES
+    if format.octets:
+        blocks = octets.repacked(rows, format).reshape(*blocks.shape[:2], -1)
     for size in [size for size, _ in format.fields] if format.quantised else [format.size]:
         field = blocks[..., start : start + size].reshape(len(rows), -1)
         out[:, end : end + field.shape[1]] = field

@@ -4,10 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lanec.base.errors import CacheOverflow
+
+
+@dataclass(frozen=True)
+class Octets:
+    """The traits of a format that is packed as `codegen/octets.py` describes. A group is 32 weights."""
+
+    words: int  # of 32 bits, in a group; without a grid, the bits of each weight
+    scales: int = 0  # in a group: one, or one for each half
+    scale_bits: int = 0
+    step: float = 1  # a scale is the block's factor times `step * its bits + start`
+    start: float = 0
+    float_scales: bool = False  # whether those bits are an exponent and three of a mantissa
+    minimums: int = 0  # in a group, of as many bits; each is taken off, times the block's second factor
+    offset: int = 0  # what each level has added to it, where no table gives the levels
+    index_bits: int = 0  # of each index into a grid of levels
+    shared_bits: int = 0  # on top of those, which a group's indices share
+    sign_bits: int = 0  # for 8 weights: 8, or 7 if the last is their parity
+
+    @property
+    def indices(self) -> int:
+        """In a group. Each stands for four weights or for eight."""
+        return 4 * (self.words - bool(self.sign_bits)) if self.index_bits else 0
+
+    @property
+    def side_bits(self) -> int:
+        """Of a group, beside its words."""
+        high = self.indices * (self.index_bits - 8) + self.shared_bits
+        return (self.scales + self.minimums) * self.scale_bits + high - 4 * (self.sign_bits == 7)
 
 
 @dataclass(frozen=True)
@@ -19,6 +48,8 @@ class Format:
     # is a word with a bit for each of 32 weights, which is packed with the bit of weight 4 j + b as bit j of byte b.
     fields: tuple[tuple[int, int], ...] = ()
     fallback: str = ""  # what `quant` uses for rows that this format's block does not divide
+    octets: Octets | None = None  # if set, `fields` are those of the repacked block
+    row_scale: bool = False  # whether each block ends with its row's f32 scale, which packing keeps once
 
     @property
     def quantised(self) -> bool:
@@ -27,6 +58,16 @@ class Format:
     def nbytes(self, weights: int) -> int:
         return weights // self.block * self.size
 
+
+def _octets(name: str, block: int, factors: int, traits: Octets, row_scale: bool = False) -> Format:
+    """A block has some f16 `factors`, its groups' side bits, and their words."""
+    fields = ((2 * factors, 2), (block // 32 * traits.side_bits // 8, 4), (block // 8 * traits.words, 4))
+    size = sum(size for size, _ in fields) + 4 * row_scale
+    return Format(name, block, size, fields, octets=traits, row_scale=row_scale)
+
+
+_NVFP4 = Octets(4, scales=2, scale_bits=8, step=2.0**116, float_scales=True)
+_ODD_EIGHTHS: dict[str, Any] = {"step": 1 / 4, "start": 1 / 8}
 
 FORMATS = {
     row.name: row
@@ -45,8 +86,25 @@ FORMATS = {
         Format("q6_k", 256, 210, ((192, 4), (16, 1), (2, 2)), "q8_0"),
         Format("iq4_nl", 32, 18, ((2, 2), (16, 4))),
         Format("mxfp4", 32, 17, ((1, 1), (16, 4))),
+        _octets("iq4_xs", 256, 1, Octets(4, scales=1, scale_bits=6, start=-32)),
+        _octets("q3_k", 256, 1, Octets(3, scales=2, scale_bits=6, start=-32, offset=4)),
+        _octets("q2_k", 256, 2, Octets(2, scales=2, scale_bits=4, minimums=2)),
+        _octets("iq3_s", 256, 1, Octets(3, scales=1, scale_bits=4, step=2, start=1, index_bits=9, sign_bits=8)),
+        _octets("iq3_xxs", 256, 1, Octets(3, scales=1, scale_bits=4, step=0.5, start=0.25, index_bits=8, sign_bits=7)),
+        _octets("iq2_s", 256, 1, Octets(2, scales=2, scale_bits=4, **_ODD_EIGHTHS, index_bits=10, sign_bits=8)),
+        _octets("iq2_xs", 256, 1, Octets(2, scales=2, scale_bits=4, **_ODD_EIGHTHS, index_bits=9, sign_bits=7)),
+        _octets("iq2_xxs", 256, 1, Octets(2, scales=1, scale_bits=4, **_ODD_EIGHTHS, index_bits=8, sign_bits=7)),
+        _octets("iq1_m", 256, 1, Octets(1, scales=2, scale_bits=3, **_ODD_EIGHTHS, index_bits=12)),
+        _octets("iq1_s", 256, 1, Octets(1, scales=1, scale_bits=3, **_ODD_EIGHTHS, index_bits=11, shared_bits=1)),
+        _octets("tq2_0", 256, 1, Octets(2, offset=1)),
+        _octets("tq1_0", 256, 1, Octets(1, index_bits=13)),
+        _octets("q2_0", 64, 1, Octets(2, offset=1)),
+        _octets("q1_0", 128, 1, Octets(1)),
+        _octets("nvfp4", 64, 0, _NVFP4),
+        _octets("scaled_nvfp4", 64, 0, _NVFP4, row_scale=True),
     )
 }
+QUANTS = tuple(name for name, row in FORMATS.items() if not row.octets)  # what `quant` can make
 
 CACHE_FORMATS = ("f32", "f16", "q8_0")
 # How far the operands of a matmul or of attention may be rounded: as far as the weights or keys that they meet are

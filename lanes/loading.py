@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from lanec.base.checks import byte_size, names, one_of, whole
 from lanec.base.errors import Error, Notice
-from lanec.ir.formats import CACHE_FORMATS, FORMATS, PRECISIONS
+from lanec.ir.formats import CACHE_FORMATS, PRECISIONS, QUANTS
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
 from lanec.weights.checkpoint import Weights, open_checkpoint, overlay
@@ -117,7 +117,7 @@ def load_model(
         context=checked.context_for({}, context),
         threads=checked.thread_count(threads),
         chunk=checked.DEFAULT_CHUNK if chunk is None else whole("chunk", chunk, 1, checked.MAX_CHUNK),
-        quant=None if quant is None else one_of("quant", quant, FORMATS),
+        quant=None if quant is None else one_of("quant", quant, QUANTS),
         cache=None if cache is None else one_of("cache", cache, CACHE_FORMATS),
         without=off,
         capture=names("capture", capture),

@@ -17,6 +17,7 @@ from lanec.ir.formats import Format
 
 from .files import File
 from .layout import gguf_parts
+from .nvfp4 import with_scales
 from .source import MAX_AXES, NATIVE, Stored
 
 MAGIC = b"GGUF"
@@ -28,11 +29,14 @@ READ_AHEAD = 1 << 20
 
 STRING, ARRAY = 8, 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-# The commonest tensor types, by their number in the file. The gguf package is imported only for the others.
+# The tensor types that lanec reads, by their number in the file. The gguf package is imported only for the others.
 KINDS = {
     **{0: NATIVE["f32"], 1: NATIVE["f16"], 30: NATIVE["bf16"], 26: NATIVE["i32"]},
     **{2: NATIVE["q4_0"], 3: NATIVE["q4_1"], 6: NATIVE["q5_0"], 7: NATIVE["q5_1"], 8: NATIVE["q8_0"]},
     **{12: NATIVE["q4_k"], 13: NATIVE["q5_k"], 14: NATIVE["q6_k"], 20: NATIVE["iq4_nl"], 39: NATIVE["mxfp4"]},
+    **{10: NATIVE["q2_k"], 11: NATIVE["q3_k"], 23: NATIVE["iq4_xs"], 18: NATIVE["iq3_xxs"], 21: NATIVE["iq3_s"]},
+    **{16: NATIVE["iq2_xxs"], 17: NATIVE["iq2_xs"], 22: NATIVE["iq2_s"], 19: NATIVE["iq1_s"], 29: NATIVE["iq1_m"]},
+    **{34: NATIVE["tq1_0"], 35: NATIVE["tq2_0"], 40: NATIVE["nvfp4"], 41: NATIVE["q1_0"], 42: NATIVE["q2_0"]},
     **{24: Format("int8", 1, 1), 25: Format("int16", 1, 2), 27: Format("int64", 1, 8), 28: Format("float64", 1, 8)},
 }
 LENGTH = struct.Struct("<Q")
@@ -86,6 +90,7 @@ def read_gguf(file: File) -> Gguf:
     if others and expected != len(whole.tensors):
         message = f"the parts of {file.path} hold {len(whole.tensors)} tensors, not {expected}"
         raise Error(message, "take all parts from the same version of the model")
+    whole.tensors = with_scales(whole.tensors)
     return whole
 
 

@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 
 from lanec.base.errors import Error
-from lanec.ir.formats import FORMATS, Format
+from lanec.ir.formats import FORMATS, QUANTS, Format
 from lanec.ir.scalars import bf16_bits
 
+from .decoders import DECODERS, by_package
 from .scale_search import ENCODERS
 
 MAX_QUANTISED = 65504  # blocks keep their scales in f16
@@ -46,14 +47,8 @@ def dequantise(blocks: np.ndarray, format: str) -> np.ndarray:
 
 
 def decode_blocks(blocks: np.ndarray, traits: Format) -> np.ndarray:
-    """`dequantise` for any block type that the gguf package knows, in or out of `FORMATS`."""
-    import gguf
-
-    kind = gguf.GGMLQuantizationType[traits.name.upper()]
-
-    def decode(piece: np.ndarray) -> np.ndarray:
-        return gguf.dequantize(piece.reshape(1, -1), kind)  # one long row: the package loops over rows in Python
-
+    """`dequantise` for a block format, or any other block type that the gguf package knows."""
+    decode = DECODERS.get(traits.name, partial(by_package, name=traits.name))
     with np.errstate(all="ignore"):  # a damaged scale gives inf or NaN, as it does in a kernel
         values = _in_pieces(decode, blocks.reshape(-1, traits.size), traits.block, np.float32)
     return values.reshape(*blocks.shape[:-1], blocks.shape[-1] // traits.size * traits.block)
@@ -89,13 +84,12 @@ def _encode_blocks(values: np.ndarray, format: str) -> np.ndarray:
         raise _out_of_range(values, format)
     if format in ENCODERS:
         return ENCODERS[format](values)
+    if format not in QUANTS:
+        raise Error(f"{format} weights can be read, but not made", "choose another `quant`")
     import gguf
 
-    try:
-        with np.errstate(all="ignore"):  # the inverse of a tiny scale overflows, but that scale is stored as 0
-            return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
-    except NotImplementedError:
-        raise Error(f"{format} weights can be read, but not made", "choose another `quant`") from None
+    with np.errstate(all="ignore"):  # the inverse of a tiny scale overflows, but that scale is stored as 0
+        return gguf.quantize(values.reshape(1, -1), gguf.GGMLQuantizationType[format.upper()])
 
 
 def _out_of_range(values: np.ndarray, format: str) -> Error:

@@ -9,11 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from lanec.ir.formats import FORMATS, QUANTS
 from lanec.ir.graph import Tensor
 
-from .quantise import quantise
+from .quantise import dequantise, quantise
 from .source import INTEGERS, Source
 
+DRAWN_BLOCKS, KEPT_BLOCKS = 4096, 64
 VECTOR_SPREAD = 0.1
 FORMAT_OF_DTYPE = {"bfloat16": "bf16", "bf16": "bf16", "float16": "f16", "f16": "f16"}
 
@@ -35,6 +37,19 @@ class Random(Source):
         if len(self.shape) < 2:
             return quantise(1 + VECTOR_SPREAD * values, self.format)
         return quantise(values * sqrt(3 / self.shape[-1]), self.format)
+
+
+def random_rows(format: str, count: int, inputs: int) -> np.ndarray:
+    """uint8[count, row bytes]. A format that lanec cannot make gets drawn blocks whose weights have a fitting size."""
+    if format in QUANTS:
+        return Random(format, (count, inputs), format).blocks()
+    random, traits = np.random.default_rng(0), FORMATS[format]
+    blocks = random.integers(256, size=(DRAWN_BLOCKS, traits.size), dtype=np.uint8)
+    if traits.row_scale:
+        blocks[:, -4:] = np.array([inputs**-0.5], np.float32).view(np.uint8)
+    with np.errstate(all="ignore"):
+        misfits = np.abs(np.log(np.square(dequantise(blocks, format)).mean(1) * inputs))
+    return blocks[random.choice(misfits.argsort()[:KEPT_BLOCKS], (count, inputs // traits.block))].reshape(count, -1)
 
 
 def random_source(tensor: Tensor, config: Mapping[str, Any]) -> Source:

@@ -59,7 +59,7 @@ class Recipe:
         blocks = self.source.blocks().view(f"V{format.size}" if format.quantised else f"u{format.size}")
         blocks = blocks.reshape(self.source.shape) if not format.quantised else blocks
         for op in self.views:
-            view = _on_blocks(op, format.block)
+            view = _on_blocks(op, format)
             assert view is not None
             blocks = view.meaning({}, blocks)
         return blocks
@@ -85,7 +85,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         notices.append(source.notice)
     if source and source.format in INTEGERS:
         source = None
-    if source and any(_on_blocks(op, FORMATS[source.format].block) is None for op in views):
+    if source and any(_on_blocks(op, FORMATS[source.format]) is None for op in views):
         notices.append(
             f"a view cuts across the blocks of a {source.format} matrix ({tensor.origin}), so it is converted"
         )
@@ -103,14 +103,16 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
     return Recipe(tensor, FORMATS[name], tuple(notices), source, tuple(views), sources)
 
 
-def _on_blocks(op: View, block: int) -> View | None:
+def _on_blocks(op: View, format: Format) -> View | None:
     """The same view of an array of blocks; none if it does not keep them whole."""
-    shape, last = op.output.shape, len(op.output.shape) - 1
+    shape, last, block = op.output.shape, len(op.output.shape) - 1, format.block
     if block == 1:
         return op
     if last < 0 or shape[-1] % block:
         return None
     match op:
+        case Reshape() if format.row_scale and op.x.shape[-1] % shape[-1]:  # a row would have several scales
+            return None
         case Reshape() | Broadcast():
             return type(op)(op.x, (*shape[:-1], shape[-1] // block))
         case Transpose() if op.axes[-1] == last:

@@ -20,7 +20,7 @@ from lanec.base.errors import Error, suggest
 from lanec.base.keys import digest, version_of
 from lanec.ir.formats import FORMATS
 
-from .. import SHARED_HEADERS, abi, read_files
+from .. import SHARED_HEADERS, abi, octets, read_files
 from .panels import block_bytes
 
 NATIVE = Path(__file__).parent / "native"
@@ -117,8 +117,13 @@ def find_compiler() -> tuple[str, ...]:
 def format_source(name: str) -> str:
     format = FORMATS[name]
     macros = {"FORMAT": name, "BLOCK_WEIGHTS": format.block, "ROW_BLOCK_BYTES": block_bytes(format)}
-    kind = "quantised" if format.quantised else "float"
-    return "".join(f"#define {macro} {value}\n" for macro, value in macros.items()) + f'#include "{kind}_panels.c"\n'
+    files = ["quantised_panels.c" if format.quantised else "float_panels.c"]
+    if format.octets:
+        levels, grid = (", ".join(map(str, table)) for table in octets.tables(format))
+        macros |= {"FORMAT": "octets", **octets.traits(format), "LEVELS": levels, "GRID": grid}
+        files.insert(0, "octets.h")
+    lines = [*(f"#define {macro} {value}" for macro, value in macros.items()), *(f'#include "{x}"' for x in files)]
+    return "\n".join([*lines, ""])
 
 
 def native_files() -> dict[str, bytes]:

@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 from lanec.base.errors import Error, Notice
-from lanec.ir.formats import CACHE_FORMATS, FORMATS
+from lanec.ir.formats import CACHE_FORMATS, QUANTS
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
 from lanec.lanes.model.model import Model
@@ -57,7 +57,7 @@ class Flags:
         int | None, Option(metavar="N", help="The most tokens in a sequence. By default, the config's limit.")
     ] = None
     threads: Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")] = None
-    quant: Annotated[str | None, text_option("FORMAT", f"Convert the matrices: {', '.join(FORMATS)}.")] = None
+    quant: Annotated[str | None, text_option("FORMAT", f"Convert the matrices: {', '.join(QUANTS)}.")] = None
     cache: Annotated[str | None, text_option("FORMAT", f"Store the KV cache as {', '.join(CACHE_FORMATS)}.")] = None
     precision: Annotated[
         str, text_option("auto|half|full", "Round matmul inputs like their weights, to 16 bits, or not at all.")

@@ -4,20 +4,18 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from machines import ON_HOST, machine_fixture
-from raw_blocks import FLOATS, assert_matmul, random_blocks, values_of, write_gguf
-
-from lanec.ir.formats import FORMATS
+from raw_blocks import FLOATS, TESTED, assert_matmul, random_blocks, values_of, write_gguf
 
 machine = machine_fixture("tsan")
 
 OUTPUTS, INPUTS, EXPERTS, ODD = 37, 1280, 3, 45
 SHAPES = {"w": (OUTPUTS, INPUTS), "experts": (EXPERTS, 21, INPUTS), "odd": (19, ODD)}
-NAMES = [(role, format) for role in SHAPES for format in (FLOATS if role == "odd" else FORMATS)]
+NAMES = [(role, format) for role in SHAPES for format in (FLOATS if role == "odd" else TESTED)]
 BLOCKS = {name: random_blocks(name[1], *SHAPES[name[0]]) for name in NAMES}
 VALUES = {name: values_of(blocks, name[1]) for name, blocks in BLOCKS.items()}
 
 
-def each(text, formats=FORMATS):
+def each(text, formats=TESTED):
     return ", ".join(text.replace("#", format) for format in formats)
 
 
@@ -42,7 +40,7 @@ def compile_lane(tmp_path_factory):
 @pytest.fixture(scope="module")
 def call(machine, compile_lane):
     lane = compile_lane(2)
-    assert {matrix.format for matrix in lane.backend.build.matrices} == set(FORMATS)
+    assert {matrix.format for matrix in lane.backend.build.matrices} == set(TESTED)
     return lane.sequence().call
 
 
@@ -52,7 +50,7 @@ def inputs(rows, size=INPUTS):
 
 @pytest.fixture
 def check(machine):
-    def check(results, x, role="w", formats=FORMATS, chosen=...):
+    def check(results, x, role="w", formats=TESTED, chosen=...):
         for got, format in zip(results, formats, strict=True):
             assert_matmul(got, x, VALUES[role, format][chosen], format, machine)
 
@@ -113,7 +111,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row(call, check, bad):
 def test_gathered_rows(call):
     ids = np.random.default_rng(0).permutation(OUTPUTS).astype(np.int32)
     expected = [VALUES[name][ids % len(VALUES[name])] for name in NAMES if name[0] != "experts"]
-    for got, values, format in zip(call("rows", ids), expected, [*FORMATS, *FLOATS], strict=True):
+    for got, values, format in zip(call("rows", ids), expected, [*TESTED, *FLOATS], strict=True):
         centred = format in ("q5_1", "q5_k")  # their minimum is rounded once more
         np.testing.assert_allclose(got, values, 0, 2e-7 * np.abs(values).max() * centred, err_msg=format)
 

@@ -8,7 +8,7 @@ from compiling import compile_text
 from raw_blocks import assert_matmul, random_blocks, values_of, write_gguf
 
 import lanec
-from lanec.ir.formats import FORMATS
+from lanec.ir.formats import FORMATS, QUANTS
 from lanec.weights import packing
 from lanec.weights.quantise import quantise
 
@@ -41,7 +41,7 @@ def stored(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("stored") / "w.gguf", tensors)
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", QUANTS)
 def test_quant_converts_the_matrices_of_matmuls_once(quant, stored, tmp_path, monkeypatch):
     lane = compile_text(tmp_path, PROGRAM, stored, target="cpu", quant=quant)
     *products, row, scaled = lane.sequence().call("f", X, 4)
@@ -138,3 +138,19 @@ def test_a_quantised_model_has_the_same_bits_in_any_chunks_and_threads(cache):
     options = {"target": "cpu", "cache": cache}
     whole = logits("granitemoe-q8_0.gguf", threads=1, **options)
     np.testing.assert_array_equal(logits("granitemoe-q8_0.gguf", [1, 2, 9], threads=3, chunk=5, **options), whole)
+
+
+def test_an_nvfp4_scale_is_applied_once(tmp_path):
+    blocks = random_blocks("scaled_nvfp4", 2, 8, 64)
+    weights, values = (
+        write_gguf(tmp_path / "w.gguf", {"w.weight": ("scaled_nvfp4", blocks)}),
+        values_of(blocks, "scaled_nvfp4"),
+    )
+    text = """tensor w.weight[2, 8, 64]
+tensor w.scale[2]
+step f(x[1024]: f32) { return matvec(w.weight[1], x[:64]) * w.scale[1], matvec(reshape(w.weight, [1, 1024]), x) }"""
+    lane, x = compile_text(tmp_path, text, weights, target="cpu"), np.tile(X, 4)
+    assert sorted(formats_of(lane)) == ["f32", "scaled_nvfp4"]  # the long row has two scales
+    one, joined = lane.sequence().call("f", x)
+    assert_matmul(one, x[:64], values[1], "scaled_nvfp4")
+    assert_matmul(joined, x, values.reshape(1, -1), "f32")

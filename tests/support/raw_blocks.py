@@ -1,18 +1,33 @@
 """Matrices of arbitrary blocks in each format, as the gguf package writes and reads them."""
 
+import os
+
 import gguf
 import numpy as np
 
 from lanec.codegen.cpu.toolchain import choose_instruction_set
+from lanec.ir.formats import FORMATS
+from lanec.weights.decoders import DECODERS
+from lanec.weights.gguf_file import KINDS
+from lanec.weights.nvfp4 import scaled_blocks
+from lanec.weights.quantise import dequantise
+
+OCTETS = [name for name, format in FORMATS.items() if format.octets]
+# Each of the others takes seconds to build, so they have shorter tests of their own.
+TESTED = [name for name in FORMATS if name not in OCTETS or os.environ.get("LANEC_TEST_ALL")]
+WIDE = ("q8_0", "iq4_nl", "iq4_xs", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs")  # their levels need a whole byte
 
 # Where a block keeps its f16 factors, and its smaller scales. The other bytes hold levels.
 FACTORS = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,), "mxfp4": ()}
-SCALES = {"q4_k": slice(4, 16), "q5_k": slice(4, 16), "q6_k": slice(192, 208)}
+FACTORS |= {"q2_k": (80, 82), "q3_k": (108,), "tq1_0": (52,), "tq2_0": (64,), "iq1_m": (), "nvfp4": ()}
+SCALES = {"q4_k": slice(4, 16), "q5_k": slice(4, 16), "q6_k": slice(192, 208), "nvfp4": slice(4)}
 EXTREMES = (0x00, 0xFF, 0x80, 0x7F, 0x77)  # each fills the levels of one of the first rows
 FLOATS = ("f32", "f16", "bf16")
 
 
 def kind(format):
+    if format == "q2_0":  # which is newer than the package
+        return next(number for number, known in KINDS.items() if known.name == format)
     return gguf.GGMLQuantizationType[format.upper()]
 
 
@@ -21,7 +36,11 @@ def random_blocks(format, *shape, seed=0):
     random = np.random.default_rng([seed, *format.encode()])
     if format in FLOATS:
         return gguf.quantize(random.normal(size=shape).astype(np.float32), kind(format)).view(np.uint8)
-    weights, size = gguf.GGML_QUANT_SIZES[kind(format)]
+    if format == "scaled_nvfp4":
+        blocks = random_blocks("nvfp4", *shape, seed=seed)
+        blocks.reshape(-1, 36)[:, :4] = blocks.reshape(-1, 36)[:, :4] % 15 + 112  # a row's scale leaves these near 448
+        return scaled_blocks(blocks, random.uniform(1e-4, 2e-4, (*shape[:-2], 1)))
+    weights, size = FORMATS[format].block, FORMATS[format].size
     blocks = random.integers(0, 256, (*shape[:-1], shape[-1] // weights, size), np.uint8)
     scales = blocks[..., SCALES.get(format, slice(0))].copy()
     for row, byte in enumerate(EXTREMES):
@@ -32,18 +51,27 @@ def random_blocks(format, *shape, seed=0):
         blocks[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
     if format == "mxfp4":
         blocks[..., 0] = random.integers(122, 125, blocks.shape[:-1])
+    if format == "iq1_m":  # these are the top four bits of its factor
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x20
     return blocks.reshape(*shape[:-1], -1)
 
 
 def values_of(blocks, format):
-    return gguf.dequantize(blocks, kind(format))
+    return dequantise(blocks, format) if format in DECODERS else gguf.dequantize(blocks, kind(format))
 
 
 def write_gguf(path, tensors):
     """`tensors` gives each name's format and blocks."""
     writer = gguf.GGUFWriter(path, "test")
     for name, (format, blocks) in tensors.items():
-        writer.add_tensor(name, blocks, raw_dtype=kind(format))
+        if format == "scaled_nvfp4":
+            scales = blocks[..., 0, -4:].copy().view(np.float32).reshape(-1)
+            writer.add_tensor(f"{name.removesuffix('.weight')}.scale", scales)
+            format, blocks = "nvfp4", blocks.compress(np.arange(blocks.shape[-1]) % 40 < 36, axis=-1)
+        if format == "q2_0":
+            writer.add_tensor(name, blocks.view(np.int8), values_of(blocks, format).shape, kind(format))
+        else:
+            writer.add_tensor(name, blocks, raw_dtype=kind(format))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -78,7 +106,7 @@ def short_inputs(x):
 def assert_matmul(got, x, weights, format, machine=None):
     """got[T, n] is weights[n, k] or [T, n, k] times x[T, k], to a millionth of the most that its terms could add to."""
     isa = choose_instruction_set().name if machine in (None, "asan", "tsan") else machine
-    short = format in ("q8_0", "iq4_nl") and isa in ("avx2", "avx512")
+    short = format in WIDE and isa in ("avx2", "avx512")
     x = x.astype(np.float64) if format in FLOATS else short_inputs(x) if short else rounded_inputs(x)
     error = np.abs(got - (weights @ x[..., None])[..., 0])
     bound = 1e-6 * np.abs(x).sum(-1, keepdims=True) * np.abs(weights).max() + 1e-42

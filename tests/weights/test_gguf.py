@@ -11,6 +11,7 @@ from lanec.base.errors import Error
 from lanec.weights.checkpoint import open_checkpoint, overlay, read_config
 from lanec.weights.gguf_file import KINDS
 from lanec.weights.quantise import quantise
+from lanec.weights.source import NATIVE
 
 Type = gguf.GGMLQuantizationType
 FIRST_PART = "llama-split-00001-of-00003"
@@ -115,6 +116,8 @@ def test_the_header_is_read_as_the_gguf_package_reads_it(fixtures, name):
 
 def test_the_table_of_types_is_the_gguf_packages():
     for number, kind in KINDS.items():
+        if kind.name == "q2_0":  # which is newer than the package
+            continue
         assert (kind.block, kind.size) == gguf.GGML_QUANT_SIZES[Type(number)]
         assert Type(number).name.lower() == kind.name.replace("float", "f").replace("int", "i")
 
@@ -129,7 +132,9 @@ def test_an_unmapped_architecture_keeps_its_names(tmp_path, bind):
     np.testing.assert_array_equal(bind(checkpoint, [4, 256], "blk.0.attn_q.weight").blocks(), quantise(M, "q6_k"))
 
 
-def test_other_types_are_converted_or_refused(tmp_path):
+def test_other_types_are_converted_or_refused(tmp_path, monkeypatch):
+    monkeypatch.delitem(KINDS, Type.TQ2_0)  # as if only the gguf package knew it
+    monkeypatch.delitem(NATIVE, "tq2_0")
     ternary = gguf.quantize(M, Type.TQ2_0)
     tensors = {"a": (ternary, Type.TQ2_0), "b": M.astype(np.float64), "c": (np.zeros((1, 292), np.uint8), Type.Q8_K)}
     a, b, c = open_checkpoint(write(tmp_path / "a.gguf", "new", tensors=tensors)).tensors.values()

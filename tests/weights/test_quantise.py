@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lanec.base.errors import Error
-from lanec.ir.formats import FORMATS
+from lanec.ir.formats import QUANTS
 from lanec.weights.quantise import dequantise, quantise
 
 # Heavy tails, as trained weights have. More than one piece, and not a whole number of them.
@@ -18,7 +18,7 @@ def kind(format):
     return gguf.GGMLQuantizationType[format.upper()]
 
 
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - LLAMA_CPP_ERROR.keys()))
+@pytest.mark.parametrize("format", sorted(set(QUANTS) - LLAMA_CPP_ERROR.keys()))
 def test_bytes_are_the_gguf_packages(format):
     blocks = quantise(WEIGHTS, format)
     np.testing.assert_array_equal(blocks, gguf.quantize(WEIGHTS, kind(format)).view(np.uint8), strict=True)
@@ -35,7 +35,7 @@ def test_searched_scales_are_as_good_as_llama_cpps(format):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", QUANTS)
 def test_odd_rows(format):
     ramp, spike = np.linspace(1, 2, 256), np.arange(256) == 77
     rows = np.array(
@@ -52,6 +52,7 @@ def test_odd_rows(format):
     [
         (np.ones(576), "q4_k", "multiple of 256 long, not 576"),
         (np.ones(32), "q4", "no weight format `q4`"),
+        (np.ones(256), "iq2_s", "iq2_s weights can be read, but not made"),
         (np.full(32, 1e6), "f16", "f16 cannot hold a weight of size 1e"),
         (np.full(32, np.nan), "q8_0", "q8_0 cannot hold a weight of size nan"),
     ],

@@ -6,9 +6,11 @@
 #include "vector.h"
 
 typedef struct {
-    int bias;     // what each level has added to it: 0, 8, 16 or 32; or LC_SIGNED
-    int halves;   // whether each 16 weights have a scale of their own, rather than each 32
-    int minimums; // if not 0, a weight is scale * level + minimums * minimum
+    int bias;      // what each level has added to it, up to 32; or LC_SIGNED, for any bytes plus LC_WIDE_BIAS
+    int halves;    // whether each 16 weights have a scale and any minimum of their own, rather than each 32
+    int minimums;  // if not 0, a weight is scale * level + minimums * minimum
+    int adjacent;  // whether quads 2 i and 2 i + 1 come from one word, rather than i and i + 4
+    int row_scale; // whether the panel ends with an f32 for each row, which multiplies all of its weights
 } lc_traits;
 
 enum { LC_SIGNED = -1 };
@@ -57,7 +59,7 @@ LC_INLINE lc_quad centred(vi levels, vf scale, vf minimum, int sign) {
 
 static const lc_traits traits_q8_0 = {LC_SIGNED};
 LC_INLINE lc_quad unpack_q8_0(const uint8_t *block, int g, int j) {
-    return (lc_quad){word_at(block, 2 + 4 * j), half_at(block, 0)};
+    return (lc_quad){vi_wide(word_at(block, 2 + 4 * j)), half_at(block, 0)};
 }
 
 static const lc_traits traits_q4_0 = {8};
@@ -113,7 +115,7 @@ LC_INLINE lc_quad unpack_q6_k(const uint8_t *block, int g, int j) {
 static const lc_traits traits_iq4_nl = {LC_SIGNED};
 LC_INLINE lc_quad unpack_iq4_nl(const uint8_t *block, int g, int j) {
     static const int8_t values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return (lc_quad){vi_lookup(values, nibbles(block, 2, j)), half_at(block, 0)};
+    return (lc_quad){vi_wide(vi_lookup(values, nibbles(block, 2, j))), half_at(block, 0)};
 }
 
 // Levels are the E2M1 values doubled, plus 16, and the scale is 2^(e - 128). e = 0, below 1e-37, counts as zero.

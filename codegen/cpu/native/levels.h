@@ -4,9 +4,12 @@
 
 typedef struct {
     int8_t levels[32];
-    float scale, sum;   // the sum of the values that the levels stand for
-    int32_t starts[2];  // of the dot products: one for the group, or one for each 16 levels
-    int32_t factors[2]; // see short_levels.h
+    float scale;
+    int32_t starts[2]; // of the dot products: one for the group, or one for each 16 levels
+    union {
+        float sums[2];      // likewise, of the values that the levels stand for
+        int32_t factors[2]; // see short_levels.h
+    };
 } lc_group;
 
 // For weights that have `bias` added, and a scale for each 32 or, with `halves`, for each 16.
@@ -19,7 +22,9 @@ LC_INLINE void lc_quantise(const float *x, lc_group *out, const int bias, const 
     lc_sums both = {(int16_t)(first.low + second.low), (int16_t)(first.high + second.high)};
     // The maximum may have dropped a NaN, which must reach the result.
     out->scale = lc_fma(largest, 1.0f / 127, vf_sum_across(vf_add(a, b)) * 0.0f);
-    out->sum = out->scale * (float)(both.low + both.high);
-    out->starts[0] = lc_bias(halves ? first : both, bias);
-    out->starts[1] = lc_bias(second, bias);
+    const lc_sums parts[2] = {halves ? first : both, second};
+    LC_UNROLL for (int i = 0; i <= halves; i++) {
+        out->sums[i] = out->scale * (float)(parts[i].low + parts[i].high);
+        out->starts[i] = lc_bias(parts[i], bias);
+    }
 }

@@ -7,6 +7,7 @@
 
 #define GROUPS (BLOCK_WEIGHTS / 32) // in a block
 #define GROUP_BYTES (BLOCK_BYTES / GROUPS)
+#define PARTS (1 + TRAITS.halves) // of a group, each with its own scale
 #define WIDE (TRAITS.bias == LC_SIGNED)
 #define BIAS (WIDE ? LC_WIDE_BIAS : TRAITS.bias)
 
@@ -25,7 +26,7 @@ enum { MOST_GROUPS = PANELS > 1 ? 24 : 32 }; // in a k_block; whole blocks
 typedef lc_group input;
 typedef struct {
     _Alignas(64) int8_t levels[8][64];
-    float scales[LC_PANEL], others[LC_PANEL]; // the second half's scales, or the minimums
+    float factors[4][LC_PANEL]; // scales, and then any minimums
 } unpacked;
 
 #include "k_blocks.h"
@@ -36,37 +37,40 @@ static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count
     for (; inputs > 0; inputs -= 32, x += 32, out += apart) {
         if (SHORT) lc_quantise_short(x, out);
         else lc_quantise(x, out, BIAS, TRAITS.halves);
-        if (TRAITS.minimums < 0) out->sum = -out->sum;
+        for (int i = 0; i < PARTS && TRAITS.minimums < 0; i++) out->sums[i] = -out->sums[i];
     }
 }
 
-LC_INLINE lc_quad ready(const uint8_t *block, int g, int j) {
-    lc_quad quad = unpack(block, g, j);
-    if (WIDE) quad.levels = vi_wide(quad.levels);
-    return quad;
+#ifndef OCTETS
+LC_INLINE void unpack_two(const uint8_t *block, int g, int j, vi *even, vi *odd) {
+    *even = unpack(block, g, j).levels, *odd = unpack(block, g, j + 1).levels;
 }
+#endif
 
 enum { UNPACKED = -1 };
 
 // From group g of a packed block, or from an `unpacked` group.
 LC_INLINE lc_quad fetch(const void *w, int g, int j) {
-    if (g != UNPACKED) return ready(w, g, j);
+    if (g != UNPACKED) return unpack(w, g, j);
     const unpacked *group = w;
-    return (lc_quad){vi_load(group->levels[j]), vf_load(TRAITS.halves && j >= 4 ? group->others : group->scales),
-                     vf_load(group->others)};
+    const int part = j / 4 % PARTS;
+    return (lc_quad){vi_load(group->levels[j]), vf_load(group->factors[part]), vf_load(group->factors[PARTS + part])};
 }
 
 // Adds one group of some panels, which lie `apart` bytes apart, to sums[panels][rows].
 LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void *w, int64_t apart, int g,
                          const input *x) {
     const int steps = TRAITS.halves || SHORT ? 4 : 8;
-    vi dots[PANELS * ROWS], totals[PANELS * ROWS];
+    vi dots[PANELS * ROWS], totals[PANELS * ROWS], odd;
     LC_UNROLL for (int first = 0; first < 8; first += steps) {
         LC_UNROLL for (int i = 0; i < panels * rows; i++) dots[i] = vi_splat(BIAS ? x[i % rows].starts[first / 4] : 0);
         LC_UNROLL for (int step = 0; step < steps; step++) {
-            int j = steps == 4 ? first + step : step / 2 + step % 2 * 4; // both halves of a word in turn
+            int j = steps == 4 || TRAITS.adjacent ? first + step : step / 2 + step % 2 * 4; // both halves of a word in turn
             vi levels[PANELS];
-            LC_UNROLL for (int p = 0; p < panels; p++) levels[p] = fetch((const char *)w + p * apart, g, j).levels;
+            if (g == UNPACKED || !TRAITS.adjacent)
+                LC_UNROLL for (int p = 0; p < panels; p++) levels[p] = fetch((const char *)w + p * apart, g, j).levels;
+            else if (j % 2) levels[0] = odd;
+            else unpack_two(w, g, j, &levels[0], &odd);
             LC_UNROLL for (int r = 0; r < rows; r++) {
                 const int8_t *inputs = x[r].levels + 4 * j;
                 LC_UNROLL for (int p = 0, i = r; p < panels; p++, i += rows)
@@ -78,10 +82,10 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
                 lc_quad quad = fetch((const char *)w + p * apart, g, first);
                 vi total = SHORT ? vi_total_times(dots[i], x[r].factors[first / 4])
                                  : WIDE ? dots[i] : vi_total(dots[i]);
-                totals[i] = SHORT && first ? vi_add(totals[i], total) : total;
-                if (SHORT && !first) continue;
+                totals[i] = first && !TRAITS.halves ? vi_add(totals[i], total) : total;
+                if (first + steps < 8 && !TRAITS.halves) continue;
                 sums[i] = vf_fma(vf_from_int(totals[i]), vf_mul(quad.scale, vf_splat(x[r].scale)), sums[i]);
-                if (TRAITS.minimums) sums[i] = vf_fma(quad.minimum, vf_splat(x[r].sum), sums[i]);
+                if (TRAITS.minimums) sums[i] = vf_fma(quad.minimum, vf_splat(x[r].sums[first / 4]), sums[i]);
             }
         }
     }
@@ -94,7 +98,7 @@ LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint
     const uint8_t *fetched = lc_stream_start(w);
     for (int32_t s = 0; s < streams; s++)
         LC_UNROLL for (int r = 0; r < rows; r++) sums[s][r] = vf_splat(0);
-    for (const uint8_t *end = w + panel_bytes; w < end; w += BLOCK_BYTES) {
+    for (const uint8_t *end = w + panel_bytes; w + BLOCK_BYTES <= end; w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++, x += rows) {
             for (int32_t s = 0; s < streams; s++) {
                 const uint8_t *block = w + s * apart * panel_bytes;
@@ -121,10 +125,15 @@ static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_blo
     for (int32_t first = 0; first < out->count; first += GROUPS, w += BLOCK_BYTES) {
         LC_UNROLL for (int g = 0; g < GROUPS; g++) {
             unpacked *group = &out->groups[first + g][panel];
-            LC_UNROLL for (int j = 0; j < 8; j++) vi_store(group->levels[j], ready(w, g, j).levels);
-            vf_store(group->scales, ready(w, g, 0).scale);
-            if (TRAITS.halves) vf_store(group->others, ready(w, g, 4).scale);
-            if (TRAITS.minimums) vf_store(group->others, ready(w, g, 0).minimum);
+            LC_UNROLL for (int j = 0; j < 8; j += 2) {
+                vi even, odd;
+                unpack_two(w, g, j, &even, &odd);
+                vi_store(group->levels[j], even), vi_store(group->levels[j + 1], odd);
+            }
+            LC_UNROLL for (int part = 0; part < PARTS; part++) {
+                vf_store(group->factors[part], unpack(w, g, 4 * part).scale);
+                if (TRAITS.minimums) vf_store(group->factors[PARTS + part], unpack(w, g, 4 * part).minimum);
+            }
         }
     }
 }
@@ -142,13 +151,25 @@ LC_INLINE void reuse(const int rows, const int panels, const k_block *w, const i
         vf_store(out + i % rows * out_stride + i / rows * LC_PANEL, sums[i]);
 }
 
-static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int32_t count,
-                     float *out, int32_t out_stride) {
+static void multiply_blocks(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x,
+                            int32_t count, float *out, int32_t out_stride) {
 #define CASE(rows)                                                                                                     \
     if (rows <= LC_STREAMED_ROWS && count == rows) return stream_panels(rows, w, panel_bytes, n, x, out, out_stride);
     LC_UP_TO_EIGHT(CASE)
     const int32_t groups = inputs / 32, size = (int32_t)lc_even_piece(groups, MOST_GROUPS, GROUPS);
     multiply_k_blocks(w, panel_bytes, n, groups, size, x, count, out, out_stride);
+}
+
+LC_INLINE const float *row_scales(const uint8_t *w, int32_t inputs) {
+    return (const float *)(w + (int64_t)inputs / BLOCK_WEIGHTS * BLOCK_BYTES);
+}
+
+static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int32_t count,
+                     float *out, int32_t out_stride) {
+    multiply_blocks(w, panel_bytes, n, inputs, x, count, out, out_stride);
+    for (; TRAITS.row_scale && n > 0; n--, w += panel_bytes, out += LC_PANEL)
+        for (int32_t r = 0; r < count; r++)
+            vf_store(out + r * out_stride, vf_mul(vf_load(out + r * out_stride), vf_load(row_scales(w, inputs))));
 }
 
 static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out) {
@@ -161,7 +182,8 @@ static void read_row(const uint8_t *w, int32_t lane, int32_t inputs, float *out)
         vf_store(minimums, quad.minimum);
         float minimum = (float)TRAITS.minimums * minimums[lane];
         for (int b = 0; b < 4; b++)
-            out[k + b] = scales[lane] * (float)(levels[4 * lane + b] - (WIDE ? 0 : TRAITS.bias)) + minimum;
+            out[k + b] = scales[lane] * (float)(int8_t)(levels[4 * lane + b] - BIAS) + minimum;
+        for (int b = 0; b < 4 && TRAITS.row_scale; b++) out[k + b] *= row_scales(w, inputs)[lane];
     }
 }
 

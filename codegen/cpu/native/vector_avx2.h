@@ -24,6 +24,7 @@ LC_BINARY(vf, vf_mul, _mm256_mul_ps)
 LC_BINARY(vf, vf_max, _mm256_max_ps)
 LC_BINARY(vi, vi_and, _mm256_and_si256)
 LC_BINARY(vi, vi_or, _mm256_or_si256)
+LC_BINARY(vi, vi_xor, _mm256_xor_si256)
 LC_BINARY(vi, vi_add, _mm256_add_epi32)
 
 LC_INLINE __m128i lc_load_16(const void *p) { return _mm_loadu_si128((const __m128i *)p); }
@@ -81,6 +82,10 @@ LC_INLINE vi vi_load_signed(const uint8_t *p) {
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     __m256i entries = _mm256_broadcastsi128_si256(lc_load_16(table));
     return (vi){_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
+}
+
+LC_INLINE vi vi_gather(const uint32_t *table, vi x) {
+    return (vi){_mm256_i32gather_epi32((const int *)table, x.a, 4), _mm256_i32gather_epi32((const int *)table, x.b, 4)};
 }
 
 // The float form of this broadcast needs no vector unit.

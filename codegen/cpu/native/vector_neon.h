@@ -69,6 +69,7 @@ LC_INLINE vi vi_load(const void *p) {
 }
 LC_INLINE vi vi_and(vi x, vi y) { return LC_ZIP(vi, vandq_s32, x, y); }
 LC_INLINE vi vi_or(vi x, vi y) { return LC_ZIP(vi, vorrq_s32, x, y); }
+LC_INLINE vi vi_xor(vi x, vi y) { return LC_ZIP(vi, veorq_s32, x, y); }
 LC_INLINE vi vi_add(vi x, vi y) { return LC_ZIP(vi, vaddq_s32, x, y); }
 LC_INLINE vi vi_left(vi x, int bits) { return LC_MAP(vi, lc_left, x, bits); }
 LC_INLINE vi vi_right(vi x, int bits) { return LC_MAP(vi, lc_right, x, bits); }
@@ -98,6 +99,12 @@ LC_INLINE int32x4_t lc_entries(int32x4_t x, int8x16_t table) {
 }
 
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) { return LC_MAP(vi, lc_entries, x, vld1q_s8(table)); }
+
+LC_INLINE int32x4_t lc_gather(int32x4_t x, const uint32_t *table) {
+    return (int32x4_t)(uint32x4_t){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
+}
+
+LC_INLINE vi vi_gather(const uint32_t *table, vi x) { return LC_MAP(vi, lc_gather, x, table); }
 
 // Both operands are signed and the sums have 32 bits, so one dot product serves all weights.
 LC_INLINE int32x4_t lc_dot(int32x4_t sums, int32x4_t w, int32_t four_inputs) {

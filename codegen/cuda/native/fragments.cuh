@@ -56,11 +56,19 @@ template <> struct lc_staged<lc_format_f16> : lc_staged_halves<lc_format_f16> {}
 template <> struct lc_staged<lc_format_bf16> : lc_staged_halves<lc_format_bf16> {};
 
 // A quantised format takes 128 inputs a step. A weight is `scale * (level - BIAS) + minimum`, where `factors` gives a
-// chunk's scale and minimum, or with TWO_SCALES the scales of its halves. `quad` gives a lane's four levels of a half,
-// where `word(i)` is the lane's part of the row's 16 bytes number i.
+// chunk's scale and minimum, or with TWO_SCALES the scales of its halves. Those have minimums if it has TWO_MINIMUMS.
+// `quad` gives a lane's four levels of a half, where `word(i)` is the lane's part of the row's 16 bytes number i.
 struct lc_quad {
     uint32_t bytes, mask; // each byte has a level under the mask: 0xff, 0x0f or 0xf0
 };
+
+template <class Staged, class = void> constexpr bool LC_TWO_MINIMUMS = false;
+template <class Staged> constexpr bool LC_TWO_MINIMUMS<Staged, decltype(void(Staged::TWO_MINIMUMS))> = Staged::TWO_MINIMUMS;
+
+template <class Staged> LC_INLINE float2 lc_two_minimums(const uint8_t *row, uint32_t step, int chunk) {
+    if constexpr (LC_TWO_MINIMUMS<Staged>) return Staged::minimums(row, step, chunk);
+    else return make_float2(0, 0);
+}
 
 #define LC_QUAD                                                                                                        \
     template <class Word>                                                                                              \
@@ -220,11 +228,17 @@ template <class K, class P> struct lc_strip {
         static_assert(K::STRIPS == 1);
         if (chunk == 0) loaded = 0;
         const float2 found = Staged::factors(own + offset, step, chunk);
+        const float2 lowest = lc_two_minimums<Staged>(own + offset, step, chunk);
         const uint32_t packed = lc_pack_halves(found.x, found.y);
 #pragma unroll
         for (int r = 0; r < 4; r++) {
             const uint32_t factors = __shfl_sync(LC_ALL_LANES, packed, r, 4), row = offset + 8 * r * APART;
             const uint32_t low = lc_both_halves<false>(factors), high = lc_both_halves<true>(factors);
+            uint32_t minimums[2] = {Staged::TWO_SCALES ? 0 : high, Staged::TWO_SCALES ? 0 : high};
+            if constexpr (LC_TWO_MINIMUMS<Staged>) {
+                const uint32_t both = __shfl_sync(LC_ALL_LANES, lc_pack_halves(lowest.x, lowest.y), r, 4);
+                minimums[0] = lc_both_halves<false>(both), minimums[1] = lc_both_halves<true>(both);
+            }
             auto word = [&](int i) {
                 if (!(loaded >> i & 1)) lc_load_fragment(named + offset + 16 * i, words[i]);
                 loaded |= 1 << i;
@@ -237,7 +251,7 @@ template <class K, class P> struct lc_strip {
                 for (int second = 0; second < 2; second++)
                     a.at[0][r / 2][half][2 * second + r % 2] =
                         lc_fma_halves(lc_level_pair<Staged::BIAS>(quad, second),
-                                      Staged::TWO_SCALES && half ? high : low, Staged::TWO_SCALES ? 0 : high);
+                                      Staged::TWO_SCALES && half ? high : low, minimums[half]);
             }
         }
     }
@@ -252,8 +266,10 @@ template <class K, class P> struct lc_strip {
                 auto word = [&](int i) { return lc_word_at(first + row + 16 * i + threadIdx.x % 4 * 4); };
                 const lc_quad quad = Staged::quad(first + row, word, step, chunk, half);
                 const float2 factors = Staged::factors(first + row, step, chunk);
+                const float2 lowest = lc_two_minimums<Staged>(first + row, step, chunk);
+                const float minimum = !Staged::TWO_SCALES ? factors.y : half ? lowest.y : lowest.x;
                 lc_spread((quad.bytes & quad.mask * 0x01010101u) >> (quad.mask == 0xf0 ? 4 : 0), Staged::BIAS,
-                          Staged::TWO_SCALES && half ? factors.y : factors.x, Staged::TWO_SCALES ? 0 : factors.y, w);
+                          Staged::TWO_SCALES && half ? factors.y : factors.x, minimum, w);
             } else {
                 const float4 four = Staged::four(first + row, 32 * chunk + 16 * half + threadIdx.x % 4 * 4);
                 w[0] = four.x, w[1] = four.y, w[2] = four.z, w[3] = four.w;

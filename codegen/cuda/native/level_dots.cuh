@@ -111,6 +111,12 @@ template <> struct lc_level_chunk<lc_format_q4_1> : lc_nibble_chunk<0, false, LC
 template <> struct lc_level_chunk<lc_format_q5_0> : lc_nibble_chunk<16, true, LC_BLOCK_q5_0> {};
 template <> struct lc_level_chunk<lc_format_q5_1> : lc_nibble_chunk<0, true, LC_BLOCK_q5_1> {};
 
+// The bytes of a table that the four low nibbles pick.
+LC_INLINE uint32_t lc_picked(lc_words table, uint32_t four) {
+    return __byte_perm(__byte_perm(table.at[0], table.at[1], four), __byte_perm(table.at[2], table.at[3], four),
+                       0x3210 | (four >> 1 & 0x4444));
+}
+
 // Each nibble picks one of the 16 signed bytes of `Own::table()`.
 template <class Own, class Factor, int... BLOCK> struct lc_listed_chunk : lc_whole_block<BLOCK...> {
     static constexpr int AT_ONCE = 4;
@@ -119,12 +125,7 @@ template <class Own, class Factor, int... BLOCK> struct lc_listed_chunk : lc_who
 
     LC_INLINE void load(lc_fields at, int) { nibbles = lc_stream_words(at.b), factor = lc_load_field<Factor>(at.a); }
 
-    // The bytes that the four low nibbles pick.
-    static LC_INLINE uint32_t picked(uint32_t four) {
-        const lc_words table = Own::table();
-        return __byte_perm(__byte_perm(table.at[0], table.at[1], four), __byte_perm(table.at[2], table.at[3], four),
-                           0x3210 | (four >> 1 & 0x4444));
-    }
+    static LC_INLINE uint32_t picked(uint32_t four) { return lc_picked(Own::table(), four); }
 
     LC_INLINE float add(int, const lc_levels *x, int lane, float sum) const {
         const lc_levels &own = x[lane / 4];

@@ -11,6 +11,7 @@ from lanec.base.keys import digest
 from lanec.codegen.abi import LOAD_BYTES
 from lanec.codegen.arguments import launches_in
 from lanec.codegen.cuda.matmul import Matmul
+from lanec.codegen.octets import largest_multiple
 from lanec.ir.formats import FORMATS, Format
 from lanec.weights.packing import Packed
 
@@ -63,6 +64,11 @@ def _largest_in(rows: np.ndarray, format: Format, inputs: int) -> float:
     if not format.quantised:
         return _largest_float(rows, format.name)
     start, blocks = 0, inputs // format.block
+    if format.row_scale:
+        return largest_multiple(format) * _largest_float(rows[:, :4], "f32")
+    if format.octets:
+        factors = rows[:, : blocks * format.fields[0][0]]
+        return largest_multiple(format) * (_largest_float(factors, "f16") if factors.size else 1)
     for size, unit in format.fields:
         if unit == 2:
             return MOST_STEPS * format.block * _largest_float(rows[:, start : start + blocks * size], "f16")

@@ -16,8 +16,8 @@ from lanec.ir.graph import NUMPY_TYPES, Port, StepGraph, fixed_sizes, viewed
 from lanec.ir.interpreter import Constants
 from lanec.ir.ops import Check, Packed
 from lanec.ir.plan import StepPlan
-from lanec.weights.quantise import dequantise, quantise
-from lanec.weights.random_weights import Random, random_source
+from lanec.weights.quantise import dequantise
+from lanec.weights.random_weights import random_rows, random_source
 
 from ..pool import Span
 from .memory import StreamMemory
@@ -57,7 +57,7 @@ class Weights:
         kinds = {op: (formats[number], shapes[op][-1]) for op, number in matrices.items()}
         for format, inputs in dict.fromkeys(kinds.values()):
             alike = [op for op, kind in kinds.items() if kind == (format, inputs)]
-            blocks = quantise(Random(format, (PERIOD, inputs), "f32").values(), format)
+            blocks = random_rows(format, PERIOD, inputs)
             period, packed = dequantise(blocks, format), rows.to_panels(blocks, FORMATS[format])
             span = _repeated(memory, packed, PERIOD + max(prod(shapes[op][:-1]) for op in alike))
             self._spans.append(span)

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from cuda_rig import EVERYTHING, emulated, needs_emulator, run_sanitized
-from raw_blocks import FLOATS, kind, random_blocks, rounded_inputs, values_of, write_gguf
+from raw_blocks import FLOATS, TESTED, kind, random_blocks, rounded_inputs, values_of, write_gguf
 
 import lanec
 from lanec.codegen.cuda.matmul import Matmul
 from lanec.ir.formats import FORMATS
 from lanec.lanes.backends.cuda import reference, self_test
 
-QUANTISED = [name for name in FORMATS if name not in FLOATS]
+QUANTISED = [name for name in TESTED if name not in FLOATS]
 SMALL_BLOCKS = [name for name in QUANTISED if FORMATS[name].block == 32]
 MATRICES = {  # outputs, inputs and formats
     "tall": (1101, 32, ["q4_0"]),  # several rounds, and rows too short for their lanes

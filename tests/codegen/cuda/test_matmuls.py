@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from cuda_rig import emulated, needs_emulator
-from raw_blocks import FLOATS, random_blocks, values_of, write_gguf
+from raw_blocks import FLOATS, TESTED, random_blocks, values_of, write_gguf
 
 from lanec.codegen.rows import to_panels
 from lanec.ir.formats import FORMATS
@@ -16,7 +16,7 @@ from lanec.weights.quantise import quantise
 OUTPUTS, INPUTS, EXPERTS, ODD, LONG = 141, 512, 5, 45, 9 * 256
 ROUTED, NARROW = ("bf16", "q4_k"), ("f16", "bf16", "q8_0", "q6_k")
 SHAPES = {"w": (OUTPUTS, INPUTS), "experts": (EXPERTS, 21, INPUTS), "odd": (19, ODD), "long": (9, LONG)}
-KINDS = {"w": FORMATS, "experts": ROUTED, "odd": FLOATS, "long": ("bf16", "q4_0")}
+KINDS = {"w": TESTED, "experts": ROUTED, "odd": FLOATS, "long": ("bf16", "q4_0")}
 BLOCKS = {(role, format): random_blocks(format, *SHAPES[role]) for role in SHAPES for format in KINDS[role]}
 VALUES = {name: values_of(blocks, name[1]) for name, blocks in BLOCKS.items()}
 
@@ -48,7 +48,7 @@ def matmul_step(name, role, formats):
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
     steps = "".join(matmul_step(role, role, KINDS[role]) for role in ("w", "odd", "long"))
-    steps += f"step rows(ids[T]) {{ return {', '.join(f'w_{format}[ids]' for format in FORMATS)} }}\n"
+    steps += f"step rows(ids[T]) {{ return {', '.join(f'w_{format}[ids]' for format in TESTED)} }}\n"
     routed = ", ".join(f"matvec(experts_{format}[ids], x)" for format in ROUTED)
     steps += f"step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {routed} }}\n"
     with emulated(seed=1):
@@ -83,7 +83,7 @@ def test_tiny_huge_and_broken_rows_keep_to_themselves(call, rows, tolerance):
 
 def test_gathered_rows(call):
     ids = np.random.default_rng(0).permutation(OUTPUTS).astype(np.int32)[:40]
-    for got, format in zip(call("rows", ids), FORMATS, strict=True):
+    for got, format in zip(call("rows", ids), TESTED, strict=True):
         values = VALUES["w", format][ids]
         np.testing.assert_allclose(got, values, 0, 2e-7 * np.abs(values).max(), err_msg=format)
 
@@ -108,8 +108,9 @@ def test_tensor_cores_take_single_halves_beside_narrow_weights(arch, tmp_path):
 
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"f16"}))
 def test_the_bound_on_a_matrix_holds_and_is_near(format):
-    rows = to_panels(BLOCKS["w", format], FORMATS[format])
-    assert 1 <= ranges._largest_in(rows, FORMATS[format], INPUTS) / np.abs(VALUES["w", format]).max() < 1000
+    blocks = random_blocks(format, OUTPUTS, INPUTS)
+    rows = to_panels(blocks, FORMATS[format])
+    assert 1 <= ranges._largest_in(rows, FORMATS[format], INPUTS) / np.abs(values_of(blocks, format)).max() < 1000
 
 
 @needs_emulator
