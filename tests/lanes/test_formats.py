@@ -142,15 +142,11 @@ def test_a_quantised_model_has_the_same_bits_in_any_chunks_and_threads(cache):
 
 def test_an_nvfp4_scale_is_applied_once(tmp_path):
     blocks = random_blocks("scaled_nvfp4", 2, 8, 64)
-    weights, values = (
-        write_gguf(tmp_path / "w.gguf", {"w.weight": ("scaled_nvfp4", blocks)}),
-        values_of(blocks, "scaled_nvfp4"),
-    )
-    text = """tensor w.weight[2, 8, 64]
-tensor w.scale[2]
-step f(x[1024]: f32) { return matvec(w.weight[1], x[:64]) * w.scale[1], matvec(reshape(w.weight, [1, 1024]), x) }"""
-    lane, x = compile_text(tmp_path, text, weights, target="cpu"), np.tile(X, 4)
+    text = """tensor weight[2, 8, 64] from "w.weight"
+tensor scale[2] from "w.scale"
+step f(x[1024]: f32) { return matvec(weight[1], x[:64]) * scale[1], matvec(reshape(weight, [1, 1024]), x) }"""
+    lane, x = lane_of(tmp_path, text, {"w.weight": ("scaled_nvfp4", blocks)}), np.tile(X, 4)
     assert sorted(formats_of(lane)) == ["f32", "scaled_nvfp4"]  # the long row has two scales
-    one, joined = lane.sequence().call("f", x)
+    (one, joined), values = lane.sequence().call("f", x), values_of(blocks, "scaled_nvfp4")
     assert_matmul(one, x[:64], values[1], "scaled_nvfp4")
     assert_matmul(joined, x, values.reshape(1, -1), "f32")
