@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import hashlib
 import json
 import mmap
@@ -13,12 +14,13 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .errors import Error, Notice
+from .progress import progress
 
 SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
 DEFAULT_LIMIT_GB = 64.0
@@ -66,6 +68,39 @@ def _stand_in(folder: Path, reason: str | None) -> Path:
     return Path(stand_in)
 
 
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Holds off `exclusive`, from finding or making entries until they are open. An open file outlasts its name."""
+    with _folder_to_lock() as folder:
+        with contextlib.suppress(OSError):  # a file system without locks still serves as a cache
+            fcntl.flock(folder, fcntl.LOCK_SH)
+        yield
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Waits until no process is making or opening entries, and keeps others waiting meanwhile."""
+    with _folder_to_lock() as folder:
+        try:
+            with progress("Waiting for the models that are loading"):
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        except OSError as error:
+            hint = "delete its files yourself, while no model is loading"
+            raise Error(f"cannot lock the build cache {cache_folder()}: {error.strerror}", hint) from None
+        yield
+
+
+@contextlib.contextmanager
+def _folder_to_lock() -> Iterator[int]:
+    folder = os.open(cache_folder(), os.O_RDONLY)
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_UN)  # a child that was forked meanwhile would keep the lock
+        os.close(folder)
+
+
 def find(name: str) -> Path | None:
     """An entry, if it is there and whole."""
     path = cache_folder() / name
@@ -88,7 +123,7 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
     path, limit = cache_folder() / name, _limit()
     partial = path.with_name(f"partial-{name}")
     try:
-        with FileLock(path.with_name(name + ".lock")):
+        with in_use(), FileLock(path.with_name(name + ".lock")):
             if refresh or not find(name):
                 try:
                     partial.unlink(missing_ok=True)  # a killed process may have left one
@@ -107,8 +142,9 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
 
 def remembered(name: str, compute: Callable[[], Any]) -> Any:
     """A JSON value that is kept as an entry, if there is room."""
-    if path := find(name):
-        return json.loads(path.read_bytes())
+    with in_use():
+        if path := find(name):
+            return json.loads(path.read_bytes())
     value = compute()
     with contextlib.suppress(CacheFull):
         entry(name, lambda path: path.write_text(json.dumps(value)))

@@ -15,9 +15,9 @@ from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, PRECISIONS, QUANTS
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import bundled_program, find_program
-from lanec.weights.checkpoint import Weights, open_checkpoint, overlay
+from lanec.weights.checkpoint import Checkpoint, Weights, open_checkpoint, overlay
 
-from .backends.base import Backend, backend_class
+from .backends.base import Backend, backend_class, new_backend
 from .model import options as checked
 from .model.model import Model
 
@@ -71,10 +71,10 @@ def open_backend(model: AnyModel) -> tuple[AnyModel, Backend]:
         from lanec.codegen.cuda.toolchain import BadBuild
 
         try:
-            return model, backend_class(model.target)(model)
+            return model, new_backend(model)
         except BadBuild as error:
             model = replace(model, target=_cpu_instead(error))
-    return model, backend_class(model.target)(model)
+    return model, new_backend(model)
 
 
 def _switched_off(without: tuple[str, ...], optimize: bool) -> tuple[str, ...]:
@@ -108,7 +108,7 @@ def load_model(
     memory: int | str | None = None,
     lora_rank: int | None = None,
 ) -> Model:
-    """The options are checked before any weights are fetched."""
+    """The options, and the program with the config, are checked before any weights are fetched."""
     found = chosen_target(target, device)
     checked.check_device_options(found, stream, device_results)
     path = None if program is None else program_for(program, {})
@@ -129,7 +129,10 @@ def load_model(
         lora_rank=None if lora_rank is None else whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
         precision=one_of("precision", precision, PRECISIONS),
     )
-    checkpoint = open_checkpoint(weights)
-    merged = overlay(checkpoint.config, config)
-    options = replace(options, context=checked.context_for(merged, context))
-    return Model(path or program_for(None, merged), merged, checkpoint, found, options)
+
+    def model_of(checkpoint: Checkpoint) -> Model:
+        merged = overlay(checkpoint.config, config)
+        own = replace(options, context=checked.context_for(merged, context))
+        return Model(path or program_for(None, merged), merged, checkpoint, found, own)
+
+    return model_of(open_checkpoint(weights, vet=lambda preview: model_of(preview).lifted))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,12 +17,13 @@ from lanec.ir.lora import Regrouping
 
 from .config import folder_config, overlay
 from .files import DOWNLOAD_AGAIN, File
-from .gguf_file import MAGIC, read_gguf
+from .gguf_file import MAGIC, Gguf, read_gguf
 from .gguf_mapping import present
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
 from .names import Catalogue
 from .pooling import model_folder
-from .random_weights import random_source
+from .random_weights import random_sources
+from .references import parse_reference
 from .safetensors_file import read_safetensors
 from .source import InMemory, Source
 from .text_files import read_json
@@ -46,6 +47,7 @@ class Checkpoint:
     identity: str | None = None  # changes whenever the weights' files do
     unsupported: Sequence[str] = ()  # what a GGUF's keys ask for that `config` cannot say
     regroupings: Mapping[str, Regrouping] = field(default_factory=dict)  # by the end of a matrix's path
+    name: str = ""  # as `lanec cache` lists it: the label, but a path in full
 
     @property
     def tensors(self) -> Mapping[str, Source]:
@@ -56,7 +58,7 @@ class Checkpoint:
         """The source of each tensor that is filled from the weights. With `ties`, an embedding can serve as a head."""
         needed = [tensor for tensor in tensors if tensor.sources]
         if self.catalogue is None:
-            return {tensor: random_source(tensor, config) for tensor in needed}
+            return random_sources(needed, config)
         bound = {}
         try:
             for tensor in needed:
@@ -76,16 +78,27 @@ class Checkpoint:
         return f"<Checkpoint {self.label}>"
 
 
-def open_checkpoint(weights: Weights) -> Checkpoint:
-    """Reads headers and config only, after downloading what a Hugging Face id needs."""
+def open_checkpoint(weights: Weights, vet: Callable[[Checkpoint], object] = id) -> Checkpoint:
+    """Reads headers and config only, after downloading what a Hugging Face id needs.
+
+    Before any weights are downloaded, `vet` is given a checkpoint that has only the config, and may refuse it.
+    """
     if isinstance(weights, Mapping):
         return _open_arrays(weights)
     if isinstance(weights, str) and weights == "random":
         return Checkpoint("random weights", None)
     place, label = _locate(weights), os.fspath(weights)
     if not isinstance(place, Path):
-        return _open_file(place.weights(), label)
-    return _open_file(place / main_file(file_names(place), label) if place.is_dir() else place, label)
+        return replace(_open_file(place.weights(lambda seen: vet(_preview(seen, label))), label), name=label)
+    path = place / main_file(file_names(place), label) if place.is_dir() else place
+    return replace(_open_file(path, label), name=os.path.abspath(os.path.expanduser(label)))
+
+
+def _preview(seen: Path | Gguf, label: str) -> Checkpoint:
+    if isinstance(seen, Path):
+        return Checkpoint(label, None, folder_config(seen))
+    config, _, unsupported, _ = present(seen)
+    return Checkpoint(label, None, config, unsupported=unsupported)
 
 
 def read_config(weights: Weights) -> dict[str, Any]:
@@ -94,7 +107,7 @@ def read_config(weights: Weights) -> dict[str, Any]:
         return {}
     place = _locate(weights)
     if not isinstance(place, Path):
-        place = place.cached_gguf() or place.config_folder()
+        return _preview(place.preview(), os.fspath(weights)).config
     if place.is_dir() and not any(name.lower().endswith(".gguf") for name in file_names(place)):
         return folder_config(place)
     return open_checkpoint(place).config
@@ -108,10 +121,10 @@ def _locate(weights: object) -> Path | Repository:
     path = Path(os.path.expanduser(text))
     if os.path.exists(path):
         return model_folder(path) if path.is_dir() else path
-    from .hub import repository  # local weights need no huggingface_hub
+    if isinstance(weights, str) and (found := parse_reference(text)):
+        from .hub import Repository  # local weights need no huggingface_hub
 
-    if isinstance(weights, str) and (found := repository(text)):
-        return found
+        return Repository(found)
     siblings = file_names(path.parent) if os.path.isdir(path.parent) else []
     raise Error(f"there is no file or folder {text}", suggest(path.name, siblings, KINDS_HINT))
 

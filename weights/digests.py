@@ -27,9 +27,12 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """Every byte is read, once for each version of the files. The answer outlasts them, and needs no build cache."""
     if checkpoint not in _known:
         compute = partial(tensor_digests, checkpoint.tensors)
-        name = checkpoint.identity and f"lanec-digests-{digest(own_digest(), checkpoint.identity)}"
-        _known[checkpoint] = remembered(name, compute) if name else compute()
+        _known[checkpoint] = remembered(digests_entry(checkpoint), compute) if checkpoint.identity else compute()
     return _known[checkpoint]
+
+
+def digests_entry(checkpoint: Checkpoint) -> str:
+    return f"lanec-digests-{digest(own_digest(), checkpoint.identity)}"
 
 
 def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:

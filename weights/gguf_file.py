@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import struct
 from collections import UserDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,14 +74,16 @@ class Gguf:
     headers: list[tuple[File, bytes]]
 
 
-def read_gguf(file: File) -> Gguf:
+def _local_part(path: Path) -> File:
+    if not os.path.exists(path):
+        raise Error(f"{path} is missing", f"keep all {len(gguf_parts(path.name))} parts of a split GGUF in one folder")
+    return File(path)
+
+
+def read_gguf(file: File, open_part: Callable[[Path], File] = _local_part) -> Gguf:
     """All parts of a model, given any one."""
-    names = gguf_parts(file.path.name)
-    paths = [file.path.with_name(name) for name in names]
-    for path in paths:
-        if not os.path.exists(path):
-            raise Error(f"{path} is missing", f"keep all {len(paths)} parts of a split GGUF in one folder")
-    whole, *others = [_read_part(file if path == file.path else File(path)) for path in paths]
+    paths = [file.path.with_name(name) for name in gguf_parts(file.path.name)]
+    whole, *others = [_read_part(file if path == file.path else open_part(path)) for path in paths]
     if whole.metadata.get("split.count", 0) not in (0, len(paths)):
         message = f"{file.path} is one of {whole.metadata['split.count']} parts, but is not named so"
         raise Error(message, "keep the parts' names, which end like -00001-of-00003.gguf")

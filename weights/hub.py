@@ -6,8 +6,8 @@ a tenth of a second more than that of `try_to_load_from_cache`, so they are call
 
 from __future__ import annotations
 
+import glob
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,56 +18,74 @@ from lanec.base.cache import remembered
 from lanec.base.errors import Error, suggest
 from lanec.base.keys import digest
 
+from .files import File
+from .gguf_file import Gguf, read_gguf
 from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
 from .pooling import MODULES, module_files
+from .references import Reference, model_ggufs, pick_gguf
+from .remote_file import NoRanges, RemoteFile
 from .text_files import optional_json
 
-NAME = r"\w[\w.-]{0,95}"
-REFERENCE = re.compile(rf"({NAME}(?:/{NAME})?)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how their names end
 Needs = Callable[[Path, list[str]], list[str]]  # the files to have, as far as a snapshot and a listing tell
+Vet = Callable[[Path | Gguf], object]  # may refuse a model by its config files, or by its GGUF's header
 
 
 class Repository:
-    """`owner/name`, or `owner/name/file.gguf`."""
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.id, self.revision = reference, reference.id, reference.revision
 
-    def __init__(self, reference: re.Match[str]) -> None:
-        self.id: str = reference[1]
-        self.file: str | None = reference[2]
-
-    def weights(self) -> Path:
+    def weights(self, vet: Vet) -> Path:
         """The main file of the weights, with everything that goes with it in place."""
         cached = self._cached_weights()
         if cached is None:
-            return self._download_weights(self._listing())
+            return self._download_weights(self._listing(), vet)
         listing = None if cached.suffix == ".gguf" else self._listing_to_complete(_side_files)
-        return cached if listing is None else self._download_weights(listing)
+        return cached if listing is None else self._download_weights(listing, vet)
 
-    def config_folder(self) -> Path:
-        """A folder that has the repository's config files."""
-        if self.file is None and (listing := self._listing_to_complete(_config_files)) is not None:
-            self._download(_config_files, listing)
-        snapshot = self._snapshot()
-        if self.file is None and snapshot is not None and (snapshot / "config.json").exists():
-            return snapshot
-        hint = "a GGUF file holds its own config: download it first, by running it once"
-        raise Error(f"`{self.id}` gives no config without its weights", hint)
+    def preview(self) -> Path | Gguf:
+        """A folder that has the repository's config files, or its GGUF's header. No weights are downloaded."""
+        if (cached := self._cached_weights()) is not None and cached.suffix == ".gguf":
+            return read_gguf(File(cached))
+        _, _, file, quant, folder = self.reference
+        if quant or folder or (file or "").endswith(".gguf"):
+            listing: list[str] | None = self._listing()
+        else:
+            listing = self._listing_to_complete(_config_files)
+            if (listing is None or "config.json" in listing) and (found := self._config_folder(listing)):
+                return found
+        if not (main := self._main_file(listing or self._listing())).endswith(".gguf"):
+            raise Error(f"`{self.id}` has no config.json", "give its config with `--config`")
+        if (header := self._header(main)) is None:
+            hint = "a GGUF file holds its own config: download it first, by running it once"
+            raise Error(f"the server of `{self.id}` sends only whole files, so its config cannot be read alone", hint)
+        return header
 
-    def cached_gguf(self) -> Path | None:
-        cached = self._cached_weights()
-        return cached if cached is not None and cached.suffix == ".gguf" else None
+    def _config_folder(self, listing: list[str] | None) -> Path | None:
+        snapshot = self._snapshot() if listing is None else self._download(_config_files, listing)
+        return snapshot if snapshot and (snapshot / "config.json").exists() else None
+
+    def _header(self, main: str) -> Gguf | None:
+        def part(path: Path) -> File:
+            return RemoteFile(self.id, self.revision, path.relative_to(self.id).as_posix())
+
+        with self._reporting(), suppress(NoRanges):
+            return read_gguf(part(Path(self.id, main)), part)
+        return None
 
     def _snapshot(self) -> Path | None:
-        """The cached folder of the main branch."""
-        name = self.file or "config.json"
+        """The revision's cached folder."""
+        name = self.reference.file or "config.json"
         with suppress(OSError, ValueError):  # it is not cached, or the Hub allows no such id
-            if isinstance(path := hub.try_to_load_from_cache(self.id, name), str):
+            if isinstance(path := hub.try_to_load_from_cache(self.id, name, revision=self.revision), str):
                 return Path(path).parents[name.count("/")]
-            return Path(hub.snapshot_download(self.id, allow_patterns=[], local_files_only=True))
+            return Path(
+                hub.snapshot_download(self.id, revision=self.revision, allow_patterns=[], local_files_only=True)
+            )
         return None
 
     def _cached_listing(self, snapshot: Path) -> list[str]:
@@ -92,7 +110,9 @@ class Repository:
             # A cached GGUF may be one of many, so it is no sign of what the repository's own weights are.
             cached = [name for name in file_names(snapshot) if not name.endswith(".gguf")]
             usual = [name for name in cached if name in USUAL_NAMES]
-            main = self.file or self._main_file(usual or self._cached_listing(snapshot) or cached)
+            if self.reference.quant or self.reference.folder:
+                usual, cached = [], [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
+            main = self.reference.file or self._main_file(usual or self._cached_listing(snapshot) or cached)
             whole = all((snapshot / name).exists() for name in _weight_files(snapshot, main))
         except Error:
             return None
@@ -100,7 +120,7 @@ class Repository:
 
     def _unknown(self, names: Iterable[str]) -> list[str]:
         """The files that are neither cached nor marked in the cache as absent from the repository."""
-        return [name for name in names if hub.try_to_load_from_cache(self.id, name) is None]
+        return [name for name in names if hub.try_to_load_from_cache(self.id, name, revision=self.revision) is None]
 
     def _listing_to_complete(self, needs: Needs) -> list[str] | None:
         """None if the cache will do. Without the Hub, one that may lack a file that changes results is refused."""
@@ -125,13 +145,22 @@ class Repository:
             raise Error(f"{message}: {_cause(error.__cause__)}", hint + otherwise) from error
 
     def _main_file(self, listing: list[str]) -> str:
-        return main_file([name for name in listing if "/" not in name], self.id)
+        _, _, main, quant, folder = self.reference
+        top = [name for name in listing if "/" not in name]
+        has_own = any(name.endswith((".safetensors", INDEX_SUFFIX)) for name in top)
+        if main is None and (quant or folder or (model_ggufs(listing) and not has_own)):
+            main = pick_gguf(listing, self.reference)
+        main = main or main_file(top, self.id)
+        for name in gguf_parts(main):
+            if name not in listing:
+                hint = suggest(name, model_ggufs(listing), "see the repository's list of files")
+                raise Error(f"`{self.id}` has no file {name}", hint)
+        return main
 
-    def _download_weights(self, listing: list[str]) -> Path:
-        main = self.file or self._main_file(listing)
-        if main not in listing:
-            ggufs = [name for name in listing if name.endswith(".gguf")]
-            raise Error(f"`{self.id}` has no file {main}", suggest(main, ggufs, "see the repository's list of files"))
+    def _download_weights(self, listing: list[str], vet: Vet) -> Path:
+        main = self._main_file(listing)
+        if seen := self._header(main) if main.endswith(".gguf") else self._download(_config_files, listing):
+            vet(seen)
 
         def needs(snapshot: Path, listing: list[str]) -> list[str]:
             parts = _weight_files(snapshot, main) if main.endswith(".gguf") or (snapshot / main).exists() else []
@@ -141,7 +170,7 @@ class Repository:
 
     def _listing(self) -> list[str]:
         with self._reporting():
-            return hub.list_repo_files(self.id)
+            return hub.list_repo_files(self.id, revision=self.revision)
 
     def _download(self, needs: Needs, listing: list[str]) -> Path:
         """Downloads in rounds, since an index or a list of modules names further files."""
@@ -150,38 +179,39 @@ class Repository:
             asked += new
             with self._reporting():
                 present = [name for name in asked if name in listing]
-                snapshot = Path(hub.snapshot_download(self.id, allow_patterns=present))
+                patterns = list(map(glob.escape, present))
+                snapshot = Path(hub.snapshot_download(self.id, revision=self.revision, allow_patterns=patterns))
                 # If the network fails, the library hands back whatever it has.
                 if lost := [name for name in present if not (snapshot / name).exists()]:
                     raise FileNotFoundError(f"{lost[0]} did not arrive")
         for name in self._unknown(needs(snapshot, listing)):
             with suppress(Exception):  # the library marks the file as absent, so the next start need not ask
-                hub.hf_hub_download(self.id, name)
+                hub.hf_hub_download(self.id, name, revision=self.revision)
         return snapshot
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
+        except Error:
+            raise
         except Exception as error:  # the library lets through the errors of whichever HTTP client it uses
+            from huggingface_hub.errors import RevisionNotFoundError
+
             status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
+            if isinstance(error, RevisionNotFoundError):
+                message = f"`{self.id}` has no revision `{self.revision or 'main'}`"
+                hint = "give a branch, a tag or a commit's hash"
+            elif status in (401, 403, 404):
                 message = f"`{self.id}` is not a file or folder here, and the Hugging Face Hub refuses it ({status})"
-                hint = "check the spelling; for a gated or private model, get access to it and set HF_TOKEN"
+                of_revision = f" of the name and of `{self.revision}`" * bool(self.revision)
+                hint = (
+                    f"check the spelling{of_revision}; for a gated or private model, get access to it and set HF_TOKEN"
+                )
             else:
                 message = f"`{self.id}` is not a file or folder here, and cannot be downloaded: {_cause(error)}"
                 hint = "check the spelling, the network, HF_HUB_OFFLINE and the free disk space"
             raise Error(message, hint) from error
-
-
-def repository(text: str) -> Repository | None:
-    """The repository that `text` names, unless it reads as a path."""
-    reference = REFERENCE.fullmatch(text)
-    if reference is None or reference[1].endswith((".gguf", ".safetensors", ".json", ".bin")):
-        return None
-    if reference[2] and ("/" not in reference[1] or os.path.isdir(os.path.dirname(text))):
-        return None
-    return Repository(reference)
 
 
 def _cause(error: BaseException | None) -> str:

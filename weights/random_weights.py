@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import sqrt
 from typing import Any, cast
 
@@ -12,8 +12,10 @@ import numpy as np
 from lanec.ir.formats import FORMATS, QUANTS
 from lanec.ir.graph import Tensor
 
+from .names import aliases
 from .quantise import dequantise, quantise
 from .source import INTEGERS, Source
+from .text_files import bundled
 
 DRAWN_BLOCKS, KEPT_BLOCKS = 4096, 64
 VECTOR_SPREAD = 0.1
@@ -52,8 +54,27 @@ def random_rows(format: str, count: int, inputs: int) -> np.ndarray:
     return blocks[random.choice(misfits.argsort()[:KEPT_BLOCKS], (count, inputs // traits.block))].reshape(count, -1)
 
 
-def random_source(tensor: Tensor, config: Mapping[str, Any]) -> Source:
-    name = tensor.sources[-1] if config.get("tie_word_embeddings") is True else tensor.sources[0]
+def random_sources(tensors: Sequence[Tensor], config: Mapping[str, Any]) -> dict[Tensor, Source]:
+    by_name = {tensor.sources[0]: tensor for tensor in tensors}
+    return {tensor: random_source(tensor, config, _name(tensor, by_name, config)) for tensor in tensors}
+
+
+def _name(tensor: Tensor, by_name: Mapping[str, Tensor], config: Mapping[str, Any]) -> str:
+    """A head and the embedding that it is tied to go by one name, as in a checkpoint that stores only one."""
+    own, tied, rules = tensor.sources[0], config.get("tie_word_embeddings"), bundled("names.json")
+    mutual = [name for name in tensor.sources if name in by_name and own in by_name[name].sources]
+    if tied is not False and len(mutual) > 1:
+        return min(mutual, key=lambda name: (name in rules["heads"], name))
+    if tied is not True:
+        return own
+    if len(tensor.sources) == 1 and own in rules["heads"]:
+        embeddings = (by_name[name] for each in rules["embeddings"] for name in aliases(each) if name in by_name)
+        return next(embeddings, tensor).sources[-1]
+    return tensor.sources[-1]
+
+
+def random_source(tensor: Tensor, config: Mapping[str, Any], name: str = "") -> Source:
     dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
     shape = cast(tuple[int, ...], tensor.shape)  # a declared tensor has no run-time row count
-    return Random(name, shape, tensor.dtype if tensor.dtype in INTEGERS else FORMAT_OF_DTYPE.get(dtype, "f32"))
+    format = tensor.dtype if tensor.dtype in INTEGERS else FORMAT_OF_DTYPE.get(dtype, "f32")
+    return Random(name or tensor.sources[0], shape, format)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from .bench import bench
+from .build_cache import cache
 from .check import check
 from .diff import diff
 from .doctor import doctor
@@ -49,4 +50,5 @@ def commands() -> Any:
     )
     for command in (*RUNNING, *INSPECTING):
         app.command()(with_flags(command))
+    app.command()(cache)
     return typer.main.get_command(app)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from lanec.base.cache import in_use
 from lanec.base.errors import Error
 from lanec.ir.plan import Signature
 from lanec.ir.target import Target
@@ -163,6 +164,11 @@ class HoldsState(ABC):
 
 class Backend(Builds, Executes, HoldsState):
     """All that a lane needs of a target. `optional.py` has what a target may offer besides."""
+
+
+def new_backend(model: Model) -> Backend:
+    with in_use():  # so that `lanec cache` removes nothing that it has yet to open
+        return backend_class(model.target)(model)
 
 
 def backend_class(target: Target) -> type[Backend]:

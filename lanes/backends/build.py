@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from lanec.base import cache as build_cache
+from lanec.base.cache_owners import claim
 from lanec.base.keys import ROOT, digest, own_digest
 from lanec.base.progress import progress
 from lanec.ir.formats import check_f16_range
@@ -22,7 +23,7 @@ from lanec.ir.kernels.storage import element_size
 from lanec.ir.plan import Plan
 from lanec.lang.sources import fingerprint
 from lanec.weights import packing
-from lanec.weights.digests import checkpoint_digests
+from lanec.weights.digests import checkpoint_digests, digests_entry
 from lanec.weights.packing import Packed, Panels, Pieces
 from lanec.weights.recipes import recipe_for
 
@@ -60,6 +61,10 @@ class Build(NamedTuple):
     constants: Blob  # then the dense state's starting contents
     reused: bool = False  # whether it was found in the cache
 
+    @property
+    def entries(self) -> list[str]:
+        return [name for name in (*self.libraries.values(), self.weights, self.constants) if isinstance(name, str)]
+
 
 def contents(blob: Blob) -> np.ndarray:
     return packing.mapped(build_cache.cache_folder() / blob) if isinstance(blob, str) else blob
@@ -71,9 +76,11 @@ def build_or_load(model: Model, builder: Builder) -> Build:
     key = build_key(model, builder)
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
-        return found._replace(reused=True)
-    build = _build(model, builder, key)
-    build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
+        build: Build = found._replace(reused=True)
+    else:
+        build = _build(model, builder, key)
+        build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
+    claim(model.checkpoint.name, [name, digests_entry(model.checkpoint), *build.entries])
     return build
 
 
@@ -87,9 +94,8 @@ def build_key(model: Model, builder: Builder) -> str:
 
 
 def _is_current(build: Build) -> bool:
-    entries = (*build.libraries.values(), build.weights, build.constants)
     unchanged = all(fingerprint(Path(path)) == expected for path, expected in build.files.items())
-    return unchanged and all(build_cache.find(str(name)) for name in entries)
+    return unchanged and all(build_cache.find(name) for name in build.entries)
 
 
 def _build(model: Model, builder: Builder, key: str | None) -> Build:

@@ -22,7 +22,7 @@ from lanec.ir.lora import LOAD_STEP
 from lanec.ir.plan import Signature
 from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
-from ..backends.base import Aborted, Backend, Segment, State, Usage, backend_class
+from ..backends.base import Aborted, Backend, Segment, State, Usage, new_backend
 from ..backends.budget import Budget
 from ..backends.optional import DeviceArrays, PrefetchesExperts, Samples
 from ..loading import open_backend
@@ -136,7 +136,7 @@ class Executor:
         """Compiles again with an f32 KV cache. Each sequence follows at its next call."""
         model = _with_f32_cache(self.model, overflow)
         self.backend.synchronize()
-        backend = backend_class(model.target)(model)
+        backend = new_backend(model)
         if backend.files != self.backend.files:
             raise Error(f"{overflow.MESSAGE}, and `{model.program}` has changed", "compile it again") from None
         self._bind(model, backend)

@@ -123,3 +123,20 @@ def test_random_weights_follow_the_config(bind):
     for tied, name in [(True, EMBEDDING), (False, HEAD)]:
         head = bind(random, [2, 3], HEAD, EMBEDDING, config={"tie_word_embeddings": tied})
         assert head.key == bind(random, [2, 3], name).key
+
+
+@pytest.mark.parametrize(
+    ("embedding", "head", "tied", "same"),
+    [
+        ((EMBEDDING, HEAD), (HEAD, EMBEDDING), True, True),
+        ((EMBEDDING, HEAD), (HEAD, EMBEDDING), None, True),  # the program's default ties them
+        ((EMBEDDING, HEAD), (HEAD, EMBEDDING), False, False),
+        ((EMBEDDING,), (HEAD, EMBEDDING), True, True),
+        ((EMBEDDING,), (HEAD,), True, True),
+        ((EMBEDDING,), (HEAD,), None, False),
+    ],
+)
+def test_random_weights_give_a_tied_head_the_embeddings_values(declare, embedding, head, tied, same):
+    tensors = [declare([2, 3], *names) for names in (embedding, head)]
+    first, second = open_checkpoint("random").bind(tensors, {"tie_word_embeddings": tied}).values()
+    assert np.array_equal(first.values(), second.values()) == (first.key == second.key) == same

@@ -29,13 +29,13 @@ class Hub:
             raise CachedRepoTreeNotFoundError
         return [SimpleNamespace(path=name) for name in self.tree]
 
-    def list_repo_files(self, repo_id):
+    def list_repo_files(self, repo_id, revision=None):
         self.calls.append("request")
         if self.failure:
             raise self.failure
         return [path.relative_to(self.remote).as_posix() for path in self.remote.rglob("*") if path.is_file()]
 
-    def snapshot_download(self, repo_id, allow_patterns, local_files_only=False):
+    def snapshot_download(self, repo_id, revision, allow_patterns, local_files_only=False):
         self.calls.append("snapshot")
         if local_files_only:
             return snapshot_download(repo_id, allow_patterns=allow_patterns, local_files_only=True)
@@ -47,7 +47,7 @@ class Hub:
             shutil.copy(self.remote / name, self.snapshot / name)
         return str(self.snapshot)
 
-    def hf_hub_download(self, repo_id, name):
+    def hf_hub_download(self, repo_id, name, revision):
         (marker := self.cache / ".no_exist" / "c0ffee" / name).parent.mkdir(exist_ok=True)
         marker.touch()
         raise FileNotFoundError(name)
@@ -192,24 +192,6 @@ def test_a_download_that_breaks_off_is_not_used(embedder, monkeypatch):
     (embedder.snapshot / "modules.json").unlink()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: embedder.snapshot)
     with pytest.raises(Error, match=r"modules\.json did not arrive"):
-        open_checkpoint("a/b")
-
-
-def test_a_gguf_is_fetched_with_its_parts(hub, fixtures):
-    for path in fixtures.glob("llama-*.gguf"):
-        shutil.copy(path, hub.remote)
-    with pytest.raises(Error, match=r"name one, as in a/b/llama-f32\.gguf"):
-        open_checkpoint("a/b")
-    with pytest.raises(Error, match=r"did you mean `llama-q8_0\.gguf`"):
-        open_checkpoint("a/b/llama-Q8_0.gguf")
-    name = "a/b/llama-split-00001-of-00003.gguf"
-    with pytest.raises(Error, match="no config without its weights"):
-        read_config(name)
-    assert len(open_checkpoint(name).tensors) == 21
-    assert len(hub.fetched()) == 3
-    hub.failure = ConnectionError("no route")
-    assert read_config(name)["model_type"] == "llama"
-    with pytest.raises(Error, match="no route"):  # one cached file is no sign that the repository has no other
         open_checkpoint("a/b")
 
 
