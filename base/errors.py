@@ -44,6 +44,7 @@ class Origin(NamedTuple):
     calls: tuple[Call, ...] = ()  # outermost first
     path: str = ""  # the enclosing layers' names, joined by dots
     name: str = ""  # what its statement binds or writes
+    branch: int = 0  # the number of the run-time branch that it stands in
 
     def __str__(self) -> str:
         return f"{self.span.file}:{self.span.line}"

@@ -128,6 +128,7 @@ CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     batch="int32_t",  # entries in its tiles
 )
 
+SELECT_THREADS = 256  # that list the rows of a run-time branch
 SAMPLER_THREADS = 1024
 SEEN, WRITTEN = 1, 2  # a token was in the prompt or the output; in the output
 PENALTY = Record("lc_penalty", token="int32_t", flags="int32_t", shift="double")  # the host keeps the shift in f64 too
@@ -214,7 +215,7 @@ def c_header() -> str:
 def cuda_header() -> str:
     constants = [*_constants(f"{IN_C} LOAD_BYTES FLOAT_MULTIPLE DEPTH SAMPLER_THREADS SEEN WRITTEN")]
     constants += _constants("ATTENTION_WARPS PLAIN_TILE DECODE_HEADS TILED_LINES KV_PADDING")
-    constants += _constants("LEVELS_BYTES")
+    constants += _constants("LEVELS_BYTES SELECT_THREADS")
     constants += [f"LC_AREA_{name.upper()} = {index}" for index, name in enumerate(Areas._fields)]
     blocks = {x.name: [x.block, *(size for size, _ in x.fields)] for x in FORMATS.values() if x.quantised}
     lines = [f"enum {{ {x} }};" for x in constants]

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lanec.base.errors import Error
 
-from .affine import Symbol, leaves
+from .affine import Symbol, evaluate, leaves
+from .branches import Branches
 from .constants import derive, ingredients
 from .graph import NUMPY_TYPES, Array, Counts, Op, Port, StepGraph, Tensor
 
 Load = Callable[[Tensor], Array]
 
 SMALL = 4096  # elements
+
+_branches: WeakKeyDictionary[StepGraph, Branches] = WeakKeyDictionary()
 
 
 class Constants:
@@ -80,6 +84,7 @@ def interpret(
     given = zip(graph.params, args, strict=True)
     values: dict[Tensor, Array] = {x: np.asarray(arg, NUMPY_TYPES[x.dtype]) for x, arg in given}
     written: dict[str, Array] = {}
+    branches = _branches.get(graph) or _branches.setdefault(graph, Branches(graph))
 
     def value(x: Tensor) -> Array:
         if x in values:
@@ -88,6 +93,9 @@ def interpret(
 
     for op in graph.ops:
         if op.output.role == "constant" and not op.effect:
+            continue
+        if (flag := branches.flags.get(branches.needing(op))) and not values.get(flag.output, True):
+            values[op.output] = value(op.inputs[0]) if op.writes else _unneeded(op.output, counts)
             continue
         inputs = [value(x) for x in op.inputs]
         with _memory_for(op.output):
@@ -104,6 +112,11 @@ def interpret(
             outputs.append(np.array(value(x)))
     state.update(written)
     return outputs
+
+
+def _unneeded(tensor: Tensor, counts: Counts) -> Array:
+    """A stand-in for a value in a branch that the call does not take."""
+    return np.broadcast_to(np.zeros((), NUMPY_TYPES[tensor.dtype]), [evaluate(size, counts) for size in tensor.shape])
 
 
 @contextmanager

@@ -203,6 +203,17 @@ class Copy(Op):
         return x
 
 
+class Branch(Copy):
+    """The flag of a run-time branch: whether a call takes it. It is false wherever its parent's is."""
+
+    number: int
+    parent: int  # the branch around it; 0 for none
+
+    @property
+    def label(self) -> str:
+        return "branch"
+
+
 class Reduce(Op):
     """`sum`, `max`, `min` or `argmax`. The axis stays, with size 1."""
 

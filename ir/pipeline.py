@@ -18,6 +18,7 @@ from .batching.state import StateUses, analyse_state
 from .batching.verify import batching_faults
 from .graph import StepGraph, Tensor
 from .job import Job
+from .kernels.branches import skip_branches
 from .kernels.code import Code
 from .kernels.dead_rows import skip_dead_rows
 from .kernels.fusion import fuse_chains, fuse_epilogues, fuse_prologues, pack_matmuls, split_scans
@@ -150,7 +151,8 @@ PIPELINE = (
     each("rows", batch_rows),
     # From ops to loop nests: a kernel for each stored value, and for each scan.
     each("stages", to_kernels),
-    # Before fusion, which must keep to the rows that each kernel runs over.
+    # Before fusion, which must keep to the rows that each kernel runs over. A branch's rows need its flag, dead or not.
+    each("branches", skip_branches, switchable=True),
     each("dead_rows", skip_dead_rows, switchable=True),
     optional("strips", split_scans),
     # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.

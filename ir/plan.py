@@ -23,6 +23,15 @@ class Signature(NamedTuple):
         return Signature(params, results, captured)
 
 
+class Guard(NamedTuple):
+    """The flag of a run-time branch: a byte for each call, among the activations."""
+
+    branch: int
+    offset: int
+    stride: int
+    origin: Origin
+
+
 class Launch(NamedTuple):
     code: int
     domain: int  # the rows that it runs over
@@ -34,6 +43,7 @@ class Launch(NamedTuple):
     matrices: tuple[tuple[int, float, int], ...]  # each one's number, the fraction of it that a row reads, and its MACs
     row_bytes: int  # what a row reads and writes besides, apart from caches
     key_bytes: int  # what attention reads for each key
+    guard: Guard | None = None  # a back end may leave out the rows in which it is false
 
 
 class Check(NamedTuple):

@@ -16,7 +16,7 @@ from .kernels.graph import KernelGraph
 from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Stages
 from .kernels.schedule import Argument
 from .kernels.storage import StateLayout, aligned, element_size
-from .plan import Check, Launch, Requirement, Signature, StepPlan
+from .plan import Check, Guard, Launch, Requirement, Signature, StepPlan
 
 
 @dataclass
@@ -55,6 +55,11 @@ class Planner:
             **{x: number for number, x in enumerate(checks)},
         }
 
+        guards: dict[Tensor | None, Guard] = {
+            x: Guard(x.op.number, step.offsets[x], buffer.stride, x.op.origin)
+            for x, buffer in step.activations.items()
+            if isinstance(x.op, ops.Branch)
+        }
         routers: dict[tuple[Tensor, ...], int] = {}
 
         def launch(kernel: Kernel) -> Launch:
@@ -79,6 +84,7 @@ class Planner:
                 kernel.origin,
                 matrices,
                 *traffic,
+                guards.get(kernel.guard),
             )
 
         written = [self.layout.slabs[x.name] for kernel in kernels for x in kernel.writes if x.role == "state"]

@@ -14,7 +14,8 @@ from .scalars import SCALARS
 
 ENTRY_POINTS = "lanec.targets"
 DTYPES = frozenset(NUMPY_TYPES)
-FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains", "strips"})
+FUSIONS = frozenset({"epilogues", "prologues", "pack", "chains", "strips", "branches"})
+WGPU_FUSIONS = FUSIONS - {"branches"}
 WGPU_FORMATS = frozenset({"f32", "f16", "bf16", "q8_0", "q4_0"})
 
 
@@ -72,7 +73,7 @@ _registry = {
             on_device=True,
             tensor_cores=True,
         ),
-        Target("wgpu", "lanec.lanes.backends.wgpu.backend:WgpuBackend", formats=WGPU_FORMATS),
+        Target("wgpu", "lanec.lanes.backends.wgpu.backend:WgpuBackend", fusions=WGPU_FUSIONS, formats=WGPU_FORMATS),
         Target("numpy", "lanec.lanes.backends.interpreted:InterpretedBackend", dtypes=DTYPES),
     )
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, Term, bounds
 from lanec.ir.builder import Builder
 from lanec.ir.graph import DType, Op, Range, Shape, Tensor, shape_text
-from lanec.ir.ops import Concat, Count, Gather, Iota
+from lanec.ir.ops import Check, Concat, Count, Gather, Iota
 from lanec.ir.scalars import SCALARS
 
 from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
@@ -22,12 +23,22 @@ OP_WORK = 8
 PROMOTIONS = ("bool", "i32", "i64", "f32", "f64")  # only a trace has f64
 
 
+class Taken(NamedTuple):
+    """A run-time branch."""
+
+    flag: Tensor  # whether a call takes it
+    number: int
+
+
 class Emitter(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.work = 0
         self.context = 0  # a trace has no sequence
         self.length_flags: dict[int, Tensor] = {}  # by threshold
+        self.taken: Taken | None = None  # the branch that is running
+        self.branches = 0  # how many there have been
+        self.in_score = False
 
     def spend(self, work: int) -> None:
         self.work += work
@@ -35,6 +46,10 @@ class Emitter(Builder):
             check_limits(self.work, 0)
 
     def add(self, op: Op) -> Tensor:
+        if self.origin.branch != (branch := self.taken.number if self.taken else 0):
+            self.origin = self.origin._replace(branch=branch)
+        if self.taken and isinstance(op, Check):
+            op = op.with_inputs([self.map("where", self.taken.flag, op.x, self.literal(op.low, op.x.dtype))])
         self.work += OP_WORK + len(op.inputs)
         check_limits(self.work, len(self.ops) + 1)
         output = super().add(op)

@@ -12,7 +12,8 @@ from lanec.ir.graph import Tensor
 
 from . import indexing
 from . import syntax as s
-from .emitter import Emitter
+from .branching import Undecided, Unmergeable, arms_of, condition_of, merged
+from .emitter import Emitter, Taken
 from .library import Builtin
 from .limits import MAX_DEPTH
 from .operators import binary, decides, unary
@@ -88,6 +89,10 @@ class Evaluator(ABC):
         if value is UNBOUND:
             self.place(node.span, frame)
             raise self._unbound(node, frame)
+        if type(value) is Undecided:
+            self.place(node.span, frame)
+            hint = "give it a value of one shape in every case, or above the `if`"
+            raise Error(f"after the run-time `if` on line {value.span.line}, `{node.name}` is {value.reason}", hint)
         self.usage.use(node.name, value)
         return value
 
@@ -163,8 +168,31 @@ class Evaluator(ABC):
         return text_of(value) if isinstance(value, Config | Routine | Affine) else value
 
     def _conditional(self, node: s.Conditional, frame: Frame) -> Value:
-        holds = truth(self.placed(node.condition, frame), "the condition of `if`")
-        return self.evaluate(node.chosen if holds else node.otherwise, frame)
+        holds = self.condition(node.condition, frame)
+        if isinstance(holds, bool):
+            return self.evaluate(node.chosen if holds else node.otherwise, frame)
+        b, outer, arms = self.emitter, self.emitter.taken, []
+        for taken, side in zip(arms_of(b, holds), (node.chosen, node.otherwise), strict=True):
+            b.taken = taken
+            try:
+                arms.append((taken, self.evaluate(side, frame)))
+            finally:  # a `??` may catch a missing key
+                b.taken = outer
+        return self.one_of(arms, "this value", node.span, frame)
+
+    def condition(self, node: s.Node, frame: Frame) -> bool | Tensor:
+        value = self.placed(node, frame)
+        if isinstance(value, RUN_TIME) and self.in_step and not frame.in_prelude:
+            return condition_of(self.emitter, value)
+        return truth(value, "the condition of `if`" if frame.in_prelude else "a condition outside a step")
+
+    def one_of(self, arms: list[tuple[Taken, Value]], what: str, span: Span, frame: Frame) -> Value:
+        self.place(span, frame)
+        try:
+            return merged(self.emitter, arms)
+        except Unmergeable as reason:
+            hint = "where a run-time condition chooses, every case must give numbers or tensors of one shape"
+            raise Error(f"{what} is {reason}", hint) from None
 
     def _slice(self, node: s.Slice, frame: Frame) -> slice:
         return slice(*[bound and self.evaluate(bound, frame) for bound in node.bounds])
@@ -258,8 +286,9 @@ class Evaluator(ABC):
             hint = f"write `fn {score.name}(s, head, query_pos, key_pos)`"
             raise Error(f"`score` must take four arguments, but is `{score.signature}`", hint)
         self.depth += 2  # for the frames of `attention` itself
+        outer, self.emitter.in_score = self.emitter.in_score, True
         result = self.call(score, pair, {}, site, frame)
-        self.depth -= 2
+        self.depth, self.emitter.in_score = self.depth - 2, outer
         self.place(site, frame)
         return result
 

@@ -57,6 +57,8 @@ def write(b: Emitter, target: Tensor, items: Sequence[Value], value: Value) -> T
     name = target.storage.name
     selection = _select(b, target.shape, items, name)
     x = stored(b, value, target, selection.shape)
+    if b.taken:
+        x = b.map("where", b.taken.flag, x, read(b, target, items, name))
     kept, at, rank = selection.sizes(selection.kept), selection.ids_at, len(selection.ids_shape)
     if at and rank:
         x = b.reshape(x, (*kept[:at], *selection.ids_shape, *kept[at:]))

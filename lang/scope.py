@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lanec.base.errors import Call, Error, Span
 from lanec.ir.graph import Tensor
 
+from .emitter import Taken
 from .limits import MAX_CALL_DEPTH
 from .pace import Pace
 from .syntax import Define, Name, Param
@@ -61,7 +62,7 @@ class Scope:
         return value
 
     def visible(self) -> Iterator[str]:
-        yield from self.names
+        yield from (name for name, value in self.names.items() if value is not UNBOUND)
         if self._outer:
             yield from (name for name in self._outer.scope.visible() if self.get(name) is not UNBOUND)
 
@@ -101,6 +102,7 @@ class Frame:
     in_prelude: bool = False  # ops and errors here take the place of the program's call
     statement: str = ""  # what the running statement binds or writes
     loop: Pace | None = None  # the innermost that is running
+    returns: tuple[tuple[Taken, Value], ...] = ()  # made so far inside run-time branches
 
     def path_to(self, name: str) -> str:
         return _joined(self.path, name)

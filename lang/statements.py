@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error, Span
 from lanec.base.units import counted
-from lanec.ir.builder import check_shape
+from lanec.ir.builder import NOWHERE, check_shape
 from lanec.ir.graph import DType, Tensor
 
 from . import indexing
 from . import syntax as s
+from .branching import arms_of, either, merged_name
+from .emitter import Taken
 from .expressions import Evaluator
 from .library import BUILT_IN, DEFAULTS
 from .limits import MAX_USE_DEPTH
@@ -44,6 +46,9 @@ class Module(NamedTuple):
 class Returned(NamedTuple):
     value: Value
     span: Span
+
+
+EVERY_ARM_RETURNED = Returned(None, NOWHERE.span)
 
 
 class Runner(Evaluator):
@@ -103,6 +108,19 @@ class Runner(Evaluator):
         self.depth -= 1
         return returned
 
+    def run_body(self, function: Function, frame: Frame) -> Returned | None:
+        """After a `return` inside a run-time branch, the rest of a function is a branch too."""
+        b, outer = self.emitter, self.emitter.taken
+        returned = self.run(function.node.body, frame)
+        if not frame.returns:
+            return returned
+        arms, span = list(frame.returns), function.node.span
+        if returned is not EVERY_ARM_RETURNED:
+            assert b.taken
+            arms.append((b.taken, returned.value if returned else None))
+        b.taken = outer
+        return Returned(self.one_of(arms, f"the result of `{function.name}`", span, frame), span)
+
     def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
         frame = self.started(function, arguments, site, caller)
         if function.node.kind == "layer":
@@ -110,7 +128,7 @@ class Runner(Evaluator):
             name = _layer_name(function, frame.scope.get(function.params[0]))
             frame.path, frame.weight_path = frame.path_to(name), frame.weight_path_to(name)
             check_string(len(frame.path))
-        returned = self.run(function.node.body, frame)
+        returned = self.run_body(function, frame)
         if returned and function.node.kind == "layer" and type(returned.value) is Tensor:
             self.bindings[frame.path_to("return")] = returned.value  # a keyword, so no variable has this name
         return returned.value if returned else None
@@ -246,10 +264,61 @@ class Runner(Evaluator):
         return None
 
     def _branch(self, node: s.Branch, frame: Frame) -> Returned | None:
-        for condition, body in node.arms:
-            if truth(self.placed(condition, frame), "the condition of `if`"):
+        for at, (condition, body) in enumerate(node.arms):
+            holds = self.condition(condition, frame)
+            if isinstance(holds, Tensor):
+                return self._branch_at_run_time(node, at, holds, frame)
+            if holds:
                 return self.run(body, frame)
         return self.run(node.otherwise, frame)
+
+    def _arms(self, node: s.Branch, first: int, holds: bool | Tensor, frame: Frame) -> Iterator[list[s.Node]]:
+        """The blocks that some call may take, from arm `first` on. Each is given while its branch is running."""
+        b = self.emitter
+        for at, (condition, body) in enumerate(node.arms[first:]):
+            holds = self.condition(condition, frame) if at else holds
+            if isinstance(holds, Tensor):
+                b.taken, rest = arms_of(b, holds)
+                yield body
+                b.taken = rest
+            elif holds:
+                yield body
+                return
+        yield node.otherwise
+
+    def _branch_at_run_time(self, node: s.Branch, first: int, holds: Tensor, frame: Frame) -> Returned | None:
+        """Runs every arm from the same names, and merges what they bind."""
+        b, scope, outer, loop, returns = self.emitter, frame.scope, self.emitter.taken, frame.loop, frame.returns
+        before, mark, declared = dict(scope.names), self.storage.mark(), {}
+        ends: list[tuple[Taken, dict[str, Value]]] = []  # for each arm that does not return, what it has bound
+        for body in self._arms(node, first, holds, frame):
+            returned = self.run(body, frame)
+            b.spend(len(scope.names) // 4 + len(frame.returns) // 16)
+            bound = {name: value for name, value in scope.names.items() if value is not before.get(name, UNBOUND)}
+            assert b.taken
+            if not returned:
+                ends.append((b.taken, bound))
+            elif returned is not EVERY_ARM_RETURNED:
+                frame.returns += ((b.taken, returned.value),)
+            for name in bound:
+                scope.bind(name, before.get(name, UNBOUND))
+            declared |= self.storage.set_aside(mark)
+            frame.loop = loop
+        self.storage.restore(declared)
+        b.taken = outer
+        if not ends:
+            return EVERY_ARM_RETURNED
+        self.place(node.span, frame)
+        if frame.returns is not returns:
+            b.taken = either(b, [taken for taken, _ in ends])
+        for name in dict.fromkeys(name for _, bound in ends for name in bound):
+            frame.statement, old = name, scope.get(name)
+            self.place(node.span, frame)
+            value = merged_name(b, [(taken, bound.get(name, old)) for taken, bound in ends], old, node.span)
+            scope.bind(name, value)
+            if type(value) is Tensor:
+                self.bindings[frame.path_to(name)] = value
+        return None
 
     def _assert(self, node: s.Assert, frame: Frame) -> None:
         condition = self.evaluate(node.condition, frame)

@@ -31,7 +31,7 @@ def run_step(runner: Runner, step: Function) -> StepGraph:
     runner.place(step.node.span, frame)
     _check_known(step.name, params)
     outputs = []
-    if (returned := runner.run(step.node.body, frame)) and returned.value is not None:
+    if (returned := runner.run_body(step, frame)) and returned.value is not None:
         runner.place(returned.span, frame)
         values = returned.value if isinstance(returned.value, tuple) else (returned.value,)
         outputs = [b.tensor(value) for value in values]

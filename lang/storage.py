@@ -43,6 +43,16 @@ class Storage:
             self._top_level_places = self._places
         self.seen, self._places, self._versions = dict(top_level), dict(self._top_level_places), {}
 
+    def mark(self) -> int:
+        return len(self._places)
+
+    def set_aside(self, mark: int) -> dict[str, Origin]:
+        """The declarations since `mark`. The next arm of a run-time `if` may make them again."""
+        return dict(self._places.popitem() for _ in range(len(self._places) - mark))
+
+    def restore(self, places: dict[str, Origin]) -> None:
+        self._places.update(places)
+
     def latest(self, tensor: Tensor) -> Tensor:
         return self._versions.get(tensor, tensor)
 

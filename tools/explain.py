@@ -125,11 +125,14 @@ def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:
     looped = {index for loop in step.loops for index in loop}
     domains = [*ROWS, *map(str, step.counts)]
 
+    def rows(launch: Launch) -> str:
+        return domains[launch.domain] + (f", if {launch.guard.origin}" if launch.guard else "")
+
     def likeness(index: int) -> object:
-        return index in looped, *((x.label, x.domain, site(x.origin)) for x in step.waves[index])
+        return index in looped, *((x.label, rows(x), site(x.origin)) for x in step.waves[index])
 
     def kernel(same: tuple[Launch, ...]) -> dict[str, Any]:
-        facts = {"kernel": same[0].code, "label": same[0].label, "rows": domains[same[0].domain]}
+        facts = {"kernel": same[0].code, "label": same[0].label, "rows": rows(same[0])}
         return {**facts, "weight_bytes": weight_bytes(same[0], formats), **located([x.origin for x in same])}
 
     schedule = [

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..affine import nominal
 from ..graph import Tensor
 from ..job import Job
+from ..ops import Branch
 from .graph import KernelGraph
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
 from .kernel import MOST_MEMBERS, Kernel, Matmul, Section, Stage, Stages, flatten
@@ -48,7 +49,7 @@ def fuse_epilogues(step: KernelGraph, job: Job) -> KernelGraph:
         section = Section(members, (*(stage for s in sections for stage in s.epilogue), *kernel.stages))
         if len(matmuls) < len(latest) or any(other.input != first.input for other in matmuls):
             reason = "it also waits for a kernel with another input"
-        elif kernel.rows != first.rows:
+        elif (kernel.rows, kernel.guard) != (first.rows, first.guard):
             reason = "it runs for other rows"
         elif any(x in kernel.writes for stage in first.inputs for x in stage.reads):
             reason = "it overwrites the matmul's input"
@@ -88,7 +89,7 @@ def fuse_prologues(step: KernelGraph, job: Job) -> KernelGraph:
         matmuls = list(dict.fromkeys(matmul for some in found for matmul in some))
         if not matmuls:
             continue
-        if not all(found) or stage.out in results:
+        if not all(found) or stage.out in results or isinstance(stage.op, Branch):
             reason = "something else reads it"
         elif any(x.role == "state" for x in stage.reads):
             reason = "it reads state"
@@ -173,9 +174,9 @@ def fuse_chains(step: KernelGraph, job: Job) -> KernelGraph:
             return None
         scans = [other for other in links if other.scan]
         stages = tuple(stage for other in links for stage in other.stages)
-        chain = Stages(kernel.rows, stages, scan=bool(scans), strips=any(scan.strips for scan in scans))
+        chain = Stages(kernel.rows, stages, bool(scans), any(scan.strips for scan in scans), guard=kernel.guard)
         what = f"`{chain.stages[-1].op.label}`"
-        if any(other.rows != kernel.rows for other in latest):
+        if any((other.rows, other.guard) != (kernel.rows, kernel.guard) for other in latest):
             reason = "it runs for other rows"
         elif len(chain.stages) > MOST_STAGES:
             reason = "the kernel is full"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -48,6 +48,8 @@ class Stage(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Kernel:
     rows: Rows
+    # The flag of a run-time branch. The kernel may be left out for rows in which it is false.
+    guard: Tensor | None = field(default=None, kw_only=True)
 
     def all_stages(self) -> Iterable[Stage]:
         raise NotImplementedError
@@ -55,7 +57,11 @@ class Kernel:
     @cached_property
     def reads(self) -> dict[Tensor, None]:
         """An ordered set, as is `writes`."""
-        return {x: None for stage in self.all_stages() for x in stage.reads}
+        return self.guards | {x: None for stage in self.all_stages() for x in stage.reads}
+
+    @property
+    def guards(self) -> dict[Tensor, None]:
+        return {self.guard: None} if self.guard else {}
 
     @cached_property
     def writes(self) -> dict[Tensor, None]:
@@ -124,7 +130,7 @@ class Matmul(Kernel):
     @cached_property
     def reads(self) -> dict[Tensor, None]:
         private = {stage.out for stage in self.prologue}
-        return {x: None for stage in self.all_stages() for x in stage.reads if x not in private}
+        return self.guards | {x: None for stage in self.all_stages() for x in stage.reads if x not in private}
 
     @cached_property
     def writes(self) -> dict[Tensor, None]:
@@ -138,7 +144,7 @@ class Matmul(Kernel):
     def input(self) -> tuple[object, ...]:
         """Equal for kernels that multiply the same vectors, and choose their matrices alike."""
         hooks = [(stage.nest, stage.operands[1:]) for stage in self.inputs]
-        return (self.rows, self.members[0].matrix.shape[:-2], *hooks)
+        return (self.rows, self.guard, self.members[0].matrix.shape[:-2], *hooks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,6 +87,7 @@ def _in_place(
     """A stage may overwrite an input that it is the last to read, if each element depends only on its own."""
     stages = [(kernel, stage) for kernel in wave for stage in kernel.all_stages()]
     reads = Counter(x for _, stage in stages for x in stage.reads)
+    reads.update(x for kernel in wave for x in kernel.guards)
     for kernel, stage in stages:
         if stage.nest.fn or stage.out not in buffers or stage.out not in kernel.writes:
             continue

@@ -34,6 +34,7 @@ class Scheduler:
         ports = enumerate((*graph.params, *graph.outputs))
         self._port_elements = {x: graph.stored_as.get(number, x.dtype) for number, x in ports}
         self._readers = Counter(x for kernel in flatten(kernels) for stage in kernel.all_stages() for x in stage.reads)
+        self._readers.update(x for kernel in flatten(kernels) for x in kernel.guards)
         counts = [x.rows for x in (*graph.params, *(op.output for op in graph.ops)) if x.rows is not None]
         named = [of(leaf) for count in counts for leaf in leaves(count)]
         # The rows that kernels can run over. The first row counts are the ones that the parameters name.

@@ -11,6 +11,7 @@ from ..affine import INT_MAX, MAX_ROWS, Dim, Symbol, at_least_zero, bounds, of
 from ..batching.graph import BatchedGraph, Region, Scan, ops_of
 from ..batching.inlining import choose_inlined
 from ..batching.positions import POSITIONED_STEPS, ROW, position
+from ..branches import unmasked
 from ..builder import Builder, check_shape
 from ..constants import derive
 from ..fourier import transform_of
@@ -140,7 +141,8 @@ class _Stager:
 
     def proven(self, op: ops.Check) -> bool:
         """Whether a check cannot fail."""
-        x, ranking = op.x, under_views(op.x).op
+        x = unmasked(op)
+        ranking = under_views(x).op
         if isinstance(ranking, ops.TopK | ops.Reduce) and ranking.label in ("top_k", "argmax"):
             low, high = 0, bounds(ranking.x.shape[ranking.axis])[1] - 1
         elif isinstance(value := self.reader(op.output).read(x, _space(x.shape).at), Position):

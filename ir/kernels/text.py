@@ -37,7 +37,7 @@ def _waves(step: KernelGraph, numbers: dict[Code, int]) -> Iterator[str]:
             return _kernel(kernel)
         code, arguments = step.codes[kernel]
         names = (f"{x.name} @ {step.offsets[x]}" if x in step.offsets else x.name for x, _ in arguments)
-        return [f"code {numbers[code]} over {kernel.rows}({', '.join(names)})  # {kernel.origin}"]
+        return [f"code {numbers[code]} over {_rows(kernel)}({', '.join(names)})  # {kernel.origin}"]
 
     loops = {number: f" in the loop over waves {loop[0]}..{loop[-1]}" for loop in step.loops for number in loop}
     for number, wave in enumerate(step.waves):
@@ -62,7 +62,11 @@ def _kernel(kernel: Kernel) -> list[str]:
             body = [f"{name}: {_stage(stage)}" for name, stages in parts.items() for stage in stages]
         case TimeLoop():
             title, body = "loop", [line for inner in kernel.body for line in _kernel(inner)]
-    return _region(f"{title} over {kernel.rows}", body, kernel.origin)
+    return _region(f"{title} over {_rows(kernel)}", body, kernel.origin)
+
+
+def _rows(kernel: Kernel) -> str:
+    return f"{kernel.rows} if {kernel.guard.name}" if kernel.guard else str(kernel.rows)
 
 
 def _stage(stage: Stage) -> str:

@@ -43,6 +43,8 @@ def _flow_faults(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> Iterat
             own = {member.sums for member in kernel.members}
         elif isinstance(kernel, Attention):
             own = set(kernel.result.reads)
+        if kernel.guard and (kernel.guard not in writers or writers[kernel.guard].rows == LOGITS_ROWS != kernel.rows):
+            yield f"a kernel is guarded by `{kernel.guard.name}`, which is not computed for its rows"
         for stage in kernel.all_stages():
             for x in stage.reads:
                 if x in own or _is_given(x):

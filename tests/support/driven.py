@@ -110,7 +110,9 @@ def run_batch(command, formats, backend, step, segments, codes):
     params, local, places = len(plan.signature.params), backend._steps[step], backend.build.matrices
 
     table = new("lc_segment[]", [{"pos": x.pos or 0, "error": NO_ERROR} for x in segments])
-    head = image.add(new("lc_step *", {"wave_count": local.wave_count, "domains": local.domains}))
+    head = image.add(
+        new("lc_step *", {"wave_count": local.wave_count, "domains": local.domains, "guarded": local.guarded})
+    )
     listed, io = image.add(table), image.add(new("char *[]", params + len(results)))
     stacks, _ = routes_of(plan)
     experts = {number: places[number].size // max(1, places[number].stack_bytes) for number in stacks}

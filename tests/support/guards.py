@@ -23,6 +23,8 @@ def permits(plan, codes, rows, blocks):
     found = [(ARENA, GIVEN, number, 0, 1, 0, size) for some in blocks.values() for number, size in some]
     found += [(ARENA, domain, None, 0, 1, 0, rows[domain] * size) for domain, size in enumerate(plan.row_bytes)]
     for index, launch in enumerate(launch for wave in plan.waves for launch in wave):
+        if launch.guard:
+            found.append((index, 0, None, launch.guard.offset * rows[0], rows[0], launch.guard.stride, 1))
         for buffer in {buffer for block in blocks_of(codes[launch.code]) for buffer in block.buffers}:
             if buffer.space not in ("activation", "constant", "state", "page"):
                 continue

@@ -30,6 +30,7 @@ typedef struct forward {
     lc_arena *arenas; // by domain; its `rows` is also the length of the list in `rows`
     lc_row **rows;    // by domain. Time steps follow one another; step t starts at time_starts[t].
     int32_t *time_starts;
+    lc_row *takers; // for each thread, room for `row_count`: those of a launch that take its branch
     cursor next;
     int64_t row_count; // in all domains
     atomic_long pause_at; // the number of waves after which all threads pause
@@ -61,7 +62,7 @@ static void list_rows(forward *p) {
 }
 
 // Gives 0 if there is no memory for the batch.
-static int lay_out(forward *p) {
+static int lay_out(forward *p, int32_t threads) {
     int32_t domains = p->step->domains;
     int64_t listed = 0, bytes = 0, used = 0;
     p->time_steps = 0;
@@ -79,11 +80,13 @@ static int lay_out(forward *p) {
     int64_t arenas = carve(&used, domains * (int64_t)sizeof(lc_arena));
     int64_t lists = carve(&used, domains * (int64_t)sizeof(lc_row *));
     int64_t time_steps = carve(&used, 4 * (p->time_steps + 1)), rows = carve(&used, listed * (int64_t)sizeof(lc_row));
+    int64_t takers = carve(&used, p->step->guarded * threads * listed * (int64_t)sizeof(lc_row));
     char *tables = reserve(&p->tables, used), *activations = reserve(&p->activations, bytes);
     if (!tables || !activations) return 0;
     p->arenas = (lc_arena *)(tables + arenas);
     p->rows = (lc_row **)(tables + lists);
     p->time_starts = (int32_t *)(tables + time_steps);
+    p->takers = (lc_row *)(tables + takers);
     const lc_segment *last = p->segments + p->segment_count - 1;
     for (int32_t domain = 0; domain < domains; domain++) {
         int64_t total = last->starts[domain] + last->counts[domain];
@@ -105,6 +108,8 @@ static void run_launch(worker *self, const forward *p, const lc_launch *entry, i
         at.rows += p->time_starts[time_step];
         at.count = p->time_starts[time_step + 1] - p->time_starts[time_step];
     }
+    const int scan = kernel->kind == LC_STAGES && ((const lc_stages *)kernel->detail)->scan; // it finds its own rows
+    if (entry->guard_stride && !scan) keep_takers(&at, p->takers + self->id * p->row_count);
     if (!at.count) return;
     if (kernel->kind == LC_STAGES) run_stages(&at, kernel->detail);
     else if (kernel->kind == LC_MATMUL) run_matmul(&at, kernel->detail);
@@ -172,7 +177,7 @@ int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t
     }
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
     if (step->readers) end_requests(step->readers); // the last batch may have been dropped
-    return lay_out(p) ? lc_resume(pool) : LC_REFUSED;
+    return lay_out(p, pool->threads) ? lc_resume(pool) : LC_REFUSED;
 }
 
 lc_pool *lc_pool_new(int32_t threads) {

@@ -52,6 +52,7 @@ typedef struct {
     int64_t args; // where its arguments start in the step's table
     // In the step's `routed` table: the stacks that its router chooses from, from its own on; then the next router's.
     int32_t routed, routed_end, ahead_end;
+    int64_t guard, guard_stride; // the activation that says which calls take its branch; no stride, no branch
 } lc_launch;
 
 typedef struct {
@@ -69,6 +70,7 @@ typedef struct {
     const int64_t *args;
     const int64_t *row_bytes; // of activations, by domain
     int32_t wave_count, domains;
+    int32_t guarded;       // whether any launch has a guard
     const int32_t *routed; // the stacks that launches choose from, in order
     lc_readers *readers;   // if set, chosen experts are read ahead
     double *seconds;       // if set, each launch adds its threads' mean time here

@@ -1,6 +1,6 @@
 // The driver of generated stages and scans.
 #pragma once
-#include "pool.h"
+#include "branches.h"
 
 enum { TASK_WORK = 4096 }; // less is not worth a task of its own
 enum { MOST_TASKS = 16 };  // that a thread takes at once
@@ -19,7 +19,7 @@ static void run_scan(launch *at, const lc_stages *kernel) {
                 int64_t count = segment->counts[LC_CALLS];
                 site->part = task % kernel->parts, more |= done + SCAN_ROWS < count;
                 for (int64_t row = done; row < lc_least(done + SCAN_ROWS, count); row++)
-                    site->row = rows + row, kernel->block(site);
+                    if (takes(at, site->row = rows + row)) kernel->block(site);
             }
         }
     }

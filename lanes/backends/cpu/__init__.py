@@ -142,6 +142,8 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
             for launch in wave:
                 route = routes[len(launches)]._asdict()
                 launches.append({"kernel": launch.code, "domain": launch.domain, "args": len(args), **route})
+                if launch.guard:
+                    launches[-1] |= {"guard": launch.guard.offset, "guard_stride": launch.guard.stride}
                 args += launch.args
         new = self._ffi.new
         fields = {
@@ -155,7 +157,8 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
             "routed": new("int32_t[]", stacks),
         }
         self._kept.append(fields)
-        return new("lc_step *", fields | {"wave_count": len(waves), "domains": len(plan.row_bytes)})
+        guarded = any("guard" in launch for launch in launches)
+        return new("lc_step *", fields | {"wave_count": len(waves), "domains": len(plan.row_bytes), "guarded": guarded})
 
     def time_launches(self, step: str) -> np.ndarray:
         seconds = np.zeros(sum(map(len, self.plan.steps[step].waves)))

@@ -190,6 +190,7 @@ class KernelLaunch:
     block: int
     shared: int  # bytes of dynamic shared memory
     params: bytes  # the kernel's one argument, a struct, with its padding at the end
+    overlaps_next: bool = True  # whether the kernel after it may start before it has ended
 
     @cached_property
     def _argument(self) -> tuple[ctypes.Array, ctypes.Array]:

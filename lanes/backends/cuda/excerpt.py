@@ -122,7 +122,7 @@ class Excerpt:
                 self.matrices |= {op: number for op in site.ops() if isinstance(op, Packed) and op.matrix is x}
             args.append(number)
         self._entries[site.launch.code, tuple(args)] = self._program.entry(site.launch)
-        return site.launch._replace(args=tuple(args))
+        return site.launch._replace(args=tuple(args), guard=None)  # on all rows, so that every kernel gives results
 
     def _constant(self, x: Tensor) -> int:
         if x not in self.constants:

@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanec.codegen.abi import CUDA_LAUNCH, TIME_STEP, Areas
+from lanec.codegen.abi import CALLS, CUDA_LAUNCH, ROW, SELECT_THREADS, TIME_STEP, Areas
+from lanec.codegen.arguments import Argument, launches_in
 from lanec.codegen.cuda import kernels
 from lanec.codegen.cuda.program import Program
 from lanec.codegen.cuda.stages import Fourier
 from lanec.ir.plan import Launch, StepPlan
 
 from ..layout import Carver, Layout
+from .branches import SELECT, RowList, select_rows
 from .driver import Kernel, KernelLaunch
 from .fourier import Transforms
+
+SELECTION = kernels.Launch(kernels.Function(SELECT, SELECT_THREADS, 0, 0), (1, 1, 1))
 
 
 class Size(NamedTuple):
@@ -54,13 +58,31 @@ class Frame:
     def __init__(self, plan: StepPlan, size: Size, binding: Binding) -> None:
         self._size, self._binding = size, binding
         self.layout = Layout(plan, size.capacity, size.segments, size.time_steps)
-        self.bytes = self.layout.size
+        carver = Carver(self.layout.size)
+        self._takers: dict[tuple[int, int], RowList] = {}  # by branch and domain
+        for launch in launches_in([plan]):
+            if (key := self._list_of(launch)) and key not in self._takers:
+                self._takers[key] = RowList(
+                    carver.take(ROW.size * self.layout.rows(launch.domain, 0)[1]), carver.take(4)
+                )
+        self.bytes = lasting = carver.used
+        listed: set[tuple[tuple[int, int], int]] = set()  # with the time step
         self._waves: list[list[_Placed]] = []
         for wave, time_step in self.layout.waves():
-            carver = Carver(self.layout.size)  # a wave's areas are free again in the next
+            fresh = {(key, time_step): x for x in wave if (key := self._list_of(x)) and (key, time_step) not in listed}
+            listed.update(fresh)
+            self._waves += [[_Placed(x, time_step, 0, SELECTION, Areas()) for x in fresh.values()]] * bool(fresh)
+            carver = Carver(lasting)  # a wave's areas are free again in the next
             phases = [self._place(launch, time_step, slot, carver) for slot, launch in enumerate(wave)]
             self._waves += [[x for some in phase for x in some] for phase in zip_longest(*phases, fillvalue=[])]
             self.bytes = max(self.bytes, carver.used)
+
+    def _list_of(self, launch: Launch) -> tuple[int, int] | None:
+        """Which list of rows a launch runs over, if not all. A scan steps from row to row, so it takes no gaps."""
+        if not launch.guard or not self.layout.rows(launch.domain, 0)[1]:
+            return None
+        whole = self._binding.program.entry(launch).scan and not self._size.one_each
+        return None if whole else (launch.guard.branch, launch.domain)
 
     def _place(self, launch: Launch, time_step: int, slot: int, carver: Carver) -> list[list[_Placed]]:
         _, rows = self.layout.rows(launch.domain, time_step)
@@ -98,9 +120,17 @@ class Frame:
         binding, layout = self._binding, self.layout
         rows, _ = layout.rows(launch.domain, time_step)
         count = len(self._size.capacity) + time_step if launch.domain == TIME_STEP else launch.domain
+        listed = RowList(rows, layout.counts + 4 * count).at(base)
+        if launch.guard and (key := self._list_of(launch)):
+            among, listed = listed, self._takers[key].at(base)
+            if call is SELECTION:
+                flags = layout.offset(Argument("activation", CALLS), launch.guard.offset)
+                assert flags is not None
+                kernel = binding.function(call.function)
+                return select_rows(kernel, among, base + flags, launch.guard.stride, listed, binding.aborted)
         head = CUDA_LAUNCH.pack(
-            rows=base + rows,
-            count=base + layout.counts + 4 * count,
+            rows=listed.rows,
+            count=listed.count,
             aborted=binding.aborted,
             counters=binding.counters + 4 * kernels.COUNTERS * slot,
             areas=[base + offset for offset in offsets],

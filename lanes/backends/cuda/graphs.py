@@ -25,8 +25,8 @@ class Graph:
         with device:
             graph = importlib.import_module("cuda.core.graph").GraphDefinition()
             nodes = [[_add_node(graph, x) for x in wave] for wave in self._waves]
-            for (before, after), both in zip(pairwise(nodes), pairwise(alone), strict=True):
-                edge = _edge(early=device.capability >= 90 and all(both))
+            for (before, after), both, wave in zip(pairwise(nodes), pairwise(alone), self._waves, strict=False):
+                edge = _edge(early=device.capability >= 90 and all(both) and wave[0].overlaps_next)
                 for source, target in product(before, after):  # `cuda.core`'s edges cannot be programmatic
                     call("cuGraphAddDependencies", graph.handle, [source], [target], [edge], 1)
             self._graph = graph.instantiate()

@@ -21,6 +21,7 @@ from ..base import Segment, State
 from ..build import Build
 from ..layout import Layout, put
 from ..optional import RowSampling, Sampled
+from .branches import SELECT, selection_fault
 from .driver import Module
 from .excerpt import POSITIONS, Excerpt, Site, Step
 from .memory import StreamMemory
@@ -56,6 +57,7 @@ class _Trial(PlanRunner):
         for x, offset in excerpt.constants.items():
             put(image, offset, weights.constants[x])
         self._whole: Program = build.generated  # the sites' launches are its own
+        self._guarded = any(launch.guard for launch in launches_in(build.plan.steps.values()))
         build = build._replace(plan=excerpt.plan, generated=excerpt.program)
         super().__init__(model, build, module, memory, weights.addresses, memory.holding(image, "the constants"))
         self._room, self._random = min(model.options.context, POSITIONS - 1), np.random.default_rng(0)
@@ -66,6 +68,8 @@ class _Trial(PlanRunner):
 
     def faults(self) -> Iterator[str]:
         """Each batch's fault, or an empty string. Steps that take tokens come last: others prepare their state."""
+        if self._guarded:
+            yield selection_fault(self._module.kernel(SELECT), self._memory, self._binding.aborted)
         shared = self.new_state()
         for name, x in self._excerpt.state.items():
             if x.initial or x.sources:

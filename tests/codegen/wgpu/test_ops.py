@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
+from branch_programs import mixture_of_depths
 from cases import CASES, CONTEXT
 from compiling import as_list, compile_text
 from encoder_goldens import check_embeddings, check_translation, check_vision, new_lane
@@ -90,3 +91,10 @@ def test_random_decode(seed, tmp_path):
     results = outcomes(lane, program)
     assert_agree(results, outcomes(lane_for(tmp_path, program, cache, target="numpy"), program), TOLERANCES[cache])
     assert_rows_agree(lane, program, results, TOLERANCES[cache])
+
+
+def test_run_time_branches_give_the_same_results_with_nothing_skipped(tmp_path):
+    program, wanted = mixture_of_depths()
+    lane = lane_for(tmp_path, program, target="wgpu")
+    assert any("computes both sides" in notice for notice in lane.backend.notices)
+    np.testing.assert_allclose(lane.sequence().prefill(program.tokens, all_logits=True), wanted, atol=1e-4)

@@ -1,0 +1,45 @@
+"""Run-time branches on the emulator, or on a real GPU."""
+
+import numpy as np
+import pytest
+from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
+from branch_programs import ROUTED, mixture_of_depths
+from cuda_rig import EVERYTHING, emulated, needs_emulator
+from random_branches import random_branches
+
+from lanec.codegen.abi import CUDA_LAUNCH
+
+
+def matmul_rows(lane):
+    """The counts of rows that the last batch's matmuls found on the device."""
+    ready = list(lane.backend._workspace._frames.values())[-1]
+    launches = [x for wave in ready.waves for x in wave if "matmul" in x.kernel.name]
+    places = {int(np.frombuffer(x.params, CUDA_LAUNCH.dtype, 1)["count"][0]) - ready.work.address for x in launches}
+    with lane.backend.device:
+        return {int(lane.backend._memory.read(ready.work.part(at, 4)).view(np.int32)[0]) for at in places}
+
+
+@needs_emulator
+def test_a_graph_runs_a_branch_on_the_rows_that_take_it(tmp_path):
+    program, wanted = mixture_of_depths()
+    with emulated() as gpu:
+        lane = lane_for(tmp_path, program, target="cuda")
+        sequence, prompt = lane.sequence(), program.tokens[:38]
+        np.testing.assert_allclose(sequence.prefill(prompt, all_logits=True), wanted[:38], atol=1e-4)
+        assert matmul_rows(lane) == {sum(token in ROUTED for token in prompt)}
+        for token, logits in zip(program.tokens[38:], wanted[38:], strict=True):
+            gpu.launches = gpu.graph_launches = gpu.waits = 0
+            np.testing.assert_allclose(sequence.decode(token), logits, atol=1e-4)
+            assert (gpu.launches, gpu.graph_launches, gpu.waits) == (0, 1, 1)
+            assert matmul_rows(lane) == {int(token in ROUTED)}
+
+
+@pytest.mark.parametrize("seed", range(18) if EVERYTHING else (3,))
+def test_random_programs(seed, tmp_path):
+    program, cache = random_branches(seed), list(TOLERANCES)[seed % 3]
+    with emulated(seed=seed):
+        lane = lane_for(tmp_path, program, cache, target="cuda")
+        results = outcomes(lane, program)
+        assert_agree(results, outcomes(lane_for(tmp_path, program, cache, target="numpy"), program), TOLERANCES[cache])
+        if program.tokens:
+            assert_rows_agree(lane, program, results, TOLERANCES[cache])
