@@ -30,6 +30,19 @@ class Branches:
             one, other = self.flags[max(one, other)].parent, min(one, other)
         return one
 
+    def exclusive(self, earlier: int, later: int) -> bool:
+        """Whether they lie in the two sides of one condition, so that no call takes both."""
+        outer = self.around(earlier, later)
+        if outer in (earlier, later):
+            return False
+        first, second = (self._child_towards(outer, number) for number in (earlier, later))
+        return second.otherwise and second.number == first.number + 1
+
+    def _child_towards(self, outer: int, inner: int) -> Branch:
+        while self.flags[inner].parent != outer:
+            inner = self.flags[inner].parent
+        return self.flags[inner]
+
     def _masked_by(self, effect: Op) -> int:
         masked = effect.writes or isinstance(effect, Check)
         return effect.origin.branch if masked and effect.origin.branch in self.flags else 0

@@ -208,6 +208,7 @@ class Branch(Copy):
 
     number: int
     parent: int  # the branch around it; 0 for none
+    otherwise: bool  # whether it is the `else` of the branch whose number comes before
 
     @property
     def label(self) -> str:

@@ -32,6 +32,7 @@ from .kernels.storage import StateLayout
 from .kernels.text import kernels_text
 from .kernels.verify import kernel_faults
 from .kernels.waves import form_waves
+from .passes.arm_writes import read_after_other_arms
 from .passes.caches import CacheStorage, choose_cache_storage, narrow_caches
 from .passes.common import merge_common
 from .passes.copies import insert_copies
@@ -123,6 +124,8 @@ def _schedule(program: Program, job: Job) -> Program:
 
 
 PIPELINE = (
+    # While each cache is still one tensor, and attention reads it directly.
+    optional("arm_writes", read_after_other_arms),
     # A cache's format is chosen once for all steps. Its conversions are ordinary ops, which the later passes improve.
     Pass("caches", _narrow_caches),
     # Clean up first: the later passes go by use counts.

@@ -36,11 +36,10 @@ def condition_of(b: Emitter, value: Value) -> Tensor:
 
 def arms_of(b: Emitter, condition: Tensor) -> tuple[Taken, Taken]:
     """The calls of the running branch for which a condition holds, and those for which it does not."""
-
-    def arm(holds: Tensor) -> Taken:
-        return _inside(b, b.map("where", b.taken.flag, holds, b.literal(False, "bool")) if b.taken else holds)
-
-    return arm(condition), arm(b.map("not", condition))
+    sides = [condition, b.map("not", condition)]
+    if b.taken:
+        sides = [b.map("where", b.taken.flag, side, b.literal(False, "bool")) for side in sides]
+    return _inside(b, sides[0]), _inside(b, sides[1], otherwise=True)
 
 
 def either(b: Emitter, arms: Sequence[Taken]) -> Taken:
@@ -48,12 +47,12 @@ def either(b: Emitter, arms: Sequence[Taken]) -> Taken:
     return arms[0] if len(arms) == 1 else _inside(b, reduce(lambda x, y: b.map("or", x, y), [x.flag for x in arms]))
 
 
-def _inside(b: Emitter, flag: Tensor) -> Taken:
+def _inside(b: Emitter, flag: Tensor, otherwise: bool = False) -> Taken:
     parent = b.taken.number if b.taken else 0
     if b.in_score:  # it differs from key to key, so there is nothing to skip
         return Taken(flag, parent)
     b.branches += 1
-    return Taken(b.add(Branch(flag, b.branches, parent)), b.branches)
+    return Taken(b.add(Branch(flag, b.branches, parent, otherwise)), b.branches)
 
 
 def merged(b: Emitter, arms: Sequence[tuple[Taken, Value]], before: Value = UNBOUND) -> Value:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lanec.base.errors import Error, Span
+from lanec.base.errors import Error, Origin, Span
 from lanec.base.units import counted
 from lanec.ir.builder import NOWHERE, check_shape
 from lanec.ir.graph import DType, Tensor
@@ -289,7 +289,7 @@ class Runner(Evaluator):
     def _branch_at_run_time(self, node: s.Branch, first: int, holds: Tensor, frame: Frame) -> Returned | None:
         """Runs every arm from the same names, and merges what they bind."""
         b, scope, outer, loop, returns = self.emitter, frame.scope, self.emitter.taken, frame.loop, frame.returns
-        before, mark, declared = dict(scope.names), self.storage.mark(), {}
+        before, mark, declared = dict(scope.names), self.storage.mark(), dict[str, Origin]()
         ends: list[tuple[Taken, dict[str, Value]]] = []  # for each arm that does not return, what it has bound
         for body in self._arms(node, first, holds, frame):
             returned = self.run(body, frame)

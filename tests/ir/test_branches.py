@@ -13,6 +13,7 @@ from plans import job_for, lifted, noted, planned
 from random_branches import random_branches, switched_off
 
 import lanec
+from lanec.ir.passes.arm_writes import read_after_other_arms
 from lanec.lanes.backends.cpu.native import interface
 from lanec.tools.explain import explain
 from lanec.tools.outline import outline
@@ -134,6 +135,30 @@ def guards_of(compiled):
 def test_which_kernels_are_guarded(body, lines, tmp_path):
     head = "tensor a[32, 32]\ntensor b[32, 32]\nstep decode(token, pos) { x = sin(token * arange(32))\n"
     assert guards_of(planned(lifted(tmp_path, head + body.replace("; ", "\n") + "\n}"))) == lines
+
+
+def test_a_cache_that_several_arms_write_stays_append_only(tmp_path):
+    text = """use "attention.step"
+layer mix(name, x, pos, window = none) { return attend(x[none], x[none], x[none], pos, window = window) }
+layer fill(name, x, pos) {
+  tensor keys[context, 1, 32]
+  tensor values[context, 1, 32]
+  keys[pos] := -x
+  values[pos] := x / 2
+}
+step decode(token, pos) {
+  x = sin(token * arange(32))
+  for i in range(2) {
+    if token % 3 == i { x = mix(i, x, pos) } else if token > 4 { x = mix(i, -x, pos, 3) } else { fill(i, x, pos) }
+  }
+  return x
+}"""
+    graphs, job = lifted(tmp_path, text), job_for()
+    assert not planned(graphs, job).plan.steps["decode"].loops
+    assert planned(graphs, job_for(["arm_writes"])).plan.steps["decode"].loops
+    ours, theirs = interpreted({"decode": read_after_other_arms(graphs["decode"], job)}), interpreted(graphs)
+    for pos, token in enumerate([3, 1, 2, 5, 4, 6, 8, 7, 3]):
+        np.testing.assert_array_equal(ours("decode", [token, pos]), theirs("decode", [token, pos]))
 
 
 def test_what_cannot_be_skipped_is_reported(tmp_path):

@@ -73,8 +73,14 @@ class _BranchWriter(_Writer):
         self.lines.append(f"{name} = {self.like(shape).text}")
         conditions = [self.condition() for _ in range(self.pick((1, 1, 2)))]
         heads = [f"if {conditions[0]}", *(f"else if {x}" for x in conditions[1:]), *["else"] * self.chance(0.4)]
+        keys = self.name("keys") if self.decoding and self.chance(0.4) else ""  # a cache that several arms use
+        self.lines += [f"tensor {keys}[context, 2, 16]"] * bool(keys)
         for head in heads:
             with self.block(head):
+                if keys:
+                    self.lines.append(f"{keys}[pos] := {self.like((2, 16)).text}")
+                if keys and self.chance(0.7):
+                    self.attend(keys, keys, 2, 16, 16, (), "pos")
                 if self.chance(0.9):
                     self.lines.append(f"{name} = {name} / 2 + {self.result(shape)}")
         self.let(name, shape)

@@ -18,15 +18,15 @@ class RowList(NamedTuple):
     """Offsets or addresses."""
 
     rows: int
-    count: int
+    length: int
 
     def at(self, base: int) -> RowList:
-        return RowList(base + self.rows, base + self.count)
+        return RowList(base + self.rows, base + self.length)
 
 
 def select_rows(kernel: Kernel, among: RowList, flags: int, stride: int, out: RowList, aborted: int) -> KernelLaunch:
     """Kernels read their count of rows before they wait, so none may start while this one runs."""
-    head = CUDA_LAUNCH.pack(rows=among.rows, count=among.count, aborted=aborted)
+    head = CUDA_LAUNCH.pack(rows=among.rows, count=among.length, aborted=aborted)
     params = head + np.array([flags, stride, *out], np.uint64).tobytes()
     return KernelLaunch(kernel, (1, 1, 1), SELECT_THREADS, 0, params, overlaps_next=False)
 

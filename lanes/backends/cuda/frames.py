@@ -130,7 +130,7 @@ class Frame:
                 return select_rows(kernel, among, base + flags, launch.guard.stride, listed, binding.aborted)
         head = CUDA_LAUNCH.pack(
             rows=listed.rows,
-            count=listed.count,
+            count=listed.length,
             aborted=binding.aborted,
             counters=binding.counters + 4 * kernels.COUNTERS * slot,
             areas=[base + offset for offset in offsets],
