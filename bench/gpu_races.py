@@ -118,7 +118,7 @@ def launch_input(case: Case) -> Record:
     head, function = abi.CUDA_LAUNCH, case.launch.function
     pointers = {head.offsets["counters"]: "counters"}
     pointers |= {head.offsets["areas"] + 8 * at: name for at, name in enumerate(abi.Areas._fields)}
-    sizes = {head.offsets["splits"]: case.launch.splits, head.offsets["batch"]: case.launch.batch}
+    sizes = {head.offsets[name]: getattr(case.launch, name) for name in ("splits", "batch", "first", "most")}
     numbers = {}
     for at, argument in enumerate(case.program.entry(case.planned).arguments):
         if argument.space in ("state", "page", "check"):

@@ -126,6 +126,8 @@ CUDA_LAUNCH = Record(  # the launch's arguments follow, in 8 bytes each
     areas=f"char *[{len(Areas._fields)}]",
     splits="int32_t",  # of a tensor-core matmul's inputs
     batch="int32_t",  # entries in its tiles
+    first="int32_t",  # it takes the entries from this one on,
+    most="int32_t",  # and up to this many
 )
 
 SELECT_THREADS = 256  # that list the rows of a run-time branch

@@ -149,6 +149,25 @@ class Slice(View):
         return x[*before, start::step][*before, :size]
 
 
+class Windows(View):
+    """An axis as two, [count, size], where element [i, j] is the one at `i * stride + j * dilation`."""
+
+    kind = "windows"
+    axis: int
+    count: Dim
+    size: int
+    stride: int
+    dilation: int
+
+    def rule(self) -> Type:
+        return along(self.x.shape, self.axis, self.count, self.size), self.x.dtype
+
+    def meaning(self, counts: Counts, x: Array) -> Array:
+        spans = np.lib.stride_tricks.sliding_window_view(x, (self.size - 1) * self.dilation + 1, self.axis)
+        chosen = spans[*(slice(None),) * self.axis, :: self.stride, ..., :: self.dilation]
+        return np.moveaxis(chosen, -1, self.axis + 1)
+
+
 class Concat(Op):
     kind = "concat"
     parts: tuple[Tensor, ...]

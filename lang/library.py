@@ -11,7 +11,7 @@ from functools import partial
 
 from lanec.base.errors import Error
 
-from . import attention, elementwise, matmul, reductions, shapes
+from . import attention, convolution, einsum, elementwise, matmul, reductions, shapes
 from .emitter import Emitter
 from .sources import PRELUDE
 from .values import RUN_TIME, Config, Routine, Value, describe
@@ -32,6 +32,16 @@ class _TakesAnyKeyword(Builtin):
     @property
     def signature(self) -> str:
         return f"{self.name}({', '.join(self.params)}, key = value, …)"
+
+
+class _TakesOperands(Builtin):
+    def match(self, positional: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
+        fixed = len(self.params)
+        return super().match(positional[:fixed], keywords) | {"operands": positional[fixed:]}
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(self.params)}, a, b, …)"
 
 
 def _defaults(b: Emitter, config: Value, values: dict[str, Value]) -> None:
@@ -66,6 +76,9 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rfft": reductions.rfft,
     "matvec": matmul.matvec,
     "vecmat": matmul.vecmat,
+    **{f"conv{rank}d": partial(convolution.convolution, rank) for rank in (1, 2)},
+    **{f"max_pool{rank}d": partial(convolution.max_pool, rank) for rank in (1, 2)},
+    **{f"avg_pool{rank}d": partial(convolution.average_pool, rank) for rank in (1, 2)},
     "reshape": shapes.reshape,
     "flatten": shapes.flatten,
     "unflatten": shapes.unflatten,
@@ -88,6 +101,7 @@ BUILT_IN: dict[str, Value] = {
     "inf": math.inf,
     "pi": math.pi,
     **{name: _builtin(name, run) for name, run in _FUNCTIONS.items()},
+    "einsum": _TakesOperands("einsum", ("subscripts",), frozenset(), einsum.einsum),
 }
 DEFAULTS: Builtin = _TakesAnyKeyword("defaults", ("config",), frozenset(), _defaults)
 
@@ -95,4 +109,5 @@ DEFAULTS: Builtin = _TakesAnyKeyword("defaults", ("config",), frozenset(), _defa
 def function_names() -> list[str]:
     """The names of the built-ins that a program can call, the prelude's too, found without loading the parser."""
     composed = re.findall(r"^fn (\w+)", PRELUDE.read_text(encoding="utf-8"), re.MULTILINE)
-    return [name for name in (*_FUNCTIONS, *composed) if not name.startswith("_")]
+    written = (name for name, value in BUILT_IN.items() if isinstance(value, Builtin))
+    return [name for name in (*written, *composed) if not name.startswith("_")]

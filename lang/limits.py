@@ -14,3 +14,4 @@ MAX_ROW_COUNT_TEXT = 400  # characters in the formula of a row count
 MAX_ROW_COUNT_BITS = 63  # of its value, at the most rows that a call can pass
 MAX_OPS = 250_000  # in one step
 MAX_WORK = 10_000_000  # a unit is about one name or operator evaluated
+MAX_EINSUM_OPERANDS = 32

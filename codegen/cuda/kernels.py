@@ -38,8 +38,10 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     areas: Areas = Areas()  # bytes; the scratch area follows from the function and the grid
     transform: tuple[int, int] | None = None  # then a library transforms the data area: its lines, and their points
-    splits: int = 0  # these two are passed to the kernel
+    splits: int = 0  # these are passed to the kernel
     batch: int = 0
+    first: int = 0
+    most: int = 0
 
 
 class Kernel(Protocol):

@@ -22,6 +22,7 @@ MOST_STAGES = 4
 MOST_SPLITS = 32
 BATCH_COST = 32  # of loading and unpacking a tile's weights, in entries multiplied
 SPLIT_COST = 2  # of filling a task's pipeline and passing on its sums, in steps of DEPTH inputs
+MOST_PREPARED = 128 << 20  # bytes of inputs, but for rounding up to whole tiles
 FINISHING_THREADS = 2048  # for each processor
 
 
@@ -46,6 +47,15 @@ class Tiled(NamedTuple):
         return (*self.first, *self.multiplies, self.finish)
 
     def launches(self, entries: int, processors: int) -> list[list[Launch]]:
+        """Many entries go a slab at a time, so that a convolution's patches are never all stored."""
+        slabs = ceil_div(2 * entries * self.operands.pieces * self.steps * DEPTH, MOST_PREPARED)
+        size = ceil_div(entries, slabs)
+        size = min(entries, size + -size % BATCHES[-1])
+        phases = self._slab(size, processors)
+        firsts = range(0, entries, size)
+        return [[launch._replace(first=first, most=size) for launch in phase] for first in firsts for phase in phases]
+
+    def _slab(self, entries: int, processors: int) -> list[list[Launch]]:
         chosen = min(self.choices, entries) or 1
         each = min(entries, 2 * entries // chosen)  # some experts get more than their share
 

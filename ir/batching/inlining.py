@@ -10,7 +10,22 @@ from math import inf, prod
 from ..affine import nominal
 from ..graph import Op, Tensor, viewed
 from ..job import Job
-from ..ops import Attention, Concat, Count, Gather, Iota, Literal, Lookup, Map, Matmul, Matvec, Reshape, View, Write
+from ..ops import (
+    Attention,
+    Concat,
+    Count,
+    Gather,
+    Iota,
+    Literal,
+    Lookup,
+    Map,
+    Matmul,
+    Matvec,
+    Reshape,
+    View,
+    Windows,
+    Write,
+)
 from ..passes.rewrite import under_views
 from .graph import BatchedGraph
 from .positions import POSITIONED_STEPS
@@ -53,6 +68,7 @@ def choose_inlined(
 
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
     expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.writes}
+    windowed = {op.x for op in ops if isinstance(op, Windows) and not isinstance(op.x.op, Windows)}
     weight: dict[Tensor, int] = {}
     copies: dict[Tensor, int] = {}
     for op in ops:
@@ -64,7 +80,8 @@ def choose_inlined(
         repeats = max((copies.get(operand, 1) for operand in op.inputs), default=1) * _merged_axes(op)
         if isinstance(op, Gather):  # the ids stand wherever the table's index does
             nodes *= copies.get(op.x, 1)
-        if last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES:
+        crowds = x in windowed and (repeats > 1 or nodes > HEAVIEST // 2)  # or else the patches would be stored
+        if last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES or crowds:
             inlined.remove(x)
             continue
         expiry[x], weight[x], copies[x] = expires, nodes, repeats

@@ -8,7 +8,7 @@ from math import prod
 from ..affine import Dim
 from ..batching.ops import Prefix
 from ..graph import Op, Shape, Tensor, along
-from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose
+from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose, Windows
 from .expr import Expr, Load, Position, apply, as_index, choose, constant, remember
 from .storage import flat_index, strides
 
@@ -58,6 +58,8 @@ class Reader:
                 return self.read(x, tuple(at[axes.index(axis)] for axis in range(len(at))))
             case Slice(x, axis, part):
                 return self.read(x, along(at, axis, part.start + at[axis] * part.step))
+            case Windows(x, axis):
+                return self.read(x, (*at[:axis], at[axis] * op.stride + at[axis + 1] * op.dilation, *at[axis + 2 :]))
             case Concat(parts, axis):
                 return self._piece([x for x in parts if x.shape[axis] != 0], axis, at)
             case Gather(table, ids, axis):

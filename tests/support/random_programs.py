@@ -108,7 +108,7 @@ class _Writer(Forms):
         choices += [self.reduce, self.along_an_axis, self.gather, self.concat, self.across_rows] * 2
         choices += [self.where, self.convert, self.rope, self.attention, self.check, *[self.cache] * 2 * self.decoding]
         choices += [self.recurrence] * (1 + 2 * self.decoding)
-        choices += [self.hash]
+        choices += [self.hash, self.einsum, self.convolution, self.pooling]
         for _ in range(length):
             self.pick(choices)()
         text = "\n".join(self.lines) + "\n"

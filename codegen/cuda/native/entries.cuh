@@ -9,11 +9,16 @@
 
 template <class K> constexpr int LC_PREPARED = (K::INPUTS + LC_DEPTH - 1) / LC_DEPTH * LC_DEPTH;
 
+// As `lc_begin`, and gives the entries of this launch's slab. They count from its first, except in `visit`.
+template <class K, class Launch> LC_INLINE int lc_begin_slab(const Launch &launch) {
+    return max(0, min(lc_begin(launch) * K::ITEMS - launch.first, launch.most));
+}
+
 // Writes inputs[entry][piece][LC_PREPARED] as 16-bit floats in the order that the weights are unpacked in, scaled by a
 // power of two so that none overflows.
 template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &launch) {
     constexpr int PAIRS = LC_PREPARED<K> / 2;
-    const int entries = lc_begin(launch) * K::ITEMS;
+    const int entries = lc_begin_slab<K>(launch);
     const lc_thread_block<K::THREADS> threads = {(int)threadIdx.x};
     char *const memory = lc_memory<K>(launch);
     float *const x = (float *)(memory + K::AT_INPUTS);
@@ -21,7 +26,7 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
     site.locals = memory + K::AT_LOCALS;
     site.ports[0] = x;
     for (int entry = blockIdx.x; entry < entries; entry += gridDim.x) {
-        site.visit<K::ITEMS>(launch.rows, entry);
+        site.visit<K::ITEMS>(launch.rows, launch.first + entry);
         K::vector(threads, site);
         threads.sync();
         float largest = 0;
@@ -45,7 +50,7 @@ template <class K, class Launch> LC_INLINE void lc_prepare_inputs(const Launch &
 // their number. An entry's place varies from run to run, but its sums do not depend on that.
 template <class K, class Launch> LC_INLINE void lc_group_entries(const Launch &launch) {
     constexpr int EACH = lc_pieces(K::CHOICES, K::THREADS); // consecutive choices that a thread lists
-    const int entries = lc_begin(launch) * K::ITEMS, size = launch.batch;
+    const int entries = lc_begin_slab<K>(launch), size = launch.batch;
     int32_t *const ends = (int32_t *)launch.areas[LC_AREA_SORTING], *const chosen = ends + K::CHOICES;
     lc_batch *const batches = (lc_batch *)launch.areas[LC_AREA_BATCHES];
     __shared__ int taken[K::THREADS], needed[K::THREADS]; // entries and batches, by thread
@@ -53,7 +58,7 @@ template <class K, class Launch> LC_INLINE void lc_group_entries(const Launch &l
     for (int choice = threadIdx.x; choice < K::CHOICES; choice += K::THREADS) ends[choice] = 0;
     __syncthreads();
     for (int entry = threadIdx.x; entry < entries; entry += K::THREADS) {
-        site.visit<K::ITEMS>(launch.rows, entry);
+        site.visit<K::ITEMS>(launch.rows, launch.first + entry);
         atomicAdd(&ends[chosen[entry] = lc_choice<K>(site)], 1);
     }
     __syncthreads();
@@ -105,7 +110,7 @@ template <int PORT_, int OUTPUTS_, int WIDTH_, int OFFSET_, int COLUMN_> struct 
 template <class K, class Launch> LC_INLINE void lc_finish_outputs(const Launch &launch) {
     using Threads = typename K::Threads;
     constexpr int GROUPS = K::THREADS / Threads::SIZE;
-    const int64_t tasks = (int64_t)lc_begin(launch) * K::ITEMS * K::PARTS;
+    const int64_t tasks = (int64_t)lc_begin_slab<K>(launch) * K::PARTS;
     const Threads threads = {(int)(threadIdx.x % Threads::SIZE)};
     const int group = threadIdx.x / Threads::SIZE;
     char *const memory = lc_memory<K>(launch) + group * (K::BYTES / GROUPS);
@@ -117,7 +122,7 @@ template <class K, class Launch> LC_INLINE void lc_finish_outputs(const Launch &
         const float scale = ((const float *)launch.areas[LC_AREA_SCALES])[entry];
         const float *const sums =
             (const float *)launch.areas[LC_AREA_SUMS] + (int64_t)entry * launch.splits * K::COLUMNS;
-        site.visit<K::ITEMS>(launch.rows, entry);
+        site.visit<K::ITEMS>(launch.rows, launch.first + entry);
         lc_find_task<K>((int)(task % K::PARTS), [&](auto section, int part) {
             section.ports([&](auto port) {
                 float *const tile = (float *)(memory + K::AT_SUMS) + port.OFFSET;

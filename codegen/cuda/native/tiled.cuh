@@ -261,7 +261,7 @@ template <class K, class Launch> LC_INLINE void lc_tiled_matmul(const Launch &la
         lc_prefetch(tile.weights + row * tile.row_bytes,
                     (uint32_t)lc_least((tile.rows - row) * tile.row_bytes, LC_EARLY));
     }
-    const int entries = lc_begin(launch) * K::ITEMS;
+    const int entries = lc_begin_slab<K>(launch);
     const lc_batch *const listed = (const lc_batch *)launch.areas[LC_AREA_BATCHES];
     const uint32_t batches = K::CHOICES && entries ? listed[0].count : lc_pieces(entries, K::BATCH);
 #pragma unroll 1

@@ -136,6 +136,8 @@ class Frame:
             areas=[base + offset for offset in offsets],
             splits=call.splits,
             batch=call.batch,
+            first=call.first,
+            most=call.most,
         )
         args = []
         for number, argument in zip(launch.args, binding.program.entry(launch).arguments, strict=True):

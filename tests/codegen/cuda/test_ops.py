@@ -10,7 +10,7 @@ from compiling import as_list, compile_text
 from cuda_rig import EVERYTHING, emulated
 from random_programs import random_decode, random_steps
 
-from lanec.codegen.cuda import kernels
+from lanec.codegen.cuda import kernels, tiled
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -74,3 +74,16 @@ def test_random_decode(seed, tmp_path):
         results = outcomes(lane, program)
         assert_agree(results, outcomes(lane_for(tmp_path, program, cache, target="numpy"), program), TOLERANCES[cache])
         assert_rows_agree(lane, program, results, TOLERANCES[cache])
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_prepares_its_patches_a_slab_at_a_time(groups, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiled, "MOST_PREPARED", 1 << 16)
+    text = f"tensor w[4, {8 // groups}, 3]\nstep run(x[T, 8]: f32) {{ return conv1d(x, w, groups = {groups}) }}"
+    x = np.random.default_rng(0).normal(size=(280 // groups, 8))
+    expected = compile_text(tmp_path, text, target="numpy").sequence().call("run", x)
+    with emulated():
+        lane = compile_text(tmp_path, text, target="cuda")
+        np.testing.assert_allclose(lane.sequence().call("run", x), expected, rtol=0, atol=1e-5)
+    (entry,) = lane.backend.build.generated.entries.values()
+    assert max(phase[0].areas.data for phase in entry.kernel.launches(10_000, 132, False)) < 2 << 16

@@ -25,6 +25,7 @@ CHOSEN = (
     "bitwise operators on i32",
     "top_k and take_along",
     "rfft",
+    "convolution, pooling and einsum over rows",
     "reductions across rows",
     "joining rows",
     "a cache with a window and a score",

@@ -34,3 +34,14 @@ def test_a_step_of_several_codebooks_agrees_with_the_interpreter():
     with pytest.raises(lanec.Error, match="index 40 is outside"):
         ours.call("converse", heard)
     assert ours.state["frame"] == 40
+
+
+@pytest.mark.parametrize(("name", "target"), [pytest.param("base", "cpu", marks=pytest.mark.slow), ("large", "numpy")])
+def test_wav2vec2_gives_the_logits_of_transformers(name, target):
+    folder = Path(__file__).with_name("wav2vec2") / name
+    sequence = lanec.compile(EXAMPLES / "wav2vec2.step", weights=folder, target=target).sequence()
+    with np.load(folder / "expected.npz") as expected:
+        np.testing.assert_allclose(sequence.call("encode", expected["samples"]), expected["logits"], rtol=0, atol=1e-5)
+    assert sequence.call("encode", np.arange(30)).shape == (1, 8)
+    with pytest.raises(lanec.Error, match="a window of 2 does not fit"):
+        sequence.call("encode", np.arange(29))
