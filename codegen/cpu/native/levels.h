@@ -12,8 +12,9 @@ typedef struct {
     };
 } lc_group;
 
-// For weights that have `bias` added, and a scale for each 32 or, with `halves`, for each 16.
-LC_INLINE void lc_quantise(const float *x, lc_group *out, const int bias, const int halves) {
+// For weights that have `bias` added, and a scale for each 32 or, with `halves`, for each 16. If those are `mixed`,
+// one has the first two of every four inputs, and they share a dot product.
+LC_INLINE void lc_quantise(const float *x, lc_group *out, const int bias, const int halves, const int mixed) {
     vf a = vf_load(x), b = vf_load(x + 16);
     float largest = vf_max_across(vf_max(vf_abs(a), vf_abs(b)));
     vf inverse = vf_splat(largest > 0x1p-120f ? 127.0f / largest : 0.0f);
@@ -22,9 +23,9 @@ LC_INLINE void lc_quantise(const float *x, lc_group *out, const int bias, const 
     lc_sums both = {(int16_t)(first.low + second.low), (int16_t)(first.high + second.high)};
     // The maximum may have dropped a NaN, which must reach the result.
     out->scale = lc_fma(largest, 1.0f / 127, vf_sum_across(vf_add(a, b)) * 0.0f);
-    const lc_sums parts[2] = {halves ? first : both, second};
+    const lc_sums parts[2] = {halves && !mixed ? first : both, second};
     LC_UNROLL for (int i = 0; i <= halves; i++) {
-        out->sums[i] = out->scale * (float)(parts[i].low + parts[i].high);
+        out->sums[i] = out->scale * (float)(!mixed ? parts[i].low + parts[i].high : i ? both.high : both.low);
         out->starts[i] = lc_bias(parts[i], bias);
     }
 }

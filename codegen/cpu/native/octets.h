@@ -9,7 +9,16 @@ enum { MINIMUMS_AT = SCALES * SCALE_BITS, HIGH_AT = MINIMUMS_AT + MINIMUMS * SCA
 
 // Sixteen products of an input and a level of up to 16 fit 16 bits.
 enum { LEVEL_BIAS = !LISTED ? OFFSET : LARGEST_LEVEL <= 16 ? LARGEST_LEVEL : LC_SIGNED };
-static const lc_traits traits_octets = {LEVEL_BIAS, SCALES == 2, MINIMUMS ? -1 : 0, .adjacent = 1, ROW_SCALE};
+
+// Where a dot product is two 16-bit sums, each half of a group can have one of them. Their scales are then applied for
+// free as the sums are widened, if they are whole numbers.
+#if defined(LC_SHORT_SUMS) && SCALES == 2 && !LISTED
+#define MIXED 1
+#else
+#define MIXED 0
+#endif
+
+static const lc_traits traits_octets = {LEVEL_BIAS, SCALES == 2, MINIMUMS ? -1 : 0, .adjacent = 1, MIXED, ROW_SCALE};
 
 LC_INLINE vi group_word(const uint8_t *block, int g, int i) {
     return word_at(block, FACTOR_BYTES + SIDE_BYTES + 4 * (WORDS * g + i));
@@ -70,11 +79,6 @@ LC_INLINE vi levels_of(vi octet, int half) {
     return LISTED ? vi_lookup((const int8_t *)&table, codes) : codes;
 }
 
-LC_INLINE void unpack_two(const uint8_t *block, int g, int j, vi *even, vi *odd) {
-    const vi both = octet(block, g, j / 2);
-    *even = levels_of(both, 0), *odd = levels_of(both, 1);
-}
-
 LC_INLINE vf scale_of(const uint8_t *block, int g, int part) {
     if (!SCALES) return half_at(block, 0);
     if (FLOAT_SCALES) return vf_mul(vf_from_bits(side(block, g, part * SCALE_BITS, SCALE_BITS, 20)), vf_splat(STEP));
@@ -91,4 +95,28 @@ LC_INLINE lc_quad unpack_octets(const uint8_t *block, int g, int j) {
         quad.minimum = vf_mul(vf_from_int(minimum), half_at(block, 2));
     }
     return quad;
+}
+
+#if MIXED
+// Mixed quad j has the pair of weights that `mixed_pair` gives from the first half, and that from the second.
+LC_INLINE int mixed_pair(int j) { return j / 4 * 4 + j % 2 * 2 + j / 2 % 2; }
+
+LC_INLINE vi ready_octet(const uint8_t *block, int g, int i) {
+    const vi first = octet(block, g, i / 2), second = octet(block, g, 2 + i / 2);
+    return i % 2 ? vi_join_halves(vi_right(first, 16), second) : vi_join_halves(first, vi_left(second, 16));
+}
+
+LC_INLINE lc_quad ready(const uint8_t *block, int g, int j) {
+    const vi bits = vi_or(side(block, g, 0, SCALE_BITS, 0), side(block, g, SCALE_BITS, SCALE_BITS, 16));
+    const vi multipliers = START ? vi_add_halves(bits, vi_splat(lc_join_halves(START, START))) : bits;
+    return (lc_quad){.scale = half_at(block, 0), unpack_octets(block, g, j).minimum, multipliers};
+}
+#else
+#define ready_octet octet
+#define ready unpack_octets
+#endif
+
+LC_INLINE void ready_levels(const uint8_t *block, int g, int j, vi *even, vi *odd) {
+    const vi both = ready_octet(block, g, j / 2);
+    *even = levels_of(both, 0), *odd = levels_of(both, 1);
 }

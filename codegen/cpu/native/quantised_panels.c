@@ -35,14 +35,19 @@ static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count
     int32_t apart;
     input *out = row_in_tiles(tiles, inputs / 32, index, count, &apart);
     for (; inputs > 0; inputs -= 32, x += 32, out += apart) {
+        float mixed[32];
+#if MIXED
+        LC_UNROLL for (int i = 0; i < 16; i++) memcpy(mixed + 2 * i, x + i % 2 * 16 + 2 * mixed_pair(i / 2), 8);
+#endif
         if (SHORT) lc_quantise_short(x, out);
-        else lc_quantise(x, out, BIAS, TRAITS.halves);
+        else lc_quantise(TRAITS.mixed ? mixed : x, out, BIAS, TRAITS.halves, TRAITS.mixed);
         for (int i = 0; i < PARTS && TRAITS.minimums < 0; i++) out->sums[i] = -out->sums[i];
     }
 }
 
 #ifndef OCTETS
-LC_INLINE void unpack_two(const uint8_t *block, int g, int j, vi *even, vi *odd) {
+#define ready unpack
+LC_INLINE void ready_levels(const uint8_t *block, int g, int j, vi *even, vi *odd) {
     *even = unpack(block, g, j).levels, *odd = unpack(block, g, j + 1).levels;
 }
 #endif
@@ -51,16 +56,17 @@ enum { UNPACKED = -1 };
 
 // From group g of a packed block, or from an `unpacked` group.
 LC_INLINE lc_quad fetch(const void *w, int g, int j) {
-    if (g != UNPACKED) return unpack(w, g, j);
+    if (g != UNPACKED) return ready(w, g, j);
     const unpacked *group = w;
     const int part = j / 4 % PARTS;
-    return (lc_quad){vi_load(group->levels[j]), vf_load(group->factors[part]), vf_load(group->factors[PARTS + part])};
+    return (lc_quad){vi_load(group->levels[j]), vf_load(group->factors[part]), vf_load(group->factors[PARTS + part]),
+                     vi_load(group->factors[1])};
 }
 
 // Adds one group of some panels, which lie `apart` bytes apart, to sums[panels][rows].
 LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void *w, int64_t apart, int g,
                          const input *x) {
-    const int steps = TRAITS.halves || SHORT ? 4 : 8;
+    const int steps = (TRAITS.halves && !TRAITS.mixed) || SHORT ? 4 : 8;
     vi dots[PANELS * ROWS], totals[PANELS * ROWS], odd;
     LC_UNROLL for (int first = 0; first < 8; first += steps) {
         LC_UNROLL for (int i = 0; i < panels * rows; i++) dots[i] = vi_splat(BIAS ? x[i % rows].starts[first / 4] : 0);
@@ -70,7 +76,7 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
             if (g == UNPACKED || !TRAITS.adjacent)
                 LC_UNROLL for (int p = 0; p < panels; p++) levels[p] = fetch((const char *)w + p * apart, g, j).levels;
             else if (j % 2) levels[0] = odd;
-            else unpack_two(w, g, j, &levels[0], &odd);
+            else ready_levels(w, g, j, &levels[0], &odd);
             LC_UNROLL for (int r = 0; r < rows; r++) {
                 const int8_t *inputs = x[r].levels + 4 * j;
                 LC_UNROLL for (int p = 0, i = r; p < panels; p++, i += rows)
@@ -80,12 +86,15 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
         LC_UNROLL for (int r = 0; r < rows; r++) {
             LC_UNROLL for (int p = 0, i = r; p < panels; p++, i += rows) {
                 lc_quad quad = fetch((const char *)w + p * apart, g, first);
-                vi total = SHORT ? vi_total_times(dots[i], x[r].factors[first / 4])
-                                 : WIDE ? dots[i] : vi_total(dots[i]);
+                vi total = SHORT ? vi_total_times(dots[i], vi_splat(x[r].factors[first / 4]))
+                           : TRAITS.mixed ? vi_total_times(dots[i], quad.multipliers)
+                           : WIDE ? dots[i] : vi_total(dots[i]);
                 totals[i] = first && !TRAITS.halves ? vi_add(totals[i], total) : total;
                 if (first + steps < 8 && !TRAITS.halves) continue;
                 sums[i] = vf_fma(vf_from_int(totals[i]), vf_mul(quad.scale, vf_splat(x[r].scale)), sums[i]);
                 if (TRAITS.minimums) sums[i] = vf_fma(quad.minimum, vf_splat(x[r].sums[first / 4]), sums[i]);
+                if (TRAITS.minimums && TRAITS.mixed)
+                    sums[i] = vf_fma(fetch((const char *)w + p * apart, g, 4).minimum, vf_splat(x[r].sums[1]), sums[i]);
             }
         }
     }
@@ -127,12 +136,13 @@ static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_blo
             unpacked *group = &out->groups[first + g][panel];
             LC_UNROLL for (int j = 0; j < 8; j += 2) {
                 vi even, odd;
-                unpack_two(w, g, j, &even, &odd);
+                ready_levels(w, g, j, &even, &odd);
                 vi_store(group->levels[j], even), vi_store(group->levels[j + 1], odd);
             }
+            if (TRAITS.mixed) vi_store(group->factors[1], ready(w, g, 0).multipliers);
             LC_UNROLL for (int part = 0; part < PARTS; part++) {
-                vf_store(group->factors[part], unpack(w, g, 4 * part).scale);
-                if (TRAITS.minimums) vf_store(group->factors[PARTS + part], unpack(w, g, 4 * part).minimum);
+                if (!part || !TRAITS.mixed) vf_store(group->factors[part], ready(w, g, 4 * part).scale);
+                if (TRAITS.minimums) vf_store(group->factors[PARTS + part], ready(w, g, 4 * part).minimum);
             }
         }
     }

@@ -22,6 +22,7 @@
 //   vi_dot_wide(sums, w, x)   for any signed weights, to which vi_wide has added LC_WIDE_BIAS. `sums` has 32 bits,
 //                             unless the layer defines LC_SHORT_SUMS: then see short_levels.h, and end through
 //                             vi_total_times(sums, factors), which weighs each half by 16 bits of `factors`.
+//   vi_add_halves(a, b) vi_join_halves(low, high)   only with LC_SHORT_SUMS; the second takes that half of each
 //
 // Another adds to each lane its two signed bytes times the two 16-bit integers at `x`. Its lanes may lie in any order.
 //

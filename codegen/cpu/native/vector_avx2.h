@@ -103,11 +103,14 @@ LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
                           _mm256_add_epi16(sums.b, _mm256_maddubs_epi16(w.b, inputs))});
 }
 
-LC_INLINE vi vi_total_times(vi sums, int32_t factors) {
-    return (vi){_mm256_madd_epi16(sums.a, vi_splat(factors).a), _mm256_madd_epi16(sums.b, vi_splat(factors).b)};
+LC_BINARY(vi, vi_total_times, _mm256_madd_epi16)
+LC_BINARY(vi, vi_add_halves, _mm256_add_epi16)
+
+LC_INLINE vi vi_join_halves(vi low, vi high) {
+    return (vi){_mm256_blend_epi16(low.a, high.a, 0xaa), _mm256_blend_epi16(low.b, high.b, 0xaa)};
 }
 
-LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, 0x10001); }
+LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, vi_splat(0x10001)); }
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
 LC_INLINE vi vi_dot_wide(vi sums, vi w, const int8_t *x) { return vi_dot(sums, w, x); }
 

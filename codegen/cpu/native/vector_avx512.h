@@ -82,8 +82,10 @@ LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) {
     return lc_pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(w, vi_splat(lc_word(x)))));
 }
 
-LC_INLINE vi vi_total_times(vi sums, int32_t factors) { return _mm512_madd_epi16(sums, vi_splat(factors)); }
-LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, 0x10001); }
+LC_INLINE vi vi_total_times(vi sums, vi factors) { return _mm512_madd_epi16(sums, factors); }
+LC_INLINE vi vi_add_halves(vi x, vi y) { return _mm512_add_epi16(x, y); }
+LC_INLINE vi vi_join_halves(vi low, vi high) { return _mm512_mask_blend_epi16(0xaaaaaaaa, low, high); }
+LC_INLINE vi vi_total(vi sums) { return vi_total_times(sums, vi_splat(0x10001)); }
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return lc_join_halves(-bias * sums.low, -bias * sums.high); }
 
 #endif
