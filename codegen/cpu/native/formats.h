@@ -9,8 +9,6 @@ typedef struct {
     int bias;      // what each level has added to it, up to 32; or LC_SIGNED, for any bytes plus LC_WIDE_BIAS
     int halves;    // whether each 16 weights have a scale and any minimum of their own, rather than each 32
     int minimums;  // if not 0, a weight is scale * level + minimums * minimum
-    int adjacent;  // whether quads 2 i and 2 i + 1 come from one word, rather than i and i + 4
-    int mixed;     // whether `unpack_mixed` serves the matmuls: see octets.h
     int row_scale; // whether the panel ends with an f32 for each row, which multiplies all of its weights
 } lc_traits;
 
@@ -20,7 +18,7 @@ enum { LC_SIGNED = -1 };
 typedef struct {
     vi levels;
     vf scale, minimum;
-    vi multipliers; // of a mixed quad's scale, for its first two weights and for its last two, in 16 bits each
+    vi multipliers; // see mixed_halves.h
 } lc_quad;
 
 // Float formats have blocks of two weights, and give weight k of each row.

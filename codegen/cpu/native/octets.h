@@ -2,23 +2,15 @@
 #pragma once
 #include "formats.h"
 
-#define OCTETS
-
 enum { SIDE_BYTES = BLOCK_WEIGHTS / 32 * SIDE_BITS / 8, SIDE_IN_SIGNS = SIGN_BITS == 7 ? 4 : 0 };
 enum { MINIMUMS_AT = SCALES * SCALE_BITS, HIGH_AT = MINIMUMS_AT + MINIMUMS * SCALE_BITS, HIGH_BITS = INDEX_BITS - 8 };
 
 // Sixteen products of an input and a level of up to 16 fit 16 bits.
 enum { LEVEL_BIAS = !LISTED ? OFFSET : LARGEST_LEVEL <= 16 ? LARGEST_LEVEL : LC_SIGNED };
+static const lc_traits traits_octets = {LEVEL_BIAS, SCALES == 2, MINIMUMS ? -1 : 0, ROW_SCALE};
 
-// Where a dot product is two 16-bit sums, each half of a group can have one of them. Their scales are then applied for
-// free as the sums are widened, if they are whole numbers.
-#if defined(LC_SHORT_SUMS) && SCALES == 2 && !LISTED
-#define MIXED 1
-#else
-#define MIXED 0
-#endif
-
-static const lc_traits traits_octets = {LEVEL_BIAS, SCALES == 2, MINIMUMS ? -1 : 0, .adjacent = 1, MIXED, ROW_SCALE};
+LC_INLINE vi shifted(vi x, int left) { return left > 0 ? vi_left(x, left) : left < 0 ? vi_right(x, -left) : x; }
+LC_INLINE vi masked(vi x, uint32_t mask) { return vi_and(x, vi_splat((int32_t)mask)); }
 
 LC_INLINE vi group_word(const uint8_t *block, int g, int i) {
     return word_at(block, FACTOR_BYTES + SIDE_BYTES + 4 * (WORDS * g + i));
@@ -31,54 +23,16 @@ LC_INLINE vi side_word(const uint8_t *block, int i) {
     return vi_or(vi_load_unsigned(field(block, at)), vi_left(vi_load_unsigned(field(block, at + 1)), 8));
 }
 
-LC_INLINE vi shifted(vi x, int left) { return left > 0 ? vi_left(x, left) : left < 0 ? vi_right(x, -left) : x; }
-LC_INLINE vi masked(vi x, uint32_t mask) { return vi_and(x, vi_splat((int32_t)mask)); }
-
 // `count` of a group's side bits, from bit `from`, moved to bit `to`.
 LC_INLINE vi side(const uint8_t *block, int g, int from, int count, int to) {
-    const int bit = g * SIDE_BITS + from - SIDE_IN_SIGNS;
     if (from < SIDE_IN_SIGNS) return vi_right(group_word(block, g, WORDS - 1), 28); // a whole scale
+    const int bit = g * SIDE_BITS + from - SIDE_IN_SIGNS;
     vi bits = shifted(side_word(block, bit / 32), to - bit % 32);
     if (bit % 32 + count > 32) bits = vi_or(bits, vi_left(side_word(block, bit / 32 + 1), to + 32 - bit % 32));
     return masked(bits, ((1u << count) - 1) << to);
 }
 
-LC_INLINE vi grid_entry(const uint8_t *block, int g, int i) {
-    static const uint32_t grid[] = {GRID};
-    vi index = masked(shifted(group_word(block, g, i / 4), -8 * (i % 4)), 255);
-    if (HIGH_BITS > 0) index = vi_or(index, side(block, g, HIGH_AT + i * HIGH_BITS, HIGH_BITS, 8));
-    if (SHARED_BITS) index = vi_or(index, side(block, g, HIGH_AT + INDICES * HIGH_BITS, SHARED_BITS, INDEX_BITS));
-    return vi_gather(grid, index);
-}
-
-LC_INLINE vi signs(const uint8_t *block, int g) {
-    if (SIGN_BITS == 8) return group_word(block, g, WORDS - 1);
-    vi stored = masked(group_word(block, g, WORDS - 1), 0x0fffffff), parity = stored;
-    LC_UNROLL for (int apart = 16; apart >= 4; apart /= 2) parity = vi_xor(parity, vi_left(parity, apart));
-    return vi_or(stored, masked(parity, 0xf0000000));
-}
-
-// Codes of under four bits come with other bits above them.
-LC_INLINE vi octet(const uint8_t *block, int g, int i) {
-    if (INDICES) {
-        vi codes = grid_entry(block, g, i * INDICES / 4);
-        if (INDICES == 8) codes = vi_or(codes, vi_left(grid_entry(block, g, 2 * i + 1), 4));
-        return SIGN_BITS ? vi_or(codes, masked(shifted(signs(block, g), 3 - i), 0x88888888)) : codes;
-    }
-    if (WORDS != 3) return shifted(group_word(block, g, i * WORDS / 4), -(i * WORDS % 4));
-    if (i < 3) return group_word(block, g, i);
-    vi tops = vi_splat(0);
-    LC_UNROLL for (int k = 0; k < 3; k++) tops = vi_right(vi_or(tops, masked(group_word(block, g, k), 0x88888888)), 1);
-    return tops;
-}
-
-LC_INLINE vi levels_of(vi octet, int half) {
-    typedef uint8_t bytes __attribute__((vector_size(16)));
-    const bytes table = (bytes){LEVELS} + (uint8_t)(LEVEL_BIAS == LC_SIGNED ? LC_WIDE_BIAS : LEVEL_BIAS);
-    const vi codes = bits_of(octet, 4 * half, INDICES ? 4 : WORDS, 0);
-    return LISTED ? vi_lookup((const int8_t *)&table, codes) : codes;
-}
-
+// `part` is 0, or 1 for the second half where that has its own.
 LC_INLINE vf scale_of(const uint8_t *block, int g, int part) {
     if (!SCALES) return half_at(block, 0);
     if (FLOAT_SCALES) return vf_mul(vf_from_bits(side(block, g, part * SCALE_BITS, SCALE_BITS, 20)), vf_splat(STEP));
@@ -87,36 +41,47 @@ LC_INLINE vf scale_of(const uint8_t *block, int g, int part) {
     return vf_mul(scale, STEP == 1 ? half_at(block, 0) : vf_mul(half_at(block, 0), vf_splat(STEP)));
 }
 
+LC_INLINE vf minimum_of(const uint8_t *block, int g, int part) {
+    if (!MINIMUMS) return vf_splat(0);
+    return vf_mul(vf_from_int(side(block, g, MINIMUMS_AT + part * SCALE_BITS, SCALE_BITS, 0)), half_at(block, 2));
+}
+
+// Of an octet's first four weights, or its last.
+LC_INLINE vi levels_of(vi octet, int last) {
+    typedef uint8_t bytes __attribute__((vector_size(16)));
+    const bytes table = (bytes){LEVELS} + (uint8_t)(LEVEL_BIAS == LC_SIGNED ? LC_WIDE_BIAS : LEVEL_BIAS);
+    const vi codes = bits_of(octet, 4 * last, INDICES ? 4 : WORDS, 0);
+    return LISTED ? vi_lookup((const int8_t *)&table, codes) : codes;
+}
+
+#if INDICES
+#include "grids.h"
+#else
+
+// Codes of under four bits come with other bits above them.
+LC_INLINE vi octet(const uint8_t *block, int g, int i) {
+    if (WORDS != 3) return shifted(group_word(block, g, i * WORDS / 4), -(i * WORDS % 4));
+    if (i < 3) return group_word(block, g, i);
+    vi tops = vi_splat(0);
+    LC_UNROLL for (int k = 0; k < 3; k++) tops = vi_right(vi_or(tops, masked(group_word(block, g, k), 0x88888888)), 1);
+    return tops;
+}
+
 LC_INLINE lc_quad unpack_octets(const uint8_t *block, int g, int j) {
     const int part = SCALES == 2 ? j / 4 : 0;
-    lc_quad quad = {levels_of(octet(block, g, j / 2), j % 2), scale_of(block, g, part)};
-    if (MINIMUMS) {
-        const vi minimum = side(block, g, MINIMUMS_AT + part * SCALE_BITS, SCALE_BITS, 0);
-        quad.minimum = vf_mul(vf_from_int(minimum), half_at(block, 2));
-    }
-    return quad;
+    return (lc_quad){levels_of(octet(block, g, j / 2), j % 2), scale_of(block, g, part), minimum_of(block, g, part)};
 }
 
-#if MIXED
-// Mixed quad j has the pair of weights that `mixed_pair` gives from the first half, and that from the second.
-LC_INLINE int mixed_pair(int j) { return j / 4 * 4 + j % 2 * 2 + j / 2 % 2; }
-
-LC_INLINE vi ready_octet(const uint8_t *block, int g, int i) {
-    const vi first = octet(block, g, i / 2), second = octet(block, g, 2 + i / 2);
-    return i % 2 ? vi_join_halves(vi_right(first, 16), second) : vi_join_halves(first, vi_left(second, 16));
-}
-
-LC_INLINE lc_quad ready(const uint8_t *block, int g, int j) {
-    const vi bits = vi_or(side(block, g, 0, SCALE_BITS, 0), side(block, g, SCALE_BITS, SCALE_BITS, 16));
-    const vi multipliers = START ? vi_add_halves(bits, vi_splat(lc_join_halves(START, START))) : bits;
-    return (lc_quad){.scale = half_at(block, 0), unpack_octets(block, g, j).minimum, multipliers};
-}
-#else
-#define ready_octet octet
-#define ready unpack_octets
 #endif
 
-LC_INLINE void ready_levels(const uint8_t *block, int g, int j, vi *even, vi *odd) {
+#if defined(LC_SHORT_SUMS) && SCALES == 2 && !LISTED
+#include "mixed_halves.h"
+#else
+#define ready_octet octet
+#endif
+
+#define PAIRED 1
+LC_INLINE void ready_pair(const uint8_t *block, int g, int j, vi *even, vi *odd) {
     const vi both = ready_octet(block, g, j / 2);
     *even = levels_of(both, 0), *odd = levels_of(both, 1);
 }

@@ -84,8 +84,20 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return (vi){_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
 }
 
-LC_INLINE vi vi_gather(const uint32_t *table, vi x) {
-    return (vi){_mm256_i32gather_epi32((const int *)table, x.a, 4), _mm256_i32gather_epi32((const int *)table, x.b, 4)};
+// On Zen 3, plain loads take little over half the time of the gather instruction.
+LC_INLINE __m256i lc_gather(const uint32_t *table, const uint32_t *indices) {
+    __m256 v[4];
+    LC_UNROLL for (int i = 0; i < 4; i++) {
+        uint64_t two;
+        memcpy(&two, indices + 2 * i, 8);
+        v[i] = _mm256_blend_ps(_mm256_broadcast_ss((const float *)table + (uint32_t)two),
+                               _mm256_broadcast_ss((const float *)table + (two >> 32)), 0xaa);
+    }
+    return (__m256i)_mm256_blend_ps(_mm256_blend_ps(v[0], v[1], 0xcc), _mm256_blend_ps(v[2], v[3], 0xcc), 0xf0);
+}
+
+LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) {
+    return (vi){lc_gather(table, p), lc_gather(table, p + 8)};
 }
 
 // The float form of this broadcast needs no vector unit.

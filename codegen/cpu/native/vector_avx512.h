@@ -47,7 +47,7 @@ LC_INLINE vi vi_xor(vi x, vi y) { return _mm512_xor_si512(x, y); }
 LC_INLINE vi vi_add(vi x, vi y) { return _mm512_add_epi32(x, y); }
 LC_INLINE vi vi_left(vi x, int bits) { return _mm512_slli_epi32(x, bits); }
 LC_INLINE vi vi_right(vi x, int bits) { return _mm512_srli_epi32(x, bits); }
-LC_INLINE vi vi_gather(const uint32_t *table, vi x) { return _mm512_i32gather_epi32(x, table, 4); }
+LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) { return _mm512_i32gather_epi32(vi_load(p), table, 4); }
 
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(lc_load_16(table)), x);

@@ -100,11 +100,13 @@ LC_INLINE int32x4_t lc_entries(int32x4_t x, int8x16_t table) {
 
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) { return LC_MAP(vi, lc_entries, x, vld1q_s8(table)); }
 
-LC_INLINE int32x4_t lc_gather(int32x4_t x, const uint32_t *table) {
-    return (int32x4_t)(uint32x4_t){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
+LC_INLINE int32x4_t lc_gather(const uint32_t *table, const uint32_t *p) {
+    return (int32x4_t)(uint32x4_t){table[p[0]], table[p[1]], table[p[2]], table[p[3]]};
 }
 
-LC_INLINE vi vi_gather(const uint32_t *table, vi x) { return LC_MAP(vi, lc_gather, x, table); }
+LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) {
+    return (vi){lc_gather(table, p), lc_gather(table, p + 4), lc_gather(table, p + 8), lc_gather(table, p + 12)};
+}
 
 // Both operands are signed and the sums have 32 bits, so one dot product serves all weights.
 LC_INLINE int32x4_t lc_dot(int32x4_t sums, int32x4_t w, int32_t four_inputs) {
