@@ -63,7 +63,8 @@ struct lc_quad {
 };
 
 template <class Staged, class = void> constexpr bool LC_TWO_MINIMUMS = false;
-template <class Staged> constexpr bool LC_TWO_MINIMUMS<Staged, decltype(void(Staged::TWO_MINIMUMS))> = Staged::TWO_MINIMUMS;
+template <class Staged>
+constexpr bool LC_TWO_MINIMUMS<Staged, decltype(void(Staged::TWO_MINIMUMS))> = Staged::TWO_MINIMUMS;
 
 template <class Staged> LC_INLINE float2 lc_two_minimums(const uint8_t *row, uint32_t step, int chunk) {
     if constexpr (LC_TWO_MINIMUMS<Staged>) return Staged::minimums(row, step, chunk);

@@ -1,4 +1,4 @@
-// The formats that `codegen/octets.py` lays out, for all of the kernels. `T` has a format's traits, `LEVELS` and `grid`.
+// The formats that `codegen/octets.py` lays out, for all kernels. `T` has a format's traits, `levels` and `grid`.
 #pragma once
 #include "fragments.cuh"
 #include "level_dots.cuh"
@@ -82,9 +82,9 @@ template <class T> struct lc_octet_group {
 
     LC_INLINE float scale(int half) const {
         const uint32_t bits = side(T::SCALES == 2 ? half * T::SCALE_BITS : 0, T::SCALE_BITS);
-        const float own = T::FLOAT_SCALES ? __uint_as_float(bits << 20) * T::STEP : fmaf((float)bits, T::STEP, T::START);
-        const float factor = T::ROW_SCALE ? __uint_as_float(factors) : T::FACTOR_BYTES ? lc_format_f16::low(factors) : 1;
-        return T::SCALES ? own * factor : factor;
+        const float number = T::FLOAT_SCALES ? __uint_as_float(bits << 20) : (float)bits;
+        const float own = !T::SCALES ? 1 : T::START ? fmaf(number, T::STEP, T::START) : number * T::STEP;
+        return own * (T::ROW_SCALE ? __uint_as_float(factors) : T::FACTOR_BYTES ? lc_format_f16::low(factors) : 1);
     }
 
     LC_INLINE float minimum(int half) const {
@@ -156,7 +156,8 @@ template <class T> struct lc_level_chunk<lc_octet_format<T>> {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             if constexpr (T::OFFSET > 0) dot = lc_dp2a(inputs.sums, (uint8_t)-T::OFFSET << 8 * half, dot);
-            dot = lc_dot16<true>([&](int j) { return group.quad(4 * half + j); }, own.sixteen(lane % 4 * 2 + half), dot);
+            auto weights = [&](int j) { return group.quad(4 * half + j); };
+            dot = lc_dot16<true>(weights, own.sixteen(lane % 4 * 2 + half), dot);
             if (T::SCALES < 2 && !half) continue;
             scaled = fmaf(group.scale(half), (float)dot, scaled), dot = 0;
             if constexpr (T::MINIMUMS > 0)
