@@ -23,7 +23,7 @@ ROWS = (1, 8, 16, 64, PREFILL)
 
 
 def generated(config: Record, format: str, arch: str) -> tuple[Plan, Program]:
-    model = load_model(weights="random", config=config, target="cuda", context=4096)
+    model = load_model(weights="random", config=config, quant=format, target="cuda", context=4096)
     compiled = compile_steps(model.graphs, model.cache_format, model.job())
     recipes = (recipe_for(matrix.tensor, model.sources, format, model.target.formats) for matrix in compiled.matrices)
     return compiled.plan, CudaBuilder(arch).generate(compiled, [recipe.format.name for recipe in recipes])[0]
