@@ -11,7 +11,7 @@ from typing import Any
 
 import lanec
 from lanec.codegen.cuda import toolchain
-from lanec.ir.formats import FORMATS
+from lanec.ir.formats import FORMATS, QUANTS
 from lanec.lanes.backends.cuda.backend import CudaBackend
 from lanec.lanes.backends.cuda.driver import open_device
 from lanec.lanes.lane import Lane
@@ -91,7 +91,7 @@ def measure(lane: Lane, format: str, decode: int = DECODE, prefill: int = PREFIL
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", choices=list(SHAPES), default="1b")
-    parser.add_argument("format", nargs="?", choices=list(FORMATS), default="bf16")
+    parser.add_argument("format", nargs="?", choices=QUANTS, default="bf16")
     parser.add_argument("--wait", action="store_true", help="once built, wait for the end of the input")
     parser.add_argument("--describe", action="store_true", help="only name the device")
     arguments = parser.parse_args()

@@ -219,7 +219,9 @@ def cuda_header() -> str:
     constants += _constants("ATTENTION_WARPS PLAIN_TILE DECODE_HEADS TILED_LINES KV_PADDING")
     constants += _constants("LEVELS_BYTES SELECT_THREADS")
     constants += [f"LC_AREA_{name.upper()} = {index}" for index, name in enumerate(Areas._fields)]
-    blocks = {x.name: [x.block, *(size for size, _ in x.fields)] for x in FORMATS.values() if x.quantised}
+    blocks = {
+        x.name: [x.block, *(size for size, _ in x.fields)] for x in FORMATS.values() if x.quantised and not x.grouped
+    }
     lines = [f"enum {{ {x} }};" for x in constants]
     lines += [f"#define LC_BLOCK_{name} {', '.join(map(str, sizes))}" for name, sizes in blocks.items()]
     lines += [record.in_c() for record in (ROW, MATMUL_BATCH, CUDA_LAUNCH)]

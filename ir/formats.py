@@ -40,6 +40,27 @@ class Octets:
 
 
 @dataclass(frozen=True)
+class Grouped:
+    """The traits of a format for AWQ, GPTQ and FP8 checkpoints. A weight is `(code - zero point) * scale`.
+
+    A block has a scale, a byte for the zero point if its codes are unsigned, and the codes. Of each 32 nibbles, the
+    first 16 are the low halves of 16 bytes.
+    """
+
+    codes: str  # uint4, int8, uint8, or fp8, which is E4M3 without its NaN
+    scales: str  # f16, bf16 or f32
+
+    @property
+    def zero_points(self) -> bool:
+        return self.codes.startswith("uint")
+
+    @property
+    def as_floats(self) -> bool:
+        """Whether its weights do not fit the dot products of bytes."""
+        return self.codes in ("uint8", "fp8")
+
+
+@dataclass(frozen=True)
 class Format:
     name: str
     block: int  # weights in a block, along the last axis
@@ -50,10 +71,16 @@ class Format:
     fallback: str = ""  # what `quant` uses for rows that this format's block does not divide
     octets: Octets | None = None  # if set, `fields` are those of the repacked block
     row_scale: bool = False  # whether each block ends with its row's f32 scale, which packing keeps once
+    grouped: Grouped | None = None
 
     @property
     def quantised(self) -> bool:
         return self.block > 1
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether its matmuls take inputs of 8 bits."""
+        return self.quantised and not (self.grouped and self.grouped.as_floats)
 
     def nbytes(self, weights: int) -> int:
         return weights // self.block * self.size
@@ -66,6 +93,19 @@ def _octets(name: str, block: int, factors: int, traits: Octets, row_scale: bool
     return Format(name, block, size, fields, octets=traits, row_scale=row_scale)
 
 
+def grouped_name(codes: str, block: int, scales: str) -> str:
+    return f"{codes}_g{block}_{scales}"
+
+
+def _grouped(block: int, traits: Grouped) -> Format:
+    scale = {"f16": (2, 2), "bf16": (2, 1), "f32": (4, 4)}[traits.scales]
+    codes = (block // 2 if traits.codes == "uint4" else block, 1 if traits.as_floats else 4)
+    fields = (scale, (1, 1), codes) if traits.zero_points else (scale, codes)
+    name = grouped_name(traits.codes, block, traits.scales)
+    return Format(name, block, sum(size for size, _ in fields), fields, grouped=traits)
+
+
+GROUP_SIZES = (128, 64, 32)
 _NVFP4 = Octets(4, scales=2, scale_bits=8, step=2.0**116, float_scales=True)
 _ODD_EIGHTHS: dict[str, Any] = {"step": 1 / 4, "start": 1 / 8}
 
@@ -102,9 +142,15 @@ FORMATS = {
         _octets("q1_0", 128, 1, Octets(1)),
         _octets("nvfp4", 64, 0, _NVFP4),
         _octets("scaled_nvfp4", 64, 0, _NVFP4, row_scale=True),
+        *(
+            _grouped(block, Grouped(codes, scales))
+            for codes in ("uint4", "int8", "uint8", "fp8")
+            for block in GROUP_SIZES
+            for scales in ("f16", "bf16", "f32")
+        ),
     )
 }
-QUANTS = tuple(name for name, row in FORMATS.items() if not row.octets)  # what `quant` can make
+QUANTS = tuple(name for name, row in FORMATS.items() if not (row.octets or row.grouped))  # what `quant` can make
 
 CACHE_FORMATS = ("f32", "f16", "q8_0")
 # How far the operands of a matmul or of attention may be rounded: as far as the weights or keys that they meet are

@@ -85,7 +85,7 @@ def _counterparts(graph: StepGraph, layers: Mapping[str, Ends]) -> dict[Tensor, 
 def _interpreted(model: Model, tokens: list[int], tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
     """Each of these values, with a row for each token, in the order in which they are computed."""
     kept, rows = set(tensors), defaultdict(list)
-    constants, state = Constants(lambda x: model.sources[x].values()), dict[str, np.ndarray]()
+    constants, state = Constants(lambda x: model.declared_sources[x].values()), dict[str, np.ndarray]()
     for threshold in thresholds_of(model.lifted.graphs["decode"].tensors):
         state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
 

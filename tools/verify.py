@@ -40,7 +40,7 @@ class Check(NamedTuple):
 
 
 def default_tolerance(model: Model) -> float:
-    quantised = any(name in FORMATS and FORMATS[name].quantised for name in model.matrix_formats)
+    quantised = any(name in FORMATS and FORMATS[name].rounds_inputs for name in model.matrix_formats)
     if quantised and model.options.precision == "auto":
         return QUANTISED_TOLERANCE
     return max(CACHE_TOLERANCES[model.cache_format], HALF_TOLERANCE * _rounds_inputs(model))

@@ -60,9 +60,10 @@ class Checkpoint:
         if self.catalogue is None:
             return random_sources(needed, config)
         bound = {}
+        catalogue = self.catalogue.dequantised(needed, config)
         try:
             for tensor in needed:
-                bound[tensor] = self.catalogue.resolve(tensor, config, ties)
+                bound[tensor] = catalogue.resolve(tensor, config, ties)
             read = {name for source in bound.values() for name in source.stored}
             for tensor in needed:
                 self.catalogue.check_scales(bound[tensor], read)

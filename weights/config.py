@@ -11,6 +11,7 @@ from lanec.base.errors import Error
 from lanec.base.json_values import check_nesting
 
 from .pooling import read_pooling
+from .quantisation_config import config_beside, settings_in
 from .text_files import optional_json, read_json
 
 PREPROCESSOR_PARTS = ("image_processor", "feature_extractor", "audio_processor")  # of processor_config.json
@@ -18,13 +19,15 @@ TOKEN_KEYS = ("_token_id", "vocab_size")  # read outside programs too, so the la
 
 
 def folder_config(folder: Path) -> dict[str, Any]:
-    """config.json, with its `preprocessor` and its `pooling` from the files beside it. Any may be absent."""
+    """config.json, with its `preprocessor`, `pooling` and quantisation from the files beside it. Any may be absent."""
     config, preprocessor = optional_json(folder / "config.json"), folder / "preprocessor_config.json"
     processor = optional_json(folder / "processor_config.json")
     if nested := [processor[part] for part in PREPROCESSOR_PARTS if isinstance(processor.get(part), dict)]:
         config["preprocessor"] = nested[0]
     elif os.path.lexists(preprocessor):
         config["preprocessor"] = read_json(preprocessor)
+    if not settings_in(config) and (quantisation := config_beside(folder)):
+        config["quantization_config"] = quantisation
     if pooling := read_pooling(folder):
         config["pooling"] = pooling
     return config

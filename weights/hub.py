@@ -24,7 +24,7 @@ from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file
 from .pooling import MODULES, module_files
 from .references import Reference, model_ggufs, pick_gguf
 from .remote_file import NoRanges, RemoteFile
-from .text_files import optional_json
+from .text_files import bundled, optional_json
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
@@ -219,7 +219,8 @@ def _cause(error: BaseException | None) -> str:
 
 
 def _config_files(snapshot: Path, listing: list[str]) -> list[str]:
-    return ["config.json", *PROCESSOR_FILES, *module_files(snapshot)]
+    quantisation = [name for name in bundled("quantisation.json")["files"] if name in listing]
+    return ["config.json", *PROCESSOR_FILES, *module_files(snapshot), *quantisation]
 
 
 def _side_files(snapshot: Path, listing: list[str]) -> list[str]:

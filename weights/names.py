@@ -11,6 +11,8 @@ from typing import Any
 from lanec.base.errors import Error, suggest
 from lanec.ir.graph import Tensor, shape_text
 
+from .quantisation_config import WAY_OUT, quantisation_of, settings_in
+from .quantised_modules import Dequantised, find_modules
 from .source import Source, same_bytes
 from .text_files import bundled
 from .views import Joined, Rows, Stacked, as_floats
@@ -37,6 +39,18 @@ class Catalogue:
     def __init__(self, tensors: Mapping[str, Source], label: str) -> None:
         self.tensors = tensors
         self.label = label
+
+    def dequantised(self, needed: Iterable[Tensor], config: Mapping[str, Any]) -> Catalogue:
+        """With each quantised module as its weight, unless the program reads their parts to decode them itself."""
+        if not settings_in(config) or not (modules := find_modules(self.tensors)):
+            return self
+        parts = {part.key for name, module in modules.items() for part in module.values() if part.key != name}
+        names = (name.replace("{*}", "0") for tensor in needed for name in tensor.sources)
+        if any(alias in parts for name in names for alias in aliases(name)):
+            return self
+        settings = quantisation_of(config)
+        assert settings is not None
+        return Catalogue(Dequantised(self.tensors, modules, settings), self.label)
 
     def resolve(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> Source:
         name, source = self._first_present(tensor.sources, config, ties)
@@ -148,4 +162,4 @@ class Catalogue:
 def _packed_hint(config: Mapping[str, Any]) -> str:
     if not config.get("quantization_config"):
         return ""
-    return "this checkpoint has a `quantization_config`: use the unquantised one with `--quant`, or a GGUF file"
+    return f"this checkpoint has a `quantization_config`; if that is the cause, {WAY_OUT}"

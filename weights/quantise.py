@@ -11,7 +11,7 @@ from lanec.base.errors import Error
 from lanec.ir.formats import FORMATS, QUANTS, Format
 from lanec.ir.scalars import bf16_bits
 
-from .decoders import DECODERS, by_package
+from .decoders import DECODERS, by_package, floats_of
 from .scale_search import ENCODERS
 
 MAX_QUANTISED = 65504  # blocks keep their scales in f16
@@ -37,13 +37,7 @@ def dequantise(blocks: np.ndarray, format: str) -> np.ndarray:
     """uint8[..., row bytes] to f32[..., k]."""
     traits = _traits(format)
     blocks = np.ascontiguousarray(blocks)
-    if format == "f32":
-        return blocks.view(np.float32)
-    if format == "f16":
-        return blocks.view(np.float16).astype(np.float32)
-    if format == "bf16":
-        return np.left_shift(blocks.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return decode_blocks(blocks, traits)
+    return decode_blocks(blocks, traits) if traits.quantised else floats_of(blocks, format)
 
 
 def decode_blocks(blocks: np.ndarray, traits: Format) -> np.ndarray:

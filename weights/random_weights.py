@@ -47,6 +47,8 @@ def random_rows(format: str, count: int, inputs: int) -> np.ndarray:
         return Random(format, (count, inputs), format).blocks()
     random, traits = np.random.default_rng(0), FORMATS[format]
     blocks = random.integers(256, size=(DRAWN_BLOCKS, traits.size), dtype=np.uint8)
+    if traits.grouped and traits.grouped.codes == "uint4":
+        blocks[:, traits.fields[0][0]] &= 15  # the zero point
     if traits.row_scale:
         blocks[:, -4:] = np.array([inputs**-0.5], np.float32).view(np.uint8)
     with np.errstate(all="ignore"):

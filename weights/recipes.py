@@ -79,7 +79,13 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         views = [base.op, *views] if isinstance(base.op, View) else views
         base = base.initial or views[0].x
     source, notices = sources.get(base), []
-    if source and source.transposed and views and isinstance(views[0], Transpose) and views[0].axes == (1, 0):
+    if (
+        source
+        and source.transposed
+        and views
+        and isinstance(views[0], Transpose)
+        and views[0].axes in ((1, 0), (0, 2, 1))
+    ):
         source, views = source.transposed, views[1:]
     if source and source.notice:
         notices.append(source.notice)

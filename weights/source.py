@@ -20,6 +20,7 @@ MAX_ELEMENTS = 1 << 48
 CHUNK = 1 << 21  # weights held at once by whatever walks a whole tensor
 NATIVE = {**FORMATS, "i32": Format("i32", 1, 4), "i64": Format("i64", 1, 8)}
 INTEGERS = {"i32": np.int32, "i64": np.int64}
+ELEMENTS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "i64": "int64"}
 
 
 class Unconvertible(Error):
@@ -87,7 +88,20 @@ class Source(ABC):
         return f"<Source {self.key}: {self.format}{list(self.shape)}>"
 
 
-class Stored(Source):
+class Elements(Source):
+    """A tensor whose elements can also be read unconverted, as quantised checkpoints' codes and scales must be."""
+
+    element: str  # NumPy's name for their type, or a block type's
+
+    @abstractmethod
+    def lines(self, first: int, last: int, width: int) -> np.ndarray:
+        """[last - first, width], of the tensor as lines of `width` elements."""
+
+    def whole(self) -> np.ndarray:
+        return self.lines(0, 1, prod(self.shape)).reshape(self.shape)
+
+
+class Stored(Elements):
     """A tensor in a file. `kind` is its type there: a native format, a NumPy or ml_dtypes type, or a block type."""
 
     def __init__(self, name: str, shape: tuple[int, ...], kind: Format, file: File, offset: int) -> None:
@@ -100,6 +114,12 @@ class Stored(Source):
         self.end = offset + kind.nbytes(prod(shape))
         if kind.name != self.format:
             self.notice = f"{kind.name} tensors in {file.path.name} are converted to {self.format}"
+        self.element = ELEMENTS.get(kind.name, kind.name)
+
+    def lines(self, first: int, last: int, width: int) -> np.ndarray:
+        size = self.kind.nbytes(width)
+        data = self.file.read_array(self.offset + int(first) * size, int(last - first) * size)
+        return data.view(numpy_type(self.element)).reshape(-1, width)
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         entry = self.kind.nbytes(self.entry_size)
@@ -107,7 +127,7 @@ class Stored(Source):
         if self.kind.name == self.format:
             return data
         if not self.kind.quantised:
-            return _narrowed(data.view(_numpy_type(self.kind.name)), self)
+            return _narrowed(data.view(numpy_type(self.kind.name)), self)
         try:
             return quantise(decode_blocks(data, self.kind), self.format)
         except NotImplementedError:
@@ -115,7 +135,7 @@ class Stored(Source):
             raise Unconvertible(message, "use a file of another type, such as Q8_0 or Q4_K_M") from None
 
 
-class InMemory(Source):
+class InMemory(Elements):
     """A caller's array, which is not copied."""
 
     def __init__(self, name: str, array: np.ndarray) -> None:
@@ -127,7 +147,10 @@ class InMemory(Source):
         else:
             raise Error(f"the weight `{name}` holds {type_name}, not real numbers", "give an array of floats or ints")
         super().__init__(name, array.shape, format)
-        self.array = array
+        self.array, self.element = array, type_name
+
+    def lines(self, first: int, last: int, width: int) -> np.ndarray:
+        return np.ascontiguousarray(self.array.reshape(-1, width)[first:last], self.array.dtype.newbyteorder("="))
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         part = np.atleast_2d(self.array)[start:stop]
@@ -150,8 +173,8 @@ def _format_for(kind: Format) -> str:
     return "f32" if kind.name.startswith("float") else "i32"
 
 
-def _numpy_type(name: str) -> np.dtype:
-    if name.startswith("float8"):
+def numpy_type(name: str) -> np.dtype:
+    if name.startswith(("float8", "bfloat")):
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name))
@@ -160,6 +183,8 @@ def _numpy_type(name: str) -> np.dtype:
 
 def _narrowed(array: np.ndarray, source: Source) -> np.ndarray:
     """The bytes of a copy of `array` in the source's format: f32, i32 or i64, into which a uint64 wraps."""
+    if array.dtype.name.startswith("float8"):  # a table is several times as fast
+        array = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32).take(array.view(np.uint8))
     with np.errstate(all="ignore"):  # a float64 past float32's range becomes inf
         narrow = array.astype(INTEGERS.get(source.format, np.float32), order="C")
     if source.format == "i32" and not np.array_equal(narrow, array):

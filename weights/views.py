@@ -13,16 +13,17 @@ from .source import NATIVE, Source
 
 
 class Mapped(Source):
-    """A function of each value, in f32."""
+    """Each value in f32, or a function of it."""
 
-    def __init__(self, base: Source, name: str, function: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, base: Source, name: str, function: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
         super().__init__(f"{name}({base.key})", base.shape, "f32", base)
         self.base, self.function = base, function
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         values = self.base.values(start, stop) if len(self.shape) > 1 else self.base.values().reshape(-1)
+        values = values.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
-            return self.function(values.astype(np.float32, copy=False)).view(np.uint8)
+            return (self.function(values) if self.function else values).view(np.uint8)
 
 
 class Stacked(Source):
@@ -121,17 +122,19 @@ class Reshaped(Source):
 
 
 class Transposed(Source):
-    """A matrix's transpose. That cuts through blocks, so a quantised one becomes f32; `transposed` is untouched."""
+    """The transpose of a matrix, or of each in a stack. Blocks become f32 for that, but `transposed` is untouched."""
 
     def __init__(self, base: Source) -> None:
         self.base = as_floats(base) if NATIVE[base.format].quantised else base
-        super().__init__(f"transpose({base.key})", base.shape[::-1], self.base.format, base)
+        super().__init__(f"transpose({base.key})", (*base.shape[:-2], *base.shape[:-3:-1]), self.base.format, base)
         self.transposed = base
         if self.format != base.format:
             self.notice = f"{base.format} matrices that are read across their blocks are converted to f32"
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         element = np.dtype(f"u{NATIVE[self.format].size}")
+        if len(self.shape) == 3:
+            return np.ascontiguousarray(self.base.blocks(start, stop).view(element).swapaxes(1, 2)).view(np.uint8)
         result = np.empty((stop - start, self.shape[1]), element)
         for first, last in self.base.chunks():
             result[:, first:last] = self.base.blocks(first, last).view(element)[:, start:stop].T
@@ -139,7 +142,7 @@ class Transposed(Source):
 
 
 def as_floats(source: Source) -> Source:
-    return Mapped(source, "f32", lambda values: values)
+    return Mapped(source, "f32")
 
 
 def in_one_format(parts: Sequence[Source]) -> Sequence[Source]:

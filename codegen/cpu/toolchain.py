@@ -117,11 +117,14 @@ def find_compiler() -> tuple[str, ...]:
 def format_source(name: str) -> str:
     format = FORMATS[name]
     macros = {"FORMAT": name, "BLOCK_WEIGHTS": format.block, "ROW_BLOCK_BYTES": block_bytes(format)}
-    files = ["quantised_panels.c" if format.quantised else "float_panels.c"]
+    files = ["quantised_panels.c" if format.rounds_inputs else "float_panels.c"]
     if format.octets:
         levels, grid = (", ".join(map(str, table)) for table in octets.tables(format))
         macros |= {"FORMAT": "octets", **octets.traits(format), "LEVELS": levels, "GRID": grid}
         files.insert(0, "octets.h")
+    if format.grouped:
+        macros |= {"FORMAT": "grouped", f"CODES_{format.grouped.codes}": 1, f"SCALE_{format.grouped.scales}": 1}
+        files.insert(0, "grouped.h")
     lines = [*(f"#define {macro} {value}" for macro, value in macros.items()), *(f'#include "{x}"' for x in files)]
     return "\n".join([*lines, ""])
 

@@ -1,4 +1,4 @@
-"""Declares the formats that `native/octets.cuh` reads, with their traits and tables."""
+"""Declares the formats that `native/octets.cuh` and `native/grouped.cuh` read, with their traits and tables."""
 
 from __future__ import annotations
 
@@ -14,8 +14,14 @@ from .source import constants, struct
 
 
 def declare_formats(names: Iterable[str]) -> Lines:
-    lines = [line for name in sorted(set(names)) if FORMATS[name].octets for line in _declared(FORMATS[name])]
-    return ['#include "octets.cuh"', *lines] if lines else []
+    names = sorted(set(names))
+    lines = [line for name in names if FORMATS[name].octets for line in _declared(FORMATS[name])]
+    aliases = [
+        f"using lc_format_{x.name} = lc_grouped_format<lc_codes_{own.codes}, {x.block}, lc_scales_{own.scales}>;"
+        for x in (FORMATS[name] for name in names)
+        if (own := x.grouped)
+    ]
+    return ['#include "octets.cuh"', *lines] * bool(lines) + ['#include "grouped.cuh"', *aliases] * bool(aliases)
 
 
 def _declared(format: Format) -> Lines:

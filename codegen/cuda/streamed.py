@@ -49,7 +49,7 @@ class Streamed(NamedTuple):
 
 def emit_streamed(source: Source, code: MatmulCode, common: Lines) -> Streamed:
     """`common` has the members that all of a matmul's kernels have."""
-    quantised = {FORMATS[format].quantised for format in _formats(source, code)}
+    quantised = {FORMATS[format].rounds_inputs for format in _formats(source, code)}
     levels = True in quantised and source.precision == "auto"
     inputs = _Inputs(code.inputs, floats=False in quantised or not levels, levels=levels)
     widest, slices, warp_bytes = max(map(width_of, code.sections)), _slices(source, code), _warp_bytes(source, code)

@@ -15,6 +15,7 @@ from typing import Any
 
 from lanec.base.errors import Error
 from lanec.lang.sources import BUNDLED, MODEL_TYPE, source_of
+from lanec.weights.quantisation_config import quantisation_of
 from lanec.weights.text_files import bundled
 
 USE = re.compile(r'^use "(.+)"$', re.MULTILINE)
@@ -30,6 +31,7 @@ class BundledModel:
 
     def check_config(self, context: int) -> None:
         self._check_model_type(context)
+        quantisation_of(self.config)
         facts, named = self._facts(), self.config.get("architectures") or []
         for name in named if isinstance(named, list) else [named]:
             if str(name).lower() not in map(str.lower, facts["classes"]):

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lanec.base.checks import one_of
 from lanec.base.errors import Error, suggest
 from lanec.ir.constants import stored_behind
@@ -16,6 +18,8 @@ from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
 from lanec.ir.target import Target
 from lanec.weights.checkpoint import Checkpoint, Source
+from lanec.weights.coded import by_groups
+from lanec.weights.quantisation_config import settings_in
 
 from .accounting import BundledModel, bundled_model, some_of
 from .options import Options
@@ -62,6 +66,25 @@ class Model:
 
     @cached_property
     def graphs(self) -> dict[str, StepGraph]:
+        """The steps to compile. Where a matrix is stored in act-order, they reorder its inputs."""
+        if not self._reordered:
+            return self._declared_graphs
+        from lanec.ir.passes.column_order import Reordered, with_column_orders
+
+        orders = {x: Reordered(matrix, order) for x, (matrix, _, order) in self._reordered.items()}
+        return {step: with_column_orders(graph, orders) for step, graph in self._declared_graphs.items()}
+
+    @cached_property
+    def _reordered(self) -> dict[Tensor, tuple[Tensor, Source, np.ndarray]]:
+        sources = self.declared_sources if settings_in(self.config) else {}
+        return {
+            x: (replace(x, name=f"{x.name}:by_groups", sources=(f"{x.sources[0]}:by_groups",)), *found)
+            for x, source in sources.items()
+            if x.role == "constant" and (found := by_groups(source))
+        }
+
+    @cached_property
+    def _declared_graphs(self) -> dict[str, StepGraph]:
         """The steps, each with its captured intermediates after its own outputs, and with any LoRA branches."""
         if not self.lifted.graphs:
             raise Error(f"`{self.program}` has no step", "add one, such as `step decode(token, pos) { … }`")
@@ -77,11 +100,16 @@ class Model:
 
     @cached_property
     def sources(self) -> dict[Tensor, Source]:
+        """The weights behind every tensor that `graphs` read."""
+        if not self._reordered:
+            return self.declared_sources
+        known = self.declared_sources | {matrix: source for matrix, source, _ in self._reordered.values()}
+        return {x: known[x] for x in _weights_in(self.graphs)}
+
+    @cached_property
+    def declared_sources(self) -> dict[Tensor, Source]:
         """The weights behind every declared tensor that the program reads."""
-        graphs = self.graphs.values()
-        read = dict.fromkeys(x for graph in graphs for op in graph.ops for x in op.inputs if x.op is None)
-        others = (x for graph in graphs for x in (*graph.outputs, *graph.of_role("state")))
-        declared, checkpoint = list(stored_behind(dict.fromkeys([*read, *others]))), self.checkpoint
+        declared, checkpoint = _weights_in(self._declared_graphs), self.checkpoint
         bound = checkpoint.bind(declared, self.config, ties=not self.bundled)  # a bundled program says what it ties
         if self.bundled:
             self.bundled.check_unread(checkpoint.unused(bound.values()), checkpoint.label, checkpoint.config)
@@ -110,3 +138,10 @@ class Model:
             notices.append(f"the program never reads these weights: {some_of(unused)}")
         notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]
         return list(dict.fromkeys(notices))
+
+
+def _weights_in(steps: Mapping[str, StepGraph]) -> list[Tensor]:
+    graphs = steps.values()
+    read = dict.fromkeys(x for graph in graphs for op in graph.ops for x in op.inputs if x.op is None)
+    others = (x for graph in graphs for x in (*graph.outputs, *graph.of_role("state")))
+    return list(stored_behind(dict.fromkeys([*read, *others])))

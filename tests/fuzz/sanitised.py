@@ -15,7 +15,7 @@ from compiling import compile_text
 from goldens import CONTEXT, FOLDER, GOLDENS, expected
 from machines import MACHINES, ON_HOST, sanitised
 from random_programs import random_decode, random_steps
-from raw_blocks import assert_matmul, random_blocks, values_of, write_gguf
+from raw_blocks import IN_GGUF, assert_matmul, random_blocks, values_of, write_gguf
 
 import lanec
 from lanec.codegen.cpu import blocks
@@ -59,7 +59,7 @@ def check_program(random, folder, length=20):
 
 def check_matmul(random, folder):
     """A matrix and a stack of experts, of any format and size, against the gguf package."""
-    format = random.choice(list(FORMATS.values()))
+    format = FORMATS[random.choice(IN_GGUF)]
     outputs, inputs = random.randint(5, 300), format.block * random.randint(1, 800 // format.block)
     stack = random_blocks(format.name, 3, outputs, inputs)
     weights = write_gguf(folder / "w.gguf", {"w": (format.name, stack[0]), "stack": (format.name, stack)})

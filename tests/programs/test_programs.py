@@ -29,7 +29,6 @@ def lifted(case, context=CONTEXT, **changes):
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("falcon_grouped", {"parallel_attn": False}, "needs `parallel_attn`"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "use a GGUF file"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),

@@ -14,7 +14,8 @@ from lanec.weights.quantise import dequantise
 
 OCTETS = [name for name, format in FORMATS.items() if format.octets]
 # Each of the others takes seconds to build, so they have shorter tests of their own.
-TESTED = [name for name in FORMATS if name not in OCTETS or os.environ.get("LANEC_TEST_ALL")]
+IN_GGUF = [name for name, format in FORMATS.items() if not format.grouped]
+TESTED = [name for name in IN_GGUF if name not in OCTETS or os.environ.get("LANEC_TEST_ALL")]
 WIDE = ("q8_0", "iq4_nl", "iq4_xs", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs")  # their levels need a whole byte
 
 # Where a block keeps its f16 factors, and its smaller scales. The other bytes hold levels.

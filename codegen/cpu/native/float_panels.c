@@ -1,4 +1,4 @@
-// Matmuls with a float format, which FORMAT names.
+// Matmuls with a format that unpacks to floats, which FORMAT names.
 //
 // At any row count, each output adds the terms of a run of inputs in order, and then the runs in order. That also
 // rounds less than one long sum would.
@@ -12,15 +12,16 @@ enum { BLOCK_COLUMNS = 1 };
 #define load_inputs vf_load_pairs
 #define multiply_add vf_dot_pairs
 #else
-enum { BLOCK_COLUMNS = 2 };
+enum { BLOCK_COLUMNS = BLOCK_WEIGHTS > 1 ? BLOCK_WEIGHTS : 2 };
 #define column_of unpack
 #define load_inputs vf_load
 #define multiply_add vf_fma
 #endif
 
 enum { ROWS = LC_FLOAT_ROWS, PANELS = LC_FLOAT_PANELS };
-enum { GROUP = 16, GROUP_INPUTS = 2 * GROUP / BLOCK_COLUMNS }; // a group is 16 columns
-enum { MOST_GROUPS = 16 };                                     // in a run, which is also a K block
+enum { GROUP = 16, GROUP_INPUTS = BLOCK_COLUMNS > 1 ? GROUP : 2 * GROUP }; // a group is 16 columns
+enum { MOST_GROUPS = 16 };                                                 // in a run, which is also a K block
+enum { STEP = BLOCK_COLUMNS < 4 ? BLOCK_COLUMNS : 4 };                     // columns that a loop takes at a time
 #define GROUP_BYTES (BLOCK_BYTES * GROUP / BLOCK_COLUMNS)
 
 typedef float input[GROUP];
@@ -36,6 +37,13 @@ static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count
     for (; inputs > 0; inputs -= GROUP_INPUTS, x += GROUP_INPUTS, out += apart) vf_store(*out, load_inputs(x));
 }
 
+// Moves on by a step, in a block whose columns before `within` are done. Gives the new `within`.
+LC_INLINE int step_on(const uint8_t **block, int within) {
+    if (STEP < BLOCK_COLUMNS && within + STEP < BLOCK_COLUMNS) return within + STEP;
+    *block += BLOCK_BYTES;
+    return 0;
+}
+
 LC_INLINE void end_run(float *out, vf sums, int first) { vf_store(out, first ? sums : vf_add(vf_load(out), sums)); }
 
 // Few rows: the weights are unpacked in registers, as they stream from memory. Gives the panels that it did.
@@ -49,13 +57,14 @@ LC_INLINE int32_t stream(const int rows, const int streams, const uint8_t *panel
             vf sums[ROWS][LC_STREAMS];
             LC_UNROLL for (int r = 0; r < rows; r++)
                 LC_UNROLL for (int s = 0; s < streams; s++) sums[r][s] = vf_splat(0);
-            for (int32_t g = 0; g < run && w < end; g++, x += rows) {
-                for (int i = 0; i < GROUP && w < end; i += BLOCK_COLUMNS, w += BLOCK_BYTES) {
+            for (int32_t g = 0, within = 0; g < run && w < end; g++, x += rows) {
+                for (int i = 0; i < GROUP && w < end; i += STEP, within = step_on(&w, within)) {
                     LC_UNROLL for (int s = 0; s < streams; s++) {
                         const uint8_t *block = w + s * apart * panel_bytes;
-                        lc_stream_on(lc_stream_start(block), block + BLOCK_BYTES);
-                        LC_UNROLL for (int k = 0; k < BLOCK_COLUMNS; k++) {
-                            vf column = column_of(block, k);
+                        const uint8_t *reading = block + within * BLOCK_BYTES / BLOCK_COLUMNS;
+                        lc_stream_on(lc_stream_start(reading), reading + STEP * BLOCK_BYTES / BLOCK_COLUMNS);
+                        LC_UNROLL for (int k = 0; k < STEP; k++) {
+                            vf column = column_of(block, within + k);
                             LC_UNROLL for (int r = 0; r < rows; r++)
                                 sums[r][s] = multiply_add(column, vf_splat(x[r][i + k]), sums[r][s]);
                         }
@@ -80,11 +89,11 @@ LC_INLINE void stream_panels(const int rows, const uint8_t *w, int64_t panel_byt
 }
 
 static void unpack_groups(const uint8_t *w, const uint8_t *end, int panel, k_block *out) {
-    for (int32_t g = 0; g < out->count; g++) {
+    for (int32_t g = 0, within = 0; g < out->count; g++) {
         float(*columns)[LC_PANEL] = out->groups[g][panel].columns;
         int k = 0;
-        for (; k < GROUP && w < end; k += BLOCK_COLUMNS, w += BLOCK_BYTES)
-            LC_UNROLL for (int i = 0; i < BLOCK_COLUMNS; i++) vf_store(columns[k + i], column_of(w, i));
+        for (; k < GROUP && w < end; k += STEP, within = step_on(&w, within))
+            LC_UNROLL for (int i = 0; i < STEP; i++) vf_store(columns[k + i], column_of(w, within + i));
         for (; k < GROUP; k++) vf_store(columns[k], vf_splat(0));
     }
 }
@@ -111,7 +120,7 @@ LC_INLINE void reuse(const int rows, const int panels, const k_block *w, const i
 static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t inputs, const void *x, int32_t count,
                      float *out, int32_t out_stride) {
     const int32_t groups = (int32_t)lc_pieces(inputs, GROUP_INPUTS);
-    const int32_t run = (int32_t)lc_even_piece(groups, MOST_GROUPS, 1);
+    const int32_t run = (int32_t)lc_even_piece(groups, MOST_GROUPS, lc_pieces(BLOCK_COLUMNS, GROUP)); // whole blocks
 #define CASE(rows)                                                                                                     \
     if (rows <= LC_STREAMED_ROWS && count == rows)                                                                     \
         return stream_panels(rows, w, panel_bytes, n, run, x, out, out_stride);
@@ -120,9 +129,10 @@ static void multiply(const uint8_t *w, int64_t panel_bytes, int32_t n, int32_t i
 }
 
 static void read_row(const uint8_t *panel, int32_t lane, int32_t inputs, float *out) {
+    const int32_t weights = BLOCK_WEIGHTS > 1 ? BLOCK_WEIGHTS : 2;
     float column[LC_PANEL];
     for (int32_t k = 0; k < inputs; k++) {
-        vf_store(column, unpack(panel + k / 2 * BLOCK_BYTES, k % 2));
+        vf_store(column, unpack(panel + k / weights * BLOCK_BYTES, k % weights));
         out[k] = column[lane];
     }
 }

@@ -3,6 +3,7 @@
 // `vf` is 16 f32 lanes and `vi` is 16 lanes of 32 bits, whatever the hardware's width. Loads need no alignment.
 //
 //   vf_splat(x) vf_load(p) vf_store(p, a) vf_load_half(p)   the last widens 16 f16 values
+//   vf_load_fp8(p)                      widens 16 E4M3 values, over 256: their bits as f16
 //   vf_add vf_mul vf_fma(a, b, c) vf_abs
 //   vf_max(a, b)                        either operand, where one is NaN
 //   vf_max_across(a) vf_sum_across(a)   in one fixed order

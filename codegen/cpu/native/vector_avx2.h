@@ -41,6 +41,12 @@ LC_INLINE vf vf_load_half(const void *p) {
     return (vf){_mm256_cvtph_ps(lc_load_16(p)), _mm256_cvtph_ps(lc_load_16((const char *)p + 16))};
 }
 
+LC_INLINE vf vf_load_fp8(const uint8_t *p) {
+    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(lc_load_16(p)), 7);
+    __m256i halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), wide);
+    return (vf){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
 LC_INLINE vf vf_abs(vf x) {
     __m256 sign = _mm256_set1_ps(-0.0f);
     return (vf){_mm256_andnot_ps(sign, x.a), _mm256_andnot_ps(sign, x.b)};

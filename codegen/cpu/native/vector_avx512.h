@@ -24,6 +24,11 @@ LC_INLINE vf vf_abs(vf x) { return _mm512_abs_ps(x); }
 LC_INLINE vf vf_from_int(vi x) { return _mm512_cvtepi32_ps(x); }
 LC_INLINE vf vf_from_bits(vi x) { return _mm512_castsi512_ps(x); }
 
+LC_INLINE vf vf_load_fp8(const uint8_t *p) {
+    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(lc_load_16(p)), 7);
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), wide));
+}
+
 LC_INLINE __m256 vf_low(vf x) { return _mm512_castps512_ps256(x); }
 LC_INLINE __m256 vf_high(vf x) { return _mm512_extractf32x8_ps(x, 1); }
 

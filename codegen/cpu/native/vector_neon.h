@@ -48,6 +48,14 @@ LC_INLINE vf vf_load_half(const void *p) {
                 vcvt_high_f32_f16(high)};
 }
 
+LC_INLINE vf vf_load_fp8(const uint8_t *p) {
+    int8x16_t bytes = vld1q_s8((const int8_t *)p);
+    int16x8_t copy_of_sign = vdupq_n_s16(0x4000);
+    int16x8_t halves[2] = {vbicq_s16(vshll_n_s8(vget_low_s8(bytes), 7), copy_of_sign),
+                           vbicq_s16(vshll_high_n_s8(bytes, 7), copy_of_sign)};
+    return vf_load_half(halves);
+}
+
 LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
     vi words = LC_MAP(vi, vcvtnq_s32_f32, x);
     int16x8_t low = vmovn_high_s32(vmovn_s32(words.a), words.b), high = vmovn_high_s32(vmovn_s32(words.c), words.d);

@@ -26,6 +26,7 @@ typedef int16_t lc_signed_halves __attribute__((vector_size(64)));
     }
 
 LC_EACH_LANE(vf, float, vf_load_half(const void *p), lc_from_half(((const uint16_t *)p)[i]))
+LC_EACH_LANE(vf, float, vf_load_fp8(const uint8_t *p), lc_from_half((uint16_t)((int8_t)p[i] * 128 & 0xbfff)))
 LC_EACH_LANE(vf, float, vf_max(vf x, vf y), x[i] > y[i] ? x[i] : y[i])
 LC_EACH_LANE(vi, int32_t, vi_load_unsigned(const uint8_t *p), p[i])
 LC_EACH_LANE(vi, int32_t, vi_load_signed(const uint8_t *p), (int8_t)p[i])

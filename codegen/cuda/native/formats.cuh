@@ -96,6 +96,18 @@ LC_INLINE void lc_spread(uint32_t levels, float bias, float scale, float minimum
             fmaf(__uint_as_float(__byte_perm(levels, 0x4b000000u, 0x7650 + b)) - (8388608.0f + bias), scale, minimum);
 }
 
+// Bytes 0 and 2 of a word, from E4M3 to two f16 that are 256 times smaller.
+LC_INLINE uint32_t lc_fp8_pair(uint32_t bytes) { return (bytes & 0x007f007fu) << 7 | (bytes & 0x00800080u) << 8; }
+
+// w[b] = scale * byte b / 256.
+LC_INLINE void lc_spread_fp8(uint32_t bytes, float scale, float *w) {
+#pragma unroll
+    for (int b = 0; b < 2; b++) {
+        const uint32_t pair = lc_fp8_pair(bytes >> 8 * b);
+        w[b] = lc_format_f16::low(pair) * scale, w[b + 2] = lc_format_f16::high(pair) * scale;
+    }
+}
+
 // Sixteen bytes hold the first 16 weights in their low halves, and the rest in their high halves.
 // Bit i of `fifth` is the fifth bit of weight i.
 LC_INLINE void lc_nibbles(const uint8_t *bytes, uint32_t fifth, float bias, float scale, float minimum, float *w) {

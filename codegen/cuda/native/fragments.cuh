@@ -58,6 +58,7 @@ template <> struct lc_staged<lc_format_bf16> : lc_staged_halves<lc_format_bf16> 
 // A quantised format takes 128 inputs a step. A weight is `scale * (level - BIAS) + minimum`, where `factors` gives a
 // chunk's scale and minimum, or with TWO_SCALES the scales of its halves. Those have minimums if it has TWO_MINIMUMS.
 // `quad` gives a lane's four levels of a half, where `word(i)` is the lane's part of the row's 16 bytes number i.
+enum { LC_FP8 = -1 }; // in place of a BIAS: the levels are floats, which `lc_fp8_pair` reads
 struct lc_quad {
     uint32_t bytes, mask; // each byte has a level under the mask: 0xff, 0x0f or 0xf0
 };
@@ -184,6 +185,7 @@ template <> struct lc_staged<lc_format_q6_k> {
 // Two of a quad's levels, less the bias, as f16. A level under the exponent of 1024, or four bits up under that of 64,
 // needs no conversion.
 template <int BIAS> LC_INLINE uint32_t lc_level_pair(lc_quad quad, int second) {
+    if constexpr (BIAS == LC_FP8) return lc_fp8_pair(quad.bytes >> 8 * second);
     const uint32_t base = quad.mask == 0xf0 ? 0x5400 : 0x6400, offset = base + (quad.mask == 0xf0 ? BIAS << 4 : BIAS);
     const uint32_t raised = quad.mask == 0xff
                                 ? __byte_perm(quad.bytes, 0x64, 0x4240 + 0x101 * second)
@@ -269,8 +271,10 @@ template <class K, class P> struct lc_strip {
                 const float2 factors = Staged::factors(first + row, step, chunk);
                 const float2 lowest = lc_two_minimums<Staged>(first + row, step, chunk);
                 const float minimum = !Staged::TWO_SCALES ? factors.y : half ? lowest.y : lowest.x;
-                lc_spread((quad.bytes & quad.mask * 0x01010101u) >> (quad.mask == 0xf0 ? 4 : 0), Staged::BIAS,
-                          Staged::TWO_SCALES && half ? factors.y : factors.x, minimum, w);
+                if constexpr (Staged::BIAS == LC_FP8) lc_spread_fp8(quad.bytes, factors.x, w);
+                else
+                    lc_spread((quad.bytes & quad.mask * 0x01010101u) >> (quad.mask == 0xf0 ? 4 : 0), Staged::BIAS,
+                              Staged::TWO_SCALES && half ? factors.y : factors.x, minimum, w);
             } else {
                 const float4 four = Staged::four(first + row, 32 * chunk + 16 * half + threadIdx.x % 4 * 4);
                 w[0] = four.x, w[1] = four.y, w[2] = four.z, w[3] = four.w;

@@ -21,7 +21,7 @@ template <int INPUTS, int THREADS> LC_INLINE void lc_arrange_floats(float4 *x) {
 // Weights that are unpacked to floats, in the manner of an `lc_level_chunk`.
 template <class K, class Format> struct lc_float_chunk {
     static constexpr int WEIGHTS = Format::CHUNK, PIECES = WEIGHTS / 4, BYTES = Format::row_bytes(256) * WEIGHTS / 256;
-    static constexpr bool BLOCKS = lc_level_chunk<Format>::WEIGHTS > 0; // else a row is one chunk after another
+    static constexpr bool BLOCKS = WEIGHTS == 32; // else a row is one chunk after another
     static constexpr int AT_ONCE = lc_level_chunk<Format>::CROWDED ? 1 : (BLOCKS ? 2 : 128 / BYTES) / K::ENTRIES;
     static constexpr bool CROWDED = BLOCKS || K::ENTRIES > 1;
     float w[WEIGHTS];

@@ -54,7 +54,7 @@ class CpuBuilder:
     def _check_precision(self, compiled: Compiled, formats: Sequence[str]) -> None:
         asked = f'`precision="{compiled.precision}"`'
         for name in (name for name, matrix in zip(formats, compiled.matrices, strict=True) if matrix.multiplied):
-            if compiled.precision != "auto" and FORMATS[name].quantised:
+            if compiled.precision != "auto" and FORMATS[name].rounds_inputs:
                 hint = 'leave `precision` out, or convert the weights with `quant="f16"` or `quant="f32"`'
                 raise Error(f"the CPU rounds the inputs of {name} matmuls to 8 bits, so {asked} cannot hold", hint)
             if compiled.precision == "full" and name == "bf16" and self.toolchain.isa.name == "avx512bf16":

@@ -19,6 +19,7 @@ from ..build import Build, contents
 
 SMALLEST, LARGEST = 2.0**-14, 65504  # of f16's normal numbers
 MOST_STEPS = 16  # times the block's length: no format's weight is a larger multiple of its f16 scales
+LARGEST_CODES = {"uint4": 15, "int8": 128, "uint8": 255, "fp8": 480}
 CHUNK_BYTES = 16 << 20
 
 
@@ -66,6 +67,10 @@ def _largest_in(rows: np.ndarray, format: Format, inputs: int) -> float:
     start, blocks = 0, inputs // format.block
     if format.row_scale:
         return largest_multiple(format) * _largest_float(rows[:, :4], "f32")
+    if format.grouped:  # the scale is rounded to f16 too, so one that is too small for that counts as it is
+        scale = _largest_float(rows[:, : blocks * format.fields[0][0]], format.grouped.scales)
+        fits = format.grouped.scales == "f16" or scale * (256 if format.grouped.codes == "fp8" else 1) >= SMALLEST
+        return scale * (LARGEST_CODES[format.grouped.codes] if fits else 1)
     if format.octets:
         factors = rows[:, : blocks * format.fields[0][0]]
         return largest_multiple(format) * (_largest_float(factors, "f16") if factors.size else 1)

@@ -63,7 +63,7 @@ class Weights:
             self._spans.append(span)
             for op in alike:
                 first = matrices[op] % PERIOD
-                self.matrices[op] = Matrix(period, first, shapes[op], FORMATS[format].quantised)
+                self.matrices[op] = Matrix(period, first, shapes[op], FORMATS[format].rounds_inputs)
                 self.addresses[matrices[op]] = span.address + first * packed.shape[1]
 
 

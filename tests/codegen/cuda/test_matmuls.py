@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiling import compile_text
 from cuda_rig import emulated, needs_emulator
-from raw_blocks import FLOATS, TESTED, random_blocks, values_of, write_gguf
+from raw_blocks import FLOATS, IN_GGUF, TESTED, random_blocks, values_of, write_gguf
 
 from lanec.codegen.rows import to_panels
 from lanec.ir.formats import FORMATS
@@ -106,7 +106,7 @@ def test_tensor_cores_take_single_halves_beside_narrow_weights(arch, tmp_path):
             check(lane.sequence().call(f"by_{format}", x), x, "w", tolerance, [format])
 
 
-@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"f16"}))
+@pytest.mark.parametrize("format", sorted(set(IN_GGUF) - {"f16"}))
 def test_the_bound_on_a_matrix_holds_and_is_near(format):
     blocks = random_blocks(format, OUTPUTS, INPUTS)
     rows = to_panels(blocks, FORMATS[format])

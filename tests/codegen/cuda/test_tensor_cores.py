@@ -19,7 +19,7 @@ from lanec.lanes.backends.cuda.builder import CudaBuilder
 from lanec.lanes.loading import load_model
 from lanec.tools.explain import compile_model
 
-SMALL_BLOCKS = [name for name, format in FORMATS.items() if format.block <= 32]
+SMALL_BLOCKS = [name for name, format in FORMATS.items() if format.block <= 32 and not format.grouped]
 # Each step's matrices: their shape and formats. Most inputs end within a stage, and most outputs within a tile.
 STEPS = {
     "blocks": ((37, 352), SMALL_BLOCKS),
