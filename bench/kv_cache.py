@@ -11,7 +11,7 @@ from lanec.lanes.state.sequence import Sequence
 from . import peer
 from .common import DECODE, PHASES, PREFILL, options, positive, ratios
 
-FORMATS = ("q8_0", "f16")
+CACHES = ("q8_0", "f16")
 
 
 def speed(start: Sequence, phase: str, tokens: np.ndarray) -> float:
@@ -32,7 +32,7 @@ def main() -> None:
     arguments = parser.parse_args()
     weights, context = arguments.weights or peer.model_file("smollm2-q8_0"), arguments.depth + PREFILL
     tokens, starts = np.random.default_rng(0).integers(0, 100, context), []
-    for format in FORMATS:
+    for format in CACHES:
         lane = lanec.compile(weights=weights, target="cpu", cache=format, context=context, threads=arguments.threads)
         starts.append(lane.sequence())
         starts[-1].prefill(tokens[: arguments.depth])

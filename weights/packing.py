@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import mmap
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -18,6 +20,7 @@ from lanec.ir.formats import Format
 from .recipes import Recipe
 
 PAGE = 4096  # each matrix starts on one
+MOST_THREADS = 16  # that pack; each holds a chunk
 HUGE_PAGE = 2 << 20
 Pieces = Callable[[], Iterable[tuple[int, np.ndarray]]]  # rising offsets, and what lies there
 
@@ -59,13 +62,30 @@ def lay_out(recipes: Sequence[Recipe], panels: Panels) -> tuple[list[Packed], di
     return places, distinct
 
 
-def panels_of(matrices: Sequence[tuple[Recipe, Packed]], panels: Panels) -> Iterator[tuple[int, np.ndarray]]:
-    with progress("Packing weights", sum(place.size for _, place in matrices)) as advance:
-        for recipe, place in matrices:
-            for index, first, rows in recipe.chunks():
-                packed = panels.to_panels(rows, recipe.format)
-                yield place.offset + index * place.stack_bytes + first // panels.PANEL * place.panel_bytes, packed
-                advance(packed.nbytes)
+def panels_of(
+    matrices: Sequence[tuple[Recipe, Packed]], panels: Panels, threads: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Chunks are converted side by side, since NumPy does that without the GIL, and only a few ahead of their use."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def pack(offset: int, rows: Callable[[], np.ndarray], format: Format) -> tuple[int, np.ndarray]:
+        return offset, panels.to_panels(rows(), format)
+
+    threads, total = min(threads, MOST_THREADS), sum(place.size for _, place in matrices)
+    with progress("Packing weights", total) as advance, ThreadPoolExecutor(threads) as pool:
+        jobs = (
+            pool.submit(
+                pack, at.offset + index * at.stack_bytes + first // panels.PANEL * at.panel_bytes, rows, x.format
+            )
+            for x, at in matrices
+            for index, first, rows in x.chunks()
+        )
+        started = deque(islice(jobs, threads))
+        while started:
+            started.extend(islice(jobs, 1))
+            offset, packed = started.popleft().result()
+            yield offset, packed
+            advance(packed.nbytes)
 
 
 def anonymous(size: int) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -34,21 +35,19 @@ class Recipe:
         *stack, rows, inputs = (size for size in self.tensor.shape if isinstance(size, int))
         return (stack[0] if stack else 1, rows, inputs)
 
-    def chunks(self) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each chunk of rows: its matrix in the stack, its first row, and its bytes in this recipe's format."""
+    def chunks(self) -> Iterator[tuple[int, int, Callable[[], np.ndarray]]]:
+        """For each chunk of rows: its matrix in the stack, its first row, and a job that gives it in this format."""
         stack, rows, inputs = self.shape
-        stored = self.source.format if self.source else "f32"
         step = max(1, CHUNK // inputs // ROW_MULTIPLE) * ROW_MULTIPLE
         blocks = self._blocks()
         for index in range(stack):
             matrix = blocks[index] if len(self.tensor.shape) == 3 else blocks
             for start in range(0, rows, step):
-                part = np.ascontiguousarray(matrix[start : start + step]).view(np.uint8)
-                yield index, start, part if stored == self.format.name else self._convert(part, stored)
+                yield index, start, partial(self._convert, matrix[start : start + step])
 
     def values(self) -> np.ndarray:
         """The numbers that a kernel will multiply by."""
-        parts = [dequantise(part, self.format.name) for _, _, part in self.chunks()]
+        parts = [dequantise(rows(), self.format.name) for _, _, rows in self.chunks()]
         return np.concatenate(parts).reshape(self.shape[-len(self.tensor.shape) :])
 
     def _blocks(self) -> np.ndarray:
@@ -64,9 +63,10 @@ class Recipe:
             blocks = view.meaning({}, blocks)
         return blocks
 
-    def _convert(self, part: np.ndarray, stored: str) -> np.ndarray:
+    def _convert(self, rows: np.ndarray) -> np.ndarray:
+        part, stored = np.ascontiguousarray(rows).view(np.uint8), self.source.format if self.source else "f32"
         try:
-            return quantise(dequantise(part, stored), self.format.name)
+            return part if stored == self.format.name else quantise(dequantise(part, stored), self.format.name)
         except Error as error:
             raise error.at(self.tensor.origin) from None
 

@@ -22,7 +22,9 @@ IQ4_NEAREST = IQ4_LEVELS[IQ4_CODES]
 IQ4_PEAKS = (-139, -133, -127, -121, -115, 107, 113, 119, 125)
 Q6_PEAKS = (-32.6, -32.3, -32, -31.7, -31.4, -31.1, -30.8, -30.5, -30.2, -29.8, -29.4, -29)
 # How many steps more than there are a group's range is tried across.
-EXTRA_STEPS = (-1, -0.75, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1)
+EXTRA_STEPS = (-0.8, -0.4, 0, 0.4, 0.8)
+# With each, what is added to the codes: the range is held at its bottom, or at its top.
+TRIALS = [(extra, shift) for extra in EXTRA_STEPS for shift in dict.fromkeys((0, -extra))]
 
 
 def _encode_iq4_nl(blocks: np.ndarray) -> np.ndarray:
@@ -49,9 +51,10 @@ def _encode_q6_k(blocks: np.ndarray) -> np.ndarray:
 def _encode_with_offsets(blocks: np.ndarray, bits: int) -> np.ndarray:
     """q4_k and q5_k. [n, 256] to: two f16 units, a 6-bit scale and offset for each 32 weights, and the codes."""
     groups, top = _groups(blocks, 32), 2**bits - 1
-    scales, offsets = _fit_scale_and_offset(groups, top)
+    scales, offsets, code_means = _fit_scale_and_offset(groups, top)
     scale_unit, scale_counts = _six_bits(scales)
-    offset_unit, offset_counts = _six_bits(offsets)
+    rounding = (scale_counts * scale_unit.astype(np.float32)).ravel() - scales  # which the offset makes up for
+    offset_unit, offset_counts = _six_bits(np.maximum(offsets + rounding * code_means, 0))
     shifted = groups + (offset_counts * offset_unit.astype(np.float32)).ravel()
     inverse = _inverse(scale_counts * scale_unit.astype(np.float32)).ravel()
     codes = _rounded(shifted * inverse, 0, top).astype(np.uint8).T.reshape(-1, 256)
@@ -80,31 +83,39 @@ def _fit_scale(groups: np.ndarray, peaks: Iterable[float], nearest: Callable[[np
     return best_scale
 
 
-def _fit_scale_and_offset(groups: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """For `weight = scale * code - offset`, with codes from 0 to `top`, and neither number negative."""
+def _fit_scale_and_offset(groups: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For `weight = scale * code - offset`, with codes from 0 to `top`, and neither number negative.
+
+    The third result is the weighted mean of the codes.
+    """
     importance = _importance(groups)
     mean = _dot(importance, groups)
+    centred = importance * (groups - mean)
     low = np.minimum(groups.min(axis=0), 0)
     normalised = (groups - low) * _inverse(groups.max(axis=0) - low)
-    best_scale, best_offset = np.zeros((2, groups.shape[1]), np.float32)
-    best_error = np.full_like(mean, np.inf)
-    for extra in EXTRA_STEPS:
-        for shift in (0, -extra) if extra else (0,):  # the range is held at its bottom, or at its top
-            codes = _rounded(normalised * np.float32(top + extra) + np.float32(shift), 0, top)
-            weighted = importance * codes
-            code_mean, code_square = weighted.sum(axis=0), _dot(weighted, codes)
-            correlation = _dot(weighted, groups)
-            scale = (correlation - code_mean * mean) * _inverse(code_square - code_mean**2)
-            offset = scale * code_mean - mean
-            free = (offset >= 0) & (scale >= 0)
-            scale = np.where(free, scale, np.maximum(correlation * _inverse(code_square), 0))
-            offset = np.where(free, offset, np.maximum(scale * code_mean - mean, 0))
-            residual = codes * scale - offset - groups
-            error = _dot(importance * residual, residual)
-            better = error < best_error
-            best_scale, best_offset = np.where(better, scale, best_scale), np.where(better, offset, best_offset)
-            best_error = np.minimum(error, best_error)
-    return best_scale, best_offset
+
+    # Three sums of a trial's codes give its fit and its error, so nothing else passes over the weights.
+    code_mean, code_square, covariance = np.empty((3, len(TRIALS), groups.shape[1]), np.float32)
+    codes, weighted = np.empty((2, *groups.shape), np.float32)
+    for trial, (extra, shift) in enumerate(TRIALS):
+        np.multiply(normalised, np.float32(top + extra), out=codes)
+        if shift:
+            codes += np.float32(shift)
+        np.rint(codes, out=codes)
+        if extra >= 0.5:
+            codes.clip(0, top, out=codes)
+        np.multiply(importance, codes, out=weighted).sum(axis=0, out=code_mean[trial])
+        code_square[trial], covariance[trial] = _dot(weighted, codes), _dot(centred, codes)
+
+    variance = code_square - code_mean**2
+    variance *= variance > 1e-4  # what is left of equal codes is rounding
+    scale = covariance * _inverse(variance)
+    free = (scale * code_mean >= mean) & (scale >= 0)
+    scale = np.where(free, scale, np.maximum((covariance + code_mean * mean) * _inverse(code_square), 0))
+    offset = np.maximum(scale * code_mean - mean, 0)
+    error = scale * (scale * variance - 2 * covariance) + (scale * code_mean - offset - mean) ** 2  # less a constant
+    best = error.argmin(axis=0), np.arange(groups.shape[1])
+    return scale[best], offset[best], code_mean[best]
 
 
 def _importance(groups: np.ndarray) -> np.ndarray:
@@ -132,7 +143,7 @@ def _peak(groups: np.ndarray) -> np.ndarray:
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a * b).sum(axis=0)
+    return np.einsum("ij,ij->j", a, b)
 
 
 def _inverse(numbers: np.ndarray) -> np.ndarray:

@@ -119,7 +119,7 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
         weights = blob(
             f"lanec-weights-{_packing_key(model, builder.panels, list(distinct))}",
             max((place.offset + place.size for place in places), default=0),
-            lambda: packing.panels_of(list(distinct.values()), builder.panels),
+            lambda: packing.panels_of(list(distinct.values()), builder.panels, model.options.threads),
         )
         constants = blob(
             f"lanec-constants-{digest(key, model.lifted.sources)}",

@@ -29,7 +29,7 @@ def test_bytes_are_the_gguf_packages(format):
 def test_searched_scales_are_as_good_as_llama_cpps(format):
     blocks = quantise(WEIGHTS, format)
     decoded = gguf.dequantize(blocks, kind(format))
-    assert np.sqrt(np.mean((decoded - WEIGHTS) ** 2)) < 1.01 * LLAMA_CPP_ERROR[format]
+    assert np.sqrt(np.mean((decoded - WEIGHTS) ** 2)) < LLAMA_CPP_ERROR[format]
     np.testing.assert_array_equal(dequantise(blocks, format), decoded, strict=True)
     np.testing.assert_array_equal(quantise(WEIGHTS[2, 7:9], format), blocks[2, 7:9])
 
