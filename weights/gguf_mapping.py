@@ -19,7 +19,7 @@ from .config import overlay
 from .gguf_file import Gguf
 from .source import Source
 from .text_files import bundled
-from .views import Joined, Mapped, NewAxis, Reshaped, Rows, Transposed, Unpaired
+from .views import Concatenated, Joined, Mapped, NewAxis, Reshaped, Rows, Transposed, Unpaired
 
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 MAX_CONFIG_VALUES = 1 << 16
@@ -30,7 +30,7 @@ TRANSFORMS: dict[str, Callable[[Source, Any, Mapping[str, Any]], Source]] = {
     "unpair_rows": lambda source, heads, config: Unpaired(source, config.get(heads)),
     "transpose": lambda source, _, config: Transposed(source) if len(source.shape) == 2 else source,
     "new_axis": lambda source, axis, config: NewAxis(source, axis),
-    "reshape": lambda source, shape, config: Reshaped(source, shape),
+    "reshape": lambda source, shape, config: Reshaped(source, [_size(size, config) for size in shape]),
     "add": lambda source, term, config: Mapped(source, f"add {term}", lambda values: values + term),
     "log_of_negative": lambda source, _, config: Mapped(source, "log of negative", lambda values: np.log(-values)),
 }
@@ -80,6 +80,15 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
         return float(str(np.float32(value)))
     return value
+
+
+def _size(size: int | str, config: Mapping[str, Any]) -> int:
+    """A number, or the config key that holds one."""
+    if isinstance(size, int):
+        return size
+    if type(config.get(size)) is not int or config[size] < 1:
+        raise Error(f"has no size for `{size}`")
+    return config[size]
 
 
 def _rules(architecture: str, section: str) -> dict[str, Any]:
@@ -167,6 +176,9 @@ class _Translation:
                 if isinstance(marks, int):
                     marks = [marks == 0 or (n + 1) % marks for n in self.layers]
                 return [marked if mark else other for mark in marks] if isinstance(marks, list) else None
+            case {"layer_kinds": kinds}:
+                held = ([kinds[name] for name in kinds if name.replace("{n}", str(n)) in tensors] for n in self.layers)
+                return [found[0] if found else "empty" for found in held]
             case {"layers_with": name, "then": present, "else": absent}:
                 return [present if name.replace("{n}", str(n)) in tensors else absent for n in self.layers]
             case {"layers_with": name}:
@@ -176,7 +188,8 @@ class _Translation:
             case {"lacks": name}:
                 return name not in tensors
             case {"rows_of": name}:
-                return tensors[name].shape[0] if name in tensors and tensors[name].shape else None
+                names = (name.replace("{n}", str(n)) for n in self.layers or [0])
+                return next((tensors[x].shape[0] for x in names if x in tensors and tensors[x].shape), None)
             case {"values_of": name}:
                 return self._absorb(name) if name in tensors else None
         raise AssertionError(f"gguf.json has the unknown rule {rule}")
@@ -196,7 +209,7 @@ class _Translation:
         module, _, part = pattern.rpartition(".")
         rule, suffix = (rules[pattern], "") if pattern in rules else (rules.get(module), f".{part}")
         if isinstance(rule, list):
-            rule = next(each for each in rule if isinstance(each, str) or self._evaluate(each["if"]))
+            rule = next(each for each in rule if isinstance(each, str) or self._evaluate(each.get("if", True)))
         if rule is None:
             return {name: stored}
         steps = {"to": rule} if isinstance(rule, str) else {key: rule[key] for key in rule if key != "if"}
@@ -227,4 +240,5 @@ class _Translation:
         if other not in self.gguf.tensors:
             raise Error(f"comes without `{other}`")
         self.absorbed.add(other)
-        return Joined(source, self.gguf.tensors[other])
+        parts = source, self.gguf.tensors[other]
+        return Concatenated(parts) if len(source.shape) == 2 else Joined(*parts)

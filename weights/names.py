@@ -15,18 +15,20 @@ from .quantisation_config import WAY_OUT, quantisation_of, settings_in
 from .quantised_modules import Dequantised, find_modules
 from .source import Source, same_bytes
 from .text_files import bundled
-from .views import Joined, Rows, Stacked, as_floats
+from .views import Concatenated, Joined, Rows, Stacked, as_floats
 
 CONFIG_HINT = "check that the program and the config are this checkpoint's"
 
 
 def aliases(name: str) -> Iterator[str]:
-    """The name itself, then with one prefix less or more, or another beginning; then those with another ending."""
+    """The name itself, then with one prefix less or more, or another beginning or middle; then with another ending."""
     rules = bundled("names.json")
     shorter = [name.removeprefix(prefix) for prefix in rules["prefixes"] if name.startswith(prefix)]
     names = [name, *shorter, *(prefix + name for prefix in rules["prefixes"])]
     for pair in rules["beginnings"]:
         names += [new + name.removeprefix(old) for old, new in (pair, pair[::-1]) if name.startswith(old)]
+    for pair in rules["middles"]:
+        names += [each.replace(old, new, 1) for old, new in (pair, pair[::-1]) for each in names if old in each]
     yield from names
     for pair in rules["endings"]:
         for old, new in (pair, pair[::-1]):
@@ -96,7 +98,7 @@ class Catalogue:
         return {name for source in self.tensors.values() for name in source.stored}
 
     def _first_present(self, names: tuple[str, ...], config: Mapping[str, Any], ties: bool) -> tuple[str, Source]:
-        for find, name in product((self._as_stored, self._fused_or_split), names):
+        for find, name in product((self._as_stored, self._fused_or_split, self._concatenated), names):
             if source := find(name):
                 return name, self._shared(source)
         hint = _packed_hint(config)
@@ -125,6 +127,14 @@ class Catalogue:
                     if whole and len(whole.shape) == 3 and whole.shape[1] % 2 == 0:
                         rows = whole.shape[1] // 2
                         return Rows(whole, index * rows, (index + 1) * rows)
+        return None
+
+    def _concatenated(self, name: str) -> Source | None:
+        for whole, endings in bundled("names.json")["concatenated"].items():
+            if name.endswith(whole):
+                parts = [part for ending in endings if (part := self._find(name.removesuffix(whole) + ending))]
+                if len(parts) == len(endings):
+                    return Concatenated(parts)
         return None
 
     def _find(self, *names: str) -> Source | None:

@@ -55,6 +55,23 @@ class Joined(Source):
         return np.concatenate([part.blocks(start, stop) for part in self.parts], axis=1)
 
 
+class Concatenated(Source):
+    """Sources of one shape, one after another along their first axis."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        count, *rest = parts[0].shape or (0,)
+        key = f"concat({', '.join(part.key for part in parts)})"
+        if not rest or any(part.shape != parts[0].shape for part in parts):
+            raise Error(f"the parts of `{key}` are not matrices of one shape")
+        self.parts = in_one_format(parts)
+        super().__init__(key, (len(parts) * count, *rest), self.parts[0].format, *self.parts)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        count = self.parts[0].shape[0]
+        ranges = [(max(start - i * count, 0), min(stop - i * count, count)) for i in range(len(self.parts))]
+        return np.concatenate([part.blocks(a, b) for part, (a, b) in zip(self.parts, ranges, strict=True) if a < b])
+
+
 class Rows(Source):
     """A range of the rows of a matrix, or of each in a stack of matrices."""
 

@@ -18,7 +18,14 @@ MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512
 MAX_DEVICE = 1023
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "seq_length", "n_ctx")
+CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_target_positions",
+    "seq_length",
+    "n_ctx",
+    "model_max_length",
+)
 # No build reads these.
 RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "device", "stream", "device_results", "memory")
 Prefetch = int | Literal["auto"] | None  # threads that read routed experts

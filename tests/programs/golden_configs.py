@@ -97,6 +97,76 @@ DEEPSEEK = UNTIED | {
     "routed_scaling_factor": 1.5,
     "norm_topk_prob": True,
 }
+MULTIPLIERS = {
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.25,
+}
+GRANITE4 = (
+    HYBRID
+    | MULTIPLIERS
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 8,
+        "mamba_d_head": 8,
+        "mamba_n_groups": 2,
+        "intermediate_size": 8,
+        "shared_intermediate_size": 24,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+    }
+)
+SMOLLM3 = UNTIED | {"model_type": "smollm3", "intermediate_size": 16, "tie_word_embeddings": True}
+BIASED = {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8} | {
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+    "norm_topk_prob": True,
+}
+LFM2_MOE = (
+    {key: value for key, value in LFM2.items() if not key.startswith("block_")}
+    | EXPERTS
+    | {"model_type": "lfm2_moe", "layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+)
+NEMOTRON = COMMON | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M*-",
+    "num_hidden_layers": 3,
+    "hidden_size": 24,
+    "intermediate_size": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 64,
+    "layer_norm_epsilon": 0.01,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "conv_kernel": 4,
+}
+NEMOTRON_MOE = NEMOTRON | BIASED | {"hybrid_override_pattern": "ME*", "moe_shared_expert_intermediate_size": 16}
+KIMI = {key: value for key, value in UNTIED.items() if key != "max_position_embeddings"} | {
+    "model_type": "kimi_linear",
+    "model_max_length": 64,
+    "intermediate_size": 24,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "num_experts": 6,
+    "num_experts_per_token": 2,
+    "num_shared_experts": 1,
+    "moe_intermediate_size": 8,
+    "moe_router_activation_func": "sigmoid",
+    "routed_scaling_factor": 1.5,
+}
+KDA = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4}
 
 
 def with_vision(model_type, text):
@@ -125,16 +195,31 @@ CASES = {
     "gpt2_options": GPT2
     | {"n_inner": 40, "scale_attn_by_inverse_layer_idx": True, "activation_function": "relu", "n_head": 2},
     "granitemoe": LLAMA
-    | {
-        "model_type": "granitemoe",
-        "intermediate_size": 32,
-        "num_local_experts": 5,
-        "num_experts_per_tok": 2,
-        "attention_multiplier": 0.25,
-        "embedding_multiplier": 1.5,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.25,
-    },
+    | {"model_type": "granitemoe", "intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
+    | MULTIPLIERS,
+    "granite": UNTIED | MULTIPLIERS | {"model_type": "granite", "intermediate_size": 24},
+    "granitemoehybrid": GRANITE4,
+    "granitemoehybrid_dense": GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 24},
+    "granitemoehybrid_rope": GRANITE4
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 24}
+    | {"layer_types": ["attention"], "num_hidden_layers": 1, "position_embedding_type": "rope"},
+    "smollm3": SMOLLM3 | {"num_hidden_layers": 4},
+    "smollm3_window": SMOLLM3 | {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 7},
+    "mixtral": UNTIED
+    | {"model_type": "mixtral", "intermediate_size": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "glm4_moe": UNTIED
+    | BIASED
+    | {"model_type": "glm4_moe", "head_dim": 16, "intermediate_size": 24, "first_k_dense_replace": 1}
+    | {"attention_bias": True, "use_qk_norm": True, "n_group": 2},
+    "glm4_moe_lite": DEEPSEEK | BIASED | {"model_type": "glm4_moe_lite", "intermediate_size": 24},
+    "lfm2_moe": LFM2_MOE,
+    "nemotron_h": NEMOTRON,
+    "nemotron_h_moe": NEMOTRON_MOE,
+    "nemotron_h_latent": {
+        key: value for key, value in NEMOTRON_MOE.items() if key not in ("hybrid_override_pattern", "num_hidden_layers")
+    }
+    | {"layers_block_type": ["mamba", "moe", "attention"], "moe_latent_size": 16},
+    "kimi_linear": KIMI | {"linear_attn_config": KDA},
     "mamba": MAMBA,
     "mamba_biases": MAMBA | {"use_bias": True, "use_conv_bias": False, "num_hidden_layers": 1, "conv_kernel": 3},
     "mamba2": MAMBA2,
@@ -205,6 +290,8 @@ CASES = {
 # The cases that are also converted to GGUF. The others have an option that the converter does not record.
 CONVERTED = (
     *("llama", "gpt2", "granitemoe", "mamba"),
+    *("granite", "granitemoehybrid", "granitemoehybrid_dense", "granitemoehybrid_rope", "smollm3", "mixtral"),
+    *("glm4_moe", "glm4_moe_lite", "lfm2_moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_latent", "kimi_linear"),
     *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_joined", "qwen3_5_moe"),
     *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
     *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),

@@ -28,6 +28,8 @@ def write(llama_cpp, case):
         config["architectures"] = [CLASSES[config["model_type"]]]
         if "n_positions" in config:
             config["n_ctx"] = config["n_positions"]  # the older name, which the converter reads
+        if case == "nemotron_h":  # transformers' defaults would make the converter take it for one with experts
+            config["model_type"] = "unknown"
         (folder / "config.json").write_text(json.dumps(config))
         # The converter counts these tokens to trim Gemma's embedding.
         vocabulary = dict.fromkeys(range(config.get("text_config", config)["vocab_size"]))

@@ -28,7 +28,9 @@ def random_model(settings):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager")  # the others may leave out soft caps
-    swaying = [(name, bias) for name, bias in model.named_buffers() if name.endswith("correction_bias")]
+    swaying = [
+        (name, bias) for name, bias in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))
+    ]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *swaying]:
             noise = torch.randn(weight.shape)
@@ -39,7 +41,7 @@ def random_model(settings):
                 weight.copy_(noise * torch.where(torch.rand(weight.shape) < 0.1, 8, 0.2))  # some reach the clamp
             else:
                 weight.copy_(noise * (0.5 if re.search(r"conv1d|conv\.conv|A_log", name) else 0.2))
-            if name.endswith("A_log") and weight.ndim == 1:
+            if name.endswith("A_log") and weight.ndim != 2:
                 weight -= 1.5  # a slow decay, so that old tokens still count
             weight.copy_(weight.bfloat16())
     return model.eval()
@@ -91,6 +93,8 @@ def write(case, settings):
     weights = {name: weight.bfloat16() for name, weight in stored.items() if ".visual." not in name}
     if case == "llama_head_only":
         weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    if case == "kimi_linear":  # as it is published; transformers also renames the dense layer's matrices
+        weights = {name.replace("layers.0.block_sparse_moe", "layers.0.mlp"): weights[name] for name in weights}
     if case == "qwen":
         settings, weights = as_first_qwen(settings, weights)
     shutil.rmtree(folder)

@@ -73,6 +73,7 @@ ANY = [True, False, 4]
 READ_ELSEWHERE = {
     *("dual_chunk_attention_config", "scoring_func", "topk_method", "moe_layer_freq", "rms_norm", "attn_output_gate"),
     *("deepstack_visual_indexes", "position_embedding_type", "sliding_window", "per_layer_config", "is_causal"),
+    *("first_k_dense_replace", "mla_use_nope", "moe_router_activation_func", "num_hidden_layers"),
 }
 NOT_SWEPT = {
     *("model_type", "architectures", "text_config", "vision_config"),  # test_accounting.py has these

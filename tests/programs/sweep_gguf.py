@@ -27,6 +27,8 @@ YARN = {ROPE + "type": "yarn", ROPE + "factor": 2.0, ROPE + "original_context_le
 # Where llama.cpp departs from the original model, lanec does not follow it. These changes keep clear of such places.
 CLEAR = {
     "deepseek_v3": {"{arch}.expert_gating_func": 2, EPSILON: 1e-6},
+    "glm4_moe_lite": {"{arch}.expert_gating_func": 2, EPSILON: 1e-6},
+    "kimi_linear": {EPSILON: 1e-6},
     "gpt_oss": {ROPE + "yarn_truncate": True},
     "phi3": {"{arch}.attention.sliding_window": 0},
     "phi3_long": {ROPE + "original_context_length": 512},  # it chooses LongRoPE's factors by the context
@@ -36,6 +38,8 @@ CLEAR = {
 }
 DEPARTURES = {
     "deepseek_v3": r"layer_norm_rms_epsilon|expert_gating_func.: .\(absent|yarn_log_multiplier.: (0\.0|.\(absent)",
+    "glm4_moe_lite": "layer_norm_rms_epsilon|expert_gating_func.: ..absent",
+    "kimi_linear": "layer_norm_rms_epsilon",
     "gpt_oss": 'scaling.type": "none"',  # it goes on scaling the layers that have a window
     "qwen3_5_joined": "layer_norm_rms_epsilon",  # it takes that for the delta rule's queries and keys too
     "phi3": "sliding_window",

@@ -110,6 +110,8 @@ def test_a_tensor_that_may_matter_is_refused_by_name(stored, case, name):
     [
         ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.self_attn.k_scale"]),
         ("deepseek_v3", ["model.layers.2.eh_proj.weight", "model.layers.2.input_layernorm.weight"]),
+        ("glm4_moe", ["model.layers.2.eh_proj.weight", "model.layers.2.shared_head.head.weight"]),
+        ("nemotron_h_moe", ["mtp.layers.0.eh_proj.weight"]),
         ("qwen3_5", ["mtp.fc.weight", "model.visual.merger.norm.weight"]),
     ],
 )
@@ -131,7 +133,12 @@ def test_copies_of_the_embedding_and_pretraining_heads_stop_nothing(stored):
 
 @pytest.mark.parametrize(
     ("case", "key"),
-    [("llama", "num_hidden_layers"), ("gpt2", "n_layer"), ("qwen3_5", "text_config.num_hidden_layers")],
+    [
+        ("llama", "num_hidden_layers"),
+        ("gpt2", "n_layer"),
+        ("qwen3_5", "text_config.num_hidden_layers"),
+        ("nemotron_h", "num_hidden_layers"),
+    ],
 )
 def test_only_the_user_can_cut_layers_off(stored, case, key):
     with pytest.warns(lanec.Notice, match=r"never reads these weights: \S+\.1\."):
@@ -211,6 +218,25 @@ def test_experts_load_numbered_or_fused(stored, case):
     weights = in_the_other_layout(weights_of(case))
     assert weights.keys() != weights_of(case).keys()
     check(case, stored(case, weights=weights))
+
+
+@pytest.mark.parametrize("case", ["mixtral", "kimi_linear"])
+def test_tensors_load_under_the_names_of_transformers_own_modules(stored, case):
+    renamed = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+    renamed |= {f"attn.{name}": f"attn.forget_gate.{name}" for name in ("f_", "A_log", "dt_bias")}
+    weights = weights_of(case)
+    for old, new in renamed.items():
+        weights = {name.replace(old, new): x for name, x in weights.items()}
+    for name in [name for name in weights if "q_conv1d" in name]:
+        parts = [weights.pop(name.replace("q_conv1d", f"{part}_conv1d")) for part in "qkv"]
+        weights[name.replace("q_conv1d", "conv1d")] = np.concatenate(parts)
+    check(case, stored(case, weights=in_the_other_layout(weights)))
+
+
+def test_convolutions_of_different_shapes_are_not_joined(stored):
+    tensors = {"model.layers.0.self_attn.k_conv1d.weight": np.ones((32, 1, 3), "f")}
+    with pytest.raises(lanec.Error, match=r"k_conv1d.* not matrices of one shape"):
+        compiled(stored("kimi_linear", tensors=tensors))
 
 
 def test_a_program_can_read_numbered_experts_as_fused_ones(tmp_path):

@@ -36,6 +36,14 @@ def lifted(case, context=CONTEXT, **changes):
         ("jamba", {"sliding_window": 8}, "sliding_window"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention", "conv"]}, "no `sliding_attention` layers"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("glm4_moe", {"num_experts_per_tok": 4}, "fewer experts than `num_experts_per_tok`"),
+        ("glm4_moe_lite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("nemotron_h", {"hybrid_override_pattern": "M?-"}, "no `?` layers"),
+        ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+        ("kimi_linear", {"moe_router_activation_func": "softmax"}, "moe_router_activation_func"),
+        ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
+        ("kimi_linear", {"num_experts_per_tok": 3}, "`num_experts_per_token` contradicts"),
     ],
 )
 def test_what_a_program_cannot_do_is_refused_by_name(case, changes, words):
@@ -67,6 +75,20 @@ def test_latent_attention_has_one_cache_and_the_yarn_scale():
     (attention,) = (op for op in graph.ops if op.kind == "attention")
     assert attention.attrs["scale"] == pytest.approx(0.11472, abs=5e-6)
     assert [x.shape for x in graph.of_role("state")] == [(CONTEXT, 1, 576)]
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        ("kimi_linear", {"linear_attn_config": {"kda_layers": [1], "num_heads": 32, "head_dim": 128}}),
+        ("nemotron_h", {"mamba_num_heads": 128, "mamba_head_dim": 80, "ssm_state_size": 128, "n_groups": 8}),
+        ("granitemoehybrid", {"hidden_size": 1536, "mamba_n_heads": 48, "mamba_d_state": 128, "mamba_n_groups": 1}),
+    ],
+)
+def test_a_published_mixers_convolution_and_scan_are_split_into_strips(case, sizes):
+    job = Job(find_target("cpu"))
+    compile_steps(lifted(case, **sizes).graphs, "f32", job)
+    assert sum(note.text.startswith("the scan is split into strips") for note in job.notes) == 2
 
 
 @pytest.mark.parametrize("case", GOLDENS)
