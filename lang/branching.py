@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lanec.base.errors import Error, Span
 from lanec.ir.graph import Tensor
-from lanec.ir.ops import Branch
+from lanec.ir.ops import Branch, Copy
 
 from .emitter import Emitter, Taken
 from .scope import UNBOUND, Declared
@@ -75,6 +75,13 @@ def merged(b: Emitter, arms: Sequence[tuple[Taken, Value]], before: Value = UNBO
         if value is not before:
             result = b.map("where", arm.flag, b.tensor(value, dtype), result)
     return result
+
+
+def stored(b: Emitter, value: Value) -> Value:
+    """A merge that is made now. Inlined into the next one, it would keep each arm's value in memory until then."""
+    if type(value) is tuple:
+        return tuple(stored(b, item) for item in value)
+    return b.add(Copy(value)) if type(value) is Tensor and value.shape and not b.in_score else value
 
 
 def merged_name(b: Emitter, arms: Sequence[tuple[Taken, Value]], before: Value, span: Span) -> Value:

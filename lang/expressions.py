@@ -186,10 +186,12 @@ class Evaluator(ABC):
             return condition_of(self.emitter, value)
         return truth(value, "the condition of `if`" if frame.in_prelude else "a condition outside a step")
 
-    def one_of(self, arms: list[tuple[Taken, Value]], what: str, span: Span, frame: Frame) -> Value:
+    def one_of(
+        self, arms: list[tuple[Taken, Value]], what: str, span: Span, frame: Frame, before: Value = UNBOUND
+    ) -> Value:
         self.place(span, frame)
         try:
-            return merged(self.emitter, arms)
+            return merged(self.emitter, arms, before)
         except Unmergeable as reason:
             hint = "where a run-time condition chooses, every case must give numbers or tensors of one shape"
             raise Error(f"{what} is {reason}", hint) from None

@@ -117,7 +117,9 @@ class Replacements:
             if not (idle := [pattern for pattern in replacement.patterns if pattern not in replacement.matched]):
                 continue
             name, origin = replacement.function.name, Origin(replacement.function.node.span)
-            if not (paths := [f"`{path}`" for path in self._paths.get(replacement.original, {})]):
+            if not (
+                paths := [f"`{path}`" if path else "no layer" for path in self._paths.get(replacement.original, {})]
+            ):
                 hint = "`lanec graph` shows the lines that do run"
                 raise Error(f"`{name}` is replaced, but with this config nothing calls it", hint, origin)
             shown = paths if len(paths) <= SHOWN_PATHS else [*paths[: SHOWN_PATHS - 1], "…", paths[-1]]

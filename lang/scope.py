@@ -102,7 +102,7 @@ class Frame:
     in_prelude: bool = False  # ops and errors here take the place of the program's call
     statement: str = ""  # what the running statement binds or writes
     loop: Pace | None = None  # the innermost that is running
-    returns: tuple[tuple[Taken, Value], ...] = ()  # made so far inside run-time branches
+    returned: tuple[Taken | None, Value] | None = None  # so far, inside run-time branches: in one, or in several
 
     def path_to(self, name: str) -> str:
         return _joined(self.path, name)

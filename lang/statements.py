@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lanec.base.errors import Error, Origin, Span
+from lanec.base.errors import Error, Span
 from lanec.base.units import counted
-from lanec.ir.builder import NOWHERE, check_shape
+from lanec.ir.builder import check_shape
 from lanec.ir.graph import DType, Tensor
 
 from . import indexing
 from . import syntax as s
-from .branching import arms_of, either, merged_name
-from .emitter import Taken
-from .expressions import Evaluator
+from .arms import Brancher, Returned
 from .library import BUILT_IN, DEFAULTS
 from .limits import MAX_USE_DEPTH
 from .pace import Pace
@@ -43,15 +41,7 @@ class Module(NamedTuple):
     own: set[str]  # the names that its own statements bound last
 
 
-class Returned(NamedTuple):
-    value: Value
-    span: Span
-
-
-EVERY_ARM_RETURNED = Returned(None, NOWHERE.span)
-
-
-class Runner(Evaluator):
+class Runner(Brancher):
     def __init__(self, given: dict[str, Value], separate: frozenset[str] = frozenset()) -> None:
         """`given` has the built-in names that differ from one lift to the next. `Storage` describes `separate`."""
         super().__init__()
@@ -60,7 +50,6 @@ class Runner(Evaluator):
         self._loaded: dict[Path, Module] = {}
         self._running: list[Module] = []  # each uses the next
         self._users_files: set[str] = set()  # those that are not bundled, as spans name them
-        self.bindings: dict[str, Tensor] = {}
         self._actions: dict[type, Callable[[Any, Frame], Returned | None]] = {
             s.Use: self._use,
             s.Bind: self._bind,
@@ -107,19 +96,6 @@ class Runner(Evaluator):
                 break
         self.depth -= 1
         return returned
-
-    def run_body(self, function: Function, frame: Frame) -> Returned | None:
-        """After a `return` inside a run-time branch, the rest of a function is a branch too."""
-        b, outer = self.emitter, self.emitter.taken
-        returned = self.run(function.node.body, frame)
-        if not frame.returns:
-            return returned
-        arms, span = list(frame.returns), function.node.span
-        if returned is not EVERY_ARM_RETURNED:
-            assert b.taken
-            arms.append((b.taken, returned.value if returned else None))
-        b.taken = outer
-        return Returned(self.one_of(arms, f"the result of `{function.name}`", span, frame), span)
 
     def inline(self, function: Function, arguments: dict[str, Value], site: Span, caller: Frame) -> Value:
         frame = self.started(function, arguments, site, caller)
@@ -261,63 +237,6 @@ class Runner(Evaluator):
             if returned := self.run(node.body, frame):
                 return returned
         frame.loop = outer
-        return None
-
-    def _branch(self, node: s.Branch, frame: Frame) -> Returned | None:
-        for at, (condition, body) in enumerate(node.arms):
-            holds = self.condition(condition, frame)
-            if isinstance(holds, Tensor):
-                return self._branch_at_run_time(node, at, holds, frame)
-            if holds:
-                return self.run(body, frame)
-        return self.run(node.otherwise, frame)
-
-    def _arms(self, node: s.Branch, first: int, holds: bool | Tensor, frame: Frame) -> Iterator[list[s.Node]]:
-        """The blocks that some call may take, from arm `first` on. Each is given while its branch is running."""
-        b = self.emitter
-        for at, (condition, body) in enumerate(node.arms[first:]):
-            holds = self.condition(condition, frame) if at else holds
-            if isinstance(holds, Tensor):
-                b.taken, rest = arms_of(b, holds)
-                yield body
-                b.taken = rest
-            elif holds:
-                yield body
-                return
-        yield node.otherwise
-
-    def _branch_at_run_time(self, node: s.Branch, first: int, holds: Tensor, frame: Frame) -> Returned | None:
-        """Runs every arm from the same names, and merges what they bind."""
-        b, scope, outer, loop, returns = self.emitter, frame.scope, self.emitter.taken, frame.loop, frame.returns
-        before, mark, declared = dict(scope.names), self.storage.mark(), dict[str, Origin]()
-        ends: list[tuple[Taken, dict[str, Value]]] = []  # for each arm that does not return, what it has bound
-        for body in self._arms(node, first, holds, frame):
-            returned = self.run(body, frame)
-            b.spend(len(scope.names) // 4 + len(frame.returns) // 16)
-            bound = {name: value for name, value in scope.names.items() if value is not before.get(name, UNBOUND)}
-            assert b.taken
-            if not returned:
-                ends.append((b.taken, bound))
-            elif returned is not EVERY_ARM_RETURNED:
-                frame.returns += ((b.taken, returned.value),)
-            for name in bound:
-                scope.bind(name, before.get(name, UNBOUND))
-            declared |= self.storage.set_aside(mark)
-            frame.loop = loop
-        self.storage.restore(declared)
-        b.taken = outer
-        if not ends:
-            return EVERY_ARM_RETURNED
-        self.place(node.span, frame)
-        if frame.returns is not returns:
-            b.taken = either(b, [taken for taken, _ in ends])
-        for name in dict.fromkeys(name for _, bound in ends for name in bound):
-            frame.statement, old = name, scope.get(name)
-            self.place(node.span, frame)
-            value = merged_name(b, [(taken, bound.get(name, old)) for taken, bound in ends], old, node.span)
-            scope.bind(name, value)
-            if type(value) is Tensor:
-                self.bindings[frame.path_to(name)] = value
         return None
 
     def _assert(self, node: s.Assert, frame: Frame) -> None:

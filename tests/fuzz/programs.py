@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 from cases import CASES
 from plans import job_for, planned
+from random_branches import random_branches
 from random_programs import random_decode, random_steps
 
 from lanec import PASSES
@@ -129,7 +130,7 @@ def mutated_test(random):
     make = random.choice(
         [lambda: random.choice(CASES), lambda: random_steps(seed, 1, 6), lambda: random_decode(seed, 8)]
     )
-    return {"main.step": mutated(random, make().text)}, {}
+    return {"main.step": mutated(random, (random_branches(seed) if seed % 7 == 0 else make()).text)}, {}
 
 
 def expression(random, depth, names):

@@ -14,6 +14,7 @@ from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, out
 from compiling import compile_text
 from goldens import CONTEXT, FOLDER, GOLDENS, expected
 from machines import MACHINES, ON_HOST, sanitised
+from random_branches import random_branches
 from random_programs import random_decode, random_steps
 from raw_blocks import IN_GGUF, assert_matmul, random_blocks, values_of, write_gguf
 
@@ -47,6 +48,8 @@ def check_program(random, folder, length=20):
     """It agrees with the interpreter, and its prefill and batches with its decoding."""
     seed, large, cache = random.getrandbits(32), random.random() < 0.5, random.choice(list(TOLERANCES))
     program = random_decode(seed, length, large) if random.random() < 0.6 else random_steps(seed, 2, length // 2, large)
+    if seed % 7 == 0:
+        program = random_branches(seed)
     if random.random() < 0.8:  # each call starts a process
         del program.tokens[5:]
     without = random.sample(lanec.PASSES, random.choice((0, 0, 0, 2, 5, len(lanec.PASSES))))

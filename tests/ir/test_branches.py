@@ -161,6 +161,15 @@ step decode(token, pos) {
         np.testing.assert_array_equal(ours("decode", [token, pos]), theirs("decode", [token, pos]))
 
 
+def test_early_exits_take_no_more_memory_with_depth(tmp_path):
+    def row_bytes(depth):
+        loop = f"for i in range({depth}) {{\nx = a @ x\nif x[0] > 0 {{ return b @ x }}\n}}\nreturn b @ -x"
+        text = "tensor a[32, 32]\ntensor b[4096, 32]\n" + step_of(f"x = sin(n * arange(32)); {loop}")
+        return planned(lifted(tmp_path, text)).plan.steps["s"].row_bytes[0]
+
+    assert row_bytes(24) < row_bytes(6) + 4 * 4096
+
+
 def test_what_cannot_be_skipped_is_reported(tmp_path):
     text = "tensor a[32, 32]\ntensor h[32]\n"
     text += "step decode(token, pos) { if h[0] < 1 { h := h + a @ sin(token * arange(32)) } }"

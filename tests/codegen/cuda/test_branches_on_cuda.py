@@ -1,5 +1,7 @@
 """Run-time branches on the emulator, or on a real GPU."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
@@ -8,11 +10,16 @@ from cuda_rig import EVERYTHING, emulated, needs_emulator
 from random_branches import random_branches
 
 from lanec.codegen.abi import CUDA_LAUNCH
+from lanec.lanes.backends.cuda.branches import SELECT
+
+
+def last_frame(lane):
+    return list(lane.backend._workspace._frames.values())[-1]
 
 
 def matmul_rows(lane):
     """The counts of rows that the last batch's matmuls found on the device."""
-    ready = list(lane.backend._workspace._frames.values())[-1]
+    ready = last_frame(lane)
     launches = [x for wave in ready.waves for x in wave if "matmul" in x.kernel.name]
     places = {int(np.frombuffer(x.params, CUDA_LAUNCH.dtype, 1)["count"][0]) - ready.work.address for x in launches}
     with lane.backend.device:
@@ -32,6 +39,13 @@ def test_a_graph_runs_a_branch_on_the_rows_that_take_it(tmp_path):
             np.testing.assert_allclose(sequence.decode(token), logits, atol=1e-4)
             assert (gpu.launches, gpu.graph_launches, gpu.waits) == (0, 1, 1)
             assert matmul_rows(lane) == {int(token in ROUTED)}
+
+        # A kernel reads its count of rows before it waits, so it must not start while that count is being made.
+        gpu.early_kernels = 0
+        sequence.decode(0)
+        lone = [wave[0].kernel.name if len(wave) == 1 else "" for wave in last_frame(lane).waves if wave]
+        pairs = [first for first, second in pairwise(lone) if first and second]
+        assert gpu.early_kernels == len(pairs) - pairs.count(SELECT) < len(pairs)
 
 
 @pytest.mark.parametrize("seed", range(18) if EVERYTHING else (3,))
