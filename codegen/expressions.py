@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -98,6 +99,7 @@ class Expressions:
 
     functions = FUNCTIONS
     loop_head = "for (int64_t {i} = 0; {i} < {end}; {i}++)"
+    sweep_head = "for (int64_t block = {}; block < {}; block++)"
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -113,6 +115,16 @@ class Expressions:
         """`lines` within plain loops, of which the last is the innermost."""
         for loop in reversed(loops):
             lines = scoped(self.loop_head.format(i=variable(loop.symbol), end=self.index(loop.extent)), lines)
+        return lines
+
+    def swept(self, print_nests: Callable[[Sequence[Nest]], Lines]) -> Lines:
+        """The block's nests, with a loop over the blocks of keys around those of each sweep."""
+        lines = []
+        for blocks, nests in groupby(self.block.nests, lambda nest: nest.blocks):
+            body = print_nests(list(nests))
+            if blocks:
+                body = scoped(self.sweep_head.format(*map(self.index, blocks)), body)
+            lines += body
         return lines
 
     def index(self, index: Dim) -> str:

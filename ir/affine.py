@@ -146,6 +146,16 @@ def at_least_zero(value: Dim) -> Dim:
     return 0 if isinstance(value, int) or high <= 0 else of(Term("max", value, 0))
 
 
+def most(a: Dim, b: Dim) -> Dim:
+    a, b = (b, a) if isinstance(a, int) else (a, b)  # so that `bounds` knows a number for the limit that it is
+    return b + at_least_zero(a - b)
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    a, b = (b, a) if isinstance(a, int) else (a, b)
+    return b - at_least_zero(b - a)
+
+
 def bounds(value: Dim) -> tuple[int, int]:
     """The least and the greatest that `value` can be."""
     return (value, value) if isinstance(value, int) else value.range
@@ -157,6 +167,8 @@ def nominal(size: Dim) -> int:
 
 def combine(fn: str, args: Sequence[Dim]) -> Dim | None:
     """An elementwise function of `i32` values, if the result is affine and cannot wrap."""
+    if fn == "neg":
+        return combine("sub", (0, *args))
     if len(args) != 2:
         return None
     a, b = args[::-1] if fn == "mul" and isinstance(args[0], int) else args
@@ -166,6 +178,8 @@ def combine(fn: str, args: Sequence[Dim]) -> Dim | None:
         result = a * b
     elif fn in ("floordiv", "mod") and isinstance(b, int) and b > 0:
         result = a // b if fn == "floordiv" else a % b
+    elif fn in ("minimum", "maximum") and all(abs(end) <= INT_MAX for end in bounds(a - b)):
+        result = least(a, b) if fn == "minimum" else most(a, b)
     else:
         return None
     return result if all(abs(end) <= INT_MAX for end in bounds(result)) else None
@@ -175,6 +189,14 @@ def leaves(value: Dim) -> Iterator[Symbol | Opaque]:
     if isinstance(value, Affine):
         for atom, _ in value.terms:
             yield from leaves(atom.operand) if isinstance(atom, Term) else (atom,)
+
+
+def atoms(value: Dim) -> Iterator[Atom]:
+    """Each atom, before those inside it."""
+    for atom, _ in value.terms if isinstance(value, Affine) else ():
+        yield atom
+        if isinstance(atom, Term):
+            yield from atoms(atom.operand)
 
 
 def rebuild(value: Dim, replace: Callable[[Symbol | Opaque], Dim]) -> Dim:

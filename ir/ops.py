@@ -9,7 +9,7 @@ import numpy as np
 
 from lanec.base.errors import CacheOverflow, Error
 
-from .affine import Dim, evaluate
+from .affine import Dim, evaluate, rebuild
 from .fourier import LONGEST
 from .graph import NUMPY_TYPES, Array, Counts, DType, Op, Range, Score, Shape, Tensor, Type, along, shape_text
 from .scalars import SCALARS
@@ -285,6 +285,43 @@ class TopK(Op):
         return np.take(np.lexsort((descending, ~np.isnan(x)), self.axis), np.arange(self.k), self.axis)
 
 
+class Sweep(Op):
+    """A reduction along `axis`, over the indices from `first` to before `end`. Only passes make these.
+
+    Those two are functions of `pos`, and lie in order within the axis. Kernels take the indices a block at a time.
+    `sum`, `max` and `min` start from `rest`. For `top_k`, all other elements equal `rest`; it gives the values and
+    then the ids, along a new first axis.
+    """
+
+    kind = "sweep"
+    foldable = False
+    x: Tensor
+    pos: Tensor
+    rest: Tensor  # as `x`, with size 1 along the axis
+    fn: str
+    axis: int
+    first: Dim
+    end: Dim
+    k: int | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.fn}_sweep"
+
+    def rule(self) -> Type:
+        return (2, *along(self.x.shape, self.axis, self.k)) if self.k else self.rest.shape, self.x.dtype
+
+    def meaning(self, counts: Counts, x: Array, pos: Array, rest: Array) -> Array:
+        first, end = (rebuild(end, lambda _: int(pos)) for end in (self.first, self.end))
+        swept = (*(slice(None),) * self.axis, slice(first, end))
+        if not self.k:
+            return Reduce(self.x, self.fn, self.axis).meaning(counts, np.concatenate([rest, x[swept]], self.axis))
+        whole = np.broadcast_to(rest, x.shape).copy()
+        whole[swept] = x[swept]
+        ids = TopK(self.x, self.k, self.axis).meaning(counts, whole)
+        return np.stack([np.take_along_axis(whole, ids, self.axis), ids])
+
+
 class Rfft(Op):
     """[..., n] to [..., 2, n // 2 + 1]: the real parts, then the imaginary ones."""
 
@@ -385,13 +422,26 @@ class Attention(Op):
                 )
                 changed = _score_pairs(self.score, counts, [x.ravel() for x in pairs], captured)
                 scores = changed.reshape(scores.shape).astype(np.float64)
-            top = np.maximum(scores.max(-1), sink)
-            top = np.where(top == -np.inf, 0, top)
-            weights = np.exp(scores - top[:, None])
-            total = weights.sum(-1) + np.exp(sink - top)
+            weights, total = self.weighed(scores, sink)
             mixed = weights.reshape(key_heads, heads // key_heads, end - first) @ values[first:end].transpose(1, 0, 2)
             out[row] = mixed.reshape(out.shape[1:]) / np.where(total == 0, 1, total)[:, None]
         return out
+
+    def weighed(self, scores: Array, sink: Array) -> tuple[Array, Array]:
+        """The keys' weights, and what each head's weighted sum is divided by."""
+        top = np.maximum(scores.max(-1), sink)
+        top = np.where(top == -np.inf, 0, top)
+        weights = np.exp(scores - top[:, None])
+        return weights, weights.sum(-1) + np.exp(sink - top)
+
+
+class Mix(Attention):
+    """Attention without the softmax: the scores are the weights. Only passes make these."""
+
+    kind = "mix"
+
+    def weighed(self, scores: Array, sink: Array) -> tuple[Array, Array]:
+        return scores, np.ones(len(scores))
 
 
 class Write(Op):

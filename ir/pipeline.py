@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from lanec.base.collector import collector_paused
@@ -32,6 +33,10 @@ from .kernels.storage import StateLayout
 from .kernels.text import kernels_text
 from .kernels.verify import kernel_faults
 from .kernels.waves import form_waves
+from .masks.attention import recognise_attention
+from .masks.closing import at_own_rows, closing_writes, never_overwritten
+from .masks.extents import Analysis
+from .masks.sweeps import sweep_masked
 from .passes.arm_writes import read_after_other_arms
 from .passes.caches import CacheStorage, choose_cache_storage, narrow_caches
 from .passes.common import merge_common
@@ -72,6 +77,8 @@ class Program:
     steps: Mapping[str, Any]  # all in one form: `StepGraph`, then `BatchedGraph`, then `KernelGraph`
     cache_format: str = "f32"
     caches: CacheStorage = field(default_factory=lambda: CacheStorage(frozenset(), {}))
+    kv_caches: Set[str] = frozenset()  # the state that the program's own `attention` reads
+    written_once: Set[str] = frozenset()  # the compressed caches of which no row is overwritten
     state: StateUses = field(default_factory=dict)
     layout: StateLayout | None = None
 
@@ -95,10 +102,31 @@ def optional(name: str, run: Callable[[Any, Job], object]) -> Pass:
     return each(name, lambda step, job: run(step, job) if job.is_on(name) else step, switchable=True)
 
 
+def with_state(name: str, run: Callable[[StepGraph, Analysis, Job], StepGraph]) -> Pass:
+    """An optional pass that may ask how the program uses its state so far."""
+
+    def run_all(program: Program, job: Job) -> Program:
+        state = cache(lambda: analyse_state(program.steps.values(), program.kv_caches))
+        return program.map(lambda graph: run(graph, state, job)) if job.is_on(name) else program
+
+    return Pass(name, run_all, switchable=True)
+
+
+def _find_closing_writes(program: Program, job: Job) -> Program:
+    closing = {op: n for graph in program.steps.values() for op, n in closing_writes(graph).items()}
+    program = replace(program, written_once=never_overwritten(program.steps.values(), closing))
+    return program.map(lambda graph: at_own_rows(graph, closing))
+
+
 def _narrow_caches(program: Program, job: Job) -> Program:
     caches = choose_cache_storage(program.steps.values(), program.cache_format, job)
     # No pass reads the names of values, and each would have to carry them along.
-    return replace(program, caches=caches).map(lambda graph: narrow_caches(replace(graph, bindings={}), caches))
+    narrowed = program.map(lambda graph: narrow_caches(replace(graph, bindings={}), caches))
+    attended = (name for graph in program.steps.values() for name in graph.caches())
+    kv_caches, once = (
+        {part for x in names for part in caches.parts.get(x, (x,))} for names in (attended, program.written_once)
+    )
+    return replace(narrowed, caches=caches, kv_caches=kv_caches, written_once=once)
 
 
 def _check_target(graph: StepGraph, job: Job) -> StepGraph:
@@ -107,7 +135,7 @@ def _check_target(graph: StepGraph, job: Job) -> StepGraph:
 
 
 def _analyse_state(program: Program, job: Job) -> Program:
-    state = analyse_state(program.steps.values())
+    state = analyse_state(program.steps.values(), program.kv_caches, program.written_once)
     return replace(program, state=state).map(lambda graph: to_batched(graph, state))
 
 
@@ -126,6 +154,7 @@ def _schedule(program: Program, job: Job) -> Program:
 PIPELINE = (
     # While each cache is still one tensor, and attention reads it directly.
     optional("arm_writes", read_after_other_arms),
+    Pass("closing_writes", _find_closing_writes),
     # A cache's format is chosen once for all steps. Its conversions are ordinary ops, which the later passes improve.
     Pass("caches", _narrow_caches),
     # Clean up first: the later passes go by use counts.
@@ -138,6 +167,9 @@ PIPELINE = (
     each("products", select_matmuls),
     optional("split_products", split_matmuls),
     each("lower", lower_fused_ops),
+    # A mask's range is found from the `arange` in it, which constant folding would hide. Attention has the first claim.
+    with_state("spelt_attention", recognise_attention),
+    with_state("sweeps", sweep_masked),
     # After the matmuls are chosen, since those with packed matrices sum in blocks already.
     each("long_sums", split_long_sums),
     optional("stored_values", read_from_state),

@@ -69,6 +69,7 @@ class StepPlan(NamedTuple):
     writes_dense: bool
     writes_pages: bool
     writes_read_only: bool
+    overwrites_pages: bool = False
 
 
 class Plan(NamedTuple):

@@ -103,6 +103,7 @@ class Planner:
             writes_dense=any(not slab.paged and not slab.read_only for slab in written),
             writes_pages=any(slab.paged for slab in written),
             writes_read_only=any(slab.read_only for slab in written),
+            overwrites_pages=any(slab.overwritten for slab in written),
         )
 
     def _number(self, argument: Argument, numbers: Mapping[Tensor, int], multiplied: bool) -> int:
@@ -152,7 +153,7 @@ def _traffic(kernel: Kernel, arguments: Sequence[Argument]) -> tuple[int, int]:
             continue
         size = x.row_size * element_size(buffer.element)
         if buffer.slab and buffer.slab.order != "plain":
-            size //= buffer.slab.shape[0]
+            size //= buffer.slab.shape[0] * buffer.slab.every
             if isinstance(kernel, Attention):
                 key_bytes += size
                 continue

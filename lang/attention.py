@@ -6,8 +6,9 @@ from collections.abc import Callable
 from math import inf, prod
 
 from lanec.base.errors import Error
-from lanec.ir.graph import DType, Op, Score, Shape, Tensor, shape_text
+from lanec.ir.graph import Score, Shape, Tensor, shape_text
 from lanec.ir.ops import Attention, Check, Concat, Gather, Iota, Map, View
+from lanec.ir.scores import score_params, split_score
 
 from .emitter import I32_MAX, Emitter, broadcasts
 from .values import NUMBERS, RUN_TIME, Value, describe, integer
@@ -65,7 +66,7 @@ def attention(
 
 def per_row(b: Emitter, x: Value, lead: Shape, name: str) -> Tensor:
     """A scalar, or a value for each row, shaped so that it broadcasts to the axes before the heads."""
-    x = b.tensor(x)
+    x, lead = b.tensor(x), tuple(b.lengths.room(size, "a size") for size in lead)
     given = x.shape
     if given and lead and (x.rows is not None or not broadcasts(given, lead)):
         x = b.with_rows(b.reshape(x, (*given, *(1 for _ in lead[len(given) :]))), lead[0])
@@ -93,29 +94,12 @@ def _window(window: Value) -> int | None:
 
 def _score(b: Emitter, function: Callable[..., Value]) -> tuple[Score, tuple[Tensor, ...]]:
     """Splits what `function` adds: ops that depend on the pair form the body, and the rest stay outside."""
-    types: dict[str, DType] = {"score": "f32", "head": "i32", "query_pos": "i32", "key_pos": "i32"}
-    params = [Tensor(name, (), dtype, "parameter") for name, dtype in types.items()]
-    start, origin = len(b.ops), b.origin
+    params, start, origin = score_params(), len(b.ops), b.origin
     result = b.tensor(function(*params), "f32")
     b.origin = origin
     if result.shape:
         raise Error(f"`score` must give one `f32` for each pair, not {result.type}", "return a scalar", origin)
-    added, b.ops[start:] = b.ops[start:], []
-    inner, body = set(params), list[Op]()
-    stand_ins: dict[Tensor, Tensor] = {}
-
-    def inside(x: Tensor) -> Tensor:
-        if x in inner:
-            return x
-        return stand_ins.setdefault(x, Tensor(x.name, x.shape, x.dtype, "parameter"))
-
-    for op in added:
-        if not op.writes and inner.isdisjoint(op.inputs):
-            b.ops.append(op)
-            continue
-        if not isinstance(op, SCORE_OPS):
-            raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
-        body.append(op.with_inputs([inside(x) for x in op.inputs]).define(op.output, op.origin))
-        inner.add(op.output)
-    result = inside(result)
-    return Score((*params, *stand_ins.values()), tuple(body), result), tuple(stand_ins)
+    body, captured = split_score(b, start, params, result)
+    for op in (op for op in body.ops if not isinstance(op, SCORE_OPS)):
+        raise Error(f"`score` cannot use `{op.label}`", "it must be elementwise, and may index", op.origin)
+    return body, captured

@@ -14,6 +14,7 @@ from lanec.ir.graph import DType, Op, Range, Shape, Tensor, shape_text
 from lanec.ir.ops import Check, Concat, Count, Gather, Iota
 from lanec.ir.scalars import SCALARS
 
+from .lengths import Lengths
 from .limits import MAX_OPS, MAX_ROW_COUNT_BITS, MAX_ROW_COUNT_TEXT, MAX_WORK
 from .values import NUMBERS, Value, describe, list_size
 
@@ -39,13 +40,25 @@ class Emitter(Builder):
         self.taken: Taken | None = None  # the branch that is running
         self.branches = 0  # how many there have been
         self.in_score = False
+        self.lengths = Lengths(self._add)
 
     def spend(self, work: int) -> None:
         self.work += work
         if self.work > MAX_WORK:
             check_limits(self.work, 0)
 
+    def begin_step(self, pos: Tensor | None) -> None:
+        self.lengths = Lengths(self._add, pos, self.context)
+
     def add(self, op: Op) -> Tensor:
+        if not self.lengths.of or self.lengths.of.keys().isdisjoint(op.inputs):
+            return self._add(op)
+        try:
+            return self.lengths.add(op)
+        except Error as error:
+            raise error.at(self.origin) from None
+
+    def _add(self, op: Op) -> Tensor:
         if self.origin.branch != (branch := self.taken.number if self.taken else 0):
             self.origin = self.origin._replace(branch=branch)
         if self.taken and isinstance(op, Check):

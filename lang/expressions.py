@@ -305,7 +305,7 @@ class Evaluator(ABC):
         if name == "shape" and isinstance(value, (*NUMBERS, Affine)):
             return ()
         if name == "shape" and isinstance(value, Tensor | tuple):
-            return self.emitter.tensor(value).shape
+            return self.emitter.lengths.shape(self.emitter.tensor(value))
         hint = "only `config` and its parts have keys"
         if isinstance(value, Tensor):
             hint = "a tensor has only `.shape`; write `sum(x)` or `transpose(x)`, not `x.sum()` or `x.T`"

@@ -16,6 +16,7 @@ from .emitter import I32_MAX, Emitter
 from .values import Value, describe, integer, size_of
 
 EVERYTHING = slice(None)
+BY_IDS = "for a run-time start, index with ids: `x[start + arange(n)]`"
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Selection:
 
 def read(b: Emitter, x: Tensor, items: Sequence[Value], name: str) -> Tensor:
     """`x[*items]`. Messages call `x` by `name`."""
+    if x in b.lengths.of or any(map(_has_run_time_bound, items)):
+        x, items = _by_position(b, x, _expanded(items, x.shape, name))
     selection = _select(b, x.shape, items, name)
     for axis, part in enumerate(selection.parts):
         if isinstance(part, Range):
@@ -50,6 +53,26 @@ def read(b: Emitter, x: Tensor, items: Sequence[Value], name: str) -> Tensor:
         x = b.transpose(x, [left.index(axis) for axis in order])
         x = b.gather(x, [part for part in selection.parts if isinstance(part, Tensor)], at, name)
     return b.reshape(x, selection.shape)
+
+
+def _has_run_time_bound(item: Value) -> bool:
+    return isinstance(item, slice) and (isinstance(item.start, Tensor) or isinstance(item.stop, Tensor))
+
+
+def _by_position(b: Emitter, x: Tensor, items: list[Value]) -> tuple[Tensor, list[Value]]:
+    """Takes the slices that depend on the position. Gives the rest of the subscript."""
+    places = (place for place, item in enumerate(items) if item is not None and item is not ...)
+    for axis, place in enumerate(places):
+        item, length = items[place], b.lengths.of.get(x, {}).get(axis)
+        if _has_run_time_bound(item) or (length is not None and isinstance(item, slice) and item != EVERYTHING):
+            ends = (
+                end if end is None else b.lengths.formula(end, "a slice bound", BY_IDS)
+                for end in (item.start, item.stop)
+            )
+            x, items[place] = b.lengths.sliced(x, axis, next(ends), next(ends), _step(item)), EVERYTHING
+        elif length is not None and type(item) is int:
+            items[place] = b.lengths.value(length + item if item < 0 else item)
+    return x, items
 
 
 def write(b: Emitter, target: Tensor, items: Sequence[Value], value: Value) -> Tensor:
@@ -171,9 +194,12 @@ def _outside(index: int, size: int, name: str) -> Error:
 
 
 def _step(item: slice) -> int:
-    step = 1 if item.step is None else integer(item.step, "a slice's step")
-    if step == 0:
-        raise Error("a slice's step cannot be zero", "leave it out to take every element")
+    return 1 if item.step is None else nonzero_step(item.step, "a slice's step")
+
+
+def nonzero_step(step: Value, what: str = "the step") -> int:
+    if integer(step, what) == 0:
+        raise Error(f"{what} cannot be zero", "leave it out to take every element")
     return step
 
 
@@ -196,8 +222,7 @@ def _bound(b: Emitter, end: Value, size: Dim, name: str) -> Dim | None:
     if end is None:
         return None
     if isinstance(end, Tensor):
-        hint = "for a run-time start, index with ids: `x[start + arange(n)]`"
-        raise Error(f"a slice bound must be known at compile time, but is {describe(end)}", hint)
+        raise Error(f"a slice that is written must have compile-time bounds, but one is {describe(end)}", BY_IDS)
     bound = size_of(end, "a slice bound")
     if isinstance(bound, int):
         return bound if isinstance(size, int) else max(-I32_MAX, min(bound, I32_MAX))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from math import prod
+from functools import partial, reduce
+from math import inf
 
 import numpy as np
 
@@ -41,13 +41,13 @@ def reduction(fn: str, b: Emitter, x: Value, axis: Value = LAST, keepdims: Value
     axes = _axes(axis, len(x.shape))
     if fn == "argmax" and len(axes) != 1:
         raise Error("`argmax` takes one axis", "reshape the axes into one first")
-    shape = x.shape
+    shape, sizes = x.shape, b.lengths.shape(x)
     for along in axes:
         if fn not in ("sum", "mean") and not isinstance(shape[along], int):
             b.require(shape[along] - 1, f"`{fn}` of no rows has no value", "pass more rows")
         x = b.add(Reduce(x, "sum" if fn == "mean" else fn, along))
     if fn == "mean":
-        x = b.map("div", x, b.tensor(prod(shape[along] for along in axes), "f32"))
+        x = b.map("div", x, b.tensor(reduce(partial(binary, b, "*"), (sizes[along] for along in axes), 1), "f32"))
     return x if keep else b.reshape(x, tuple(size for along, size in enumerate(shape) if along not in axes))
 
 
@@ -84,6 +84,7 @@ def top_k(b: Emitter, x: Value, k: Value, axis: Value = -1) -> tuple[Tensor, Ten
     axis, k = axis_of(axis, len(x.shape)), integer(k, "`k`")
     if not isinstance(x.shape[axis], int):
         b.require(x.shape[axis] - k, f"cannot take the top {k} of fewer rows", "pass more rows")
+    x = b.lengths.padded(x, axis, -inf)
     ids = b.add(TopK(x, k, axis))
     return _along(b, x, ids, axis), ids
 

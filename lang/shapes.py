@@ -6,12 +6,14 @@ import math
 
 from lanec.base.errors import Error
 from lanec.ir.affine import Affine, Dim, at_least_zero
+from lanec.ir.batching.positions import extremes, greater
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
 from lanec.ir.lengths import flag_name
 from lanec.ir.ops import Concat, Iota
 
 from .emitter import I32_MAX, Emitter
+from .indexing import nonzero_step
 from .values import NUMBERS, Config, Value, axis_of, check_list, describe, integer, size_of
 
 
@@ -38,7 +40,7 @@ def unflatten(b: Emitter, x: Value, dims: Value) -> Tensor:
 
 
 def _shape(b: Emitter, dims: Value) -> Shape:
-    sizes = (size_of(size, "a size") for size in (dims if isinstance(dims, tuple) else (dims,)))
+    sizes = (b.lengths.room(size, "a size") for size in (dims if isinstance(dims, tuple) else (dims,)))
     return tuple(size if isinstance(size, int) else _never_negative(b, size) for size in sizes)
 
 
@@ -150,12 +152,21 @@ def repeat(b: Emitter, x: Value, n: Value, axis: Value = -1) -> Tensor:
 
 def full(value: float, b: Emitter, dims: Value) -> Tensor:
     """`zeros` or `ones`."""
-    return b.broadcast(b.literal(value, "f32"), _shape(b, dims))
+    x = b.broadcast(b.literal(value, "f32"), _shape(b, dims))
+    for axis, size in enumerate(dims if isinstance(dims, tuple) else (dims,)):
+        x = b.lengths.sliced(x, axis, None, b.lengths.formula(size, "a size"), 1) if isinstance(size, Tensor) else x
+    return x
 
 
 def arange(b: Emitter, start: Value, stop: Value = None, step: Value = 1) -> Tensor:
     if stop is None:
         start, stop = 0, start
+    if isinstance(start, Tensor) or isinstance(stop, Tensor):
+        hint = "its length must be known; for a run-time start, write `start + arange(n)`"
+        first, end = (b.lengths.formula(value, "a bound of `arange`", hint) for value in (start, stop))
+        span = end - first if nonzero_step(step) > 0 else first - end
+        places = b.lengths.sliced(arange(b, max(0, extremes(span)[1])), 0, None, greater(span, 0), abs(step))
+        return b.map("add", b.tensor(start), places if step > 0 else b.map("neg", places))
     for value in (start, stop):
         if not isinstance(value, (*NUMBERS, Affine)):
             hint = "its length must be known; for a run-time start, write `start + arange(n)`"
@@ -198,10 +209,10 @@ def integers(b: Emitter, start: Value, stop: Value = None, step: Value = 1) -> t
     return tuple(range(start, stop, step))
 
 
-def length(b: Emitter, x: Value) -> Dim:
+def length(b: Emitter, x: Value) -> Dim | Tensor:
     """`len`."""
     if isinstance(x, Tensor) and x.shape:
-        return x.shape[0]
+        return b.lengths.size(x, 0)
     if isinstance(x, tuple | str | Config):
         return len(x.entries if isinstance(x, Config) else x)
     raise Error(f"{describe(x)} has no length", "`len` takes a list, a string or a tensor with an axis")

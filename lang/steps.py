@@ -12,6 +12,7 @@ from lanec.ir.graph import Op, StepGraph, Tensor, reachable
 from lanec.ir.ops import Gather, View
 
 from . import syntax as s
+from .lengths import MASK_INSTEAD
 from .scope import UNBOUND, Frame, Function, Scope
 from .statements import Runner
 from .values import size_of
@@ -30,11 +31,14 @@ def run_step(runner: Runner, step: Function) -> StepGraph:
     params = tuple(_parameter(runner, param, frame) for param in step.node.params)
     runner.place(step.node.span, frame)
     _check_known(step.name, params)
+    b.begin_step(params[1] if step.name in KNOWN_STEPS else None)
     outputs = []
     if (returned := runner.run_body(step, frame)) and returned.value is not None:
         runner.place(returned.span, frame)
         values = returned.value if isinstance(returned.value, tuple) else (returned.value,)
         outputs = [b.tensor(value) for value in values]
+        if not b.lengths.of.keys().isdisjoint(outputs):
+            raise Error("a step cannot return a tensor whose length follows from `pos`", MASK_INSTEAD)
     declared = tuple(runner.storage.seen)
     return StepGraph(step.name, params, declared, tuple(b.ops), tuple(outputs), b.context, runner.bindings)
 

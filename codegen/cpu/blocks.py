@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from lanec.ir.affine import nominal
+from lanec.ir.affine import nominal, of
 from lanec.ir.fourier import transform_of
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, symbols
+from lanec.ir.kernels.expr import Apply, Expr, Loop, Nest, dtype_of, nest_symbols, symbols
 from lanec.ir.kernels.storage import aligned
 
 from ..expressions import ELEMENT_TYPES, VALUE_TYPES, Expressions, variable
@@ -32,6 +32,8 @@ STACK_BYTES = 16 << 10  # for a block's tiles; the rest come from the thread's s
 
 SUPPLIED = {
     "#pos": "site->row->pos",
+    "#start": "segment->pos",
+    "#calls": "segment->counts[LC_CALLS]",
     "#row": "site->row->index",
     "#item": "site->item",
     "#part": "site->part",
@@ -54,12 +56,7 @@ class BlockPrinter(Expressions):
 
     def preamble(self, skip: Sequence[str] = ()) -> Lines:
         """The indices that the driver supplies, and a variable for each buffer outside the spaces in `skip`."""
-        used = {name for nest in self.block.nests for name in symbols(nest.value) | symbols(nest.out)}
-        used |= (
-            {"#part", "#block"}
-            if any(not isinstance(x.extent, int) for n in self.block.nests for x in n.loops)
-            else set()
-        )
+        used = {name for nest in self.block.nests for name in nest_symbols(nest)}
         lines = ["const lc_segment *const segment = site->row->segment;"]
         lines += [f"const int64_t {name[1:]} = {source};" for name, source in SUPPLIED.items() if name in used]
         return lines + [self._declare(slot, x) for slot, x in enumerate(self.block.buffers) if x.space not in skip]
@@ -120,7 +117,10 @@ class BlockPrinter(Expressions):
         return self._named[expr] if self._named and expr in self._named else super().value(expr)
 
     def _nests(self) -> Lines:
-        lines, pending = [], list(self.block.nests)
+        return self.swept(self._in_order)
+
+    def _in_order(self, nests: Sequence[Nest]) -> Lines:
+        lines, pending = [], list(nests)
         while pending:
             nest = pending.pop(0)
             whole = self.block.buffers[nest.out.slot].element == "f32"
@@ -150,7 +150,13 @@ class BlockPrinter(Expressions):
             return self._check(nest)
         if nest.fn == "lookup":
             return self._loops(nest.loops, self._lookup(nest))
+        if nest.fn == "ranked":
+            return self._loops(nest.loops, self._ranked(nest))
         assert nest.inner is not None
+        if nest.fn == "offer":
+            id_ = self.index(nest.first_id + of(nest.inner.symbol))
+            offer = f"lc_offer((lc_ranking *)&{self.element(nest.out)}, {nest.k}, {self.value(nest.value)}, {id_});"
+            return self._loops((*nest.loops, nest.inner), [offer])
         if nest.fn in ("sum", "max", "min"):
             return self._reduce(nest, nest.inner)
         routine = {"cumsum": self._cumsum, "argmax": self._top_k, "top_k": self._top_k, "rfft": self._rfft}[nest.fn]
@@ -288,6 +294,12 @@ class BlockPrinter(Expressions):
             *self._loops([inner], [offer]),
             *self._loops(nest.fills, [f"{self.element(nest.out)} = ids[{rank}];"]),
         ]
+
+    def _ranked(self, nest: Nest) -> Lines:
+        part, rank = (variable(loop.symbol) for loop in nest.fills)
+        result = f"{self.element(nest.out)} = {part} ? lc_ranked_id(best, {rank}) : lc_ranked_value(best, {rank});"
+        best = f"lc_ranking *const best = (lc_ranking *)&{self.value(nest.value)};"
+        return [best, f"lc_sort_ranking(best, {nest.k});", *self._loops(nest.fills, [result])]
 
     def _rfft(self, nest: Nest, inner: Loop) -> Lines:
         transform, table = transform_of(nominal(inner.extent)), f"b{nest.table}"

@@ -12,6 +12,7 @@ from lanec.ir.kernels.expr import Load
 from ..expressions import number
 from ..printing import LONGEST_WINDOW, Lines, scoped
 from .blocks import BlockPrinter
+from .fills import FillPrinter, by_rows
 
 
 def emit(codes: Sequence[Code], precision: str = "auto") -> str:
@@ -56,7 +57,7 @@ class _File:
     def _block(self, purpose: str, block: Block | None, strided: bool = False) -> str:
         if block is None:
             return "0"
-        printer = BlockPrinter(block)
+        printer = (FillPrinter if purpose in ("keys", "values") else BlockPrinter)(block)
         body = printer.score_body() if purpose == "score" else printer.body(strided)
         self._scratch_bytes = max(self._scratch_bytes, printer.scratch_bytes)
         return self._function(purpose, body)
@@ -90,6 +91,7 @@ class _File:
         return _record(
             **sizes,
             causal=code.causal,
+            softmax=code.softmax,
             shared=code.shared,
             window=min(code.window or 0, LONGEST_WINDOW),
             scale=scale,
@@ -112,6 +114,7 @@ class _File:
                 scale_step=levels.scale_step,
             )
         if keys.direct is None:
-            return _record(fill=self._block(purpose, keys.block), stride=keys.stride)
+            rows = by_rows(keys.block) if purpose == "keys" else None
+            return _record(fill=self._block(purpose, rows or keys.block), stride=keys.stride, by_rows=bool(rows))
         half = keys.block.buffers[keys.direct.slot].element == "f16"
         return _record(direct=address(purpose, keys.direct), half=half, stride=keys.stride)

@@ -64,14 +64,14 @@ def invariants(expr: Expr, name: str) -> Iterator[Expr]:
 def steady_test(nest: Nest) -> Dim | None:
     """The test of a choice that comes out the same in all of a nest's iterations."""
     own = {loop.symbol.name for loop in (*nest.loops, *nest.fills, *filter(None, [nest.inner]))}
-    return next((test for test in _tests(nest.value) if own.isdisjoint(symbols(Position(test)))), None)
+    return next((test for test in tests_in(nest.value) if own.isdisjoint(symbols(Position(test)))), None)
 
 
-def _tests(expr: Expr) -> Iterator[Dim]:
+def tests_in(expr: Expr) -> Iterator[Dim]:
     if isinstance(expr, Choose):
         yield expr.test
     for arg in expr.args if isinstance(expr, Apply) else ():
-        yield from _tests(arg)
+        yield from tests_in(arg)
 
 
 def decided(expr: Expr, test: Dim, below: bool) -> Expr:

@@ -72,7 +72,10 @@ class _Design(NamedTuple):
 def emit_attention(source: Source, code: AttentionCode) -> Kernel:
     halves = _in_halves(code.keys, KEY_BLOCK) and _in_halves(code.values, code.width)
     halves = halves and code.features + code.width <= MOST_WIDENED
-    tensor_cores, room = halves and code.features % 16 == code.width % 16 == 0, shared_limit(source.arch)
+    tensor_cores, room = (
+        halves and code.softmax and code.features % 16 == code.width % 16 == 0,
+        shared_limit(source.arch),
+    )
     single = (tensor_cores and _decode(code, room, source.arch)) or _plain(code, 1)
     runs = (tensor_cores and _tiled(code, room)) or (
         _plain(code, run) if (run := PLAIN_LINES // code.group) > 1 else None
@@ -97,7 +100,7 @@ def _members(source: Source, code: AttentionCode, halves: bool) -> Lines:
     members = [
         *constants(ITEMS=code.items, KEY_HEADS=code.key_heads, GROUP=code.group, FEATURES=code.features),
         *constants(WIDTH=code.width, VALUE_STRIDE=_value_stride(code), CAUSAL=code.causal, SHARED=code.shared),
-        *constants(HALVES=halves, KEYS_APART=code.keys.stride, VALUES_APART=code.values.stride),
+        *constants(SOFTMAX=code.softmax, HALVES=halves, KEYS_APART=code.keys.stride, VALUES_APART=code.values.stride),
         f"static constexpr int64_t WINDOW = {min(code.window or 0, LONGEST_WINDOW)};",
         f"static LC_INLINE float scale() {{ return {number(float_of(bits_of(code.scale)))}; }}",
         *source.block("extent", code.extent, alone=True),

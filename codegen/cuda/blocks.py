@@ -38,16 +38,18 @@ class BlockPrinter(Expressions):
         return [
             "[[maybe_unused]] const lc_row *const segment = site.row;",
             "[[maybe_unused]] const int64_t pos = segment->pos, row = segment->index, item = site.item;",
+            "[[maybe_unused]] const int64_t start = pos - segment->time_step, calls = segment->counts[LC_CALLS];",
             "[[maybe_unused]] const int64_t part = site.part, block = site.block;",
             "[[maybe_unused]] const int64_t head = site.head, query = site.query, key = site.key;",
             *(f"[[maybe_unused]] {self.declare(slot, buffer)}" for slot, buffer in enumerate(self.block.buffers)),
         ]
 
     def body(self) -> Lines:
-        lines = self.preamble()
-        for index, nest in enumerate(self.block.nests):
-            lines += ["threads.sync();"] * (index > 0 and not self._alone) + self._nest(nest)
-        return lines
+        return self.preamble() + self.swept(self._in_order)[not self._alone :]
+
+    def _in_order(self, nests: Sequence[Nest]) -> Lines:
+        """With a barrier before each."""
+        return [line for nest in nests for line in ["threads.sync();"] * (not self._alone) + self._nest(nest)]
 
     def library_half(self, line: Callable[..., str]) -> Lines:
         """One half of a block of `rfft` nests, for a library's transform of the lines in port 0."""
@@ -97,9 +99,16 @@ class BlockPrinter(Expressions):
             lines, size = fourier.whole_line(self, nest, self.local_bytes)
             self.local_bytes += aligned(size)
             return self._distributed(nest.loops, ALL_THREADS, lines)
+        if nest.fn == "ranked":
+            part, rank = (variable(loop.symbol) for loop in nest.fills)
+            result = f"{self.element(nest.out)} = lc_ranking_result(&{self.value(nest.value)}, {part}, {rank});"
+            return self._distributed((*nest.loops, *nest.fills), EACH_THREAD, [result])
         assert nest.inner is not None
         length, out = self.index(nest.inner.extent), self.element(nest.out)
         value = f"[&](int64_t {variable(nest.inner.symbol)}) {{ return {self.value(nest.value)}; }}"
+        if nest.fn == "offer":
+            offer = f"lc_offer(threads, &{out}, {nest.k}, {self.index(nest.first_id)}, {length}, {value});"
+            return self._distributed(nest.loops, ALL_THREADS, [offer])
         if nest.fn in ("top_k", "argmax"):
             k, place = (nest.fills[0].extent, variable(nest.fills[0].symbol)) if nest.fills else (1, "")
             store = f"[&](int64_t {place}, int32_t id) {{ {out} = id; }}"

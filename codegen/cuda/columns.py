@@ -83,6 +83,8 @@ def _is_plain(nest: Nest, block: Block, held: Collection[int]) -> bool:
     loops, out = all_loops(nest), block.buffers[nest.out.slot]
     if nest.fn not in ("", "sum", "max", "min") or not is_fixed(loops) or any(loop.serial for loop in loops):
         return False
+    if nest.blocks:
+        return False
     if len(loops) > MOST_LOOPS or out.space == "page" or out.element in HALVES or any(x.domain for x in block.buffers):
         return False
     accesses = [load for load in loads(nest) if load.slot in held]

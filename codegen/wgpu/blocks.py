@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lanec.ir.affine import nominal
+from lanec.ir.affine import nominal, of
 from lanec.ir.kernels.code import Block, Buffer
-from lanec.ir.kernels.expr import Loop, Nest, dtype_of
+from lanec.ir.kernels.expr import Load, Loop, Nest, dtype_of
 
+from ..abi import CALLS
 from ..expressions import variable
 from ..printing import Lines, identity, is_fixed, iterations_of, scoped, unflattened
 from .expressions import Expressions, memory_of, size_of
@@ -15,6 +16,7 @@ from .expressions import Expressions, memory_of, size_of
 THREADS = 64
 LEAST_SPLIT = 8  # iterations of a reduction for each thread that takes part in it
 SUPPLIED = {"pos": "tables[site.row + POS]", "row": "tables[site.row + INDEX]"}
+SUPPLIED |= {"start": "pos - tables[site.row + TIME_STEP]", "calls": f"lc_count(site.row, {CALLS})"}
 SUPPLIED |= {name: f"site.{name}" for name in ("item", "part", "block", "head", "query", "key")}
 
 
@@ -38,9 +40,11 @@ class BlockPrinter(Expressions):
         lines += [f"let b{slot} = {self._start(buffer)};" for slot, buffer in enumerate(self.block.buffers)]
         if self.alone and self.local_words:
             lines.append(f"var own: array<u32, {self.local_words}>;")
-        for index, nest in enumerate(self.block.nests):
-            lines += ["lc_sync();"] * (index > 0 and not self.alone) + self._nest(nest)
-        return lines
+        return lines + self.swept(self._in_order)[not self.alone :]
+
+    def _in_order(self, nests: Sequence[Nest]) -> Lines:
+        """With a barrier before each."""
+        return [line for nest in nests for line in ["lc_sync();"] * (not self.alone) + self._nest(nest)]
 
     def _start(self, buffer: Buffer) -> str:
         argument = f"lc_arg({buffer.number})"
@@ -73,7 +77,16 @@ class BlockPrinter(Expressions):
             table, column = self.block.buffers[nest.table].number, variable(nest.fills[0].symbol)
             weight = f"lc_weight(lc_matrix{table}({value}, {column} / 8), {column} % 8)"
             return self._distributed((*nest.loops, *nest.fills), [self.assign(nest.out, weight)])
+        if nest.fn == "ranked":
+            assert isinstance(nest.value, Load)
+            part, rank = (variable(loop.symbol) for loop in nest.fills)
+            result = self.assign(nest.out, f"lc_ranked({self._address(nest.value)}, {part}, {rank})")
+            return self._distributed((*nest.loops, *nest.fills), [result])
         assert nest.inner is not None
+        if nest.fn == "offer":
+            offer = f"vec2i(lc_rank({value}), {self.index(nest.first_id + of(nest.inner.symbol))})"
+            call = f"lc_offer({self._address(nest.out)}, {nest.k}, {offer});"
+            return self._distributed(nest.loops, self.serial([nest.inner], [call]))
         routine = {"rfft": self._rfft, "top_k": self._top_k, "argmax": self._top_k}.get(nest.fn, self._reduce)
         return routine(nest, nest.inner, value)
 

@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
 
     def source(self) -> str:
         memories = [_native("fields" if x in self.narrow else "words").replace("MEMORY", x) for x in ("work", "state")]
-        natives = map(_native, (self.driver, "kernel", "formats", "scalars"))
+        natives = map(_native, (self.driver, "kernel", "formats", "scalars", "ranking"))
         return "\n".join([self.generated, wgsl_header(), *memories, *natives])
 
 
@@ -149,7 +149,7 @@ class _Module:
         tiles = {"QUERIES": group * code.features, "LARGEST": group, "TOTALS": group, "FADES": group, "EXTENT": 2}
         tiles |= {"SCORES": group * KEY_BLOCK, "MIXED": group * code.width}
         tiles |= {"BLOCK": KEY_BLOCK * max(code.features, stride)}
-        names = ("items", "key_heads", "group", "features", "width", "causal")
+        names = ("items", "key_heads", "group", "features", "width", "causal", "softmax")
         sizes = {name.upper(): getattr(code, name) for name in names}
         sizes |= {"KEY_BLOCK": KEY_BLOCK, "VALUE_STRIDE": stride, "WINDOW": min(code.window or 0, INT_MAX)}
         return self._kernel("attention", code.key_heads, tiles, **sizes)._replace(items=code.items)

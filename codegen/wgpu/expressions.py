@@ -55,6 +55,7 @@ class Expressions(c.Expressions):
 
     functions = FUNCTIONS
     loop_head = "for (var {i} = 0; {i} < ({end}); {i} += 1)"
+    sweep_head = "for (var block = {}; block < ({}); block += 1)"
 
     def __init__(self, block: Block, alone: bool) -> None:
         super().__init__(block)

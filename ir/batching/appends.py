@@ -1,43 +1,78 @@
-"""Makes the batched graph, with explicit ops on each append-only cache."""
+"""Makes the batched graph, with explicit ops on each cache."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ..affine import bounds
+from ..affine import Dim
 from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor
-from ..ops import Write
+from ..ops import Copy, Gather, Write
 from ..passes.rewrite import rewrite
 from .accesses import Access, find_accesses
 from .graph import BatchedGraph, row_by_row
-from .ops import Append, Prefix, Window
-from .positions import BATCHED_STEP
-from .state import StateUses
+from .ops import Append, Guarded, Latest, Past, Prefix, Ring, Window
+from .positions import BATCHED_STEP, extremes, position
+from .state import GROWING, StateUses, ends_by
 
 
 def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
-    """Writes to an append-only cache become `Append`, and each read goes through a `Prefix` or a `Window`."""
+    """Writes to an append-only cache become `Append`. Each reader of a cache is shown only the rows that it may see."""
     if graph.name != BATCHED_STEP:
         return row_by_row(graph, state)
-    reads: dict[Op | None, dict[tuple[Tensor, int], Access]] = defaultdict(dict)
+    pos, at = graph.params[1], position(graph.context)
+    reads: dict[tuple[Op | None, Tensor], list[Access]] = defaultdict(list)
     for access in find_accesses(graph):
-        if state[access.state].kind == "append-only" and not access.writes:
-            reads[access.op][access.operand, access.axis] = access
+        if state[access.state].kind in GROWING and not access.writes:
+            reads[access.path.user, access.path.version].append(access)
+    overwritten = {op.inputs[0] for op in graph.ops if op.writes}
+    made: dict[tuple[object, ...], Tensor] = {}
+    commits: set[Tensor] = set()  # the writes to rings, which move to the end
 
-    def bounded(x: Tensor, access: Access) -> Op:
-        if access.first is None or access.last is None:
-            return Prefix(x, graph.params[1], access.axis)
-        return Window(x, graph.params[1], access.axis, bounds(access.last - access.first)[1] + 1)
+    def once(builder: Builder, op: Op) -> Tensor:
+        key = (type(op), *op.inputs, *op.attrs.values())
+        if key not in made:
+            made[key] = builder.add(op)
+        return made[key]
+
+    def bounded(builder: Builder, x: Tensor, accesses: Sequence[Access], is_last: bool) -> Tensor:
+        every = state[x.storage].every
+        own, firsts = at // every, [access.first for access in accesses if access.first is not None]
+        size = max(extremes(own - first)[1] + 1 for first in firsts) if len(firsts) == len(accesses) else None
+
+        def end_by(row: Dim) -> bool:
+            return all(ends_by(access, row) for access in accesses)
+
+        if end_by(own - 1):
+            return once(builder, Past(x, pos, every))
+        if end_by(own) and size is not None and (size <= 1 or every == 1):
+            return once(builder, Window(x, pos, every, max(1, size)))
+        if end_by((at + 1) // every - 1):
+            return once(builder, Prefix(x, pos, every))
+        others = once(builder, (Prefix if end_by(own) and is_last else Guarded)(x, pos, every))
+        if every == 1 or not is_last:  # a read before a write runs in order with it
+            return others
+        if (x,) not in made:
+            row = builder.map("floordiv", pos, builder.literal(every, "i32"))
+            made[x,] = builder.add(Copy(builder.add(Gather(once(builder, Window(x, pos, every, 1)), (row,), 0))))
+        return once(builder, Latest(others, made[x,], pos, every))
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
-        if isinstance(op, Write) and op.value.row_size and state[op.output.storage].kind == "append-only":
-            return builder.add(Append(op.target, op.value, op.ids, op.index))
-        if old not in reads:
-            return None
-        operands = dict(zip(old.inputs, op.inputs, strict=True))
-        for (x, _), access in reads[old].items():
-            operands[x] = builder.add(bounded(operands[x], access))
-        return builder.keep(op, tuple(operands[x] for x in old.inputs))
+        inputs = list(op.inputs)
+        for operand, x in enumerate(old.inputs):
+            if (old, x) in reads and (operand or not op.writes):
+                inputs[operand] = bounded(builder, inputs[operand], reads[old, x], x not in overwritten)
+        if isinstance(op, Write) and op.value.row_size:
+            target, value, *ids = inputs
+            if state[target.storage].kind == "append-only":
+                return builder.add(Append(target, value, tuple(ids), op.index))
+            if state[target.storage].kind == "ring":
+                value = builder.add(Copy(value))
+                commits.add(builder.keep(op, (target, value, *ids)))
+                return builder.add(Ring(target, value, pos))
+        return builder.keep(op, tuple(inputs))
 
-    return row_by_row(rewrite(graph, rule), state)
+    graph = rewrite(graph, rule)
+    return row_by_row(replace(graph, ops=tuple(sorted(graph.ops, key=lambda op: op.output in commits))), state)

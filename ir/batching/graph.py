@@ -16,7 +16,7 @@ class Region:
     """Ops that take each sequence's rows in order. Later nodes see their values for every row."""
 
     kind: ClassVar[str]
-    carried: tuple[Tensor, ...]  # the state that passes from row to row. No op outside touches it.
+    carried: tuple[Tensor, ...]  # the state that it writes. Outside, ops read only the finished rows of a cache.
     body: tuple[Op, ...]
 
 
@@ -40,13 +40,15 @@ class BatchedGraph:
     """A row is one call of the step. Each node runs on all rows before the next starts; shapes are those of one row.
 
     All versions of a state tensor are the same memory. So an append-only cache holds every row's `Append` by the time
-    that it is read, and a `Prefix` or a `Window` hides the later ones.
+    that it is read, and a `Bounded` view hides the later ones.
     """
 
     step: StepGraph  # the same ops, in an order for a single row
     state: StateUses
     nodes: tuple[Node, ...]
     inlined: Set[Tensor]  # the values that are not stored, but computed where they are read
+    streamed: Set[Tensor] = frozenset()  # those of them that are computed a tile at a time, not element by element
+    chosen: Set[Tensor] = frozenset()  # the gathers and slices that read streamed values, and are stored
 
     def __str__(self) -> str:
         step, body = self.step, list[str]()
@@ -63,7 +65,8 @@ class BatchedGraph:
 
     def _lines(self, op: Op) -> list[str]:
         first, *nested = op.lines()
-        return [first + ", inlined" * (op.output in self.inlined), *nested]
+        how = ", streamed" if op.output in self.streamed else ", inlined" * (op.output in self.inlined)
+        return [first + how, *nested]
 
 
 def row_by_row(step: StepGraph, state: StateUses) -> BatchedGraph:

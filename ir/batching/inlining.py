@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import inf, prod
 
 from ..affine import nominal
+from ..axes import axes_into
 from ..graph import Op, Tensor, viewed
 from ..job import Job
 from ..ops import (
@@ -22,16 +23,19 @@ from ..ops import (
     Matmul,
     Matvec,
     Reshape,
+    Sweep,
     View,
     Windows,
     Write,
 )
 from ..passes.rewrite import under_views
 from .graph import BatchedGraph
+from .ops import Past
 from .positions import POSITIONED_STEPS
+from .streams import NO_STREAMS, Streams, find_streams
 
 INLINABLE = (View, Map, Concat, Gather, Iota, Count)
-INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod"})
+INDEX_ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod", "neg", "minimum", "maximum"})
 HEAVIEST = 96  # nodes in one expression, which bounds its depth too
 MOST_COPIES = 16  # of an index in one expression: a reshape repeats it for each axis that it merges
 LARGE = 512  # elements
@@ -41,53 +45,68 @@ def inline_values(batched: BatchedGraph, job: Job) -> BatchedGraph:
     graph = batched.step
     positions = graph.params[1:2] if graph.name in POSITIONED_STEPS else ()
     caches = {x for op in graph.ops for operand in op.attended for x in _state_behind(operand)}
-    return replace(batched, inlined=choose_inlined(graph.ops, (), positions, caches, job))
+    streams = find_streams(batched)
+    while True:
+        inlined, streamed = choose_inlined(graph.ops, (), positions, caches, job, streams)
+        if not (stored := streams.possible - inlined - streamed):  # such a value outlives the state that it reads
+            break
+        streams = streams.storing(stored)
+    return replace(batched, inlined=inlined | streamed, streamed=streamed, chosen=streams.chosen)
 
 
 def choose_inlined(
-    ops: Sequence[Op], results: Collection[Tensor], positions: Collection[Tensor], caches: Collection[Tensor], job: Job
-) -> set[Tensor]:
+    ops: Sequence[Op],
+    results: Collection[Tensor],
+    positions: Collection[Tensor],
+    caches: Collection[Tensor],
+    job: Job,
+    streams: Streams = NO_STREAMS,
+) -> tuple[set[Tensor], set[Tensor]]:
     """A value is inlined if that computes no element twice, and no write to state lies in between.
 
     Views, index arithmetic on `positions`, and elementwise functions of whole `caches` are inlined for any reader.
+    What could be streamed is, unless it is inlined. Gives those two sets.
     """
-    free = _free(ops, positions, caches)
+    free = (_free(ops, positions, caches) | _chosen_keys(ops)) - streams.chosen
     fuse = "elementwise" not in job.without
     demand: dict[Tensor, float] = defaultdict(float, {x: size(x) for x in results})  # evaluations that readers need
     inlined = set()
     for op in reversed(ops):
         x = op.output
         once = demand[x] <= size(x) * _repeats(op) or (demand[x] < inf and _shifts_an_argument(op))
-        if x in free or (fuse and isinstance(op, INLINABLE) and once):
+        if x in free or (fuse and isinstance(op, INLINABLE) and once and x not in streams.chosen):
             inlined.add(x)
         times = demand[x] if x in inlined else _evaluations(op)
         for operand in op.inputs:
-            demand[operand] += (
-                times * size(operand) / max(1, size(x)) if isinstance(op, Concat) and size(operand) else times
-            )
+            share = size(operand) / max(1, size(x)) if isinstance(op, Concat) and size(operand) else 1
+            demand[operand] += size(operand) if isinstance(op, Sweep) and operand is op.rest else times * share
 
     last_use = {x: at for at, op in enumerate(ops) for x in op.inputs}
     expiry: dict[Tensor, float] = {op.inputs[0]: at for at, op in enumerate(ops) if op.writes}
     windowed = {op.x for op in ops if isinstance(op, Windows) and not isinstance(op.x.op, Windows)}
     weight: dict[Tensor, int] = {}
     copies: dict[Tensor, int] = {}
+    streamed = set()
     for op in ops:
         x = op.output
-        if x not in inlined:
+        if x not in inlined and x not in streams.possible:
             continue
-        expires = min((expiry.get(operand, inf) for operand in op.inputs), default=inf)
+        expires = inf if isinstance(op, Past) else min((expiry.get(y, inf) for y in op.inputs), default=inf)
         nodes = 1 + sum(weight.get(operand, 1) for operand in op.inputs)
         repeats = max((copies.get(operand, 1) for operand in op.inputs), default=1) * _merged_axes(op)
         if isinstance(op, Gather):  # the ids stand wherever the table's index does
             nodes *= copies.get(op.x, 1)
         crowds = x in windowed and (repeats > 1 or nodes > HEAVIEST // 2)  # or else the patches would be stored
-        if last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES or crowds:
-            inlined.remove(x)
+        if x not in inlined or last_use.get(x, 0) > expires or nodes > HEAVIEST or repeats > MOST_COPIES or crowds:
+            inlined.discard(x)
+            if x in streams.possible and last_use.get(x, 0) <= expires:
+                streamed.add(x)
+                expiry[x] = expires
             continue
         expiry[x], weight[x], copies[x] = expires, nodes, repeats
         if isinstance(op, Map) and x not in free:
             job.matched(op.origin, f"`{op.label}` is computed inside the loop that reads it")
-    return inlined
+    return inlined, streamed
 
 
 def size(x: Tensor) -> int:
@@ -148,6 +167,20 @@ def _free(ops: Sequence[Op], positions: Collection[Tensor], caches: Collection[T
         if x in indices or isinstance(op, View) or (x in whole and not op.writes):
             free.add(x)
     return free
+
+
+def _chosen_keys(ops: Sequence[Op]) -> set[Tensor]:
+    """Keys and values that are gathered from state or joined with it, and what is done to them on the way."""
+    shows_state: set[Tensor] = set()
+    chosen: set[Tensor] = set()
+    for op in (op for op in ops if isinstance(op, INLINABLE) and op.output.rows is None):
+        sources = op.shown or op.inputs
+        if any(x.storage.role == "state" or x in shows_state for x in sources):
+            shows_state.add(op.output)
+            if isinstance(op, Gather | Concat) or not chosen.isdisjoint(sources):
+                chosen.add(op.output)
+    attended = axes_into(ops, [(x, 0) for op in ops for x in op.attended if x in chosen])
+    return shows_state.intersection(attended)
 
 
 def _state_behind(x: Tensor, depth: int = 4) -> Iterator[Tensor]:

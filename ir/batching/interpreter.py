@@ -10,6 +10,7 @@ import numpy as np
 from ..graph import NUMPY_TYPES, Array, Tensor
 from ..interpreter import Constants, row_counts
 from .graph import BatchedGraph, ops_of
+from .ops import Ring
 
 
 class Row(NamedTuple):
@@ -36,6 +37,9 @@ def interpret_rows(graph: BatchedGraph, rows: Sequence[Row], constants: Constant
         for at, row in enumerate(rows):
             for op in ops_of(node):
                 inputs, counts = [value(x, at) for x in op.inputs], row_counts(params, row.args)
+                if isinstance(op, Ring):
+                    before = (n for n in range(at - 1, -1, -1) if rows[n].state is row.state)
+                    inputs[0] = next((values[n][op.output] for n in before), inputs[0])
                 if op.writes:
                     row.state[op.output.storage.name] = op.apply([inputs[0].copy(), *inputs[1:]], counts)
                 elif op.effect or op.output.role != "constant":

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from ..affine import bounds
+from ..affine import Dim, Term, atoms
 from ..graph import StepGraph, Tensor
-from ..ops import Attention, Write
+from ..ops import Attention, Gather, Sweep, Write
 from .accesses import Access, find_accesses
-from .positions import BATCHED_STEP, POSITIONED_STEPS, position, row_index
+from .positions import BATCHED_STEP, POSITIONED_STEPS, always_equal, at_most, extremes, position, row_index
 
 Accesses = Sequence[tuple[StepGraph, Access]]
+Kind: TypeAlias = Literal["unchanged", "append-only", "compressed", "ring", "recurrent"]
+GROWING = ("append-only", "compressed")  # the kinds of which each call writes row `pos // every`
 
 
 class StateUse(NamedTuple):
-    # What one call of `decode` leaves to the next.
-    kind: Literal["unchanged", "append-only", "recurrent"]
+    kind: Kind  # what one call of `decode` leaves to the next
     read_only: bool  # neither `decode` nor `prefill` writes it
-    paged: bool  # it has a row for each position, starts as zeros, and each call writes only its own rows
+    paged: bool  # it has a row for each `every` positions, starts as zeros, and each call writes only its own rows
     window: int | None  # if paged: no call at `pos` reads a row before `pos - window + 1`
-    attended: Literal["keys", "values"] | None  # what attention takes its rows for
+    attended: Literal["keys", "values"] | None  # what attention or a sweep takes its rows for
+    every: int = 1
+    guarded: bool = False  # `decode` may read past its own row
+    overwritten: bool = False  # a call may change a row that an earlier one wrote
 
     def __str__(self) -> str:
         traits = {
             "read-only" if self.read_only else self.kind: True,
+            f"a row every {self.every}": self.every > 1,
             "paged": self.paged,
             f"window {self.window}": self.window,
             f"attended as {self.attended}": self.attended,
@@ -36,57 +41,101 @@ class StateUse(NamedTuple):
 StateUses = Mapping[Tensor, StateUse]
 
 
-def analyse_state(graphs: Collection[StepGraph]) -> StateUses:
+def analyse_state(
+    graphs: Collection[StepGraph], caches: Collection[str], written_once: Collection[str] = ()
+) -> StateUses:
+    """`caches` are the KV caches, which alone may lose the rows behind a window."""
     accesses: dict[Tensor, list[tuple[StepGraph, Access]]] = defaultdict(list)
     for graph in graphs:
         for access in find_accesses(graph):
             accesses[access.state].append((graph, access))
-    return {x: _use(x, graph.context, accesses[x]) for graph in graphs for x in graph.declared if x.role == "state"}
+    state = ((x, graph.context) for graph in graphs for x in graph.declared if x.role == "state")
+    return {
+        x: _use(x, context, accesses[x], x.name in caches, x.name in written_once)
+        for x, context in dict.fromkeys(state)
+    }
 
 
-def _use(x: Tensor, context: int, accesses: Accesses) -> StateUse:
+def _use(x: Tensor, context: int, accesses: Accesses, is_cache: bool, written_once: bool) -> StateUse:
     writes = [(graph, access) for graph, access in accesses if access.writes]
-    reads = [(graph, access) for graph, access in accesses if not access.writes]
-    blank = x.shape[:1] == (context,) and not x.sources and not x.initial
-    paged = blank and x.row_size > 0 and all(_writes_own_rows(graph, access) for graph, access in writes)
+    reads = [access for _, access in accesses if not access.writes]
+    decoding = [access for graph, access in accesses if graph.name == BATCHED_STEP]
+    rows = [access.first for access in decoding if access.writes]
+    pos, every = position(context), _every(rows, context)
+    long_enough = bool(x.shape) and x.shape[0] >= context // (every or 1)  # type: ignore[operator]
+    blank = long_enough and x.row_size > 0 and not x.sources and not x.initial and (writes or x.shape[0] == context)
+    paged = bool(blank) and all(_writes_own_rows(graph, access, every or 1) for graph, access in writes)
+    guarded = bool(every) and not all(ends_by(access, pos // (every or 1)) for access in decoding)
+    kind: Kind
+    if not rows:
+        kind = "unchanged"
+    elif every and (paged or not guarded):
+        kind = "append-only" if every == 1 else "compressed"
+    else:
+        kind = "ring" if _is_ring(x, decoding, pos) else "recurrent"
     return StateUse(
-        kind=_kind([access for graph, access in accesses if graph.name == BATCHED_STEP], context),
+        kind,
         read_only=not any(graph.name in POSITIONED_STEPS for graph, _ in writes),
         paged=paged,
-        window=_window(reads, context) if paged else None,
+        window=_window(reads, context) if paged and is_cache and (every or 1) == 1 else None,
         attended=_attended(reads),
+        every=every or 1,
+        guarded=guarded and kind in GROWING,
+        overwritten=kind == "compressed" and not written_once,
     )
 
 
-def _kind(accesses: Sequence[Access], context: int) -> Literal["unchanged", "append-only", "recurrent"]:
-    """Append-only: each call touches only row `pos`, but for reads that end at `pos` after the last write."""
-    pos, writes = position(context), [at for at, access in enumerate(accesses) if access.writes]
-    if not writes:
-        return "unchanged"
-    own = (access.last == pos and (access.first == pos or at > writes[-1]) for at, access in enumerate(accesses))
-    return "append-only" if all(own) else "recurrent"
+def ends_by(access: Access, row: Dim) -> bool:
+    return access.last is not None and at_most(access.last, row)
 
 
-def _writes_own_rows(graph: StepGraph, access: Access) -> bool:
+def _every(rows: Sequence[Dim | None], context: int) -> int | None:
+    """The `n` such that each of the rows is `pos // n`."""
+    if not rows or rows[0] is None:
+        return None
+    for every in (1, *(atom.by for atom in atoms(rows[0]) if isinstance(atom, Term) and atom.by)):
+        if all(row is not None and always_equal(row, position(context) // every) for row in rows):
+            return every
+    return None
+
+
+def _is_ring(x: Tensor, accesses: Sequence[Access], pos: Dim) -> bool:
+    """One write of a whole row at `pos % len(x)`, and reads after it. A scan does better unless attention is one."""
+    write, *reads = accesses
+    if not write.writes or write.first is None or not isinstance(size := x.shape[0], int):
+        return False
+    assert isinstance(write.op, Write)
+    whole_row = write.op.value.shape == x.shape[1:] and write.op.index[1:] == tuple((0, 1, n) for n in x.shape[1:])
+    after = all(not read.writes and read.path.version is write.op.output for read in reads)
+    attended = any(isinstance(read.op, Attention) for read in reads)
+    return whole_row and after and attended and always_equal(write.first, pos % size)
+
+
+def _writes_own_rows(graph: StepGraph, access: Access, every: int) -> bool:
     assert isinstance(access.op, Write)
-    if graph.name not in POSITIONED_STEPS:
+    if graph.name not in POSITIONED_STEPS or access.first is None:
         return False
     pos, tokens = position(graph.context), graph.params[0].rows
     own = pos + row_index(tokens) if tokens and access.op.value.rows == tokens else pos
-    return access.first in (pos, own)
+    return any(always_equal(access.first, at // every) for at in (pos, own))
 
 
-def _window(reads: Accesses, context: int) -> int | None:
+def _window(reads: Sequence[Access], context: int) -> int | None:
     """Only windowed attention frees rows, and only if every other read in every step keeps as near to `pos`."""
-    if not any(isinstance(access.op, Attention) for _, access in reads):
+    if not any(isinstance(access.op, Attention) for access in reads):
         return None
     pos = position(context)
-    rows = max(context if access.first is None else bounds(pos - access.first)[1] + 1 for _, access in reads)
+    rows = max(context if x.first is None else extremes(pos - x.first)[1] + 1 for x in reads)
     return max(1, rows) if rows < context else None
 
 
-def _attended(reads: Accesses) -> Literal["keys", "values"] | None:
-    for _, access in reads:
-        if isinstance(access.op, Attention) and access.axis == 0 and access.operand in access.op.attended:
+def _attended(reads: Sequence[Access]) -> Literal["keys", "values"] | None:
+    """Attention's order comes first. Rows that are gathered are best left whole."""
+    in_order = [x for x in reads if (x.path.start, x.path.step) == (0, 1)]
+    for access in in_order:
+        if isinstance(access.op, Attention) and access.path.axis == 0 and access.operand in access.op.attended:
             return "keys" if access.operand is access.op.keys else "values"
-    return None
+    if any(isinstance(x.op, Gather) and x.first is None and not x.path.reduced for x in reads):
+        return None
+    swept = [x.path.reduced for x in in_order if isinstance(x.op, Sweep)]
+    return "keys" if any(swept) else "values" if swept else None

@@ -91,6 +91,7 @@ class AttentionCode(NamedTuple):
     features: int
     width: int  # of the values
     causal: bool
+    softmax: bool  # or else the scores are the weights
     window: int | None
     scale: float
     shared: bool  # whether all calls of a sequence see the same keys and values

@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
 class Load(NamedTuple):
     slot: int  # which operand
-    at: tuple[Dim, ...]
+    at: tuple[Dim, ...]  # one index more than it has axes reads another call's value: the first counts from `START`
     dtype: DType
 
 
@@ -67,6 +67,8 @@ class Nest(NamedTuple):
     With no `fn`, it stores `value`. `sum`, `max`, `min`, `argmax` and `cumsum` reduce it over `inner`. `top_k` and
     `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of `table`.
     `check` stores nothing, and fails the call unless `value` lies within `limits`.
+    `offer` adds it over `inner` to the ranking of the best `k` at `out`, whose first four words start as zeros.
+    `ranked` writes the values and then the ids of the ranking at `value`, over `fills`.
     """
 
     loops: tuple[Loop, ...]
@@ -78,11 +80,14 @@ class Nest(NamedTuple):
     table: int = 0  # the slot of `lookup`'s rows, or of `rfft`'s factors
     limits: tuple[int, int] = (0, 0)  # of `check`, both included
     across: bool = False  # whether a reduction is best run outside the last loop, which is then the one to vectorise
+    blocks: tuple[Dim, Dim] | None = None  # in a sweep: it and its neighbours run for each `BLOCK` in this range
+    k: int = 0
+    first_id: Dim = 0  # of what is offered
 
     @property
     def work(self) -> int:
         extents = [loop.extent for loop in (*self.loops, *((self.inner,) if self.inner else self.fills))]
-        return prod(map(nominal, extents))
+        return prod(map(nominal, extents)) * (nominal(self.blocks[1]) if self.blocks else 1)
 
 
 def dtype_of(expr: Expr) -> DType:
@@ -163,6 +168,12 @@ def indices(expr: Expr) -> tuple[Dim, ...]:
 def loads(nest: Nest) -> list[Load]:
     """What a nest reads."""
     return [e for root in (nest.value, nest.out) for e in walk(root) if isinstance(e, Load) and e is not nest.out]
+
+
+def nest_symbols(nest: Nest) -> set[str]:
+    """All that a nest names, in its extents too."""
+    sizes = (nest.first_id, *(nest.blocks or ()), *(loop.extent for loop in (*nest.loops, nest.inner) if loop))
+    return {name for root in (nest.value, nest.out, *map(Position, sizes)) for name in symbols(root)}
 
 
 def symbols(expr: Expr) -> set[str]:

@@ -16,7 +16,7 @@ Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
 
 
 def stages_group(kernel: Stages, target: Target) -> Tiled | None:
-    """A single stage and a scan can always run, if need be in one part."""
+    """A single stage, a sweep and a scan can always run, if need be in one part."""
     whole, tensors = group_of(kernel.stages)
     if kernel.scan:  # state passes from row to row, so each of its elements must stay with one task
         carried = frozenset(slot for slot, x in enumerate(tensors) if x.role == "state" and x in kernel.writes)
@@ -28,7 +28,7 @@ def stages_group(kernel: Stages, target: Target) -> Tiled | None:
     if group is None:
         return None
     tiled = by_any_axis(group, target.vector_width, kernel.scan)
-    return (tiled or group, tensors) if tiled or kernel.scan or len(kernel.stages) == 1 else None
+    return (tiled or group, tensors) if tiled or kernel.scan or kernel.apart or len(kernel.stages) == 1 else None
 
 
 def in_strips(kernel: Stages, target: Target) -> dict[Tensor, Strips]:

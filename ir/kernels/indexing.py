@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
-from ..affine import Dim
-from ..batching.ops import Prefix
+from ..affine import MAX_ROWS, Dim, Symbol, at_least_zero, bounds, nominal, of
+from ..batching.ops import Bounded, Guarded, Latest, Ring
+from ..batching.positions import CALL_COUNT, START
 from ..graph import Op, Shape, Tensor, along
 from ..ops import Broadcast, Concat, Copy, Count, Gather, Iota, Literal, Map, Reshape, Slice, Transpose, Windows
 from .expr import Expr, Load, Position, apply, as_index, choose, constant, remember
 from .storage import flat_index, strides
 
 Index = tuple[Dim, ...]
+
+CALLS = of(Symbol(CALL_COUNT, 1, MAX_ROWS))
+ALONE = at_least_zero(2 - CALLS)  # 1 if a call is its sequence's only one in the batch
 
 
 class Reader:
@@ -22,6 +26,8 @@ class Reader:
         self.slots = {out.storage: 0}
         self._inlined = inlined
         self._known = known  # scalars that are positions, and stand-ins for other tensors
+        self.looks_back = False  # whether it reads what other rows of the batch write
+        self.key: Dim | None = None  # where attention takes a ring in the order of its positions: a key's position
 
     def slot(self, x: Tensor) -> int:
         return self.slots.setdefault(x.storage, len(self.slots))
@@ -50,7 +56,21 @@ class Reader:
                 return Position(value)
             case Map(args, fn):
                 return apply(fn, args[-1].dtype, tuple(self.read(x, at) for x in args))
-            case Broadcast(x) | Copy(x) | Prefix(x):
+            case Guarded(x, pos, every):
+                self.looks_back = True
+                beyond = at[0] - self._position(pos) // every - 1 - ALONE * nominal(x.shape[0])
+                return choose(beyond, lambda: self.read(x, at), lambda: constant(0, x.dtype))
+            case Bounded(x):
+                self.looks_back |= op.looks_back
+                return self.read(x, at)
+            case Latest(x, own, pos, every):
+                ahead, other = at[0] - self._position(pos) // every, lambda: self.read(x, at)
+                if isinstance(x.op, Guarded):
+                    return choose(ahead, other, lambda: choose(ahead - 1, lambda: self.read(own, at[1:]), other))
+                return choose(ahead, other, lambda: self.read(own, at[1:]))
+            case Ring():
+                return self._ring(op, at)
+            case Broadcast(x) | Copy(x):
                 return self.read(x, at)
             case Reshape(x, shape):
                 return self.read(x, _regroup(at, shape, x.shape))
@@ -68,6 +88,21 @@ class Reader:
                 chosen = (as_index(self.read(x, at[axis:end]), size) for x, size in zip(ids, sizes, strict=True))
                 return self.read(table, (*at[:axis], *chosen, *at[end:]))
         raise AssertionError(f"`{op.kind}` has no scalar form")
+
+    def _position(self, pos: Tensor) -> Dim:
+        known = self.read(pos, ())
+        assert isinstance(known, Position)
+        return known.value
+
+    def _ring(self, op: Ring, at: Index) -> Expr:
+        """A row comes from the call that wrote it last: from the ring, unless that call is in this batch."""
+        self.looks_back = True
+        pos, size = self._position(op.pos), nominal(op.x.shape[0])
+        written = self.key if self.key is not None and self.key % size == at[0] else pos - (pos - at[0]) % size
+        call = written - of(Symbol(START, 0, bounds(pos)[1]))
+        own = tuple(0 if size == 1 else i for size, i in zip(op.value.shape, at[1:], strict=True))
+        fresh, nothing = Load(self.slot(op.value), (call, *own), op.x.dtype), constant(0, op.x.dtype)
+        return choose(call, lambda: self.read(op.x, at), lambda: choose(call - CALLS, lambda: fresh, lambda: nothing))
 
     def _piece(self, parts: Sequence[Tensor], axis: int, at: Index) -> Expr:
         if len(parts) == 1:

@@ -25,12 +25,18 @@ KEY_BLOCK = 32  # positions in a page, and in a block of keys
 MOST_MEMBERS = 8  # matmuls in one kernel
 
 
+def ranking_words(k: int) -> int:
+    """The memory in which a sweep finds its `k` best: a header, and two lists with room for as many again."""
+    return 4 + 4 * (k + max(k, KEY_BLOCK))
+
+
 class Stage(NamedTuple):
     """A nest, and the tensors in its slots. Equal layers have equal nests."""
 
     nest: Nest
     operands: tuple[Tensor, ...]  # the output first; state stands here as its declared tensor
     op: Op
+    looks_back: bool = False  # whether it reads what other rows write, and so needs a barrier after them
 
     @property
     def out(self) -> Tensor:
@@ -85,8 +91,8 @@ class Stages(Kernel):
 
     @property
     def apart(self) -> bool:
-        """Whether it joins no other kernel: an FFT costs too much to repeat, and a target may hand it to a library."""
-        return any(stage.nest.fn == "rfft" for stage in self.stages)
+        """Whether it joins no other kernel. An FFT costs too much to repeat, and a target may hand it to a library."""
+        return any(stage.nest.fn == "rfft" or stage.looks_back for stage in self.stages)
 
 
 class Member(NamedTuple):
@@ -152,6 +158,8 @@ class Attention(Kernel):
     """Attention. Each stage fills or reads a tile for one query and key head, or for one block of keys."""
 
     op: ops.Attention
+    causal: bool
+    window: int | None
     extent: tuple[Stage, Stage]  # the query's position, and the number of keys
     query: tuple[Stage, Stage]  # [heads in a group, d], and the sinks
     keys: Stage  # [d, KEY_BLOCK]

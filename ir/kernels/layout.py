@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..affine import nominal
 from ..batching.state import StateUses
 from ..graph import fixed_sizes
 from ..passes.caches import CacheStorage
@@ -23,6 +24,8 @@ def lay_out_state(
         elements |= {levels: "i8", scales: "f16"}
     # If decoding writes the dense block, what it only reads lies apart, so that forks never copy that.
     apart = any(not use.paged and not use.read_only for use in state.values())
+    lengths = (-(-nominal(x.shape[0]) // KEY_BLOCK) * use.every for x, use in state.items() if use.paged)
+    pages = max([-(-context // KEY_BLOCK), *lengths])  # kernels read whole blocks of keys
     slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
     for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
         order = use.attended or ("rows" if use.paged else "plain")
@@ -39,7 +42,10 @@ def lay_out_state(
             offset=ends[block],
             window=use.window,
             strips=strips.get(x) if order == "plain" else None,
-            read_only=-(-context // KEY_BLOCK) if block == "read-only" else 0,
+            read_only=pages if block == "read-only" else 0,
+            every=use.every if use.paged else 1,
+            overwritten=use.overwritten,
         )
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout({x.name: slabs[x] for x in state}, ends["dense"], ends["page"], ends["read-only"], caches.parts)
+    named, guarded = {x.name: slabs[x] for x in state}, any(use.guarded for use in state.values())
+    return StateLayout(named, ends["dense"], ends["page"], ends["read-only"], caches.parts, pages, guarded)

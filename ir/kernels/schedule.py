@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ..affine import Dim, Symbol, leaves, nominal, of
-from ..batching.positions import POS
+from ..affine import INT_MAX, Dim, Symbol, leaves, nominal, of
+from ..batching.positions import POS, START
 from ..graph import Shape, StepGraph, Tensor, along, fixed_sizes
-from ..ops import Literal
+from ..ops import Literal, Mix
 from ..target import Target
 from .code import AttentionCode, Block, Buffer, Code, Keys, MatmulCode, SectionCode, StagesCode
 from .expr import Load, Loop, Nest, Substitution, coefficient, loads, remember, symbols
@@ -19,6 +19,8 @@ from .kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Rows, Stage, Stage
 from .levels import levels_in_place
 from .storage import ALIGNMENT, StateLayout, Strips, aligned, element_size, flat_index
 from .tiling import Group, Tile, group_of, simplified
+
+OWN_CALL = of(Symbol(POS, 0, INT_MAX)) - of(Symbol(START, 0, INT_MAX))
 
 
 class Argument(NamedTuple):
@@ -84,9 +86,6 @@ class Scheduler:
 
         op, q, values = kernel.op, kernel.op.q, kernel.op.values
         key_heads = nominal(values.shape[1])
-        sources = (kernel.keys, kernel.values)
-        varying = any(x.role not in ("state", "constant") for stage in sources for x in stage.reads)
-        varying = varying or any(POS in symbols(stage.nest.value) for stage in sources)
         width, score = nominal(values.shape[2]), None
         if kernel.score:
             private = {stage.out for stage in kernel.score if stage.nest.fn != "check"}
@@ -98,10 +97,11 @@ class Scheduler:
             group=nominal(q.shape[1]) // key_heads,
             features=nominal(q.shape[2]),
             width=width,
-            causal=op.causal,
-            window=op.window,
+            causal=kernel.causal,
+            softmax=not isinstance(op, Mix),
+            window=kernel.window,
             scale=op.scale,
-            shared=not varying,
+            shared=not _varies(kernel.keys) and not _varies(kernel.values),
             extent=hook(*kernel.extent),
             query=hook(*kernel.query),
             keys=_keys(hook(kernel.keys), "keys", "#p", "#i1"),
@@ -149,6 +149,12 @@ class Scheduler:
         )
 
 
+def _varies(stage: Stage) -> bool:
+    """Whether it gives each call of a sequence something else."""
+    own = (x for load in loads(stage.nest) if len(load.at) == len((x := stage.operands[load.slot]).shape))
+    return POS in symbols(stage.nest.value) or any(x.role not in ("state", "constant") for x in own)
+
+
 def _tile_shape(shape: Shape, tiles: Sequence[Tile]) -> tuple[int, ...] | None:
     """None if a task can see a whole row count of it, which has no fixed size."""
     for tile in tiles:
@@ -165,6 +171,8 @@ def _addressed(group: Group, buffers: tuple[Buffer, ...], counts: tuple[Dim, ...
         buffer, at = buffers[load.slot], load.at
         if buffer.slab:
             return load._replace(at=buffer.slab.address(at))
+        if len(at) > len(buffer.shape):
+            return load._replace(at=(at[0] - OWN_CALL, flat_index(at[1:], buffer.shape)))
         if buffer.space in ("port", "local"):
             for tile in tiles[load.slot]:
                 at = along(at, tile.axis, at[tile.axis] - tile.start)
@@ -175,7 +183,7 @@ def _addressed(group: Group, buffers: tuple[Buffer, ...], counts: tuple[Dim, ...
         return load._replace(at=(0, flat_index(at, buffer.shape)))
 
     nests = [Substitution({}, address).nest(nest) for nest in group.nests]
-    if any(buffer.slab and buffer.slab.strips for buffer in buffers):  # a loop may run across the strips
+    if any(x.slab and (x.slab.strips or x.slab.every > 1) for x in buffers):  # a loop may run across strips or pages
         nests = [piece for nest in nests for piece in simplified(nest)]
     return Block(buffers, tuple(_ordered(nest, buffers) for nest in nests), counts)
 
@@ -204,7 +212,7 @@ def _ordered(nest: Nest, buffers: Sequence[Buffer]) -> Nest:
 
 def _step(access: Load, symbol: Symbol, buffers: Sequence[Buffer]) -> int | None:
     lead, step = (coefficient(index, symbol.name) for index in access.at)
-    if lead is None or step is None or (lead and not buffers[access.slot].domain):
+    if lead is None or step is None or (lead and buffers[access.slot].slab):
         return None
     return step + lead * buffers[access.slot].stride
 

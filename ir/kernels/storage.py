@@ -60,7 +60,8 @@ class Slab(NamedTuple):
     """One state tensor, within each sequence's dense block, its read-only block, or each of its pages.
 
     The first axis is cut into blocks of `KEY_BLOCK` unless `order` is "plain". Within a block, "rows" has whole
-    rows one after another, "keys" has the position last, and "values" has it after the head.
+    rows one after another, "keys" has the position last, and "values" has it after the head. A compressed cache has
+    smaller blocks: row `r` lies in the page of position `r * every`.
     """
 
     shape: tuple[int, ...]
@@ -72,10 +73,20 @@ class Slab(NamedTuple):
     window: int | None = None  # if paged: a call at `pos` reads no row before `pos - window + 1`; none if one may
     strips: Strips | None = None  # if plain
     read_only: int = 0  # if it lies in the read-only block: that block's entry in the page table, after the last page's
+    every: int = 1  # if paged: the positions that write each row
+    overwritten: bool = False  # if paged: truncation cannot undo its writes
+
+    @property
+    def block_rows(self) -> int:
+        return -(-KEY_BLOCK // self.every)
 
     @property
     def block_size(self) -> int:
-        return KEY_BLOCK * prod(self.shape[1:])
+        return self.block_rows * prod(self.shape[1:])
+
+    def rows_in(self, block: int) -> range:
+        first, end = (-(-at * KEY_BLOCK // self.every) for at in (block, block + 1))
+        return range(min(first, self.shape[0]), min(end, self.shape[0]))
 
     @property
     def size(self) -> int:
@@ -88,12 +99,16 @@ class Slab(NamedTuple):
         """The page, and the element within the slab."""
         if self.order == "plain":
             return self.read_only, self.strips.address(at, self.shape) if self.strips else flat_index(at, self.shape)
-        block, row, depth = at[0] // KEY_BLOCK, at[0] % KEY_BLOCK, self._depth
-        inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]))
+        rows, depth, first = self.block_rows, self._depth, at[0] * self.every
+        if KEY_BLOCK % self.every:
+            block, row = first // KEY_BLOCK, first % KEY_BLOCK // self.every
+        else:
+            block, row = at[0] // rows, at[0] % rows
+        inside = flat_index((*at[1:depth], row, *at[depth:]), (*self.shape[1:depth], rows, *self.shape[depth:]))
         return (block, inside) if self.paged else (self.read_only, block * self.block_size + inside)
 
     def view(self, memory: np.ndarray) -> np.ndarray:
-        """This tensor within some bytes: [blocks, KEY_BLOCK, ...] unless plain. An axis in strips shows as two."""
+        """This tensor within some bytes: [blocks, block_rows, ...] unless plain. An axis in strips shows as two."""
         end = self.offset + self.size * element_size(self.element)
         elements: np.ndarray = memory[self.offset : end].view(ELEMENTS[self.element])
         if self.strips:
@@ -101,8 +116,8 @@ class Slab(NamedTuple):
             return elements.reshape([sizes[axis] for axis in axes]).transpose(np.argsort(axes))
         if self.order == "plain":
             return elements.reshape(self.shape)
-        depth = self._depth
-        return np.moveaxis(elements.reshape(-1, *self.shape[1:depth], KEY_BLOCK, *self.shape[depth:]), depth, 1)
+        depth, rows = self._depth, self.block_rows
+        return np.moveaxis(elements.reshape(-1, *self.shape[1:depth], rows, *self.shape[depth:]), depth, 1)
 
     @property
     def _depth(self) -> int:
@@ -116,3 +131,5 @@ class StateLayout(NamedTuple):
     page_bytes: int
     read_only_bytes: int
     quantised: PartNames
+    pages: int  # entries of the page table, before the read-only block's
+    guarded: bool = False  # whether `decode` takes the rows past its own for zeros, when it runs several at once

@@ -113,6 +113,8 @@ class _Printer:
         else:
             text = f"{out} = {value}"
         loops = ", ".join(map(self.loop, (*nest.loops, *nest.fills)))
+        if nest.blocks:
+            loops = f"block in {self.index(nest.blocks[0])}..{self.index(nest.blocks[1] - 1)}, {loops}".rstrip(", ")
         return f"for {loops}: {text}" if loops else text
 
     def loop(self, loop: Loop) -> str:

@@ -152,6 +152,8 @@ def split(group: Group, name: str, width: int, size: int, axes: dict[int, int], 
         return extent * width // size if isinstance(extent, int) and extent * width % size == 0 else 0
 
     def inside(access: Load, axis: int) -> bool:
+        if len(access.at) > len(group.shapes[access.slot]):
+            return False
         tile = portion(group.shapes[access.slot][axis])
         low, high = bounds(access.at[axis] - task * tile)
         return low >= 0 and high < tile

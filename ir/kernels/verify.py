@@ -68,7 +68,7 @@ def _state_faults(stages: Sequence[Stage], step: KernelGraph) -> Iterator[str]:
     for stage in stages:
         for x in (x for x in stage.reads if x.role == "state"):
             at = position[stage.op]
-            if at < (used if x is stage.out else written).get(x, 0):
+            if not (stage.looks_back and x is not stage.out) and at < (used if x is stage.out else written).get(x, 0):
                 yield f"`{stage.op!r}` uses `{x.name}` out of the program's order"
             used[x] = max(at, used.get(x, 0))
             if x is stage.out:
@@ -78,7 +78,7 @@ def _state_faults(stages: Sequence[Stage], step: KernelGraph) -> Iterator[str]:
 def _nest_faults(stage: Stage) -> Iterator[str]:
     def fits(load: Load) -> bool:
         x = stage.operands[load.slot]
-        return (len(load.at), load.dtype) == (len(x.shape), x.dtype)
+        return load.dtype == x.dtype and 0 <= len(load.at) - len(x.shape) <= stage.looks_back
 
     for load in (stage.nest.out, *loads(stage.nest)):
         if load.slot >= len(stage.operands) or not fits(load):

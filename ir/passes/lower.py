@@ -16,8 +16,12 @@ def lower_fused_ops(graph: StepGraph, job: Job) -> StepGraph:
         if not isinstance(op, Matmul | Lookup) or op.kind in job.target.ops:
             return None
         job.slow(op.origin, f"the `{job.target.name}` target has no `{op.kind}`: a plain loop reads f32 weights")
-        if isinstance(op, Lookup):
-            return builder.add(Gather(op.matrix, (op.ids,), 0))
-        return builder.add(Matvec(builder.add(Gather(op.matrix, op.ids, 0)) if op.ids else op.matrix, op.vector))
+        return expanded(builder, op)
 
     return rewrite(graph, rule)
+
+
+def expanded(builder: Builder, op: Matmul | Lookup) -> Tensor:
+    if isinstance(op, Lookup):
+        return builder.add(Gather(op.matrix, (op.ids,), 0))
+    return builder.add(Matvec(builder.add(Gather(op.matrix, op.ids, 0)) if op.ids else op.matrix, op.vector))

@@ -36,7 +36,7 @@ class Aborted(Error):
 class State(ABC):
     """One sequence's state tensors."""
 
-    frees = True  # whether rows behind a window may be freed
+    in_order = True  # whether each call came at the next position; else no row is known to be blank, or dispensable
     floor = 0  # rows behind a window have been freed, so truncation cannot go below this position
 
     @property
@@ -141,6 +141,7 @@ class HoldsState(ABC):
     written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
     snapshot_bytes: int  # what a fork must copy, once written, of the state that is not paged
     windowed = False  # whether rows behind a window are freed
+    guarded = False  # whether several calls of `decode` in one segment need a state that is `in_order`
 
     @property
     def truncates(self) -> bool:

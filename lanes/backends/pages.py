@@ -24,18 +24,19 @@ from .quantised_state import read_maybe_quantised, write_maybe_quantised
 class PagePool:
     """What a lane's states share. A page holds `KEY_BLOCK` positions of every paged tensor."""
 
-    def __init__(self, memory: Memory, layout: StateLayout, context: int, starts: Span) -> None:
+    def __init__(self, memory: Memory, layout: StateLayout, starts: Span) -> None:
         self.memory, self.layout, budget = memory, layout, Budget()
         self.starts = starts  # the dense block's starting contents, as far as they are not zeros
         self.zeros = memory.zeros(layout.page_bytes, "a page of state")  # what every unwritten page reads as
-        self.table_size = -(-context // KEY_BLOCK) if layout.page_bytes or layout.read_only_bytes else 1
+        self.table_size = layout.pages if layout.page_bytes or layout.read_only_bytes else 1
         self.table_size += bool(layout.read_only_bytes)
         self.read_only = Pool(memory, layout.read_only_bytes, budget, "a sequence's state")
         self.unwritten = memory.zeros(layout.read_only_bytes, "state") if layout.read_only_bytes else self.zeros
         self.pages = Pool(memory, layout.page_bytes, budget, "pages of state")
         self.dense = Pool(memory, layout.dense_bytes, budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
-        self._runs = [(slab.offset, _end(slab), _row_run(slab)) for slab in paged]
+        self._runs = [(slab, _row_run(slab)) for slab in paged]
+        self._compressed = {(slab.every, slab.shape[0] - 1) for slab in paged if slab.every > 1}
         sizes = {slab.window for slab in paged}
         self.longest = 0 if None in sizes else max(filter(None, sizes), default=0)  # behind it, whole pages go
         self.windows: dict[int, tuple[int, int]] = {}  # for each window that frees memory, its bytes in a page
@@ -46,10 +47,16 @@ class PagePool:
             if window == self.longest or memory.can_release(self.zeros.part(*extent)):
                 self.windows[window] = extent
 
-    def clear_rows(self, page: Span, rows: slice) -> None:
+    def earlier_pages(self, pos: int) -> set[int]:
+        """Those with a compressed cache's row that a call at `pos` may write. A call that fails writes the last."""
+        return {min(pos // every, last) * every // KEY_BLOCK for every, last in self._compressed}
+
+    def clear_rows(self, page: Span, index: int, pos: int) -> None:
+        """Clears the rows of a page that calls from `pos` on write."""
         contents = self.memory.read(page)
-        for start, end, run in self._runs:
-            contents[start:end].view(np.dtype((np.void, run))).reshape(-1, KEY_BLOCK)[:, rows] = bytes(run)
+        for slab, run in self._runs:
+            rows = contents[slab.offset : _end(slab)].view(np.dtype((np.void, run))).reshape(-1, slab.block_rows)
+            rows[:, max(0, pos // slab.every - slab.rows_in(index).start) :] = bytes(run)
         self.memory.write(page, contents)
 
 
@@ -60,7 +67,7 @@ def _end(slab: Slab) -> int:
 def _row_run(slab: Slab) -> int:
     """The bytes of one position that lie together."""
     view = slab._replace(offset=0).view(np.empty(_end(slab) - slab.offset, np.uint8))
-    return view.strides[1]
+    return view.strides[1] if slab.block_rows > 1 else view.nbytes
 
 
 class PagedState(State):
@@ -124,7 +131,7 @@ class PagedState(State):
             block.holders += 1
         other = type(self)(self._pool, self._dense)
         other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
-        other.floor, other.frees, other._read_only = self.floor, self.frees, self._read_only
+        other.floor, other.in_order, other._read_only = self.floor, self.in_order, self._read_only
         return other
 
     def own_dense(self) -> None:
@@ -140,11 +147,13 @@ class PagedState(State):
             shared.holders -= shared is not self._read_only
 
     def own_positions(self, first: int, count: int) -> None:
-        if self._freed and self.frees:
+        if self._freed and self.in_order:
             self._free_behind(first)
         self._finish_cut()
         self._end = max(self._end, first + count)
         for index in range(first // KEY_BLOCK, (first + count - 1) // KEY_BLOCK + 1):
+            self._own_page(index)
+        for index in self._pool.earlier_pages(first):
             self._own_page(index)
 
     def truncate(self, pos: int) -> None:
@@ -157,7 +166,8 @@ class PagedState(State):
 
     def rows(self, name: str) -> int | None:
         layout = self._pool.layout
-        return self._end if layout.slabs[layout.quantised.get(name, (name,))[0]].paged else None
+        slab = layout.slabs[layout.quantised.get(name, (name,))[0]]
+        return -(-self._end // slab.every) if slab.paged else None
 
     def write(self, name: str, values: np.ndarray) -> None:
         write_maybe_quantised(name, values, self._pool.layout.quantised, self._write)
@@ -177,9 +187,9 @@ class PagedState(State):
 
     def _finish_cut(self) -> None:
         if self._cut is not None:
-            index, row = divmod(self._cut, KEY_BLOCK)
-            if index in self._pages and self._cut < self._end:
-                self._pool.clear_rows(self._own_page(index), slice(row, self._end - index * KEY_BLOCK))
+            pages = {self._cut // KEY_BLOCK, *self._pool.earlier_pages(self._cut)} if self._cut < self._end else ()
+            for index in self._pages.keys() & pages:
+                self._pool.clear_rows(self._own_page(index), index, self._cut)
             self._end, self._cut = min(self._end, self._cut), None
 
     def _free_behind(self, pos: int) -> None:
@@ -209,9 +219,9 @@ class PagedState(State):
             return values
         first = self._freed.get(slab.window or 0, 0)
         pages = ((index, self._view(slab, page.span)[2][0]) for index, page in self._pages.items() if index >= first)
-        seen = values[: self._cut] if slab.paged else values
+        seen = values[: self._cut // slab.every] if slab.paged and self._cut is not None else values
         for index, block in pages if slab.paged else enumerate(self._view(slab, self._block_of(slab))[2]):
-            rows = seen[index * KEY_BLOCK : (index + 1) * KEY_BLOCK]
+            rows = seen[slab.rows_in(index).start : slab.rows_in(index).stop]
             rows[...] = block[: len(rows)]
         return values
 
@@ -219,9 +229,10 @@ class PagedState(State):
         slab, memory = self._pool.layout.slabs[name], self._pool.memory
         if slab.element == "f16":
             check_f16_range(values)
-        blocks = [values[start : start + KEY_BLOCK] for start in range(0, len(values), KEY_BLOCK)] if slab.shape else []
+        end = (len(values) - 1) * slab.every + 1 if slab.order != "plain" else 0
+        blocks = [values[rows.start : rows.stop] for rows in map(slab.rows_in, range(-(-end // KEY_BLOCK)))]
         if slab.paged:
-            self._end = max(self._end, len(values))
+            self._end = max(self._end, len(values) * slab.every)
             for index, rows in enumerate(blocks):
                 if rows.view(np.uint8).any():  # a page behind a window is not brought back
                     span, contents, view = self._view(slab, self._own_page(index))
@@ -234,6 +245,6 @@ class PagedState(State):
             whole = np.array(view).reshape(slab.shape)
             whole[tuple(map(slice, values.shape))] = values
             view[...] = whole.reshape(view.shape)
-        for index, rows in enumerate(blocks if slab.order != "plain" else ()):
+        for index, rows in enumerate(blocks):
             view[index, : len(rows)] = rows
         memory.write(span, contents)

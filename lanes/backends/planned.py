@@ -21,7 +21,7 @@ from .quantised_state import declared_names
 
 
 class PlannedBackend(Backend):
-    def bind(self, build: Build, memory: Memory, constants: Span, context: int) -> None:
+    def bind(self, build: Build, memory: Memory, constants: Span) -> None:
         self.build, plan = build, build.plan
         self.plan, self.files, self.variables = plan, build.files, build.variables
         self.signatures = {name: step.signature for name, step in plan.steps.items()}
@@ -32,8 +32,8 @@ class PlannedBackend(Backend):
         self.row_bytes = plan.steps["decode"].row_bytes[CALLS] if "decode" in plan.steps else 0
         self.weight_bytes = max((matrix.offset + matrix.size for matrix in build.matrices), default=0)
         starts = constants.part(plan.constant_bytes, min(constants.size - plan.constant_bytes, plan.state.dense_bytes))
-        self.pages = PagePool(memory, plan.state, context, starts)
-        self.windowed = bool(self.pages.windows)
+        self.pages = PagePool(memory, plan.state, starts)
+        self.windowed, self.guarded = bool(self.pages.windows), plan.state.guarded
 
     def new_state(self) -> PagedState:
         return PagedState(self.pages)
@@ -77,7 +77,8 @@ def _own(plan: StepPlan, state: State, pos: int, count: int) -> None:
 
 
 def _written(step: StepPlan) -> str:
-    return "any" if step.writes_dense or step.writes_read_only else "paged" if step.writes_pages else "none"
+    overwrites = step.writes_dense or step.writes_read_only or step.overwrites_pages
+    return "any" if overwrites else "paged" if step.writes_pages else "none"
 
 
 def batch_shape(plan: StepPlan, port: Port, rows: Sequence[int], domain: int) -> tuple[int, ...]:

@@ -257,12 +257,13 @@ class Executor:
             return [segments[start : start + self.chunk] for start in range(0, len(segments), self.chunk)]
         (step, args, at), batches = calls[0][:3], []
         assert at is not None
-        for start in range(0, len(args[0]), self.chunk):
-            tokens = args[0][start : start + self.chunk]
+        chunk = 1 if step == "decode" and self.backend.guarded and not states[0].in_order else self.chunk
+        for start in range(0, len(args[0]), chunk):
+            tokens = args[0][start : start + chunk]
             if step == "prefill":
                 batches.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
             else:
-                logits_rows = len(tokens) if all_results else int(start + self.chunk >= len(args[0]))
+                logits_rows = len(tokens) if all_results else int(start + chunk >= len(args[0]))
                 batches.append([Segment(states[0], (tokens,), at + start, logits_rows)])
         return batches
 

@@ -107,7 +107,7 @@ def _segments(
 
 def _written_rows(state: State, name: str, context: int) -> np.ndarray:
     values = state.read(name)
-    if values.shape[:1] != (context,):
+    if values.shape[:1] != (context,) and state.rows(name) is None:
         return values
     values = values[: state.rows(name)]
     written = values.view(f"u{values.itemsize}").any(axis=tuple(range(1, values.ndim)))  # by bits, for -0.0
@@ -125,7 +125,7 @@ def _state(lane: Executor, variant: Variant, saved: Mapping[str, np.ndarray], co
         start = state.read(name)
         fits = values.shape == start.shape
         if not fits and values.ndim and values.shape[1:] == start.shape[1:] and start.ndim and len(values) < len(start):
-            fits = len(start) in (context, lane.context)
+            fits = len(start) in (context, lane.context) or name in starts_at_zero
             if name not in starts_at_zero and start.any():  # the rows that were left out are zeros, and these are not
                 fits = len(start) == context
                 values = np.pad(values, [(0, len(start) - len(values)), *[(0, 0)] * (values.ndim - 1)])

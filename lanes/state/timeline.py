@@ -49,7 +49,7 @@ class Timeline:
         if self.state is None:
             snapshot, calls = self.history.replay()
             state = snapshot.fork() if snapshot else lane.new_state(variant)
-            state.frees = not self.history.out_of_place
+            state.in_order = not self.history.out_of_place
             for call in calls:
                 lane.abortable(partial(lane.execute, [state], [call]))
             self.state = state
@@ -78,7 +78,7 @@ class Timeline:
         *past, present = segments
         self.history.load(past)
         self.state, self.pos, self.variant = present.state, present.pos, variant
-        self.present().frees = not self.history.out_of_place
+        self.present().in_order = not self.history.out_of_place
 
     def rollback(self, pos: int) -> None:
         by_truncation, self.pos, self.expected = self.history.cut(pos), pos, 0
@@ -89,6 +89,7 @@ class Timeline:
         if (self.lane.windowed or self.present().floor) and not self.history.out_of_place:
             self.history.out_of_place, self.state = True, None
             self.history.shed()
+        self.present().in_order = False
 
     def close(self) -> None:
         self.state = self._history = None

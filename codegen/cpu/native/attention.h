@@ -7,6 +7,7 @@
 #include "attention_levels.h"
 #include "attention_tiles.h"
 #include "pool.h"
+#include "transpose.h"
 
 enum { RUN_LINES = 96, TASKS_A_THREAD = 8, MOST_SPLIT = 4096 };
 
@@ -20,7 +21,7 @@ typedef struct {
     int32_t width, partial_floats; // the values' width in whole vectors
     int64_t first_entry;
     extent *extents; // by entry, from `first_entry`
-    float *queries, *sinks, *scores, *key_tiles, *value_tiles, *running, *spans;
+    float *queries, *sinks, *scores, *key_tiles, *value_tiles, *key_rows, *running, *spans;
     operand keys[SPAN_BLOCKS], values[SPAN_BLOCKS];
     const char *next_keys[SPAN_BLOCKS], *own_values[SPAN_BLOCKS]; // what is fetched ahead
     level_block key_levels[SPAN_BLOCKS], value_levels[SPAN_BLOCKS]; // in a q8_0 cache
@@ -70,10 +71,12 @@ static extent begin_queries(attention *a, int64_t first, int32_t count) {
     return all;
 }
 
-static operand find_block(lc_site *site, const lc_keys *source, float *tile) {
+static operand find_block(const attention *a, const lc_keys *source, float *tile) {
+    lc_site *site = &a->at->site;
     if (source->direct) return (operand){source->direct(site), source->half, source->stride};
-    site->ports[0] = tile;
+    site->ports[0] = source->by_rows ? a->key_rows : tile;
     source->fill(site);
+    if (source->by_rows) transpose_keys(a->key_rows, a->kernel->features, tile);
     return (operand){(const char *)tile, 0, source->stride};
 }
 
@@ -94,8 +97,8 @@ static void load_span(attention *a, int32_t span, extent all) {
         int64_t key = (int64_t)span * SPAN + b * LC_KEY_BLOCK;
         if (key + LC_KEY_BLOCK <= all.first || key >= all.end) continue;
         site->block = key / LC_KEY_BLOCK;
-        a->keys[b] = find_block(site, &kernel->keys, a->key_tiles + b * LC_KEY_BLOCK * kernel->features);
-        a->values[b] = find_block(site, &kernel->values, a->value_tiles + b * LC_KEY_BLOCK * a->width);
+        a->keys[b] = find_block(a, &kernel->keys, a->key_tiles + b * LC_KEY_BLOCK * kernel->features);
+        a->values[b] = find_block(a, &kernel->values, a->value_tiles + b * LC_KEY_BLOCK * a->width);
         a->own_values[b] = a->values[b].data;
         const int32_t later = key + SPAN < all.end ? SPAN_BLOCKS : 0;
         if (kernel->keys.scales)
@@ -170,12 +173,12 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
             kernel->score(site);
         }
         mask_beyond(scores, firsts[i], ends[i]);
-        partial_at(a, out, i)->largest = largest_score(scores, firsts[i], ends[i]);
+        partial_at(a, out, i)->largest = kernel->softmax ? largest_score(scores, firsts[i], ends[i]) : 0;
     }
     for (int32_t i = 0; i < lines; i++) {
         partial *sum = partial_at(a, out, i);
         if (firsts[i] == ends[i]) continue;
-        sum->total = weigh(a->scores + i * SPAN, firsts[i], ends[i], sum->largest);
+        sum->total = !kernel->softmax ? 1 : weigh(a->scores + i * SPAN, firsts[i], ends[i], sum->largest);
         for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
     }
     if (kernel->values.scales) {
@@ -208,7 +211,8 @@ static void finish_queries(const attention *a, int32_t count) {
     for (int32_t i = 0; i < count; i++) {
         for (int32_t head = 0; head < kernel->group; head++) {
             const partial *sum = partial_at(a, a->running, i * kernel->group + head);
-            float inverse = sum->total == 0 ? 0 : 1 / sum->total, *out = a->queries + head * kernel->width;
+            float inverse = !kernel->softmax ? 1 : sum->total == 0 ? 0 : 1 / sum->total;
+            float *out = a->queries + head * kernel->width;
             LC_SIMD for (int32_t j = 0; j < kernel->width; j++) out[j] = sum->mixed[j] * inverse;
         }
         lc_site *site = site_of(a, a->first_entry + i);
@@ -271,12 +275,14 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     int64_t keys = carve(&used, 4L * SPAN * kernel->features), values = carve(&used, 4L * SPAN * a.width);
     int64_t query_blocks = lines * lc_pieces(kernel->features, SCALE_BLOCK);
     int64_t shorts = carve(&used, 2 * SCALE_BLOCK * query_blocks), steps = carve(&used, 4 * query_blocks);
+    int64_t key_rows = carve(&used, 4L * LC_KEY_BLOCK * kernel->features);
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals, a.extents = (extent *)(base + extents);
     a.queries = (float *)(base + queries), a.sinks = (float *)(base + sinks), a.scores = (float *)(base + scores);
     a.running = (float *)(base + running), a.spans = (float *)(base + spans);
     a.key_tiles = (float *)(base + keys), a.value_tiles = (float *)(base + values);
+    a.key_rows = (float *)(base + key_rows);
     a.rounded = (short_queries){(int16_t *)(base + shorts), (float *)(base + steps)};
 
     int32_t most = 0; // spans that a query sees

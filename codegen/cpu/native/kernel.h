@@ -63,10 +63,11 @@ typedef struct {
     const void *(*direct)(const lc_site *site), *(*scales)(const lc_site *site);
     lc_block fill;
     int32_t half, stride, scale_step;
+    int32_t by_rows; // `fill` writes one key after another, and the driver transposes them
 } lc_keys;
 
 typedef struct {
-    int32_t items, key_heads, group, features, width, causal, shared;
+    int32_t items, key_heads, group, features, width, causal, softmax, shared;
     int64_t window; // 0 for none
     float scale;
     lc_block extent, query, score, result;

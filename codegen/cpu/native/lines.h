@@ -17,6 +17,7 @@
 #endif
 
 #include "fourier.h"
+#include "ranking.h"
 
 // The running totals of a reduction. Compilers keep an array of scalars in memory, and an array of vectors in
 // registers.
@@ -75,6 +76,20 @@ LC_TOP_K(int64_t)
 
 LC_INLINE void lc_lookup(const lc_matrix *table, int64_t row, int32_t inputs, float *out) {
     table->format->read_row(table->data + row / LC_PANEL * table->panel_bytes, row % LC_PANEL, inputs, out);
+}
+
+// f16 to f32. Compilers do not find the instruction for this, and its header would slow every build.
+LC_INLINE void lc_widen(float *to, const uint16_t *from, int64_t count) {
+    int64_t at = 0;
+#ifdef __F16C__
+    typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+    LC_PRAGMA(GCC unroll 4) for (; at + 8 <= count; at += 8) {
+        eight wide;
+        __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "m"(*(const uint16_t(*)[8])(from + at)));
+        *(eight *)(to + at) = wide;
+    }
+#endif
+    LC_SIMD for (int64_t rest = at; rest < count; rest++) to[rest] = lc_from_half(from[rest]);
 }
 
 enum { LC_PIECE = 32 }; // elements

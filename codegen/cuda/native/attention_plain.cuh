@@ -78,8 +78,8 @@ template <int TILE, class K> LC_INLINE void lc_attend_lines(lc_run<K> &run, int 
         const float score =
             run.score(lines[t], run.extents()[lines[t] / K::GROUP], block * LC_KEY_BLOCK + lane, dots[t]);
         const float old = run.largest()[lines[t]];
-        largest[t] = fmaxf(old, lc_warp_max(score));
-        const float weight = __expf(score - lc_shift(largest[t]));
+        largest[t] = K::SOFTMAX ? fmaxf(old, lc_warp_max(score)) : 0.0f;
+        const float weight = K::SOFTMAX ? __expf(score - lc_shift(largest[t])) : score;
         weights[4 * lane + t] = weight;
         kept[t] = __expf(old - lc_shift(largest[t]));
         totals[t] = fmaf(run.totals()[lines[t]], kept[t], lc_warp_sum(weight));

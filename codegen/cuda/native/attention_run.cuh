@@ -72,7 +72,7 @@ template <class K> struct lc_run {
 
     // The score of a line for a key, from their dot product. `seen` is the line's extent.
     LC_INLINE float score(int line, lc_extent seen, int key, float dot) {
-        if (key < seen.first || key >= seen.end) return -INFINITY;
+        if (key < seen.first || key >= seen.end) return K::SOFTMAX ? -INFINITY : 0.0f;
         float value = dot * K::scale();
         site.visit<K::ITEMS>(rows, first + line / K::GROUP);
         site.head = site.part * K::GROUP + line % K::GROUP, site.query = seen.pos, site.key = key;
@@ -82,7 +82,7 @@ template <class K> struct lc_run {
     }
 
     LC_INLINE void finish() {
-        for (int i = threadIdx.x; i < count * K::GROUP * K::WIDTH; i += K::THREADS) {
+        for (int i = threadIdx.x; K::SOFTMAX && i < count * K::GROUP * K::WIDTH; i += K::THREADS) {
             const int line = i / K::WIDTH;
             const float seen = largest()[line], sink = floats(K::AT_SINKS)[line];
             const float shift = lc_shift(lc_maximum_f32(seen, sink)), kept = __expf(seen - shift);

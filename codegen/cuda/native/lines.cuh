@@ -88,6 +88,41 @@ LC_INLINE void lc_top_k(Threads threads, int length, int k, Value value, Store s
     }
 }
 
+// Offers `count` values to the best k so far: their number, and from word 4 on their entries, in order. Each entry, old
+// or new, finds its place by counting those before it, so all threads work at once.
+template <class Threads, class Value>
+LC_INLINE void lc_offer(Threads threads, int32_t *best, int k, int64_t first_id, int64_t count, Value value) {
+    using Entry = lc_ranked<int32_t>;
+    Entry *const kept = (Entry *)(best + 4), *const next = kept + k, *const fresh = next + k;
+    for (int from = 0; from < count; from += LC_KEY_BLOCK) {
+        const int old = best[0], added = (int)lc_least(LC_KEY_BLOCK, count - from);
+        for (int i = threads.id; i < added; i += Threads::SIZE)
+            fresh[i] = {lc_rank(value(from + i)), (int32_t)(first_id + from + i)};
+        threads.sync();
+        for (int i = threads.id; i < old + added; i += Threads::SIZE) {
+            const Entry own = i < old ? kept[i] : fresh[i - old];
+            int place = i < old ? i : 0;
+            for (int end = i < old ? i : old; place < end;) {
+                const int middle = (place + end) / 2;
+                if (kept[middle].before(own)) place = middle + 1;
+                else end = middle;
+            }
+            for (int j = 0; j < added; j++) place += fresh[j].before(own);
+            if (place < k) next[place] = own;
+        }
+        threads.sync();
+        for (int i = threads.id; i < min(k, old + added); i += Threads::SIZE) kept[i] = next[i];
+        if (threads.id == 0) best[0] = min(k, old + added);
+        threads.sync();
+    }
+}
+
+// The value (part 0) or the id in one place of those.
+LC_INLINE float lc_ranking_result(const int32_t *best, int64_t part, int64_t place) {
+    const int32_t word = best[4 + 2 * place + part];
+    return part ? (float)word : __int_as_float(word < 0 ? word ^ INT32_MAX : word);
+}
+
 template <class Format, int INPUTS, class Threads>
 LC_INLINE void lc_lookup(Threads threads, const uint8_t *table, int64_t row, float *out) {
     for (int chunk = threads.id; chunk * Format::CHUNK < INPUTS; chunk += Threads::SIZE) {

@@ -44,6 +44,10 @@ fn lc_find_scores(site: Site, first: i32, end: i32) {
 // Turns scores into weights, and finds by how much the sums so far must fade.
 fn lc_soften(first: i32, end: i32) {
     for (var head = me; head < GROUP; head += THREADS) {
+        if !SOFTMAX {
+            lc_set_tile(AT_FADES + head, 1.0);
+            continue;
+        }
         let scores = AT_SCORES + head * KEY_BLOCK;
         let before = lc_tile(AT_LARGEST + head);
         var largest = before;

@@ -71,7 +71,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
         self.toolchain, build = builder.toolchain, build_or_load(model, builder)
         self.weights, self._constants = contents(build.weights), contents(build.constants)
         constants = Span(self._constants, self._constants.ctypes.data, len(self._constants))
-        self.bind(build, Memory(), constants, model.options.context)
+        self.bind(build, Memory(), constants)
         if self.toolchain.isa.name == "plain":
             self.notices = [*self.notices, "the kernels are plain C, without vector instructions, and so are slow"]
 

@@ -161,7 +161,7 @@ def _layout(whole: StateLayout, names: Iterable[str]) -> StateLayout:
         shape = (min(POSITIONS, slab.shape[0]), *slab.shape[1:]) if slab.paged else slab.shape
         slabs[name] = slab._replace(shape=shape, offset=ends[block], window=None)
         ends[block] += aligned(slab.size * element_size(slab.element))
-    return StateLayout(slabs, ends["dense"], ends["page"], ends["read-only"], whole.quantised)
+    return StateLayout(slabs, ends["dense"], ends["page"], ends["read-only"], whole.quantised, whole.pages)
 
 
 def _port(port: Port, used: bool) -> Port:

@@ -39,7 +39,7 @@ class PlanRunner(PlannedBackend, Samples, DeviceArrays, TimesLaunches):
         self._device_results = model.options.device_results
         self._flags = memory.zeros(4 * (kernels.COUNTERS * model.target.wave_width + 1), "counters")  # then `aborted`
         self.stream.synchronize()  # or these zeros could land on an abort
-        self.bind(build._replace(weights="", constants=""), memory, constants, model.options.context)
+        self.bind(build._replace(weights="", constants=""), memory, constants)
         transforming = any(map(build.generated.transforms, self.plan.steps.values()))
         transforms, notices = find_transforms(self.stream.handle) if transforming else (None, [])
         self.notices = [*self.notices, *notices]

@@ -57,7 +57,7 @@ class WgpuBackend(PlannedBackend):
         build = build_or_load(model, WgpuBuilder(device.limits))
         self._heap, constants = Heap(device), contents(build.constants)
         on_host = Span(constants, constants.ctypes.data, len(constants))
-        self.bind(build._replace(weights=""), self._heap, on_host, model.options.context)
+        self.bind(build._replace(weights=""), self._heap, on_host)
         if device.software:
             notice = f"{device.name} is a software adapter, which is far slower than `--target cpu`"
             self.notices = [*self.notices, notice]

@@ -1,0 +1,58 @@
+"""Values with an element for each row of a cache. They are not stored, but computed as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import NamedTuple
+
+from ..axes import Axes, axes_from, axes_into, axis_after
+from ..graph import Op, Tensor, reachable
+from ..ops import Concat, Gather, Iota, Map, Matvec, Reduce, Slice, Sweep, View
+from .graph import BatchedGraph
+from .ops import Bounded
+from .positions import BATCHED_STEP
+
+STREAMABLE = (View, Map, Concat, Gather, Iota, Matvec, Reduce)
+
+
+class Streams(NamedTuple):
+    possible: frozenset[Tensor] = frozenset()  # each is read only by sweeps, by `chosen`, and by others of these
+    chosen: Set[Tensor] = frozenset()  # the gathers and slices that take a few of their rows
+
+    def storing(self, values: Set[Tensor]) -> Streams:
+        """What they need is then read whole, and so is stored too."""
+        needed = reachable(values, lambda x: self.possible.intersection(x.op.inputs if x.op else ()))
+        return self._replace(possible=self.possible.difference(needed))
+
+
+NO_STREAMS = Streams()
+
+
+def find_streams(batched: BatchedGraph) -> Streams:
+    graph = batched.step
+    if graph.name != BATCHED_STEP:
+        return NO_STREAMS
+    rows = axes_from(graph.ops, [(op.output, 0) for op in graph.ops if isinstance(op, Bounded)])
+    swept = axes_into(graph.ops, [(op.x, op.axis) for op in graph.ops if isinstance(op, Sweep)])
+    long = {x: {*rows.get(x, ()), *swept.get(x, ())} for x in (*rows, *swept)}
+    computed: set[Tensor] = set()  # those that are more than a view of memory
+    for op in graph.ops:
+        if op.output in long and (isinstance(op, Matvec | Reduce) or not computed.isdisjoint(op.inputs)):
+            computed.add(op.output)
+    possible, chosen = set[Tensor](), set[Tensor]()
+    for op in reversed(graph.ops):
+        x = op.output
+        if x not in long or not isinstance(op, STREAMABLE) or x.rows is not None:
+            continue
+        choosers = {user.output for user in graph.users[x] if x in computed and _chooses(user, x, long)} - possible
+        readers = (user for user in graph.users[x] if not (isinstance(user, Sweep) and user.rest is not x))
+        if all(user.output in possible or user.output in choosers for user in readers):
+            possible.add(x)
+            chosen |= choosers
+    return Streams(frozenset(possible), chosen)
+
+
+def _chooses(op: Op, x: Tensor, long: Axes) -> bool:
+    if not isinstance(op, Gather | Slice) or op.x is not x or op.output.rows is not None:
+        return False
+    return all(axis_after(op, 0, axis) is None or op.output.shape[axis] == 1 for axis in long[x])
