@@ -25,7 +25,7 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
     pos, at = graph.params[1], position(graph.context)
     reads: dict[tuple[Op | None, Tensor], list[Access]] = defaultdict(list)
     for access in find_accesses(graph):
-        if state[access.state].kind in GROWING and not access.writes:
+        if not access.writes:
             reads[access.path.user, access.path.version].append(access)
     overwritten = {op.inputs[0] for op in graph.ops if op.writes}
     made: dict[tuple[object, ...], Tensor] = {}
@@ -40,7 +40,9 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
     def bounded(builder: Builder, x: Tensor, accesses: Sequence[Access], is_last: bool) -> Tensor:
         every = state[x.storage].every
         own, firsts = at // every, [access.first for access in accesses if access.first is not None]
-        size = max(extremes(own - first)[1] + 1 for first in firsts) if len(firsts) == len(accesses) else None
+        size = (
+            max(extremes(own - first)[1] + 1 for first in firsts) if firsts and len(firsts) == len(accesses) else None
+        )
 
         def end_by(row: Dim) -> bool:
             return all(ends_by(access, row) for access in accesses)
@@ -62,7 +64,7 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         inputs = list(op.inputs)
         for operand, x in enumerate(old.inputs):
-            if (old, x) in reads and (operand or not op.writes):
+            if x.storage.role == "state" and state[x.storage].kind in GROWING and (operand or not op.writes):
                 inputs[operand] = bounded(builder, inputs[operand], reads[old, x], x not in overwritten)
         if isinstance(op, Write) and op.value.row_size:
             target, value, *ids = inputs

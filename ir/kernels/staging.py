@@ -258,7 +258,7 @@ class _Stager:
             values=fill(
                 values, (key, key_head, of(column.symbol)), (in_block, column), (KEY_BLOCK, -(-width // lanes) * lanes)
             ),
-            score=self.score(op, op.score, heads, None if shift is None else span) if op.score else (),
+            score=self.score(op, op.score, heads, None if shift is None else nominal(span)) if op.score else (),
             result=self.stage(op, reader, store(op.output, (member, column), (query, head, of(column.symbol)), tile)),
         )
 

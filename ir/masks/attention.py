@@ -194,9 +194,8 @@ def _softmax_score(elements: Elements, extents: Extents, weight: Expr, divisor: 
         masks |= more
     if divisor is None or not (power := elements.called(term, "exp")):
         return None
-    score, shift = elements.called(power[0], "sub") or (*power, None)
-    if shift is not None and extents.varies(shift):
-        score, shift = *power, None
+    parts = elements.called(power[0], "sub")
+    score, shift = (parts[0], parts[1]) if parts and not extents.varies(parts[1]) else (power[0], None)
     if (floor := elements.called(divisor, "maximum")) and shift and 0 <= (number(floor[1]) or -1) <= 1:
         # With the largest score as the shift, the total is at least 1 unless it is 0.
         test, zero, top = elements.called(shift, "where") or (None, constant(0, "f32"), shift)

@@ -22,7 +22,7 @@ def closing_writes(graph: StepGraph) -> dict[Op, int]:
     ]
     if graph.name != BATCHED_STEP or not writes:
         return {}
-    positions, elements, found = find_positions(graph), Elements(graph), {}
+    positions, elements, found = find_positions(graph), Elements(graph), dict[Op, int]()
     for op in writes:
         flag, _, old = op.value.op.inputs  # type: ignore[union-attr]
         row, shape = positions.get(op.ids[0]), op.target.shape

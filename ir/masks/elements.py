@@ -122,7 +122,7 @@ def folded(value: Apply) -> Expr:
     numbers, dtype = [number(arg) for arg in value.args], dtype_of(value)
     if None in numbers or dtype not in ("f32", "i32", "bool"):
         return value
-    arrays = (np.array(x, NUMPY_TYPES[dtype_of(arg)]) for x, arg in zip(numbers, value.args, strict=True))
+    arrays: list[np.ndarray] = [np.array(number(arg), NUMPY_TYPES[dtype_of(arg)]) for arg in value.args]
     with np.errstate(all="ignore"):
         return constant(np.asarray(SCALARS[value.fn].meaning(*arrays)).astype(NUMPY_TYPES[dtype]).item(), dtype)
 
@@ -155,7 +155,7 @@ class Writer:
             case Apply(fn, _, args):
                 return builder.add(Map(tuple(map(self.value, args)), fn))
         assert isinstance(expr, Const)
-        return builder.literal(expr.bits if (value := number(expr)) is None else value, expr.dtype)
+        return builder.literal(expr.bits if (size := number(expr)) is None else size, expr.dtype)
 
     def index(self, index: Dim) -> Tensor:
         return index_tensor(self._builder, index, self._leaf)

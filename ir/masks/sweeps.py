@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import inf, prod
+from math import inf
 
 from ..affine import INT_MAX, Dim, nominal
 from ..axes import axes_into
@@ -20,7 +20,10 @@ from .axes import masked_axes, reduces
 from .elements import Elements, number, tensor_of
 from .extents import EXACT, Analysis, Extents
 
-IDENTITIES = {"f32": {"sum": 0, "max": -inf, "min": inf}, "i32": {"sum": 0, "max": -INT_MAX - 1, "min": INT_MAX}}
+IDENTITIES: dict[str, dict[str, float]] = {
+    "f32": {"sum": 0, "max": -inf, "min": inf},
+    "i32": {"sum": 0, "max": -INT_MAX - 1, "min": INT_MAX},
+}
 
 
 def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
@@ -49,7 +52,7 @@ def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
 
 def _swept(builder: Builder, elements: Elements, state: Analysis, op: Op) -> Tensor | None:
     if isinstance(op, Matvec):
-        if prod(op.output.shape) * nominal(op.vector.shape[-1]) > MAX_ELEMENTS or len(op.output.shape) >= MAX_AXES:
+        if op.output.row_size * nominal(op.vector.shape[-1]) > MAX_ELEMENTS or len(op.output.shape) >= MAX_AXES:
             return None
         x = builder.map("mul", op.matrix, builder.reshape(op.vector, (*op.vector.shape[:-1], 1, op.vector.shape[-1])))
         fn, axis, k = "sum", len(x.shape) - 1, None

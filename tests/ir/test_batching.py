@@ -12,7 +12,7 @@ from state_programs import CACHES, OTHER_STATE, WEIGHTS, program_of
 import lanec
 from lanec.ir.batching.graph import Region, Scan, TimeLoop, ops_of
 from lanec.ir.batching.interpreter import Row, interpret_rows
-from lanec.ir.batching.ops import Append, Prefix
+from lanec.ir.batching.ops import Append, Bounded
 from lanec.ir.batching.verify import batching_faults
 from lanec.ir.interpreter import Constants, interpret
 from lanec.ir.pipeline import Program, program_after
@@ -100,42 +100,35 @@ CACHE = "tensor c[context, 2, 32]; c[pos] := heads(x); "
     [
         ("attention(heads(x), c, c, pos)", "append-only, paged, attended as keys", ["prefix"]),
         ("attention(heads(x), c, c, pos, window = 5)", "append-only, paged, window 5, attended as keys", ["window"]),
-        ("attention(heads(x), tanh(c), c[:, ::-1], pos)", "append-only, paged, attended as keys", ["prefix"] * 2),
-        ("attention(heads(x), c[:, [1, 0]], c, pos)", "append-only, paged, attended as keys", ["prefix"] * 2),
+        ("attention(heads(x), tanh(c), c[:, ::-1], pos)", "append-only, paged, attended as keys", ["prefix"]),
+        ("attention(heads(x), c[:, [1, 0]], c, pos)", "append-only, paged, attended as keys", ["prefix"]),
         ("attention(heads(x), c[:40], c[:40], pos)", "append-only, paged, attended as keys", ["prefix"]),
         ("c[pos + 1 - 1]", "append-only, paged", ["window"]),
         ("transpose(c)[pos]", "append-only, paged", ["window"]),
         ("transpose(reshape(c, [context, 64]))[:, pos]", "append-only, paged", ["window"]),
-        ("attention(heads(x), c[1:], c[1:], pos)", "recurrent, paged", []),
-        ("attention(heads(x), c[::-1], c, pos)", "recurrent, paged, attended as values", []),
-        ("attention(c[:2], c, c, pos)", "recurrent, paged, attended as keys", []),
-        ("reshape(c, [2, context, 32])[:, pos]", "recurrent, paged", []),
-        ("cumsum(c, axis = 0)[pos]", "recurrent, paged", []),
-        ("(c[:, none, 0] * c[none, :, 1])[pos]", "recurrent, paged", []),
-        ("c[pos // 2]", "recurrent, paged", []),
+        ("attention(heads(x), c[1:], c[1:], pos)", "append-only, paged", ["guarded"]),
+        ("attention(heads(x), c[::-1], c, pos)", "append-only, paged, attended as values", ["guarded", "prefix"]),
+        ("attention(c[:2], c, c, pos)", "append-only, paged, attended as keys", ["guarded", "prefix"]),
+        ("reshape(c, [2, context, 32])[:, pos]", "append-only, paged", ["guarded"]),
+        ("cumsum(c, axis = 0)[pos]", "append-only, paged", ["guarded"]),
+        ("(c[:, none, 0] * c[none, :, 1])[pos]", "append-only, paged", ["window", "guarded"]),
+        ("c[pos // 2]", "append-only, paged", ["window"]),
+        ("attention(heads(x), c, c, length = pos)", "append-only, paged, attended as keys", ["past"]),
     ],
 )
 def test_what_a_read_makes_of_a_cache(read, use, bounds, tmp_path):
     graphs = lifted(tmp_path, program_of([f"{CACHE}y = {read}"]).text)
     graph = after("rows", graphs)
     assert list(map(str, graph.state.values())) == [use]
-    assert [op.kind for op in graph.step.ops if isinstance(op, Prefix)] == bounds
-    assert any(isinstance(op, Append) for op in graph.step.ops) == bool(bounds)
-    assert any(isinstance(node, Region) for node in graph.nodes) != bool(bounds)
+    assert [op.kind for op in graph.step.ops if isinstance(op, Bounded)] == bounds
+    assert any(isinstance(op, Append) for op in graph.step.ops)
+    assert not any(isinstance(node, Region) for node in graph.nodes)
     assert_batches_agree(graphs, constants_of(WEIGHTS), TOKENS)
 
 
-def test_a_view_that_outlives_its_version_is_a_whole_read(tmp_path):
-    body = "tensor c[context, 64]; before = c[:, :8]; c[pos] := x; y = before[pos]"
-    assert [use.kind for use in batched(tmp_path, body).state.values()] == ["recurrent"]
-
-
-def test_a_stored_function_of_a_whole_cache_is_announced(tmp_path):
-    job = job_for(["elementwise"])
-    batched(tmp_path, CACHE + "y = tanh(c)[pos]", job)
-    assert [note.text for note in job.notes if note.outcome == "slow"] == [
-        "this reads a function of a whole cache, which is stored anew for each row"
-    ]
+def test_a_view_that_outlives_its_version_shows_the_old_rows(tmp_path):
+    body = "tensor c[context, 64]; before = c[:, :8]; c[pos] := x; y = before[pos] + before[pos // 2]"
+    assert_batches_agree(lifted(tmp_path, program_of([body]).text), constants_of(WEIGHTS), TOKENS)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +164,9 @@ def called_append_only(graph):
     [
         ("delay", unrolled, "is used outside a region"),
         ("through a matmul", as_scans, "a scan holds"),
-        ("attended at pos + 1", called_append_only, "with no bound at `pos`"),
+        ("delay", called_append_only, "with no bound at `pos`"),
+        ("read before its write", unrolled, "before they are written"),
+        ("ring", unrolled, "is used outside a region"),
         ("plain", lambda graph: replace(graph, nodes=graph.nodes[::-1]), "runs before"),
         ("plain", lambda graph: replace(graph, nodes=graph.nodes[1:]), "each op once"),
     ],
@@ -182,7 +177,7 @@ def test_the_verifier_finds_a_wrong_schedule(name, damage, words, tmp_path):
     assert words in " ".join(batching_faults(damage(graph)))
 
 
-@pytest.mark.parametrize("name", ["delay", "attended at pos + 1"])
+@pytest.mark.parametrize("name", ["delay", "read before its write"])
 def test_the_interpreter_shows_a_wrong_schedule(name, tmp_path):
     graph, constants = batched(tmp_path, (CACHES | OTHER_STATE)[name][0]), constants_of(WEIGHTS)
     right, wrong = (next(in_batches(each, constants, TOKENS))[0] for each in (graph, unrolled(graph)))

@@ -4,7 +4,7 @@ import pytest
 from agreement import TOLERANCES, assert_agree, assert_right, attempt, lane_for, outcomes, state_of
 from plans import job_for, lifted, planned
 from random_values import Program
-from state_programs import APPEND, CACHES, DECLARED, LOOP, OTHER_STATE, SCAN, WEIGHTS, program_of
+from state_programs import APPEND, CACHES, DECLARED, LOOP, OTHER_STATE, RING, SCAN, WEIGHTS, program_of
 
 import lanec
 
@@ -13,7 +13,7 @@ def classes(folder, body, cache):
     job = job_for()
     compiled = planned(lifted(folder, program_of([body]).text), job, cache)
     texts = [note.text for note in job.notes if note.stage == "rows"]
-    return sorted(name for text in texts for name in (APPEND, SCAN, LOOP) if name in text), compiled
+    return sorted(name for text in texts for name in (APPEND, SCAN, RING, LOOP) if name in text), compiled
 
 
 @pytest.mark.parametrize("name", [*CACHES, *OTHER_STATE])

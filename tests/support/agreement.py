@@ -110,3 +110,12 @@ def assert_right(folder, program, cache="f32", **options):
         assert_rows_agree(lane, program, results)
         assert_rows_agree(other, program, results)
     return lane
+
+
+def assert_agrees_on(target, folder, program, cache="f32"):
+    """For a target whose bits may depend on the batch."""
+    lane = lane_for(folder, program, cache, target=target)
+    results = outcomes(lane, program)
+    assert_agree(results, outcomes(lane_for(folder, program, cache, target="numpy"), program), TOLERANCES[cache])
+    if program.tokens:
+        assert_rows_agree(lane, program, results, TOLERANCES[cache])

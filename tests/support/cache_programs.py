@@ -58,7 +58,7 @@ SPELT = {
     "a ring by hand": RING.format(40) + "s = matvec(transpose(keys, 0, 1), q) / 6; "
     "y = vecmat(softmax(where(arange(40) <= pos, s, -inf)), transpose(values, 0, 1))",
     "compressed by hand": ACCUMULATE.format(2) + "s = matvec(transpose(keys, 0, 1), q) / 6; "
-    "y = vecmat(softmax(where(2 * arange(50) <= pos, s, -inf)), transpose(values, 0, 1))",
+    "y = vecmat(softmax(where(2 * arange(len(keys)) <= pos, s, -inf)), transpose(values, 0, 1))",
     "chosen by hand": FLAT + INDEX + "best, ids = top_k(where(seen, rank, -inf), 40); "
     "y = softmax(where(best > -inf, keys[ids] @ q, -inf)) @ values[ids]",
 }
@@ -87,10 +87,10 @@ SWEPT = {
     + INDEX
     + "best, ids = top_k(rank[:pos + 1], 3); y = maximum(best, -1) + ids + rank[:pos + 1][-1]",
     "every third": FLAT + "y = sum(tanh(keys[1:pos:3] @ q)) + sum(values[:pos + 1][::-2, 0])",
-    "pooled blocks": FLAT + "pooled = mean(reshape(keys, [50, 2, 64]), axis = 1); "
-    "y = max(where(arange(50) < (pos + 1) // 2, pooled @ q, -9))",
+    "pooled blocks": FLAT + "pooled = mean(reshape(keys, [-1, 2, 64]), axis = 1); "
+    "y = max(where(arange(len(pooled)) < (pos + 1) // 2, pooled @ q, -9))",
     "compressed": ACCUMULATE.format(3)
-    + "y = sum(where(arange(34)[:, none] <= pos // 3, tanh(sum(keys * q)), 0), axis = 0)",
+    + "y = sum(where(arange(len(keys))[:, none] <= pos // 3, tanh(sum(keys * q)), 0), axis = 0)",
 }
 ATTENDED = {
     "sliced": HEADS + "y = attention(q, keys[:pos + 1], values[:pos + 1])",
@@ -127,6 +127,8 @@ ATTENDED = {
     "part of a ring": RING.format(12) + "y = attention(q, keys, values, pos % 12) + keys[(pos + 1) % 12]",
 }
 FAST = SPELT | SWEPT | ATTENDED
+# Between them, these use each part of a target's kernels.
+SAMPLE = ["relu", "top_k of a window", "log-sum-exp", "chosen", "forget gates from the cache", "overwritten", "a ring"]
 
 # Right, and reported on the last line.
 SLOW = {

@@ -3,7 +3,7 @@
 import numpy as np
 from random_values import Program
 
-APPEND, SCAN, LOOP = "an append-only cache", "a recurrence", "one position at a time"
+APPEND, SCAN, RING, LOOP = "an append-only cache", "a recurrence", "a ring", "one position at a time"
 SHAPES = {"embed": (11, 64), "wq": (64, 64), "wk": (64, 64), "wv": (64, 64)}
 WEIGHTS = {
     name: (np.random.default_rng(seed).normal(size=shape) / (8 if seed else 1)).astype(np.float32)
@@ -22,20 +22,23 @@ CACHES = {
     "read before its write": (KEYS + PROJECT + ATTEND + WRITE, [LOOP]),
     "ring": (
         KEYS.replace("context", "8") + PROJECT + WRITE.replace("pos", "pos % 8") + ATTEND,
-        [LOOP],
+        [RING] * 2,
     ),
     "shared by two layers": (
         KEYS + PROJECT + WRITE + ATTEND + "y = attention(heads(wq @ flatten(y)), keys, values, pos, window = 5)",
         [APPEND] * 2,
     ),
-    "rewritten by a second layer": (KEYS + PROJECT + WRITE + ATTEND + "keys[pos] := y; " + ATTEND, [APPEND, LOOP]),
-    "attended at pos - 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos - 1)", [LOOP]),
-    "attended at pos + 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos + 1)", [LOOP]),
-    "attended whole": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values)", [LOOP]),
-    "indexed at pos - 1": (KEYS + PROJECT + WRITE + ATTEND + "y = y + keys[maximum(pos - 1, 0)]", [APPEND, LOOP]),
+    "rewritten by a second layer": (
+        KEYS + PROJECT + WRITE + ATTEND + "keys[pos] := y; " + ATTEND,
+        [APPEND, APPEND, LOOP],
+    ),
+    "attended at pos - 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos - 1)", [APPEND] * 2),
+    "attended at pos + 1": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values, pos + 1)", [APPEND] * 2),
+    "attended whole": (KEYS + PROJECT + WRITE + "y = attention(q, keys, values)", [APPEND] * 2),
+    "indexed at pos - 1": (KEYS + PROJECT + WRITE + ATTEND + "y = y + keys[maximum(pos - 1, 0)]", [APPEND] * 2),
     "written in two parts": (
         KEYS + PROJECT + "keys[pos, 0] := k[1]; keys[pos, 1] := k[0]; values[pos] := v; " + ATTEND,
-        [APPEND] * 2,
+        [APPEND] * 3,
     ),
     "with a length that is state": (
         KEYS + PROJECT + WRITE + "tensor n[]: i32; n := n + token % 2; y = attention(q, keys, values, pos, length = n)",
@@ -68,7 +71,7 @@ OTHER_STATE = {
     "through a matmul": ("tensor h[64]; h := tanh(wq @ h + wk @ x); y = wv @ h", [LOOP]),
     "feedback from the last layer": (
         "tensor top[64]; x = x + top; " + KEYS + PROJECT + WRITE + ATTEND + "top := tanh(wv @ flatten(y))",
-        [APPEND, APPEND, LOOP],
+        [LOOP],
     ),
     "returned": ("tensor y[64]; y := y / 2 + wq @ x", [SCAN]),
     "returned from before its write": ("tensor s[64]; y = s; s := s / 2 + wq @ x", [SCAN]),
