@@ -1,4 +1,4 @@
-"""A compressed cache that is written only as each block closes. No row is overwritten, so truncation undoes its writes."""
+"""A compressed cache that is written only as each block closes. No row is overwritten, so truncation undoes it."""
 
 from __future__ import annotations
 

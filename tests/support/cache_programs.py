@@ -43,7 +43,8 @@ SPELT = {
     "a window": SCORES + "y = vecmat(softmax(where(seen and pos - i < 37, s, -inf)), by_head)",
     "chunks": SCORES + "y = vecmat(softmax(where(i > pos or i // 24 != pos // 24, -inf, s)), by_head)",
     "grouped": HEADS + "s = matvec(transpose(keys, 0, 1)[:, none], stack([q, v], 1)); "
-    "w = softmax(where(seen, reshape(s, [4, context]) / 6, -inf)); y = reshape(w, [2, 2, -1]) @ transpose(values, 0, 1)",
+    "w = softmax(where(seen, reshape(s, [4, context]) / 6, -inf)); "
+    "y = reshape(w, [2, 2, -1]) @ transpose(values, 0, 1)",
     "repeated": HEADS + "s = matvec(transpose(repeat(keys, 2, 1), 0, 1), concat([q, v], 0)); "
     "y = vecmat(softmax(where(seen, s / 6, -inf)), transpose(repeat(values, 2, 1), 0, 1))",
     "before the write": "tensor c[context, 64]; s = c @ (wq @ x) / 8; "
@@ -119,7 +120,8 @@ ATTENDED = {
     "chosen blocks": ACCUMULATE.format(4)
     + "ids = (arange(6) * (token + 2)) % 25; y = attention(q, keys[ids], values[ids])",
     "a window and blocks": ACCUMULATE.format(4) + "tensor near[context, 2, 32]; near[pos] := v; "
-    "both = concat([near[maximum(pos - arange(8), 0)], keys], axis = 0); y = attention(q, both, both, length = 8 + (pos + 1) // 4)",
+    "both = concat([near[maximum(pos - arange(8), 0)], keys], axis = 0); "
+    "y = attention(q, both, both, length = 8 + (pos + 1) // 4)",
     "a ring": RING.format(32) + "y = attention(q, keys, values, length = minimum(pos + 1, 32))",
     "a short ring": RING.format(5) + "y = attention(q, keys, values, pos)",
     "a whole ring": RING.format(12) + "fn aged(s, head, at, key) { return s - 0.1 * ((pos - key) % 12) }; "

@@ -72,7 +72,8 @@ def _reduced(r):
 
 
 def _ranked(r):
-    ranked = f"best, ids = top_k(where({_mask(r)}, marks, {r.choice(['-inf', '-1', '5'])}), minimum({r.choice([1, 6, 35])}, len(i)))"
+    fill, k = r.choice(["-inf", "-1", "5"]), r.choice([1, 6, 35])
+    ranked = f"best, ids = top_k(where({_mask(r)}, marks, {fill}), minimum({k}, len(i)))"
     uses = ["concat([maximum(best, -1), f32(ids)])", "attention(q, keys[ids], values[ids], length = own + 1)"]
     uses += ["attention(q, keys[ids], values[ids])", "sum(values[ids], axis = 0)", "sum(s[:, ids])"]
     return f"{ranked}; y = {r.choice(uses)}"

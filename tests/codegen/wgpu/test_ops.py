@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
+from agreement import TOLERANCES, assert_agree, assert_agrees_on, assert_rows_agree, lane_for, outcomes
 from branch_programs import mixture_of_depths
+from cache_programs import FAST, SAMPLE, cache_program
 from cases import CASES, CONTEXT
 from compiling import as_list, compile_text
 from encoder_goldens import check_embeddings, check_translation, check_vision, new_lane
@@ -99,3 +100,9 @@ def test_run_time_branches_give_the_same_results_with_nothing_skipped(tmp_path):
     lane = lane_for(tmp_path, program, target="wgpu")
     assert any("computes both sides" in notice for notice in lane.backend.notices)
     np.testing.assert_allclose(lane.sequence().prefill(program.tokens, all_logits=True), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("part", range(9 if EVERYTHING else 1))
+def test_each_way_to_use_a_cache(part, tmp_path):
+    names = list(FAST)[part::9] if EVERYTHING else SAMPLE
+    assert_agrees_on("wgpu", tmp_path, cache_program([FAST[name] for name in names], tokens=40), "f16")
