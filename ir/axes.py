@@ -7,7 +7,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from math import prod
 
 from .graph import Op, Tensor
-from .ops import Concat, Copy, Cumsum, Gather, Lookup, Map, Matmul, Matvec, Reduce, Reshape, Sweep, Transpose, View
+from .ops import (
+    Concat,
+    Copy,
+    Cumsum,
+    Gather,
+    Lookup,
+    Map,
+    Matmul,
+    Matvec,
+    Reduce,
+    Reshape,
+    Sweep,
+    Transpose,
+    View,
+    Windows,
+)
 
 Axes = Mapping[Tensor, Set[int]]
 
@@ -27,6 +42,8 @@ def axis_after(op: Op, operand: int, axis: int) -> int | None:
             return next((at for at in starts if after[at] != 1 or before[axis] == 1), None)
         case Reshape():
             return None
+        case Windows():
+            return axis + (axis > op.axis)
         case Map() | View() | Copy() | Concat():
             return grown if before[axis] != 1 or after[grown] == 1 else None
         case Gather() if operand:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..affine import Dim, least, most
 from ..axes import axis_after
 from ..graph import Op, StepGraph, Tensor
-from ..ops import Attention, Concat, Gather, Matvec, Reduce, Reshape, Slice, Sweep, Write
+from ..ops import Attention, Concat, Gather, Matvec, Reduce, Reshape, Slice, Sweep, Windows, Write
 from .ops import Bounded
 from .positions import BATCHED_STEP, find_positions, over_rows
 
@@ -84,6 +84,8 @@ def _followed(op: Op, operand: int, path: Path) -> Path | None:
             if not isinstance(first, int) or by < 1:
                 return None
             start, step = start + first * step, step * by
+        case Windows() if op.axis == path.axis:
+            step, span = step * op.stride, span + step * (op.size - 1) * op.dilation
         case Concat() if op.axis == path.axis:
             if not isinstance(skipped := sum(x.shape[axis] for x in op.parts[:operand]), int):
                 return None

@@ -90,6 +90,7 @@ SWEPT = {
     "every third": FLAT + "y = sum(tanh(keys[1:pos:3] @ q)) + sum(values[:pos + 1][::-2, 0])",
     "pooled blocks": FLAT + "pooled = mean(reshape(keys, [-1, 2, 64]), axis = 1); "
     "y = max(where(arange(len(pooled)) < (pos + 1) // 2, pooled @ q, -9))",
+    "pooled windows": FLAT + "y = sum(where(arange(context - 2) < pos - 1, max_pool1d(keys, 3, stride = 1) @ q, 0))",
     "compressed": ACCUMULATE.format(3)
     + "y = sum(where(arange(len(keys))[:, none] <= pos // 3, tanh(sum(keys * q)), 0), axis = 0)",
 }
