@@ -43,6 +43,7 @@ class Launch(NamedTuple):
     matrices: tuple[tuple[int, float, int], ...]  # each one's number, the fraction of it that a row reads, and its MACs
     row_bytes: int  # what a row reads and writes besides, apart from caches
     key_bytes: int  # what attention reads for each key
+    lines: tuple[tuple[Origin, float], ...]  # each line that it runs, with its part of the work
     guard: Guard | None = None  # a back end may leave out the rows in which it is false
 
 

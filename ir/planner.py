@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lanec.base.errors import Origin
+
 from . import ops
 from .affine import nominal
 from .builder import Builder
 from .constants import RecipeKeys
 from .graph import StepGraph, Tensor
 from .kernels.code import Code
+from .kernels.expr import walk
 from .kernels.graph import KernelGraph
 from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Stages
 from .kernels.schedule import Argument
@@ -74,16 +77,17 @@ class Planner:
                 if buffer.space == "matrix" and x in multiplied
             )
             domain = step.domains.index(kernel.rows)
-            traffic = _traffic(kernel, arguments)
+            traffic, lines = _traffic(kernel, arguments), _lines(kernel)
             return Launch(
                 self.codes.setdefault(code, len(self.codes)),
                 domain,
                 args,
                 routers.setdefault(ids.operands[1:], len(routers)) if ids else None,
                 _label(kernel),
-                kernel.origin,
+                max(lines, key=lambda line: line[1])[0],
                 matrices,
                 *traffic,
+                lines,
                 guards.get(kernel.guard),
             )
 
@@ -144,6 +148,17 @@ def _label(kernel: Kernel) -> str:
     assert isinstance(kernel, Stages)
     labels = " ".join(dict.fromkeys(stage.op.label for stage in kernel.stages))
     return f"scan: {labels}" if kernel.scan else labels
+
+
+def _lines(kernel: Kernel) -> tuple[tuple[Origin, float], ...]:
+    if isinstance(kernel, Stages):
+        parts = [(stage.op.origin, stage.nest.work * len(list(walk(stage.nest.value)))) for stage in kernel.stages]
+    elif isinstance(kernel, Matmul):
+        parts = [(member.op.origin, member.sums.row_size) for member in kernel.members]
+    else:
+        parts = [(kernel.origin, 1)]
+    total = sum(work for _, work in parts)
+    return tuple((origin, work / total if total else 1 / len(parts)) for origin, work in parts)
 
 
 def _traffic(kernel: Kernel, arguments: Sequence[Argument]) -> tuple[int, int]:

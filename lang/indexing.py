@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from lanec.base.errors import Error
 from lanec.base.units import counted
-from lanec.ir.affine import Affine, Dim, at_least_zero
+from lanec.ir.affine import Affine, Dim, at_least_zero, leaves
+from lanec.ir.batching.positions import POS
 from lanec.ir.builder import check_shape
 from lanec.ir.graph import Range, Shape, Tensor, shape_text
-from lanec.ir.ops import broadcast_shapes
+from lanec.ir.ops import Iota, broadcast_shapes
 
 from .emitter import I32_MAX, Emitter
 from .values import Value, describe, integer, size_of
@@ -40,7 +41,7 @@ class Selection:
 def read(b: Emitter, x: Tensor, items: Sequence[Value], name: str) -> Tensor:
     """`x[*items]`. Messages call `x` by `name`."""
     if x in b.lengths.of or any(map(_has_run_time_bound, items)):
-        x, items = _by_position(b, x, _expanded(items, x.shape, name))
+        x, items = _by_position(b, x, _expanded(items, x.shape, name), name)
     selection = _select(b, x.shape, items, name)
     for axis, part in enumerate(selection.parts):
         if isinstance(part, Range):
@@ -59,17 +60,20 @@ def _has_run_time_bound(item: Value) -> bool:
     return isinstance(item, slice) and (isinstance(item.start, Tensor) or isinstance(item.stop, Tensor))
 
 
-def _by_position(b: Emitter, x: Tensor, items: list[Value]) -> tuple[Tensor, list[Value]]:
+def _by_position(b: Emitter, x: Tensor, items: list[Value], name: str) -> tuple[Tensor, list[Value]]:
     """Takes the slices that depend on the position. Gives the rest of the subscript."""
     places = (place for place, item in enumerate(items) if item is not None and item is not ...)
     for axis, place in enumerate(places):
         item, length = items[place], b.lengths.of.get(x, {}).get(axis)
         if _has_run_time_bound(item) or (length is not None and isinstance(item, slice) and item != EVERYTHING):
-            ends = (
-                end if end is None else b.lengths.formula(end, "a slice bound", BY_IDS)
-                for end in (item.start, item.stop)
-            )
-            x, items[place] = b.lengths.sliced(x, axis, next(ends), next(ends), _step(item)), EVERYTHING
+            ends = (item.start, item.stop)
+            start, stop = (end if end is None else b.lengths.formula(end, "a slice bound", BY_IDS) for end in ends)
+            count = 0 if start is None or stop is None or item.step is not None else stop - start
+            if isinstance(count, Affine) and all(leaf[0] != POS for leaf in leaves(count)):  # as in `pos:pos + T`
+                x = b.gather(x, [b.map("add", b.tensor(item.start), b.add(Iota(at_least_zero(count))))], axis, name)
+            else:
+                x = b.lengths.sliced(x, axis, start, stop, _step(item))
+            items[place] = EVERYTHING
         elif length is not None and type(item) is int:
             items[place] = b.lengths.value(length + item if item < 0 else item)
     return x, items

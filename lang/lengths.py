@@ -89,6 +89,7 @@ class Lengths:
         )
         length = greater((end - first if step > 0 else first - end) + abs(step) - 1, 0) // abs(step)
         b, (fewest, room) = self._plain, extremes(length)
+        room = min(room, -(-nominal(x.shape[axis]) // abs(step)))
         if isinstance(first, int) and 0 <= first + (room - 1) * step < nominal(x.shape[axis]):
             part = b.add(Slice(x, axis, Range(first, step, room)))
         else:  # the spare ids repeat the last, so that nothing past it is read

@@ -82,9 +82,18 @@ def _phase(lane: Lane, costs: Costs, work: Workload, phase: str) -> dict[str, An
     ]
     lines = [
         {**_total(same), "line": str(same[0].launch.origin), "source": same[0].launch.origin.span.text.strip()}
-        for same in grouped(timed, lambda x: str(x.launch.origin))
+        for same in grouped([part for x in timed for part in _by_line(x)], lambda x: str(x.launch.origin))
     ]
     return {**result, "kernels": _slowest_first(kernels), "lines": _slowest_first(lines)}
+
+
+def _by_line(timed: Timed) -> list[Timed]:
+    """A kernel that joins several lines is charged to them by their work."""
+    launch, seconds = timed.launch, timed.seconds
+    return [
+        Timed(launch._replace(origin=origin), seconds and seconds * part, timed.bytes * part, timed.macs * part)
+        for origin, part in launch.lines
+    ]
 
 
 def _total(timed: list[Timed]) -> dict[str, Any]:
