@@ -83,8 +83,8 @@ def caches_table(results: Results) -> str:
     rows = [[KINDS[kind], *(spread(x[key]) if key in x else "" for key in columns)] for kind, x in records.items()]
     header = ["Cache", f"Decode at 64: context {LONG:,} over {SHORT:,}", "Prefill", f"Decode at {DEPTH:,}"]
     note = (
-        f"Ratios of speeds. The last two are over ordinary attention, and prefill is {PREFILL} tokens. The model has four "
-        f"layers of Qwen3-0.6B's shapes, with random Q8_0 weights. {method(list(records.values()))}"
+        f"Ratios of speeds. The last two are over ordinary attention, and prefill is {PREFILL} tokens. The model has "
+        f"four layers of Qwen3-0.6B's shapes, with random Q8_0 weights. {method(list(records.values()))}"
     )
     return table(header, rows, note)
 
