@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ def main() -> None:
     parser.add_argument("--weights", default="facebook/wav2vec2-base-960h", help="default: %(default)s")
     arguments = parser.parse_args()
     lane = lanec.compile(PROGRAM, weights=arguments.weights, target="cpu", threads=arguments.threads)
-    model, processor = (kind.from_pretrained(arguments.weights) for kind in (Wav2Vec2ForCTC, Wav2Vec2Processor))
+    model = Wav2Vec2ForCTC.from_pretrained(arguments.weights)
+    processor: Any = Wav2Vec2Processor.from_pretrained(arguments.weights)
 
     def ours(samples: np.ndarray) -> np.ndarray:
         with lane.sequence() as sequence:

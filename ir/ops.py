@@ -164,7 +164,8 @@ class Windows(View):
 
     def meaning(self, counts: Counts, x: Array) -> Array:
         spans = np.lib.stride_tricks.sliding_window_view(x, (self.size - 1) * self.dilation + 1, self.axis)
-        chosen = spans[*(slice(None),) * self.axis, :: self.stride, ..., :: self.dilation]
+        index: tuple = (*(slice(None),) * self.axis, slice(None, None, self.stride))
+        chosen = spans[index][..., :: self.dilation]
         return np.moveaxis(chosen, -1, self.axis + 1)
 
 

@@ -19,11 +19,13 @@ from .loops import (
     bypasses_cache,
     decided,
     holds_totals,
+    in_register_tiles,
     invariants,
     next_inputs,
     row_extents,
     steady_test,
     update_within,
+    with_long_runs,
 )
 
 MOST_BRANCHES = 3  # nested choices that leave a nest; each may double its code
@@ -145,6 +147,7 @@ class BlockPrinter(Expressions):
         if not nest.fn and bypasses_cache(nest, self.block):
             return self._streamed(nest)
         if not nest.fn:
+            nest = with_long_runs(nest)
             return self._loops(nest.loops, [self.store(nest.out, nest.value)], simd=True)
         if nest.fn == "check":
             return self._check(nest)
@@ -158,7 +161,7 @@ class BlockPrinter(Expressions):
             offer = f"lc_offer((lc_ranking *)&{self.element(nest.out)}, {nest.k}, {self.value(nest.value)}, {id_});"
             return self._loops((*nest.loops, nest.inner), [offer])
         if nest.fn in ("sum", "max", "min"):
-            return self._reduce(nest, nest.inner)
+            return self._reduce(in_register_tiles(nest), nest.inner)
         routine = {"cumsum": self._cumsum, "argmax": self._top_k, "top_k": self._top_k, "rfft": self._rfft}[nest.fn]
         return self._loops(nest.loops, routine(nest, nest.inner))
 
@@ -196,7 +199,8 @@ class BlockPrinter(Expressions):
     def _reduce(self, nest: Nest, inner: Loop) -> Lines:
         kind, out, length = VALUE_TYPES[nest.out.dtype], self.element(nest.out), inner.extent
         start = identity(nest)
-        if isinstance(length, int) and length < LANES:
+        branches = nest.across and nest.fn != "sum"  # GCC makes an unrolled maximum into jumps, and no vectors
+        if isinstance(length, int) and length < LANES and not branches:
             head, *rest = self._loops([inner], [self._accumulated(nest, "total")])
             lines = [f"{kind} total = {start};", f"LC_UNROLL {head}", *rest, f"{out} = total;"]
             return self._loops(nest.loops, lines, simd=True)

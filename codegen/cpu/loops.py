@@ -17,13 +17,16 @@ from lanec.ir.kernels.expr import (
     Position,
     Substitution,
     coefficient,
+    indices,
     loads,
+    loop_over,
     symbols,
     walk,
 )
 
 LANES = 16  # partial results of a reduction; fixed, so that the order of a sum depends on its length alone
 MOST_TOTALS = 64  # that stay in registers
+MOST_TAPS = 128  # terms of a reduction whose strided inputs all stay in the first cache
 LONGEST_FETCH = 512  # elements; the hardware fetches longer runs by itself
 LARGE_RESULT = 4 << 20  # elements, which are more than the last cache would keep
 
@@ -33,6 +36,33 @@ def holds_totals(nest: Nest) -> bool:
     if nest.fn not in ("sum", "max", "min") or not nest.across or not nest.inner:
         return False
     return nominal(nest.inner.extent) >= LANES and nest.loops[-1].extent in range(LANES, MOST_TOTALS + 1, LANES)
+
+
+def in_register_tiles(nest: Nest) -> Nest:
+    """Cuts a wide, short reduction, such as a depthwise convolution, into pieces whose totals stay in registers."""
+    if not nest.across or not nest.inner or nest.inner.extent not in range(LANES, MOST_TAPS + 1):
+        return nest
+    *outer, last = nest.loops
+    if not isinstance(last.extent, int) or last.extent <= MOST_TOTALS or last.extent % LANES:
+        return nest
+    width = next(width for width in range(MOST_TOTALS, 0, -LANES) if last.extent % width == 0)
+    tile, lane = loop_over(f"{last.symbol.name}t", last.extent // width), loop_over(last.symbol.name, width)
+    return Substitution({last.symbol.name: of(tile.symbol) * width + of(lane.symbol)}).nest(nest, [*outer, tile, lane])
+
+
+def with_long_runs(nest: Nest) -> Nest:
+    """Joins a last loop that is too short for a vector with the one around it, where all their indices run on."""
+    if len(nest.loops) < 2 or any(loop.serial for loop in nest.loops):
+        return nest
+    *rest, outer, last = nest.loops
+    if not isinstance(last.extent, int) or not isinstance(outer.extent, int) or last.extent >= LANES // 2:
+        return nest
+    for index in (index for root in (nest.value, nest.out) for expr in walk(root) for index in indices(expr)):
+        step = coefficient(index, last.symbol.name)
+        if step is None or coefficient(index, outer.symbol.name) != step * last.extent:
+            return nest
+    joined = loop_over(last.symbol.name, outer.extent * last.extent)
+    return Substitution({outer.symbol.name: 0, last.symbol.name: of(joined.symbol)}).nest(nest, [*rest, joined])
 
 
 def update_within(update: Nest, reduction: Nest) -> Nest | None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..affine import nominal
-from ..graph import Tensor
+from ..graph import Tensor, reachable
 from ..job import Job
-from ..ops import Branch
+from ..ops import Branch, Windows
 from .graph import KernelGraph
 from .groups import epilogue_group, in_strips, prologue_group, stages_group
 from .kernel import MOST_MEMBERS, Kernel, Matmul, Section, Stage, Stages, flatten
@@ -182,6 +182,8 @@ def fuse_chains(step: KernelGraph, job: Job) -> KernelGraph:
             reason = "the kernel is full"
         elif not parts(chain):
             reason = "they share no axis to split along"
+        elif not scans and parts(chain) > 1 and _reads_windows(links[-1], latest):
+            reason = "its windows cross the tiles, so only the channels could be split"
         elif scans and _work(chain) > SCAN_GROWTH * max(map(_work, scans)):
             reason = "the scan would run too much one row at a time"
         elif any(scan.strips and not in_strips(chain, job.target) for scan in scans):
@@ -195,6 +197,17 @@ def fuse_chains(step: KernelGraph, job: Job) -> KernelGraph:
         return None
 
     return merge_into_producers(step, merge)
+
+
+def _reads_windows(kernel: Stages, producers: Sequence[Kernel]) -> bool:
+    """Whether it reduces windows of their results, as pooling does of its padded input."""
+
+    def inlined(x: Tensor) -> Sequence[Tensor]:
+        return x.op.inputs if x.op and x.storage not in kernel.reads else ()
+
+    behind = reachable([x for stage in kernel.stages if stage.nest.inner for x in stage.op.inputs], inlined)
+    windowed = reachable([x.op.x for x in behind if isinstance(x.op, Windows)], inlined)
+    return any(x in producer.writes for x in windowed for producer in producers)
 
 
 def _work(kernel: Stages) -> int:

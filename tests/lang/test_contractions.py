@@ -114,6 +114,13 @@ def test_no_patch_is_stored(weight, x, expression, matmuls, tmp_path):
     assert sum(isinstance(kernel, Matmul) for kernel in kernels) == matmuls
 
 
+def test_a_large_pooling_is_not_tied_to_the_tiles_of_its_padding(tmp_path):
+    def kernels(side):
+        return len(kernels_of(tmp_path, f"step run(x[{side}, {side}, 64]: f32) {{ return max_pool2d(x, 3, 2, 1) }}"))
+
+    assert (kernels(112), kernels(4)) == (2, 1)
+
+
 def test_a_program_may_keep_these_names_for_its_own(tmp_path):
     text = "fn conv1d(x) { return x + 1 }\neinsum = 2\nstep run(i64) { return conv1d(i64) * einsum }"
     assert compile_text(tmp_path, text, target="numpy").sequence().call("run", 3) == 8

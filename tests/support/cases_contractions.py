@@ -26,6 +26,7 @@ W = {
         "single": (12, 1, 5),
         "square": (5, 6, 3, 2),
         "each": (6, 1, 3, 3),
+        "wide": (96, 1, 18),
         "bias": (20,),
         "heads": (3, 6, 4),
         "matrix": (6, 6),
@@ -70,12 +71,15 @@ CASES = [
             "conv1d(x, dense, bias, 2, 1)": convolved(x, W["dense"], stride=2, padding=1) + W["bias"],
             "conv1d(x, grouped, groups = 2)": convolved(x, W["grouped"], 2),
             "conv1d(x, single, padding = [4, 0], groups = 6)": convolved(x, W["single"], 6, padding=4)[: len(x)],
+            "conv1d(repeat(x, 16), wide, padding = 9, groups = 96)": convolved(
+                x.repeat(16, 1), W["wide"], 96, padding=9
+            ),
             "max_pool1d(x, 2)": patches(x, (2,), 2).max(-1),
             "avg_pool1d(x, 3, 1, 1, count_include_pad = false)": np.nanmean(patches(x, (3,), 1, 1, fill=np.nan), -1),
             'einsum("tc,sc,sd->td", x, x[1:], x[1:])': x @ x[1:].T @ x[1:],
         },
         counts=(2, 5, 11),
-        weights={name: W[name] for name in ("dense", "bias", "grouped", "single")},
+        weights={name: W[name] for name in ("dense", "bias", "grouped", "single", "wide")},
         x=ROWS,
     ),
 ]
