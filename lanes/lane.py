@@ -46,10 +46,13 @@ class Lane(TextLane):
         truncate: bool = False,
         prompt_name: str | None = None,
         prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> np.ndarray:
         """A vector for one string, or a row for each of several. `truncate` cuts a text that is too long."""
         one = isinstance(texts, str)
-        vectors = embedding.embed(self, [str(texts)] if one else texts, truncate, prompt_name, prompt)
+        embedding.vector_width(self, dimensions)
+        calls = embedding.embed_calls(self, [str(texts)] if one else texts, truncate, prompt_name, prompt)
+        vectors = embedding.as_vectors(self, embedding.run_task(self, "embed", calls), dimensions)
         return vectors[0] if one else vectors
 
     def rerank(
@@ -63,7 +66,7 @@ class Lane(TextLane):
     ) -> list[embedding.Ranked]:
         """Each document's place in the list and its score, the best first."""
         pairs = embedding.pair_ids(self, query, documents, truncate, prompt_name, prompt)
-        return embedding.ranked(self.call("score", pairs))
+        return embedding.ranked(embedding.run_task(self, "score", pairs))
 
     def encode_with_images(
         self, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Listed[int]

@@ -1,4 +1,4 @@
-"""Tokens a second."""
+"""Tokens a second, or calls of a step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from lanec.base.checks import whole
 from lanec.base.progress import progress
 from lanec.lanes.lane import Lane
 
-from .costs import Costs
+from .costs import Costs, macs
+from .step_calls import StepCalls
 from .workload import Workload
 
 
@@ -31,4 +32,22 @@ def bench(lane: Lane, prefill: int = 512, decode: int = 64, depth: int = 0, repe
     if costs := Costs.of(lane):
         result |= {"bytes_per_token": costs.bytes_per_token, "macs_per_token": costs.macs_per_token}
     setting = {"target": lane.target, "threads": lane.threads, "depth": work.start.pos, "tokens": work.phases()}
+    return {**result, **setting, "samples": samples}
+
+
+def bench_step(lane: Lane, calls: StepCalls, repeat: int = 3) -> dict[str, Any]:
+    """The median speed of a step other than `decode`. Its rows are those of its largest row count."""
+    whole("repeat", repeat, 1, 1 << 20)
+    with progress("Warming up"):
+        step, batch, counts = calls.warmed(lane)
+    samples = []
+    for _ in range(repeat):
+        began = time.perf_counter()
+        lane.call(step, batch)
+        samples.append(len(batch) / (time.perf_counter() - began))
+    speed = median(samples)
+    result = {"step": step, "calls_per_second": speed, "rows_per_second": speed * max(counts.values(), default=1)}
+    if costs := Costs.of(lane):
+        result["macs_per_call"] = sum(macs(launch) * costs.rows(step, launch, counts) for launch in costs.steps[step])
+    setting = {"target": lane.target, "threads": lane.threads, "calls": len(batch), "rows": counts}
     return {**result, **setting, "samples": samples}

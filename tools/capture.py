@@ -13,6 +13,7 @@ from lanec.base.checks import names, whole
 from lanec.lanes.lane import Lane
 from lanec.lanes.model.model import Model
 
+from .step_calls import TIMED_ROWS, StepCalls
 from .workload import random_tokens
 
 
@@ -30,6 +31,14 @@ def capture(
         if before:
             sequence.prefill(before)
         sequence.decode(last)
+        return sequence.captured
+
+
+def capture_step(model: Model, patterns: str | Iterable[str], calls: StepCalls) -> dict[str, np.ndarray]:
+    """The intermediates of one call of a step other than `decode`."""
+    lane = capturing(model, patterns)
+    with lane.sequence() as sequence:
+        sequence.call(step := calls.chosen(lane), *calls.arguments(lane, step, TIMED_ROWS))
         return sequence.captured
 
 

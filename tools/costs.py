@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lanec.codegen.arguments import launches_in
+from lanec.ir.affine import Dim, evaluate
 from lanec.ir.formats import FORMATS
 from lanec.ir.kernels.kernel import FIXED_DOMAINS, LOGITS_ROWS
 from lanec.ir.plan import Launch
@@ -36,6 +37,7 @@ def runs_for_each_token(launch: Launch, step: str) -> bool:
 class Costs(NamedTuple):
     steps: dict[str, list[Launch]]
     formats: list[str]  # of each matrix
+    counts: dict[str, tuple[Dim, ...]]  # the rows of each step's domains, after the fixed ones
 
     @staticmethod
     def of(lane: Lane) -> Costs | None:
@@ -44,7 +46,13 @@ class Costs(NamedTuple):
         if build is None:
             return None
         steps = {name: list(launches_in([step])) for name, step in build.plan.steps.items()}
-        return Costs(steps, [matrix.format for matrix in build.matrices])
+        counts = {name: step.counts for name, step in build.plan.steps.items()}
+        return Costs(steps, [matrix.format for matrix in build.matrices], counts)
+
+    def rows(self, step: str, launch: Launch, counts: Mapping[str, int]) -> int:
+        """The rows that a launch runs over in one call, of a step other than `decode`."""
+        own = launch.domain - len(FIXED_DOMAINS)
+        return 1 if own < 0 else max(0, evaluate(self.counts[step][own], counts))
 
     @property
     def prefill_step(self) -> str:

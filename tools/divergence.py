@@ -32,7 +32,7 @@ LOOKED_INTO = 6  # values that differ; all that leads up to them is kept in memo
 
 def find_divergence(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
     """The first line that diverges; none if the program itself agrees, on its stored weights and with caches in f32."""
-    graph = model.lifted.graphs["decode"]
+    graph = _graph(model)
     logits = graph.outputs[0]
     expected = _counterparts(graph, reference.layers(tokens))
     expected[logits] = [reference.logits(tokens)]
@@ -53,6 +53,12 @@ def find_divergence(model: Model, reference: Reference, tokens: list[int], toler
     suspects = [line_of(ops[0].origin) for ops in sorted(lines, key=_only_prepares)]
     record = compared[first]._replace(name=_name(graph, first)).record()
     return {**record, **next(iter(suspects), {}), "suspects": suspects[1:]}
+
+
+def _graph(model: Model) -> StepGraph:
+    """The step that gives a row for each token."""
+    graphs = model.lifted.graphs
+    return graphs["decode" if "decode" in graphs else "encode"]
 
 
 def _comparable(x: Tensor) -> bool:
@@ -86,15 +92,18 @@ def _interpreted(model: Model, tokens: list[int], tensors: Iterable[Tensor]) -> 
     """Each of these values, with a row for each token, in the order in which they are computed."""
     kept, rows = set(tensors), defaultdict(list)
     constants, state = Constants(lambda x: model.declared_sources[x].values()), dict[str, np.ndarray]()
-    for threshold in thresholds_of(model.lifted.graphs["decode"].tensors):
+    for threshold in thresholds_of((graph := _graph(model)).tensors):
         state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
 
     def watch(x: Tensor, value: np.ndarray) -> None:
         if x in kept:
             rows[x].append(value)
 
+    if graph.name == "encode":
+        interpret(graph, (np.asarray(tokens),), constants, state, watch)
+        return {x: whole for x, (whole,) in rows.items() if x.shape[:1] == graph.params[0].shape}
     for pos, token in enumerate(tokens):
-        interpret(model.lifted.graphs["decode"], (np.asarray(token), np.asarray(pos)), constants, state, watch)
+        interpret(graph, (np.asarray(token), np.asarray(pos)), constants, state, watch)
     return {x: np.stack(each) for x, each in rows.items()}
 
 

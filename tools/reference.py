@@ -5,15 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from lanec.base.errors import Error, Notice
 from lanec.base.extras import imported
+from lanec.lanes.model.model import Model
+from lanec.lanes.model.pooled_decoder import HEADLESS, is_classifier
 from lanec.weights.checkpoint import Checkpoint
 
 SHOWN_MISSING = 4
+Gives = Literal["logits", "states", "scores"]  # the last is a classifier's, beside its hidden states
 
 
 class Ends(NamedTuple):
@@ -27,7 +30,7 @@ class Reference(Protocol):
     name: str
 
     def logits(self, tokens: list[int]) -> np.ndarray:
-        """A row for each token."""
+        """A row for each token: its logits, or its last hidden state if the model has no head."""
 
     def layers(self, tokens: list[int]) -> Mapping[str, Ends]:
         """What each layer took and gave, by its path."""
@@ -36,12 +39,20 @@ class Reference(Protocol):
         """Shows each value that is computed, in any layout."""
 
 
+def what_to_compare(model: Model, config: Mapping[str, Any]) -> Gives:
+    """`config` is the reference's."""
+    if "decode" in model.graphs:
+        return "states" if model.lifted.variables.get(HEADLESS) else "logits"
+    return "scores" if "score" in model.graphs and is_classifier(config) else "states"
+
+
 class Transformers:
     """transformers as the reference. It reads only safetensors, and runs no code from the checkpoint."""
 
     name = "transformers"
 
-    def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any], gives: Gives = "logits") -> None:
+        self.gives = gives
         if checkpoint.folder is None:
             hint = "name the Hugging Face checkpoint that has the same weights, with `--reference`"
             raise Error(f"transformers cannot load {checkpoint.label}", hint)
@@ -52,11 +63,10 @@ class Transformers:
             raise Error(message, "update transformers, or verify against the interpreter")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        nested = "text_config" in config
+        classes = {"states": "AutoModel", "scores": "AutoModelForSequenceClassification"}
+        usual = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
         try:
-            self.model, report = (
-                transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM
-            ).from_pretrained(
+            self.model, report = getattr(transformers, classes.get(gives, usual)).from_pretrained(
                 checkpoint.folder,
                 config=transformers.AutoConfig.for_model(**config),
                 dtype=self.torch.float32,
@@ -68,14 +78,23 @@ class Transformers:
         except Exception as error:  # it has no common base for its errors
             hint = "check that the config is this checkpoint's, or name another with `--reference`"
             raise Error(f"transformers cannot load {checkpoint.label}: {error}", hint) from None
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if gives != "states" or "pooler" not in key):
             some = ", ".join(missing[:SHOWN_MISSING]) + ", …" * (len(missing) > SHOWN_MISSING)
             warnings.warn(f"transformers found no {some}, and uses random values", Notice, stacklevel=2)
 
     def logits(self, tokens: list[int]) -> np.ndarray:
+        if self.gives == "logits":
+            return self._output(self.model, tokens).logits[0].numpy()
+        return self._output(self.model.base_model, tokens).last_hidden_state[0].numpy()
+
+    def scores(self, tokens: list[int]) -> np.ndarray:
+        """A classifier's logits."""
+        return self._output(self.model, tokens).logits[0].numpy()
+
+    def _output(self, model: Any, tokens: list[int]) -> Any:
         try:
             with self.torch.no_grad():
-                return self.model(self.torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+                return model(self.torch.tensor([tokens]), use_cache=False)
         except (RuntimeError, IndexError) as error:
             raise Error(f"transformers cannot run these tokens: {error}", "give fewer, or lower ids") from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +59,27 @@ def prefilled(lane: Lane, tokens: list[int]) -> Run:
         return {len(tokens) - 1: {**_values(sequence, sequence.prefill(tokens)), **sequence.state}}
 
 
+def called(lane: Lane, step: str, calls: Iterable[tuple[Any, ...]]) -> Run:
+    """Each call on a sequence of its own. A call's number stands for a position."""
+    run = {}
+    for number, arguments in enumerate(calls):
+        with lane.sequence() as sequence:
+            run[number] = _values(sequence, sequence.call(step, *arguments))
+            run[number].update(sequence.state if lane.written[step] != "none" else {})
+    return run
+
+
+def packed(lane: Lane, step: str, calls: Iterable[tuple[Any, ...]]) -> Run:
+    return dict(enumerate(map(_results, lane.call(step, calls))))
+
+
 def _values(sequence: Sequence, returned: Any) -> Values:
+    return {**sequence.captured, **_results(returned)}
+
+
+def _results(returned: Any) -> Values:
     results = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
-    return {**sequence.captured, **{result_name(index): x for index, x in enumerate(results)}}
+    return {result_name(index): x for index, x in enumerate(results)}
 
 
 def differences(graph: StepGraph, found: Run, expected: Run) -> Iterator[Difference]:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lanec.base.errors import Error
 from lanec.lanes.lane import Lane
 from lanec.lanes.model.model import Model
@@ -15,7 +17,9 @@ from lanec.weights.text_files import bundled
 
 from .reference import Reference
 from .runs import error_of
+from .step_calls import StepCalls
 from .verify import LENGTH, verify
+from .verify_steps import verify_steps
 from .workload import random_tokens
 
 LONGEST_RUN = 8192  # tokens; the reference holds a score for each pair
@@ -42,10 +46,18 @@ def verify_thresholds(
     seed: int = 0,
     outside: Outside | None = None,
     cut_context: bool = True,
+    calls: StepCalls | None = None,
 ) -> dict[str, Any]:
-    """`verify`, and again for each threshold that lies within the context and that its tokens did not pass well."""
+    """`verify`, and again for each threshold that lies within the context and that its tokens did not pass well.
+
+    With `calls`, it is `verify_steps`.
+    """
 
     def run(model: Model, config: Mapping[str, Any], tokens: Sequence[int] | None, length: int) -> dict[str, Any]:
+        if calls is not None:
+            sizes = [length, *calls.rows.values(), *(len(x) for x in map(np.atleast_1d, calls.inputs.values()))]
+            model = _with_context(model, max(sizes)) if cut_context else model
+            return verify_steps(model, calls, tolerance, length, seed, outside and outside.load(config))
         if cut_context:  # the interpreter copies a whole cache for each write
             model = _with_context(model, len(tokens) if tokens else length)
         return verify(model, tokens, tolerance, length, seed, outside and outside.load(config))
@@ -66,7 +78,7 @@ def verify_thresholds(
             more, how = run(lowered, _with_key(theirs, key, low), None, count), f"`{key}` lowered to {low}"
             # A program may hard-code the right number itself, and a converted file may hold what follows from it.
             unfair = theirs != model.config or _text(model, count) == _text(lowered, count)
-            if not more["ok"] and outside and unfair and value <= LONGEST_RUN:
+            if not more["ok"] and outside and calls is None and unfair and value <= LONGEST_RUN:
                 error = _error_past(model, value, outside.load(theirs), seed)
                 if error <= result["tolerance"]:
                     more, how = {"checks": [{"name": "prefill", "error": error, "ok": True}]}, f"past `{key}`"
@@ -112,7 +124,7 @@ def _lifts(model: Model) -> bool:
 
 
 def _text(model: Model, tokens: int) -> str:
-    return str(_with_context(model, tokens).lifted.graphs["decode"])
+    return "".join(map(str, _with_context(model, tokens).lifted.graphs.values()))
 
 
 def _error_past(model: Model, threshold: int, reference: Reference, seed: int) -> float:

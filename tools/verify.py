@@ -43,7 +43,19 @@ def default_tolerance(model: Model) -> float:
     quantised = any(name in FORMATS and FORMATS[name].rounds_inputs for name in model.matrix_formats)
     if quantised and model.options.precision == "auto":
         return QUANTISED_TOLERANCE
-    return max(CACHE_TOLERANCES[model.cache_format], HALF_TOLERANCE * _rounds_inputs(model))
+    return max(CACHE_TOLERANCES[_cache_format(model)], HALF_TOLERANCE * _rounds_inputs(model))
+
+
+def _cache_format(model: Model) -> str:
+    """An encoder has no KV cache to round."""
+    has_cache = "decode" in model.graphs or any(graph.caches() for graph in model.graphs.values())
+    return model.cache_format if has_cache else "f32"
+
+
+def checked_tolerance(model: Model, tolerance: float | None) -> float:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise Error(f"`tolerance` cannot be {tolerance}", "give a number, 0 or more")
+    return default_tolerance(model) if tolerance is None else tolerance
 
 
 def _rounds_inputs(model: Model) -> bool:
@@ -60,9 +72,7 @@ def verify(
     reference: Reference | None = None,
 ) -> dict[str, Any]:
     """Compares a lane with the interpreter, or with `reference`. Errors are relative to a tensor's largest value."""
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise Error(f"`tolerance` cannot be {tolerance}", "give a number, 0 or more")
-    limit = default_tolerance(model) if tolerance is None else tolerance
+    limit = checked_tolerance(model, tolerance)
     lane = Lane(model)  # as users run it: capturing changes what is fused
     ids = list(tokens or random_tokens(lane, min(whole("length", length, 1, 1 << 24), lane.context), seed))
     checks = _checks(lane)
@@ -70,7 +80,7 @@ def verify(
     ways = {check.expected for check in checks if not check.own}
     if reference is None:
         with progress("Interpreting"):
-            interpreter = _interpreter(model)
+            interpreter = interpreter_of(model)
             exact = {way: way(interpreter, ids) for way in ways}
     else:
         exact = dict.fromkeys(ways, _logits_run(lane, reference, ids))
@@ -100,7 +110,7 @@ def _checks(lane: Lane) -> list[Check]:
     ]
 
 
-def _interpreter(model: Model) -> Lane:
+def interpreter_of(model: Model) -> Lane:
     return capturing(replace(model, target=replace(find_target("numpy"), formats=model.target.formats)), "*")
 
 
@@ -121,12 +131,12 @@ def _locate(
     if reference and not check.own and (divergence := find_divergence(model, reference, tokens, limit)):
         return {"cause": "program", **divergence}
     probe = capturing(model, "*")
-    expected = check.expected(probe if check.own else _interpreter(model), tokens)
+    expected = check.expected(probe if check.own else interpreter_of(model), tokens)
     for difference in differences(model.graphs[check.step], check.run(probe, tokens), expected):
         if difference.error > limit:
             return {"cause": "program" if check.own else "target", **difference.record()}
-    return {"cause": "rounding" if reference and not check.own and _rounds(model) else "fusion", **seen}
+    return {"cause": "rounding" if reference and not check.own and is_rounded(model) else "fusion", **seen}
 
 
-def _rounds(model: Model) -> bool:
-    return model.cache_format != "f32" or model.options.quant is not None or _rounds_inputs(model)
+def is_rounded(model: Model) -> bool:
+    return _cache_format(model) != "f32" or model.options.quant is not None or _rounds_inputs(model)

@@ -9,13 +9,13 @@ import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, Notice
-from lanec.ir.ops import Check
 from lanec.lanes.lane import Lane
 from lanec.lanes.model.options import MAX_CONTEXT
 from lanec.lanes.state.sequence import Sequence
 
+from .step_calls import id_range
+
 WARM_ROWS = 64  # enough for a router to reach nearly all of its experts
-UNCHECKED_IDS = 256  # for a program that takes any number as a token
 
 
 def random_tokens(lane: Lane, count: int, seed: int = 0) -> list[int]:
@@ -23,8 +23,7 @@ def random_tokens(lane: Lane, count: int, seed: int = 0) -> list[int]:
     ids = lane.config.get("vocab_size")
     if not isinstance(ids, int) or ids < 1:
         graph = lane.graphs["decode"]
-        checks = (op for op in graph.users.get(graph.params[0], ()) if isinstance(op, Check))
-        ids = min((op.high + 1 for op in checks), default=UNCHECKED_IDS)
+        ids = id_range(graph, graph.params[0]).stop
     return np.random.default_rng(seed).integers(ids, size=count).tolist()
 
 

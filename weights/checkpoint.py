@@ -20,6 +20,7 @@ from .files import DOWNLOAD_AGAIN, File
 from .gguf_file import MAGIC, Gguf, read_gguf
 from .gguf_mapping import present
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
+from .module_weights import read_module_weights
 from .names import Catalogue
 from .pooling import model_folder
 from .random_weights import random_sources
@@ -155,8 +156,7 @@ def _open_file(path: Path, label: str) -> Checkpoint:
     if path.name.endswith(PICKLE_SUFFIXES) and file.start[8:9] != b"{":
         raise pickle_error(str(path))
     tensors, header = read_safetensors(file)
-    identity = _identity([(file, header)])
-    return Checkpoint(label, Catalogue(tensors, label), folder_config(path.parent), path.parent, None, identity)
+    return _in_folder(path.parent, tensors, [(file, header)], "", label)
 
 
 def _open_gguf(file: File, label: str) -> Checkpoint:
@@ -180,8 +180,15 @@ def _open_shards(folder: Path, index: Mapping[str, str], label: str) -> Checkpoi
             message = f"{folder / name} has no tensor `{tensor}`, though the index says so"
             raise Error(message, "take the index and the shards from the same version of the checkpoint")
     tensors = {tensor: shards[name][tensor] for tensor, name in index.items()}
-    identity = _identity(headers, repr(index))
-    return Checkpoint(label, Catalogue(tensors, label), folder_config(folder), folder, None, identity)
+    return _in_folder(folder, tensors, headers, repr(index), label)
+
+
+def _in_folder(
+    folder: Path, tensors: Mapping[str, Source], headers: list[tuple[File, bytes]], naming: str, label: str
+) -> Checkpoint:
+    config, modules = folder_config(folder), read_module_weights(folder)
+    catalogue, identity = Catalogue({**tensors, **modules.tensors}, label), _identity(headers + modules.headers, naming)
+    return Checkpoint(label, catalogue, config, folder, None, identity, modules.absent)
 
 
 def _identity(headers: Iterable[tuple[File, bytes]], naming: str = "") -> str:

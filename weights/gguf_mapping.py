@@ -31,6 +31,7 @@ TRANSFORMS: dict[str, Callable[[Source, Any, Mapping[str, Any]], Source]] = {
     "transpose": lambda source, _, config: Transposed(source) if len(source.shape) == 2 else source,
     "new_axis": lambda source, axis, config: NewAxis(source, axis),
     "reshape": lambda source, shape, config: Reshaped(source, [_size(size, config) for size in shape]),
+    "matrix": lambda source, _, config: Reshaped(source, [1, -1]) if len(source.shape) == 1 else source,
     "add": lambda source, term, config: Mapped(source, f"add {term}", lambda values: values + term),
     "log_of_negative": lambda source, _, config: Mapped(source, "log of negative", lambda values: np.log(-values)),
 }
@@ -183,6 +184,9 @@ class _Translation:
                 return [present if name.replace("{n}", str(n)) in tensors else absent for n in self.layers]
             case {"layers_with": name}:
                 return [n for n in self.layers if name.replace("{n}", str(n)) in tensors]
+            case {"objects": objects}:
+                kept = (each for each in objects if self._evaluate(each["if"]))
+                return [{key: self._evaluate(each[key]) for key in each if key != "if"} for each in kept] or None
             case {"has": name}:
                 return name in tensors
             case {"lacks": name}:

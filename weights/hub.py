@@ -21,7 +21,7 @@ from lanec.base.keys import digest
 from .files import File
 from .gguf_file import Gguf, read_gguf
 from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
-from .pooling import MODULES, module_files
+from .pooling import MODULES, module_files, module_weights
 from .references import Reference, model_ggufs, pick_gguf
 from .remote_file import NoRanges, RemoteFile
 from .text_files import bundled, optional_json
@@ -227,7 +227,8 @@ def _side_files(snapshot: Path, listing: list[str]) -> list[str]:
     whole = "tokenizer.json" in listing or (snapshot / "tokenizer.json").exists()
     older = () if whole else VOCABULARY_FILES
     templates = [name for name in listing if name.startswith("additional_chat_templates/") and name.endswith(".jinja")]
-    return [*_config_files(snapshot, listing), *GENERATION_FILES, *TOKENIZER_FILES, *older, *templates]
+    modules = [os.path.relpath(path, snapshot) for path in module_weights(snapshot).values()]
+    return [*_config_files(snapshot, listing), *GENERATION_FILES, *TOKENIZER_FILES, *older, *templates, *modules]
 
 
 def _never_asked_for(snapshot: Path) -> set[str]:

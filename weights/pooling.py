@@ -21,8 +21,11 @@ SETTINGS = tuple(
 )
 OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 VECTOR = "sentence_embedding"
-OUTPUTS = {"last_hidden_state": "token_embeddings", "pooler_output": VECTOR, "logits": "scores"}
-TASKS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
+OUTPUTS = {"last_hidden_state": ["token_embeddings"], "pooler_output": [VECTOR], "logits": ["scores", "causal_logits"]}
+TASKS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits", "text-generation": "logits"}
+WITH_WEIGHTS, WEIGHTS = ("Dense", "LayerNorm"), "model.safetensors"
+WITH_SETTINGS = ("Pooling", "Normalize", "Dense", "LogitScore")
+TANH = "torch.nn.modules.activation.Tanh"
 # Arguments for transformers that choose how a result is computed or padded, but not what it is.
 HARMLESS = {"trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "use_cache", "use_fast", "padding"}
 
@@ -48,6 +51,8 @@ def read_pooling(folder: Path) -> dict[str, Any] | None:
         return {
             **_after_model(root, modules, output),
             **inputs,
+            "scores": kind == "CrossEncoder",
+            "template": "chat" if "message" in (settings.get("modality_config") or ()) else None,
             "prompts": dict(model.get("prompts") or {}),
             "default_prompt_name": model.get("default_prompt_name"),
             "truncate_dim": model.get("truncate_dim"),
@@ -72,7 +77,19 @@ def module_files(root: Path) -> Iterator[str]:
     if os.path.lexists(root / MODULES):
         yield MODEL_SETTINGS
         yield from SETTINGS[:1] if os.path.lexists(root / SETTINGS[0]) else SETTINGS
-        yield from (str(path / "config.json") for kind, path in _modules(root) if kind in ("Pooling", "Normalize"))
+        yield from (str(path / "config.json") for kind, path in _modules(root) if kind in WITH_SETTINGS)
+
+
+def module_weights(folder: Path) -> dict[str, Path]:
+    """The files with the weights of the modules that follow the model in `folder`, by the start of their names."""
+    if (root := _root(folder)) is None:
+        return {}
+    numbered = enumerate(_modules(root))
+    return {_module_name(place): root / path / WEIGHTS for place, (kind, path) in numbered if kind in WITH_WEIGHTS}
+
+
+def _module_name(place: int) -> str:
+    return f"modules.{place}"
 
 
 def _root(folder: Path) -> Path | None:
@@ -99,20 +116,38 @@ def _modules(root: Path) -> list[Module]:
 
 
 def _after_model(root: Path, modules: list[Module], output: str | None) -> dict[str, Any]:
-    """Modules run in the list's order, so a Normalize counts only once there is a vector, and until the next."""
-    mode, normalize, include_prompt, others = "pooler" if output == "pooler_output" else None, False, True, set()
+    """Modules run in the list's order, so those on a vector count only once there is one, and until the next."""
+    found: dict[str, Any] = {"mode": "pooler" if output == "pooler_output" else None, "include_prompt": True}
+    on_vector, others = list[dict[str, Any]](), set()
     for place, (kind, path) in enumerate(modules):
+        read = optional_json if kind == "Normalize" else read_json
+        settings = read(root / path / "config.json") if place and kind in WITH_SETTINGS else {}
         if kind == "Pooling" and place:
-            settings = read_json(root / path / "config.json")
-            mode, normalize, include_prompt = _mode(settings), False, bool(settings.get("include_prompt", True))
-        elif kind == "Normalize" and place:
-            settings = optional_json(root / path / "config.json")
-            names = {settings.get(key) or VECTOR for key in ("module_input_name", "module_output_name")} - {VECTOR}
-            others |= {f"Normalize of {name}" for name in names}
-            normalize = mode is not None
+            found |= {"mode": _mode(settings), "include_prompt": bool(settings.get("include_prompt", True))}
+            on_vector = []
+        elif kind == "LogitScore" and place:
+            found |= {"true_token_id": settings["true_token_id"], "false_token_id": settings.get("false_token_id")}
+        elif (kind == "Normalize" and place) or (kind in WITH_WEIGHTS and found["mode"]):
+            last = "scores" if kind == "Dense" and place == len(modules) - 1 else VECTOR
+            names = {settings.get("module_input_name")} - {VECTOR}
+            names |= {settings.get("module_output_name")} - {VECTOR, last}
+            others |= {f"{kind} of {name}" for name in names if name}
+            module = {"kind": kind, "name": _module_name(place)} | (_dense(settings) if kind == "Dense" else {})
+            on_vector += [module] * bool(found["mode"])
         elif kind != ("Dropout" if place else "Transformer"):
             others.add(kind)
-    return {"mode": mode, "normalize": normalize, "include_prompt": include_prompt, "other_modules": sorted(others)}
+    normalize = bool(on_vector) and on_vector[-1]["kind"] == "Normalize"
+    before = on_vector[: len(on_vector) - normalize]
+    return found | {"modules": before, "normalize": normalize, "other_modules": sorted(others)}
+
+
+def _dense(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "width": settings["out_features"],
+        "bias": bool(settings.get("bias", True)),
+        "activation": settings.get("activation_function", TANH),
+        "residual": bool(settings.get("use_residual")),
+    }
 
 
 def _mode(settings: dict[str, Any]) -> str:
@@ -131,8 +166,8 @@ def _output(settings: Mapping[str, Any], unsupported: list[str]) -> str | None:
         return TASKS.get(task)
     text = modalities.get("text") or {}
     output = str(text.get("method_output_name"))
-    usual = text.get("method") == "forward" and OUTPUTS.get(output, "") == settings.get("module_output_name")
-    if "message" in modalities or not usual:
+    usual = text.get("method") == "forward" and settings.get("module_output_name") in OUTPUTS.get(output, ())
+    if not usual or ("message" in modalities and modalities["message"] != text | {"format": "flat"}):
         unsupported.append("modality_config")
     return output
 
@@ -157,7 +192,7 @@ def _inputs(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     }
     left = {
         "processor_kwargs": tokenizer,
-        "processing_kwargs": call,
+        "processing_kwargs": call | (calls.get("chat_template") or {}),
         "model_kwargs": arguments("model_args", "model_kwargs"),
         "config_kwargs": arguments("config_args", "config_kwargs"),
     }

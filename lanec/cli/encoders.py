@@ -27,13 +27,14 @@ def embed(
     truncate: Truncate = False,
     prompt_name: PromptName = None,
     prompt: Prompt = None,
+    dimensions: Annotated[int | None, count_option("Keep each vector's first N numbers.", 1)] = None,
     output: Annotated[Path | None, text_option("PATH", "Save the vectors as a .npy file.", "--output", "-o")] = None,
 ) -> None:
     """Turn texts into vectors, one on each line."""
     flags.refuse_text_as_program("--text")
     model = flags.model()
     texts = given_lines(text, file, "--text")
-    vectors = Lane(model).embed(texts, truncate=truncate, prompt_name=prompt_name, prompt=prompt)
+    vectors = Lane(model).embed(texts, truncate=truncate, prompt_name=prompt_name, prompt=prompt, dimensions=dimensions)
     if output is not None:
         content = io.BytesIO()
         np.save(content, vectors)

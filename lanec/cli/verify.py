@@ -14,6 +14,7 @@ from lanec.base.units import counted
 from .flags import Flags, count_option, parse_tokens, text_option
 from .layout import table
 from .output import show
+from .steps import Inputs, Rows, Step, step_calls
 
 SHOWN_SUSPECTS = 8
 CAUSES = {
@@ -36,12 +37,15 @@ def verify(
     tolerance: Annotated[
         float | None, Option(metavar="X", help="Relative to a tensor's largest value. The default goes by the formats.")
     ] = None,
+    step: Step = None,
+    rows: Rows = None,
+    inputs: Inputs = None,
 ) -> bool:
     """Compare results with the interpreter or transformers.
 
     On a mismatch, it names the first line that differs.
     """
-    from lanec.tools.reference import Transformers
+    from lanec.tools.reference import Transformers, what_to_compare
     from lanec.tools.thresholds import Outside, verify_thresholds
 
     outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
@@ -52,23 +56,28 @@ def verify(
     model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
     if outside and model.target.tensor_cores and flags.precision == "auto":  # and so do rounded inputs
         model = replace(model, options=replace(model.options, precision="full"))
-    other = None
+    calls, other = step_calls(step, rows, inputs, None), None
+    decodes = calls.decodes(model.graphs)
+    if ids is not None and not decodes:
+        calls = replace(calls, inputs={"tokens": ids, **calls.inputs})
     if outside:
         theirs = model if reference is None else replace(flags, weights=reference).model()
 
         def load(config: Mapping[str, Any]) -> Transformers:
             with progress("Loading transformers"):
-                return Transformers(theirs.checkpoint, config)
+                return Transformers(theirs.checkpoint, config, what_to_compare(model, config))
 
         other = Outside(theirs.config, load)
-    result = verify_thresholds(model, ids, tolerance, length, seed, other, cut_context=flags.context is None)
+    result = verify_thresholds(
+        model, ids, tolerance, length, seed, other, flags.context is None, None if decodes else calls
+    )
     show(result, flags.json, _lines)
     return result["ok"]
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
     against = "the interpreter" if result["against"] == "interpreter" else result["against"]
-    setting = f"{counted(result['tokens'], 'token')}, with a tolerance of {result['tolerance']:g}"
+    setting = f"{counted(result['tokens'], result.get('unit', 'token'))}, with a tolerance of {result['tolerance']:g}"
     yield f"{result['target']} against {against}, on {setting}"
     rows = ([x["name"], f"{x['error']:.2e}", "ok" if x["ok"] else "MISMATCH"] for x in result["checks"])
     yield from table(["", ">error", ""], rows)
@@ -78,7 +87,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _mismatch(first: dict[str, Any]) -> Iterator[str]:
     layer = f" in layer `{first['path']}`" if first.get("path") else ""
-    yield f"\nThey diverge{layer}, at position {first['position']} ({first['check']})"
+    position = "" if first["position"] is None else f", at position {first['position']}"
+    yield f"\nThey diverge{layer}{position} ({first['check']})"
     if "place" in first:
         yield from (f"  {first['place']}", f"    {first['source']}")
     if suspects := first.get("suspects"):

@@ -34,7 +34,7 @@ class BundledModel:
         quantisation_of(self.config)
         facts, named = self._facts(), self.config.get("architectures") or []
         for name in named if isinstance(named, list) else [named]:
-            if str(name).lower() not in map(str.lower, facts["classes"]):
+            if not any(fnmatchcase(str(name).lower(), known.lower()) for known in facts["classes"]):
                 message = f"the config's `architectures` has `{name}`, and `{self.program}` computes"
                 raise Error(f"{message} `{facts['classes'][0]}`", self._way_out("set `architectures=null`"))
         for part in (self.config, self.config.get("text_config")):
@@ -62,7 +62,7 @@ class BundledModel:
         data, kind = bundled("checkpoints.json"), self.config.get("model_type")
         own = data["model_types"][kind if kind in self.model_types else self.model_types[0]]
         facts = data["usual"] | own | {"harmless": data["usual"]["harmless"] + own.get("harmless", [])}
-        for key, more in own.get("with", {}).items():
+        for key, more in data["usual"]["with"].items():
             if config_entry(self.config, key.split(".")):
                 facts |= {name: facts[name] + items for name, items in more.items()}
         return facts

@@ -20,9 +20,11 @@ from lanec.ir.target import Target
 from lanec.weights.checkpoint import Checkpoint, Source
 from lanec.weights.coded import by_groups
 from lanec.weights.quantisation_config import settings_in
+from lanec.weights.text_files import bundled
 
 from .accounting import BundledModel, bundled_model, some_of
 from .options import Options
+from .pooled_decoder import HEADLESS, with_pooling
 
 if TYPE_CHECKING:
     from lanec.lang.lifter import Lifted
@@ -48,7 +50,8 @@ class Model:
             self.bundled.check_config(self.options.context)
             for reason in self.checkpoint.unsupported:
                 raise self.bundled.refuse(reason)
-        return lift(self.program, self.config, self.options.context)
+        lifted = lift(self.program, self.config, self.options.context)
+        return with_pooling(lifted, self.config, self.options.context, self.bundled is not None)
 
     @cached_property
     def captured(self) -> dict[str, tuple[str, ...]]:
@@ -134,7 +137,8 @@ class Model:
 
         notices = [f"{note.origin}: {note.text}" for note in job.notes if note.outcome == "slow"]
         notices += idle_redefinitions(self.lifted.unused)
-        if unused := self.checkpoint.unused(self.sources.values()):
+        spare = bundled("names.json")["heads"] if self.lifted.variables.get(HEADLESS) else ()
+        if unused := [name for name in self.checkpoint.unused(self.sources.values()) if name not in spare]:
             notices.append(f"the program never reads these weights: {some_of(unused)}")
         notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]
         return list(dict.fromkeys(notices))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lanec.base.errors import Error
 
 from ..lane import Lane
+from ..tasks.embedding import run_task
 from .errors import HttpError
 
 Arguments = tuple[Any, ...]  # tokens first
@@ -24,8 +25,8 @@ class Job(NamedTuple):
 class Batcher:
     """A batch takes calls from the requests round-robin, so a short request never waits for all of a long one."""
 
-    def __init__(self, lane: Lane, step: str) -> None:
-        self._lane, self._step = lane, step
+    def __init__(self, lane: Lane, task: str) -> None:
+        self._lane, self._task = lane, task
         self._jobs: deque[Job] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._closed = False
@@ -69,7 +70,7 @@ class Batcher:
         try:
             if self._closed:
                 raise HttpError("the server is shutting down", "send the request again", status=503)
-            results = await asyncio.to_thread(self._lane.call, self._step, [call for _, call in batch])
+            results = await asyncio.to_thread(run_task, self._lane, self._task, [call for _, call in batch])
         except Exception as error:
             if isinstance(error, Error) and batch[1:]:  # only the request that caused it fails
                 for one in batch:

@@ -18,7 +18,7 @@ from lanec.base.errors import Error
 from lanec.base.json_values import Json, parse_object
 
 from ..lane import Lane
-from ..tasks.embedding import as_vectors, embed_calls, embed_step, pair_ids, ranked, vector_width
+from ..tasks.embedding import as_vectors, embed_calls, pair_ids, ranked, result_width, tasks_of
 from ..tasks.encoder_texts import TextReader, frame_of
 from .batching import Arguments, Batcher
 from .bodies import json_response, read_body
@@ -57,7 +57,7 @@ class RerankFields(TextFields):
 
 
 class EncoderApp(Service):
-    """Serves the `embed` and `score` steps of a lane, whichever it has."""
+    """Serves embeddings or reranking, whichever the lane can do."""
 
     def __init__(self, lane: Lane, **settings: Any) -> None:
         super().__init__(lane, TextReader(lane).limit, Metrics(), **settings)
@@ -65,9 +65,9 @@ class EncoderApp(Service):
         self._lane = lane
         self._readers = ThreadPoolExecutor(READERS, "lanec-read")
         self._batchers: dict[str, Batcher] = {}
-        for step, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
-            if step in lane.steps:
-                self._batchers[step] = Batcher(lane, embed_step(lane) if step == "embed" else step)
+        for task, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
+            if task in tasks_of(lane):
+                self._batchers[task] = Batcher(lane, task)
                 self.add_route(path, partial(self._handle, answer), ["POST"])
 
     def close(self) -> None:
@@ -90,18 +90,20 @@ class EncoderApp(Service):
         return await asyncio.wrap_future(self._readers.submit(work))
 
     async def _embed(self, body: bytes) -> Json:
-        format, calls = await self._read(self._read_embed, body)
-        vectors = as_vectors(self._lane, await self._run("embed", calls)).astype("<f4")
+        format, dimensions, calls = await self._read(self._read_embed, body)
+        vectors = as_vectors(self._lane, await self._run("embed", calls), dimensions).astype("<f4")
         data = [{"object": "embedding", "index": n, "embedding": _encoded(format, x)} for n, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": self.name, "usage": _usage(calls)}
 
-    def _read_embed(self, body: bytes) -> tuple[str, list[Arguments]]:
-        fields, width = EmbeddingFields.read(parse_object(body, "the body")), vector_width(self._lane)
-        if fields.dimensions not in (None, width):
-            raise HttpError(f"`dimensions` can only be {width} for this model", "leave it out", param="dimensions")
+    def _read_embed(self, body: bytes) -> tuple[str, int | None, list[Arguments]]:
+        fields, width = EmbeddingFields.read(parse_object(body, "the body")), result_width(self._lane, "embed")
+        if fields.dimensions is not None and not 1 <= fields.dimensions <= width:
+            raise HttpError(
+                f"`dimensions` must be from 1 to {width} for this model", "leave it out", param="dimensions"
+            )
         self._check_frames(fields.input)
         calls = embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
-        return fields.encoding_format, _compact(calls)
+        return fields.encoding_format, fields.dimensions, _compact(calls)
 
     def _check_frames(self, inputs: list[Any]) -> None:
         """Ids without the model's special tokens around them are another tokenizer's, and would give noise."""
@@ -132,8 +134,8 @@ class EncoderApp(Service):
         calls = pair_ids(self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name)
         return fields, _compact(calls)
 
-    async def _run(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
-        results = await self._batchers[step].run(calls)
+    async def _run(self, task: str, calls: Sequence[Arguments]) -> list[Any]:
+        results = await self._batchers[task].run(calls)
         if not np.isfinite(np.array(results)).all():  # JSON has no way to write them
             raise HttpError("the model gave numbers that are not finite", "check its weights", status=500)
         return results

@@ -11,6 +11,8 @@ from lanec.base.errors import Error
 from ..engine.engine import Engine
 from ..lane import Lane
 from ..loading import load_model
+from ..model.pooled_decoder import FROM_STATES
+from ..tasks.embedding import tasks_of
 from ..tasks.transcription import transcribes
 from .access import Access
 from .app import App
@@ -39,7 +41,8 @@ class Settings:
     def app(self, lane: Lane) -> Service:
         shared = {key: getattr(self, key) for key in ("name", "api_key", "allow_hosts", "allow_origins", "max_body")}
         speech = transcribes(lane)
-        if speech or ("decode" not in lane.steps and not {"embed", "score"}.isdisjoint(lane.steps)):
+        is_pooled = not {*FROM_STATES.values()}.isdisjoint(tasks_of(lane).values())
+        if speech or is_pooled or ("decode" not in lane.steps and tasks_of(lane)):
             kind, service = ("a speech model", SpeechApp) if speech else ("an encoder", EncoderApp)
             if self.adapters or self.speculate:
                 raise Error(f"{kind} is served without adapters or speculation", "leave them out")

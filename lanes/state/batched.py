@@ -30,8 +30,8 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
         raise Error("each call must be a tuple of arguments", f'such as `lane.call("{step}", [(x,), (y,)])`')
     with lane.lock:
         checked = [as_arguments(step, signature.params, values, lane.adopt) for values in listed]
-    writes, results = lane.written[step] != "none", list[Any]()
-    for group in _batches(signature, checked, lane.chunk, MOST_STATES if writes else lane.chunk):
+    results = list[Any]()
+    for group in batches_of(lane, step, checked):
         with lane.lock:  # other threads may run between batches
             results += _apart(signature, group, lane.widening(partial(_run, lane, step, group)))
     return results
@@ -43,15 +43,14 @@ def _run(lane: Executor, step: str, group: list[Arguments]) -> list[np.ndarray]:
     return lane.abortable(partial(lane.backend.run, step, segments))
 
 
-def _batches(
-    signature: Signature, calls: list[Arguments], most_rows: int, most_calls: int
-) -> Iterator[list[Arguments]]:
+def batches_of(lane: Executor, step: str, calls: list[Arguments]) -> Iterator[list[Arguments]]:
     """A call with more rows than a batch should have runs alone."""
+    signature, most_calls = lane.signature(step), lane.chunk if lane.written[step] == "none" else MOST_STATES
     group: list[Arguments] = []
     rows = 0
     for args in calls:
         own = max(row_counts(signature.params, args).values(), default=1)
-        if group and (rows + own > most_rows or len(group) == most_calls):
+        if group and (rows + own > lane.chunk or len(group) == most_calls):
             yield group
             group, rows = [], 0
         group.append(args)

@@ -29,6 +29,7 @@ from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
 from ..model.options import Prefetch, prefetch_threads
+from ..model.pooled_decoder import HEADLESS
 from .calls import Call
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a batch takes fewer rows than `chunk` if they would need more
@@ -177,6 +178,9 @@ class Executor:
     def vocab_size(self) -> int:
         """The number of logits."""
         signature = self.signature("decode")
+        if self.backend.variables.get(HEADLESS):
+            hint = "use `embed` or `rerank`; to run it as a language model, set `pooling=null`"
+            raise Error("this checkpoint is made to embed or rerank, so its `decode` gives no logits", hint)
         shapes = [port.shape for port in signature.results]
         if len(shapes) - len(signature.captured) != 1 or len(shapes[0]) != 1 or not isinstance(shapes[0][0], int):
             raise Error("`decode` must return one vector of logits to generate text", "run other programs with `call`")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from lanec.base.checks import one_of, whole
-from lanec.base.errors import Error
+from lanec.base.errors import Error, Notice
 from lanec.weights.text_files import bundled, optional_json
 
 from ..engine.text_lane import TextLane
 from ..model.options import MAX_CONTEXT
 from ..text.limits import Side, TooLong
+from .templated_texts import TextTemplate
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -64,6 +66,12 @@ def pooling_of(lane: TextLane) -> Mapping[str, Any]:
     return pooling if isinstance(pooling, Mapping) else {}
 
 
+def longest_text(lane: TextLane) -> int:
+    """The context, unless the program binds a lower `max_text_tokens`."""
+    own = lane.backend.variables.get("max_text_tokens")
+    return min(lane.context, own) if isinstance(own, int) else lane.context
+
+
 def frame_of(lane: TextLane) -> tuple[list[int], list[int]]:
     """The special tokens before and after every text."""
     return lane.tokenizer.encode(""), lane.tokenizer.encode("", special=False, end=True)
@@ -79,12 +87,13 @@ class TextReader:
         if unsupported := self._pooling.get("unsupported"):
             raise Error(f"these sentence-transformers settings are not implemented: {unsupported}")
         self._files = _files.get(lane) or _files.setdefault(lane, TokenizerFiles(lane.model.checkpoint.folder))
+        self._template = self._pooling.get("template")
         self.prompt = self._chosen_prompt(prompt_name, prompt)
         own = prompt_name in ROLES and self._pooling.get(f"{prompt_name}_tokens") is not None
         key = f"{prompt_name}_tokens" if own else "max_tokens"
         given = self._pooling.get(key)
         limit = self._files.limit if given is None else whole(f"pooling.{key}", given, 1, 1 << 128)
-        self.limit = min(lane.context, limit or lane.context)
+        self.limit = min(longest_text(lane), limit or lane.context)
 
     def _chosen_prompt(self, name: str | None, prompt: str | None) -> str:
         if name is not None and prompt is not None:
@@ -96,20 +105,27 @@ class TextReader:
             key, name = ("default_prompt_name", default) if name is None else ("prompt_name", name)
             if name is not None and not (isinstance(name, str) and name in prompts):
                 raise Error(f"`{key}` cannot be {name!r:.100}", f"this checkpoint has {', '.join(map(str, prompts))}")
+            if name is not None and not named and self._lane.model.checkpoint.metadata is not None:
+                message = f"a GGUF file holds no prompts, so `{name}` adds nothing: set `pooling.prompts.{name}`"
+                warnings.warn(message, Notice, stacklevel=1)
             prompt = prompts.get(name) or ""
         if not isinstance(prompt, str):
             raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text")
         return prompt
 
     def texts(self, texts: Mapping[int, str]) -> dict[int, Pair]:
+        if self._template is not None:
+            return self._templated("text", texts, ())
         return self._framed("text", texts, self.prompt, None)
 
     def pairs(self, query: str, documents: Mapping[int, str]) -> dict[int, Pair]:
+        if self._template is not None:
+            return self._templated("document", documents, (self._prepared("the query", query),))
         return self._framed("document", documents, "", self._prepared("the query", self.prompt + query))
 
     def prompt_tokens(self) -> int:
         """How many tokens at the start of a text count as the prompt's, with the special ones before it."""
-        if not self.prompt:
+        if not self.prompt or self._template is not None:
             return 0
         return len(self.texts({0: ""})[0].tokens) - bool(frame_of(self._lane)[1])
 
@@ -137,6 +153,22 @@ class TextReader:
                 raise too_long(f"{noun} {some[fault.index] + 1}{beside}", fault.tokens, self.limit, CUT_HINT) from None
             for number, text, encoding in zip(some, prepared, encodings, strict=True):
                 framed[number] = self._fitted(f"{noun} {number + 1}{beside}", encoding, (query or "", text))
+        return framed
+
+    def _templated(self, noun: str, texts: Mapping[int, str], query: tuple[str, ...]) -> dict[int, Pair]:
+        template, framed = TextTemplate(self._lane.tokenizer, self._template, self.prompt, bool(query)), {}
+        for number, text in texts.items():
+            parts = (*query, self._prepared(f"{noun} {number + 1}", text))
+            try:
+                try:
+                    ids = template.ids(parts, self.limit)
+                except TooLong:
+                    if not self._truncate:
+                        raise
+                    ids = template.cut_ids(parts, self.limit, self._kept)
+            except TooLong as fault:
+                raise too_long(f"{noun} {number + 1}, in its template,", fault.tokens, self.limit, CUT_HINT) from None
+            framed[number] = Pair(ids, [0] * len(ids))
         return framed
 
     def _fitted(self, name: str, encoding: Encoding, pair: tuple[str, str]) -> Pair:

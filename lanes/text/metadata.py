@@ -12,13 +12,13 @@ from tokenizers import AddedToken, models
 
 from lanec.weights.text_files import bundled
 
-from .pipeline import set_ends, set_stages
+from .encoder_vocabularies import by_likelihood, by_longest_piece, word_piece
+from .pipeline import SPACE, assembled, set_ends, set_frame
 from .special_tokens import known_tokens, stripping
 from .vocabulary import NoTokenizer, Vocabulary, refusing, templates_among
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-SPACE = "▁"  # SentencePiece's sign for a space
 LONGEST_PIECE = 512  # characters that SentencePiece can merge; the search for merges is quadratic in this
 TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 USE_ORIGINAL = "give token ids (`--tokens 1,2,3`), or use the original checkpoint with its tokenizer.json"
@@ -54,6 +54,8 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
     kind = kind_rules(fields["model"])
     types = fields.get("token_type", [Kind.NORMAL] * len(fields["tokens"]))
     texts = without_padding(fields["tokens"], types)
+    if kind["algorithm"] == "longest piece":
+        texts = [word_piece(text, type_ == Kind.CONTROL) for text, type_ in zip(texts, types, strict=False)]
     ids = {text: token for token, text in enumerate(texts)}
     named = {key.removesuffix("_token_id"): token for key, token in fields.items() if key.endswith("_token_id")}
     named = {role: token for role, token in named.items() if 0 <= token < len(texts)}
@@ -62,6 +64,11 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
     if kind["algorithm"] == "merges":
         rules = pretokenizer_rules(kind.get("pre") or fields.get("pre") or "default")
         backend = by_merges(ids, fields, rules, role_texts.get("unknown"))
+    elif kind["algorithm"] == "longest piece":
+        rules, backend = kind, by_longest_piece(ids, fields, role_texts.get("unknown"))
+    elif kind["algorithm"] == "likelihood":
+        is_piece = [type_ not in (Kind.UNKNOWN, Kind.CONTROL) for type_ in types]
+        rules, backend = kind, by_likelihood(texts, is_piece, fields, roles.get("unknown"))
     else:
         rules = {"add_start": True}
         backend = by_scores(ids, fields["scores"], role_texts.get("unknown"), fields.get("add_space_prefix", True))
@@ -78,7 +85,14 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
     )
     add_start = rules.get("add_start") == "always" or fields.get("add_bos_token", rules.get("add_start"))
     start = (roles if add_start else named).get("bos")
-    set_ends(backend, start if add_start else None, roles.get("eos") if fields.get("add_eos_token") else None)
+    end = roles.get("eos") if fields.get("add_eos_token", rules.get("add_end")) else None
+    set_ends(backend, start if add_start else None, end)
+    if add_start and start is not None and (separator := roles.get("seperator")) is not None:  # GGUF's spelling
+        if kind["algorithm"] == "longest piece":
+            set_frame(backend, "start $A end", "start $A end $B:1 end:1", {"start": start, "end": separator})
+        elif end is not None:
+            pair = "start $A end separator $B end" if fields.get("add_sep_token") else "start $A end $B end"
+            set_frame(backend, "start $A end", pair, {"start": start, "end": end, "separator": separator})
     templates = {"default": metadata.get(TEMPLATE), "tool_use": metadata.get(f"{TEMPLATE}.tool_use")}
     return Vocabulary(
         backend,
@@ -175,16 +189,3 @@ def by_scores(
     model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     prepend, drop = ([{"type": "Prepend", "prepend": SPACE}], [DROP_FIRST_SPACE]) if space_first else ([], [])
     return assembled(model, [*prepend, ESCAPE], [], [UNESCAPE, *FROM_PIECES, *drop])
-
-
-def assembled(
-    model: models.Model, normalizers: Sequence[Any], splits: Sequence[Any], decoders: Sequence[Any]
-) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    stages = {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
-    set_stages(backend, stages)
-    return backend

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers import models
 from tokenizers.processors import TemplateProcessing
 
 STAGES = ("normalizer", "pre_tokenizer", "decoder")
+SPACE = "▁"  # SentencePiece's sign for a space
 NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
 
@@ -33,3 +35,16 @@ def set_ends(backend: tokenizers.Tokenizer, start: int | None, end: int | None) 
         for kind, text in enumerate(("$A", "$B"))
     )
     set_frame(backend, first, f"{first} {second}", ids)
+
+
+def assembled(
+    model: models.Model, normalizers: Sequence[Any], splits: Sequence[Any], decoders: Sequence[Any]
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    stages = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    set_stages(backend, stages)
+    return backend

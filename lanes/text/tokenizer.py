@@ -128,7 +128,7 @@ class Tokenizer:
         self, messages: Messages, tools: Tools = None, *, limit: int | None = None, write: Writer | None = None
     ) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins. `write` replaces `render`."""
-        ids = self._written(write or self.render, messages, tools, limit)
+        ids = self.written(write or self.render, messages, tools, limit)
         return within(self._with_start(ids) if self._vocabulary.chat_adds_start else ids, limit)
 
     def follow_up(
@@ -139,14 +139,14 @@ class Tokenizer:
         answer = self._ids(ANSWER, None)  # before it, the rest gets no leading space of its own
         try:
             write = partial(from_answer, write or self.render, ends)
-            ids = self._written(write, messages, tools, None if limit is None else limit + len(answer))
+            ids = self.written(write, messages, tools, None if limit is None else limit + len(answer))
         except TooLong as fault:
             raise TooLong(fault.limit - len(answer)) from None
         if ids[: len(answer)] != answer:
             raise Error("the end of an answer merges with its last word, so a chat cannot be continued", WHOLE_CHAT)
         return within(ids[len(answer) :], limit)
 
-    def _written(self, write: Writer, messages: Messages, tools: Tools, limit: int | None) -> list[int]:
+    def written(self, write: Writer, messages: Messages, tools: Tools, limit: int | None) -> list[int]:
         """The template sees the messages as they are, unless that gives markers that it does not write by itself."""
         text, markers = checked_text(write(messages, tools)), self._markers
         masked = Masked(markers, messages, tools, "".join(self._vocabulary.templates.values()))

@@ -38,7 +38,7 @@ class PlainLlama:
 
     name = "transformers"
 
-    def __init__(self, checkpoint, config):
+    def __init__(self, checkpoint, config, gives):
         self.weights = {name: x.astype("f4") for name, x in load_file(checkpoint.folder / "model.safetensors").items()}
         self.config = config
 

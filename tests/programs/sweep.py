@@ -62,6 +62,7 @@ SAMPLES = {
     "quantization_config": [{"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}],
     "id2label": [{"0": "a", "1": "b", "2": "c"}],
     "position_embedding_type": ["relative_key"],
+    "classifier_pooling": ["cls", "mean"],
     "dtype": ["bfloat16"],
     "_eps|_epsilon": [0.05],
     "theta|base_freq": [30.0],
@@ -74,6 +75,8 @@ READ_ELSEWHERE = {
     *("dual_chunk_attention_config", "scoring_func", "topk_method", "moe_layer_freq", "rms_norm", "attn_output_gate"),
     *("deepstack_visual_indexes", "position_embedding_type", "sliding_window", "per_layer_config", "is_causal"),
     *("first_k_dense_replace", "mla_use_nope", "moe_router_activation_func", "num_hidden_layers"),
+    *("activation_function", "prenorm", "causal", "is_decoder"),
+    *("rotary_emb_fraction", "rotary_emb_interleaved", "rotary_emb_scale_base"),
 }
 NOT_SWEPT = {
     *("model_type", "architectures", "text_config", "vision_config"),  # test_accounting.py has these
@@ -92,8 +95,8 @@ class Reference:
             self.kind = transformers.AutoModelForImageTextToText
         elif config["model_type"] in ("t5", "whisper"):
             self.kind = transformers.AutoModelForSeq2SeqLM if "t5" in case else transformers.AutoModelForSpeechSeq2Seq
-        elif config["model_type"] == "bert":
-            scores = "architectures" in config
+        elif swept.is_encoder(case):
+            scores = "ForSequenceClassification" in str(config.get("architectures"))
             self.kind = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
 
     def load(self, folder, dtype=torch.float32):
@@ -124,7 +127,7 @@ class Reference:
 
     def result(self, model):
         tokens, config = torch.tensor([TOKENS]), model.config
-        if config.model_type == "bert":
+        if swept.is_encoder(self.case):
             output = model(tokens, return_dict=True)
             if "logits" not in output:
                 return output.last_hidden_state[0].numpy()
@@ -300,7 +303,8 @@ def distance(ours, theirs):
 def main(cases):
     first = {}
     for case in CHECKPOINTS:
-        first.setdefault((swept.config_of(case)["model_type"], case.endswith("_vision")), case)
+        kind = case.endswith("_vision"), case.endswith("_scores"), swept.is_encoder(case)
+        first.setdefault((swept.config_of(case)["model_type"], *kind), case)
     faults = 0
     for case in cases or CHECKPOINTS:
         torch.manual_seed(0)

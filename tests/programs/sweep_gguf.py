@@ -18,7 +18,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 import swept
 from goldens import GGUFS
-from swept import ABSENT, GGUF_RECORD, TOKENS
+from swept import ABSENT, EMBEDDER_GGUFS, GGUF_RECORD, TOKENS
 
 import lanec
 
@@ -37,6 +37,8 @@ CLEAR = {
     "qwen3_5_joined": {EPSILON: 1e-6, "{arch}.rope.dimension_sections": [2, 1, 1, 0]},  # to fit so small a head
 }
 DEPARTURES = {
+    "embedding_gemma": "dense_3.weight",  # without it, it gives only a part of the wider vector
+    **dict.fromkeys(["modernbert", "modernbert_scores"], "_epsilon"),  # it takes a key that the model does not read
     "deepseek_v3": r"layer_norm_rms_epsilon|expert_gating_func.: .\(absent|yarn_log_multiplier.: (0\.0|.\(absent)",
     "glm4_moe_lite": "layer_norm_rms_epsilon|expert_gating_func.: ..absent",
     "kimi_linear": "layer_norm_rms_epsilon",
@@ -49,7 +51,8 @@ SAMPLES = {
     ROPE + "type": ["none", "linear", "yarn", "longrope"],
     "{arch}.rope.section_order": ["tyxz", "zyxt"],
     "{arch}.attention.sliding_window_pattern": [0, 1, 3, [False, True] * 3, [False, True]],
-    "{arch}.classifier.activation": ["tanh"],
+    "{arch}.classifier.activation": ["tanh", "silu", "gelu"],
+    "{arch}.hidden_activation": ["silu", "relu"],
 }
 ANY = [0, 1, 2, 4, 0.0, 0.5, 2.0, True, False]
 
@@ -64,12 +67,12 @@ class LlamaCpp:
         names = re.findall(r'\{ LLM_KV_\w+,\s+"%s(\.[\w.]+)"', (source / "src" / "llama-arch.cpp").read_text())
         self.keys = ["{arch}" + name for name in names]
 
-    def logits(self, path):
+    def logits(self, path, task="logits"):
         """None if it does not take the file. Some files make it abort."""
         if self.process is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             self.process = subprocess.Popen([self.program], text=True, env={"GGML_NO_BACKTRACE": "1"}, **pipes)
-        print(path, *TOKENS, file=self.process.stdin, flush=True)
+        print(task, path, *TOKENS, file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
             self.process.wait()
             self.process = None
@@ -107,7 +110,11 @@ def sweep(case, llama, path):
     clear, rows, faults, counts = CLEAR.get(case, {}), {}, [], {"matched": 0, "refused": 0}
 
     def theirs(changes):
-        return llama.logits(swept.gguf_with(path, case, clear | changes))
+        task = "logits" if case not in EMBEDDER_GGUFS else "rank" if case.endswith("_scores") else "embed"
+        found = llama.logits(swept.gguf_with(path, case, clear | changes), task)
+        if found is None or task == "logits" or case == "qwen3_scores":  # whose score is a probability already
+            return found
+        return found / np.linalg.norm(found) if task == "embed" else 1 / (1 + np.exp(-found))
 
     def trial(changes, base, is_junk=False):
         expected, label = theirs(changes), json.dumps(changes)[:150]
@@ -157,7 +164,8 @@ if __name__ == "__main__":
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         llama = LlamaCpp(Path(source), Path(library), Path(scratch))
-        for case in cases or GGUFS:
+        embedders = sorted(EMBEDDER_GGUFS.keys() - {"distilbert_scores"})  # llama.cpp has tanh for that one's ReLU
+        for case in cases or [*GGUFS, *embedders]:
             rows, faults = sweep(case, llama, Path(scratch, "trial.gguf"))
             for fault in faults:
                 print(f"  FAULT: {fault}", flush=True)

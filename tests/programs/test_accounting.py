@@ -166,7 +166,7 @@ def test_an_unread_scale_is_refused_whoever_wrote_the_program(stored, tmp_path, 
         compiled(stored("llama", tensors={name: ONES}), program if own else None)
 
 
-@pytest.mark.parametrize(("key", "value"), [("attention.causal", False), ("pooling_type", 3)])
+@pytest.mark.parametrize(("key", "value"), [("attention.causal", False), ("pooling_type", 4)])
 def test_a_gguf_of_another_kind_is_refused_by_name(tmp_path, key, value):
     with pytest.raises(lanec.Error, match=f"`qwen3.{key}` is {json.dumps(value)}"):
         compiled(swept.gguf_with(tmp_path / "a.gguf", "qwen3", {"{arch}." + key: value}))

@@ -34,15 +34,18 @@ def test_its_gguf_matches_transformers(case):
 
 
 def test_every_model_type_has_a_golden():
-    """Programs with an `encode` step have goldens of another kind."""
+    """Encoders have goldens of another kind, and Whisper's is with the tests of speech."""
     texts = [path.read_text() for path in BUNDLED.glob("*.step")]
-    served = {kind for text in texts if "step encode(" not in text for kind in MODEL_TYPE.findall(text)}
-    assert {golden_config(case)["model_type"] for case in GOLDENS} == served
+    served = {kind for text in texts for kind in MODEL_TYPE.findall(text)} - {"whisper"}
+    others = {
+        json.loads(path.read_text())["model_type"] for path in FOLDER.parent.glob("encoder_goldens/*/config.json")
+    }
+    assert {golden_config(case)["model_type"] for case in GOLDENS} | others == served
 
 
 def test_every_gguf_architecture_has_a_golden():
     rules = json.loads((BUNDLED / "gguf.json").read_text())["architectures"]
-    stored = {GGUFReader(FOLDER / f"{case}.gguf").fields["general.architecture"].contents() for case in GGUFS}
+    stored = {GGUFReader(path).fields["general.architecture"].contents() for path in FOLDER.parent.glob("*/*.gguf")}
     assert set(rules) - stored == {"gemma"}  # whose program is not bundled
 
 

@@ -11,12 +11,18 @@ import numpy as np
 from tiny_whisper import WHISPER, chirps
 
 import lanec
+from lanec.lanes.tasks.embedding import result_width, run_task
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
 RECORD, GGUF_RECORD = PROGRAMS / "sweep.jsonl", PROGRAMS / "sweep_gguf.jsonl"
 CHECKPOINTS = {path.parent.name: path.parent for path in sorted(PROGRAMS.glob("*goldens/*/config.json"))}
 CHECKPOINTS["whisper"] = WHISPER
 del CHECKPOINTS["qwen"]  # transformers has no such model
+EMBEDDER_GGUFS = {
+    path.stem: path
+    for folder in ("encoder_goldens", "pooled_decoders")
+    for path in sorted(PROGRAMS.glob(f"{folder}/*.gguf"))
+}
 ABSENT = "(absent)"
 TOKENS = [3, 17, 5, 11, 23, 8, 13, 2, 19, 7]  # more than the goldens' windows, and within their trained lengths
 CELLS = (2, 3)  # of the image: its lines, and its width
@@ -25,6 +31,11 @@ SOUND = chirps(1.5, 0)
 
 def config_of(case):
     return json.loads((CHECKPOINTS[case] / "config.json").read_text())
+
+
+def is_encoder(case):
+    """Whether the reference gives hidden states or scores, and no logits."""
+    return case.startswith("bert") or (CHECKPOINTS[case] / "modules.json").exists()
 
 
 def changed(config, changes):
@@ -57,7 +68,7 @@ def folder_with(folder, config, case, weights=None):
 @cache
 def gguf_parts(case):
     """The architecture, the keys with their types, and the tensors in f32."""
-    reader = gguf.GGUFReader(PROGRAMS / "goldens" / f"{case}.gguf")
+    reader = gguf.GGUFReader(EMBEDDER_GGUFS.get(case) or PROGRAMS / "goldens" / f"{case}.gguf")
     keys = {key: (field.contents(), *field.types) for key, field in reader.fields.items() if "GGUF." not in key}
     tensors = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     return keys.pop("general.architecture")[0], keys, tensors
@@ -108,6 +119,15 @@ def lane_for(case, weights):
 def our_result(case, weights):
     """Logits; or for an encoder, its hidden states or scores. Raises `lanec.Error` for a refusal."""
     lane, tokens = lane_for(case, weights), TOKENS
+    if Path(weights).suffix == ".gguf" and case in EMBEDDER_GGUFS:
+        if not case.endswith("_scores"):
+            return lane.embed([tokens])
+        result_width(lane, "score")
+        return np.array(run_task(lane, "score", [(tokens, [0] * len(tokens))]))
+    if is_encoder(case):  # a change may have made a decoder of it, or of a decoder one that pools
+        lane.signature("encode")
+    else:
+        lane.vocab_size  # noqa: B018
     with lane.sequence() as sequence:
         if "score" in lane.steps:
             return sequence.call("score", tokens, [0] * len(tokens))
@@ -147,4 +167,5 @@ def write_record(path, case, rows):
 
 def gguf_tolerance(case):
     """llama.cpp looks GELU up in a table of f16 values, and has only its tanh form."""
-    return 1e-2 if case.startswith(("gpt2", "gemma", "falcon")) else 1e-4
+    with_gelu = ("gpt2", "gemma", "falcon", "bert", "distilbert", "roberta", "xlm_roberta", "embedding_gemma")
+    return 1e-2 if case.startswith(with_gelu) else 1e-4

@@ -65,7 +65,7 @@ def test_the_openai_client_gets_embeddings(embedder, format):
         ({"input": [[2, 5, 3], [2, 5]]}, "input 2 lack this model's special tokens, as in [2, …, 3]"),
         ({"input": [[5, 3]]}, "special tokens"),
         ({"input": "a", "prompt_name": "title"}, "this checkpoint has query, document"),
-        ({"input": "a", "dimensions": 8}, "can only be 32"),
+        ({"input": "a", "dimensions": 33}, "from 1 to 32"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ({"inputs": "a"}, "input"),
     ],
@@ -85,7 +85,7 @@ def test_a_text_is_cut_on_request_and_other_paths_are_absent(embedder):
 def test_a_prompt_is_chosen_by_name_and_vectors_are_cut():
     changes = ["--set", 'pooling.prompts.query="a "', "--set", "pooling.truncate_dim=8"]
     with served("bert", *changes) as server:
-        reply = post(server, "/v1/embeddings", input=TEXTS[0], prompt_name="query", dimensions=8)[1]
+        reply = post(server, "/v1/embeddings", input=TEXTS[0], prompt_name="query")[1]
     assert_close(reply["data"][0]["embedding"], shared_lane("bert", "numpy").embed("a " + TEXTS[0])[:8])
 
 

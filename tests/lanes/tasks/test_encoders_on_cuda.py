@@ -2,6 +2,7 @@
 
 import pytest
 from cuda_rig import EVERYTHING, emulated
+from embedders import FOLDERS, check_embedder, embedder
 from encoder_goldens import assert_close, check_embeddings, check_translation, check_vision, hidden_states, new_lane
 
 
@@ -16,6 +17,11 @@ def test_bert_packs_texts_and_leaves_their_rows_on_the_device():
     check_embeddings(lane)
     results = lane.call("encode", [([2, 3],), ([2, 5, 3],)])
     assert_close(results[1].numpy(), hidden_states()[3])
+
+
+@pytest.mark.parametrize("case", FOLDERS if EVERYTHING else ["qwen3_embedding"])
+def test_an_embedder(case):
+    check_embedder(embedder(case, "cuda"), case)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
