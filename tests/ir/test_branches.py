@@ -85,6 +85,7 @@ def test_the_interpreter_reads_no_weights_of_a_branch_that_is_not_taken(tmp_path
 def test_a_mixture_of_depths_is_the_model_on_the_routed_tokens_alone(target, tmp_path):
     program, wanted = mixture_of_depths()
     lane = lane_for(tmp_path, program, target=target)
+    assert not lane.backend.notices
     np.testing.assert_allclose(lane.sequence().prefill(program.tokens, all_logits=True), wanted, atol=2e-5)
 
 
@@ -185,7 +186,7 @@ def test_explain_shows_the_rows_of_a_bundled_block_in_a_branch(tmp_path):
     found = explain(outline(path, weights="random", config=golden_config("llama")))
     kernels = [x for wave in found["steps"]["decode"]["schedule"] for x in wave["kernels"]]
     rows = {x["rows"] for x in kernels if x["weight_bytes"] and "_proj" in x["path"] and "layers.1" in x["path"]}
-    assert rows == {f"all, if {path}:6", f"logits, if {path}:6"}
+    assert rows == {f"all, if {path}:6", f"logits, if {path}:6"} and not found["slow"]
 
 
 @pytest.mark.parametrize("seed", range(100, 106))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from agreement import TOLERANCES, assert_agree, assert_rows_agree, lane_for, outcomes
 from branch_programs import ROUTED, mixture_of_depths
+from compiling import compile_text
 from cuda_rig import EVERYTHING, emulated, needs_emulator
 from random_branches import random_branches
 
@@ -40,12 +41,18 @@ def test_a_graph_runs_a_branch_on_the_rows_that_take_it(tmp_path):
             assert (gpu.launches, gpu.graph_launches, gpu.waits) == (0, 1, 1)
             assert matmul_rows(lane) == {int(token in ROUTED)}
 
-        # A kernel reads its count of rows before it waits, so it must not start while that count is being made.
+
+@needs_emulator
+def test_no_kernel_starts_while_its_rows_are_being_listed(tmp_path):
+    """A kernel reads its count of rows before it waits. The emulator overlaps no kernels, so this counts the edges."""
+    text = "tensor w[32, 32]\nstep decode(token, pos) { return w @ sin(token * arange(32)) if token > 1 else 0 }"
+    with emulated() as gpu:
+        lane = compile_text(tmp_path, text, target="cuda")
         gpu.early_kernels = 0
-        sequence.decode(0)
+        lane.sequence().decode(2)
         lone = [wave[0].kernel.name if len(wave) == 1 else "" for wave in last_frame(lane).waves if wave]
         pairs = [first for first, second in pairwise(lone) if first and second]
-        assert gpu.early_kernels == len(pairs) - pairs.count(SELECT) < len(pairs)
+        assert SELECT in pairs and gpu.early_kernels == len(pairs) - 1
 
 
 @pytest.mark.parametrize("seed", range(18) if EVERYTHING else (3,))
