@@ -1,6 +1,7 @@
 """Checkpoints that other tools have quantised. make_quantised_fixtures.py has those tools pack and unpack modules."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from coded_arrays import compressed_module, gptq_module, words
 from compiling import compile_text
-from goldens import golden_config
+from goldens import EVERYTHING, golden_config
 from safetensors.numpy import save_file
 
 import lanec
@@ -21,7 +22,8 @@ from lanec.weights.quantisation_config import quantisation_of
 from lanec.weights.safetensors_file import KINDS
 from lanec.weights.source import ELEMENTS, numpy_type
 
-FIXTURES = np.load(Path(__file__).with_name("fixtures") / "quantised.npz")
+with np.load(Path(__file__).with_name("fixtures") / "quantised.npz") as arrays:
+    FIXTURES = dict(arrays)
 LISTING = json.loads(str(FIXTURES["listing"]))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 
@@ -151,6 +153,24 @@ def test_a_module_that_does_not_add_up_is_refused(case, name, change, message, b
     tensors |= {f"m.{name}": change(old)} if change else {}
     with pytest.raises(Error, match=message):
         bind(open_checkpoint(tensors), [32, 128], "m.weight", config=config).values()
+
+
+def test_any_damage_to_a_module_gives_values_or_an_error(bind):
+    random, cases, outcomes = np.random.default_rng(0), list(LISTING), set()
+    changes = [np.ravel, np.transpose, np.atleast_3d, lambda x: x[..., :0], lambda x: x[..., 1:], lambda x: x[:1]]
+    changes += [lambda x: x[None], lambda x: np.array(x.flat[0]), lambda x: np.concatenate([x, x], -1)]
+    changes += [
+        partial(np.ones_like, dtype=kind) for kind in ("i1", "u1", "i4", "i8", "f2", "f8", ml_dtypes.float8_e5m2)
+    ]
+    for case in random.choice(cases, 20000 if EVERYTHING else 300):
+        config, tensors = module(case)
+        name = random.choice(list(tensors))
+        tensors[name] = changes[random.integers(len(changes))](np.atleast_1d(tensors[name]))
+        try:
+            outcomes.add(bind(open_checkpoint(tensors), FIXTURES[case].shape, "m.weight", config=config).values().ndim)
+        except Error:
+            outcomes.add("refused")
+    assert {2, "refused"} <= outcomes
 
 
 def test_a_program_that_reads_the_scales_gets_the_codes(declare):

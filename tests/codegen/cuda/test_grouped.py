@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from coded_arrays import GROUPED, SOME, compressed_module
 from compiling import compile_text
-from cuda_rig import EVERYTHING, emulated, needs_emulator
+from cuda_rig import EVERYTHING, emulated, needs_emulator, needs_nvrtc
 from raw_blocks import rounded_inputs
 
 from lanec.codegen.rows import to_panels
 from lanec.ir.formats import FORMATS
 from lanec.lanes.backends.cuda import ranges
+from lanec.lanes.loading import load_model
+from lanec.tools.explain import explain
 from lanec.weights.checkpoint import open_checkpoint
 from lanec.weights.quantisation_config import quantisation_of
 from lanec.weights.quantised_modules import Dequantised, find_modules
@@ -39,6 +41,16 @@ def test_matmuls_and_lookups(format, precision, tmp_path):
             error = np.abs(got[..., None] - values[ids] @ column)
             assert (error <= tolerance * (np.abs(values[ids]) @ np.abs(column))).all()
             np.testing.assert_array_equal(rows, values[ids, 5])
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"] if EVERYTHING else ["sm_90"])
+@pytest.mark.parametrize("format", SOME if EVERYTHING else [SOME[0]])
+def test_the_real_compiler_builds_them_without_spills(format, arch, tmp_path):
+    config, tensors, _ = compressed_module(format, 256, 4096)
+    (tmp_path / "p.step").write_text("tensor w[256, 4096]\nstep run(x[T, 4096]: f32) { return matvec(w, x) }")
+    kernels = explain(load_model(tmp_path / "p.step", weights=tensors, config=config, target="cuda"), arch=arch)
+    assert [x for x in kernels["code"]["kernels"] if x["spills"] or not x["registers"]] == []
 
 
 @pytest.mark.parametrize("format", [name for name in SOME if not name.endswith("_f16")])
