@@ -29,7 +29,7 @@ class RemoteFile(File):
 
     def _get(self, offset: int, size: int) -> tuple[bytes, int]:
         """The bytes, and the size of the whole file."""
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
         wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
         with hub.get_session().stream(
