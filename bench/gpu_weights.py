@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lanec.ir.formats import FORMATS
+from lanec.ir.formats import FORMATS, QUANTS
 from lanec.ir.graph import Tensor
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import load_model
 from lanec.weights.checkpoint import Checkpoint
-from lanec.weights.random_weights import Random
+from lanec.weights.random_weights import random_rows
 from lanec.weights.source import Source
 
 PERIOD = 61  # rows
@@ -27,7 +27,7 @@ class Repeating(Source):
 
     @cached_property
     def _period(self) -> np.ndarray:
-        return Random(self.key, (PERIOD, self.shape[-1]), self.format).blocks()
+        return random_rows(self.format, PERIOD, self.shape[-1])
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         rows = prod(self.shape[1:-1])
@@ -48,5 +48,5 @@ class _Repeated(Checkpoint):
 
 
 def quick_lane(config: Mapping[str, Any], format: str, **options: Any) -> Lane:
-    model = load_model(weights="random", config=config, quant=format, **options)
+    model = load_model(weights="random", config=config, quant=format if format in QUANTS else None, **options)
     return Lane(replace(model, checkpoint=_Repeated(format)))

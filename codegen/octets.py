@@ -7,7 +7,7 @@ words from which they come:
 - Without a grid, the octets themselves. Narrower codes share the words: 1- and 2-bit ones lie side by side in each
   half of a byte, and with 3 bits the last octet takes the top bits of the other three.
 - With a grid, the low bytes of indices into it, and then any word of signs. `GRID` holds octets, or their low halves.
-  A sign is the top bit of a code, and those of octet i are bit i of each half of a byte.
+  A sign is the top one of a code's `CODE_BITS`, and those of octet i are bit i of each half of a byte.
 
 The group's side bits are its scales, its minimums, the high bits of its indices, and the bits that those share. Where a
 sign is the parity of seven others, the first four side bits take the places of such signs. A block has its f16
@@ -42,6 +42,8 @@ def traits(format: Format) -> dict[str, int | float]:
     assert format.octets
     own = asdict(format.octets) | {"indices": format.octets.indices, "side_bits": format.octets.side_bits}
     own |= {"factor_bytes": format.fields[0][0], "row_scale": format.row_scale}
+    levels, _ = tables(format)
+    own |= {"code_bits": 3 if levels[:8] == levels[8:] else 4}
     own |= {"listed": _levels(format) is not None, "largest_level": _largest_level(format)}
     return {name.upper(): float(x) if name in ("step", "start") else int(x) for name, x in own.items()}
 
@@ -76,8 +78,9 @@ def _levels(format: Format) -> tuple[list[int], list[int]] | None:
         rows, values = values, np.unique(values)
         grid = _as_octets(np.searchsorted(values, rows)).tolist()
     if format.octets and format.octets.sign_bits:
-        values = np.concatenate([np.resize(values, 8), -np.resize(values, 8)])
-    return np.resize(values, 16).tolist(), grid
+        values = np.resize(values, 4 if len(values) <= 4 else 8)
+        values = np.concatenate([values, -values])
+    return np.resize(np.resize(values, 8 if len(values) <= 8 else 16), 16).tolist(), grid
 
 
 def _as_octets(codes: np.ndarray) -> np.ndarray:

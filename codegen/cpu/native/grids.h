@@ -42,7 +42,8 @@ LC_INLINE vi octet(const uint8_t *block, int g, int i) {
     const staged_block *staged = (const staged_block *)block;
     vi codes = vi_gather(grid, staged->groups[g].indices[i * INDICES / 4]);
     if (INDICES == 8) codes = vi_or(codes, vi_left(vi_gather(grid, staged->groups[g].indices[2 * i + 1]), 4));
-    return SIGN_BITS ? vi_or(codes, masked(shifted(staged->groups[g].signs, 3 - i), 0x88888888)) : codes;
+    if (!SIGN_BITS) return codes;
+    return vi_or(codes, masked(shifted(staged->groups[g].signs, CODE_BITS - 1 - i), 0x11111111u << (CODE_BITS - 1)));
 }
 
 LC_INLINE lc_quad unpack_octets(const uint8_t *block, int g, int j) {
