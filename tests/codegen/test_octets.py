@@ -1,10 +1,12 @@
 """The formats that are packed as octets, on the CPU. `LANEC_TEST_ALL=1` also puts them through test_matmuls.py."""
 
+import os
+
 import gguf
 import numpy as np
 import pytest
 from compiling import compile_text
-from machines import ON_HOST, use_machine
+from machines import MACHINES, ON_HOST, use_machine
 from raw_blocks import OCTETS, assert_matmul, kind, random_blocks, values_of, write_gguf
 
 from lanec.codegen import rows
@@ -19,6 +21,10 @@ step run(x[T, {INPUTS}]: f32, ids[T]) {{ return matvec(w[ids], x), reshape(w, [{
 """
 QUICK = ("q3_k", "scaled_nvfp4")
 CASES = [pytest.param(name, ON_HOST[0], marks=() if name in QUICK else pytest.mark.slow) for name in OCTETS]
+OTHERS = [("q2_k", "avx512"), ("iq2_xs", "avx512vnni"), ("iq2_xs", "neondot")]
+if os.environ.get("LANEC_TEST_ALL"):
+    OTHERS = [(name, machine) for machine in MACHINES if machine != "tsan" for name in OCTETS]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS if case[1] != ON_HOST[0]]
 
 
 @pytest.mark.parametrize(("format", "machine"), CASES)

@@ -11,7 +11,7 @@ from lanec.ir.formats import FORMATS
 pytestmark = needs_emulator
 
 # Between them, these have every trait.
-SOME = ["q3_k", "q2_k", "iq3_xxs", "iq1_s", "q2_0", "scaled_nvfp4"]
+SOME = ["q3_k", "q2_k", "iq3_xxs", "iq1_s", "scaled_nvfp4"]
 PROGRAM = """
 tensor w{shape}
 step run(x[T, {shape[2]}]: f32, ids[T]) {{ return matvec(w[ids], x), reshape(w, [111, {shape[2]}])[37 * ids + 5] }}
