@@ -16,7 +16,8 @@ from lanec.ir.interpreter import Constants
 from lanec.ir.ops import Broadcast, Reshape, Slice, Transpose, View
 
 from .quantise import dequantise, quantise
-from .source import CHUNK, INTEGERS, Source
+from .source import CHUNK, INTEGERS, NATIVE, Source
+from .views import Widened
 
 ROW_MULTIPLE = 64  # a chunk of rows holds whole panels
 
@@ -87,11 +88,16 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         and views[0].axes in ((1, 0), (0, 2, 1))
     ):
         source, views = source.transposed, views[1:]
+    if source and NATIVE[source.format].octets and _keep_blocks(views, "q8_0"):
+        if not _keep_blocks(views, source.format):
+            source = Widened(source, f"{source.format} matrices whose blocks a view cuts across")
+        elif not quant and source.format not in formats and "q8_0" in formats:
+            source = Widened(source, f"this target cannot read {source.format} matrices, so they")
     if source and source.notice:
         notices.append(source.notice)
     if source and source.format in INTEGERS:
         source = None
-    if source and any(_on_blocks(op, FORMATS[source.format]) is None for op in views):
+    if source and not _keep_blocks(views, source.format):
         notices.append(
             f"a view cuts across the blocks of a {source.format} matrix ({tensor.origin}), so it is converted"
         )
@@ -107,6 +113,10 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         notices.append(f"this target cannot read {name} matrices, so they are converted to f32")
         name = "f32"
     return Recipe(tensor, FORMATS[name], tuple(notices), source, tuple(views), sources)
+
+
+def _keep_blocks(views: list[View], format: str) -> bool:
+    return all(_on_blocks(op, FORMATS[format]) is not None for op in views)
 
 
 def _on_blocks(op: View, format: Format) -> View | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lanec.base.errors import Error
 
+from .quantise import quantise
 from .source import NATIVE, Source
 
 
@@ -24,6 +25,17 @@ class Mapped(Source):
         values = values.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
             return (self.function(values) if self.function else values).view(np.uint8)
+
+
+class Widened(Source):
+    """A small format as q8_0, whose rounding is lost in that format's own."""
+
+    def __init__(self, base: Source, reason: str) -> None:
+        super().__init__(f"q8_0({base.key})", base.shape, "q8_0", base)
+        self.base, self.notice = base, f"{reason} are converted to q8_0"
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        return quantise(self.base.values(start, stop) if len(self.shape) > 1 else self.base.values(), "q8_0")
 
 
 class Stacked(Source):
@@ -166,6 +178,9 @@ def in_one_format(parts: Sequence[Source]) -> Sequence[Source]:
     formats = sorted({part.format for part in parts})
     if len(formats) == 1:
         return parts
+    reason = f"tensors that are joined from parts in {' and '.join(formats)}"
+    if all(name == "q8_0" or NATIVE[name].octets for name in formats):
+        return [part if part.format == "q8_0" else Widened(part, reason) for part in parts]
     converted = [as_floats(part) for part in parts]
-    converted[0].notice = f"tensors that are joined from parts in {' and '.join(formats)} are converted to f32"
+    converted[0].notice = f"{reason} are converted to f32"
     return converted

@@ -146,7 +146,21 @@ def test_an_nvfp4_scale_is_applied_once(tmp_path):
 tensor scale[2] from "w.scale"
 step f(x[1024]: f32) { return matvec(weight[1], x[:64]) * scale[1], matvec(reshape(weight, [1, 1024]), x) }"""
     lane, x = lane_of(tmp_path, text, {"w.weight": ("scaled_nvfp4", blocks)}), np.tile(X, 4)
-    assert sorted(formats_of(lane)) == ["f32", "scaled_nvfp4"]  # the long row has two scales
+    assert sorted(formats_of(lane)) == ["q8_0", "scaled_nvfp4"]  # the long row has two scales
     (one, joined), values = lane.sequence().call("f", x), values_of(blocks, "scaled_nvfp4")
     assert_matmul(one, x[:64], values[1], "scaled_nvfp4")
-    assert_matmul(joined, x, values.reshape(1, -1), "f32")
+    assert_matmul(joined, x, values_of(quantise(values.reshape(1, -1), "q8_0"), "q8_0"), "q8_0")
+
+
+def test_small_formats_that_are_joined_or_cut_widen_only_to_q8_0(tmp_path):
+    blocks = {"gate": ("iq3_s", random_blocks("iq3_s", 2, 8, 256)), "up": ("q2_k", random_blocks("q2_k", 2, 8, 256))}
+    text = """tensor both[2, 16, 256] from "experts.gate_up_proj"
+tensor up[2, 8, 256] from "experts.up_proj"
+step f(x[256]: f32) { return matvec(both[1], x), matvec(up[0][:, 32:96], x[:64]) }"""
+    lane = lane_of(tmp_path, text, {f"experts.{name}_proj": stored for name, stored in blocks.items()})
+    assert formats_of(lane) == ["q8_0", "q8_0"]
+    assert sum("are converted to q8_0" in notice for notice in lane.backend.notices) == 2
+    gate, up = (values_of(quantise(values_of(data, format), "q8_0"), "q8_0") for format, data in blocks.values())
+    joined, cut = lane.sequence().call("f", X)
+    assert_matmul(joined, X, np.concatenate([gate[1], up[1]]), "q8_0")
+    assert_matmul(cut, X[:64], up[0][:, 32:96], "q8_0")

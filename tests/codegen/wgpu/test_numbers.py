@@ -6,6 +6,7 @@ from compiling import compile_text
 from raw_blocks import random_blocks, values_of, write_gguf
 
 from lanec.ir.target import find_target
+from lanec.weights.quantise import quantise
 
 pytestmark = pytest.mark.usefixtures("device")
 RANDOM = np.random.default_rng(0)
@@ -16,11 +17,11 @@ step f(x[T, {shape[1]}]: f32, ids[T]) {{ return matvec(w, x), matvec(stack[ids %
 """
 
 
-def check_format(folder, format, rows, inputs):
+def check_format(folder, format, rows, inputs, widen=np.asarray):
     blocks = {"w": random_blocks(format, rows, inputs), "stack": random_blocks(format, 3, rows, inputs, seed=1)}
     weights = write_gguf(folder / "w.gguf", {name: (format, x) for name, x in blocks.items()})
     lane = compile_text(folder, PROGRAM.format(shape=[rows, inputs]), weights, target="wgpu")
-    w, stack = (values_of(x, format).astype(np.float64) for x in blocks.values())
+    w, stack = (widen(values_of(x, format)).astype(np.float64) for x in blocks.values())
     x, ids = RANDOM.normal(size=(7, inputs)).astype(np.float32), np.array([0, 1, 2, 3, 4, rows // 2, rows - 1])
     plain, routed, looked_up = lane.sequence().call("f", x, ids)
     bound = 1e-6 * np.abs(x).sum(-1).max() * max(np.abs(w).max(), np.abs(stack).max())
@@ -40,6 +41,11 @@ def test_another_format_is_converted_with_a_notice(tmp_path):
     assert check_format(tmp_path, "q5_0", 37, 64).notices == [
         "this target cannot read q5_0 matrices, so they are converted to f32"
     ]
+
+
+def test_a_small_type_is_widened_only_to_q8_0(tmp_path):
+    backend = check_format(tmp_path, "iq2_xs", 37, 256, lambda values: values_of(quantise(values, "q8_0"), "q8_0"))
+    assert backend.notices == ["this target cannot read iq2_xs matrices, so they are converted to q8_0"]
 
 
 def test_matrices_are_split_among_bindings_and_large_tiles_leave_the_workgroup(device, tmp_path):
