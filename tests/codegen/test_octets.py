@@ -33,7 +33,8 @@ def test_matmuls_and_lookups(format, machine, tmp_path, monkeypatch):
     blocks = random_blocks(format, EXPERTS, OUTPUTS, INPUTS)
     values, weights = values_of(blocks, format), write_gguf(tmp_path / "w.gguf", {"w": (format, blocks)})
     lane = compile_text(tmp_path, PROGRAM, weights, target="cpu", threads=1)
-    assert {matrix.format for matrix in lane.backend.build.matrices} == {format} and not lane.backend.notices
+    assert {matrix.format for matrix in lane.backend.build.matrices} == {format}
+    assert len(lane.backend.notices) == (machine == "plain")  # which says that it is slow
     x, ids = np.float32(np.random.default_rng(0).normal(size=(29, INPUTS))), np.arange(29, dtype=np.int32) // 2 % 3
     x[:2] = [[1], [-1]]  # against the extreme levels of the first rows
     whole, found = lane.sequence().call("run", x, ids)

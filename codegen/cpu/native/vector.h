@@ -77,6 +77,22 @@ LC_INLINE int32_t lc_word(const int8_t *four_bytes) {
 
 LC_ACROSS(vf_max_across, max)
 LC_ACROSS(vf_sum_across, add)
+
+// On Zen 3, plain loads take little over half the time of the gather instruction.
+LC_INLINE __m256i lc_gather(const uint32_t *table, const uint32_t *indices) {
+    __m256 v[4];
+    LC_UNROLL for (int i = 0; i < 4; i++) {
+        uint64_t two;
+        memcpy(&two, indices + 2 * i, 8);
+        v[i] = _mm256_blend_ps(_mm256_broadcast_ss((const float *)table + (uint32_t)two),
+                               _mm256_broadcast_ss((const float *)table + (two >> 32)), 0xaa);
+    }
+    return (__m256i)_mm256_blend_ps(_mm256_blend_ps(v[0], v[1], 0xcc), _mm256_blend_ps(v[2], v[3], 0xcc), 0xf0);
+}
+
+LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) {
+    return vi_from_eights(lc_gather(table, p), lc_gather(table, p + 8));
+}
 #endif
 
 LC_INLINE const uint8_t *lc_stream_start(const uint8_t *reading) { return reading + LC_STREAM_AHEAD; }

@@ -54,6 +54,7 @@ LC_INLINE vf vf_abs(vf x) {
 
 LC_INLINE __m256 vf_low(vf x) { return x.a; }
 LC_INLINE __m256 vf_high(vf x) { return x.b; }
+LC_INLINE vi vi_from_eights(__m256i low, __m256i high) { return (vi){low, high}; }
 
 LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
     __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.a), _mm256_cvtps_epi32(x.b));
@@ -88,22 +89,6 @@ LC_INLINE vi vi_load_signed(const uint8_t *p) {
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     __m256i entries = _mm256_broadcastsi128_si256(lc_load_16(table));
     return (vi){_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
-}
-
-// On Zen 3, plain loads take little over half the time of the gather instruction.
-LC_INLINE __m256i lc_gather(const uint32_t *table, const uint32_t *indices) {
-    __m256 v[4];
-    LC_UNROLL for (int i = 0; i < 4; i++) {
-        uint64_t two;
-        memcpy(&two, indices + 2 * i, 8);
-        v[i] = _mm256_blend_ps(_mm256_broadcast_ss((const float *)table + (uint32_t)two),
-                               _mm256_broadcast_ss((const float *)table + (two >> 32)), 0xaa);
-    }
-    return (__m256i)_mm256_blend_ps(_mm256_blend_ps(v[0], v[1], 0xcc), _mm256_blend_ps(v[2], v[3], 0xcc), 0xf0);
-}
-
-LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) {
-    return (vi){lc_gather(table, p), lc_gather(table, p + 8)};
 }
 
 // The float form of this broadcast needs no vector unit.

@@ -31,6 +31,9 @@ LC_INLINE vf vf_load_fp8(const uint8_t *p) {
 
 LC_INLINE __m256 vf_low(vf x) { return _mm512_castps512_ps256(x); }
 LC_INLINE __m256 vf_high(vf x) { return _mm512_extractf32x8_ps(x, 1); }
+LC_INLINE vi vi_from_eights(__m256i low, __m256i high) {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
 
 LC_INLINE lc_sums vf_store_levels(int8_t *p, vf x) {
     __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x));
@@ -52,7 +55,6 @@ LC_INLINE vi vi_xor(vi x, vi y) { return _mm512_xor_si512(x, y); }
 LC_INLINE vi vi_add(vi x, vi y) { return _mm512_add_epi32(x, y); }
 LC_INLINE vi vi_left(vi x, int bits) { return _mm512_slli_epi32(x, bits); }
 LC_INLINE vi vi_right(vi x, int bits) { return _mm512_srli_epi32(x, bits); }
-LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) { return _mm512_i32gather_epi32(vi_load(p), table, 4); }
 
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(lc_load_16(table)), x);
