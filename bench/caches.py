@@ -64,7 +64,13 @@ def compare(kind: str, trials: int, threads: int, quant: str, deep: bool) -> Rec
         short, long, dense = (
             stack.enter_context(
                 lanec.compile(
-                    PROGRAM, "random", SHAPES | {"kind": each}, target="cpu", context=size, threads=threads, quant=quant
+                    PROGRAM,
+                    weights="random",
+                    config=SHAPES | {"kind": each},
+                    target="cpu",
+                    context=size,
+                    threads=threads,
+                    quant=quant,
                 )
             )
             for each, size in ((kind, SHORT), (kind, LONG), ("dense", LONG))

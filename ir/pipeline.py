@@ -13,6 +13,7 @@ from lanec.base.collector import collector_paused
 from .batching.appends import to_batched
 from .batching.graph import BatchedGraph
 from .batching.inlining import inline_values
+from .batching.position_axis import move_position_axes, position_axes, reordered
 from .batching.readers import detach_readers
 from .batching.rows import batch_rows
 from .batching.state import StateUses, analyse_state
@@ -79,6 +80,7 @@ class Program:
     caches: CacheStorage = field(default_factory=lambda: CacheStorage(frozenset(), {}))
     kv_caches: Set[str] = frozenset()  # the state that the program's own `attention` reads
     written_once: Set[str] = frozenset()  # the compressed caches of which no row is overwritten
+    position_axes: Mapping[str, int] = field(default_factory=dict)  # as declared, where that is not the first
     state: StateUses = field(default_factory=dict)
     layout: StateLayout | None = None
 
@@ -129,6 +131,15 @@ def _narrow_caches(program: Program, job: Job) -> Program:
     return replace(narrowed, caches=caches, kv_caches=kv_caches, written_once=once)
 
 
+def _move_position_axes(program: Program, job: Job) -> Program:
+    if not (axes := position_axes(program.steps.values())):
+        return program
+    stored = {x: reordered(x, axis) for x, axis in axes.items()}
+    caches = program.caches.replacing(stored)
+    program = replace(program, caches=caches, position_axes={x.name: axis for x, axis in axes.items()})
+    return program.map(lambda graph: move_position_axes(graph, axes, stored))
+
+
 def _check_target(graph: StepGraph, job: Job) -> StepGraph:
     job.target.check(graph)
     return graph
@@ -143,6 +154,7 @@ def _schedule(program: Program, job: Job) -> Program:
     kernels = [kernel for step in program.steps.values() for kernel in step.kernels]
     context = next(iter(program.steps.values())).graph.context
     layout = lay_out_state(program.state, context, kernels, program.caches, job.target)
+    layout = layout._replace(position_axes=program.position_axes)
 
     def with_code(step: KernelGraph) -> KernelGraph:
         scheduler = Scheduler(step.graph, step.kernels, layout, job.target)
@@ -157,6 +169,8 @@ PIPELINE = (
     Pass("closing_writes", _find_closing_writes),
     # A cache's format is chosen once for all steps. Its conversions are ordinary ops, which the later passes improve.
     Pass("caches", _narrow_caches),
+    # A cache's blocks of `q8_0` go by its declared axes. From here on, positions come first.
+    Pass("position_axis", _move_position_axes),
     # Clean up first: the later passes go by use counts.
     optional("dead_code", drop_dead_code),
     optional("identities", remove_identities),

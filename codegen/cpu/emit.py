@@ -12,7 +12,7 @@ from lanec.ir.kernels.expr import Load
 from ..expressions import number
 from ..printing import LONGEST_WINDOW, Lines, scoped
 from .blocks import BlockPrinter
-from .fills import FillPrinter, by_rows
+from .fills import FillPrinter, by_rows, located
 
 
 def emit(codes: Sequence[Code], precision: str = "auto") -> str:
@@ -38,7 +38,8 @@ class _File:
         self._kernel, self._scratch_bytes = f"kernel{number}", 0
         if isinstance(code, StagesCode):
             kind, block = "stages", self._block("stages", code.block, strided=code.scan)
-            detail = _record(block=block, parts=code.parts, scan=code.scan, work=code.work)
+            sweep = any(nest.blocks for nest in code.block.nests)
+            detail = _record(block=block, parts=code.parts, scan=code.scan, sweep=sweep, work=code.work)
         elif isinstance(code, MatmulCode):
             kind, detail = "matmul", self._matmul(code)
         else:
@@ -88,6 +89,13 @@ class _File:
         }
         with np.errstate(over="ignore"):
             scale = number(float(np.float32(code.scale)))
+        if rows := located(code):
+            sources = {
+                name: _record(locate=self._function(name, each.body), half=each.half)
+                for name, each in zip(("keys", "values"), rows, strict=True)
+            }
+        else:
+            sources = {name: self._keys(name, getattr(code, name)) for name in ("keys", "values")}
         return _record(
             **sizes,
             causal=code.causal,
@@ -96,8 +104,7 @@ class _File:
             window=min(code.window or 0, LONGEST_WINDOW),
             scale=scale,
             **blocks,
-            keys=self._keys("keys", code.keys),
-            values=self._keys("values", code.values),
+            **sources,
         )
 
     def _keys(self, purpose: str, keys: Keys) -> str:

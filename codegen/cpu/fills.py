@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lanec.ir.affine import least, most, nominal, of
-from lanec.ir.kernels.code import Block
-from lanec.ir.kernels.expr import Expr, Load, Loop, Nest, Position, Substitution, coefficient, symbols
+from lanec.ir.kernels.code import AttentionCode, Block
+from lanec.ir.kernels.expr import (
+    Choose,
+    Expr,
+    Load,
+    Loop,
+    Nest,
+    Position,
+    Substitution,
+    coefficient,
+    constant,
+    loop_over,
+    symbols,
+)
 from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..expressions import variable
@@ -15,6 +28,7 @@ from .blocks import BlockPrinter
 from .loops import decided, tests_in
 
 MOST_CHOICES = 6  # nested ones that leave the innermost loop
+FEW_HEADS = 4  # for each key head; more make it worth copying chosen keys into a tile
 
 
 def by_rows(keys: Block) -> Block | None:
@@ -28,6 +42,41 @@ def by_rows(keys: Block) -> Block | None:
         loops = sorted(nest.loops, key=lambda loop: -abs(coefficient(offset, loop.symbol.name) or features))
         nests.append(nest._replace(loops=tuple(loops), out=nest.out._replace(at=(0, offset))))
     return keys._replace(nests=tuple(nests))
+
+
+class Located(NamedTuple):
+    body: Lines  # gives the address of each of a block's rows
+    half: bool
+
+
+def located(code: AttentionCode) -> tuple[Located, Located] | None:
+    """Of the keys and of the values, if each query has its own, and they are whole rows of caches."""
+    if code.shared or code.items > 1 or code.group > FEW_HEADS or code.features % 16 or code.width % 16:
+        return None
+    keys, values = _located(code.keys.block), _located(code.values.block)
+    return (keys, values) if keys and values else None
+
+
+def _located(block: Block) -> Located | None:
+    (nest, *others), printer, elements = block.nests, BlockPrinter(block), set[str]()
+    loops = {loop.symbol.name: loop for loop in nest.loops}
+    if others or loops.keys() != {"#p", "#i1"}:
+        return None
+
+    def address(value: Expr) -> str:
+        if isinstance(value, Choose) and coefficient(value.test, "#i1") == 0:
+            return f"({printer.index(value.test)} < 0 ? {address(value.below)} : {address(value.above)})"
+        if isinstance(value, Load) and [coefficient(i, "#i1") for i in value.at] == [0, 1]:
+            elements.add(block.buffers[value.slot].element)
+            return f"(const void *)&{printer.element(Substitution({'#i1': 0}).load(value))}"
+        elements.update([] if value == constant(0, "f32") else ["computed"])
+        return "NULL"
+
+    each = f"rows[p] = p < {printer.index(loops['#p'].extent)} ? {address(nest.value)} : NULL;"
+    body = ["const void **const rows = site->ports[0];", *printer.serial([loop_over("#p", KEY_BLOCK)], [each])]
+    return (
+        Located(printer.preamble(skip=("port",)) + body, "f16" in elements) if elements in ({"f16"}, {"f32"}) else None
+    )
 
 
 class FillPrinter(BlockPrinter):

@@ -15,7 +15,7 @@ from .accesses import Access, find_accesses
 from .graph import BatchedGraph, row_by_row
 from .ops import Append, Guarded, Latest, Past, Prefix, Ring, Window
 from .positions import BATCHED_STEP, extremes, position
-from .state import GROWING, StateUses, ends_by
+from .state import GROWING, StateUses, ends_by, needed_early
 
 
 def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
@@ -23,6 +23,16 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
     if graph.name != BATCHED_STEP:
         return row_by_row(graph, state)
     pos, at = graph.params[1], position(graph.context)
+    rings = {
+        op.target: op
+        for op in graph.ops
+        if isinstance(op, Write) and op.value.row_size and state[op.output.storage].kind == "ring"
+    }
+    for write in rings.values():
+        early, first = needed_early(write, graph) or set(), graph.ops.index(graph.users[write.target][0])
+        graph = replace(
+            graph, ops=(*graph.ops[:first], *sorted(graph.ops[first:], key=early.__contains__, reverse=True))
+        )
     reads: dict[tuple[Op | None, Tensor], list[Access]] = defaultdict(list)
     for access in find_accesses(graph):
         if not access.writes:
@@ -61,20 +71,26 @@ def to_batched(graph: StepGraph, state: StateUses) -> BatchedGraph:
             made[x,] = builder.add(Copy(builder.add(Gather(once(builder, Window(x, pos, every, 1)), (row,), 0))))
         return once(builder, Latest(others, made[x,], pos, every))
 
-    def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
+    def rule(builder: Builder, op: Op, old: Op) -> Tensor:
         inputs = list(op.inputs)
         for operand, x in enumerate(old.inputs):
             if x.storage.role == "state" and state[x.storage].kind in GROWING and (operand or not op.writes):
                 inputs[operand] = bounded(builder, inputs[operand], reads[old, x], x not in overwritten)
+            elif x in rings and op.output.storage is not x:
+                inputs[operand] = once(builder, Ring(x, once(builder, Copy(new[rings[x].value])), pos, lag=1))
         if isinstance(op, Write) and op.value.row_size:
             target, value, *ids = inputs
             if state[target.storage].kind == "append-only":
                 return builder.add(Append(target, value, tuple(ids), op.index))
-            if state[target.storage].kind == "ring":
-                value = builder.add(Copy(value))
+            if target in rings:
+                value = once(builder, Copy(value))
                 commits.add(builder.keep(op, (target, value, *ids)))
-                return builder.add(Ring(target, value, pos))
+                return builder.add(Ring(target, value, pos, lag=0))
         return builder.keep(op, tuple(inputs))
 
-    graph = rewrite(graph, rule)
+    def noting(builder: Builder, op: Op, old: Op) -> Tensor:
+        return new.setdefault(old.output, rule(builder, op, old))
+
+    new = {write.value: write.value for write in rings.values() if write.value.op is None}
+    graph = rewrite(graph, noting)
     return row_by_row(replace(graph, ops=tuple(sorted(graph.ops, key=lambda op: op.output in commits))), state)

@@ -68,6 +68,13 @@ def choose_inlined(
     What could be streamed is, unless it is inlined. Gives those two sets.
     """
     free = (_free(ops, positions, caches) | _chosen_keys(ops)) - streams.chosen
+    for op in ops:  # a mask costs less to compute than to load, and a sweep may find that it always holds
+        if (
+            op.output in streams.possible
+            and op.output.dtype == "bool"
+            and all(x in free or x in positions for x in op.inputs)
+        ):
+            free.add(op.output)
     fuse = "elementwise" not in job.without
     demand: dict[Tensor, float] = defaultdict(float, {x: size(x) for x in results})  # evaluations that readers need
     inlined = set()

@@ -38,8 +38,9 @@ def interpret_rows(graph: BatchedGraph, rows: Sequence[Row], constants: Constant
             for op in ops_of(node):
                 inputs, counts = [value(x, at) for x in op.inputs], row_counts(params, row.args)
                 if isinstance(op, Ring):
-                    before = (n for n in range(at - 1, -1, -1) if rows[n].state is row.state)
-                    inputs[0] = next((values[n][op.output] for n in before), inputs[0])
+                    inputs[0] = ring = inputs[0].copy()
+                    for earlier in (n for n in range(at) if rows[n].state is row.state):
+                        ring[value(op.pos, earlier) % len(ring)] = value(op.value, earlier)
                 if op.writes:
                     row.state[op.output.storage.name] = op.apply([inputs[0].copy(), *inputs[1:]], counts)
                 elif op.effect or op.output.role != "constant":

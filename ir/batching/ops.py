@@ -101,14 +101,16 @@ class Latest(View):
 class Ring(View):
     """A ring, once this call and the batch's earlier ones have each put their `value` in row `pos % len(x)`.
 
-    `x` is the ring as it was before the batch. It is written only when all rows have read it.
+    `x` is the ring as it was before the batch. It is written only when all rows have read it. With a `lag` of 1, this
+    call has not put its value there yet.
     """
 
     kind = "ring"
     value: Tensor
     pos: Tensor
+    lag: int
 
     def meaning(self, counts: Counts, x: Array, value: Array, pos: Array) -> Array:
         result = x.copy()
-        result[int(pos) % len(x)] = value
+        result[int(pos) % len(x)] = x[int(pos) % len(x)] if self.lag else value
         return result

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..affine import Dim, Term, atoms
-from ..graph import StepGraph, Tensor
+from ..affine import Dim, Term, atoms, nominal
+from ..graph import Op, StepGraph, Tensor, reachable
 from ..ops import Attention, Gather, Sweep, Write
 from .accesses import Access, find_accesses
 from .positions import BATCHED_STEP, POSITIONED_STEPS, always_equal, at_most, extremes, position, row_index
@@ -72,13 +72,17 @@ def _use(x: Tensor, context: int, accesses: Accesses, is_cache: bool, written_on
     elif every and (paged or not guarded):
         kind = "append-only" if every == 1 else "compressed"
     else:
-        kind = "ring" if _is_ring(x, decoding, pos) else "recurrent"
+        kind = (
+            "ring"
+            if _is_ring(x, decoding, pos, next(graph for graph, _ in writes if graph.name == BATCHED_STEP))
+            else "recurrent"
+        )
     return StateUse(
         kind,
         read_only=not any(graph.name in POSITIONED_STEPS for graph, _ in writes),
         paged=paged,
         window=_window(reads, context) if paged and is_cache and (every or 1) == 1 else None,
-        attended=_attended(reads),
+        attended=_attended(reads, paged),
         every=every or 1,
         guarded=guarded and kind in GROWING,
         overwritten=kind == "compressed" and not written_once,
@@ -99,16 +103,23 @@ def _every(rows: Sequence[Dim | None], context: int) -> int | None:
     return None
 
 
-def _is_ring(x: Tensor, accesses: Sequence[Access], pos: Dim) -> bool:
-    """One write of a whole row at `pos % len(x)`, and reads after it. A scan does better unless attention is one."""
-    write, *reads = accesses
-    if not write.writes or write.first is None or not isinstance(size := x.shape[0], int):
+def _is_ring(x: Tensor, accesses: Sequence[Access], pos: Dim, graph: StepGraph) -> bool:
+    """One write of a whole row at `pos % len(x)`. A scan does better unless attention reads it."""
+    write, *others = (access for access in accesses if access.writes)
+    op, size = write.op, nominal(x.shape[0]) if x.shape else 0
+    if others or write.first is None or not isinstance(op, Write) or not always_equal(write.first, pos % size):
         return False
-    assert isinstance(write.op, Write)
-    whole_row = write.op.value.shape == x.shape[1:] and write.op.index[1:] == tuple((0, 1, n) for n in x.shape[1:])
-    after = all(not read.writes and read.path.version is write.op.output for read in reads)
-    attended = any(isinstance(read.op, Attention) for read in reads)
-    return whole_row and after and attended and always_equal(write.first, pos % size)
+    whole_row = op.value.shape == x.shape[1:] and op.index[1:] == tuple((0, 1, n) for n in x.shape[1:])
+    attended = any(isinstance(access.op, Attention) for access in accesses)
+    return whole_row and attended and op.target is x and needed_early(op, graph) is not None
+
+
+def needed_early(write: Write, graph: StepGraph) -> set[Op] | None:
+    """The ops that must move up, for a write's value to come before all that reads its target. None if they cannot."""
+    later = set(graph.ops[graph.ops.index(graph.users[write.target][0]) :])
+    behind = reachable([write.value], lambda x: x.op.inputs if x.op and x.op in later else ())
+    ops = {x.op for x in behind if x.op and x.op in later}
+    return None if any(op.writes or write.target in op.inputs for op in ops) else ops
 
 
 def _writes_own_rows(graph: StepGraph, access: Access, every: int) -> bool:
@@ -129,13 +140,17 @@ def _window(reads: Sequence[Access], context: int) -> int | None:
     return max(1, rows) if rows < context else None
 
 
-def _attended(reads: Sequence[Access]) -> Literal["keys", "values"] | None:
-    """Attention's order comes first. Rows that are gathered are best left whole."""
+def _attended(reads: Sequence[Access], paged: bool) -> Literal["keys", "values"] | None:
+    """Attention's order comes first. Rows that are gathered lie as values do, each head's in one piece."""
     in_order = [x for x in reads if (x.path.start, x.path.step) == (0, 1)]
     for access in in_order:
         if isinstance(access.op, Attention) and access.path.axis == 0 and access.operand in access.op.attended:
             return "keys" if access.operand is access.op.keys else "values"
-    if any(isinstance(x.op, Gather) and x.first is None and not x.path.reduced for x in reads):
-        return None
+    gathers = (x for x in reads if x.state.row_size and x.state.shape and not x.path.reduced)
+    if paged and any(
+        isinstance(x.op, Gather) and x.op.output.row_size > x.state.row_size // nominal(x.state.shape[0])
+        for x in gathers
+    ):
+        return "values"
     swept = [x.path.reduced for x in in_order if isinstance(x.op, Sweep)]
     return "keys" if any(swept) else "values" if swept else None

@@ -68,6 +68,7 @@ class Nest(NamedTuple):
     `rfft` read it over `inner`, then write over `fills`. `lookup` writes, over `fills`, row `value` of `table`.
     `check` stores nothing, and fails the call unless `value` lies within `limits`.
     `offer` adds it over `inner` to the ranking of the best `k` at `out`, whose first four words start as zeros.
+    Its ids, from `first_id`, must come after those offered before.
     `ranked` writes the values and then the ids of the ranking at `value`, over `fills`.
     """
 

@@ -18,6 +18,8 @@ Tiled = tuple[Group, list[Tensor]]  # with the tensor in each slot
 def stages_group(kernel: Stages, target: Target) -> Tiled | None:
     """A single stage, a sweep and a scan can always run, if need be in one part."""
     whole, tensors = group_of(kernel.stages)
+    if kernel.parts:
+        return whole._replace(parts=kernel.parts), tensors
     if kernel.scan:  # state passes from row to row, so each of its elements must stay with one task
         carried = frozenset(slot for slot, x in enumerate(tensors) if x.role == "state" and x in kernel.writes)
         staged, _ = group_of(kernel.stages, simplify=False)

@@ -98,7 +98,8 @@ class Reader:
         """A row comes from the call that wrote it last: from the ring, unless that call is in this batch."""
         self.looks_back = True
         pos, size = self._position(op.pos), nominal(op.x.shape[0])
-        written = self.key if self.key is not None and self.key % size == at[0] else pos - (pos - at[0]) % size
+        last = pos - op.lag
+        written = self.key if self.key is not None and self.key % size == at[0] else last - (last - at[0]) % size
         call = written - of(Symbol(START, 0, bounds(pos)[1]))
         own = tuple(0 if size == 1 else i for size, i in zip(op.value.shape, at[1:], strict=True))
         fresh, nothing = Load(self.slot(op.value), (call, *own), op.x.dtype), constant(0, op.x.dtype)

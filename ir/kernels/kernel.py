@@ -85,6 +85,7 @@ class Stages(Kernel):
     stages: tuple[Stage, ...]
     scan: bool = False
     strips: bool = False  # whether a scan is split into strips, where it can be
+    parts: int = 0  # if the stages were built for one of this many tasks
 
     def all_stages(self) -> Iterable[Stage]:
         return self.stages

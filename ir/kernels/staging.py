@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from .. import ops
@@ -52,7 +53,7 @@ from .kernel import (
     TimeLoop,
 )
 from .nests import space_of, store, temporary
-from .sweeps import TileReader
+from .sweeps import TileReader, sweep_kernel
 
 HEAD, QUERY, KEY = Symbol("#head", 0, INT_MAX), Symbol("#query", -INT_MAX - 1, INT_MAX), Symbol("#key", 0, INT_MAX)
 
@@ -74,7 +75,7 @@ def _key_loop(keys: Dim) -> Loop:
 def to_kernels(graph: BatchedGraph, job: Job) -> KernelGraph:
     stager, kernels = _Stager(graph, job), list[Kernel]()
     for node in graph.nodes:
-        body = stager.kernels(ops_of(node))
+        body = stager.kernels(ops_of(node), isinstance(node, Scan))
         if isinstance(node, Scan):
             kernels.append(Stages(CALLS, tuple(stage for kernel in body for stage in kernel.all_stages()), scan=True))
         elif isinstance(node, Region):
@@ -95,7 +96,7 @@ class _Stager:
         self.weighted: dict[Tensor, bool] = {}
         self.constants = Constants(_no_weights)
 
-    def kernels(self, body: Sequence[Op]) -> Iterator[Kernel]:
+    def kernels(self, body: Sequence[Op], in_scan: bool = False) -> Iterator[Kernel]:
         for op in body:
             if op.output in self.inlined or isinstance(op, ops.Literal | ops.Require) or not op.output.row_size:
                 continue
@@ -110,7 +111,7 @@ class _Stager:
             elif isinstance(op, ops.Write):
                 yield from self.write(op)
             elif isinstance(op, ops.Sweep):
-                yield TileReader(op, self.graph, self.inlined, self.known).sweep(op)
+                yield sweep_kernel(op, partial(TileReader, op, self.graph, self.inlined, self.known), split=not in_scan)
             elif op.output in self.graph.chosen:
                 yield TileReader(op, self.graph, self.inlined, self.known).chosen()
             else:
@@ -227,7 +228,7 @@ class _Stager:
         assert isinstance(heads, int) and isinstance(key_heads, int) and isinstance(width, int)
         group, lanes = heads // key_heads, self.job.target.vector_width
         query = of(loop_over(ITEM if isinstance(count, int) else ROW, count).symbol)
-        shift = self.ring_shift(op)
+        shift, newest = self.ring_order(op) or (None, 0)
         span = slots if shift is None else -(-(self.graph.step.context + shift) // KEY_BLOCK) * KEY_BLOCK
         key_head, key, in_block = of(loop_over(PART, key_heads).symbol), key_position(span), _key_loop(span)
         written, key = (None, key) if shift is None else (key - shift, key % nominal(slots))
@@ -243,7 +244,7 @@ class _Stager:
 
         ends: list[Change] = [lambda pos: pos, lambda length: apply("minimum", "i32", (length, Position(slots)))]
         if shift is not None:
-            ends = [lambda _: Position(position(self.graph.step.context) + shift), lambda _: Position(span)]
+            ends = [lambda _: Position(newest), lambda _: Position(span)]
 
         mixed, reader = temporary(op, "tile", (group, width), "f32"), self.reader(op.output)
         tile = reader.read(mixed, (of(member.symbol), of(column.symbol)))
@@ -262,20 +263,24 @@ class _Stager:
             result=self.stage(op, reader, store(op.output, (member, column), (query, head, of(column.symbol)), tile)),
         )
 
-    def ring_shift(self, op: ops.Attention) -> int | None:
+    def ring_order(self, op: ops.Attention) -> tuple[int, Dim] | None:
         """Attention takes a ring's rows in the order in which they were written, so that a batch's rows share them.
 
-        The key written at `pos` then has the index `pos + shift`. None if the keys are no ring, or it sees only some.
+        The key written at `pos` then has the index `pos + shift`. Gives that shift, and the index of the last key.
+        None if the keys are no ring, or the query sees only some of them.
         """
-        size, (first, last) = op.keys.shape[0], keys_seen(op, self.positions)
+        size, (first, last) = nominal(op.keys.shape[0]), keys_seen(op, self.positions)
         behind = reachable(op.attended, lambda x: x.op.inputs if x.op and x in self.inlined else ())
-        if not any(isinstance(x.op, Ring) and x.shape[0] == size for x in behind) or not isinstance(size, int):
+        rings = {(x.shape[0], x.op.lag) for x in behind if isinstance(x.op, Ring)}
+        known = op.q.shape[0] == 1 and op.pos in self.positions and op.length in self.positions
+        if len(rings) != 1 or not known or first is not None or op.window:
             return None
-        if first is not None or op.q.shape[0] != 1 or op.pos not in self.positions or op.length not in self.positions:
-            return None
-        if op.window or last is None or at_most(size - 1, last):
-            return None if op.window else size
-        return 0 if always_equal(least(last, size - 1), least(position(self.graph.step.context), size - 1)) else None
+        ((rows, lag),) = rings
+        newest = position(self.graph.step.context) - lag
+        if rows == size and (last is None or at_most(size - 1, last)):
+            return size, newest + size
+        as_it_fills = last is not None and always_equal(least(last, size - 1), least(newest, size - 1))
+        return (0, newest) if rows == size and as_it_fills else None
 
     def score(self, op: ops.Attention, body: Score, heads: int, ring_span: int | None) -> tuple[Stage, ...]:
         old, pair, captured = body.params[0], body.params[1:4], body.params[4:]

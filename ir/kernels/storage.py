@@ -133,3 +133,4 @@ class StateLayout(NamedTuple):
     quantised: PartNames
     pages: int  # entries of the page table, before the read-only block's
     guarded: bool = False  # whether `decode` takes the rows past its own for zeros, when it runs several at once
+    position_axes: Mapping[str, int] = {}  # the declared axis that a slab has first, where that is another

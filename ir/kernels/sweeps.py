@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
 from .. import ops
-from ..affine import Dim, Symbol, bounds, least, most, of
+from ..affine import Dim, Symbol, bounds, least, most, nominal, of
 from ..batching.graph import BatchedGraph
+from ..batching.positions import extremes
 from ..graph import DType, Op, Tensor, along
 from .expr import (
     BLOCK,
+    PART,
     Apply,
+    Const,
     Expr,
     Load,
     Loop,
@@ -21,6 +24,7 @@ from .expr import (
     Substitution,
     apply,
     as_index,
+    coefficient,
     constant,
     dtype_of,
     loads,
@@ -30,11 +34,29 @@ from .expr import (
 from .indexing import Index, Reader
 from .kernel import CALLS, KEY_BLOCK, Stage, Stages, ranking_words
 from .nests import space_of, store, temporary
+from .tiling import PART_WORK
 
 JOINS = {"sum": "add", "max": "maximum", "min": "minimum"}
 WORTH_A_COPY = 4  # times that a reduction reads each element of a cache's block
 
+MOST_PARTS, LANES = 32, 16
+
 KEY = loop_over("#p", KEY_BLOCK)
+
+
+def sweep_kernel(op: ops.Sweep, new_reader: Callable[[], TileReader], split: bool) -> Stages:
+    """It is split along its first other axis. Each task repeats the tiles that lack it, so they must be cheap."""
+    whole = new_reader().sweep(op, 1)
+    axis = next((loop for loop in space_of(op.rest.shape).loops if loop.extent != 1), None)
+    if not split or axis is None:
+        return whole
+    nests = [stage.nest for stage in whole.stages]
+    repeated, total = (sum(x.work for x in nests if every or axis not in x.loops) for every in (False, True))
+    size = nominal(axis.extent)
+    width = LANES if len(nests[0].loops) == 1 and size >= 4 * LANES else 1  # it may be the axis of the vectors
+    limit = min(MOST_PARTS, size // width, total // max(PART_WORK, 4 * repeated))
+    parts = next((parts for parts in range(limit, 1, -1) if size % (parts * width) == 0), 1)
+    return replace(new_reader().sweep(op, parts) if parts > 1 else whole, parts=parts)
 
 
 class TileReader(Reader):
@@ -45,6 +67,7 @@ class TileReader(Reader):
         self._op, self._graph = op, graph
         self._nests: list[tuple[Nest, Op]] = []
         self._tiles: dict[tuple[Tensor, Index], Load] = {}
+        self._ends: list[Substitution] = []  # of the key's index, by the first and the last that are swept
         self._reductions = count()
         self._scope: tuple[Loop, ...] = ()  # the loops around what is being read
         self._blocks: tuple[Dim, Dim] | None = None
@@ -56,15 +79,27 @@ class TileReader(Reader):
         self._add(store(self._op.output, space.loops, space.at, self.compute(self._op, space.at)))
         return replace(self._kernel(), rows=space.rows)
 
-    def sweep(self, op: ops.Sweep) -> Stages:
+    def sweep(self, op: ops.Sweep, parts: int) -> Stages:
         space, size = space_of(op.rest.shape, op.axis), bounds(op.x.shape[op.axis])[1]
         loops, at = tuple(loop for loop in space.loops if loop.extent != 1), space.at
+        if parts > 1:
+            own = loop_over(loops[0].symbol.name, loops[0].extent // parts)
+            start = of(loop_over(PART, parts).symbol) * nominal(own.extent)
+            at = tuple(map(Substitution({own.symbol.name: start + of(own.symbol)}).index, at))
+            loops = (own, *loops[1:]) if own.extent != 1 else loops[1:]
         self._scope, out = loops, op.output
         rest = self.read(op.rest, at)
+
+        def offer_outside(first: Dim, end: Dim, k: int) -> None:
+            """Of those equal elements, only the first can win."""
+            if (others := least(end - first, k)) != 0:
+                self._add(Nest(loops, ranking, rest, "offer", loop_over("#r", others), k=k, first_id=first))
+
         if op.k:
             best = self._local((*loops, loop_over("#w", ranking_words(op.k))), "i32")
             ranking, header = best._replace(at=(*best.at[:-1], 0)), loop_over("#w", 4)
             self._add(Nest((*loops, header), best._replace(at=(*best.at[:-1], of(header.symbol))), constant(0, "i32")))
+            offer_outside(0, op.first, op.k)
         else:
             self._add(store(out, loops, at, rest))
 
@@ -72,6 +107,7 @@ class TileReader(Reader):
         skipped = most(op.first - base, 0)
         inner = loop_over("#r", least(op.end - base, KEY_BLOCK) - skipped)
         self._scope, self._blocks = (*loops, KEY), (op.first // KEY_BLOCK, (op.end + KEY_BLOCK - 1) // KEY_BLOCK)
+        self._ends = [Substitution({BLOCK: 0, KEY.symbol.name: key}) for key in (op.first, op.end - 1)]
         term = self._term(self.read(op.x, along(at, op.axis, base + of(KEY.symbol))), (KEY, *loops))
         term = Substitution({KEY.symbol.name: skipped + of(inner.symbol)}).expr(term)
         if not op.k:
@@ -82,9 +118,7 @@ class TileReader(Reader):
 
         self._add(Nest(loops, ranking, term, "offer", inner, k=op.k, first_id=base + skipped))
         self._blocks = None
-        for first, end in ((0, op.first), (op.end, size)):  # of the equal elements outside, only the first can win
-            if (others := least(end - first, op.k)) != 0:
-                self._add(Nest(loops, ranking, rest, "offer", loop_over("#r", others), k=op.k, first_id=first))
+        offer_outside(op.end, size, op.k)
         part_, rank = loop_over("#c", 2), loop_over("#f", op.k)
         place = Load(0, (of(part_.symbol), *along(at, op.axis, of(rank.symbol))), out.dtype)
         self._add(Nest(loops, place, ranking, "ranked", fills=(part_, rank), k=op.k))
@@ -104,6 +138,24 @@ class TileReader(Reader):
         if x.storage.role == "state" and self._graph.state[x.storage].paged:
             sizes[0] += -sizes[0] % KEY_BLOCK
         return value._replace(at=tuple(as_index(Position(i), size) for i, size in zip(value.at, sizes, strict=True)))
+
+    def compute(self, op: Op, at: Index) -> Expr:
+        """Without the masks that come out the same for every key that is swept."""
+        value = super().compute(op, at)
+        if not isinstance(value, Apply) or not self._blocks:
+            return value
+        match value.fn, value.args:
+            case ("lt" | "le", (Position(left), Position(right))):
+                excess = left - right - (value.fn == "le")
+                step = coefficient(excess, KEY.symbol.name)
+                if step is not None and coefficient(excess, BLOCK) == step * KEY_BLOCK:
+                    ends = [end for each in self._ends for end in extremes(each.index(excess))]
+                    return constant(max(ends) < 0, "bool") if max(ends) < 0 or min(ends) >= 0 else value
+            case ("where", (Const(holds), chosen, other)):
+                return chosen if holds else other
+            case ("and" | "or", (Const(holds) as known, other) | (other, Const(holds) as known)):
+                return other if bool(holds) == (value.fn == "and") else known
+        return value
 
     def _tile(self, x: Tensor, at: Index) -> Load:
         op, outer = x.op, self._scope

@@ -31,6 +31,10 @@ class CacheStorage(NamedTuple):
     def parts(self) -> PartNames:
         return {x.name: (levels.name, scales.name) for x, (levels, scales) in self.quantised.items()}
 
+    def replacing(self, new: Mapping[Tensor, Tensor]) -> CacheStorage:
+        quantised = {x: Quantised(*(new.get(part, part) for part in parts)) for x, parts in self.quantised.items()}
+        return CacheStorage(frozenset(new.get(x, x) for x in self.halves), quantised)
+
 
 def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> CacheStorage:
     """A cache that is written in parts of its last axis, or does not start as zeros, is f16 in place of q8_0."""

@@ -166,8 +166,8 @@ class PagedState(State):
 
     def rows(self, name: str) -> int | None:
         layout = self._pool.layout
-        slab = layout.slabs[layout.quantised.get(name, (name,))[0]]
-        return -(-self._end // slab.every) if slab.paged else None
+        slab = layout.slabs[name := layout.quantised.get(name, (name,))[0]]
+        return -(-self._end // slab.every) if slab.paged and name not in layout.position_axes else None
 
     def write(self, name: str, values: np.ndarray) -> None:
         write_maybe_quantised(name, values, self._pool.layout.quantised, self._write)
@@ -212,7 +212,10 @@ class PagedState(State):
         return span, contents, slab._replace(offset=0).view(contents)
 
     def _read(self, name: str) -> np.ndarray:
-        slab = self._pool.layout.slabs[name]
+        values, axis = self._stored(self._pool.layout.slabs[name]), self._pool.layout.position_axes.get(name)
+        return np.ascontiguousarray(np.moveaxis(values, 0, axis)) if axis else values
+
+    def _stored(self, slab: Slab) -> np.ndarray:
         values: np.ndarray = np.zeros(slab.shape, NUMPY_TYPES[slab.dtype])
         if slab.order == "plain":
             values[...] = self._view(slab, self._block_of(slab))[2].reshape(slab.shape)
@@ -227,6 +230,8 @@ class PagedState(State):
 
     def _write(self, name: str, values: np.ndarray) -> None:
         slab, memory = self._pool.layout.slabs[name], self._pool.memory
+        if axis := self._pool.layout.position_axes.get(name):
+            values = np.ascontiguousarray(np.moveaxis(values, axis, 0))
         if slab.element == "f16":
             check_f16_range(values)
         end = (len(values) - 1) * slab.every + 1 if slab.order != "plain" else 0
@@ -236,7 +241,7 @@ class PagedState(State):
             for index, rows in enumerate(blocks):
                 if rows.view(np.uint8).any():  # a page behind a window is not brought back
                     span, contents, view = self._view(slab, self._own_page(index))
-                    view[0, : len(rows)] = rows
+                    view[0][tuple(map(slice, rows.shape))] = rows
                     memory.write(span, contents)
             return
         (self.own_read_only if slab.read_only else self.own_dense)()
@@ -246,5 +251,5 @@ class PagedState(State):
             whole[tuple(map(slice, values.shape))] = values
             view[...] = whole.reshape(view.shape)
         for index, rows in enumerate(blocks):
-            view[index, : len(rows)] = rows
+            view[index][tuple(map(slice, rows.shape))] = rows
         memory.write(span, contents)

@@ -80,7 +80,7 @@ def test_rollback_truncates_where_nothing_is_overwritten(tmp_path, monkeypatch):
 
 
 def test_overwritten_caches_fork_roll_back_save_and_take_calls_out_of_order(tmp_path):
-    names = ["one too far", "chosen, with the future", "closed blocks", "long blocks", "a short ring"]
+    names = ["one too far", "chosen, with the future", "closed blocks", "long blocks", "a short ring", "heads first"]
     tokens, lanes = lanes_for(tmp_path, names)
 
     def story(lane):

@@ -90,7 +90,7 @@ def test_a_near_miss(name, body, reason, tmp_path):
 def test_every_pass_has_a_test():
     names = [each.name for each in PIPELINE]
     below = {"products", "lower", "long_sums", "fold", "copies"}
-    below |= {"spelt_attention", "sweeps"}  # in test_caches.py
+    below |= {"position_axis", "spelt_attention", "sweeps"}  # in test_caches.py
     for table in (REWRITES, NEAR_MISSES):
         assert {row[0] for row in table} | below == set(names[names.index("caches") + 1 : names.index("target")])
 

@@ -127,6 +127,12 @@ ATTENDED = {
     "a short ring": RING.format(5) + "y = attention(q, keys, values, pos)",
     "a whole ring": RING.format(12) + "fn aged(s, head, at, key) { return s - 0.1 * ((pos - key) % 12) }; "
     "y = attention(q, keys, values, score = aged)",
+    "a ring, before the write": "tensor c[8, 2, 32]; y = attention(heads(wq @ x), c, c, length = pos); "
+    "y = y + c[pos % 8]; c[pos % 8] := heads(wk @ x)",
+    "heads first": "tensor c[2, context, 32]; tensor d[2, 32, context]; "
+    + PROJECT
+    + "c[:, pos] := k; d[..., pos] := v; "
+    "y = attention(q, transpose(c, 0, 1), transpose(transpose(d), 0, 1), pos) + vecmat(softmax(matvec(c[:, :pos + 1], q)), c[:, :pos + 1])",
     "part of a ring": RING.format(12) + "y = attention(q, keys, values, pos % 12) + keys[(pos + 1) % 12]",
 }
 FAST = SPELT | SWEPT | ATTENDED

@@ -5,6 +5,7 @@
 // that finishes a query's last span merges them all, so that there is no second kernel.
 #pragma once
 #include "attention_levels.h"
+#include "attention_rows.h"
 #include "attention_tiles.h"
 #include "pool.h"
 #include "transpose.h"
@@ -26,6 +27,7 @@ typedef struct {
     const char *next_keys[SPAN_BLOCKS], *own_values[SPAN_BLOCKS]; // what is fetched ahead
     level_block key_levels[SPAN_BLOCKS], value_levels[SPAN_BLOCKS]; // in a q8_0 cache
     short_queries rounded;
+    span_rows chosen_keys, chosen_values;
 } attention;
 
 LC_INLINE partial *partial_at(const attention *a, float *list, int64_t index) {
@@ -90,6 +92,16 @@ LC_INLINE level_block find_levels(lc_site *site, const lc_keys *source, operand 
     return block;
 }
 
+// In decoding, no other query has brought the rows into the cache, so they are fetched ahead.
+static void locate_rows(attention *a, const lc_keys *source, span_rows *rows, int32_t first) {
+    a->at->site.ports[0] = rows->at + first;
+    source->locate(&a->at->site);
+    for (int32_t key = first; key < first + LC_KEY_BLOCK; key++) {
+        if (!rows->at[key]) rows->at[key] = (const char *)a->key_rows;
+        if (a->at->count == a->at->segments) fetch_row(rows, key);
+    }
+}
+
 static void load_span(attention *a, int32_t span, extent all) {
     const lc_attention *kernel = a->kernel;
     lc_site *site = site_of(a, a->first_entry);
@@ -97,6 +109,11 @@ static void load_span(attention *a, int32_t span, extent all) {
         int64_t key = (int64_t)span * SPAN + b * LC_KEY_BLOCK;
         if (key + LC_KEY_BLOCK <= all.first || key >= all.end) continue;
         site->block = key / LC_KEY_BLOCK;
+        if (kernel->keys.locate) {
+            locate_rows(a, &kernel->keys, &a->chosen_keys, b * LC_KEY_BLOCK);
+            locate_rows(a, &kernel->values, &a->chosen_values, b * LC_KEY_BLOCK);
+            continue;
+        }
         a->keys[b] = find_block(a, &kernel->keys, a->key_tiles + b * LC_KEY_BLOCK * kernel->features);
         a->values[b] = find_block(a, &kernel->values, a->value_tiles + b * LC_KEY_BLOCK * a->width);
         a->own_values[b] = a->values[b].data;
@@ -157,7 +174,9 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
         partial_at(a, out, i)->total = 0;
     }
     if (!any_end) return;
-    if (kernel->keys.scales) {
+    if (kernel->keys.locate) {
+        score_rows(lines, a->queries + line * kernel->features, &a->chosen_keys, any_first, any_end, a->scores);
+    } else if (kernel->keys.scales) {
         const int64_t skipped = line * lc_pieces(kernel->features, SCALE_BLOCK);
         short_queries own = {a->rounded.shorts + skipped * SCALE_BLOCK, a->rounded.steps + skipped};
         score_levels(lines, own, kernel->features, a->key_levels, any_first, any_end, a->own_values, a->scores);
@@ -181,6 +200,9 @@ static void attend_tile(attention *a, int32_t span, int32_t line, int32_t lines,
         sum->total = !kernel->softmax ? 1 : weigh(a->scores + i * SPAN, firsts[i], ends[i], sum->largest);
         for (int32_t j = 0; j < a->width; j += 16) vf_store(sum->mixed + j, vf_splat(0));
     }
+    if (kernel->keys.locate) // the lines are one query's
+        return mix_rows(lines, a->scores, &a->chosen_values, any_first, any_end, ((partial *)out)->mixed,
+                        a->partial_floats);
     if (kernel->values.scales) {
         mix_levels(lines, a->scores, firsts, ends, any_first, any_end, a->value_levels, a->width, a->next_keys,
                    ((partial *)out)->mixed, a->partial_floats);
@@ -275,7 +297,7 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     int64_t keys = carve(&used, 4L * SPAN * kernel->features), values = carve(&used, 4L * SPAN * a.width);
     int64_t query_blocks = lines * lc_pieces(kernel->features, SCALE_BLOCK);
     int64_t shorts = carve(&used, 2 * SCALE_BLOCK * query_blocks), steps = carve(&used, 4 * query_blocks);
-    int64_t key_rows = carve(&used, 4L * LC_KEY_BLOCK * kernel->features);
+    int64_t key_rows = carve(&used, 4L * (LC_KEY_BLOCK * kernel->features + a.width));
     char *base = scratch(at->self, used);
     if (!base) return;
     at->site.locals = base + locals, a.extents = (extent *)(base + extents);
@@ -283,6 +305,11 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     a.running = (float *)(base + running), a.spans = (float *)(base + spans);
     a.key_tiles = (float *)(base + keys), a.value_tiles = (float *)(base + values);
     a.key_rows = (float *)(base + key_rows);
+    if (kernel->keys.locate) {
+        memset(a.key_rows, 0, 4 * (size_t)lc_most(kernel->features, a.width));
+        a.chosen_keys.half = kernel->keys.half, a.chosen_keys.length = kernel->features;
+        a.chosen_values.half = kernel->values.half, a.chosen_values.length = a.width;
+    }
     a.rounded = (short_queries){(int16_t *)(base + shorts), (float *)(base + steps)};
 
     int32_t most = 0; // spans that a query sees

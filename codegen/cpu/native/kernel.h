@@ -36,7 +36,7 @@ typedef void (*lc_block)(const lc_site *site);
 
 typedef struct {
     lc_block block;
-    int32_t parts, scan;
+    int32_t parts, scan, sweep;
     int64_t work; // for one part of one row
 } lc_stages;
 
@@ -61,7 +61,7 @@ typedef struct {
 // In a q8_0 cache, `direct` finds the levels and `scales` their f16 scales, as in `level_block`.
 typedef struct {
     const void *(*direct)(const lc_site *site), *(*scales)(const lc_site *site);
-    lc_block fill;
+    lc_block fill, locate; // `locate` writes the address of each of a block's rows to a port; NULL stands for zeros
     int32_t half, stride, scale_step;
     int32_t by_rows; // `fill` writes one key after another, and the driver transposes them
 } lc_keys;

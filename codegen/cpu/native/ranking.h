@@ -12,28 +12,26 @@ typedef struct __attribute__((may_alias)) {
 
 LC_INLINE int64_t lc_ranking_room(int64_t k) { return k + lc_most(k, LC_KEY_BLOCK); }
 
-// A merge sort with no branch on the data, which copies runs that are in order already.
+// A radix sort of the ranks. It is stable, and ids are offered in order, so that settles ties.
 __attribute__((unused, noinline)) static void lc_sort_ranking(lc_ranking *best, int64_t k) {
     const int64_t count = (int64_t)best->count;
     lc_entry *from = best->entries, *to = from + lc_ranking_room(k);
-    for (int64_t run = 1; run < count; run *= 2) {
-        for (int64_t first = 0; first < count; first += 2 * run) {
-            const int64_t middle = lc_least(first + run, count), end = lc_least(middle + run, count);
-            int64_t left = first, right = middle, out = first;
-            if (middle < end && from[middle - 1] < from[middle]) {
-                while (left < middle && right < end) {
-                    const uint64_t a = from[left], b = from[right];
-                    to[out++] = a > b ? a : b, left += a > b, right += a <= b;
-                }
-            }
-            while (left < middle) to[out++] = from[left++];
-            while (right < end) to[out++] = from[right++];
-        }
-        lc_entry *const sorted = to;
-        to = from, from = sorted;
+    // Many equal entries often come last, from outside a mask. They stay out of it, if they are the least.
+    int64_t sorted = count;
+    uint64_t least = UINT64_MAX;
+    for (int64_t i = 0; i < count; i++) least = from[i] < least ? from[i] : least;
+    while (sorted && from[sorted - 1] >> 32 == least >> 32) sorted--;
+    int32_t places[4][256] = {0};
+    for (int64_t i = 0; i < sorted; i++)
+        LC_UNROLL for (int digit = 0; digit < 4; digit++) places[digit][(uint8_t)(from[i] >> (32 + 8 * digit))]++;
+    for (int digit = 0; digit < 4; digit++) {
+        for (int32_t value = 255, total = 0; value >= 0; value--)
+            total += places[digit][value], places[digit][value] = total - places[digit][value];
+        for (int64_t i = 0; i < sorted; i++) to[places[digit][(uint8_t)(from[i] >> (32 + 8 * digit))]++] = from[i];
+        lc_entry *const done = to;
+        to = from, from = done;
     }
     best->count = (uint64_t)lc_least(count, k);
-    if (from != best->entries) memcpy(best->entries, from, 8 * best->count);
     if (count >= k) best->bar = best->entries[k - 1];
 }
 

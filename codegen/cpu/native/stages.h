@@ -32,8 +32,10 @@ static void run_stages(launch *at, const lc_stages *kernel) {
     int64_t size = lc_pieces(TASK_WORK, kernel->work + 16), total = lc_pieces(at->count, size) * kernel->parts;
     for (tasks own; (own = next_tasks(at->self, total, MOST_TASKS)).first >= 0;) {
         for (int64_t task = own.first; task < own.end; task++) {
-            int64_t first = task / kernel->parts * size, end = lc_least(first + size, at->count);
-            site->part = task % kernel->parts;
+            // A sweep's rows read the same keys, so one part takes them all while those are in the cache.
+            const int64_t runs = total / kernel->parts, run = kernel->sweep ? task % runs : task / kernel->parts;
+            const int64_t first = run * size, end = lc_least(first + size, at->count);
+            site->part = kernel->sweep ? task / runs : task % kernel->parts;
             for (site->row = at->rows + first; site->row < at->rows + end; site->row++) kernel->block(site);
         }
     }
