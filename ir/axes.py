@@ -30,7 +30,8 @@ Axes = Mapping[Tensor, Set[int]]
 def axis_after(op: Op, operand: int, axis: int) -> int | None:
     """Where an axis of an operand lies in the output. None if the op mixes its indices, or chooses among them.
 
-    A reshape may cut the axis into several, of which this is the first, or join it with those after it.
+    A reshape may cut the axis into several, of which this is the first, or join it with those after it. A
+    `cumsum` keeps its axis too, though each index then needs all those before it.
     """
     before, after = op.inputs[operand].shape, op.output.shape
     grown = axis + len(after) - len(before)
@@ -44,7 +45,7 @@ def axis_after(op: Op, operand: int, axis: int) -> int | None:
             return None
         case Windows():
             return axis + (axis > op.axis)
-        case Map() | View() | Copy() | Concat():
+        case Map() | View() | Copy() | Concat() | Cumsum():
             return grown if before[axis] != 1 or after[grown] == 1 else None
         case Gather() if operand:
             return grown - (len(op.x.shape) - op.axis - len(op.ids))
@@ -52,7 +53,7 @@ def axis_after(op: Op, operand: int, axis: int) -> int | None:
             return axis if axis < op.axis else grown if axis >= op.axis + len(op.ids) else None
         case Lookup() if operand:
             return axis
-        case Reduce() | Cumsum() | Sweep() if not operand and axis != op.axis:
+        case Reduce() | Sweep() if not operand and axis != op.axis:
             return grown
         case Matvec() | Matmul() if axis < len(before) - 1:
             is_matrix = operand == 0

@@ -18,7 +18,7 @@ from lanec.ir.batching.positions import POS, always_equal, extremes, greater, le
 from lanec.ir.builder import Builder
 from lanec.ir.graph import NUMPY_TYPES, Op, Range, Tensor, along
 from lanec.ir.indices import index_tensor
-from lanec.ir.ops import Attention, Check, Concat, Count, Cumsum, Gather, Iota, Map, Matvec, Reduce, Slice, TopK
+from lanec.ir.ops import Attention, Check, Concat, Count, Gather, Iota, Map, Matvec, Reduce, Slice, TopK
 from lanec.ir.passes.rewrite import under_views
 
 from .values import Value, describe, size_of
@@ -126,7 +126,7 @@ class Lengths:
         output = self._plain.add(op)
         for operand, x in enumerate(op.inputs):
             for axis, length in self.of.get(x, {}).items():
-                moved = axis if isinstance(op, Cumsum) else axis_after(op, operand, axis)
+                moved = axis_after(op, operand, axis)
                 if moved is None and _may_end(op, operand, axis):
                     continue
                 if moved is None or output.shape[moved] != x.shape[axis]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..affine import Dim, least, most
 from ..axes import axis_after
 from ..graph import Op, StepGraph, Tensor
-from ..ops import Attention, Concat, Gather, Matvec, Reduce, Reshape, Slice, Sweep, Windows, Write
+from ..ops import Attention, Concat, Cumsum, Gather, Matvec, Reduce, Reshape, Slice, Sweep, Windows, Write
 from .ops import Bounded
 from .positions import BATCHED_STEP, find_positions, over_rows
 
@@ -32,6 +32,7 @@ class Path(NamedTuple):
     step: int = 1
     span: int = 1
     reduced: bool = False  # whether each row has been reduced, as a key is to its score
+    cumulative: bool = False  # whether an index needs all earlier rows too
 
 
 class Access(NamedTuple):
@@ -62,7 +63,7 @@ def find_accesses(graph: StepGraph) -> Iterator[Access]:
                 first, last = _indices_read(op, operand, path.axis, positions)
                 if graph.name == BATCHED_STEP:
                     first, last = (None if end is None else over_rows(end)[n] for n, end in enumerate((first, last)))
-                first = None if first is None else first * path.step + path.start
+                first = None if first is None or path.cumulative else first * path.step + path.start
                 last = None if last is None else last * path.step + path.start + path.span - 1
                 yield Access(path, op, x, first, last)
         if isinstance(op, Write):
@@ -95,7 +96,9 @@ def _followed(op: Op, operand: int, path: Path) -> Path | None:
             if not after or before % after:
                 return None
             step, span = step * (before // after), span + step * (before // after - 1)
-    return Path(path.version, path.user, axis, start, step, span, path.reduced or isinstance(op, Matvec | Reduce))
+    reduced = path.reduced or isinstance(op, Matvec | Reduce)
+    cumulative = path.cumulative or (isinstance(op, Cumsum) and op.axis == path.axis)
+    return Path(path.version, path.user, axis, start, step, span, reduced, cumulative)
 
 
 def _indices_read(op: Op, operand: int, axis: int, positions: Mapping[Tensor, Dim]) -> Rows:

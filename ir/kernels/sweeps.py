@@ -161,6 +161,8 @@ class TileReader(Reader):
         op, outer = x.op, self._scope
         assert op is not None
         loops = _keys_last(_loops_in(Load(0, at, x.dtype), outer))
+        if isinstance(op, ops.Cumsum):
+            return self._running_sum(op, at, loops)
         inner, fn = None, ""
         if isinstance(op, ops.Reduce | ops.Matvec):
             size = op.x.shape[op.axis] if isinstance(op, ops.Reduce) else op.vector.shape[-1]
@@ -177,6 +179,17 @@ class TileReader(Reader):
         value, self._scope = self._term(value, _keys_last(self._scope)) if inner else value, outer
         tile = self._local(loops, x.dtype)
         self._add(Nest(loops, tile, value, fn, inner), op)
+        return tile
+
+    def _running_sum(self, op: ops.Cumsum, at: Index, loops: tuple[Loop, ...]) -> Load:
+        """Each block goes on from the total of those before."""
+        outer, self._scope, dtype = self._scope, loops, op.output.dtype
+        value, others, self._scope = self.read(op.x, at), loops[:-1], outer
+        before, within, tile = (self._local(each, dtype) for each in (others, loops, loops))
+        self._nests.insert(0, (Nest(others, before, constant(0, dtype)), op))
+        self._add(Nest(others, within, value, "cumsum", KEY), op)
+        self._add(Nest(loops, tile, apply("add", dtype, (before, within))), op)
+        self._add(Nest(others, before, tile._replace(at=(*tile.at[:-1], KEY_BLOCK - 1))), op)
         return tile
 
     def _term(self, value: Expr, loops: Sequence[Loop]) -> Expr:

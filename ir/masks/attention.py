@@ -17,7 +17,7 @@ from ..kernels.expr import Apply, Expr, Load, Position, Substitution, constant, 
 from ..kernels.indexing import Index
 from ..kernels.kernel import KEY_BLOCK
 from ..kernels.storage import flat_index, strides
-from ..ops import Attention, Concat, Gather, Mix, Reduce
+from ..ops import Attention, Concat, Cumsum, Gather, Mix, Reduce
 from ..passes.rewrite import rewrite, under_views
 from ..scores import score_params, split_score
 from .axes import cache_axes, reduces
@@ -93,6 +93,8 @@ def _attention(
     dots = {x for x in walk(score) if extents.varies(x) and reduced_size(elements.op_of(x))}
     if len(dots) != 1 or not isinstance(dot := dots.pop(), Load):
         raise NoMatch("each score must come from one dot product")
+    if any(extents.varies(x) and isinstance(elements.op_of(x), Cumsum) for x in walk(score)):
+        raise NoMatch("its scores need a running sum along the keys")
     first, end = _seen(extents, weights)
 
     # The output's axes: those of the key heads, of the query heads that share one, and of a value.

@@ -5,20 +5,20 @@ from __future__ import annotations
 from math import inf
 
 from ..affine import INT_MAX, Dim, nominal
-from ..axes import axes_into
-from ..batching.positions import BATCHED_STEP
+from ..axes import axes_from, axes_into
+from ..batching.positions import BATCHED_STEP, POS, greater, lesser
 from ..branches import unmasked
 from ..builder import MAX_AXES, MAX_ELEMENTS, Builder
 from ..graph import Op, Range, StepGraph, Tensor, along
 from ..job import Job
-from ..kernels.expr import Apply, Expr, Position, as_index, constant
+from ..kernels.expr import Apply, Expr, Load, Position, as_index, constant, symbols, unclamped
 from ..kernels.kernel import KEY_BLOCK
-from ..ops import Check, Gather, Lookup, Matmul, Matvec, Reduce, Sweep, TopK
+from ..ops import Check, Cumsum, Gather, Lookup, Matmul, Matvec, Reduce, Sweep, TopK
 from ..passes.lower import expanded
 from ..passes.rewrite import rewrite, under_views
 from .axes import masked_axes, reduces
 from .elements import Elements, number, tensor_of
-from .extents import EXACT, Analysis, Extents
+from .extents import EXACT, Analysis, Extents, has_data
 
 IDENTITIES: dict[str, dict[str, float]] = {
     "f32": {"sum": 0, "max": -inf, "min": inf},
@@ -30,15 +30,19 @@ def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
     if graph.name != BATCHED_STEP or Sweep.kind not in job.target.ops or not (masked := masked_axes(graph)):
         return graph
     elements = Elements(graph)
+    sums = (op for op in graph.ops if isinstance(op, Cumsum) and op.output.role != "constant")
+    counted = axes_from(graph.ops, [(op.output, op.axis) for op in sums])
     best: dict[Op, Tensor] = {}  # the values that each `top_k` has found
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if isinstance(old, Gather) and (top := next((x.op for x in old.ids if x.op in best), None)):
             return best[top] if _takes_along(elements, old, top) else None
+        if isinstance(op, Gather) and old.x in counted and (total := _sum_up_to(builder, elements, op)):
+            return total
         if isinstance(old, Check) and (top := under_views(unmasked(old)).op) in best and isinstance(top, TopK):
             inside = old.low <= 0 and nominal(top.x.shape[top.axis]) <= old.high + 1
             return builder.literal(True, "bool") if inside else None
-        if not reduces(old, masked) or not (swept := _swept(builder, elements, state, op)):
+        if not reduces(old, masked) or not (swept := _swept(builder, elements, state, op, reduces(old, counted))):
             return None
         assert isinstance(swept.op, Sweep)
         job.matched(op.origin, f"`{op.label}` sweeps only the indices from {swept.op.first} to before {swept.op.end}")
@@ -50,7 +54,7 @@ def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
     return _unpack_matmuls(rewrite(graph, rule), job)
 
 
-def _swept(builder: Builder, elements: Elements, state: Analysis, op: Op) -> Tensor | None:
+def _swept(builder: Builder, elements: Elements, state: Analysis, op: Op, carries: bool) -> Tensor | None:
     if isinstance(op, Matvec):
         if op.output.row_size * nominal(op.vector.shape[-1]) > MAX_ELEMENTS or len(op.output.shape) >= MAX_AXES:
             return None
@@ -73,8 +77,24 @@ def _swept(builder: Builder, elements: Elements, state: Analysis, op: Op) -> Ten
     if not (found := extents.best(elements.read(x, along(at, axis, extents.key)))):
         return None
     first, end, outside = found
+    first = 0 if carries else first
     rest = tensor_of(builder, elements, outside if k else _reduced(outside, fn, size - end + first, x), at, shape)
     return builder.add(Sweep(x, elements.pos, rest, fn, axis, first, end, k))
+
+
+def _sum_up_to(builder: Builder, elements: Elements, op: Gather) -> Tensor | None:
+    """`cumsum(x)[pos]` is a sweep of its own."""
+    at = tuple(map(elements.index, op.output.shape))
+    value = elements.read(op.output, at) if op.output.rows is None else None
+    if not isinstance(value, Load) or not isinstance(sums := elements.op_of(value), Cumsum):
+        return None
+    x, size, last = sums.x, sums.x.shape[sums.axis], unclamped(value.at[sums.axis])
+    if symbols(Position(last)) != {POS} or has_data(last) or x.rows is not None or nominal(size) <= KEY_BLOCK:
+        return None
+    zeros = builder.broadcast(builder.literal(0, x.dtype), along(x.shape, sums.axis, 1))
+    total = builder.add(Sweep(x, elements.pos, zeros, "sum", sums.axis, 0, lesser(greater(last + 1, 1), size), None))
+    value = Load(elements.slot(total), along(value.at, sums.axis, 0), x.dtype)
+    return tensor_of(builder, elements, value, at, op.output.shape)
 
 
 def _reduced(value: Expr, fn: str, count: Dim, x: Tensor) -> Expr:

@@ -90,6 +90,10 @@ SWEPT = {
     "every third": FLAT + "y = sum(tanh(keys[1:pos:3] @ q)) + sum(values[:pos + 1][::-2, 0])",
     "pooled blocks": FLAT + "pooled = mean(reshape(keys, [-1, 2, 64]), axis = 1); "
     "y = max(where(arange(len(pooled)) < (pos + 1) // 2, pooled @ q, -9))",
+    "running sums": SCORES + GATES + "gates[pos] := gate; total = transpose(cumsum(gates, axis = 0)); "
+    "y = vecmat(softmax(where(seen and i > pos - 40, s + total[:, pos, none] - total, -inf)), by_head)",
+    "stick-breaking": FLAT + "z = keys[:pos + 1] @ q; used = softplus(z); "
+    "y = exp(z - used - sum(used) + cumsum(used)) @ values[:pos + 1]",
     "pooled windows": FLAT + "y = sum(where(arange(context - 2) < pos - 1, max_pool1d(keys, 3, stride = 1) @ q, 0))",
     "compressed": ACCUMULATE.format(3)
     + "y = sum(where(arange(len(keys))[:, none] <= pos // 3, tanh(sum(keys * q)), 0), axis = 0)",
@@ -132,7 +136,8 @@ ATTENDED = {
     "heads first": "tensor c[2, context, 32]; tensor d[2, 32, context]; "
     + PROJECT
     + "c[:, pos] := k; d[..., pos] := v; "
-    "y = attention(q, transpose(c, 0, 1), transpose(transpose(d), 0, 1), pos) + vecmat(softmax(matvec(c[:, :pos + 1], q)), c[:, :pos + 1])",
+    "y = attention(q, transpose(c, 0, 1), transpose(transpose(d), 0, 1), pos); "
+    "y = y + vecmat(softmax(matvec(c[:, :pos + 1], q)), c[:, :pos + 1])",
     "part of a ring": RING.format(12) + "y = attention(q, keys, values, pos % 12) + keys[(pos + 1) % 12]",
 }
 FAST = SPELT | SWEPT | ATTENDED

@@ -36,6 +36,7 @@ SCORES = [
     "matvec(transpose(keys, 0, 1), q) / 6",
     "transpose(sum(keys * q)) * 0.2 - 0.05 * marks",
     "tanh(matvec(transpose(keys[..., :16], 0, 1), q[:, 16:]) / 4) * 3",
+    "matvec(transpose(keys, 0, 1), q) / 6 - cumsum(marks) / 200",
     "-sum(abs(transpose(keys, 0, 1) - q[:, none])) / 16",
 ]
 
