@@ -82,7 +82,7 @@ def _ranked(r):
 
 def _attended(r):
     options = [r.choice(["own", "own", "own - 1", "own + 1", "length = own", "length = own + 1", "pos"])]
-    options += r.sample(["window = 7", "score = marked", "sink = [0, 1]"], r.randrange(3))
+    options += r.sample(["window = 36", "score = marked", "sink = [0, 1]"], r.randrange(3))
     score = "fn marked(s, head, at, key) { return s + (marks[key] - marks[clamp(at, 0, len(i) - 1)]) / 9 }"
     return f"{score}; y = attention(q, keys, values, {', '.join(options)})"
 
