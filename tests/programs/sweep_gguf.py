@@ -40,7 +40,7 @@ DEPARTURES = {
     "embedding_gemma": "dense_3.weight",  # without it, it gives only a part of the wider vector
     **dict.fromkeys(["modernbert", "modernbert_scores"], "_epsilon"),  # it takes a key that the model does not read
     "deepseek_v3": r"layer_norm_rms_epsilon|expert_gating_func.: .\(absent|yarn_log_multiplier.: (0\.0|.\(absent)",
-    "glm4_moe_lite": "layer_norm_rms_epsilon|expert_gating_func.: ..absent",
+    "glm4_moe_lite": r'layer_norm_rms_epsilon|expert_gating_func.: .\(absent|"yarn"(?!.*yarn_log_multiplier)',
     "kimi_linear": "layer_norm_rms_epsilon",
     "gpt_oss": 'scaling.type": "none"',  # it goes on scaling the layers that have a window
     "qwen3_5_joined": "layer_norm_rms_epsilon",  # it takes that for the delta rule's queries and keys too
