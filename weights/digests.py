@@ -43,10 +43,13 @@ def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
 
 
 def _digest(source: Source) -> str:
-    contents = hashlib.sha256()
+    """16 digits, and 16 more for integers past 32 bits. A saved sequence may hold only the first."""
+    hashes = {"own": hashlib.sha256()}
+    forms = {"own": source, "wide": source.widened()} if source.format == "i32" else {"own": source}
     for rows in source.chunks():
-        for form in (source, source.widened()) if source.format == "i32" else (source,):
+        for name, form in forms.items():
             with suppress(Unconvertible):  # values that no program can read may still be left unread
-                contents.update(np.ascontiguousarray(form.blocks(*rows)).reshape(-1).data)
+                data = np.ascontiguousarray(form.blocks(*rows)).reshape(-1).data
+                hashes.setdefault(name, hashlib.sha256()).update(data)
                 break
-    return contents.hexdigest()[:16]
+    return "".join(contents.hexdigest()[:16] for contents in hashes.values())

@@ -58,7 +58,9 @@ class Identity:
 
     def check_weights_and_config(self, saved: Mapping[str, Any], path: Path) -> None:
         model = self._model
-        theirs, ours = saved["weights"]["tensors"], self._weights
+        theirs = saved["weights"]["tensors"]
+        digits = max(map(len, theirs.values()), default=0)
+        ours = {name: digest[:digits] for name, digest in self._weights.items()}
         # A later lanec may present a file's tensors under other names.
         if sorted(theirs.values()) != sorted(ours.values()) or any(ours.get(n, d) != d for n, d in theirs.items()):
             name = next(name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name))

@@ -1,11 +1,14 @@
 """`i64` in checkpoints, arguments, batches and saved sequences."""
 
+import hashlib
+
 import numpy as np
 import pytest
 from compiling import compile_text
 from safetensors.numpy import save_file
 
 import lanec
+from lanec.lanes.state.saved_file import read_file, write_file
 
 HASH = """
 tensor factors[2, 1]: i64 from "factor.{*}"
@@ -52,3 +55,16 @@ def test_weights_that_differ_only_in_large_integers_are_told_apart(tmp_path):
     lane_with(tmp_path, 2**50, "numpy").sequence().save(tmp_path / "saved")
     with pytest.raises(lanec.Error, match="other weights"):
         lane_with(tmp_path, 2**51, "numpy").restore(tmp_path / "saved")
+
+
+def test_a_sequence_that_knew_only_the_small_integers_opens(tmp_path):
+    """Version 1 of the format first left them out of a tensor's digest."""
+    lane = lane_with(tmp_path, 2**50, "numpy")
+    lane.sequence().save(tmp_path / "saved")
+    manifest, tensors = read_file(tmp_path / "saved")
+    digests = manifest["weights"]["tensors"]
+    wide = [name for name, digest in digests.items() if len(digest) > 16]
+    assert wide
+    digests |= dict.fromkeys(wide, hashlib.sha256().hexdigest()[:16])
+    write_file(tmp_path / "saved", manifest, dict(tensors))
+    assert lane.restore(tmp_path / "saved").pos == 0
