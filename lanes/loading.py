@@ -107,6 +107,7 @@ def load_model(
     device_results: bool = False,
     memory: int | str | None = None,
     lora_rank: int | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> Model:
     """The options, and the program with the config, are checked before any weights are fetched."""
     found = chosen_target(target, device)
@@ -128,6 +129,7 @@ def load_model(
         memory=None if memory is None else byte_size("memory", memory),
         lora_rank=None if lora_rank is None else whole("lora_rank", lora_rank, 1, checked.MAX_LORA_RANK),
         precision=one_of("precision", precision, PRECISIONS),
+        chat_template=checked.template_text(chat_template),
     )
 
     def model_of(checkpoint: Checkpoint) -> Model:

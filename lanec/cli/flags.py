@@ -72,6 +72,7 @@ class Flags:
     memory: Annotated[str | None, text_option("SIZE", "A budget for the state of all sequences, such as 2GB.")] = None
     prefetch: Annotated[str, text_option("N|auto|off", "Threads that read routed experts ahead.")] = "auto"
     lora_rank: Annotated[int | None, Option(metavar="N", help="Compile branches for adapters up to this rank.")] = None
+    chat_template: Annotated[str | None, text_option("FILE", "A Jinja template, in place of the model's own.")] = None
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
     def arguments(self) -> dict[str, Any]:

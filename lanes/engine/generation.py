@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from lanec.base.json_values import Json
@@ -36,7 +36,7 @@ class Generation:
         self.prefill_seconds = self.decode_seconds = 0.0
         self._task, self._loop = task, Loop(lane, exclusive=True)
         self._loop.add(task)
-        self._given = 0  # of the request's pieces
+        self._given = self._thought = 0  # of the request's pieces, and of its thoughts
         self._lock = threading.RLock()  # another thread may close it
 
     @property
@@ -54,6 +54,10 @@ class Generation:
         return self._request.text
 
     @property
+    def reasoning(self) -> str:
+        return self._request.reasoning
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         return self._request.tool_calls
 
@@ -65,23 +69,43 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        request = self._request
         with self._lock:
-            while self._given == len(request.pieces):
-                if request.error:
-                    with self:  # which forgets the error, so that its traceback is in no cycle
-                        raise request.error
-                if self._task.finish:
-                    raise StopIteration
-                self._step()
-            given, self._given = self._given, len(request.pieces)
-            return "".join(request.pieces[given:])
+            self._run_until(lambda: self._given < len(self._request.pieces))
+            if text := self._new_text():
+                return text
+            raise StopIteration
+
+    def with_reasoning(self) -> Iterator[tuple[str, str]]:
+        """Iterates as the generation does, but gives pairs: more of the reasoning, and more of the text."""
+        request = self._request
+        while True:
+            with self._lock:
+                self._run_until(lambda: self._thought < len(request.thoughts) or self._given < len(request.pieces))
+                given, self._thought = self._thought, len(request.thoughts)
+                pair = "".join(request.thoughts[given:]), self._new_text()
+            if not any(pair):
+                return
+            yield pair
+
+    def _run_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            if self._request.error:
+                with self:  # which forgets the error, so that its traceback is in no cycle
+                    raise self._request.error
+            if self._task.finish:
+                return
+            self._step()
+
+    def _new_text(self) -> str:
+        given, self._given = self._given, len(self._request.pieces)
+        return "".join(self._request.pieces[given:])
 
     def close(self) -> None:
         """Ends the generation where it stands."""
         with self._lock:
             self._loop.end(self._task, "cancelled")
             self._request.error, self._given = None, len(self._request.pieces)
+            self._thought = len(self._request.thoughts)
 
     def __enter__(self) -> Self:
         return self

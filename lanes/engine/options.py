@@ -21,12 +21,12 @@ from ..text.vocabulary import end_ids
 from .beams import MOST_BEAMS, BeamSearch
 from .chooser import Chooser, Constraint, LogitsProcessor
 from .drafters import Drafter, ModelDrafter, NgramDrafter
-from .prompts import Start, checked_calls, prepare_prompt
+from .prompts import Start, checked_calls, is_chat, prepare_prompt
 from .task import Task
 from .text_lane import Picture, Prompt, TextLane
 
 if TYPE_CHECKING:
-    from ..text.tool_calls.use import ToolUse
+    from ..text.turn import Turn
 
 MOST_LOGPROBS = 1024
 Speculate = Literal["lookup"] | TextLane | None
@@ -59,6 +59,9 @@ class Options(Sampling):
     tools: list[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
     speculate: Speculate = None
     beams: int = 1
     length_penalty: float = 1.0
@@ -69,6 +72,7 @@ class Options(Sampling):
 
 SAMPLING = [field.name for field in fields(Sampling)]
 NAMES = [field.name for field in fields(Options)]
+FOR_CHATS = ("tools", "tool_choice", "reasoning_effort", "chat_template_kwargs", "continue_final_message")
 NOT_WITH_BEAMS = ("logprobs", "prompt_logprobs", "json_schema", "grammar", "constraint", "tools", "speculate")
 
 
@@ -96,10 +100,10 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     options = Options(prompt, max_tokens, **given)
     _check(lane, options, sampling)
 
-    sequence, tokenizer, tools = options.sequence, lane.optional_tokenizer, _tool_use(lane, options)
+    sequence, tokenizer, turn = options.sequence, lane.optional_tokenizer, _turn(lane, options)
     earlier, calls = sequence.tokens if sequence else [], checked_calls(lane, options.calls)
     begun = bool(sequence and sequence.begun) or any(step == "encode" for step, _ in calls)
-    prepared = prepare_prompt(lane, prompt, options.raw, options.images, begun, earlier, tools)
+    prepared = prepare_prompt(lane, prompt, options.raw, options.images, begun, earlier, turn)
     if (scored := _count("prompt_logprobs", options.prompt_logprobs)) is not None and prepared.source_tokens:
         raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
     ends = () if options.ignore_end else {*end_ids(lane.config), *(tokenizer.end_tokens if tokenizer else ())}
@@ -112,12 +116,14 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
     sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
     chooser = Chooser(
-        sampler, _processors(options), _constraint(lane, options, tools), _count("logprobs", options.logprobs)
+        sampler, _processors(options), _constraint(lane, options, turn), _count("logprobs", options.logprobs)
     )
+    task: Task
     if options.beams > 1:
-        return BeamSearch(answer, chooser, start, int(options.beams), options.length_penalty)
-    task = Task(answer, chooser, start, scored, drafter_for(options.speculate, lane))
-    task.request.reader = tools.reader() if tools else None
+        task = BeamSearch(answer, chooser, start, int(options.beams), options.length_penalty)
+    else:
+        task = Task(answer, chooser, start, scored, drafter_for(options.speculate, lane))
+    task.request.reader = turn.reader() if turn and not turn.is_plain else None
     return task
 
 
@@ -157,23 +163,29 @@ def _processors(options: Options) -> tuple[LogitsProcessor, ...]:
     return processors
 
 
-def _tool_use(lane: TextLane, options: Options) -> ToolUse | None:
-    if options.tools is None and options.tool_choice == "auto":
+def _turn(lane: TextLane, options: Options) -> Turn | None:
+    chat = is_chat(lane, options.prompt, options.raw)
+    asked = [name for name in FOR_CHATS if getattr(options, name) != getattr(Options, name)]
+    if asked and (not chat or options.raw or options.images is not None):
+        hint = "give a string or messages, without `raw` or `images`, to a model with a chat template"
+        raise Error(f"`{asked[0]}` need{'s' * (asked[0] != 'tools')} a chat of text", hint)
+    if not chat:
         return None
-    from ..text.tool_calls.use import ToolUse  # it imports jinja2
+    from ..text.turn import Turn  # it imports jinja2
 
-    parallel, schema = options.parallel_tool_calls, options.json_schema
-    return ToolUse(lane.tokenizer, options.tools, options.tool_choice, parallel_tool_calls=parallel, json_schema=schema)
+    guided = options.grammar is not None or options.constraint is not None
+    given = {name: getattr(options, name) for name in (*FOR_CHATS, "parallel_tool_calls", "json_schema")}
+    return Turn(lane.tokenizer, **given, guided=guided)
 
 
-def _constraint(lane: TextLane, options: Options, tools: ToolUse | None) -> Constraint | None:
+def _constraint(lane: TextLane, options: Options, turn: Turn | None) -> Constraint | None:
     schema, grammar, own = options.json_schema, options.grammar, options.constraint
     if sum(rule is not None for rule in (schema, grammar, own)) > 1:
         raise Error("a request takes only one of `json_schema`, `grammar` and `constraint`")
-    if tools and tools.callable:
-        if grammar is not None or own is not None:
-            raise Error("`tools` cannot be combined with `grammar` or `constraint`", "give one of them")
-        return tools.constraint(lane.vocab_size)
+    if turn and turn.callable and (grammar is not None or own is not None):
+        raise Error("`tools` cannot be combined with `grammar` or `constraint`", "give one of them")
+    if turn and grammar is None and own is None:
+        return turn.constraint(lane.vocab_size)
     if schema is not None or grammar is not None:
         return constraint_for(lane.tokenizer, lane.vocab_size, json_schema=schema, grammar=grammar)
     if own is not None and not all(hasattr(own, name) for name in ("mask", "accept", "finished")):

@@ -20,7 +20,7 @@ from ..text.answer import checked_prompt
 from .text_lane import Calls, Picture, Prompt, TextLane
 
 if TYPE_CHECKING:
-    from ..text.tool_calls.use import ToolUse
+    from ..text.turn import Turn
 
 START_KEYS = ("decoder_start_token_id", "bos_token_id")
 
@@ -93,6 +93,13 @@ def reads_source(lane: TextLane) -> bool:
     return False
 
 
+def is_chat(lane: TextLane, prompt: Prompt, raw: bool) -> bool:
+    """Whether the prompt goes through the chat template, to a model that continues it."""
+    if isinstance(prompt, str):
+        return not raw and lane.tokenizer.has_template and not reads_source(lane)
+    return isinstance(prompt, Listed) and bool(prompt) and isinstance(prompt[0], Mapping) and not reads_source(lane)
+
+
 def prepare_prompt(
     lane: TextLane,
     prompt: Prompt,
@@ -100,15 +107,12 @@ def prepare_prompt(
     images: Picture | Iterable[Picture] | None,
     begun: bool,
     after: Listed[int] = (),
-    tools: ToolUse | None = None,
+    turn: Turn | None = None,
 ) -> PreparedPrompt:
     """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`. They follow `after`."""
-    if tools:
+    if turn and images is None:
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        listed = isinstance(messages, Listed) and all(isinstance(message, Mapping) for message in messages)
-        if raw or images is not None or not listed or reads_source(lane):
-            raise Error("`tools` need a chat of text", "give a string or messages, without `raw` or `images`")
-        return PreparedPrompt(tools.prompt(messages, lane.context - len(after), after))
+        return PreparedPrompt(turn.prompt(list(messages), lane.context - len(after), after, parts=not turn.callable))
     if images is not None:
         return PreparedPrompt(*lane.encode_with_images(prompt, raw, images, after))
     if not reads_source(lane) or (begun and not isinstance(prompt, str)):

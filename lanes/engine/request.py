@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
+from ..text.reasoning.reader import Reasoning
+
 if TYPE_CHECKING:
     from ..text.logprobs import TokenLogprobs
-    from ..text.tool_calls.reader import CallReader, ToolCall
+    from ..text.reader import TurnReader
+    from ..text.tool_calls.reader import ToolCall
     from .chooser import Choice
 
 Finish = Literal["stop", "length", "context", "cancelled", "error"]
@@ -29,6 +32,7 @@ class Update(NamedTuple):
     logprobs: list[TokenLogprobs]  # one for each of `tokens`, if they were asked for
     finish: Finish | None
     error: Error | None
+    reasoning: str = ""  # it comes before `text`
 
 
 class Progress(NamedTuple):
@@ -37,6 +41,7 @@ class Progress(NamedTuple):
     tokens: int = 0
     pieces: int = 0
     finish: Finish | None = None
+    thoughts: int = 0
 
 
 class Request:
@@ -55,7 +60,8 @@ class Request:
         self.streamed = False  # by `updates`, `stream` or `wait`
         self.listeners: list[Callable[[], object]] = []  # called, on the stepping thread, after each update
         self.pieces: list[str] = []
-        self.reader: CallReader | None = None  # takes the tool calls out of the text
+        self.reader: TurnReader | None = None  # takes the reasoning and the tool calls out of the text
+        self.thoughts: list[str] = []  # the pieces of the reasoning
 
     @property
     def finish(self) -> Finish | None:
@@ -64,6 +70,10 @@ class Request:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self.thoughts)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -81,19 +91,22 @@ class Request:
             if logprobs:
                 self.logprobs.append(logprobs)
         if self.reader:
-            text = "".join(part for part in self.reader.read(text, last) if isinstance(part, str))
+            parts = self.reader.read(text, last)
+            self.thoughts += [part.text for part in parts if isinstance(part, Reasoning)]
+            text = "".join(part for part in parts if isinstance(part, str))
         if text:
             self.pieces.append(text)
 
     def publish(self, finish: Finish | None) -> None:
         """Shows readers what was added since the last update."""
-        self.progress = Progress(len(self.tokens), len(self.pieces), finish)
+        self.progress = Progress(len(self.tokens), len(self.pieces), finish, len(self.thoughts))
         for listener in tuple(self.listeners):
             listener()
 
     def between(self, start: Progress, stop: Progress) -> Update:
         new, text = slice(start.tokens, stop.tokens), "".join(self.pieces[start.pieces : stop.pieces])
-        return Update(self, self.tokens[new], text, self.logprobs[new], stop.finish, stop.finish and self.error)
+        reasoning, error = "".join(self.thoughts[start.thoughts : stop.thoughts]), stop.finish and self.error
+        return Update(self, self.tokens[new], text, self.logprobs[new], stop.finish, error, reasoning)
 
     def __repr__(self) -> str:
         return f"<Request {self.id}: {self.prompt_tokens} + {len(self.tokens)} tokens, {self.finish or 'unfinished'}>"

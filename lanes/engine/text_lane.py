@@ -46,7 +46,15 @@ class TextLane(Executor, ABC):
     def _read_tokenizer(self) -> Tokenizer:
         from ..text.tokenizer import find_tokenizer, required
 
-        return required(find_tokenizer(self.model.checkpoint.folder, self.model.checkpoint.metadata, self.config))
+        checkpoint, template = self.model.checkpoint, self.model.options.chat_template
+        return required(find_tokenizer(checkpoint.folder, checkpoint.metadata, self.config, template))
+
+    @property
+    def recommended_sampling(self) -> dict[str, Any]:
+        """The checkpoint's own sampling settings, as options of `generate`."""
+        from ..text.recommended import recommended_sampling
+
+        return recommended_sampling(self.model.checkpoint.folder, self.model.checkpoint.metadata)
 
     def sequence(self) -> Sequence:
         return Sequence(self)

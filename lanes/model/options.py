@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from lanec.base.checks import whole
@@ -11,6 +13,7 @@ from lanec.base.errors import Error
 from lanec.base.machine import MAX_THREADS, default_threads
 from lanec.codegen.abi import MAX_READERS
 from lanec.ir.target import Target
+from lanec.weights.text_files import read_text
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
@@ -27,7 +30,7 @@ CONTEXT_KEYS = (
     "model_max_length",
 )
 # No build reads these.
-RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "device", "stream", "device_results", "memory")
+RUN_TIME_OPTIONS = ("threads", "chunk", "prefetch", "device", "stream", "device_results", "memory", "chat_template")
 Prefetch = int | Literal["auto"] | None  # threads that read routed experts
 
 
@@ -47,10 +50,22 @@ class Options:
     lora_rank: int | None = None
     precision: str = "auto"
     device: int | None = None  # the index of a GPU
+    chat_template: str | None = None  # its text, in place of the checkpoint's
 
 
 def thread_count(threads: object) -> int:
     return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+def template_text(template: object) -> str | None:
+    """A chat template, from its file or from the text itself."""
+    if template is None or (isinstance(template, str) and ("{{" in template or "{%" in template)):
+        return template
+    if not isinstance(template, str | os.PathLike) or not (path := Path(template).expanduser()).is_file():
+        raise Error(f"there is no chat template {str(template)!r:.200}", "give a .jinja file, or a template's text")
+    if "{{" not in (text := read_text(path)) or path.suffix == ".json":
+        raise Error(f"{path} is not a chat template", "give a file that holds only the template, in Jinja")
+    return text
 
 
 def check_device_options(target: Target, stream: object, device_results: object) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from lanec.base.errors import FieldError, UnknownField, suggest
 from lanec.base.json_values import Json
 
-from ..text.tool_calls.prompt import joined_text
+from ..text.history import joined_text
 from .errors import HttpError
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
@@ -101,6 +101,9 @@ class Message(Record):
     name: str | None = None
     tool_calls: Items[Call] = []
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, as other servers name it
+    prefix: bool = Field(False, exclude=True)  # on the last message, it means `continue_final_message`
     audio: None = None
     function_call: None = None
 
@@ -183,9 +186,13 @@ class ChatFields(GenerationFields):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
-    tools: Any = ()  # `ToolUse` checks these two
+    tools: Any = ()  # `Turn` checks these two
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # false is the same as `continue_final_message`
     store: Literal[False] = False
     modalities: Items[Literal["text"]] = ["text"]
     service_tier: Literal["auto", "default"] = "auto"

@@ -15,8 +15,8 @@ from lanec.base.json_values import Json
 from ..engine.text_lane import TextLane
 from ..text.constraints import Constraint, constraint_for
 from ..text.limits import TooLong, within
-from ..text.tool_calls.reader import CallReader
-from ..text.tool_calls.use import ToolUse
+from ..text.reader import TurnReader
+from ..text.turn import Turn
 from .errors import HttpError, known_model
 from .fields import MAX_CHOICES, ChatFields, CompletionFields, GenerationFields
 
@@ -25,7 +25,8 @@ SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequ
 MOST_BIASES = 1 << 18
 MOST_ECHOED = 1 << 20  # tokens of prompts, and their top log-probabilities
 # No response reads these fields, and parsed JSON takes up to 25 times its bytes.
-NOT_KEPT = ("messages", "tools", "tool_choice", "response_format", "grammar", "metadata", "logit_bias")
+NOT_KEPT: tuple[str, ...] = ("messages", "tools", "tool_choice", "response_format", "grammar", "metadata", "logit_bias")
+NOT_KEPT += ("chat_template_kwargs",)
 
 
 @dataclass
@@ -37,7 +38,7 @@ class ParsedRequest:
     prompts: list[list[int]]
     options: dict[str, Any]  # of `Engine.submit`, the same for every choice
     constraint: Constraint | None
-    call_reader: Callable[[], CallReader]
+    reader: Callable[[], TurnReader]  # splits one choice into reasoning, text and calls
 
     @property
     def choices(self) -> range:
@@ -58,6 +59,7 @@ class RequestParser:
         self.models = {name: None, **adapters}
         self._name = name
         self._lane, self._tokenizer = lane, lane.tokenizer
+        self._recommended = lane.recommended_sampling
         self._max_choices = min(MAX_CHOICES, max_queue)
 
     def chat(self, body: Json, quick: bool) -> ParsedRequest:
@@ -73,12 +75,18 @@ class RequestParser:
         limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
         if len(limits) > 1:
             raise HttpError("`max_tokens` and `max_completion_tokens` differ", "give one of them", param="max_tokens")
-        tools = ToolUse(
+        tools = Turn(
             self._tokenizer,
             fields.tools,
             fields.tool_choice,
             parallel_tool_calls=fields.parallel_tool_calls,
             json_schema=fields.response_format.shape,
+            reasoning_effort=fields.reasoning_effort,
+            chat_template_kwargs=fields.chat_template_kwargs,
+            continue_final_message=fields.continue_final_message
+            or fields.messages[-1].prefix
+            or not fields.add_generation_prompt,
+            guided=fields.grammar is not None,
         )
         if tools.callable and fields.grammar is not None:
             raise HttpError("`grammar` and `tools` cannot both be followed", "give one", param="grammar")
@@ -102,7 +110,7 @@ class RequestParser:
             raise HttpError(message, "send fewer prompts at once, or lower `n` or `logprobs`", param="echo")
         echoed = fields.logprobs if fields.echo else None
         options = {"max_tokens": fields.max_tokens, "logprobs": fields.logprobs, "prompt_logprobs": echoed}
-        no_tools = ToolUse(self._tokenizer, None, json_schema=fields.response_format.shape)
+        no_tools = Turn(self._tokenizer, None, json_schema=fields.response_format.shape)
         return self._request(fields, prompts, options, no_tools, quick)
 
     def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
@@ -115,7 +123,7 @@ class RequestParser:
             raise _too_long(fault, "prompt") from None
 
     def _request(
-        self, fields: GenerationFields, prompts: list[list[int]], options: dict[str, Any], tools: ToolUse, quick: bool
+        self, fields: GenerationFields, prompts: list[list[int]], options: dict[str, Any], tools: Turn, quick: bool
     ) -> ParsedRequest:
         if (count := fields.n * len(prompts)) > self._max_choices:
             raise HttpError(f"`n` asks for {count} choices, over the limit of {self._max_choices}", param="n")
@@ -126,7 +134,9 @@ class RequestParser:
             self._check_prompt(prompt, "messages" if isinstance(fields, ChatFields) else "prompt")
         # With one model there is no choice to make, so any name will do.
         model = known_model(fields.model, self.models) if fields.model and len(self.models) > 1 else self._name
-        options |= fields.model_dump(include=SAMPLING) | {
+        given = fields.model_dump(include=SAMPLING, exclude_unset=True)
+        options |= fields.model_dump(include=SAMPLING) | self._recommended | given
+        options |= {
             "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()},
             "stop": fields.stop,
             "ignore_end": fields.ignore_eos,
@@ -146,7 +156,7 @@ class RequestParser:
         if min(prompt) < 0 or max(prompt) >= size:
             raise HttpError("the prompt holds an id that is no token's", f"ids run from 0 to {size - 1}", param=source)
 
-    def _constraint(self, grammar: str | None, tools: ToolUse, copies: int, quick: bool) -> Constraint | None:
+    def _constraint(self, grammar: str | None, tools: Turn, copies: int, quick: bool) -> Constraint | None:
         if grammar is not None:
             return constraint_for(self._tokenizer, self._tokenizer.size, grammar=grammar, copies=copies, quick=quick)
         try:

@@ -12,9 +12,10 @@ from lanec.base.json_values import Json
 
 from ..engine.request import Request, Update
 from ..text.logprobs import TokenLogprobs
+from ..text.reader import Part
+from ..text.reasoning.reader import Reasoning
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
-from ..text.tool_calls.reader import CallDelta
 from .fields import ChatFields, CompletionFields
 from .parsing import ParsedRequest
 
@@ -75,7 +76,7 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, parsed: ParsedRequest, index: int, tokenizer: Tokenizer) -> None:
         super().__init__(parsed, index, tokenizer)
-        self._reader = parsed.call_reader()
+        self._reader = parsed.reader()
 
     def first_chunks(self) -> list[Json]:
         return [self._choice(delta={"role": "assistant", "content": ""})]
@@ -153,9 +154,11 @@ class TextChoice(Choice):
         return top
 
 
-def delta_json(delta: str | CallDelta) -> Json:
+def delta_json(delta: Part) -> Json:
     if isinstance(delta, str):
         return {"content": delta}
+    if isinstance(delta, Reasoning):
+        return {"reasoning_content": delta.text}
     call = delta.head.as_dict() if delta.head else {"function": {"arguments": delta.text}}
     return {"tool_calls": [{"index": delta.number, **call}]}
 

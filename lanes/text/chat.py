@@ -50,11 +50,11 @@ def compiled(source: str) -> Template:
     return sandbox.limited(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
 
 
-def render(source: str, messages: Messages, names: Mapping[str, str], tools: Tools = None, answer: bool = True) -> str:
+def render(source: str, messages: Messages, names: Mapping[str, Any], tools: Tools = None, answer: bool = True) -> str:
     check_messages(messages)
-    given = {"messages": list(messages), "tools": tools, "documents": None, "add_generation_prompt": answer}
+    given = {"messages": list(messages), "tools": tools, "add_generation_prompt": answer}
     try:
-        return render_limited(compiled(source), {**names, **given})
+        return render_limited(compiled(source), {"documents": None, **names, **given})
     except Error:
         raise
     except OverLimit as fault:

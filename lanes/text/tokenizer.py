@@ -53,6 +53,7 @@ class Tokenizer:
         self.start_token = vocabulary.start_token
         self.end_tokens = vocabulary.end_tokens
         self.has_template = "default" in vocabulary.templates
+        self.template_source = "".join(vocabulary.templates.values())
         self.markers = {text: token for token, text in self._added.items() if BRACKETED.fullmatch(text)}
 
     def encode(self, text: str, special: bool = True, *, end: bool = False, limit: int | None = None) -> list[int]:
@@ -149,7 +150,7 @@ class Tokenizer:
     def written(self, write: Writer, messages: Messages, tools: Tools, limit: int | None) -> list[int]:
         """The template sees the messages as they are, unless that gives markers that it does not write by itself."""
         text, markers = checked_text(write(messages, tools)), self._markers
-        masked = Masked(markers, messages, tools, "".join(self._vocabulary.templates.values()))
+        masked = Masked(markers, messages, tools, self.template_source)
         ids = None if masked.has_marker else self._ids(text, limit)
         if masked.hides:
             text = write(masked.messages, masked.tools)
@@ -167,14 +168,17 @@ class Tokenizer:
     def _markers(self) -> Markers:
         return Markers(self._vocabulary)
 
-    def render(self, messages: Messages, tools: Tools = None, answer: bool = True) -> str:
-        """A conversation as text. With `answer`, it ends with the start of the assistant's turn."""
+    def render(
+        self, messages: Messages, tools: Tools = None, answer: bool = True, variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """A conversation as text. With `answer`, it ends with the start of the assistant's turn.
+        `variables` are more of the template's, such as `enable_thinking`."""
         templates = self._vocabulary.templates
         if (source := (tools and templates.get("tool_use")) or templates.get("default")) is None:
             raise Error("this model has no chat template", "give it a plain prompt to continue (`--raw`)")
         from .chat import render  # jinja2 is slow to import
 
-        return render(source, messages, self._vocabulary.names, tools, answer)
+        return render(source, messages, {**self._vocabulary.names, **(variables or {})}, tools, answer)
 
     def _piece(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
@@ -194,15 +198,18 @@ def checked_text(text: str) -> str:
 
 
 def find_tokenizer(
-    folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any]
+    folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any], template: str | None = None
 ) -> Tokenizer | None:
-    """The tokenizer in a GGUF file's key-values, else the one in a Hugging Face folder, else none."""
+    """The tokenizer in a GGUF file's key-values, else the one in a Hugging Face folder, else none.
+    `template` replaces its chat templates."""
     vocabulary = read_metadata(metadata) if metadata else None
     if vocabulary is None and folder is not None:
         vocabulary = read_folder(folder, config)
     if vocabulary is None:
         return None
     vocabulary.end_tokens |= end_ids(config)
+    if template is not None:
+        vocabulary.templates = {"default": template}
     return Tokenizer(vocabulary)
 
 

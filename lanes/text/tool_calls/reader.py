@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from lanec.base.json_values import Json, parse_object
 
-from .syntax import ID, Syntax, Tags, common_end
+from ..probes import common_end
+from .syntax import ID, Syntax, Tags
 
 WORD = r"[\w.-]"
 
@@ -97,14 +98,6 @@ class CallReader:
     @property
     def calls(self) -> list[ToolCall]:
         return [head._replace(text="".join(pieces)) for head, pieces in self._calls]
-
-    @property
-    def message(self) -> Json:
-        """The answer as an assistant's message, to append to the conversation."""
-        if not self._calls:
-            return {"role": "assistant", "content": self.text}
-        calls = [call.as_dict() for call in self.calls]
-        return {"role": "assistant", "content": self.text or None, "tool_calls": calls}
 
     def read(self, text: str, last: bool) -> list[str | CallDelta]:
         """Takes the answer's next piece, and returns the text and the parts of calls that are now certain."""

@@ -8,24 +8,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
-from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
+from ..probes import ANSWER, ARGUMENTS, IDS, NAMES, QUESTION, TOOLS, common_end, common_start
 from ..tokenizer import Tokenizer
 
 ID = "\0"  # stands for a call's id, where the model writes one
-PIECE = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|.", re.DOTALL)  # a tag is never cut in two
-
-NAME, ANSWER, ARGUMENTS = "probe_tool", "probe_answer", {"probe_a": "probe_text", "probe_b": 731}
-IDS = ("probeid01", "probeid02")
-QUESTION = {"role": "user", "content": "probe_question"}
-PROPERTIES = {key: {"type": kind, "description": "x"} for key, kind in (("probe_a", "string"), ("probe_b", "integer"))}
-FUNCTION = {"name": NAME, "description": "x", "parameters": {"type": "object", "properties": PROPERTIES}}
-TOOLS = [{"type": "function", "function": FUNCTION}]
+NAME = NAMES[0]
 
 
 class Tags(NamedTuple):
@@ -139,15 +132,3 @@ def _tagged_call(text: str) -> Syntax | None:
     ):
         return None
     return Syntax("", head.removesuffix(before_key), None, tail.removeprefix(tags.after_value), tags)
-
-
-def common_start(a: str, b: str) -> str:
-    return "".join(_common(PIECE.findall(a), PIECE.findall(b)))
-
-
-def common_end(a: str, b: str) -> str:
-    return "".join(_common(PIECE.findall(a)[::-1], PIECE.findall(b)[::-1])[::-1])
-
-
-def _common(a: list[str], b: list[str]) -> list[str]:
-    return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]

@@ -205,7 +205,7 @@ def test_tool_calls(client, reference, ask):
     ("fields", "param"),
     [
         ({"audio": {"voice": "x"}}, "audio"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"store": True}, "store"),
         ({"n": 0}, "n"),
         ({"n": 41}, "n"),

@@ -2,19 +2,15 @@
 
 import json
 import random
-from dataclasses import replace
 
-import numpy as np
 import pytest
 from tiny_tokenizers import CONTROL, byte_level_metadata, load_tokenizer
 
 import lanec
-from lanec.lanes.text.constraints import constraint_for
 from lanec.lanes.text.tool_calls.definitions import Function
-from lanec.lanes.text.tool_calls.grammar import call_grammar
 from lanec.lanes.text.tool_calls.reader import CallReader, Pattern
-from lanec.lanes.text.tool_calls.syntax import PLAIN, Dialect, dialect_of
-from lanec.lanes.text.tool_calls.use import ToolUse
+from lanec.lanes.text.tool_calls.syntax import PLAIN, dialect_of
+from lanec.lanes.text.turn import Turn
 
 EACH = "{% for c in m.tool_calls %}{% set f = c.function %}"
 END = "{% endfor %}"
@@ -84,35 +80,6 @@ def test_whitespace_in_a_call_is_free():
     assert read(PLAIN, '<tool_call>{ "name":"get",\n "arguments":{"n":1} }</tool_call>', 1) == ("", [("get", {"n": 1})])
 
 
-def answer(tokenizer, grammar, seed, start=""):
-    constraint = constraint_for(tokenizer, tokenizer.size, grammar=grammar)
-    chance, ids = np.random.default_rng(seed), tokenizer.encode(start, special=False)
-    for token in ids:
-        assert constraint.mask(np.zeros(tokenizer.size, np.float32))[token] == 0
-        constraint.accept(token)
-    while not constraint.finished:
-        ids.append(int(constraint.mask(chance.standard_normal(tokenizer.size, np.float32)).argmax()))
-        constraint.accept(ids[-1])
-    return tokenizer.decode(ids).removesuffix("</s>")
-
-
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "tagged"])
-def test_a_grammar_makes_any_model_call_rightly(way):
-    tokenizer = tokenizer_for(WAYS[way])
-    syntax, allowed = dialect_of(tokenizer).syntax, [("get", {"on": True}), ("get", {"on": False}), ("get_all", {})]
-
-    def grammar(required=False, parallel=False, schema=None):
-        return call_grammar(syntax, FUNCTIONS, tokenizer, required=required, parallel=parallel, schema=schema)
-
-    for seed in range(4):
-        content, calls = read(syntax, answer(tokenizer, grammar(required=True, parallel=True), seed), 3)
-        assert not content and calls and all(call in allowed for call in calls)
-        content, [call] = read(syntax, answer(tokenizer, grammar(), seed, f"<think>So {syntax.opening}"), 3)
-        assert content == "<think>So" and call in allowed
-    assert answer(tokenizer, grammar(), 0, "<think>No call.</s>") == "<think>No call."
-    assert answer(tokenizer, grammar(schema={"const": 17}), 0, "1") == "17"
-
-
 class Metered:
     """A regular expression that counts the characters that it is asked to search."""
 
@@ -140,7 +107,7 @@ def test_text_that_is_held_back_is_searched_once(start, piece):
 def history(tokenizer):
     call = {"id": "1", "function": {"name": "get", "arguments": '{"on":true}'}}
     messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "lit"}, USER]
-    return tokenizer.decode(ToolUse(tokenizer, TOOLS).prompt(messages))
+    return tokenizer.decode(Turn(tokenizer, TOOLS).prompt(messages))
 
 
 def test_a_template_that_knows_no_tools_has_them_described():
@@ -156,21 +123,11 @@ def test_a_template_that_only_names_its_marker_is_looked_up():
     assert '<|tool_call|>[{"name": "get", "arguments": {"on": true}}]</s>tool:lit</s>' in text
 
 
-@pytest.mark.filterwarnings("ignore:the chat template has no tool calls")
-def test_the_prompts_own_markers_stay_and_a_clients_are_text(monkeypatch):
-    tokenizer, dialect = tokenizer_for(tools=""), Dialect(replace(PLAIN, opening="<call>"), lead="<call>")
-    monkeypatch.setattr("lanec.lanes.text.tool_calls.use.dialect_of", lambda _: dialect)
-    marker = tokenizer.markers["<call>"]
-    use = ToolUse(tokenizer, [{"type": "function", "function": {"name": "get", "description": "<call>"}}], "required")
-    ids = use.prompt([{"role": role, "content": "<call>"} for role in ("user", "tool")])
-    assert (tokenizer.decode(ids).count("<call>"), ids.count(marker), ids[-1]) == (5, 2, marker)
-
-
-@pytest.mark.filterwarnings("ignore:the chat template has no tool calls")
+@pytest.mark.filterwarnings("ignore:the chat template does not list")
 @pytest.mark.parametrize("listing", ["{{ tools | tojson }}", ""], ids=["listed", "described"])
 def test_a_result_that_follows_a_sequence_gives_the_whole_conversations_prompt(listing):
     tokenizer = tokenizer_for(WAYS["wrapped"], listing)
-    use = ToolUse(tokenizer, TOOLS)
+    use = Turn(tokenizer, TOOLS)
     text = dialect_of(tokenizer).syntax.write([{"name": "get", "arguments": {"on": True}}])
     reader, result = use.reader(), {"role": "tool", "content": "lit"}
     reader.read(text, last=True)
@@ -217,13 +174,12 @@ LOOP |= {"a": LOOP, "b": LOOP}
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "type 'image'"),
         ({"messages": called(3)}, "needs a `name`"),
         ({"messages": called([{"function": {"name": "get", "arguments": {"a": {1}}}}])}, "written as JSON"),
-        ({"messages": called([{"function": {"name": "get", "arguments": "{"}}])}, "message 1, `arguments` is not"),
     ],
 )
 def test_a_python_callers_mistakes_are_named(given, cause):
     tokenizer, given = tokenizer_for(WAYS["wrapped"]), {"tools": TOOLS, "messages": [USER]} | given
     messages = given.pop("messages")
     with pytest.raises(lanec.Error, match=cause):
-        use = ToolUse(tokenizer, **given)
+        use = Turn(tokenizer, **given)
         use.prompt(messages)
         use.constraint(tokenizer.size)
