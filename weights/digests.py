@@ -16,7 +16,8 @@ from lanec.base.machine import default_threads
 from lanec.base.progress import progress
 
 from .checkpoint import Checkpoint
-from .source import Source, Unconvertible
+from .source import NATIVE, Source, Unconvertible
+from .views import Widened
 
 MOST_THREADS = 8
 
@@ -40,6 +41,11 @@ def tensor_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
 
     with progress("Identifying the weights"), ThreadPoolExecutor(min(MOST_THREADS, default_threads())) as pool:
         return dict(zip(tensors, pool.map(_digest, tensors.values()), strict=True))
+
+
+def widened_digests(tensors: Mapping[str, Source]) -> dict[str, str]:
+    """Those of the small GGUF types as q8_0, which is how a saved sequence may know them."""
+    return tensor_digests({name: Widened(x, "") for name, x in tensors.items() if NATIVE[x.format].octets})
 
 
 def _digest(source: Source) -> str:

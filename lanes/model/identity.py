@@ -13,7 +13,7 @@ from typing import Any
 
 from lanec.base.errors import Error
 from lanec.lang.sources import BUNDLED, PRELUDE, Files, source_of
-from lanec.weights.digests import checkpoint_digests, tensor_digests
+from lanec.weights.digests import checkpoint_digests, tensor_digests, widened_digests
 
 from .accounting import config_entry
 from .model import Model
@@ -61,6 +61,9 @@ class Identity:
         theirs = saved["weights"]["tensors"]
         digits = max(map(len, theirs.values()), default=0)
         ours = {name: digest[:digits] for name, digest in self._weights.items()}
+        if not set(theirs.values()).issuperset(ours.values()):
+            widened = widened_digests(model.checkpoint.tensors)
+            ours |= {name: digest for name, digest in widened.items() if digest in theirs.values()}
         # A later lanec may present a file's tensors under other names.
         if sorted(theirs.values()) != sorted(ours.values()) or any(ours.get(n, d) != d for n, d in theirs.items()):
             name = next(name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name))

@@ -3,6 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from compiling import compile_text
@@ -248,3 +249,22 @@ def test_a_file_from_an_earlier_reading_of_a_gguf_opens_with_todays(tmp_path):
     np.testing.assert_array_equal(lane.restore(path).decode(7), lane.sequence().prefill(range(1, 8)))
     with pytest.raises(lanec.Error, match="another config: `rms_norm_eps`"):
         llama_from(weights, config={"rms_norm_eps": 0.5}).restore(path)
+
+
+def q3_k_lane(folder, step=7):
+    blocks = (np.arange(16 * 110) * step % 251).astype(np.uint8).reshape(16, 110)
+    blocks[:, 108:] = np.float16([1e-3]).view(np.uint8)
+    writer = gguf.GGUFWriter(folder / "q3_k.gguf", "own")
+    writer.add_tensor("w", blocks, raw_dtype=gguf.GGMLQuantizationType.Q3_K)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    text = "tensor w[16, 256]\ntensor s[256]\nstep decode(token, pos) {\n s := s / 2 + w[token]\n return w @ s\n}\n"
+    (folder / "q3_k.step").write_text(text)
+    return lanec.compile(folder / "q3_k.step", weights=folder / "q3_k.gguf", target="numpy", context=8)
+
+
+def test_a_sequence_that_knew_a_small_gguf_type_as_q8_0_opens(tmp_path):
+    path, lane = VERSION_1.with_name("version-1-q3_k.safetensors"), q3_k_lane(tmp_path)
+    wanted = lane.sequence().prefill([3, 1, 4, 1])
+    np.testing.assert_allclose(lane.restore(path).decode(1), wanted, atol=0.01 * np.abs(wanted).max())
+    with pytest.raises(lanec.Error, match="other weights"):
+        q3_k_lane(tmp_path, step=11).restore(path)
