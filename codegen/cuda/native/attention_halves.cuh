@@ -2,6 +2,8 @@
 #pragma once
 #include "attention_run.cuh"
 
+LC_INLINE bool lc_is_finite_half(uint16_t x) { return (x & 0x7c00) != 0x7c00; }
+
 // Rows are padded, so that eight of them lie in different banks.
 template <int ROWS, int COLUMNS> struct lc_half_tile {
     uint16_t at[ROWS][COLUMNS + LC_KV_PADDING];
@@ -17,6 +19,25 @@ template <int ROWS, int COLUMNS> struct lc_half_tile {
             if (low <= row && row < high) lc_copy_async(&at[row][column], from + row * stride + column);
             else *(uint4 *)&at[row][column] = make_uint4(0, 0, 0, 0);
         }
+    }
+
+    // For a whole warp, with a lane for each row. An exponent of all ones carries into the sign's place.
+    LC_INLINE bool is_finite() const {
+        static_assert(ROWS == 32);
+        const auto carried = [](uint32_t pair) { return (pair & 0x7c007c00) + 0x04000400; };
+        uint32_t carries = 0;
+#pragma unroll 1
+        for (int column = 0; column < COLUMNS; column += 8) {
+            const uint4 x = *(const uint4 *)&at[threadIdx.x % 32][column];
+            carries |= carried(x.x) | carried(x.y) | carried(x.z) | carried(x.w);
+        }
+        return !__any_sync(LC_ALL_LANES, carries & 0x80008000);
+    }
+
+    template <int THREADS> LC_INLINE void keep_finite() {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS)
+            if (uint16_t &x = at[i / COLUMNS][i % COLUMNS]; !lc_is_finite_half(x)) x = 0;
     }
 
     // The `b` operands of rows 16k to 16k + 15: for 8 columns from 16n, and for the next 8.

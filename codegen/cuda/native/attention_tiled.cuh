@@ -87,6 +87,29 @@ template <class K> struct lc_tiled_line {
     }
 };
 
+// A weight of zero would not cancel a value that is not finite. So where only some lines see a block, such values go
+// straight into the sums of the lines that see them, and become zeros. All warps decide alike.
+template <class K, class Values>
+LC_INLINE void lc_set_infinities_apart(lc_run<K> &run, Values &values, int first, const lc_extent &top,
+                                       const lc_extent &bottom, float (&mixed)[K::WIDTH / 8][4]) {
+    bool is_cut = false;
+    for (int i = threadIdx.x % 32; i < run.count; i += 32)
+        is_cut |= run.extents()[i].first > first || run.extents()[i].end < first + LC_KEY_BLOCK;
+    if (!__any_sync(LC_ALL_LANES, is_cut) || values.is_finite()) return;
+#pragma unroll 1
+    for (int key = first; key < first + LC_KEY_BLOCK; key++) {
+        const bool sees[2] = {top.first <= key && key < top.end, bottom.first <= key && key < bottom.end};
+#pragma unroll
+        for (int i = 0; i < K::WIDTH / 2; i++) {
+            const uint16_t value = values.at[key - first][i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2];
+            if (sees[i / 2 % 2] && !lc_is_finite_half(value)) mixed[i / 4][i % 4] += lc_format_f16::low(value);
+        }
+    }
+    __syncthreads();
+    values.template keep_finite<K::THREADS>();
+    __syncthreads();
+}
+
 template <class K> LC_INLINE void lc_attend_tiled(lc_run<K> &run, lc_extent seen, int from, int end) {
     const lc_kv_pipeline<K> cache = {run, seen, end};
     cache.start(from);
@@ -103,6 +126,7 @@ template <class K> LC_INLINE void lc_attend_tiled(lc_run<K> &run, lc_extent seen
 #pragma unroll 1
     for (int block = from; block < end; block++) {
         cache.await(block);
+        lc_set_infinities_apart(run, cache.values(block), block * LC_KEY_BLOCK, top.seen, bottom.seen, mixed);
         if (threadIdx.x / 32 * 16 >= run.count * K::GROUP) continue;
         float dots[2][2][4] = {};
 #pragma unroll

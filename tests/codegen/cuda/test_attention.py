@@ -148,6 +148,18 @@ def test_values_that_no_query_sees_may_be_infinite(tmp_path):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it(bad, tmp_path):
+    values = np.random.default_rng(0).normal(size=(VOCABULARY, 2, 32)).astype(np.float32)
+    values[0, 1, 19] = bad
+    setting = Setting(8, 16, 32, TENSOR_CORES, "window = 9", precision="full")
+    prompt = [*range(1, 38), 0, *range(1, 30)]
+    with emulated(), np.errstate(invalid="ignore"):
+        ours, theirs = (x.sequence().prefill(prompt, all_logits=True) for x in lanes(tmp_path, setting, vs=values))
+    assert (~np.isfinite(theirs)).sum() == 9 * 4
+    np.testing.assert_allclose(*(np.where(np.isfinite(x), x, np.nan) for x in (ours, theirs)), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("processors", [1, 34])
 def test_long_sums_do_not_drift_where_tensor_cores_truncate(processors, tmp_path):
     """All terms are positive. One thread block has them all, or 33 KV splits do: more than a warp has lanes."""

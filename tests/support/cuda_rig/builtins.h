@@ -118,6 +118,16 @@ template <class T, int KIND> inline T rig_shuffle(unsigned mask, T value, int so
 RIG_SHUFFLE(__shfl_sync, 0, first + (n & (width - 1)))
 RIG_SHUFFLE(__shfl_xor_sync, 3, (lane ^ (n & 31)) < first + width ? lane ^ (n & 31) : lane)
 
+inline int __any_sync(unsigned mask, int holds, RIG_SITE) {
+    auto instruction = [](void *const *lanes, unsigned mask) {
+        int any = 0;
+        for (unsigned left = mask; left; left &= left - 1) any |= *(int *)lanes[__builtin_ctz(left)] != 0;
+        for (unsigned left = mask; left; left &= left - 1) *(int *)lanes[__builtin_ctz(left)] = any;
+    };
+    rig_warp(mask, instruction, &holds, file, line);
+    return holds;
+}
+
 // The table of kernels
 
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
