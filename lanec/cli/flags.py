@@ -180,6 +180,7 @@ def with_flags(command: Callable[..., bool | None]) -> Callable[..., None]:
     """Expands a command's `Flags` parameter into its fields for Typer. A command fails by returning false."""
     program, *shared = inspect.signature(Flags).parameters.values()
     _, *own = inspect.signature(command).parameters.values()
+    shared = [parameter for parameter in shared if parameter.name not in {mine.name for mine in own}]
 
     def expanded(**values: Any) -> None:
         flags = Flags(**{parameter.name: values.pop(parameter.name) for parameter in (program, *shared)})

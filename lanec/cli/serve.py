@@ -19,9 +19,15 @@ NEEDED = ("llguidance", "prometheus_client", "pydantic", "python_multipart", "st
 
 def serve(
     flags: Flags,
+    weights: Annotated[
+        list[str] | None,
+        text_option("W", "A folder, a .safetensors or .gguf file, or a Hugging Face id. Repeat it for several models."),
+    ] = None,
     host: Annotated[str, text_option("ADDRESS", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any free port.")] = 8000,
-    name: Annotated[str | None, text_option("TEXT", "The model's name for clients. By default, `--weights`.")] = None,
+    name: Annotated[
+        list[str] | None, text_option("TEXT", "Each model's name for clients, in order. By default, `--weights`.")
+    ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="LANEC_API_KEY", help="Clients must send it as a bearer token.")
     ] = None,
@@ -45,24 +51,29 @@ def serve(
         int, Option(metavar="SECONDS", min=0, max=86400, help="After SIGTERM, how long requests may go on.")
     ] = 25,
 ) -> None:
-    """Serve a model through OpenAI's API, over HTTP."""
+    """Serve one model or several through OpenAI's API, over HTTP."""
     if missing := [module for module in NEEDED if find_spec(module) is None]:
         raise Error(f"`lanec serve` needs {', '.join(missing)}", install_hint("serve"))
     from lanec.lanes.serving import process
     from lanec.lanes.serving.settings import Settings
+    from lanec.lanes.serving.sharing import further_model
 
+    first, *rest = weights or [None]
+    flags = replace(flags, weights=first)
     settings = Settings(name, _named(adapter or []), api_key, max_body, max_batch, max_queue, prefix_cache, speculate)
     with process.bind(host, port) as bound:
         hosts = [*(allow_host or ()), *process.names_of(host, bound)]
         settings = replace(settings, allow_hosts=hosts, allow_origins=allow_origin or ())
         settings.access()  # a mistake is reported before the model is loaded
-        app = settings.app(Lane(flags.model()))
+        settings.names(1 + len(rest))
+        models = [flags.model(), *(further_model(flags.arguments(), str(one)) for one in rest)]
+        app = settings.app(*map(Lane, models))
         url = process.url_of(bound)
 
         def announce() -> None:
-            say(f"serving {app.name} at {url}/v1")
+            say(f"serving {', '.join(app.cards)} at {url}/v1")
             if flags.json:
-                write_json({"url": url, "model": app.name})
+                write_json({"url": url, "model": app.name, "models": list(app.cards)})
 
         with closing(app):
             process.run(app, bound, drain, announce)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -101,6 +102,12 @@ class PrefetchesExperts(ABC):
     @abstractmethod
     def prefetch(self, threads: Prefetch) -> None:
         """Sets how many threads read routed experts from the weights' file."""
+
+
+class TakesTurns:
+    """Runs on the host's cores, and only while it holds `turn`, which it lets go of whenever a long batch pauses."""
+
+    turn: AbstractContextManager[None] = nullcontext()
 
 
 class TimesLaunches(ABC):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import AsyncGenerator, Generator
 from functools import partial
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 
+from ..backends.budget import POLL_SECONDS
 from ..state.sequence import Sequence
 from .loop import Loop
 from .masks import LateMasks
@@ -44,6 +46,8 @@ class Engine:
         self.max_queue = whole("max_queue", max_queue, 1, 1 << 24)
         self._new_drafter = drafter_for(speculate, lane)
         self._loop = Loop(lane, self.max_batch, prefix_cache)
+        if lane.budget.others:
+            lane.budget.evict = self._loop.evict
         self._tasks: dict[Request, Task] = {}  # the unfinished
         self._borrowed: set[Sequence | None] = set()  # the sequences that they continue
         self._cancelled: list[Task] = []
@@ -192,6 +196,8 @@ class Engine:
         self._reap_if_idle()
         if idle:
             self._wake.wait(LONGEST_IDLE)
+        elif not ran and self._tasks and self.lane.budget.others:  # they hold the memory
+            time.sleep(POLL_SECONDS)
 
     def _advance_or_fail(self) -> None:
         """Nobody would see the background thread die, so a fault in the engine itself goes to the requests."""

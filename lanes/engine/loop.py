@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,7 +10,7 @@ from contextlib import suppress
 from lanec.base.errors import Error
 
 from ..backends.base import Aborted
-from ..backends.budget import OutOfMemory
+from ..backends.budget import Crowded, OutOfMemory
 from ..state.executor import Executor
 from .chooser import Choice
 from .drafters import LONGEST_DRAFT
@@ -51,6 +52,8 @@ class Loop:
         self._lane, self._prefix_cache, self._exclusive = lane, prefix_cache, exclusive
         self._tasks: dict[int, Task] = {}  # the unfinished
         self._holding: dict[int, Task] = {}  # those of them that have state
+        self._caching = threading.RLock()  # guards the prefixes, which a lane that shares the budget may evict
+        self._crowded: Task | None = None  # it has a claim on the budget, until it has made its next token
 
     def add(self, task: Task) -> None:
         chooser, id = task.chooser, self.counts["requests"]
@@ -92,11 +95,26 @@ class Loop:
         if self._tasks.pop(task.request.id, None):
             self.scheduler.remove(task.request.id)
             if self._holding.pop(task.request.id, None) and task.hashes and finish != "error":
-                with suppress(Error):  # the lane is closed
+                with suppress(Error), self._caching:  # the lane may be closed
                     sequence = task.snapshots.furthest(task.sequence) if task.snapshots else task.sequence
                     self.prefixes.add(task.hashes, sequence, task.start.has_work)
             task.release()
             task.finish, self.changed[task] = finish, None
+            if task is self._crowded:
+                self._withdraw()
+
+    def evict(self) -> bool:
+        """Drops a cached prefix, if there is one and the cache is not in use. Any thread may call it."""
+        if not self._caching.acquire(blocking=False):
+            return False
+        try:
+            return self.prefixes.evict()
+        finally:
+            self._caching.release()
+
+    def _withdraw(self) -> None:
+        self._lane.budget.withdraw(self)
+        self._crowded = None
 
     def fail(self, task: Task, error: BaseException) -> None:
         if not isinstance(error, Error):
@@ -165,6 +183,8 @@ class Loop:
             return
         counts["generated_tokens"] += len(task.answer.tokens) - before
         self.changed[task] = None
+        if task is self._crowded and len(task.answer.tokens) > before:
+            self._withdraw()
         if task.shortages:
             task.shortages.clear()
         if task.finish:
@@ -188,9 +208,13 @@ class Loop:
                         sequence.reserve(len(tokens))
                 return count
             except OutOfMemory as error:
-                if self.prefixes.evict() or any(other.shed() for other in self._holding.values()):
+                if self.evict() or any(other.shed() for other in self._holding.values()):
                     continue
                 if len(self.scheduler.running) > 1:
+                    return 0
+                if isinstance(error, Crowded):  # the scheduler preempts it, and it waits for the other lanes
+                    self._crowded = task
+                    self._lane.budget.claim(self, error.needed)
                     return 0
                 if most > 1 and self._lane.windowed and request in self._holding:  # fewer rows hold fewer pages
                     most //= 2
@@ -208,6 +232,8 @@ class Loop:
             task.release()
 
     def should_wait(self, request: int, batch: Batch) -> bool:
+        if self._lane.budget.others and not self._lane.budget.admits(self):
+            return True
         if not self._prefix_cache or (task := self._tasks[request]).start.borrowed:
             return False
         task.list_tokens(hashed=True)
@@ -222,7 +248,8 @@ class Loop:
         task.list_tokens(self._prefix_cache)
         if task.hashes:
             running = self._holding.values()
-            sequence, agreed = self.prefixes.match(task.hashes, task.reusable, len(task.tokens), running, has_work)
+            with self._caching:
+                sequence, agreed = self.prefixes.match(task.hashes, task.reusable, len(task.tokens), running, has_work)
         task.begin(sequence or task.start.sequence(self._lane))
         if task.hashes and not sequence:
             task.sequence.checkpoint()

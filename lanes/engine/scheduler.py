@@ -19,7 +19,7 @@ class Allocator(Protocol):
         """Frees its state, to be computed again."""
 
     def should_wait(self, request: int, batch: Batch) -> bool:
-        """Whether this batch is about to compute much of what the request begins with."""
+        """Whether this batch is about to compute much of what the request begins with, or memory is spoken for."""
 
 
 class Scheduler:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error
@@ -44,6 +45,10 @@ class Batcher:
     def close(self) -> None:
         self._closed = True
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise HttpError("the server is shutting down", "send the request again", status=503)
+
     async def _work(self) -> None:
         while batch := self._next_batch():
             await self._run_batch(batch)
@@ -68,9 +73,9 @@ class Batcher:
 
     async def _run_batch(self, batch: list[tuple[Job, Arguments]]) -> None:
         try:
-            if self._closed:
-                raise HttpError("the server is shutting down", "send the request again", status=503)
-            results = await asyncio.to_thread(run_task, self._lane, self._task, [call for _, call in batch])
+            self._check_open()
+            work = partial(run_task, self._lane, self._task, [call for _, call in batch])
+            results = await asyncio.to_thread(self._lane.budget.patiently, work, self._check_open)
         except Exception as error:
             if isinstance(error, Error) and batch[1:]:  # only the request that caused it fails
                 for one in batch:

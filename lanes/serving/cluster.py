@@ -43,6 +43,7 @@ from .bodies import event, read_body
 from .errors import ERROR_HANDLERS, HttpError
 from .middleware import Guard
 from .settings import Settings
+from .sharing import further_model
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
@@ -63,10 +64,12 @@ def build(arguments: Mapping[str, Any]) -> Any:
     for key in given.keys() - (known := inspect.signature(load_model).parameters.keys()):
         hint = suggest(key, [*known, "replicas", "api_key_file", "open", *vars(settings)])
         raise Error(f"`{key}` is not a setting", hint)
-    if "weights" not in given:
+    if not given.get("weights"):
         raise Error("a deployment needs `weights`", "give a Hugging Face id, or a path that every node has")
+    weights = given["weights"] = given["weights"] if isinstance(given["weights"], list | tuple) else [given["weights"]]
+    settings.names(len(weights))
     # A replica takes one request too many, so that it is the one to say that its queue is full.
-    held = settings.max_batch + settings.max_queue + 1
+    held = (settings.max_batch + settings.max_queue) * len(weights) + 1
     replica = serve.deployment(
         Replica,
         num_replicas=replicas,
@@ -101,7 +104,8 @@ def _api_key(given: dict[str, Any], open_: bool) -> Any:
 
 def _value(key: str, value: Any) -> Any:
     """`serve run` gives every value as text."""
-    if isinstance(value, str) and key not in ("api_key", "api_key_file", "name", "program", "weights"):
+    is_text = key in ("api_key", "api_key_file", "program") or (key in ("name", "weights") and str(value)[:1] != "[")
+    if isinstance(value, str) and not is_text:
         with suppress(ValueError):
             return json.loads(value)
     return value
@@ -109,7 +113,9 @@ def _value(key: str, value: Any) -> Any:
 
 class Replica:
     def __init__(self, compiling: Mapping[str, Any], settings: Settings) -> None:
-        self._app = settings.app(Lane(load_model(**compiling)))
+        first, *rest = compiling["weights"]
+        models = [load_model(**{**compiling, "weights": first}), *(further_model(compiling, one) for one in rest)]
+        self._app = settings.app(*map(Lane, models))
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """The ASGI messages of one response. To the application, a cancelled call is a client that left."""

@@ -9,10 +9,17 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .access import path_of
+from .bodies import AUDIO_PATHS
 from .errors import HttpError
 
 MAX_BODY = 4 << 20  # bytes, by default
+AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
 UPLOAD_SECONDS = 60
+
+
+def audio_limit(max_body: int) -> int:
+    return AUDIO_BODY if max_body == MAX_BODY else max_body
 
 
 @dataclass
@@ -30,8 +37,9 @@ class Guard:
             self.check(request := Request(scope, receive))
         except HttpError as error:
             return await error.response()(scope, receive, send)
+        limit = audio_limit(self.max_body) if path_of(scope).startswith(AUDIO_PATHS) else self.max_body
         # A timeout is asyncio's way to cancel a block of code, and not the task around it.
-        upload, block = _Upload(request, self.max_body), asyncio.timeout(None)
+        upload, block = _Upload(request, limit), asyncio.timeout(None)
         watcher = asyncio.create_task(upload.on_disconnect(lambda: block.reschedule(0)))
         try:
             async with block:

@@ -17,6 +17,7 @@ from starlette.routing import Match
 from starlette.types import Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
+from lanec.base.json_values import Json
 
 from ..engine.request import QueueFull
 from ..engine.text_lane import TextLane
@@ -34,7 +35,7 @@ class Service(Starlette):
 
     def __init__(
         self,
-        lane: TextLane,
+        lane: TextLane | None,
         context: int,
         metrics: Metrics,
         *,
@@ -45,7 +46,8 @@ class Service(Starlette):
         max_body: int = MAX_BODY,
         max_queue: int = 1024,
     ) -> None:
-        self.name, self._context, self._metrics = name or lane.model.checkpoint.label, context, metrics
+        self.name = name or (lane.model.checkpoint.label if lane else "")
+        self._context, self._metrics = context, metrics
         self._models: Collection[str] = [self.name]
         self._max_queue = whole("max_queue", max_queue, 1, 1 << 40)
         self._max_body = whole("max_body", max_body, 1, 1 << 40)
@@ -86,6 +88,12 @@ class Service(Starlette):
             with suppress(OSError):
                 await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 
+    @property
+    def cards(self) -> dict[str, Json]:
+        """What /v1/models says of each model, by its name."""
+        card = {"object": "model", "created": self._created, "owned_by": "lanec", "max_model_len": self._context}
+        return {name: {"id": name} | card for name in self._models}
+
     def close(self) -> None:
         """Ends the requests that are still running."""
         self._closed = True
@@ -101,8 +109,7 @@ class Service(Starlette):
             self._queued -= 1
 
     async def _list_models(self, request: Request) -> Response:
-        card = {"object": "model", "created": self._created, "owned_by": "lanec", "max_model_len": self._context}
-        cards = {name: {"id": name} | card for name in self._models}
+        cards = self.cards
         if name := request.path_params.get("name"):
             return json_response(cards[known_model(name, cards)])
         return json_response({"object": "list", "data": list(cards.values())})

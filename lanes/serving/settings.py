@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from lanec.base.errors import Error
 
 from ..engine.engine import Engine
+from ..engine.options import Speculate
 from ..lane import Lane
 from ..loading import load_model
 from ..model.pooled_decoder import FROM_STATES
@@ -18,13 +18,17 @@ from .access import Access
 from .app import App
 from .encoder_app import EncoderApp
 from .middleware import MAX_BODY
+from .models import Models
 from .service import Service
+from .sharing import share_machine
 from .speech_app import SpeechApp
+
+SHARED = ("api_key", "allow_hosts", "allow_origins", "max_body")  # every kind of application takes these
 
 
 @dataclass(frozen=True)
 class Settings:
-    name: str | None = None
+    name: str | Sequence[str] | None = None  # one for each model
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders, by name
     api_key: str | None = field(default=None, repr=False)
     max_body: int = MAX_BODY
@@ -38,24 +42,50 @@ class Settings:
     def access(self) -> Access:
         return Access(self.api_key, self.allow_hosts, self.allow_origins)
 
-    def app(self, lane: Lane) -> Service:
-        shared = {key: getattr(self, key) for key in ("name", "api_key", "allow_hosts", "allow_origins", "max_body")}
-        speech = transcribes(lane)
-        is_pooled = not {*FROM_STATES.values()}.isdisjoint(tasks_of(lane).values())
-        if speech or is_pooled or ("decode" not in lane.steps and tasks_of(lane)):
-            kind, service = ("a speech model", SpeechApp) if speech else ("an encoder", EncoderApp)
-            if self.adapters or self.speculate:
-                raise Error(f"{kind} is served without adapters or speculation", "leave them out")
-            return service(lane, max_queue=self.max_queue, **shared)
-        adapters = {name: lane.adapter(folder) for name, folder in self.adapters.items()}
-        limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
-        engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=self._drafter(lane), **limits)
-        return App(engine, adapters=adapters, **shared)
+    def names(self, count: int) -> list[str | None]:
+        """Those of `count` models. None stands for the checkpoint's own."""
+        if self.name is None:
+            return [None] * count
+        names: list[str | None] = [self.name] if isinstance(self.name, str) else list(self.name)
+        if len(names) != count:
+            hint = "give one for each, in the same order, or none"
+            raise Error(f"there are {count} of `weights`, but {len(names)} of `name`", hint)
+        return names
 
-    def _drafter(self, lane: Lane) -> Literal["lookup"] | Lane | None:
-        if self.speculate is None:
-            return None
-        if self.speculate == "lookup":
-            return "lookup"
-        model = load_model(None, weights=self.speculate, target=lane.target, context=lane.context, threads=lane.threads)
-        return Lane(replace(model, target=lane.model.target))  # a target that `auto` chose can still fall back
+    def app(self, *lanes: Lane) -> Service:
+        """`adapters`, and a draft model, are the first lane's."""
+        first, *rest = lanes
+        lookup: Speculate = "lookup" if self.speculate == "lookup" else None
+        speculates_elsewhere = lookup and not all(map(_other_kind, rest))
+        if (kind := _other_kind(first)) and (self.adapters or (self.speculate and not speculates_elsewhere)):
+            hint = "leave them out, or give the model that they are for first"
+            raise Error(f"{kind} is served without adapters or speculation", hint)
+        draft = _draft_lane(first, self.speculate) if self.speculate and not lookup else None
+        if rest:
+            share_machine(lanes, [draft, *[None] * len(rest)])
+        shared = {key: getattr(self, key) for key in SHARED}
+        members: list[Service] = []
+        for lane, name in zip(lanes, self.names(len(lanes)), strict=True):
+            if _other_kind(lane):
+                service = SpeechApp if transcribes(lane) else EncoderApp
+                members.append(service(lane, name=name, max_queue=self.max_queue, **shared))
+                continue
+            folders, speculate = (self.adapters, draft or lookup) if lane is first else ({}, lookup)
+            adapters = {name: lane.adapter(folder) for name, folder in folders.items()}
+            limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
+            engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=speculate, **limits)
+            members.append(App(engine, name=name, adapters=adapters, **shared))
+        return Models(members, max_queue=self.max_queue, **shared) if rest else members[0]
+
+
+def _other_kind(lane: Lane) -> str | None:
+    """What a lane is, unless it generates text."""
+    if transcribes(lane):
+        return "a speech model"
+    is_pooled = not {*FROM_STATES.values()}.isdisjoint(tasks_of(lane).values())
+    return "an encoder" if is_pooled or ("decode" not in lane.steps and tasks_of(lane)) else None
+
+
+def _draft_lane(lane: Lane, weights: str) -> Lane:
+    model = load_model(None, weights=weights, target=lane.target, context=lane.context, threads=lane.threads)
+    return Lane(replace(model, target=lane.model.target))  # a target that `auto` chose can still fall back

@@ -11,7 +11,6 @@ from typing import IO, Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -21,18 +20,16 @@ from ..lane import Lane
 from ..tasks.audio import Recording
 from ..tasks.audio_file import limit_allocations
 from ..tasks.transcript import Transcript
-from .bodies import json_response
+from .bodies import json_response, read_form
 from .errors import HttpError, as_http_error, known_model, server_stopped
 from .fields import Fields
 from .metrics import Metrics
-from .middleware import MAX_BODY
+from .middleware import audio_limit
 from .service import Service
 
-AUDIO_BODY = 26 << 20  # bytes, unless the server has a limit of its own: OpenAI's clients send files of up to 25 MiB
 LONGEST_HOURS = 8  # a few bytes of FLAC can hold minutes
 LARGEST_TABLE = 32 << 20  # bytes in one of FFmpeg's, unless a body may be larger: it indexes 8 hours of AAC
 AT_ONCE = 4  # recordings, whose windows are interleaved
-MOST_FIELDS = 32
 
 
 class TranscriptionFields(Fields):
@@ -76,25 +73,19 @@ class _Upload(Recording):
 
 
 class SpeechApp(Service):
-    def __init__(self, lane: Lane, max_body: int = MAX_BODY, **settings: Any) -> None:
-        max_body = AUDIO_BODY if max_body == MAX_BODY else max_body
-        super().__init__(lane, lane.context, Metrics(), max_body=max_body, **settings)
+    def __init__(self, lane: Lane, **settings: Any) -> None:
+        super().__init__(lane, lane.context, Metrics(), **settings)
         # A checkpoint that lacks a file is refused before the server listens.
         self._own_task = lane.transcribe(np.zeros(0)).task
-        limit_allocations(max(LARGEST_TABLE, max_body))
+        limit_allocations(max(LARGEST_TABLE, audio_limit(self._max_body)))
         self._lane = lane
         self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
         for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
             self.add_route(f"/v1/audio/{path}", partial(self._answer, task), ["POST"])
 
     async def _answer(self, task: str, request: Request) -> Response:
-        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise HttpError("the body must be multipart/form-data", "with curl, give `-F file=@speech.wav`")
         with self._place_in_queue():
-            try:
-                form = await request.form(max_files=1, max_fields=MOST_FIELDS)  # a large file waits on disk
-            except (HTTPException, ValueError) as fault:
-                raise HttpError(f"the form cannot be read: {getattr(fault, 'detail', fault)}") from None
+            form = await read_form(request)
             try:
                 file, fields = self._read(form)
                 return _response(await self._transcribe(file, fields, task), fields.response_format, task)
@@ -124,10 +115,11 @@ class SpeechApp(Service):
             # To name a task sets the checkpoint's `forced_decoder_ids` aside, and with them its language.
             named = None if task == self._own_task and not fields.language else task
             options = {"language": fields.language or None, "prompt": fields.prompt, "task": named}
+            file.seek(0)
             return self._lane.transcribe(_Upload(file, check), **options).result()
 
         cancelled = False
-        job = self._threads.submit(work)
+        job = self._threads.submit(self._lane.budget.patiently, work, check)
         try:
             return await asyncio.wrap_future(job)
         except asyncio.CancelledError:

@@ -10,6 +10,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -24,7 +25,7 @@ from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
 from ..backends.base import Aborted, Backend, Segment, State, Usage, new_backend
 from ..backends.budget import Budget
-from ..backends.optional import DeviceArrays, PrefetchesExperts, Samples
+from ..backends.optional import DeviceArrays, PrefetchesExperts, Samples, TakesTurns
 from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
@@ -71,6 +72,7 @@ class Executor:
         self.widened = False  # whether the KV cache has moved to f32
         self.closed = self._running = False
         self._prefetch = model.options.prefetch
+        self._turn: AbstractContextManager[None] = nullcontext()
         self._adapters: dict[tuple[str, ...], Adapter] = {}
         self._dependents: weakref.WeakSet[Closable] = weakref.WeakSet()
         self._new_locks()
@@ -142,6 +144,7 @@ class Executor:
             raise Error(f"{overflow.MESSAGE}, and `{model.program}` has changed", "compile it again") from None
         self._bind(model, backend)
         self.prefetch(self._prefetch)
+        self.take_turns(self._turn)
         self.widened = True
 
     def widening(self, work: Callable[[], Result]) -> Result:
@@ -207,6 +210,12 @@ class Executor:
             self._prefetch = prefetch_threads(threads)
             if isinstance(self.backend, PrefetchesExperts):
                 self.backend.prefetch(self._prefetch)
+
+    def take_turns(self, turn: AbstractContextManager[None]) -> None:
+        """From now on, kernels run on the host's cores only while they hold `turn`."""
+        self._turn = turn
+        if isinstance(backend := self.backend, TakesTurns):
+            backend.turn = turn
 
     def synchronize(self) -> None:
         """Waits until the device has done all that this lane has queued."""

@@ -23,7 +23,7 @@ from ...model.model import Model
 from ...model.options import Prefetch
 from ..base import Segment, write_emitted
 from ..build import build_or_load, contents
-from ..optional import DirectCalls, PrefetchesExperts, TimesLaunches
+from ..optional import DirectCalls, PrefetchesExperts, TakesTurns, TimesLaunches
 from ..planned import PlannedBackend, raise_failed_check
 from ..pool import Memory, Span
 from .direct import DirectStep
@@ -63,7 +63,7 @@ class CpuBuilder:
                 )
 
 
-class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
+class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, TimesLaunches):
     def __init__(self, model: Model) -> None:
         if model.target.wave_width > WAVE_WIDTH:
             raise Error(f"the CPU runs at most {WAVE_WIDTH} kernels in a wave", "lower the target's `wave_width`")
@@ -177,9 +177,11 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TimesLaunches):
         results = tables.fill(prepared, positions, args)
 
         runtime, pool, began = self._pool.library, self._pool.handle, time.perf_counter()
-        status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
+        with self.turn:
+            status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
         while status == PAUSED and not self.aborting:
-            status = runtime.lc_resume(pool)
+            with self.turn:
+                status = runtime.lc_resume(pool)
         self.running_seconds += time.perf_counter() - began
         if status or self.aborting:
             self.check_abort()
