@@ -109,7 +109,7 @@ def _nvfp4(b: np.ndarray) -> Parts:
     """Scales get a fifth bit of exponent, so that none is subnormal."""
     from gguf.quants import NVFP4
 
-    scales = np.float32(NVFP4.ue4m3_to_fp32(BYTES) * 2.0**-116).view(np.uint32) >> 20
+    scales = (NVFP4.ue4m3_to_fp32(BYTES) * 2.0**-116).astype(np.float32).view(np.uint32) >> 20
     return Parts(b[:, :0], _planes(b[:, 4:36], 4, 8), scales[b[:, :4]])
 
 

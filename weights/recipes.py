@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.ir.affine import nominal
 from lanec.ir.constants import stored_behind
 from lanec.ir.formats import FORMATS, Format
 from lanec.ir.graph import Range, Tensor
@@ -127,7 +128,7 @@ def _on_blocks(op: View, format: Format) -> View | None:
     if last < 0 or shape[-1] % block:
         return None
     match op:
-        case Reshape() if format.row_scale and op.x.shape[-1] % shape[-1]:  # a row would have several scales
+        case Reshape() if format.row_scale and nominal(op.x.shape[-1]) % nominal(shape[-1]):  # several scales a row
             return None
         case Reshape() | Broadcast():
             return type(op)(op.x, (*shape[:-1], shape[-1] // block))

@@ -49,7 +49,7 @@ def move_position_axes(graph: StepGraph, axes: Mapping[Tensor, int], stored: Map
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         views.update({x: view(builder, x) for x in old.inputs if x in axes and x not in views})
         op, x = moved(op, tuple(views.get(x, x) for x in op.inputs)), old.output.state
-        if not isinstance(op, Write) or x not in axes:
+        if not isinstance(op, Write) or x is None or x not in axes:
             return builder.keep(op)
         at = op.index[: axes[x]].count(None)
         ids, index = (

@@ -37,7 +37,7 @@ def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         if isinstance(old, Gather) and (top := next((x.op for x in old.ids if x.op in best), None)):
             return best[top] if _takes_along(elements, old, top) else None
-        if isinstance(op, Gather) and old.x in counted and (total := _sum_up_to(builder, elements, op)):
+        if isinstance(op, Gather) and old.inputs[0] in counted and (total := _sum_up_to(builder, elements, op)):
             return total
         if isinstance(old, Check) and (top := under_views(unmasked(old)).op) in best and isinstance(top, TopK):
             inside = old.low <= 0 and nominal(top.x.shape[top.axis]) <= old.high + 1
