@@ -18,6 +18,7 @@ def convert(
     def without_vocabulary(model: Any, vocab_only: bool) -> None:
         model.set_vocab = model._set_vocab_none
         model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+        model.gguf_writer.kv_data[0].pop("tokenizer.chat_template", None)  # the converter's own, for some models
         prepare(model, vocab_only)
 
     if pretokenizer:

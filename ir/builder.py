@@ -17,7 +17,7 @@ from .ops import Broadcast, Check, Count, Gather, Literal, Map, Require, Reshape
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
-MAX_ELEMENTS = 2**34  # in a constant: a stack of experts
+MAX_ELEMENTS = 2**38  # in a constant: a stack of experts, or a table of n-grams
 MAX_RUNTIME_ELEMENTS = 2**31 - 1  # in state, or in one row of an activation
 MAX_AXES = 12
 NOWHERE = Origin(Span("<python>", 1, 1, 0, ""))

@@ -93,11 +93,12 @@ def _size(size: int | str, config: Mapping[str, Any]) -> int:
 
 
 def _rules(architecture: str, section: str) -> dict[str, Any]:
-    """One section of an architecture's rules, over those of the groups that it uses."""
+    """One section of an architecture's rules, over those of the groups and architectures that it uses."""
     mapping = bundled("gguf.json")
-    own = mapping["architectures"][architecture]
-    layers = [*(mapping["groups"][name] for name in own["use"]), own]
-    rules = {key: rule for layer in layers for key, rule in layer.get(section, {}).items()}
+    own, rules = mapping["architectures"][architecture], {}
+    for name in own["use"]:
+        rules |= mapping["groups"][name].get(section, {}) if name in mapping["groups"] else _rules(name, section)
+    rules |= own.get(section, {})
     return {key: rule for key, rule in rules.items() if rule is not None}
 
 
@@ -172,6 +173,10 @@ class _Translation:
                 value = self._evaluate(key)
                 is_per_layer = isinstance(value, list) and all(isinstance(item, int) for item in value)
                 return max(value, default=None) if is_per_layer else value
+            case {"same_in": key}:
+                value = self._evaluate(key)
+                is_uniform = isinstance(value, list) and value and all(item == value[0] for item in value)
+                return value[0] if is_uniform else value
             case {"pattern": key, "then": marked, "else": other}:
                 marks = self._evaluate(key)
                 if isinstance(marks, int):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, product, takewhile
 from typing import Any
 
@@ -55,7 +55,7 @@ class Catalogue:
         return Catalogue(Dequantised(self.tensors, modules, settings), self.label)
 
     def resolve(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> Source:
-        name, source = self._first_present(tensor.sources, config, ties)
+        name, source = self._first_present(tensor, config, ties)
         if source.shape != tensor.shape:
             found, declared = shape_text(source.shape), shape_text(tensor.shape)
             hint = CONFIG_HINT
@@ -97,8 +97,9 @@ class Catalogue:
         """The names in the file, which for a GGUF are not the presented ones."""
         return {name for source in self.tensors.values() for name in source.stored}
 
-    def _first_present(self, names: tuple[str, ...], config: Mapping[str, Any], ties: bool) -> tuple[str, Source]:
-        for find, name in product((self._as_stored, self._fused_or_split, self._concatenated), names):
+    def _first_present(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> tuple[str, Source]:
+        names, as_stored = tensor.sources, partial(self._as_stored, axes=len(tensor.shape))
+        for find, name in product((as_stored, self._fused_or_split, self._concatenated), names):
             if source := find(name):
                 return name, self._shared(source)
         hint = _packed_hint(config)
@@ -111,8 +112,8 @@ class Catalogue:
         hint = hint or suggest(names[0].replace("{*}", "0"), self.tensors, CONFIG_HINT)
         raise Error(f"there is no tensor {listed} in {self.label}", hint)
 
-    def _as_stored(self, name: str) -> Source | None:
-        return self._stack(name) if "{*}" in name else self._find(name)
+    def _as_stored(self, name: str, axes: int = 0) -> Source | None:
+        return self._stack(name, axes) if "{*}" in name else self._find(name)
 
     def _fused_or_split(self, name: str) -> Source | None:
         """Experts' fused matrices from their two halves, or a half from the fused ones."""
@@ -138,11 +139,18 @@ class Catalogue:
         return None
 
     def _find(self, *names: str) -> Source | None:
-        return next((self.tensors[each] for name in names for each in aliases(name) if each in self.tensors), None)
+        return self._first(each for name in names for each in aliases(name))
 
-    def _stack(self, pattern: str) -> Source | None:
-        numbered = (self._find(pattern.replace("{*}", str(number))) for number in count())
+    def _first(self, names: Iterable[str]) -> Source | None:
+        return next((self.tensors[name] for name in names if name in self.tensors), None)
+
+    def _stack(self, pattern: str, axes: int) -> Source | None:
+        """Numbered tensors, along a new axis; or along their first, if they already have the `axes` of the whole."""
+        spellings = list(aliases(pattern))
+        numbered = (self._first(each.replace("{*}", str(number)) for each in spellings) for number in count())
         parts = [part for part in takewhile(bool, numbered) if part is not None]
+        if parts and len(parts[0].shape) == axes > 1:
+            return Concatenated(parts)
         for part in parts:
             if part.shape != parts[0].shape:
                 shapes = f"`{parts[0].key}` is {shape_text(parts[0].shape)} and `{part.key}` {shape_text(part.shape)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -68,19 +69,20 @@ class Joined(Source):
 
 
 class Concatenated(Source):
-    """Sources of one shape, one after another along their first axis."""
+    """Sources that differ at most in their first size, one after another along it."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
-        count, *rest = parts[0].shape or (0,)
-        key = f"concat({', '.join(part.key for part in parts)})"
-        if not rest or any(part.shape != parts[0].shape for part in parts):
-            raise Error(f"the parts of `{key}` are not matrices of one shape")
+        rest = parts[0].shape[1:]
+        for part in parts:
+            if not rest or part.shape[1:] != rest:
+                raise Error(f"`{parts[0].key}` and `{part.key}` are not matrices of one width")
         self.parts = in_one_format(parts)
-        super().__init__(key, (len(parts) * count, *rest), self.parts[0].format, *self.parts)
+        self.starts = [0, *accumulate(part.shape[0] for part in parts)]
+        key = f"concat({', '.join(part.key for part in parts)})"
+        super().__init__(key, (self.starts[-1], *rest), self.parts[0].format, *self.parts)
 
     def _read(self, start: int, stop: int) -> np.ndarray:
-        count = self.parts[0].shape[0]
-        ranges = [(max(start - i * count, 0), min(stop - i * count, count)) for i in range(len(self.parts))]
+        ranges = [(max(start, first) - first, min(stop, last) - first) for first, last in pairwise(self.starts)]
         return np.concatenate([part.blocks(a, b) for part, (a, b) in zip(self.parts, ranges, strict=True) if a < b])
 
 

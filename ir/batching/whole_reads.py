@@ -6,6 +6,7 @@ from ..affine import nominal
 from ..axes import axes_from, axis_after
 from ..graph import Op, Tensor
 from ..job import Job
+from ..kernels.kernel import KEY_BLOCK
 from ..ops import Attention, Gather, Map, Slice, Sweep, Write
 from .accesses import keys_seen
 from .graph import BatchedGraph
@@ -22,6 +23,7 @@ class WholeReads:
         self._positions = find_positions(graph)
         by_rows = {op.output.storage for op in graph.ops if isinstance(op, Write) and op.index[:1] == (None,)}
         caches = {x for x in by_rows if batched.state[x].paged or x.shape[0] == graph.context}
+        caches = {x for x in caches if nominal(x.shape[0]) > KEY_BLOCK}  # one block costs the same with a bound
         versions = [(x, 0) for x in (*caches, *(op.output for op in graph.ops)) if x.storage in caches]
         masks = [(op.output, 0) for op in graph.ops if self._is_mask(op) and op.output.shape[:1] == (graph.context,)]
         followed = [op for op in graph.ops if not _takes_few(op)]

@@ -168,6 +168,44 @@ KIMI = {key: value for key, value in UNTIED.items() if key != "max_position_embe
 }
 KDA = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4}
 
+# Indexers have many heads, so that no two keys tie at a score of 0. llama.cpp needs heads of at least 64.
+INDEXER = {"index_n_heads": 10, "index_head_dim": 64, "index_topk": 5}
+DEEPSEEK_V4 = {key: value for key, value in UNTIED.items() if key != "intermediate_size"} | {
+    "model_type": "deepseek_v4",
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 6,
+    "o_groups": 2,
+    "o_lora_rank": 6,
+    "sliding_window": 5,
+    "compress_rope_theta": 300.0,
+    "n_routed_experts": 3,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.25,
+    "scoring_func": "sqrtsoftplus",
+    "swiglu_limit": 1.5,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 0.001,
+}
+QWEN4 = DELTA | {
+    "linear_key_head_dim": 8,
+    "hc_count": 3,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
+# With an end of text among the sweep's tokens, and a table that is cut into shards of two sizes.
+NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 20, "split_ngram_parts": 3}
+QWEN4_MOE = QWEN4 | SHARED | NGRAMS | {"eos_token_id": 11, "make_ngram_vocab_size_divisible_by": 8, "num_experts": 3}
+AS_RELEASED = {"output_gate_type": "sigmoid", "hc_count": 4, "indexer_compress_ratio": 4, "indexer_budget": 8}
+
 
 def with_vision(model_type, text):
     """The nested config of the published checkpoints. The tower's weights are not saved."""
@@ -286,6 +324,40 @@ CASES = {
     "deepseek_v3_options": DEEPSEEK
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_group": 1, "topk_group": 1}
     | {"attention_bias": True, "rope_scaling": YARN["rope_scaling"] | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "deepseek_v32": DEEPSEEK
+    | INDEXER
+    | {"model_type": "deepseek_v32", "q_lora_rank": 12}
+    | {"rope_scaling": YARN["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v4": DEEPSEEK_V4
+    | INDEXER
+    | {"compress_ratios": [0, 4, 0], "num_hash_layers": 1, "moe_intermediate_size": 32, "index_topk": 2}
+    | {"rope_scaling": TRAINED | {"type": "yarn", "factor": 2.0}},
+    "deepseek_v4_options": DEEPSEEK_V4
+    | INDEXER
+    | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]}
+    | {"index_topk": 3, "index_head_dim": 12, "index_n_heads": 16}
+    | {"compress_rates": {"heavily_compressed_attention": 3, "compressed_sparse_attention": 2}}
+    | {"mlp_layer_types": ["moe", "hash_moe"], "moe_intermediate_size": 8, "n_routed_experts": 5, "hc_mult": 3}
+    | {"scoring_func": "sigmoid", "mlp_bias": True, "tie_word_embeddings": True}
+    | {
+        "rope_parameters": {
+            "main": {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.5},
+            "compress": TRAINED
+            | {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0, "partial_rotary_factor": 0.25},
+        }
+    },
+    "qwen4": with_vision("qwen4", QWEN4 | {"output_gate_type": "sigmoid"}),
+    "qwen4_text": QWEN4
+    | {"model_type": "qwen4_text", "layer_types": None, "full_attention_interval": 2, "attention_bias": True}
+    | {"indexer_budget": 12, "indexer_compress_ratio": 3},
+    "qwen4_exp": with_vision("qwen4_exp", QWEN4_MOE | AS_RELEASED),
+    "qwen4_exp_text": QWEN4_MOE | {"model_type": "qwen4_exp_text", "ple_layer_ids": [], "norm_topk_prob": False},
+    "qwen4_moe": with_vision("qwen4_moe", QWEN4_MOE | {"eos_token_id": [8, 11], "ple_embed_dim": 16}),
+    "qwen4_moe_text": QWEN4_MOE
+    | {"model_type": "qwen4_moe_text", "layer_types": ["linear_attention", "indexed_attention", "linear_attention"]}
+    | {"num_hidden_layers": 3, "ple_layer_ids": [3, 1], "hc_count": 2, "linear_num_value_heads": 2}
+    | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    | {"ngram_size": 4, "ple_embed_dim": 24, "ple_conv_kernel_size": 2},
 }
 # The cases that are also converted to GGUF. The others have an option that the converter does not record.
 CONVERTED = (
@@ -295,4 +367,5 @@ CONVERTED = (
     *("mamba2", "jamba", "bamba", "lfm2", "qwen3_next", "qwen3_5", "qwen3_5_joined", "qwen3_5_moe"),
     *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
     *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),
+    *("deepseek_v32", "deepseek_v4", "qwen4_exp"),
 )

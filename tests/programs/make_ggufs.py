@@ -11,14 +11,30 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from golden_configs import CONVERTED
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench.converting import convert
 
 GOLDENS = Path(__file__).with_name("goldens")
+FP4_LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 CLASSES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen": "QWenLMHeadModel"}
+
+
+def pack_experts(file):
+    """DeepSeek-V4's converter takes experts only as released: pairs of 4-bit codes, and a scale for each 32."""
+    weights = load_file(file)
+    for name in [name for name in weights if ".experts." in name]:
+        blocks = weights[name].float().unflatten(-1, (-1, 32))
+        exponents = blocks.abs().amax(-1).log2().floor() - 2
+        levels = blocks / 2 ** exponents[..., None]
+        codes = (torch.searchsorted(FP4_LEVELS, levels.abs()) + 8 * (levels < 0)).flatten(-2).byte()
+        weights[name] = codes[:, 0::2] | codes[:, 1::2] << 4
+        weights[name.removesuffix("weight") + "scale"] = (exponents + 127).byte()
+    save_file(weights, file)
 
 
 def write(llama_cpp, case):
@@ -31,6 +47,8 @@ def write(llama_cpp, case):
         if case == "nemotron_h":  # transformers' defaults would make the converter take it for one with experts
             config["model_type"] = "unknown"
         (folder / "config.json").write_text(json.dumps(config))
+        if case == "deepseek_v4":
+            pack_experts(folder / "model.safetensors")
         # The converter counts these tokens to trim Gemma's embedding.
         vocabulary = dict.fromkeys(range(config.get("text_config", config)["vocab_size"]))
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))

@@ -16,11 +16,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from gguf import GGMLQuantizationType, dequantize, quantize
 from golden_configs import CASES
 from safetensors.torch import load_file, save_file
 
 GOLDENS = Path(__file__).with_name("goldens")
 TOKENS = 40
+MXFP4 = GGMLQuantizationType.MXFP4
 
 
 def random_model(settings):
@@ -43,7 +45,12 @@ def random_model(settings):
                 weight.copy_(noise * (0.5 if re.search(r"conv1d|conv\.conv|A_log", name) else 0.2))
             if name.endswith("A_log") and weight.ndim != 2:
                 weight -= 1.5  # a slow decay, so that old tokens still count
+            if config.model_type == "deepseek_v4" and ".experts." in name and weight.shape[-1] % 32 == 0:
+                weight.copy_(torch.from_numpy(dequantize(quantize(weight.numpy(), MXFP4), MXFP4)))  # as it is released
             weight.copy_(weight.bfloat16())
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):  # each token's experts
+                table.copy_(torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]])
     return model.eval()
 
 
@@ -79,6 +86,12 @@ def as_first_qwen(settings, weights):
     }, weights
 
 
+def as_deepseek_v4_is_released(weights):
+    """`save_pretrained` restores only some of the names."""
+    names = {"model.embed_tokens": "embed", "model.hc_head.hc": "hc_head", "attn.norm": "attn.kv_norm", "model.": ""}
+    return {re.sub("|".join(map(re.escape, names)), lambda old: names[old[0]], name): x for name, x in weights.items()}
+
+
 def write(case, settings):
     torch.manual_seed(zlib.crc32(case.encode()))
     model = random_model(settings)
@@ -90,11 +103,14 @@ def write(case, settings):
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder, save_original_format=case != "qwen3_5_moe")  # which is published with fused experts
     stored = load_file(folder / "model.safetensors")
-    weights = {name: weight.bfloat16() for name, weight in stored.items() if ".visual." not in name}
+    weights = {name: weight for name, weight in stored.items() if ".visual." not in name}
+    weights = {name: weight.bfloat16() if weight.is_floating_point() else weight for name, weight in weights.items()}
     if case == "llama_head_only":
         weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
     if case == "kimi_linear":  # as it is published; transformers also renames the dense layer's matrices
         weights = {name.replace("layers.0.block_sparse_moe", "layers.0.mlp"): weights[name] for name in weights}
+    if case == "deepseek_v4":
+        weights = as_deepseek_v4_is_released(weights)
     if case == "qwen":
         settings, weights = as_first_qwen(settings, weights)
     shutil.rmtree(folder)

@@ -23,12 +23,15 @@ from swept import ABSENT, EMBEDDER_GGUFS, GGUF_RECORD, TOKENS
 import lanec
 
 ROPE, EPSILON = "{arch}.rope.scaling.", "{arch}.attention.layer_norm_rms_epsilon"
+RATIOS = "{arch}.attention.compress_ratios"
 YARN = {ROPE + "type": "yarn", ROPE + "factor": 2.0, ROPE + "original_context_length": 32}
 # Where llama.cpp departs from the original model, lanec does not follow it. These changes keep clear of such places.
 CLEAR = {
     "deepseek_v3": {"{arch}.expert_gating_func": 2, EPSILON: 1e-6},
     "glm4_moe_lite": {"{arch}.expert_gating_func": 2, EPSILON: 1e-6},
     "kimi_linear": {EPSILON: 1e-6},
+    "deepseek_v32": {"{arch}.expert_gating_func": 2, EPSILON: 1e-6},
+    "qwen4_exp": {EPSILON: 1e-6, RATIOS: [0, 4], "{arch}.attention.indexer.top_k": 4, "{arch}.ple.image_token_id": 5},
     "gpt_oss": {ROPE + "yarn_truncate": True},
     "phi3": {"{arch}.attention.sliding_window": 0},
     "phi3_long": {ROPE + "original_context_length": 512},  # it chooses LongRoPE's factors by the context
@@ -42,6 +45,8 @@ DEPARTURES = {
     "deepseek_v3": r"layer_norm_rms_epsilon|expert_gating_func.: .\(absent|yarn_log_multiplier.: (0\.0|.\(absent)",
     "glm4_moe_lite": r'layer_norm_rms_epsilon|expert_gating_func.: .\(absent|"yarn"(?!.*yarn_log_multiplier)',
     "kimi_linear": "layer_norm_rms_epsilon",
+    "deepseek_v32": r"layer_norm_rms_epsilon|yarn_log_multiplier.: (0\.0|.\(absent)",
+    "qwen4_exp": "layer_norm_rms_epsilon|compress_ratios",  # it attends to every token where a layer has no ratio
     "gpt_oss": 'scaling.type": "none"',  # it goes on scaling the layers that have a window
     "qwen3_5_joined": "layer_norm_rms_epsilon",  # it takes that for the delta rule's queries and keys too
     "phi3": "sliding_window",

@@ -235,7 +235,7 @@ def test_tensors_load_under_the_names_of_transformers_own_modules(stored, case):
 
 def test_convolutions_of_different_shapes_are_not_joined(stored):
     tensors = {"model.layers.0.self_attn.k_conv1d.weight": np.ones((32, 1, 3), "f")}
-    with pytest.raises(lanec.Error, match=r"k_conv1d.* not matrices of one shape"):
+    with pytest.raises(lanec.Error, match=r"k_conv1d.* not matrices of one width"):
         compiled(stored("kimi_linear", tensors=tensors))
 
 

@@ -8,14 +8,14 @@ import pytest
 from gguf import GGUFReader
 from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
 
-from lanec.lang.sources import BUNDLED, MODEL_TYPE
+from lanec.lang.sources import BUNDLED, MODEL_TYPE, bundled_program
 
-FIRSTS = {golden_config(case)["model_type"]: case for case in reversed(GOLDENS)}.values()
+FIRSTS = {bundled_program(golden_config(case)["model_type"]): case for case in reversed(GOLDENS)}.values()
 OTHER_KERNELS = ["falcon_alibi", "llama_dynamic", "mistral_window", "phi3_long"]  # than their types' first goldens use
 
 
 def checks():
-    """Each type's first golden is its quick check, on the CPU. The others change only options, and are interpreted."""
+    """Each program's first golden is its quick check, on the CPU. Its others change options, and are interpreted."""
     for case in GOLDENS:
         usual = "cpu" if case in [*FIRSTS, *OTHER_KERNELS] else "numpy"
         for target in ("numpy", "cpu") if EVERYTHING else (usual,):
@@ -30,7 +30,9 @@ def test_a_checkpoint_matches_transformers(case, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", GGUFS)
 def test_its_gguf_matches_transformers(case):
-    check_golden(case, "cpu", gguf=True, same_bits=True)
+    """The CPU rounds what it multiplies by quantised weights, and DeepSeek-V4's converter writes only such experts."""
+    target = "numpy" if case == "deepseek_v4" else "cpu"
+    check_golden(case, target, gguf=True, same_bits=target == "cpu")
 
 
 def test_every_model_type_has_a_golden():

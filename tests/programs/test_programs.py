@@ -93,13 +93,13 @@ def test_a_published_mixers_convolution_and_scan_are_split_into_strips(case, siz
 
 @pytest.mark.parametrize("case", GOLDENS)
 def test_the_plan_takes_the_fast_paths(case):
-    """Caches are append-only, no matmul lies in a scan, and experts are gathered matmuls."""
+    """Caches are append-only or rings, no matmul lies in a scan, and experts are gathered matmuls."""
     graphs, job = lifted(case).graphs, Job(find_target("cpu"))
     waves = compile_steps(graphs, "f32", job).plan.steps["decode"].waves
     launches = [launch for wave in waves for launch in wave]
     ops = graphs["decode"].ops
-    appended = {note.origin.path for note in job.notes if "append-only" in note.text}
-    assert appended == {op.origin.path for op in ops if op.kind == "attention"}
+    appended = {note.origin.path for note in job.notes if "append-only" in note.text or "a ring:" in note.text}
+    assert appended >= {op.origin.path for op in ops if op.kind == "attention"}
     assert not [note.text for note in job.notes if note.outcome == "slow"]
     assert not [launch.label for launch in launches if "scan" in launch.label and "matmul" in launch.label]
     routes = any(op.kind == "top_k" for op in ops)

@@ -67,10 +67,13 @@ def folder_with(folder, config, case, weights=None):
 
 @cache
 def gguf_parts(case):
-    """The architecture, the keys with their types, and the tensors in f32."""
+    """The architecture, the keys with their types, and the tensors in f32 or i32."""
     reader = gguf.GGUFReader(EMBEDDER_GGUFS.get(case) or PROGRAMS / "goldens" / f"{case}.gguf")
     keys = {key: (field.contents(), *field.types) for key, field in reader.fields.items() if "GGUF." not in key}
-    tensors = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    tensors = {
+        tensor.name: tensor.data if tensor.data.dtype == np.int32 else gguf.dequantize(tensor.data, tensor.tensor_type)
+        for tensor in reader.tensors
+    }
     return keys.pop("general.architecture")[0], keys, tensors
 
 
@@ -86,7 +89,8 @@ def gguf_with(path, case, changes):
         elif key == name:
             tensors[name] = np.random.default_rng(0).uniform(1.5, 3, value).astype("f") if value else 0 * tensors[name]
         elif isinstance(value, list):
-            keys[key] = value, kinds.ARRAY, kind_of[type(value[0])]
+            is_wide = kinds.UINT64 in keys.get(key, ())[1:]
+            keys[key] = value, kinds.ARRAY, kinds.UINT64 if is_wide else kind_of[type(value[0])]
         else:
             keys[key] = value, kind_of[type(value)]
     writer = gguf.GGUFWriter(path, architecture)

@@ -76,6 +76,19 @@ def test_stacking(bind):
         bind(open_checkpoint({"0": M, "1": M.T}), [2, 2, 3], "{*}")
 
 
+def test_shards_are_joined_along_their_first_axis(bind):
+    table = np.arange(21, dtype="f").reshape(7, 3)
+    shards = {f"t.shard_{i}": rows.copy() for i, rows in enumerate(np.split(table, [3, 3, 6]))}
+    source = bind(open_checkpoint(shards), [7, 3], "t.shard_{*}")
+    for start, stop in [(0, 7), (2, 4), (3, 6), (6, 7)]:
+        np.testing.assert_array_equal(source.values(start, stop), table[start:stop])
+    with pytest.raises(Error, match="not matrices of one width"):
+        bind(open_checkpoint({"0": M, "1": M.T}), [5, 3], "{*}")
+    del shards["t.shard_3"]
+    with pytest.raises(Error, match=r"is \[6, 3\].*declared as \[7, 3\]"):
+        bind(open_checkpoint(shards), [7, 3], "t.shard_{*}")
+
+
 def test_integers_fill_a_float_tensor(bind):
     source = bind(open_checkpoint({"a": M.astype(np.int64).T}), [3, 2], "a")
     np.testing.assert_array_equal(source.values(), M.T, strict=True)
