@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from lanec.base.errors import Error
+from lanec.weights.text_files import bundled
 
 from .conversation import Messages, Tools, check_messages
 from .sandbox import OverLimit, Sandbox, render_limited
@@ -40,7 +41,7 @@ def strftime_now(pattern: str) -> str:
 
 def tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Unlike jinja2's own filter, this leaves HTML characters and the order of keys alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **layout)
 
 
 @lru_cache(maxsize=8)
@@ -53,6 +54,9 @@ def compiled(source: str) -> Template:
 def render(source: str, messages: Messages, names: Mapping[str, Any], tools: Tools = None, answer: bool = True) -> str:
     check_messages(messages)
     given = {"messages": list(messages), "tools": tools, "add_generation_prompt": answer}
+    for row in bundled("toolcalls.json")["variables"]:
+        if row["when"] in source:
+            names = {row["tools"]: tojson(tools or [], indent=2), row["date"]: strftime_now("%b %d %Y"), **names}
     try:
         return render_limited(compiled(source), {"documents": None, **names, **given})
     except Error:

@@ -43,6 +43,14 @@ def joined_text(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
+def joined_contents(contents: list[Any], separator: str) -> Any:
+    """One message's content, from strings and lists of parts."""
+    if all(isinstance(content, str) for content in contents):
+        return separator.join(filter(None, contents))
+    lists = ([{"type": "text", "text": x}] if isinstance(x, str) else x for x in contents if x)
+    return [part for parts in lists for part in parts]
+
+
 def _is_answer(message: object) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant"
 
@@ -94,6 +102,7 @@ class Accepts(NamedTuple):
     late_system: bool
     two_in_a_row: bool  # messages of one role
     long_ids: bool
+    no_thought: bool  # an answer without the field for one
     text_and_thought: bool  # both, in a message with calls
 
 
@@ -115,9 +124,18 @@ def accepted_by(tokenizer: Tokenizer) -> Accepts:
         two_systems=writes(first, second, QUESTION),
         late_system=writes(first, QUESTION, answering(), second, QUESTION) and writes(QUESTION, second),
         two_in_a_row=writes(QUESTION, QUESTION),
+        no_thought=not _needs_a_thought(tokenizer),
         long_ids=not calls or bool(called("call_" + "0" * 24) and called("0")),
         text_and_thought=not calls or bool(called("probeid01", content=ANSWER)),
     )
+
+
+def _needs_a_thought(tokenizer: Tokenizer) -> bool:
+    try:
+        tokenizer.render([QUESTION, answering(), QUESTION], TOOLS)
+    except Error:
+        return True
+    return False
 
 
 def fitted(tokenizer: Tokenizer, messages: Messages) -> list[Json]:
@@ -149,16 +167,14 @@ def fitted(tokenizer: Tokenizer, messages: Messages) -> list[Json]:
             if "tool_calls" in turn and turn["content"] and not accepts.text_and_thought:
                 thought, turn["content"] = f"{thought}\n\n{turn['content']}", ""
             turns[place] = thoughts.given_to(turn, thought) if isinstance(turn["content"], str) else turn
+        elif turn["role"] == "assistant" and not accepts.no_thought:
+            turn["reasoning_content"] = ""
     return turns if accepts.long_ids else list(map(_with_short_ids, turns))
 
 
 def _merged(run: list[Json]) -> Json:
     turn = {key: value for one in run for key, value in one.items() if key != "was_system"} | {"role": run[0]["role"]}
-    contents = [one["content"] for one in run if one["content"]]
-    if all(isinstance(content, str) for content in contents):
-        return turn | {"content": "\n\n".join(contents)}
-    lists = ([{"type": "text", "text": x}] if isinstance(x, str) else x for x in contents)
-    return turn | {"content": [part for parts in lists for part in parts]}
+    return turn | {"content": joined_contents([one["content"] for one in run], "\n\n")}
 
 
 def _with_short_ids(turn: Json) -> Json:

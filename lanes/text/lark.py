@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from .vocabulary import any_of
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT, SPACE = "/(?s:.*)/", r"/[ \n]{1,4}/?"
 
 
 class Lark:
@@ -28,49 +28,49 @@ class Lark:
         parts = re.split(f"({any_of(special)})", text)
         return " ".join(special.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
 
-    def up_to(self, name: str, ending: str, holes: Mapping[str, str] = {}) -> list[str]:
-        """Rules for any text, `name`_free, and for any text and then `ending`, `name`. The first tag of `ending`
-        commits the model to the rest; if it starts with no tag, all that comes before a marker does."""
-        first = PIECE.findall(ending)[0]
-        plain = re.split(any_of([*holes, *(marker for marker in self.markers if marker in ending)]), ending)[0]
-        marked = next((marker for marker in self.markers if ending.startswith(marker)), None)
-        trigger = marked or (first if len(first) > 1 else plain)
-        text, rest = name.upper(), self.literal(ending.removeprefix(trigger), holes)
-        others = _ranges(token for marker, token in self.markers.items() if marker != trigger)
-        rules = [
-            f"{text}: {without(trigger)}",
+    def up_to(self, name: str, endings: Sequence[str], holes: Mapping[str, str] = {}) -> list[str]:
+        """Rules for any text, `name`_free, and for any text and then one of `endings`, `name`. The first tag of an
+        ending commits the model to the rest; if it starts with no tag, all that comes before a marker does."""
+        triggers = {self._trigger(ending, holes): ending for ending in reversed(endings)}
+        others = _ranges(token for marker, token in self.markers.items() if marker not in triggers)
+        text, held = name.upper(), " | ".join(json.dumps(trigger, ensure_ascii=False) for trigger in triggers)
+        rules, ways = [], []
+        for index, (trigger, ending) in enumerate(triggers.items()):
+            rest = self.literal(ending.removeprefix(trigger), holes)
+            if trigger in self.markers:
+                ways.append(f"{name}_free {self.literal(trigger)} {rest}")
+            else:
+                rules.append(f"{name}_head{index}[lazy]: {ANY_TEXT} {json.dumps(trigger, ensure_ascii=False)}")
+                ways.append(f"{name}_marked {name}_head{index} {rest}")
+        return [
+            *rules,
+            f"{text}: /(?s:.+)/ & ~({ANY_TEXT} ({held}) {ANY_TEXT})",
             f"{name}_marked: ({text}? <[{others}]>)*" if others else f'{name}_marked: ""',
             f"{name}_free: {name}_marked {text}?",
+            f"{name}: {' | '.join(ways)}",
         ]
-        if marked:
-            return [*rules, f"{name}: {name}_free {self.literal(trigger)} {rest}"]
-        head = f"{name}_head[lazy]: {ANY_TEXT} {json.dumps(trigger, ensure_ascii=False)}"
-        return [*rules, head, f"{name}: {name}_marked {name}_head {rest}"]
 
-    def turn(self, thoughts: Thoughts, place: Place, rules: Iterable[str], free: bool = False) -> str:
-        """The grammar of a turn whose thought is free, and is followed by the rule `answer`. If that is `free`, it
-        takes whitespace by itself."""
+    def _trigger(self, ending: str, holes: Mapping[str, str]) -> str:
+        plain, *marked = re.split(f"({any_of([*holes, *(text for text in self.markers if text in ending)])})", ending)
+        first = PIECE.findall(plain or marked[0])[0]
+        return marked[0] if not plain else first if len(first) > 1 else plain
+
+    def turn(self, thoughts: Thoughts, place: Place, rules: Iterable[str]) -> str:
+        """The grammar of a turn whose thought is free, and is followed by the rule `answer`."""
         start, more = "answer", []
         if thoughts.closing and place is not Place.MID_ANSWER:
-            space = "" if free else r"/[ \n]{1,4}/?"
-            more = self.up_to("thought", thoughts.closing.strip())
-            opening = self.literal(thoughts.opening.rstrip())
-            blank = r"/[ \n]/?" * (opening[0] != '"' or not thoughts.opening[0].isspace())
+            more = self.up_to("thought", [thoughts.closing.strip()])
             start = {
-                Place.START: f"({'' if free else blank} {opening} thought {space})? answer",
-                Place.AFTER_THOUGHT: f"{space} answer",
-            }.get(place, f"thought {space} answer")
+                Place.START: f"({SPACE} {self.literal(thoughts.opening.strip())} thought {SPACE})? answer",
+                Place.AFTER_THOUGHT: f"{SPACE} answer",
+            }.get(place, f"thought {SPACE} answer")
         return "\n".join(["%llguidance {}", f"start: {start}", *more, *rules])
 
     def answer(self, thoughts: Thoughts, place: Place, rule: str) -> str:
-        """`rule` between the markers of an answer, where the model has any."""
-        opening = self.literal("".join(thoughts.answer_openings[:1])) * (place is not Place.MID_ANSWER)
-        return f"{opening} {rule}" if thoughts.channels or not opening else f"({opening})? {rule}"
-
-
-def without(text: str) -> str:
-    """A terminal for any text that is not empty and does not hold `text`."""
-    return f"/(?s:.+)/ & ~({ANY_TEXT} {json.dumps(text, ensure_ascii=False)} {ANY_TEXT})"
+        """`rule` after the marker of an answer, where the model has one."""
+        if not thoughts.answer_openings or place is Place.MID_ANSWER:
+            return rule
+        return f"{SPACE} ({self.literal(thoughts.answer_openings[0])}){'' if thoughts.channels else '?'} {rule}"
 
 
 def _ranges(tokens: Iterable[int]) -> str:

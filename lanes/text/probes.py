@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -43,12 +44,11 @@ def once_for_each(learn: Callable[[Tokenizer], Learnt]) -> Callable[[Tokenizer],
 
 
 def attempt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, answer: bool = True, **names: Any) -> str:
-    """The conversation as text, or "" if the template refuses it. Some templates work only with tools."""
-    for listed in [tools] if tools else [None, TOOLS]:
-        try:
-            return tokenizer.render(messages, listed, answer, names)
-        except Error:
-            continue
+    """The conversation as text, or "" if the template refuses it. Some work only with tools, or with thoughts."""
+    thoughtful = [{"reasoning_content": "", **one} if one["role"] == "assistant" else one for one in messages]
+    for turns, listed in product([messages, thoughtful], [tools] if tools else [None, TOOLS]):
+        with suppress(Error):
+            return tokenizer.render(turns, listed, answer, names)
     return ""
 
 

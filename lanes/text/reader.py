@@ -17,8 +17,10 @@ Part = Reasoning | str | CallDelta
 class TurnReader:
     """`reasoning`, `text` and `calls` hold what has been read so far. However the turn is cut up, they end the same."""
 
-    def __init__(self, thoughts: Thoughts, place: Place, syntax: Syntax, schemas: Mapping[str, Json]) -> None:
-        self._thoughts, self._calls = ThoughtReader(thoughts, place), CallReader(syntax, schemas)
+    def __init__(
+        self, thoughts: Thoughts, place: Place, syntax: Syntax, schemas: Mapping[str, Json], exact: bool = False
+    ) -> None:
+        self._thoughts, self._calls = ThoughtReader(thoughts, place), CallReader(syntax, schemas, exact)
         self._closings, self._held = Stops(thoughts.answer_closings), ""
         self._reasoning: list[str] = []
         self._words: list[str] = []
@@ -54,6 +56,8 @@ class TurnReader:
             if isinstance(part, Reasoning):
                 self._reasoning.append(part.text)
                 parts.append(part)
+            elif part is None:
+                self._calls.begin_message()
             else:
                 parts += self._answer(part, False)
         return parts + self._answer("", True) if last else parts

@@ -95,8 +95,15 @@ def _limited_filter(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
     return limited
 
 
+class _OwnList(list[Any]):
+    """A list that the template wrote out, and so may change."""
+
+
 class _Checks(NodeTransformer):
-    """Adds a check to each iteration of a loop, and to each `~`."""
+    """Adds a check to each iteration of a loop, and to each `~`; and marks the template's own lists."""
+
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None).set_lineno(node.lineno)
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -118,7 +125,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, finalize=_written, **options)
         self.filters = {name: _limited_filter(name, work) for name, work in {**self.filters, **filters}.items()}
-        self.filters["within_limits"] = _checked
+        self.filters |= {"within_limits": _checked, "own_list": _OwnList}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def limited(self, source: str, names: dict[str, Any]) -> Template:
         """A template with checks, for `render_limited`."""

@@ -21,9 +21,10 @@ from .reasoning.effort import check_effort, switches_of
 from .reasoning.markers import Place, Thoughts, thoughts_of
 from .tokenizer import Tokenizer
 from .tool_calls.definitions import read_tool_choice, read_tools
+from .tool_calls.dialect import dialect_of
 from .tool_calls.grammar import call_rules
 from .tool_calls.prompt import listed_tools, with_tools
-from .tool_calls.syntax import PLAIN, dialect_of
+from .tool_calls.syntax import PLAIN
 
 ToolChoice = str | Mapping[str, Any]
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -61,20 +62,19 @@ class Turn:
             raise FieldError("tool_choice", "`tool_choice` asks for a tool that is not in `tools`")
         strict = any(function.strict for function in self.callable)
         self._constrained = self._required or strict or not self._parallel or json_schema is not None
-        syntax = dialect_of(tokenizer).syntax if self.callable else PLAIN
-        self._syntax = PLAIN if self._constrained and syntax.tags else syntax  # only JSON can be held to a schema
+        self._syntax = dialect_of(tokenizer).syntax if self.callable else PLAIN
         self._thoughts, self._place = Thoughts(), Place.MID_ANSWER
 
     @property
     def reader(self) -> Callable[[], TurnReader]:
         """Makes one answer's reader. Unlike a method, it keeps no `json_schema` alive while a request waits."""
         schemas = {function.name: function.parameters for function in self.callable}
-        return partial(TurnReader, self._thoughts, self._place, self._syntax, schemas)
+        return partial(TurnReader, self._thoughts, self._place, self._syntax, schemas, self._constrained)
 
     @property
     def is_plain(self) -> bool:
         """Whether all that the model writes is the answer's text."""
-        return not (self.callable or self._thoughts.closing)
+        return not (self.callable or self._thoughts.closing or self._thoughts.answer_openings)
 
     def prompt(
         self, messages: Messages, limit: int | None = None, after: Sequence[int] = (), parts: bool = False
@@ -115,12 +115,12 @@ class Turn:
         rules = call_rules(lark, self._syntax, self.callable, self._parallel) if calls else []
         if self._required:
             answer = "calls"
-        elif self._schema is None:
-            answer = "text_or_calls"
+        elif self._schema is None:  # on channels, a call is a message of its own
+            answer = "calls | " + (lark.answer(thoughts, place, "words_free") if thoughts.channels else "text_or_calls")
         else:
             answer = "calls | " * calls + lark.answer(thoughts, place, "shaped")
             rules.append(f"shaped: {json_rule(self._schema)}")
-        grammar = lark.turn(thoughts, place, [f"answer: {answer}", *rules], free=answer == "text_or_calls")
+        grammar = lark.turn(thoughts, place, [f"answer: {answer}", *rules])
         return compiled(grammar=grammar, force=True, name="tools" if calls else "json_schema")
 
     def _render(self, messages: Messages, tools: Tools, answer: bool = True) -> str:
@@ -160,6 +160,8 @@ class Turn:
         text, found, _ = self._render([*earlier, {**last, "content": content + end}], tools, False).partition(end)
         if not found:
             raise FieldError.unusable("continue_final_message", "the chat template leaves that message out")
+        if thoughts.place_after(head := text.removesuffix(content.lstrip())) is Place.THOUGHT:
+            text = head + thoughts.closing + content
         return text, Place.MID_ANSWER
 
 

@@ -14,6 +14,7 @@ from lanec.weights.text_files import bundled
 from ..probes import (
     ANSWER,
     ARGUMENTS,
+    IDS,
     QUESTION,
     TAG,
     THOUGHT,
@@ -92,11 +93,17 @@ def thoughts_of(tokenizer: Tokenizer) -> Thoughts:
             pair = Thoughts(opening, closing, field=found.field, in_template=closing in source or opening in source)
             if found.field:
                 return pair
-            # A template that takes old thoughts out of the content may want the newest there.
             inline = replace(pair, field=INLINE)
-            later = attempt(tokenizer, [QUESTION, inline.given_to(answering(), THOUGHT), QUESTION])
-            return inline if ANSWER in later and THOUGHT not in later else pair
+            return inline if _keeps_only_the_newest(tokenizer, inline) else pair
     return found
+
+
+def _keeps_only_the_newest(tokenizer: Tokenizer, way: Thoughts) -> bool:
+    """Whether the template writes a thought that led to a call, and drops it once the user has spoken again."""
+    result = {"role": "tool", "tool_call_id": IDS[0], "content": "x"}
+    turns = [QUESTION, way.given_to(calling(ARGUMENTS), THOUGHT), result]
+    later = attempt(tokenizer, [*turns, answering(), QUESTION], TOOLS)
+    return THOUGHT in attempt(tokenizer, turns, TOOLS) and ANSWER in later and THOUGHT not in later
 
 
 def _written(tokenizer: Tokenizer) -> Iterator[Thoughts]:
@@ -139,6 +146,10 @@ def _around(tokenizer: Tokenizer, way: Thoughts, answered: str, called: str) -> 
         answer_opening = before_answer.removeprefix(closing)
     if not (opening.strip() and closing.strip()):
         return way
-    answer_closing = until_end(ending, tokenizer)
-    openings, closings = ((text.strip(),) * bool(text.strip()) for text in (answer_opening, answer_closing))
-    return Thoughts(opening, closing, openings, closings * (answer_closing != ending), channels, way.field)
+    whole = until_end(ending, tokenizer)
+    whole *= channels or whole != ending  # without an end token, nothing tells the answer's closing from the turn's
+    shared = common_start(whole, called.partition(THOUGHT + before_answer)[2])  # calls may come between its parts
+    openings, closings = (
+        tuple(filter(None, map(str.strip, texts))) for texts in ([answer_opening], [shared, whole.removeprefix(shared)])
+    )
+    return Thoughts(opening, closing, openings, closings, channels, way.field)

@@ -20,7 +20,7 @@ class Stops:
     """Finds markers in text that comes in pieces."""
 
     def __init__(self, markers: Iterable[str]) -> None:
-        markers = [marker.strip() for marker in markers if marker.strip()]
+        markers = list(filter(None, markers))
         self.whole = re.compile(any_of(markers))
         self.begun = re.compile(any_of(text[:end] for text in markers for end in range(1, len(text))) + r"\Z")
 
@@ -37,17 +37,19 @@ class ThoughtReader:
 
     def __init__(self, thoughts: Thoughts, place: Place) -> None:
         self._opening, self._answer_openings = thoughts.opening.strip(), thoughts.answer_openings
-        self._starts = Stops([thoughts.opening, thoughts.closing, *thoughts.answer_openings])
-        self._closing = Stops([thoughts.closing])
-        self._answer_ends = Stops([thoughts.closing] * thoughts.channels)
+        closing = thoughts.closing.strip()
+        self._starts = Stops([self._opening, closing, *thoughts.answer_openings])
+        self._closing = Stops([closing])
+        self._answer_ends = Stops([closing] * thoughts.channels)
         states = {Place.THOUGHT: self._thought, Place.MID_THOUGHT: self._thought, Place.MID_ANSWER: self._answer}
         self._state: Callable[[bool], bool] = states.get(place, self._start)  # each returns whether to go on
         self._trim = place in (Place.THOUGHT, Place.AFTER_THOUGHT)  # whether whitespace that comes now is dropped
         self._held = ""
         self._spaces: list[str] = []  # held until what follows them is known
-        self._parts: list[Reasoning | str] = []
+        self._parts: list[Reasoning | str | None] = []
 
-    def read(self, text: str, last: bool) -> list[Reasoning | str]:
+    def read(self, text: str, last: bool) -> list[Reasoning | str | None]:
+        """None stands where a message begins with no marker of a thought or an answer."""
         self._held += text
         while self._state(last):
             pass
@@ -68,6 +70,7 @@ class ThoughtReader:
                 self._state = self._answer
         else:
             self._held, self._spaces, self._state = "".join(self._spaces) + words, [], self._answer
+            self._parts.append(None)
         return True
 
     def _thought(self, last: bool) -> bool:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from lanec.base.json_values import Json
 
 from ..conversation import Tools
+from ..history import joined_contents
 from ..tokenizer import Tokenizer
 from .definitions import Function
-from .syntax import Dialect, dialect_of
+from .dialect import Dialect, Form, dialect_of
 
 INSTRUCTIONS = """You can call these tools:
 {tools}
@@ -24,11 +25,13 @@ def with_tools(tokenizer: Tokenizer, turns: list[Json], tools: Tools) -> tuple[l
     if not tools and not any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
         return turns, None
     dialect, listed = dialect_of(tokenizer), [dict(tool) for tool in tools or ()]
-    if not dialect.writes_calls:
+    if dialect.form is None:
         turns = [_with_calls_as_text(turn, dialect) for turn in turns]
+    else:
+        turns = _in_form(turns if dialect.syntax.between else _one_call_each(turns), dialect.form)
     if dialect.lists_tools:
         return turns, listed or None
-    turns = _with_results_from_user(turns)
+    turns = turns if dialect.form else _with_results_from_user(turns)
     return _with_instructions(turns, listed, dialect) if listed else turns, None
 
 
@@ -39,11 +42,41 @@ def listed_tools(functions: Sequence[Function]) -> list[Json]:
     ]
 
 
+def _one_call_each(turns: list[Json]) -> list[Json]:
+    """A message with several calls becomes one for each, followed by its result."""
+    split: list[Json] = []
+    waiting: list[Json] = []  # calls that have no result yet
+    for turn in turns:
+        if turn["role"] == "tool" and waiting:
+            call = next((call for call in waiting if call.get("id") == turn.get("tool_call_id")), waiting[0])
+            waiting.remove(call)
+            if split[-1]["role"] == "tool":
+                split.append({"role": "assistant", "content": ""})
+            split[-1] = split[-1] | {"tool_calls": [call]}
+        else:
+            waiting = list(turn.get("tool_calls", ()))
+        split.append(turn | {"tool_calls": waiting[:1]} if "tool_calls" in turn else turn)
+    return split
+
+
+def _in_form(turns: list[Json], form: Form) -> list[Json]:
+    formed, ids, count = [], {}, 0
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            turn, count = form.given(turn, count), count + len(calls)
+            ids |= {repr(old.get("id")): new.get("id") for old, new in zip(calls, turn["tool_calls"], strict=True)}
+        elif form.id and turn["role"] == "tool":
+            turn = turn | {"tool_call_id": ids.get(repr(turn.get("tool_call_id")), "")}
+        formed.append(turn)
+    return formed
+
+
 def _with_calls_as_text(turn: Json, dialect: Dialect) -> Json:
     if "tool_calls" not in turn:
         return turn
     calls = dialect.syntax.write([call["function"] for call in turn["tool_calls"]])
-    return {"role": turn["role"], "content": "\n".join(filter(None, (turn["content"], calls)))}
+    kept = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return kept | {"content": joined_contents([turn["content"], calls], "\n")}
 
 
 def _with_results_from_user(turns: list[Json]) -> list[Json]:
@@ -59,7 +92,7 @@ def _with_results_from_user(turns: list[Json]) -> list[Json]:
         else:
             runs.append([turn])
         after_result = is_result
-    return [run[0] | {"content": "\n".join(turn["content"] for turn in run)} for run in runs]
+    return [run[0] | {"content": joined_contents([turn["content"] for turn in run], "\n")} for run in runs]
 
 
 def _with_instructions(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
@@ -67,4 +100,4 @@ def _with_instructions(turns: list[Json], tools: list[Json], dialect: Dialect) -
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = dialect.syntax.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
     instructions = INSTRUCTIONS.format(tools=listed, example=example)
-    return [turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}, *turns[1:]]
+    return [turns[0] | {"content": joined_contents([instructions, turns[0]["content"]], "\n\n")}, *turns[1:]]

@@ -6,14 +6,17 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lanec.base.errors import Error
 from lanec.base.json_values import Json, parse_object
 
-from ..probes import common_end
-from .syntax import ID, Syntax, Tags
-
-WORD = r"[\w.-]"
+from ..probes import common_start
+from .literals import read_keywords
+from .patterns import ARGUMENT_KEYS, NAME_KEYS, Head, Pattern, atoms, heads_of, tag_pattern, whole
+from .schemas import Schema
+from .syntax import KEY_AGAIN, PLAIN, START, Keywords, Syntax, Tags
+from .tagged import is_whole, tagged_value, unpadded
 
 
 class ToolCall(NamedTuple):
@@ -38,142 +41,201 @@ class CallDelta(NamedTuple):
     head: ToolCall | None = None
 
 
-class Pattern(NamedTuple):
-    whole: re.Pattern[str]
-    begun: re.Pattern[str]  # matches an ending of the text that may yet become `whole`
-
-
-def atoms(literal: str) -> list[str]:
-    """Models are loose about whitespace, so it is ignored."""
-    return [r"\w*" if letter == ID else re.escape(letter) for letter in literal if not letter.isspace()]
-
-
-def whole(steps: list[str]) -> str:
-    return r"\s*".join(steps)
-
-
-def begun(steps: list[str]) -> re.Pattern[str]:
-    return re.compile(steps[0] + "".join(rf"\s*+(?:{step}|\Z)" for step in steps[1:]) + r"\s*+\Z")
-
-
-def tag_pattern(tag: str) -> Pattern:
-    return Pattern(re.compile(whole(atoms(tag))), begun(atoms(tag)))
-
-
-def call_head(before: str, syntax: Syntax, names: list[str]) -> Pattern:
-    """The pattern of a call up to its arguments. Only a tool that was offered can be called."""
-    name = f"(?P<name>{'|'.join(map(re.escape, names))})(?!{WORD})"
-    steps = [*atoms(before), name, *atoms(syntax.middle), r"(?=\S)" if syntax.tags else r"(?=\{)"]
-    return Pattern(re.compile(whole(steps)), begun([*atoms(before), f"{WORD}++", *atoms(syntax.middle)]))
-
-
 class CallReader:
-    """`text` and `calls` hold what has been read so far. Text that only looks like the start of a call stays text."""
+    """`calls` holds what has been read so far. Text that only looks like the start of a call stays text, and so does a
+    call to a tool that is not in `schemas`. With `exact`, the calls are known to follow their grammar."""
 
-    def __init__(self, syntax: Syntax, schemas: Mapping[str, Json]) -> None:
-        self._words: list[str] = []
+    def __init__(self, syntax: Syntax, schemas: Mapping[str, Json], exact: bool = False) -> None:
         self._calls: list[tuple[ToolCall, list[str]]] = []
-        self._syntax, self._schemas = syntax, schemas
-        self._first = call_head(syntax.opening, syntax, list(schemas))
-        again = common_end(syntax.opening, syntax.between or syntax.opening)
-        self._next = call_head(again if again.strip() else syntax.between or syntax.opening, syntax, list(schemas))
-        self._state: Callable[[], bool] = self._plain_text  # each returns whether to go on
-        if syntax.tags:
-            self._before_key, self._after_key, self._after_value = map(tag_pattern, syntax.tags)
+        self._syntax, self._schemas, self._exact = syntax, schemas, exact
+        # Models of every kind sometimes fall back on the commonest syntax.
+        self._syntaxes = dict.fromkeys([syntax] if exact else [syntax, PLAIN])
+        self._state: Callable[[], bool] = self._outside  # each returns whether to go on
         self._held = self._key = ""
         self._searched = 0  # nothing that is sought begins before this place in `_held`
         self._deltas: list[str | CallDelta] = []
-        self._schema: Json = {}
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._schema = Schema({}, {})
+        self._last = self._quoted = self._escaped = False
+        self._depth = self._object = self._scanned = 0
+        self._usual: re.Pattern[str] | None = None
+        self._found = syntax  # of the object that is being read
+        self._said_text: bool | None = None
 
     @property
     def complete(self) -> bool:
         """Whether there were calls, and the last has all its arguments."""
-        return self._state == self._after_call
-
-    @property
-    def text(self) -> str:
-        return "".join(self._words)
+        return bool(self._calls) and self._state == self._outside
 
     @property
     def calls(self) -> list[ToolCall]:
         return [head._replace(text="".join(pieces)) for head, pieces in self._calls]
 
+    def begin_message(self) -> None:
+        if self._schemas and self._syntax.opening == START and self._state == self._outside:
+            self._held += START
+
     def read(self, text: str, last: bool) -> list[str | CallDelta]:
         """Takes the answer's next piece, and returns the text and the parts of calls that are now certain."""
-        self._held += text
-        while self._schemas and self._state():
+        if not self._schemas:
+            return [text] if text else []
+        self._held, self._last = self._held + text, last
+        while self._state():
             pass
-        if not self._schemas or (last and self._state == self._plain_text):
-            self._emit_text(self._take(len(self._held)))
-        elif last and self.complete:
-            self._emit_remark(self._take(len(self._held)))
+        if last and self._state == self._outside:
+            self._emit_before(len(self._held), trim=bool(self._calls))
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _plain_text(self) -> bool:
-        blank = self._searched  # whitespace is held back, since a call may follow it
-        if found := self._find(self._first):
-            self._emit_text(self._held[: found.start()].rstrip())
-            self._begin(found)
-        elif words := self._held[blank : self._searched].rstrip():
-            self._emit_text(self._take(blank + len(words)))
-        return bool(found)
+    def _outside(self) -> bool:
+        """Whitespace is held back, since a call may follow it. So is all that follows a call."""
+        start, held = self._searched, self._held
+        heads = [head for syntax in self._syntaxes for head in heads_of(syntax, not self._calls, self._exact)]
+        matches = [(found, head) for head in heads if (found := head.pattern.whole.search(held, start))]
+        begun = [] if self._last else [x.start() for head in heads if (x := head.pattern.begun.search(held, start))]
+        self._searched = min(begun, default=len(held))
+        if matches and (first := min(matches, key=lambda match: match[0].start()))[0].start() <= self._searched:
+            self._searched = first[0].start()
+            self._at_head(*first)
+            return True
+        if not self._calls and (words := held[start : self._searched].rstrip()):
+            self._emit_before(start + len(words))
+        return False
 
-    def _after_call(self) -> bool:
-        if found := self._find(self._next):
-            self._emit_remark(self._held[: found.start()])
-            self._begin(found)
-        return bool(found)
+    def _at_head(self, found: re.Match[str], head: Head) -> None:
+        if head.usual:
+            self._object = self._scanned = self._held.rindex("{", found.start(), found.end())
+            self._usual, self._depth, self._state = head.usual, 0, self._whole_object
+            self._quoted = self._escaped = False
+            self._found = head.syntax
+        elif (name := found[found.lastindex or 0]) in self._schemas:
+            self._begin(name, head.syntax, found.end())
+        else:
+            self._searched += 1
 
-    def _begin(self, head: re.Match[str]) -> None:
-        self._take(head.end())
-        self._schema, self._depth = self._schemas[head["name"]], 0
-        self._state = self._tagged_arguments if self._syntax.tags else self._json_arguments
+    def _begin(self, name: str, syntax: Syntax, end: int) -> None:
+        """The call's head lies from `_searched` to `end`."""
+        length = end - self._searched
+        self._emit_before(self._searched, trim=True)
+        self._take(length)
+        self._syntax, self._schema, self._depth = syntax, Schema(self._schemas[name], self._schemas[name]), 0
+        self._state = self._json_arguments
+        if syntax.arguments:
+            self._state = self._tagged_arguments if isinstance(syntax.arguments, Tags) else self._keyword_arguments
         # Some templates take only ids of nine letters and digits.
-        call = ToolCall(f"c{secrets.token_hex(4)}", head["name"], "")
+        call = ToolCall(f"c{secrets.token_hex(4)}", name, "")
         self._deltas.append(CallDelta(len(self._calls), "", call))
         self._calls.append((call, []))
 
+    def _whole_object(self) -> bool:
+        """In the usual order its arguments are streamed. In any other, the call is given once the object has ended."""
+        assert self._usual is not None
+        for place in range(self._scanned, len(self._held)):
+            if self._scan(self._held[place]) and self._depth == 2 and self._held[place] == "{":
+                if (found := self._usual.fullmatch(self._held, self._object, place)) and found[1] in self._schemas:
+                    self._begin(found[1], self._found, place)
+                    return True
+            elif not self._depth:
+                return self._after_object(place)
+        self._scanned = len(self._held)
+        if self._last:
+            self._state, self._searched = self._outside, len(self._held)
+        return False
+
+    def _after_object(self, end: int) -> bool:
+        try:
+            given = parse_object(self._held[self._object : end + 1], "a call")
+            name = next((given[key] for key in NAME_KEYS if key in given), None)
+            arguments = next((given[key] for key in ARGUMENT_KEYS if key in given), None)
+            # Without arguments, only the lack of other keys tells a call from data.
+            if isinstance(name, str) and name in self._schemas and (arguments is not None or len(given) == 1):
+                text = _as_json(parse_object(arguments, "a call") if isinstance(arguments, str) else arguments or {})
+                if text.startswith("{"):
+                    self._begin(name, self._found, end)  # the last brace is part of the closing
+                    self._end(text)
+                    return True
+        except (Error, ValueError):
+            pass
+        self._state, self._searched = self._outside, end + 1
+        return True
+
     def _json_arguments(self) -> bool:
         for place, letter in enumerate(self._held):
-            if self._quoted:
-                self._quoted = self._escaped or letter != '"'
-                self._escaped = not self._escaped and letter == "\\"
-                continue
-            self._quoted = letter == '"'
-            self._depth += (letter == "{") - (letter == "}")
-            if not self._depth:
-                self._emit_arguments(self._take(place + 1))
-                self._state = self._after_call
+            if self._scan(letter) and not self._depth:
+                self._end(self._take(place + 1))
                 return True
         self._emit_arguments(self._take(len(self._held)))
         return False
 
+    def _scan(self, letter: str) -> bool:
+        """Follows the nesting of JSON's objects. Tells whether the letter is outside a string."""
+        if self._quoted:
+            self._quoted = self._escaped or letter != '"'
+            self._escaped = not self._escaped and letter == "\\"
+            return False
+        self._quoted = letter == '"'
+        self._depth += (letter == "{") - (letter == "}")
+        return True
+
+    def _keyword_arguments(self) -> bool:
+        """They end at the first closing bracket before which they are whole."""
+        syntax = self._syntax
+        assert isinstance(syntax.arguments, Keywords)
+        ending = common_start(syntax.closing, syntax.between or syntax.closing).strip() or syntax.closing.strip()[0]
+        if not (found := self._find(tag_pattern(ending))):
+            return False
+        try:
+            text = _as_json(read_keywords(self._held[: found.start()], syntax.arguments))
+        except (ValueError, RecursionError):
+            self._searched = found.start() + 1
+        else:
+            self._take(found.start())
+            self._end(text)
+        return True
+
+    @property
+    def _tags(self) -> Tags:
+        assert isinstance(self._syntax.arguments, Tags)
+        return self._syntax.arguments
+
     def _tagged_arguments(self) -> bool:
-        self._held = self._held.lstrip()
-        if found := self._before_key.whole.match(self._held):
+        self._held, before_key = self._held.lstrip(), tag_pattern(self._tags.before_key, "(?=[^/])")
+        if found := before_key.whole.match(self._held):
             self._take(found.end())
             self._state = self._tagged_key
-        elif not self._held or self._before_key.begun.match(self._held):
+        elif not self._held or before_key.begun.match(self._held):
             return False
         else:
-            self._emit_arguments("}" if self._depth else "{}")
-            self._state = self._after_call
+            self._end("}" if self._depth else "{}")
         return True
 
     def _tagged_key(self) -> bool:
-        if found := self._find(self._after_key):
+        if found := self._find(tag_pattern(self._tags.after_key)):
+            self._said_text = found[1] == self._tags.text_kind if found.lastindex else None
             self._key, self._state = self._take(found.end())[: found.start()].strip(), self._tagged_value
         return bool(found)
 
     def _tagged_value(self) -> bool:
-        assert self._syntax.tags is not None
-        if found := self._find(self._after_value):
-            value = as_json(self._take(found.end())[: found.start()], self._syntax.tags, self._schema, self._key)
-            self._emit_arguments(f"{', ' if self._depth else '{'}{json.dumps(self._key)}: {value}")
-            self._depth, self._state = 1, self._tagged_arguments
-        return bool(found)
+        if not (found := self._find(tag_pattern(self._tags.after_value.replace(KEY_AGAIN, self._key)))):
+            return False
+        try:
+            value = _as_json(self._value(unpadded(self._held[: found.start()], self._tags)))
+        except (ValueError, RecursionError):  # that tag is inside the value
+            self._searched = found.start() + 1
+            return True
+        self._take(found.end())
+        self._emit_arguments(f"{', ' if self._depth else '{'}{_as_json(self._key)}: {value}")
+        self._depth, self._state = 1, self._tagged_arguments
+        return True
+
+    def _value(self, text: str) -> Any:
+        schema = self._schema.of_key(self._key)
+        if not self._exact:
+            if not is_whole(text, self._tags, self._key):
+                raise ValueError("the value goes on")
+            return tagged_value(text, self._tags, schema, self._said_text)
+        if not schema.is_bare_text:
+            return json.loads({"True": "true", "False": "false"}.get(text, text))
+        return None if text in ("null", "None") and "null" in schema.kinds else text
 
     def _find(self, pattern: Pattern) -> re.Match[str] | None:
         """A search goes on from where the last one gave up, so that held text is read once."""
@@ -186,15 +248,18 @@ class CallReader:
         taken, self._held, self._searched = self._held[:count], self._held[count:], max(0, self._searched - count)
         return taken
 
-    def _emit_text(self, text: str) -> None:
-        if text:
-            self._words.append(text)
-            self._deltas.append(text)
+    def _end(self, arguments: str) -> None:
+        self._emit_arguments(arguments)
+        self._state, self._searched = self._outside, 0
 
-    def _emit_remark(self, text: str) -> None:
-        """What follows the closing of a call is text again."""
-        if closing := re.search(whole(atoms(self._syntax.closing)), text):
-            self._emit_text(text[closing.end() :].rstrip())
+    def _emit_before(self, end: int, trim: bool = False) -> None:
+        """After a call, only what follows its closing is text."""
+        text = self._take(end).replace(START, "")
+        if self._calls:
+            closing = re.search(whole(atoms(self._syntax.closing)), text)
+            text = text[closing.end() :] if closing else ""
+        if text := text.rstrip() if trim else text:
+            self._deltas.append(text)
 
     def _emit_arguments(self, text: str) -> None:
         if text:
@@ -202,25 +267,6 @@ class CallReader:
             self._deltas.append(CallDelta(len(self._calls) - 1, text))
 
 
-def as_json(text: str, tags: Tags, schema: Json, key: str) -> str:
-    """Between tags a string has no quotes, so only the schema tells "7" from 7."""
-    text = text.removeprefix(tags.after_key[len(tags.after_key.rstrip()) :])
-    text = text.removesuffix(tags.after_value.removesuffix(tags.after_value.lstrip()))
-    properties = schema.get("properties")
-    try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (ValueError, RecursionError):
-        return json.dumps(text, ensure_ascii=False)
-    kinds = kinds_of(properties.get(key) if isinstance(properties, dict) else None)
-    is_text = "string" in kinds and not (value is None and "null" in kinds)
-    return json.dumps(text, ensure_ascii=False) if is_text else encoded
-
-
-def kinds_of(schema: object) -> list[object]:
-    match schema:
-        case {"type": kind}:
-            return kind if isinstance(kind, list) else [kind]
-        case {"anyOf": list(options)}:
-            return [kind for option in options for kind in kinds_of(option)]
-    return []
+def _as_json(value: Any) -> str:
+    """Raises `ValueError` for what JSON or UTF-8 cannot hold."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()

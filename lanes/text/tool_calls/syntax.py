@@ -1,32 +1,56 @@
-"""Learns how a model writes tool calls, by having its chat template write some."""
+"""The ways in which models write tool calls."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from importlib import resources
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
-from ..probes import ANSWER, ARGUMENTS, IDS, NAMES, QUESTION, TOOLS, common_end, common_start
-from ..tokenizer import Tokenizer
-
-ID = "\0"  # stands for a call's id, where the model writes one
-NAME = NAMES[0]
+# In a syntax's text, these stand for what differs from call to call.
+ID, INDEX, NAME_AGAIN, KEY_AGAIN, KIND = "\0\1\2\3\4"
+START = "\5"  # the opening of a call that has none, and can only begin a message
 
 
 class Tags(NamedTuple):
-    """The tags around each argument, where the arguments are not one JSON object."""
+    """Each argument is: before_key KEY after_key VALUE after_value. A string has no quotes."""
 
     before_key: str
     after_key: str
     after_value: str
+    text_kind: str = ""  # what KIND is before a string
+    cdata: bool = False  # whether a string may be in an XML CDATA section
+
+    @property
+    def nests(self) -> bool:
+        """Whether lists and objects are written in tags too, as in XML."""
+        return KEY_AGAIN in self.after_value
+
+    def write(self, arguments: Json) -> str:
+        return "".join(
+            self.before_key + key + self.after_key.replace(KIND, self.text_kind)
+            + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            + self.after_value.replace(KEY_AGAIN, key)
+            for key, value in arguments.items()
+        )  # fmt: skip
+
+
+class Keywords(NamedTuple):
+    """Arguments as in Python: KEY assign LITERAL separator KEY assign LITERAL."""
+
+    assign: str
+    separator: str
+    quote: str = ""  # around a string that has no escapes, in place of the usual quotes
+
+    def write(self, arguments: Json) -> str:
+        return self.separator.join(key + self.assign + self._literal(value) for key, value in arguments.items())
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, str) and self.quote:
+            return self.quote + value + self.quote
+        return str(value) if value is None or isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -37,98 +61,27 @@ class Syntax:
     middle: str
     between: str | None  # None if a turn holds one call at most
     closing: str
-    tags: Tags | None = None
+    arguments: Tags | Keywords | None = None  # None for one JSON object
+    other_openings: tuple[str, ...] = ()  # that trained models write too
+    other_middles: tuple[str, ...] = ()
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """What can follow text, or begin a message."""
+        later = (self.between,) if self.opening == START and self.between else ()
+        return (self.opening, *self.other_openings, *later)
 
     def write(self, calls: Sequence[Json]) -> str:
-        written = (call["name"] + self.middle + json.dumps(call["arguments"], ensure_ascii=False) for call in calls)
-        return self.opening + (self.between or self.closing + self.opening).join(written) + self.closing
+        text = ""
+        for index, call in enumerate(calls):
+            before = (self.between or self.closing + self.opening) if index else self.opening
+            holes = {ID: f"call{index:05}", INDEX: str(index), NAME_AGAIN: call["name"], START: ""}
+            text += (before + call["name"] + self.middle).translate(str.maketrans(holes))
+            given = call["arguments"]
+            text += self.arguments.write(given) if self.arguments else json.dumps(given, ensure_ascii=False)
+        return text + self.closing.replace(ID, "lastcall0")
 
 
 PLAIN = Syntax(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )
-
-
-@dataclass(frozen=True)
-class Dialect:
-    syntax: Syntax = PLAIN
-    lists_tools: bool = False  # whether the template does; if not, a system message has to
-    writes_calls: bool = False  # whether the template writes earlier calls; if not, they go in as text
-    lead: str = ""  # between the prompt and an answer, such as an empty thought
-
-
-_dialects: WeakKeyDictionary[Tokenizer, Dialect] = WeakKeyDictionary()
-
-
-def dialect_of(tokenizer: Tokenizer) -> Dialect:
-    if tokenizer not in _dialects:
-        _dialects[tokenizer] = _find_dialect(tokenizer)
-    return _dialects[tokenizer]
-
-
-def _find_dialect(tokenizer: Tokenizer) -> Dialect:
-    try:
-        prompt = tokenizer.render([QUESTION], TOOLS)
-        answered = tokenizer.render([QUESTION, {"role": "assistant", "content": ANSWER}], TOOLS, answer=False)
-    except Error:
-        return Dialect()
-    before, _, after = answered.partition(ANSWER)
-    lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
-    if NAME not in prompt:
-        return Dialect(lead=lead)
-    for count in (2, 1):
-        with contextlib.suppress(Error):
-            turn = tokenizer.render([QUESTION, _calling(count)], TOOLS, answer=False)
-            start = common_start(turn, before)
-            calls = turn[len(start) :].lstrip()
-            if syntax := _syntax_of(_without_ending(calls, after, tokenizer), count):
-                return Dialect(syntax, True, True, turn.removesuffix(calls)[len(prompt) :] * start.startswith(prompt))
-    for row in json.loads(resources.files("lanec.programs").joinpath("toolcalls.json").read_bytes()):
-        if row.pop("marker") in prompt:
-            return Dialect(Syntax(**row), True, False, lead)
-    return Dialect(lead=lead)
-
-
-def _calling(count: int) -> Json:
-    calls = [{"id": id, "type": "function", "function": {"name": NAME, "arguments": ARGUMENTS}} for id in IDS[:count]]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _without_ending(turn: str, usual: str, tokenizer: Tokenizer) -> str:
-    turn = turn.removesuffix(common_end(turn, usual))
-    for token in tokenizer.end_tokens:
-        if end := tokenizer.token_bytes(token, None).decode(errors="replace"):
-            turn = turn.partition(end)[0]
-    return re.sub("|".join(IDS), ID, turn)
-
-
-def _syntax_of(turn: str, count: int) -> Syntax | None:
-    opening, *calls = turn.split(NAME)
-    syntaxes = [_json_call(call) or _tagged_call(call) for call in calls]
-    if len(calls) != count or not opening:
-        return None
-    first, last = syntaxes[0], syntaxes[-1]
-    if first is None or last is None or first.middle != last.middle:
-        return None
-    return replace(last, opening=opening, between=first.closing if count > 1 else None, closing=last.closing.rstrip())
-
-
-def _json_call(text: str) -> Syntax | None:
-    found = re.search(r"\s*".join(map(re.escape, json.dumps(ARGUMENTS).split())), text)
-    return Syntax("", text[: found.start()], None, text[found.end() :]) if found else None
-
-
-def _tagged_call(text: str) -> Syntax | None:
-    parts = re.split("|".join(f"{key}|{value}" for key, value in ARGUMENTS.items()), text)
-    if len(parts) != 5:
-        return None
-    head, after_key, joint, after_second_key, tail = parts
-    before_key = common_end(head, joint)
-    tags = Tags(before_key, after_key, joint.removesuffix(before_key))
-    if (
-        after_key != after_second_key
-        or not tail.startswith(tags.after_value)
-        or not all(">" in tag or "<" in tag for tag in tags)
-    ):
-        return None
-    return Syntax("", head.removesuffix(before_key), None, tail.removeprefix(tags.after_value), tags)
