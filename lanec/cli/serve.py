@@ -37,6 +37,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, text_option("URL", "Let pages from this origin send requests. Repeatable.")
     ] = None,
+    cors: Annotated[bool, Option("--cors", help="Send CORS headers to the pages that may send requests.")] = False,
+    access_log: Annotated[bool, Option("--access-log", help="Write a line to stderr for each request.")] = False,
+    truncate: Annotated[bool, Option("--truncate", help="Cut texts that are too long to embed or rerank.")] = False,
     adapter: Annotated[
         list[str] | None, text_option("NAME=FOLDER", "Offer a LoRA adapter as a model. Repeatable.")
     ] = None,
@@ -61,6 +64,7 @@ def serve(
     first, *rest = weights or [None]
     flags = replace(flags, weights=first)
     settings = Settings(name, _named(adapter or []), api_key, max_body, max_batch, max_queue, prefix_cache, speculate)
+    settings = replace(settings, cors=cors, access_log=access_log, truncate=truncate)
     with process.bind(host, port) as bound:
         hosts = [*(allow_host or ()), *process.names_of(host, bound)]
         settings = replace(settings, allow_hosts=hosts, allow_origins=allow_origin or ())

@@ -57,6 +57,11 @@ class Access:
             hint = "list it with `--allow-host`, or have the proxy send X-Forwarded-For, or set an API key"
             raise HttpError(f"this server is not known as {host}", hint, status=403, code="foreign_host")
 
+    def admits_page(self, request: Request) -> bool:
+        """Whether the page that sent a request may use the server. Its preflight has no key yet."""
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+        return origin is not None and (self.has_key or self._admits_origin(origin.lower(), host, request))
+
     def _is_ours(self, name: str | None) -> bool:
         """Whether a stranger's DNS cannot be what led a browser here."""
         if name is None:
@@ -88,7 +93,7 @@ class Access:
         same = headers.get("sec-fetch-site") == "same-origin" or (name == ours and _proxied(request))
         if same and parts["scheme"] == "https":
             return True
-        # A browser asks before it sends these. This server never agrees, so the application that mounts it has.
+        # A browser asks before it sends these. We agree to no stranger, so the application that mounts us has.
         asked = headers.get("content-type", "").partition(";")[0] == "application/json" or "authorization" in headers
         mounted = "router" in request.scope  # this check comes before our own router
         return mounted and asked and name != ours and self._admits_host(host, request)
@@ -97,6 +102,12 @@ class Access:
 def path_of(scope: Scope) -> str:
     """The request's path, below the place where the application is mounted."""
     return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+
+
+def client_of(scope: Scope) -> str | None:
+    """The client's address. What a proxy forwards in its place may be any text."""
+    address = _address(str((scope.get("client") or [""])[0]).partition("%")[0])
+    return None if address is None else str(address)
 
 
 def on_loopback(scope: Scope) -> bool:

@@ -17,14 +17,13 @@ from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.worker import Worker
 from ..text.constraints import NotQuick
-from .bodies import read_body
+from .bodies import LARGE_BODY, read_body
 from .completion import Completion
 from .metrics import Metrics
 from .parsing import ParsedRequest, RequestParser
 from .service import Service
 
 PREPARING_THREADS = 4  # so that one long prompt does not hold up the short ones
-LARGE_BODY = 1 << 20  # bytes; one may take a second to read, and 25 times its size in memory
 Parse = Callable[[Json, bool], ParsedRequest]
 Submitted = tuple[ParsedRequest, list[Request]]
 

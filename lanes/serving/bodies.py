@@ -14,6 +14,7 @@ from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
 AUDIO_PATHS = "/v1/audio/"  # their bodies are forms
+LARGE_BODY = 1 << 20  # bytes; one may take a second to read, and 25 times its size in memory
 MOST_FIELDS = 32  # in a form
 PEEKED = "lanec.body"  # the key, in an ASGI scope, of a body that has been read for the next reader
 

@@ -38,8 +38,7 @@ from ..engine.worker import Worker
 from ..lane import Lane
 from ..loading import load_model
 from .access import HEALTH, Access, on_loopback, path_of
-from .app import LARGE_BODY
-from .bodies import event, read_body
+from .bodies import LARGE_BODY, event, read_body
 from .errors import ERROR_HANDLERS, HttpError
 from .middleware import Guard
 from .settings import Settings

@@ -1,9 +1,10 @@
-"""The ASGI application of an encoder: OpenAI's /v1/embeddings, and /v1/rerank."""
+"""The ASGI application of an encoder: OpenAI's /v1/embeddings, and reranking as Cohere and Jina offer it."""
 
 from __future__ import annotations
 
 import asyncio
 import base64
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,7 +20,7 @@ from lanec.base.json_values import Json, parse_object
 
 from ..lane import Lane
 from ..tasks.embedding import as_vectors, embed_calls, pair_ids, ranked, result_width, tasks_of
-from ..tasks.encoder_texts import TextReader, frame_of
+from ..tasks.encoder_texts import LONGEST_TEXT, TextReader, frame_of
 from .batching import Arguments, Batcher
 from .bodies import json_response, read_body
 from .errors import HttpError
@@ -29,6 +30,7 @@ from .service import Service
 
 MAX_TEXTS = 2048  # in one request
 READERS = 2  # bodies that are parsed and tokenised at once: each can take 25 times its size
+PATHS = {"embed": ["/v1/embeddings"], "score": ["/v1/rerank", "/v2/rerank", "/rerank"]}
 Read = TypeVar("Read")
 
 
@@ -38,7 +40,9 @@ def as_document(value: Any) -> Any:
 
 class TextFields(Fields):
     model: str | None = None
-    truncate: bool = False
+    truncate: bool | None = None  # by default, as the server says
+    truncate_prompt_tokens: int | None = None  # vLLM's
+    priority: int = 0  # it changes no answer
     prompt_name: str | None = None
 
 
@@ -52,23 +56,28 @@ class EmbeddingFields(TextFields):
 class RerankFields(TextFields):
     query: str
     documents: Annotated[Items[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
-    top_n: Annotated[int, Field(ge=1)] | None = None
+    top_n: Annotated[int, Field(ge=0)] = 0  # 0 is all
     return_documents: bool = False
+    # Cohere's. A document is never split into chunks, so any limit on those is met.
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
+    max_chunks_per_doc: int | None = None
+    rank_fields: Items[Literal["text"]] | None = None
 
 
 class EncoderApp(Service):
-    """Serves embeddings or reranking, whichever the lane can do."""
+    """Serves embeddings or reranking, whichever the lane can do. `truncate` holds for requests that do not say."""
 
-    def __init__(self, lane: Lane, **settings: Any) -> None:
+    def __init__(self, lane: Lane, truncate: bool = False, **settings: Any) -> None:
         super().__init__(lane, TextReader(lane).limit, Metrics(), **settings)
         self._frame = frame_of(lane)  # without a tokenizer, it is refused before it listens
-        self._lane = lane
+        self._lane, self._truncate = lane, truncate
         self._readers = ThreadPoolExecutor(READERS, "lanec-read")
         self._batchers: dict[str, Batcher] = {}
-        for task, path, answer in (("embed", "/v1/embeddings", self._embed), ("score", "/v1/rerank", self._rerank)):
+        for task, answer in (("embed", self._embed), ("score", self._rerank)):
             if task in tasks_of(lane):
                 self._batchers[task] = Batcher(lane, task)
-                self.add_route(path, partial(self._handle, answer), ["POST"])
+                for path in PATHS[task]:
+                    self.add_route(path, partial(self._handle, answer), ["POST"])
 
     def close(self) -> None:
         for batcher in self._batchers.values():
@@ -102,8 +111,16 @@ class EncoderApp(Service):
                 f"`dimensions` must be from 1 to {width} for this model", "leave it out", param="dimensions"
             )
         self._check_frames(fields.input)
-        calls = embed_calls(self._lane, fields.input, fields.truncate, fields.prompt_name)
+        calls = embed_calls(self._lane, fields.input, self._cuts(fields), fields.prompt_name)
         return fields.encoding_format, fields.dimensions, _compact(calls)
+
+    def _cuts(self, fields: TextFields) -> bool:
+        if (count := fields.truncate_prompt_tokens) is None:
+            return self._truncate if fields.truncate is None else fields.truncate
+        if count not in (-1, self._context):
+            message = f"`truncate_prompt_tokens` must be -1, or this model's limit of {self._context}"
+            raise HttpError(message, param="truncate_prompt_tokens")
+        return True
 
     def _check_frames(self, inputs: list[Any]) -> None:
         """Ids without the model's special tokens around them are another tokenizer's, and would give noise."""
@@ -122,17 +139,31 @@ class EncoderApp(Service):
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": {"text": fields.documents[index]}} if fields.return_documents else {})
-            for index, score in ranked(await self._run("score", calls))[: fields.top_n]
+            for index, score in ranked(await self._run("score", calls))[: fields.top_n or None]
         ]
-        return {"results": results, "model": self.name, "usage": _usage(calls)}
+        return {
+            "id": f"rerank-{uuid.uuid4().hex}",
+            "object": "list",
+            "results": results,
+            "model": self.name,
+            "usage": _usage(calls),
+        }
 
     def _read_rerank(self, body: bytes) -> tuple[RerankFields, list[Arguments]]:
         fields = RerankFields.read(parse_object(body, "the body"))
         if (size := len(fields.query) * len(fields.documents)) > self._max_body:  # it is tokenised with each
             message = f"`query` comes to {size:,} characters over all documents, and the limit is {self._max_body:,}"
             raise HttpError(message, "shorten it, or raise `--max-body`", status=413, param="query")
-        calls = pair_ids(self._lane, fields.query, fields.documents, fields.truncate, fields.prompt_name)
-        return fields, _compact(calls)
+        most, cuts = fields.max_tokens_per_doc, self._cuts(fields)
+        documents = [self._start_of(text, most) for text in fields.documents] if most else fields.documents
+        cuts |= bool(most) and fields.truncate is None  # whoever gives a limit expects long documents to be cut
+        return fields, _compact(pair_ids(self._lane, fields.query, documents, cuts, fields.prompt_name))
+
+    def _start_of(self, text: str, count: int) -> str:
+        """The text of its first `count` tokens."""
+        (framed,) = self._lane.tokenizer.frame([text[:LONGEST_TEXT]], limit=min(count, self._context), truncate="right")
+        ids = [id for id, owner in zip(framed.ids, framed.sequence_ids, strict=True) if owner is not None]
+        return text if len(ids) <= count else self._lane.tokenizer.decode(ids[:count])
 
     async def _run(self, task: str, calls: Sequence[Arguments]) -> list[Any]:
         results = await self._batchers[task].run(calls)

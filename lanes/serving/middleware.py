@@ -1,4 +1,4 @@
-"""What the server and the cluster's gateway add to Starlette: access checks, body limits and cancellation."""
+"""What the server and the cluster's gateway add to Starlette: access checks, CORS, body limits and cancellation."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .access import path_of
+from .access import Access, path_of
 from .bodies import AUDIO_PATHS
 from .errors import HttpError
 
@@ -49,6 +50,24 @@ class Guard:
                 raise
         finally:
             watcher.cancel()
+
+
+class Cors:
+    """Lets those pages read the answers that `access` admits anyway. No page may send cookies."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._for_pages = CORSMiddleware(
+            app,
+            allow_origin_regex=".*",
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-lanec-replica"],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admitted = scope["type"] == "http" and self._access.admits_page(Request(scope))
+        await (self._for_pages if admitted else self._app)(scope, receive, send)
 
 
 class _Upload:

@@ -13,13 +13,11 @@ from starlette.routing import Route
 from lanec.base.errors import Error
 from lanec.base.json_values import Json, parse_object
 
-from ..engine.worker import Worker
 from .access import path_of
-from .app import LARGE_BODY
-from .bodies import AUDIO_PATHS, peek_body, read_form
+from .bodies import AUDIO_PATHS, LARGE_BODY, peek_body, read_form
 from .errors import HttpError, known_model
 from .metrics import SharedMetrics
-from .service import Service
+from .service import MODEL, Service
 
 SMALL_BODY = 1 << 14  # bytes; it is parsed sooner than a thread could be woken
 Handlers = dict[Service, Callable[[Request], Awaitable[Any]]]
@@ -36,7 +34,6 @@ class Models(Service):
                     raise Error(f"two models are named `{name}`", "give each a name of its own, with `--name`")
         metrics = SharedMetrics({member.name: member._metrics for member in members})
         super().__init__(None, 0, metrics, name=members[0].name, **settings)
-        self._reader = Worker("lanec-pick")  # one body at a time, since a parsed one takes up to 25 times its size
         paths: dict[str, Handlers] = {}
         for member in members:
             for route in member.routes:
@@ -72,10 +69,11 @@ class Models(Service):
 
     def _pick(self, name: object, handlers: Handlers, request: Request) -> Service:
         if not name or not isinstance(name, str):  # the handler refuses what is no name
-            return next(iter(handlers))
+            name = next(iter(handlers)).name
         if (member := self._owners[known_model(name, self._owners)]) not in handlers:
             hint = f"those that do are {', '.join(f'`{name}`' for one in handlers for name in one.cards)}"
             raise HttpError(f"the model `{name}` does not serve {path_of(request.scope)}", hint, param="model")
+        request.scope[MODEL] = name
         return member
 
 

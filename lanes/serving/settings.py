@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lanec.base.errors import Error
 
@@ -23,7 +24,7 @@ from .service import Service
 from .sharing import share_machine
 from .speech_app import SpeechApp
 
-SHARED = ("api_key", "allow_hosts", "allow_origins", "max_body")  # every kind of application takes these
+SHARED = ("api_key", "allow_hosts", "allow_origins", "max_body", "cors", "access_log")  # of every application
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class Settings:
     speculate: str | None = None  # "lookup", or the weights of a draft model
     allow_hosts: Sequence[str] = ()
     allow_origins: Sequence[str] = ()
+    cors: bool = False
+    access_log: bool = False
+    truncate: bool = False  # for embeddings and reranking
+
+    def __post_init__(self) -> None:
+        for key in ("cors", "access_log", "truncate"):
+            if not isinstance(getattr(self, key), bool):
+                raise Error(f"`{key}` is {getattr(self, key)!r}", "give true or false")
 
     def access(self) -> Access:
         return Access(self.api_key, self.allow_hosts, self.allow_origins)
@@ -67,7 +76,7 @@ class Settings:
         members: list[Service] = []
         for lane, name in zip(lanes, self.names(len(lanes)), strict=True):
             if _other_kind(lane):
-                service = SpeechApp if transcribes(lane) else EncoderApp
+                service = SpeechApp if transcribes(lane) else partial(EncoderApp, truncate=self.truncate)
                 members.append(service(lane, name=name, max_queue=self.max_queue, **shared))
                 continue
             folders, speculate = (self.adapters, draft or lookup) if lane is first else ({}, lookup)
@@ -75,6 +84,8 @@ class Settings:
             limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
             engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=speculate, **limits)
             members.append(App(engine, name=name, adapters=adapters, **shared))
+        if self.truncate and not any(isinstance(member, EncoderApp) for member in members):
+            raise Error("`truncate` cuts texts to embed or rerank, and no model here does either", "leave it out")
         return Models(members, max_queue=self.max_queue, **shared) if rest else members[0]
 
 

@@ -109,7 +109,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int, previous: int | None) -> bytes:
         """The bytes that `token` adds after `previous`. They may be part of a character; a padding id adds none."""
-        piece = self._piece(token)
+        piece = self.piece(token)
         if piece is None:
             return b""
         if self._byte_level:
@@ -120,7 +120,7 @@ class Tokenizer:
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         # Other decoders add or drop a space between neighbours, and at the start of the text.
-        before = [] if previous is None or self._piece(previous) is None else [previous]
+        before = [] if previous is None or self.piece(previous) is None else [previous]
         with refusing(f"the tokenizer cannot decode token {token}", "its `decoder` is damaged: download it again"):
             known = self._backend.decode(before, skip_special_tokens=False)
             return self._backend.decode([*before, token], skip_special_tokens=False)[len(known) :].encode()
@@ -180,7 +180,8 @@ class Tokenizer:
 
         return render(source, messages, {**self._vocabulary.names, **(variables or {})}, tools, answer)
 
-    def _piece(self, token: int) -> str | None:
+    def piece(self, token: int) -> str | None:
+        """A token as the vocabulary spells it."""
         return self._backend.id_to_token(token) if 0 <= token < self.size else None
 
 
