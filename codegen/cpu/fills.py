@@ -51,7 +51,7 @@ class Located(NamedTuple):
 
 def located(code: AttentionCode) -> tuple[Located, Located] | None:
     """Of the keys and of the values, if each query has its own, and they are whole rows of caches."""
-    if code.shared or code.items > 1 or code.group > FEW_HEADS or code.features % 16 or code.width % 16:
+    if code.shared or not code.one_query or code.group > FEW_HEADS or code.features % 16 or code.width % 16:
         return None
     keys, values = _located(code.keys.block), _located(code.values.block)
     return (keys, values) if keys and values else None

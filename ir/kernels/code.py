@@ -95,6 +95,7 @@ class AttentionCode(NamedTuple):
     window: int | None
     scale: float
     shared: bool  # whether all calls of a sequence see the same keys and values
+    one_query: bool  # whether a call has one query, and not several items or a row count of them
     extent: Block
     query: Block
     keys: Keys

@@ -102,6 +102,7 @@ class Scheduler:
             window=kernel.window,
             scale=op.scale,
             shared=not _varies(kernel.keys) and not _varies(kernel.values),
+            one_query=q.shape[0] == 1,
             extent=hook(*kernel.extent),
             query=hook(*kernel.query),
             keys=_keys(hook(kernel.keys), "keys", "#p", "#i1"),

@@ -7,6 +7,7 @@ import pytest
 from compiling import compile_text
 from machines import ON_HOST, SAME_FLOATS, machine_fixture
 
+import lanec
 from lanec.codegen.cpu.emit import emit
 from lanec.ir.formats import CACHE_FORMATS
 from lanec.ir.pipeline import compile_steps
@@ -153,3 +154,14 @@ def check_that_unseen_rows_are_not_read(lane, whole):
         sees = (positions >= bad) & (positions < bad + window)
         assert np.isnan(got[sees]).all()
         np.testing.assert_array_equal(got[~sees], clean[~sees])
+
+
+@pytest.mark.slow
+def test_each_row_of_a_call_keeps_its_own_window(tmp_path):
+    """Heads of 16 features could be read in place, as for one query, but these rows share tiles."""
+    program = tmp_path / "rows.step"
+    program.write_text("step f(q[T, 2, 16]: f32, k[T, 1, 16]: f32) { return attention(q, k, 2 * k, window = 4) }")
+    random = np.random.default_rng(0)
+    call = random.normal(size=(36, 2, 16)), random.normal(size=(36, 1, 16))
+    ours, exact = (lanec.compile(program, weights={}, target=name).call("f", [call]) for name in ("cpu", "numpy"))
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=1e-5)

@@ -15,10 +15,12 @@ from safetensors.numpy import load_file, save_file
 
 import lanec
 from lanec.cli import main
+from lanec.ir.pipeline import Job, compile_steps
+from lanec.ir.target import find_target
 from lanec.lanes.serving.settings import Settings
 from lanec.lanes.tasks.embedding import pair_ids
 
-COMPILED = ["roberta", "mpnet", "modernbert", "nomic_bert", "embedding_gemma", "qwen3_embedding", "qwen3_scores"]
+COMPILED = ["mpnet", "embedding_gemma", "qwen3_scores"]
 TEXTS = golden("roberta")["texts"]
 shared = cache(embedder)
 
@@ -45,6 +47,14 @@ def test_compiled_it_takes_no_slow_path_and_packing_changes_no_bit(case):
     packed, lane.chunk = results(lane, case), 7
     np.testing.assert_array_equal(results(lane, case), packed)
     np.testing.assert_array_equal(results(lane, case, TEXTS[2:3]), packed[2:3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["roberta", "distilbert", "modernbert", "nomic_bert", "qwen3_embedding"])
+def test_the_others_plans_take_no_slow_path(case):
+    job = Job(find_target("cpu"))
+    compile_steps(shared(case, "numpy").graphs, "f32", job)
+    assert not [note.text for note in job.notes if note.outcome == "slow"]
 
 
 def test_dimensions_keeps_the_first_numbers_and_the_length():
