@@ -68,7 +68,7 @@ def _vocabulary(lane: Lane) -> int:
     shapes = [port.shape for port in lane.signature("decode").results]
     if len(shapes) != 1 or len(shapes[0]) != 1 or not isinstance(shapes[0][0], int):
         raise Error("`decode` must return one vector of logits to score text", "use a language model's program")
-    return shapes[0][0]
+    return lane.vocab_size  # which refuses hidden states
 
 
 def _windows(tokenizer: Tokenizer, text: str, window: int, most: int | None) -> np.ndarray:

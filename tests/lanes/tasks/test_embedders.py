@@ -19,6 +19,7 @@ from lanec.ir.pipeline import Job, compile_steps
 from lanec.ir.target import find_target
 from lanec.lanes.serving.settings import Settings
 from lanec.lanes.tasks.embedding import pair_ids
+from lanec.tools.perplexity import perplexity
 
 COMPILED = ["mpnet", "embedding_gemma", "qwen3_scores"]
 TEXTS = golden("roberta")["texts"]
@@ -116,6 +117,7 @@ def test_a_gguf_says_that_it_has_no_prompts():
     ("case", "config", "use", "words"),
     [
         ("qwen3_embedding", {}, lambda lane: lane.generate("a"), "made to embed or rerank"),
+        ("qwen3_embedding", {}, lambda lane: perplexity(lane, "a b c d", 4), "made to embed or rerank"),
         ("qwen3_embedding", {}, lambda lane: lane.rerank("a", ["b"]), "made for `embed`"),
         ("qwen3_embedding", {"pooling": None}, lambda lane: lane.embed("a"), "pooling.mode=lasttoken"),
         ("qwen3_embedding", {"use_bidirectional_attention": True}, None, "no bidirectional attention"),
