@@ -255,7 +255,7 @@ class Loop:
             task.sequence.checkpoint()
         self._holding[request.id] = task
         if task.hashes and self._lane.needs_snapshots:
-            task.snapshots = Snapshots(task.pos, agreed, task.prompt_end)
+            task.snapshots = Snapshots(task.pos, agreed, task.prompt_end, task.start.new_turn)
         if not task.begun:
             task.begun, request.cached_tokens = True, sequence.pos if sequence else 0
             self.counts["prompt_tokens"] += request.prompt_tokens

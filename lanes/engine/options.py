@@ -21,7 +21,7 @@ from ..text.vocabulary import end_ids
 from .beams import MOST_BEAMS, BeamSearch
 from .chooser import Chooser, Constraint, LogitsProcessor
 from .drafters import Drafter, ModelDrafter, NgramDrafter
-from .prompts import Start, checked_calls, is_chat, prepare_prompt
+from .prompts import Start, checked_calls, ends_with_user, is_chat, prepare_prompt
 from .task import Task
 from .text_lane import Picture, Prompt, TextLane
 
@@ -48,7 +48,10 @@ class Options(Sampling):
     adapter: Adapter | str | os.PathLike[str] | None = None
     calls: Iterable[tuple[str, Any]] = ()
     cache_salt: str | None = None
+    new_turn: bool = False
     stop: str | Iterable[str] | None = None
+    stop_tokens: Iterable[int] = ()
+    min_tokens: int = 0
     ignore_end: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -107,17 +110,16 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     if (scored := _count("prompt_logprobs", options.prompt_logprobs)) is not None and prepared.source_tokens:
         raise Error("`prompt_logprobs` cannot be given for a prompt that an encoder reads", "leave it out")
     ends = () if options.ignore_end else {*end_ids(lane.config), *(tokenizer.end_tokens if tokenizer else ())}
-    answer = Answer(
-        prepared.tokens, len(earlier), lane.context, tokenizer, max_tokens, options.stop, ends, prepared.source_tokens
-    )
+    limits = max_tokens, options.stop, {*ends, *_stop_tokens(lane, options)}, prepared.source_tokens, options.min_tokens
+    answer = Answer(prepared.tokens, len(earlier), lane.context, tokenizer, *limits)
     if scored is not None and (largest := max(answer.prompt[1:], default=0)) >= lane.vocab_size:
         raise Error(f"the prompt holds {largest}, which has no logit to score", f"ids run up to {lane.vocab_size - 1}")
     adapter = None if options.adapter is None else lane.adapter(options.adapter)
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
+    start.new_turn = options.new_turn or bool(turn and ends_with_user(prompt))
     sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
-    chooser = Chooser(
-        sampler, _processors(options), _constraint(lane, options, turn), _count("logprobs", options.logprobs)
-    )
+    processors = _processors(options) + (answer.without_early_end,) * bool(options.min_tokens)
+    chooser = Chooser(sampler, processors, _constraint(lane, options, turn), _count("logprobs", options.logprobs))
     task: Task
     if options.beams > 1:
         task = BeamSearch(answer, chooser, start, int(options.beams), options.length_penalty)
@@ -147,12 +149,18 @@ def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
         usual = vars(Sampling(seed=sampling.seed))
         refused = [name for name, value in vars(sampling).items() if value != usual[name]]
         refused += [name for name in NOT_WITH_BEAMS if getattr(options, name) is not None]
-        for name in refused + ["stop"] * bool(options.stop):
+        for name in refused + [name for name in ("stop", "min_tokens") if getattr(options, name)]:
             raise Error(f"beam search cannot be combined with `{name}`", "leave one of them out")
 
 
 def _count(name: str, count: int | None) -> int | None:
     return None if count is None else whole(name, count, 0, MOST_LOGPROBS)
+
+
+def _stop_tokens(lane: TextLane, options: Options) -> list[int]:
+    if not isinstance(options.stop_tokens, Iterable):
+        raise Error(f"`stop_tokens` is {options.stop_tokens!r}", "give a list of token ids")
+    return [whole("stop_tokens", token, 0, lane.vocab_size - 1) for token in options.stop_tokens]
 
 
 def _processors(options: Options) -> tuple[LogitsProcessor, ...]:

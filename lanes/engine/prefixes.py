@@ -53,8 +53,12 @@ class Prefix(NamedTuple):
 class Snapshots:
     """Of a running request whose state truncation cannot undo, at the positions where later ones may start."""
 
-    def __init__(self, pos: int, agreed: int, prompt_end: int) -> None:
-        self._marks = sorted(mark for mark in {agreed, whole_blocks(prompt_end - PROMPT_TAIL)} if mark > pos)
+    def __init__(self, pos: int, agreed: int, prompt_end: int, new_turn: bool = False) -> None:
+        """The snapshot before a `new_turn` outlasts the tool calls that follow, however many they are. At the user's
+        next message, templates and clients drop the reasoning of all of them, so the prompt changes from there on."""
+        before_answer = whole_blocks(prompt_end - PROMPT_TAIL)
+        self._marks = sorted(mark for mark in {agreed, before_answer} if mark > pos or mark == before_answer)
+        self._lasting = before_answer if new_turn else None
         self.due = prompt_end + -prompt_end % SNAPSHOT_STRIDE  # the next in the answer; a forward pass must end there
         self._latest: Sequence | None = None  # in the answer
 
@@ -63,7 +67,7 @@ class Snapshots:
         pos = sequence.pos
         while self._marks and self._marks[0] <= pos:
             if self._marks.pop(0) == pos:
-                sequence.checkpoint()
+                sequence.checkpoint(lasting=pos == self._lasting)
         if pos >= self.due:
             if pos == self.due:
                 self._latest = sequence.fork()

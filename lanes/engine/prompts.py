@@ -40,6 +40,7 @@ class Start:
     salt: str | None = None
     borrowed: Sequence | None = None
     before: Sequence | None = None  # a fork of it from before the calls, which no rollback undoes
+    new_turn: bool = False  # the prompt ends with a user's message
 
     @property
     def has_work(self) -> bool:
@@ -98,6 +99,10 @@ def is_chat(lane: TextLane, prompt: Prompt, raw: bool) -> bool:
     if isinstance(prompt, str):
         return not raw and lane.tokenizer.has_template and not reads_source(lane)
     return isinstance(prompt, Listed) and bool(prompt) and isinstance(prompt[0], Mapping) and not reads_source(lane)
+
+
+def ends_with_user(chat: Any) -> bool:
+    return isinstance(chat, str) or chat[-1]["role"] == "user"
 
 
 def prepare_prompt(

@@ -55,6 +55,7 @@ class Request:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs | None] = []  # nothing predicts the first token
         self.error: Error | None = None
+        self.stop_string: str | None = None  # the one that ended it
         self.progress = Progress()
         self.stepped = Progress()  # how much of it `step` has given
         self.streamed = False  # by `updates`, `stream` or `wait`

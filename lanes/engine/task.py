@@ -185,7 +185,7 @@ class Task:
                 return
             unshown.popleft()
             request.add(choice, text, last=not unshown and self.answer.finish is not None)
-        self.finish = self.finish or self.answer.finish
+        self.finish, request.stop_string = self.finish or self.answer.finish, self.answer.stop_string
 
     def shed(self) -> bool:
         """Frees the snapshots that only save time. Tells whether there were any."""

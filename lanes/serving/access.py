@@ -117,10 +117,10 @@ def on_loopback(scope: Scope) -> bool:
 
 def _check_key(request: Request, digest: bytes) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    keys = [given] * (scheme.lower() == "bearer") + [request.headers.get("x-api-key", "")]
     # Digests have one length, so the comparison's time says nothing of the key's.
-    right = hmac.compare_digest(hashlib.sha256(given.strip().encode()).digest(), digest)
-    if not right or scheme.lower() != "bearer":
-        hint = "send it as `Authorization: Bearer KEY`"
+    if not any(hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), digest) for key in keys):
+        hint = "send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`"
         raise HttpError("the API key is missing or wrong", hint, status=401, code="invalid_api_key")
 
 

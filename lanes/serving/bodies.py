@@ -52,5 +52,6 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
     return Response(_compact(body), status, headers, "application/json")
 
 
-def event(body: Json) -> bytes:
-    return f"data: {_compact(body)}\n\n".encode()
+def event(body: Json, name: str = "") -> bytes:
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {_compact(body)}\n\n".encode()

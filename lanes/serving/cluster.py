@@ -38,7 +38,8 @@ from ..engine.worker import Worker
 from ..lane import Lane
 from ..loading import load_model
 from .access import HEALTH, Access, on_loopback, path_of
-from .bodies import LARGE_BODY, event, read_body
+from .apis import conversation_start
+from .bodies import LARGE_BODY, read_body
 from .errors import ERROR_HANDLERS, HttpError
 from .middleware import Guard
 from .settings import Settings
@@ -180,7 +181,7 @@ class Gateway:
                         return
             except RayActorError:
                 if begun:
-                    await send({"type": "http.response.body", "body": event(lost.body)})
+                    await send({"type": "http.response.body", "body": lost.event(scope["path"])})
                     return
             except asyncio.CancelledError:
                 messages.cancel()
@@ -194,11 +195,8 @@ def conversation_key(body: bytes) -> str:
         given = parse_object(body, "the body")
     except Error:
         given = {}
-    messages, prompt = given.get("messages"), given.get("prompt")
-    prefix: object = prompt[:PROMPT_START] if isinstance(prompt, str | list) else None
-    if isinstance(messages, list):
-        users = (place for place, one in enumerate(messages) if isinstance(one, dict) and one.get("role") == "user")
-        prefix = messages[: next(users, 0) + 1]
+    prompt = given.get("prompt")
+    prefix = prompt[:PROMPT_START] if isinstance(prompt, str | list) else conversation_start(given)
     identity = [
         *map(given.get, ("model", "cache_salt", "user", "safety_identifier")),
         given.get("prompt_cache_key") or prefix,

@@ -7,37 +7,58 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, closing, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
+
+from lanec.base.json_values import Json
 
 from ..backends.budget import OutOfMemory
 from ..engine.engine import Engine
 from ..engine.request import Progress, Request, Update
 from ..text.constraints import DeadEnd
-from .bodies import event, json_response
+from .bodies import json_response
 from .errors import HttpError, as_http_error, server_stopped
 from .metrics import STATUS, Metrics
 from .parsing import ParsedRequest
-from .responses import ResponseWriter
 
 # After its first chunk, a stream sends what it has at each tick. Every write takes a core from the model, and all of a
 # forward pass's threads wait for the slowest, so the streams write together, and no more often than a reader can see.
 TICK = 0.05  # seconds
 EVENT_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+QUIET_SECONDS = 10  # after which a stream shows that it is alive, since a long prompt can outlast a client's patience
 Result = TypeVar("Result")
+
+
+class Writer(Protocol):
+    """One API's form of a response. A stream ends with `last_events` or with `failure`."""
+
+    keep_alive: bytes
+
+    def whole(self, updates: Sequence[Update], /) -> Json: ...
+
+    def events(self, choice: int, update: Update, /) -> bytes: ...
+
+    def last_events(self, requests: Sequence[Request], /) -> bytes: ...
+
+    def failure(self, error: HttpError, /) -> bytes: ...
 
 
 class Completion:
     """An ASGI response. However it ends, none of its requests stays in the engine."""
 
     def __init__(
-        self, engine: Engine, parsed: ParsedRequest, requests: Sequence[Request], metrics: Metrics, arrival: float
+        self,
+        engine: Engine,
+        parsed: ParsedRequest,
+        requests: Sequence[Request],
+        writer: Writer,
+        metrics: Metrics,
+        arrival: float,
     ) -> None:
         self._engine, self._parsed, self._requests = engine, parsed, requests
-        self._metrics, self._arrival = metrics, arrival
-        self._writer = ResponseWriter(parsed, engine.lane.tokenizer)
+        self._writer, self._metrics, self._arrival = writer, metrics, arrival
         self._pending: dict[asyncio.Future[Update], int] = {}  # each unfinished choice's next update
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,21 +80,26 @@ class Completion:
         return await self._written(lambda: json_response(self._writer.whole(updates)))
 
     async def _events(self, scope: Scope) -> AsyncIterator[bytes]:
+        writer, sent = self._writer, time.monotonic()
         try:
-            async for index, update in self._updates():
-                if chunks := await self._written(partial(self._writer.chunks, index, update)):
-                    yield b"".join(map(event, chunks))
-            yield b"".join(map(event, self._writer.last_chunks(self._requests))) + b"data: [DONE]\n\n"
+            async for news in self._updates():
+                data = await self._written(partial(writer.events, *news)) if news else b""
+                if data := data or writer.keep_alive * (time.monotonic() - sent >= QUIET_SECONDS):
+                    sent = time.monotonic()
+                    yield data
+            yield await self._written(partial(writer.last_events, self._requests))
         except HttpError as error:
             scope[STATUS] = error.status
-            yield event(error.body)
+            yield writer.failure(error)
 
-    async def _updates(self) -> AsyncIterator[tuple[int, Update]]:
-        """The updates of all choices as they come, each with its choice's index."""
+    async def _updates(self) -> AsyncIterator[tuple[int, Update] | None]:
+        """The updates of all choices as they come, each with its choice's index, and None while there are none."""
         streams, pending = list(map(self._paced, self._requests)), self._pending
         pending |= {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
         while pending:
-            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(pending, timeout=QUIET_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                yield None
             for task in sorted(done, key=pending.__getitem__):
                 index, update = pending.pop(task), task.result()
                 self._check(update)

@@ -1,4 +1,4 @@
-"""The fields of a request. One that is not here cannot be honoured, and is refused."""
+"""The fields of chat completions and completions. `dialects.py` has respelt those of other servers as these."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from lanec.base.errors import FieldError, UnknownField, suggest
 from lanec.base.json_values import Json
 
-from ..text.history import joined_text
 from .errors import HttpError
 
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_TOP_LOGPROBS = 20
 MAX_KEYS = 100  # that are read of one object; none has so many fields
-MAX_STOPS, LONGEST_STOP = 16, 1024
+MAX_STOPS, LONGEST_STOP, MAX_STOP_TOKENS = 16, 1024, 256
 TOKEN_KEY = re.compile("[0-9]{1,10}")
 
 Item = TypeVar("Item")
 # Only the first fault is reported, and pydantic's records of a million others would take gigabytes.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
+Limit = Annotated[Count | None, BeforeValidator(lambda given: None if given in (-1, -2) else given)]  # as in llama.cpp
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 
@@ -79,7 +79,7 @@ class Fields(BaseModel):
 
 
 class Record(Fields):
-    """Part of a conversation. Clients send back what they received, with notes of their own."""
+    """An object in which clients put fields of their own, which change no answer."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -97,7 +97,7 @@ class Call(Record):
 
 class Message(Record):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(joined_text)] = None
+    content: str | None = None
     name: str | None = None
     tool_calls: Items[Call] = []
     tool_call_id: str | None = None
@@ -121,7 +121,7 @@ class NamedSchema(Fields):
     strict: bool = True  # a schema is enforced either way
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(Record):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
@@ -136,16 +136,15 @@ class ResponseFormat(Fields):
         return None if self.type == "text" else (self.json_schema or NamedSchema.read({})).shape
 
 
-class StreamOptions(Fields):
+class StreamOptions(Record):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
-class GenerationFields(Fields):
+class GenerationFields(Record):
     """The sampler checks the ranges of its own settings."""
 
     model: str | None = None
-    max_tokens: Count | None = None
+    max_tokens: Limit = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -161,29 +160,26 @@ class GenerationFields(Fields):
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    min_tokens: Count = 0
+    stop_token_ids: Annotated[Items[Count], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
     grammar: str | None = None
     # Cached state is shared only among requests that agree in all three.
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
     user: str = ""
     safety_identifier: str = ""
-    # Labels, which ask for nothing.
-    prompt_cache_key: str = ""
-    metadata: Json = {}
 
 
 class CompletionFields(GenerationFields):
     prompt: Annotated[list[Any], BeforeValidator(as_prompts)]
-    max_tokens: Count | None = 16
+    max_tokens: Limit = 16
     logprobs: Top | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    add_special_tokens: bool = True
 
 
 class ChatFields(GenerationFields):
     messages: Annotated[Items[Message], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
     tools: Any = ()  # `Turn` checks these two
@@ -193,6 +189,4 @@ class ChatFields(GenerationFields):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True  # false is the same as `continue_final_message`
-    store: Literal[False] = False
-    modalities: Items[Literal["text"]] = ["text"]
-    service_tier: Literal["auto", "default"] = "auto"
+    echo: Literal[False] = False

@@ -16,6 +16,8 @@ from ..text.reader import Part
 from ..text.reasoning.reader import Reasoning
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
+from .bodies import event
+from .errors import HttpError
 from .fields import ChatFields, CompletionFields
 from .parsing import ParsedRequest
 
@@ -100,16 +102,7 @@ class ChatChoice(Choice):
     def _logprobs(self, update: Update) -> Json | None:
         if self._scores is None:
             return None
-        content = []
-        for scores, token, previous, *_ in self._scores.release(update):
-            assert scores is not None
-            top = [self._entry(other, previous, logprob) for other, logprob in scores.top]
-            content.append(self._entry(token, previous, scores.logprob) | {"top_logprobs": top})
-        return {"content": content}
-
-    def _entry(self, token: int, previous: int | None, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token, previous)
-        return {"token": shown(data), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
+        return {"content": [token_entry(self._tokenizer, scored) for scored in self._scores.release(update)]}
 
 
 class TextChoice(Choice):
@@ -154,6 +147,17 @@ class TextChoice(Choice):
         return top
 
 
+def token_entry(tokenizer: Tokenizer, scored: Scored) -> Json:
+    """A token's log-probability, and those of the likeliest in its place."""
+
+    def entry(token: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token, scored.previous)
+        return {"token": shown(data), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
+
+    assert scored.scores is not None
+    return entry(scored.token, scored.scores.logprob) | {"top_logprobs": [entry(*other) for other in scored.scores.top]}
+
+
 def delta_json(delta: Part) -> Json:
     if isinstance(delta, str):
         return {"content": delta}
@@ -170,7 +174,9 @@ def shown(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ResponseWriter:
+class ChoicesWriter:
+    keep_alive = b""  # some clients of these APIs take every line for a chunk
+
     def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer) -> None:
         chat = isinstance(parsed.fields, ChatFields)
         self._parsed, kind = parsed, ChatChoice if chat else TextChoice
@@ -187,17 +193,20 @@ class ResponseWriter:
         choices = [choice.whole(update) for choice, update in zip(self._choices, updates, strict=True)]
         return self._head | {"choices": choices, "usage": self._usage([update.request for update in updates])}
 
-    def chunks(self, index: int, update: Update) -> list[Json]:
+    def events(self, index: int, update: Update) -> bytes:
         """The first call also gives every choice's first chunk, since OpenAI's client needs those in order."""
         unstarted, self._unstarted = self._unstarted, []
         choices = [chunk for choice in unstarted for chunk in choice.first_chunks()]
         choices += self._choices[index].chunks(update)
         usage = {"usage": None} if self._parsed.fields.stream_options.include_usage else {}
-        return [{**self._head, "choices": [choice], **usage} for choice in choices]
+        return b"".join(event({**self._head, "choices": [choice], **usage}) for choice in choices)
 
-    def last_chunks(self, requests: Sequence[Request]) -> list[Json]:
+    def last_events(self, requests: Sequence[Request]) -> bytes:
         asked = self._parsed.fields.stream_options.include_usage
-        return [self._head | {"choices": [], "usage": self._usage(requests)}] if asked else []
+        return event(self._head | {"choices": [], "usage": self._usage(requests)}) * asked + b"data: [DONE]\n\n"
+
+    def failure(self, error: HttpError) -> bytes:
+        return error.event("")
 
     def _usage(self, requests: Sequence[Request]) -> Json:
         firsts = requests[:: self._parsed.fields.n]  # a prompt counts once, however many choices it has

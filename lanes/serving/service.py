@@ -170,7 +170,7 @@ class Service(Starlette):
 
 async def _wrong_method(request: Request, error: Any) -> Response:
     message = f"{path_of(request.scope)} takes only {error.headers['Allow']}"
-    return json_response(HttpError(message).body, 405, error.headers)
+    return HttpError(message, status=405).response(error.headers)
 
 
 def _log(scope: Scope, path: str, status: int, seconds: float) -> None:

@@ -42,6 +42,7 @@ class HistorySegment:
     size: int = 0  # the bytes that its calls are charged
     pinned: bool = False  # the calls that led to the snapshot are forgotten
     asked: bool = False  # someone expects to return here
+    lasting: bool = False  # it is the last to give way to newer snapshots
 
     def pop(self) -> Call:
         call = self.calls.pop()
@@ -98,7 +99,14 @@ class History:
         segments.append(HistorySegment(state.fork(), pos, asked=asked))
         spare = [index for index in range(1, len(segments) - 1) if not segments[index].pinned]
         if len(spare) >= MOST_SNAPSHOTS:
-            self._drop(min(spare, key=lambda i: (segments[i].asked, segments[i - 1].cost + segments[i].cost)))
+            worth = {
+                i: (segments[i].lasting, segments[i].asked, segments[i - 1].cost + segments[i].cost) for i in spare
+            }
+            self._drop(min(spare, key=worth.__getitem__))
+
+    def prefer_last(self) -> None:
+        for segment in self._segments:
+            segment.lasting = segment is self._segments[-1]
 
     def shed(self) -> bool:
         """Drops the snapshots that a replay can make again, and takes no more. Tells whether there were any."""

@@ -136,11 +136,13 @@ class Sequence:
         """Says how long the sequence is about to grow, so that `longer_than` answers for that length at once."""
         self._timeline.expected = whole("length", length, 0, self.lane.context)
 
-    def checkpoint(self) -> None:
-        """Makes a later rollback to the present position cost no replay."""
+    def checkpoint(self, lasting: bool = False) -> None:
+        """Makes a later rollback to the present position cost no replay. The latest `lasting` one is dropped last."""
         with self.lane.lock:
             if self.lane.needs_snapshots:
                 self._timeline.history.snapshot(self._timeline.present(), self.pos, asked=True)
+                if lasting:
+                    self._timeline.history.prefer_last()
 
     def cheap_rollback(self, pos: int, length: int = 0) -> int:
         """The last position up to `pos` to which a rollback replays no token, if only `decode` has run since.

@@ -32,12 +32,17 @@ class Answer:
         stop: str | Iterable[str] | None = None,
         end_tokens: Iterable[int] = (),
         source_tokens: int = 0,
+        min_tokens: int = 0,
     ) -> None:
         """If an encoder has read `source_tokens`, the text starts afresh in place of continuing the prompt's."""
         self.prompt = checked_prompt(prompt, used, context)
         self.prompt_tokens = source_tokens or len(self.prompt)
         if max_tokens is not None:
             check_whole("max_tokens", max_tokens)
+        check_whole("min_tokens", min_tokens)
+        if max_tokens is not None and min_tokens > max_tokens:
+            raise Error(f"`min_tokens` is {min_tokens}, which is more than `max_tokens`", "lower it")
+        self._least = min_tokens
         stops = stop_strings(stop)
         if stops and tokenizer is None:
             raise Error("stop strings need a tokenizer, and these weights have none", "leave `stop` out")
@@ -49,11 +54,22 @@ class Answer:
         self._limit: Finish = "length" if self.left == max_tokens else "context"
         self._stream = TextStream(tokenizer, () if source_tokens else self.prompt, stops) if tokenizer else None
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if any."""
+        return self._stream.found if self._stream else None
+
+    def without_early_end(self, _: list[int], logits: np.ndarray) -> np.ndarray:
+        """A logits processor, for `min_tokens`."""
+        if len(self.tokens) < self._least:
+            logits[[token for token in self.ends if 0 <= token < len(logits)]] = -np.inf
+        return logits
+
     def add(self, token: int, last: bool = False) -> str:
         """Takes the next token, which is no end token, and gives the text that is now certain."""
         self.tokens.append(token)
         self.left -= 1
-        piece = self._stream.push(token) if self._stream else ""
+        piece = self._stream.push(token, len(self.tokens) > self._least) if self._stream else ""
         if last or (self._stream and self._stream.stopped):
             return piece + self.end("stop")
         return piece if self.left else piece + self.end()

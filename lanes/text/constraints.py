@@ -22,6 +22,7 @@ from lanec.base.extras import imported
 from lanec.base.text import plain_lines
 
 from . import grammar_trial
+from .schemas import enforceable
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -248,7 +249,7 @@ def _schema_text(schema: object) -> str:
     schema = json.loads(plain_lines(schema)) if isinstance(schema, str) else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
-    return json.dumps({"x-guidance": JSON_LAYOUT, **schema})
+    return json.dumps({"x-guidance": JSON_LAYOUT, **enforceable(schema)})
 
 
 @dataclass

@@ -28,6 +28,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stops: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.found: str | None = None  # the stop string that ended it
         self._tokenizer = tokenizer
         self._stops = stops
         self._held = ""  # text that may yet become a stop string
@@ -36,10 +37,10 @@ class TextStream:
         for token in prompt[-LONGEST_CHARACTER:]:  # it decides a leading space, and may end inside a character
             self._characters(token)
 
-    def push(self, token: int) -> str:
-        """The text that `token` makes certain, which may be none."""
+    def push(self, token: int, may_stop: bool = True) -> str:
+        """The text that `token` makes certain, which may be none. Stop strings count from the first that `may_stop`."""
         characters = self._characters(token)
-        return self._release(characters) if self._stops else characters
+        return self._release(characters) if self._stops and may_stop else characters
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""
@@ -59,8 +60,9 @@ class TextStream:
         # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stopped, self.found, self._held = True, text[start:end], ""
+            return text[:start]
         certain = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]

@@ -15,6 +15,7 @@ from .constraints import Constraint, constraint_for, json_rule
 from .continuation import next_turn
 from .conversation import Messages, Tools
 from .history import checked_messages, fitted
+from .image_marks import with_image_parts, with_image_places
 from .lark import Lark
 from .reader import TurnReader
 from .reasoning.effort import check_effort, switches_of
@@ -50,17 +51,17 @@ class Turn:
         continue_final_message: bool = False,
         guided: bool = False,
     ) -> None:
-        functions, (mode, name) = read_tools(() if tools is None else tools), read_tool_choice(tool_choice)
+        functions, (mode, names) = read_tools(() if tools is None else tools), read_tool_choice(tool_choice)
         check_effort(reasoning_effort)
         self._tokenizer, self._schema, self._effort = tokenizer, json_schema, reasoning_effort
         self._variables = _checked_variables(chat_template_kwargs)
         self._continues, self._guided = continue_final_message, guided
         self._offered = [] if mode == "none" else functions
-        self.callable = [function for function in self._offered if name in (None, function.name)]
-        self._required, self._parallel = mode == "required", parallel_tool_calls and name is None
+        self.callable = [function for function in self._offered if names is None or function.name in names]
+        self._required, self._parallel = mode in ("required", "named"), parallel_tool_calls and mode != "named"
         if self._required and not self.callable:
             raise FieldError("tool_choice", "`tool_choice` asks for a tool that is not in `tools`")
-        strict = any(function.strict for function in self.callable)
+        strict = any(function.strict for function in self.callable) or len(self.callable) < len(self._offered)
         self._constrained = self._required or strict or not self._parallel or json_schema is not None
         self._syntax = dialect_of(tokenizer).syntax if self.callable else PLAIN
         self._thoughts, self._place = Thoughts(), Place.MID_ANSWER
@@ -127,7 +128,8 @@ class Turn:
         tokenizer = self._tokenizer
         variables = (switches_of(tokenizer).variables(self._effort) if self._effort else {}) | self._variables
         turns, listed = with_tools(tokenizer, fitted(tokenizer, messages), tools)
-        return tokenizer.render(turns, listed, answer, variables)
+        text = tokenizer.render(list(map(with_image_parts, turns)), listed, answer, variables)
+        return with_image_places(tokenizer, text)
 
     def _opened(self, messages: Messages, tools: Tools) -> tuple[str, Place]:
         """Where no thought is wanted, and the template has no way to say so, the prompt ends with an empty one."""

@@ -11,7 +11,7 @@ from lanec.base.errors import FieldError, UnknownField, suggest
 from lanec.base.json_values import Json, check_nesting
 
 MAX_TOOLS = 128
-NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 KINDS = {str: "a string", bool: "true or false", Mapping: "an object"}
 TOOL_FORM = 'a tool is {"type": "function", "function": {"name": ..., "description": ..., "parameters": SCHEMA}}'
 
@@ -33,15 +33,26 @@ def read_tools(tools: object) -> list[Function]:
     return functions
 
 
-def read_tool_choice(choice: object) -> tuple[str, str | None]:
-    """Its mode, and the one function that it names, if any."""
+def read_tool_choice(choice: object) -> tuple[str, set[str] | None]:
+    """Its mode, and the only functions that it allows, if it names any."""
     match choice:
         case str("none" | "auto" | "required" as mode):
             return mode, None
         case {"type": "function", "function": {"name": str(name)}}:
-            return "required", name
+            return "named", {name}
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
+            return mode, {name for tool in tools for name in _names_in(tool)}
     cause = 'it must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}'
     raise FieldError.unusable("tool_choice", cause)
+
+
+def _names_in(tool: object) -> list[str]:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return [name]
+        case {"type": str(kind)} if kind != "function":
+            return []
+    raise FieldError.unusable("tool_choice", 'an allowed tool is {"type": "function", "function": {"name": "..."}}')
 
 
 def _function(tool: object, place: str) -> Function:
@@ -50,7 +61,7 @@ def _function(tool: object, place: str) -> Function:
     function = _fields(tool, place, type=str, function=Mapping).get("function")
     fields = _fields(function, place := f"{place}.function", name=str, description=str, parameters=Mapping, strict=bool)
     if not NAME.fullmatch(fields.get("name", "")):
-        raise FieldError.unusable(f"{place}.name", "it must be 1 to 64 letters, digits, `_`, `.` or `-`")
+        raise FieldError.unusable(f"{place}.name", "it must be 1 to 128 letters, digits, `_`, `.` or `-`")
     try:
         json.dumps(fields, ensure_ascii=False).encode()
     except (TypeError, ValueError) as fault:

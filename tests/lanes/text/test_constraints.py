@@ -88,7 +88,7 @@ def test_every_end_token_is_allowed_once_the_text_is_complete():
         ({}, "either"),
         ({"json_schema": "{"}, "`json_schema` cannot be read"),
         ({"json_schema": [1]}, "JSON object"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": 3}, "`grammar` cannot be read"),
         ({"grammar": 'start: "\ud800"'}, "`grammar` cannot be read"),
