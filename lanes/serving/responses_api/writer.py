@@ -140,7 +140,7 @@ class ResponseWriter(BlockWriter):
         self._unplaced = []
         return scored[::-1]
 
-    def _change(self, name: str, **fields: Any) -> None:
+    def _change(self, name: str, /, **fields: Any) -> None:
         self._emit(f"response.{name}", item_id=self._item_id, output_index=len(self._output), **fields)
 
     def _emit(self, kind: str, /, **fields: Any) -> None:

@@ -16,7 +16,7 @@ import lanec
 from bench.tiny_chat import CONTEXT, VOCABULARY
 from lanec.lanes.serving.app import PREPARING_THREADS, App
 from lanec.lanes.serving.encoder_app import EncoderApp
-from lanec.lanes.serving.fields import MAX_KEYS, ChatFields
+from lanec.lanes.serving.fields import MAX_KEYS, ChatFields, Fields
 from lanec.lanes.text import constraints, limits
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -67,9 +67,9 @@ def test_a_request_that_outgrows_the_budget_is_the_clients_fault(monkeypatch):
     [
         {"messages": [{}] * 999},
         {"messages": [{"role": "assistant", "tool_calls": [{}] * 999}]},
-        {"modalities": [1] * 999},
+        {"stop_token_ids": [""] * 999},
         {"logit_bias": dict.fromkeys(map(str, range(999)), "")},
-        dict.fromkeys(map(str, range(999)), 1),
+        {"response_format": {"json_schema": dict.fromkeys(map(str, range(999)), 1)}},
     ],
 )
 def test_many_faults_in_a_body_are_not_all_recorded(fields):
@@ -80,7 +80,7 @@ def test_many_faults_in_a_body_are_not_all_recorded(fields):
 
 def test_a_key_that_is_not_unicode_is_named_so():
     with pytest.raises(lanec.Error, match="a key of the body is not valid Unicode"):
-        ChatFields.read(HELLO | {"\ud800": 1})
+        Fields.read({"\ud800": 1})
 
 
 def test_a_query_counts_once_for_each_document():
