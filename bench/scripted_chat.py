@@ -56,7 +56,9 @@ def write_scripted(folder: Path, script: tuple[str, str] = SCRIPT) -> Path:
     tokenizer = write_tokenizer(folder)
     turns = [tokenizer.encode(text).ids for text in script]
     longest = 1 + max(map(len, turns))
-    save_file({"script": np.array([(x + [0] * longest)[:longest] for x in turns], np.float32)}, folder / "model.safetensors")
+    save_file(
+        {"script": np.array([(x + [0] * longest)[:longest] for x in turns], np.float32)}, folder / "model.safetensors"
+    )
     config = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 8192, "eos_token_id": 0}
     config |= {"result_token": tokenizer.token_to_id("~"), "answer_token": MARKERS.index("<assistant>")}
     (folder / "config.json").write_text(json.dumps(config | {"longest": longest}))

@@ -43,7 +43,7 @@ def file_part(url: Any, place: str) -> Json:
 def listed(given: Any, place: str) -> Iterator[tuple[Any, str]]:
     """The items of a list, each with its own place."""
     if not isinstance(given, list):
-        raise FieldError.unusable(place, "it must be a string or a list")
+        raise FieldError.unusable(place, "it must be a list")
     return ((item, f"{place}[{index}]") for index, item in enumerate(given))
 
 

@@ -26,10 +26,11 @@ ALIASES = {
 # What cannot be done, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("typical_p", "typical", "tfs_z", "tfs", "best_of", "num_beams"), (1,)),
+    "encoder_repetition_penalty": (1,),
     **dict.fromkeys(("mirostat", "mirostat_mode", "top_a", "dry_multiplier", "xtc_probability"), (0,)),
     **dict.fromkeys(("dynatemp_range", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"), (0,)),
     **dict.fromkeys(("no_repeat_ngram_size", "n_indent", "n_probs"), (0,)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "safe_prompt"), (False,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "safe_prompt", "grammar_lazy"), (False,)),
     **dict.fromkeys(("bad_words", "banned_strings", "allowed_token_ids", "logits_processors"), ([],)),
     **dict.fromkeys(("documents", "functions", "lora"), ([],)),
     **dict.fromkeys(("audio", "moderation", "prompt_logprobs", "truncate_prompt_tokens", "structural_tag"), ()),

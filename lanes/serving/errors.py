@@ -43,7 +43,8 @@ class HttpError(Error):
             kind = ANTHROPIC_KINDS.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
             # Agents shorten their history when they read these words.
             message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.text
-            return {"type": "error", "error": {"type": kind, "message": message}}
+            details = {"details": {"error_code": self.code}} if self.code else {}
+            return {"type": "error", "error": {"type": kind, "message": message, **details}}
         kind = KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         error = {"message": self.text, "type": kind, "param": self.param, "code": self.code}
         if streamed and path.endswith(RESPONSES):

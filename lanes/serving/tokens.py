@@ -13,6 +13,8 @@ from ..text.conversation import Messages, Tools
 from ..text.limits import TooLong, within
 from ..text.tokenizer import Tokenizer
 from ..text.turn import Turn
+from .content import plain_messages
+from .dialects import respelt
 from .errors import HttpError
 from .fields import ChatFields, Fields, Items
 
@@ -97,6 +99,10 @@ class Tokens:
     def _messages(self, body: Json) -> list[int]:
         if body.pop("add_special_tokens", None) not in (None, False):
             raise FieldError.unusable("add_special_tokens", "the chat template writes a conversation's special tokens")
+        body = respelt(body)
+        body["messages"], images = plain_messages(body["messages"])
+        if images:
+            raise FieldError.unusable("messages", "images have no ids", "/v1/messages/count_tokens counts their tokens")
         fields = ChatFields.read(body)
         if not self._tokenizer.has_template:
             raise HttpError("this model has no chat template", "give `prompt`", param="messages")

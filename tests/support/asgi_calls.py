@@ -19,7 +19,7 @@ class Answered(NamedTuple):
         """The JSON of the reply, or of each of its events."""
         texts = [self.body] * (self.kind == "application/json")
         if self.kind.startswith("text/event-stream"):
-            texts = [event.removeprefix(b"data: ") for event in self.body.split(b"\n\n")]
+            texts = [event.partition(b"data: ")[2] for event in self.body.split(b"\n\n")]
         return [json.loads(text, parse_constant=not_json) for text in texts if text not in (b"", b"[DONE]")]
 
     @property

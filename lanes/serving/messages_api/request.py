@@ -13,6 +13,7 @@ from lanec.base.json_values import Json
 
 from ..content import NO_FETCHING, image_part, listed, text_part, unreadable
 from ..dialects import effort_of
+from ..errors import HttpError
 from ..fields import Record
 
 NAMES = {"response_format": "output_config.format", "reasoning_effort": "output_config.effort"}  # for errors
@@ -41,12 +42,15 @@ class MessagesFields(Record):
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # the earlier name of `output_config.format`
     metadata: Metadata = Metadata()
-    thread: None = None  # it names messages that a server has stored
+    thread: Json = Field({"type": "create"})
 
 
 def as_chat(body: Json) -> tuple[Json, Json]:
     """The chat's body, and nothing for the writer, since a message repeats no field."""
     fields = MessagesFields.read(body)
+    if fields.thread.get("type") != "create":  # at this code, Anthropic's client sends its whole history from then on
+        message, hint = "`thread` cannot be continued: this server stores no messages", "send the whole conversation"
+        raise HttpError(message, hint, param="thread", code="thread_unsupported_request")
     messages = [{"role": "system", "content": parts} for parts in [_parts(fields.system, "system")] if parts]
     for message, place in listed(fields.messages, "messages"):
         messages += _messages(message, place)

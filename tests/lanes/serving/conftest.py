@@ -1,6 +1,7 @@
 import pytest
 
 import lanec
+from bench.scripted_chat import write_scripted
 from bench.tiny_chat import write_checkpoint
 
 
@@ -13,3 +14,10 @@ def tiny_chat(tmp_path_factory):
 def reference(tiny_chat):
     """The interpreter, which shares no kernel with the server."""
     return lanec.compile(weights=tiny_chat, target="numpy")
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """It thinks and calls `weather`, or answers once it has read a tilde."""
+    program = write_scripted(tmp_path_factory.mktemp("scripted"))
+    return lanec.compile(program, weights=program.parent, target="cpu", threads=1)
