@@ -22,8 +22,8 @@ def main() -> None:
     known, failed = importlib.import_module("transformers").CONFIG_MAPPING, []
     firsts = {config["model_type"]: case for case, config in folders.items() if config["model_type"] in known}
     for case in sys.argv[1:] or sorted(firsts.values()):
-        options = {"target": "numpy", "cache": "f32", "context": 32, "config": {"pooling.mode": "mean"}}
-        lane = lanec.compile(weights=GOLDENS / case, **options)
+        pooled = {"pooling.mode": "mean"}
+        lane = lanec.compile(weights=GOLDENS / case, target="numpy", cache="f32", context=32, config=pooled)
         states = Transformers(lane.model.checkpoint, folders[case], gives="states").logits(TOKENS)
         difference = np.abs(lane.embed([TOKENS])[0] - states.mean(0)).max()
         print(f"{case}: {difference:.1e}", flush=True)

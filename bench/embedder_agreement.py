@@ -71,7 +71,7 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 def agreement(name: str, llama_cpp: Path | None, threads: int) -> Record:
     check, settings = CHECKS[name], dict[str, Any](target="cpu", threads=threads, cache="f32")
-    with lanec.compile(weights=name, config=check.mode and {"pooling.mode": check.mode}, **settings) as lane:
+    with lanec.compile(weights=name, config={"pooling.mode": check.mode} if check.mode else {}, **settings) as lane:
         folder, found = lane.model.checkpoint.folder, ours(lane, check)
     assert folder is not None
     expected = theirs(folder, check)

@@ -37,8 +37,9 @@ def capture(
 def capture_step(model: Model, patterns: str | Iterable[str], calls: StepCalls) -> dict[str, np.ndarray]:
     """The intermediates of one call of a step other than `decode`."""
     lane = capturing(model, patterns)
+    step = calls.chosen(lane)
     with lane.sequence() as sequence:
-        sequence.call(step := calls.chosen(lane), *calls.arguments(lane, step, TIMED_ROWS))
+        sequence.call(step, *calls.arguments(lane, step, TIMED_ROWS))
         return sequence.captured
 
 

@@ -34,7 +34,7 @@ def pooled_results(lane: TextLane, step: str, calls: Sequence[tuple[Any, ...]], 
     waiting = deque((np.asarray(tokens).tolist(), tuple(rest)) for tokens, *rest in calls)
     running: list[_Running] = []
     with ExitStack() as stack:
-        stack.callback(lambda: [text.sequence.close() for text in running])
+        stack.callback(_close, running)
         start = stack.enter_context(lane.sequence())
         if only_last and len(waiting) > 1 and not lane.thresholds:  # a reranker's pairs begin alike
             columns = zip(*(tokens[:-1] for tokens, _ in waiting), strict=False)
@@ -47,10 +47,14 @@ def pooled_results(lane: TextLane, step: str, calls: Sequence[tuple[Any, ...]], 
             _advance(running, lane.chunk, only_last)
             done = [text for text in running if not text.left]
             results = lane.call(step, [(np.concatenate(text.states), *text.rest) for text in done])
-            for text in done:
-                text.sequence.close()
+            _close(done)
             del running[: len(done)]
             yield from results
+
+
+def _close(texts: list[_Running]) -> None:
+    for text in texts:
+        text.sequence.close()
 
 
 def _advance(running: list[_Running], room: int, only_last: bool) -> None:

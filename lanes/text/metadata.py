@@ -91,7 +91,8 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
         if kind["algorithm"] == "longest piece":
             set_frame(backend, "start $A end", "start $A end $B:1 end:1", {"start": start, "end": separator})
         elif end is not None:
-            pair = "start $A end separator $B end" if fields.get("add_sep_token") else "start $A end $B end"
+            separates = fields.get("add_sep_token", kind.get("add_separator"))  # older files do not say
+            pair = "start $A end separator $B end" if separates else "start $A end $B end"
             set_frame(backend, "start $A end", pair, {"start": start, "end": end, "separator": separator})
     templates = {"default": metadata.get(TEMPLATE), "tool_use": metadata.get(f"{TEMPLATE}.tool_use")}
     return Vocabulary(

@@ -19,7 +19,9 @@ from lanec.ir.pipeline import Job, compile_steps
 from lanec.ir.target import find_target
 from lanec.lanes.serving.settings import Settings
 from lanec.lanes.tasks.embedding import pair_ids
+from lanec.lanes.text.tokenizer import find_tokenizer
 from lanec.tools.perplexity import perplexity
+from lanec.weights.checkpoint import open_checkpoint
 
 COMPILED = ["mpnet", "embedding_gemma", "qwen3_scores"]
 TEXTS = golden("roberta")["texts"]
@@ -108,6 +110,12 @@ def test_the_converters_template_is_a_rerankers():
         lane.rerank("a", ["b"], prompt="c")
 
 
+def test_an_older_xlm_roberta_file_still_doubles_its_separator():
+    metadata = dict(open_checkpoint(FOLDERS["xlm_roberta_scores"].with_suffix(".gguf")).metadata)
+    del metadata["tokenizer.ggml.add_sep_token"]
+    assert find_tokenizer(None, metadata, {}).frame([""], "")[0].ids == [0, 2, 2, 2]
+
+
 def test_a_gguf_says_that_it_has_no_prompts():
     with pytest.warns(lanec.Notice, match="holds no prompts"):
         embedder("nomic_bert", "numpy", gguf=True, config={}).embed("a", prompt_name="query")
@@ -154,6 +162,7 @@ def test_a_dense_module_that_is_not_whole_is_refused(tmp_path, change, words):
         lanec.compile(weights=tmp_path / "copy", target="numpy")
 
 
+@pytest.mark.slow
 def test_a_dense_modules_weights_are_part_of_the_checkpoints_identity(tmp_path):
     folder = shutil.copytree(FOLDERS["embedding_gemma"], tmp_path / "copy")
     before, path = lanec.compile(weights=folder, target="numpy"), folder / "3_Dense" / "model.safetensors"
