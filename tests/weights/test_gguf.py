@@ -197,3 +197,9 @@ def test_opening_imports_nothing_slow(fixtures):
     )
     paths = [fixtures / "llama-q8_0.gguf", fixtures / "llama"]
     assert subprocess.check_output([sys.executable, "-c", code, *paths], text=True) == "set()\n"
+
+
+def test_an_nvfp4_scale_must_fit_its_matrices(tmp_path):
+    tensors = {"w.weight": (np.zeros((3, 2, 36), np.uint8), Type.NVFP4), "w.scale": np.ones(2, np.float32)}
+    with pytest.raises(Error, match=r"`w\.scale` is not one f32 for each matrix of `w\.weight`"):
+        open_checkpoint(write(tmp_path / "a.gguf", "new", tensors=tensors))
