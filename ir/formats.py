@@ -152,6 +152,7 @@ FORMATS = {
 }
 QUANTS = tuple(name for name, row in FORMATS.items() if not (row.octets or row.grouped))  # what `quant` can make
 
+KEY_BLOCK = 32  # positions in a page, and in a block of keys
 CACHE_FORMATS = ("f32", "f16", "q8_0")
 # How far the operands of a matmul or of attention may be rounded: as far as the weights or keys that they meet are
 # stored (8 bits beside quantised weights, 16 beside 16-bit ones, not at all beside f32); to 16 bits; or not at all.

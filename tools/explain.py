@@ -10,9 +10,9 @@ from lanec.base.checks import one_of
 from lanec.base.errors import Error
 from lanec.base.progress import progress
 from lanec.ir.constants import RecipeKeys
+from lanec.ir.formats import KEY_BLOCK
 from lanec.ir.graph import shape_text
 from lanec.ir.job import Job, Note
-from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
 from lanec.ir.pipeline import PASSES, PIPELINE, Compiled, Program, compile_steps, program_after, step_text
 from lanec.ir.plan import Launch, StepPlan

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanec.ir.affine import least, most, nominal, of
+from lanec.ir.formats import KEY_BLOCK
 from lanec.ir.kernels.code import AttentionCode, Block
 from lanec.ir.kernels.expr import (
     Choose,
@@ -20,7 +21,6 @@ from lanec.ir.kernels.expr import (
     loop_over,
     symbols,
 )
-from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..expressions import variable
 from ..printing import Lines, scoped

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanec.ir.affine import nominal
+from lanec.ir.formats import KEY_BLOCK
 from lanec.ir.kernels.code import AttentionCode, Keys
-from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..abi import ATTENTION_WARPS, DECODE_HEADS, KV_PADDING, PLAIN_TILE, TILED_LINES, Areas
 from ..expressions import bits_of, float_of, number

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanec.ir.affine import INT_MAX, nominal
+from lanec.ir.formats import KEY_BLOCK
 from lanec.ir.kernels.code import AttentionCode, Block, Code, MatmulCode, StagesCode
-from lanec.ir.kernels.kernel import KEY_BLOCK
 
 from ..abi import wgsl_header
 from ..expressions import bits_of

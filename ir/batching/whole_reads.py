@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..affine import nominal
 from ..axes import axes_from, axis_after
+from ..formats import KEY_BLOCK
 from ..graph import Op, Tensor
 from ..job import Job
-from ..kernels.kernel import KEY_BLOCK
 from ..ops import Attention, Gather, Map, Slice, Sweep, Write
 from .accesses import keys_seen
 from .graph import BatchedGraph

@@ -11,6 +11,7 @@ from lanec.base.errors import Origin
 
 from .. import ops
 from ..affine import Affine
+from ..formats import KEY_BLOCK
 from ..graph import Op, Tensor
 from .expr import Load, Nest, loads
 
@@ -21,7 +22,6 @@ TIME_STEP = "time step"  # in a loop over time: one call from each sequence
 FIXED_DOMAINS = (CALLS, LOGITS_ROWS, TIME_STEP)
 Rows: TypeAlias = str | Affine
 
-KEY_BLOCK = 32  # positions in a page, and in a block of keys
 MOST_MEMBERS = 8  # matmuls in one kernel
 
 

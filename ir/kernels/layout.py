@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from ..affine import nominal
 from ..batching.state import StateUses
+from ..formats import KEY_BLOCK
 from ..graph import fixed_sizes
 from ..passes.caches import CacheStorage
 from ..target import Target
 from .groups import in_strips
-from .kernel import KEY_BLOCK, Kernel, Stages, flatten
+from .kernel import Kernel, Stages, flatten
 from .storage import Slab, StateLayout, aligned, element_size
 
 

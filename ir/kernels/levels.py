@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from ..affine import nominal
-from ..formats import CACHE_BLOCK
+from ..formats import CACHE_BLOCK, KEY_BLOCK
 from .code import Block, Levels
 from .expr import Apply, Load, Substitution, coefficient
-from .kernel import KEY_BLOCK
 
 KEY = "#p"  # the loop over a block's positions
 DEPTH = 4  # features that the kernel takes at a time

@@ -18,6 +18,7 @@ from ..batching.whole_reads import WholeReads
 from ..branches import unmasked
 from ..builder import Builder, check_shape
 from ..constants import derive
+from ..formats import KEY_BLOCK
 from ..fourier import transform_of
 from ..graph import Op, Score, Shape, Tensor, along, reachable
 from ..interpreter import Constants
@@ -41,7 +42,6 @@ from .graph import KernelGraph
 from .indexing import Index, Reader
 from .kernel import (
     CALLS,
-    KEY_BLOCK,
     TIME_STEP,
     Attention,
     Kernel,

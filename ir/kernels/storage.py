@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..affine import Dim
-from ..formats import PartNames
+from ..formats import KEY_BLOCK, PartNames
 from ..graph import NUMPY_TYPES, DType, Shape, fixed_sizes
-from .kernel import KEY_BLOCK
 
 ALIGNMENT = 64  # bytes: a cache line
 ELEMENTS = NUMPY_TYPES | {"f16": np.float16, "bf16": np.uint16, "i8": np.int8}

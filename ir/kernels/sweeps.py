@@ -10,6 +10,7 @@ from .. import ops
 from ..affine import Dim, Symbol, bounds, least, most, nominal, of
 from ..batching.graph import BatchedGraph
 from ..batching.positions import extremes
+from ..formats import KEY_BLOCK
 from ..graph import DType, Op, Tensor, along
 from .expr import (
     BLOCK,
@@ -32,7 +33,7 @@ from .expr import (
     symbols,
 )
 from .indexing import Index, Reader
-from .kernel import CALLS, KEY_BLOCK, Stage, Stages, ranking_words
+from .kernel import CALLS, Stage, Stages, ranking_words
 from .nests import space_of, store, temporary
 from .tiling import PART_WORK
 

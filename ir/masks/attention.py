@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ..affine import INT_MAX, Dim, evaluate, nominal
 from ..batching.positions import BATCHED_STEP, at_most, extremes
 from ..builder import Builder
+from ..formats import KEY_BLOCK
 from ..graph import Op, StepGraph, Tensor, fixed_sizes
 from ..job import Job
 from ..kernels.expr import Apply, Expr, Load, Position, Substitution, constant, dtype_of, symbols, walk
 from ..kernels.indexing import Index
-from ..kernels.kernel import KEY_BLOCK
 from ..kernels.storage import flat_index, strides
 from ..ops import Attention, Concat, Cumsum, Gather, Mix, Reduce
 from ..passes.rewrite import rewrite, under_views

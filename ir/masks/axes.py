@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..axes import Axes, axes_from
+from ..formats import KEY_BLOCK
 from ..graph import Op, StepGraph
-from ..kernels.kernel import KEY_BLOCK
 from ..ops import Gather, Iota, Matvec, Reduce, TopK, Write
 
 

@@ -9,10 +9,10 @@ from ..axes import axes_from, axes_into
 from ..batching.positions import BATCHED_STEP, POS, greater, lesser
 from ..branches import unmasked
 from ..builder import MAX_AXES, MAX_ELEMENTS, Builder
+from ..formats import KEY_BLOCK
 from ..graph import Op, Range, StepGraph, Tensor, along
 from ..job import Job
 from ..kernels.expr import Apply, Expr, Load, Position, as_index, constant, symbols, unclamped
-from ..kernels.kernel import KEY_BLOCK
 from ..ops import Check, Cumsum, Gather, Lookup, Matmul, Matvec, Reduce, Sweep, TopK
 from ..passes.lower import expanded
 from ..passes.rewrite import rewrite, under_views

@@ -15,10 +15,9 @@ from lanec.base import cache as build_cache
 from lanec.base.cache_owners import claim
 from lanec.base.keys import ROOT, digest, own_digest
 from lanec.base.progress import progress
-from lanec.ir.formats import check_f16_range
+from lanec.ir.formats import KEY_BLOCK, check_f16_range
 from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
-from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import element_size
 from lanec.ir.plan import Plan
 from lanec.lang.sources import fingerprint

@@ -10,9 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from lanec.ir.formats import check_f16_range
+from lanec.ir.formats import KEY_BLOCK, check_f16_range
 from lanec.ir.graph import NUMPY_TYPES
-from lanec.ir.kernels.kernel import KEY_BLOCK
 from lanec.ir.kernels.storage import Slab, StateLayout, element_size
 
 from .base import State
