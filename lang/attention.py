@@ -27,6 +27,7 @@ def attention(
     score: Value = None,
     length: Value = None,
     sink: Value = None,
+    ahead: Value = None,
 ) -> Tensor:
     """For `q[..., H, d]`. `score` is a Python callable. It is called once, with four scalars, and adds ops to `b`."""
     q, keys, values = (b.tensor(x, "f32") for x in (q, keys, values))
@@ -45,6 +46,11 @@ def attention(
     pos = None if pos is None else per_row(b, b.ids(pos, "`pos`"), lead, "pos")
     window = _window(window)
     length = None if length is None else per_row(b, b.ids(length, "`length`"), lead, "length")
+    if ahead is not None:
+        if pos is None:
+            raise Error("`ahead` needs `pos`", "without `pos`, a query already sees all keys")
+        end = b.map("add", b.map("add", pos, per_row(b, b.ids(ahead, "`ahead`"), lead, "ahead")), b.literal(1, "i32"))
+        length = end if length is None else b.map("minimum", length, end)
     sink = None if sink is None else b.spread(b.tensor(sink, "f32"), heads, "`sink`")
     body, captured = (None, ()) if score is None else _score(b, score)
     op = Attention(
@@ -55,7 +61,7 @@ def attention(
         b.reshape(b.broadcast(length or b.literal(I32_MAX, "i32"), lead), (rows,)),
         sink or b.broadcast(b.literal(-inf, "f32"), heads),
         captured,
-        causal=pos is not None,
+        causal=pos is not None and ahead is None,
         scale=float(scale),
         window=window,
         score=body,

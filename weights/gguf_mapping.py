@@ -177,6 +177,11 @@ class _Translation:
                 value = self._evaluate(key)
                 is_uniform = isinstance(value, list) and value and all(item == value[0] for item in value)
                 return value[0] if is_uniform else value
+            case {"item": index, "of": key}:
+                value = self._evaluate(key)
+                return next(iter(value[index:]), None) if isinstance(value, list) else value
+            case {"count": inner}:
+                return len(self._evaluate(inner))
             case {"pattern": key, "then": marked, "else": other}:
                 marks = self._evaluate(key)
                 if isinstance(marks, int):

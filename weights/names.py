@@ -15,7 +15,7 @@ from .quantisation_config import WAY_OUT, quantisation_of, settings_in
 from .quantised_modules import Dequantised, find_modules
 from .source import Source, same_bytes
 from .text_files import bundled
-from .views import Concatenated, Joined, Rows, Stacked, as_floats
+from .views import Concatenated, Joined, Rows, Stacked, Transposed, as_floats
 
 CONFIG_HINT = "check that the program and the config are this checkpoint's"
 
@@ -56,6 +56,8 @@ class Catalogue:
 
     def resolve(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> Source:
         name, source = self._first_present(tensor, config, ties)
+        if source.shape != tensor.shape and _may_be_transposed(name, source, tensor):
+            source = Transposed(source)
         if source.shape != tensor.shape:
             found, declared = shape_text(source.shape), shape_text(tensor.shape)
             hint = CONFIG_HINT
@@ -175,6 +177,12 @@ class Catalogue:
         embedding = self._find(*rules["embeddings"])
         others = (self._find(*rules["heads"]), *map(self._find, rules["copies"]))
         return {other: embedding for other in others if embedding and other and same_bytes(other, embedding)}
+
+
+def _may_be_transposed(name: str, source: Source, tensor: Tensor) -> bool:
+    """Some stacks of matrices are published either way round, and only their shape tells which."""
+    fits = len(source.shape) == 3 and (source.shape[0], *source.shape[:0:-1]) == tensor.shape
+    return fits and any(fnmatchcase(name, pattern) for pattern in bundled("names.json")["transposed"])
 
 
 def _packed_hint(config: Mapping[str, Any]) -> str:

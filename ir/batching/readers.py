@@ -33,6 +33,7 @@ def detach_readers(batched: BatchedGraph, job: Job) -> BatchedGraph:
     graph, state = batched.step, batched.state
     recurrent = dict.fromkeys(x for x, use in state.items() if use.kind == "recurrent")
     sources = {x: _Sources(1 << bit, 1 << bit) for bit, x in enumerate(recurrent)}
+    copies: dict[Tensor, Tensor] = {}  # one serves all the readers of a value
 
     def rule(builder: Builder, op: Op, old: Op) -> Tensor | None:
         inputs = [sources.get(x, NO_SOURCES) for x in old.inputs]
@@ -50,7 +51,10 @@ def detach_readers(batched: BatchedGraph, job: Job) -> BatchedGraph:
         if not any(copied):
             return None
         operands = zip(op.inputs, copied, strict=True)
-        return builder.keep(op, tuple(builder.add(Copy(x)) if copy else x for x, copy in operands))
+        for x, copy in zip(op.inputs, copied, strict=True):
+            if copy and x not in copies:
+                copies[x] = builder.add(Copy(x))
+        return builder.keep(op, tuple(copies[x] if copy else x for x, copy in operands))
 
     return row_by_row(rewrite(graph, rule), state) if recurrent and graph.name == BATCHED_STEP else batched
 

@@ -24,6 +24,8 @@ def forward(batch: list[Task], alone: bool) -> Choices:
         return _on_device(batch, alone)
     if task.prefills:
         return {task: task.choose([np.asarray(sequence.prefill(tokens))])}
+    if task.unsplit:
+        return {task: task.choose([np.asarray(sequence.prefill(tokens))] * logits_rows)}
     if len(batch) == len(task.rows) == len(tokens) == 1:  # the quickest call
         return {task: task.choose([np.asarray(sequence.decode(tokens[0]))] * logits_rows)}
     return _shared_out(batch, np.asarray(feed(*_columns(batch))))
@@ -31,7 +33,7 @@ def forward(batch: list[Task], alone: bool) -> Choices:
 
 def _on_device(batch: list[Task], alone: bool) -> Choices:
     task, rows = batch[0], [row for task in batch for row in task.sampling()]
-    if task.prefills:
+    if task.prefills or task.unsplit:
         return {task: task.choose(prefill_and_sample(task.sequence, task.rows[0][1], rows))}
     if alone and task.runs_ahead and (most := task.room_ahead()) > 1 and rows[0]:
         if chosen := run_ahead(task.sequence, task.tokens[-1], most, rows[0]):

@@ -76,8 +76,10 @@ class Loop:
                 batch.append(task := self._tasks[id])
                 if task.drafter:
                     self._draft(task, (min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())) // len(rows))
-            if batch:
-                self._run(batch)
+            for task in (unsplit := [task for task in batch if task.unsplit]):
+                self._run([task])
+            if len(unsplit) < len(batch):
+                self._run([task for task in batch if not task.unsplit] if unsplit else batch)
         except BaseException:
             for task in batch:
                 if task.rows:  # an interrupt came first, so the next step runs these rows again
@@ -206,7 +208,7 @@ class Loop:
                 if not self._exclusive:
                     for sequence, tokens, _ in task.rows:
                         sequence.reserve(len(tokens))
-                return count
+                return min(count, most) if task.unsplit else count  # which runs apart from the batch
             except OutOfMemory as error:
                 if self.evict() or any(other.shed() for other in self._holding.values()):
                     continue

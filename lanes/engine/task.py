@@ -13,6 +13,7 @@ from lanec.base.errors import Error
 from ..backends.budget import OutOfMemory
 from ..backends.optional import RowSampling, Sampled
 from ..state.sequence import Sequence
+from ..state.unsplit import run_end
 from ..text import constraints
 from ..text.answer import Answer
 from .chooser import Choice, Chooser, logprobs_in
@@ -49,6 +50,7 @@ class Task:
         self.snapshots: Snapshots | None = None
         self.drafter: Drafter | None = None
         self.prefills = False  # whether its next forward pass is `Sequence.prefill`, of the whole prompt
+        self.unsplit = False  # whether it is `Sequence.prefill` of one run of the lane's `unsplit_token`
         self.runs_ahead = False  # whether a device may choose several of its tokens in one forward pass
         self.shortages: list[OutOfMemory] = []  # of its forward passes since the last that ran
         self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
@@ -85,7 +87,7 @@ class Task:
         self.drafter = self.new_drafter() if self.new_drafter else None
 
     def plan(self, most: int) -> int:
-        """Puts up to `most` of its known tokens in `rows`, and gives their number."""
+        """Puts up to `most` of its known tokens in `rows`, or an unsplit run, and gives their number."""
         sequence, pos, end = self.sequence, self.pos, len(self.tokens)
         if sequence.pos != pos:
             del self.sequence  # so that nothing rolls it back
@@ -99,9 +101,20 @@ class Task:
             end = self.snapshots.take_due(sequence, end)
         if self.unscored:
             end = min(end, reusable + MOST_SCORED_ROWS)
+        if (token := sequence.lane.unsplit_token) is not None:
+            end = self._around_runs(token, end)
         logits_rows = end - reusable if end > reusable and not self.answer.finish else 0
         self.rows, self._known = [(sequence, self.tokens[pos:end], logits_rows)], end - pos
         return self._known
+
+    def _around_runs(self, token: int, end: int) -> int:
+        """Where the next forward pass ends. Each run of this token in the prompt has a pass to itself."""
+        pos, tokens = self.pos, self.tokens
+        in_prompt = pos < self.prompt_end and not (self.prefills or self.unscored)
+        self.unsplit = in_prompt and tokens[pos] == token
+        if self.unsplit:
+            return run_end(tokens, pos + 1, token)
+        return tokens.index(token, pos, end) if in_prompt and token in tokens[pos:end] else end
 
     def room_ahead(self) -> int:
         """The most tokens that the next forward pass may choose. A task that was set back catches up first."""
@@ -142,7 +155,7 @@ class Task:
     def take(self, choices: Iterable[Choice]) -> int:
         """A drafted token stands only if it is also the one chosen. Gives how many stood."""
         answer, draft, accepted = self.answer, self.draft, 0
-        self.pos, self._known, self.prefills = self.pos + self._known, 0, False
+        self.pos, self._known, self.prefills, self.unsplit = self.pos + self._known, 0, False, False
         for choice in choices:
             token = choice[0]
             if token in answer.ends:

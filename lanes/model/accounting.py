@@ -42,6 +42,8 @@ class BundledModel:
                 if value in facts["refused"].get(key, ()):
                     message = f"the config's `{key}` is {json.dumps(value)}, which `{self.program}` cannot follow"
                     raise Error(message, self._own_program())
+                if key == "per_layer_config" and _varies_only(value, facts.get("per_layer", ())):
+                    continue
                 if key in facts["unsupported"] and value:
                     message = f"the config has a `{key}`, which `{self.program}` cannot follow"
                     raise Error(message, f"{facts['unsupported'][key]}; if the key is stale, set `{key}=null`")
@@ -62,7 +64,7 @@ class BundledModel:
         data, kind = bundled("checkpoints.json"), self.config.get("model_type")
         own = data["model_types"][kind if kind in self.model_types else self.model_types[0]]
         facts = data["usual"] | own | {"harmless": data["usual"]["harmless"] + own.get("harmless", [])}
-        for key, more in data["usual"]["with"].items():
+        for key, more in (data["usual"]["with"] | own.get("with", {})).items():
             if config_entry(self.config, key.split(".")):
                 facts |= {name: facts[name] + items for name, items in more.items()}
         return facts
@@ -103,17 +105,20 @@ class BundledModel:
 
 
 def bundled_model(program: Path, config: Mapping[str, Any]) -> BundledModel | None:
-    """None for a user's program. A file that names no model type is for those of the last file that it uses."""
+    """None for a user's program. A file that names no model type is for those of the last model that it uses."""
     path = source_of(program).path
-    name = path.name
-    while path.parent == BUNDLED:
-        text = path.read_text(encoding="utf-8")
+    pending = [path] if path.parent == BUNDLED else []
+    while pending:
+        text = pending.pop().read_text(encoding="utf-8")
         if model_types := MODEL_TYPE.findall(text):
-            return BundledModel(name, model_types, config)
-        if not (used := USE.findall(text)):
-            break
-        path = BUNDLED / used[-1]
+            return BundledModel(path.name, model_types, config)
+        pending += [BUNDLED / used for used in USE.findall(text)]
     return None
+
+
+def _varies_only(layers: Any, keys: Sequence[str]) -> bool:
+    """Whether a `per_layer_config` gives its layers no other keys than these."""
+    return isinstance(layers, Mapping) and all(isinstance(x, Mapping) and {*x} <= {*keys} for x in layers.values())
 
 
 def some_of(names: Sequence[str]) -> str:

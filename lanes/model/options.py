@@ -13,7 +13,7 @@ from lanec.base.errors import Error
 from lanec.base.machine import MAX_THREADS, default_threads
 from lanec.codegen.abi import MAX_READERS
 from lanec.ir.target import Target
-from lanec.weights.text_files import read_text
+from lanec.weights.text_files import bundled, read_text
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
@@ -87,11 +87,12 @@ def prefetch_threads(prefetch: object) -> Prefetch:
 
 
 def context_for(config: Mapping[str, Any], context: object) -> int:
-    """The one asked for, else the config's limit, else the default."""
+    """The one asked for, else the config's limit, else that of its model type, else the default."""
     if context is not None:
         return whole("context", context, 1, MAX_CONTEXT)
     for part in (config, config.get("text_config")):
         for limit in (part.get(key) for key in CONTEXT_KEYS if isinstance(part, Mapping)):
             if isinstance(limit, int | float) and not isinstance(limit, bool) and limit >= 1:
                 return int(min(limit, MAX_CONTEXT))
-    return DEFAULT_CONTEXT
+    facts = bundled("checkpoints.json")["model_types"].get(str(config.get("model_type")), {})
+    return int(facts.get("context", DEFAULT_CONTEXT))

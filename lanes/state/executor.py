@@ -32,6 +32,7 @@ from ..model.model import Model
 from ..model.options import Prefetch, prefetch_threads
 from ..model.pooled_decoder import HEADLESS
 from .calls import Call
+from .unsplit import run_end
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a batch takes fewer rows than `chunk` if they would need more
 MOST_ADAPTERS = 8
@@ -66,6 +67,8 @@ class Executor:
         self.context, self.threads = model.options.context, model.options.threads
         self.chunk = max(1, min(model.options.chunk, MOST_ACTIVATION_BYTES // max(1, backend.row_bytes)))
         self.steps = tuple(backend.signatures)
+        unsplit = backend.variables.get("unsplit_token")
+        self.unsplit_token = int(unsplit) if isinstance(unsplit, int | float) and "prefill" in self.steps else None
         self.thresholds = thresholds_of(backend.state_names)  # of `longer_than`
         self.state_names = [name for name in backend.state_names if name not in map(flag_name, self.thresholds)]
 
@@ -271,12 +274,14 @@ class Executor:
         (step, args, at), batches = calls[0][:3], []
         assert at is not None
         chunk = 1 if step == "decode" and self.backend.guarded and not states[0].in_order else self.chunk
-        for start in range(0, len(args[0]), chunk):
-            tokens = args[0][start : start + chunk]
+        end = 0
+        while (start := end) < len(args[0]):
+            end = run_end(args[0], start + chunk, self.unsplit_token if step == "prefill" else None)
+            tokens = args[0][start:end]
             if step == "prefill":
                 batches.append([Segment(states[0], (tokens, np.array(at + start, np.int32)), at + start)])
             else:
-                logits_rows = len(tokens) if all_results else int(start + chunk >= len(args[0]))
+                logits_rows = len(tokens) if all_results else int(end >= len(args[0]))
                 batches.append([Segment(states[0], (tokens,), at + start, logits_rows)])
         return batches
 

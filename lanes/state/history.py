@@ -130,6 +130,11 @@ class History:
         calls = (call for segment in self._segments for call in segment.calls if call.tokens)
         return [token for call in calls for token in call.args[0].tolist()]
 
+    def call_across(self, pos: int) -> Call | None:
+        """The call that consumed the tokens on both sides of `pos`, if one did."""
+        calls = (call for segment in self._segments for call in segment.calls)
+        return next((call for call in calls if call.pos < pos < call.pos + call.tokens), None)
+
     @property
     def size(self) -> int:
         """The bytes that the calls are charged."""

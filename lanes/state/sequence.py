@@ -21,6 +21,7 @@ from .calls import Call
 from .executor import Executor
 from .history import checked_call
 from .timeline import Result, Timeline, advance
+from .unsplit import run_start
 
 
 class UnknownStateError(Error, KeyError):
@@ -107,7 +108,18 @@ class Sequence:
     def rollback(self, pos: int) -> None:
         """Returns to an earlier position, as if no later token had been consumed."""
         with self.lane.lock:
-            self._timeline.rollback(whole("pos", pos, 0, self.pos))
+            pos = whole("pos", pos, 0, self.pos)
+            if (start := self._outside_run(pos)) != pos:
+                raise Error(
+                    f"position {pos} lies among tokens that see each other", f"roll back to {start}, before them"
+                )
+            self._timeline.rollback(pos)
+
+    def _outside_run(self, pos: int) -> int:
+        """`pos`, or the start of the run of the lane's `unsplit_token` that one `prefill` took across it."""
+        token = self.lane.unsplit_token
+        call = None if token is None else self._timeline.history.call_across(pos)
+        return call.pos + run_start(call.args[0], pos - call.pos, token) if call and call.step == "prefill" else pos
 
     def adapt(self, adapter: Adapter | str | os.PathLike[str]) -> None:
         """Later calls run with this LoRA adapter. State that is already there stays as it is."""
@@ -152,7 +164,7 @@ class Sequence:
         with self.lane.lock:
             if self.lane.variant(max(pos, length)) != self._timeline.variant:
                 return 0
-            state = self._timeline.state
+            state, pos = self._timeline.state, self._outside_run(pos)
             if state and (pos == self.pos or (self.lane.truncates and pos >= state.floor)):
                 return pos
             return self._timeline.history.last_snapshot(pos)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,10 +17,12 @@ from lanec.base.checks import whole
 from lanec.base.errors import Error
 from lanec.base.extras import imported
 from lanec.lang.sources import BUNDLED
+from lanec.weights.text_files import bundled
 
 from ..engine.text_lane import Calls, Picture, Prompt, TextLane
 from ..text.answer import checked_prompt
-from .qwen2_vl import Qwen2VlImages
+from .image_cells import Cells
+from .image_tokens import Extent, TokenLayout
 from .schemes import chosen_scheme
 
 if TYPE_CHECKING:
@@ -34,11 +38,13 @@ class ImageScheme(Protocol):
     size_key: str  # the config key by which a user makes images take fewer tokens
     delimiters: tuple[int | None, int | None]  # the tokens around an image that no chat template places
 
-    def prepare(self, image: Image) -> tuple[int, tuple[Any, ...]]:
-        """How many tokens an RGB image takes, and the arguments of `see`."""
+    def prepare(self, image: Image) -> tuple[Extent, tuple[Any, ...]]:
+        """The tokens that an RGB image takes, and the arguments of `see`."""
 
 
-SCHEMES: dict[str, Callable[..., ImageScheme]] = {"qwen2_vl": Qwen2VlImages}
+SCHEMES: dict[str, Callable[..., ImageScheme]] = {
+    name: partial(Cells, rules) for name, rules in bundled("images.json").items()
+}
 
 
 def vision_program(program: Path) -> Path:
@@ -55,20 +61,21 @@ def with_images(
     pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
     if not pictures:
         return lane.encode(prompt, raw, limit=lane.context, after=after), ()
-    scheme, marker = _scheme(lane), whole("image_token_id", lane.config.get("image_token_id"), 0, 2**31 - 1)
-    ids = _marked(lane, prompt, raw, len(pictures), marker, scheme, after)
+    scheme = _scheme(lane)
+    name = lane.backend.variables.get("image_scheme", next(iter(SCHEMES)))
+    layout = TokenLayout(bundled("images.json").get(name, {}), lane)
+    ids = _marked(lane, prompt, raw, len(pictures), layout.place, scheme, after)
     most = whole("max_image_tokens", lane.config.get("max_image_tokens") or MOST_TOKENS, 1, 2**31 - 1)
-    most, sizes, calls = min(most, lane.context), [], []
+    most, total, extents, calls = min(most, lane.context), 0, [], []
     for picture in pictures:
-        size, args = scheme.prepare(read_image(picture))
-        sizes.append(size)
+        extent, args = scheme.prepare(read_image(picture))
+        total += math.prod(extent) if isinstance(extent, tuple) else extent
+        extents.append(extent)
         calls.append(("see", args))
-        if sum(sizes) > most:
+        if total > most:
             hint = f"shrink them, or lower `{scheme.size_key}`; or raise `context` and `max_image_tokens`"
-            raise Error(f"the images take {sum(sizes):,} tokens, but there is room for {most:,}", hint)
-    counts = np.ones(len(ids), np.int64)
-    counts[np.equal(ids, marker)] = sizes
-    return np.repeat(ids, counts).tolist(), tuple(calls)
+            raise Error(f"the images take {total:,} tokens, but there is room for {most:,}", hint)
+    return layout.filled(ids, extents), tuple(calls)
 
 
 def read_image(picture: Picture) -> Image:
@@ -123,7 +130,7 @@ def _scheme(lane: TextLane) -> ImageScheme:
 def _marked(
     lane: TextLane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, after: Sequence[int]
 ) -> list[int]:
-    """Ids with one marker for each image. A raw prompt that has no markers gets them at its start."""
+    """Ids with one marker for each image. A raw prompt that has no markers gets them after its start token."""
     if isinstance(prompt, str) and not raw and lane.tokenizer.has_template:
         prompt = [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]}]
     given: Any = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else prompt
@@ -131,7 +138,9 @@ def _marked(
     ids = lane.encode(given, raw, limit=lane.context, after=after)
     if marker not in ids and not templated:
         start, end = scheme.delimiters
-        ids = [token for token in (start, marker, end) if token is not None] * count + ids
+        tokenizer = lane.optional_tokenizer
+        first = int(tokenizer is not None and ids[:1] == [tokenizer.start_token])
+        ids = [*ids[:first], *[token for token in (start, marker, end) if token is not None] * count, *ids[first:]]
     if ids.count(marker) != count:
         hint = 'give one for each: a part {"type": "image"} in a message, or the image token in raw text or ids'
         raise Error(f"the prompt has {ids.count(marker)} place(s) for {count} image(s)", hint)

@@ -167,6 +167,64 @@ KIMI = {key: value for key, value in UNTIED.items() if key != "max_position_embe
     "routed_scaling_factor": 1.5,
 }
 KDA = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4 = COMMON | {
+    "model_type": "gemma4_text",
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "layer_types": [SLIDING, FULL],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 0.01,
+    "sliding_window": 7,
+    "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 300.0},
+        SLIDING: {"rope_type": "default", "rope_theta": 30.0},
+    },
+}
+GEMMA4_SMALL = GEMMA4 | {  # as E2B and E4B are
+    **{"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL], "num_kv_shared_layers": 2},
+    **{"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 67, "use_double_wide_mlp": True},
+    **{"num_key_value_heads": 1, "intermediate_size": 8},
+}
+GEMMA4_LARGE = GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+GEMMA4_EXPERTS = GEMMA4_LARGE | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 8,
+}
+UNIFIED = GEMMA4_LARGE | {"model_type": "gemma4_unified_text", "moe_intermediate_size": None}
+MINISTRAL3 = UNTIED | {"model_type": "ministral3", "head_dim": 12}
+MINISTRAL3["rope_parameters"] = {
+    "rope_type": "yarn",
+    "factor": 16.0,
+    "original_max_position_embeddings": 4,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+    "rope_theta": MINISTRAL3.pop("rope_theta"),
+}
+QWEN3_VL = {key: value for key, value in UNTIED.items() if key != "tie_word_embeddings"} | {"head_dim": 12}
+QWEN3_VL["rope_scaling"] = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [3, 2, 1]}
+NO_TOWER = {"num_hidden_layers": 0, "hidden_size": 4, "num_attention_heads": 1, "patch_size": 1, "image_size": 16}
+
+
+def wrapped(model_type, text, vision=None, **others):
+    """A language model beside a tower, whose weights are not saved."""
+    return {"model_type": model_type, "text_config": text, "vision_config": vision} | others
+
 
 # Indexers have many heads, so that no two keys tie at a score of 0. llama.cpp needs heads of at least 64.
 INDEXER = {"index_n_heads": 10, "index_head_dim": 64, "index_topk": 5}
@@ -310,6 +368,32 @@ CASES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
         }
     },
+    "gemma3_wrapped": wrapped(
+        "gemma3",
+        GEMMA3
+        | {
+            "num_hidden_layers": 6,
+            "hidden_size": 16,
+            "intermediate_size": 8,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+        NO_TOWER | {"vision_use_head": False},
+    ),
+    "gemma4": wrapped("gemma4", GEMMA4_SMALL),
+    "gemma4_text": GEMMA4_EXPERTS,
+    "gemma4_text_options": {key: value for key, value in GEMMA4_SMALL.items() if key != "rope_parameters"}
+    | {"attention_bias": True, "attention_k_eq_v": True, "tie_word_embeddings": False, "use_double_wide_mlp": False},
+    "gemma4_unified": wrapped("gemma4_unified", UNIFIED),
+    "gemma4_unified_text": UNIFIED,
+    "ministral3": MINISTRAL3,
+    "mistral3": wrapped("mistral3", MINISTRAL3, NO_TOWER),
+    "mistral3_small": wrapped(
+        "mistral3", UNTIED | {"model_type": "mistral", "sliding_window": None}, NO_TOWER, tie_word_embeddings=False
+    ),
+    "qwen3_vl": wrapped("qwen3_vl", QWEN3_VL, VISION | {"deepstack_visual_indexes": []}, tie_word_embeddings=True),
+    "qwen3_vl_moe": wrapped(
+        "qwen3_vl_moe", QWEN3_VL | EXPERTS | {"moe_intermediate_size": 12}, VISION | {"deepstack_visual_indexes": []}
+    ),
     "glm4": UNTIED | {"model_type": "glm4", "head_dim": 16},
     "qwen2_moe": UNTIED | SHARED | {"model_type": "qwen2_moe"},
     "qwen2_moe_options": UNTIED
@@ -368,4 +452,6 @@ CONVERTED = (
     *("mistral", "qwen", "qwen2", "qwen3", "phi3", "phi3_long", "falcon", "falcon_grouped", "gemma2", "gemma3", "glm4"),
     *("qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3"),
     *("deepseek_v32", "deepseek_v4", "qwen4_exp"),
+    *("gemma3_wrapped", "gemma4", "gemma4_text", "gemma4_unified", "ministral3", "mistral3", "mistral3_small"),
+    *("qwen3_vl", "qwen3_vl_moe"),
 )

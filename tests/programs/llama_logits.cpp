@@ -1,5 +1,7 @@
 // For sweep_gguf.py. Each line of input is a task (`logits`, `embed` or `rank`), a GGUF file and then token ids. The
 // answer is a line of llama.cpp's logits after the last, or its pooled result, or empty if it does not take the file.
+#include <sys/time.h>
+
 #include <cstdio>
 #include <iostream>
 #include <sstream>
@@ -31,6 +33,8 @@ static void print_logits(llama_model *model, std::vector<llama_token> &tokens, c
 int main() {
   llama_backend_init();
   for (std::string line, task, path; std::getline(std::cin, line);) {
+    const itimerval limit = {{0, 0}, {2, 0}};  // of CPU time: some files send it into an endless loop
+    setitimer(ITIMER_VIRTUAL, &limit, nullptr);
     std::istringstream words(line);
     words >> task >> path;
     std::vector<llama_token> tokens;

@@ -21,7 +21,8 @@ from bench.converting import convert
 
 GOLDENS = Path(__file__).with_name("goldens")
 FP4_LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-CLASSES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen": "QWenLMHeadModel"}
+CLASSES = {**modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+CLASSES |= {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen": "QWenLMHeadModel"}
 
 
 def pack_experts(file):

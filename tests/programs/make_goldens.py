@@ -23,6 +23,9 @@ from safetensors.torch import load_file, save_file
 GOLDENS = Path(__file__).with_name("goldens")
 TOKENS = 40
 MXFP4 = GGMLQuantizationType.MXFP4
+SWAYING = ("correction_bias", "expert_bias", "layer_scalar", "std_bias", "std_scale")  # buffers that training sets
+SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "std_scale")  # which lie about 1
+TOWER = re.compile("visual|vision|multi_modal")  # in the names of a vision tower's weights
 
 
 def random_model(settings):
@@ -30,15 +33,13 @@ def random_model(settings):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager")  # the others may leave out soft caps
-    swaying = [
-        (name, bias) for name, bias in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))
-    ]
+    swaying = [(name, bias) for name, bias in model.named_buffers() if name.endswith(SWAYING)]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *swaying]:
             noise = torch.randn(weight.shape)
             if weight.ndim == 1:
                 is_offset = name.endswith("weight") and not weight.any()  # a norm that adds 1 itself
-                weight.copy_(0.3 * noise + (name.endswith("weight") and not is_offset))
+                weight.copy_(0.3 * noise + (name.endswith(("weight", *SCALES)) and not is_offset))
             elif name.endswith("gate_up_proj_bias"):
                 weight.copy_(noise * torch.where(torch.rand(weight.shape) < 0.1, 8, 0.2))  # some reach the clamp
             else:
@@ -103,8 +104,11 @@ def write(case, settings):
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder, save_original_format=case != "qwen3_5_moe")  # which is published with fused experts
     stored = load_file(folder / "model.safetensors")
-    weights = {name: weight for name, weight in stored.items() if ".visual." not in name}
+    weights = {name: weight for name, weight in stored.items() if not TOWER.search(name)}
     weights = {name: weight.bfloat16() if weight.is_floating_point() else weight for name, weight in weights.items()}
+    if case == "qwen3_vl_moe":  # it is published with each expert's matrices transposed
+        stacks = {name: x for name, x in model.state_dict().items() if ".experts." in name}
+        weights |= {name: x.mT.contiguous().bfloat16() for name, x in stacks.items()}
     if case == "llama_head_only":
         weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
     if case == "kimi_linear":  # as it is published; transformers also renames the dense layer's matrices

@@ -20,7 +20,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from make_goldens import reference_logits
+from make_goldens import TOWER, reference_logits
+from make_vision_goldens import image_processor
 from PIL import Image
 from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import RopeParameters
@@ -58,7 +59,8 @@ SAMPLES = {
     "_layers_?|_indices|_idxs|_indexes": [[0], [1]],
     "mrope_section": [[1, 2, 1], [1, 1, 1]],
     "time_step_limit": [[0.3, 0.9], [0.0, 0.5]],
-    "per_layer_config": [{"0": {"rms_norm_eps": 0.5}}],
+    "per_layer_config": [{"0": {"rms_norm_eps": 0.5}}, {"1": {"head_dim": 16, "num_key_value_heads": 1}}],
+    "use_bidirectional_attention": ["all", "vision", True, False],
     "quantization_config": [{"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}],
     "id2label": [{"0": "a", "1": "b", "2": "c"}],
     "position_embedding_type": ["relative_key"],
@@ -79,7 +81,7 @@ READ_ELSEWHERE = {
     *("rotary_emb_fraction", "rotary_emb_interleaved", "rotary_emb_scale_base"),
 }
 NOT_SWEPT = {
-    *("model_type", "architectures", "text_config", "vision_config"),  # test_accounting.py has these
+    *("model_type", "architectures", "text_config", "vision_config", "audio_config"),  # test_accounting.py has these
     *("layout", "from_gguf", "rope_freq_factors", "rope_gain_factor", "pooling", "preprocessor", "max_image_tokens"),
     *("sentence_transformers", "sbert_ce_default_activation_function"),
 }
@@ -102,7 +104,7 @@ class Reference:
     def load(self, folder, dtype=torch.float32):
         """The model, and whether it has weights that the checkpoint lacks."""
         model, report = self.kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **PLAIN)
-        return model, any(self.case.endswith("_vision") or "visual" not in name for name in report["missing_keys"])
+        return model, any(self.case.endswith("_vision") or not TOWER.search(name) for name in report["missing_keys"])
 
     def shapes(self, folder):
         with torch.device("meta"):
@@ -141,16 +143,25 @@ class Reference:
             extractor = transformers.WhisperFeatureExtractor.from_pretrained(CHECKPOINTS[self.case])
             inputs = dict(extractor(swept.SOUND, sampling_rate=16000, return_tensors="pt"), decoder_input_ids=tokens)
         elif self.case.endswith("_vision"):
-            tower = config.vision_config
-            sizes = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size, "do_resize": False}
-            sizes["temporal_patch_size"] = tower.temporal_patch_size
-            processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(CHECKPOINTS[self.case], **sizes)
-            picture = Image.fromarray(swept.image(tower.patch_size * tower.spatial_merge_size))
-            tokens = torch.tensor([swept.image_prompt(config.image_token_id)])
-            inputs = dict(processor([picture], return_tensors="pt"), input_ids=tokens)
-            inputs["mm_token_type_ids"] = (tokens == config.image_token_id).int()
+            inputs = self.image_inputs(config)
         inputs = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-        return model(**inputs, use_cache=False, return_dict=True).logits[0].numpy()
+        logits = model(**inputs, use_cache=False, return_dict=True).logits[0].numpy()
+        return logits[-1] if self.case.endswith("_vision") else logits
+
+    def image_inputs(self, config):
+        settings = json.loads((CHECKPOINTS[self.case] / "preprocessor_config.json").read_text())
+        processor, cells = image_processor(config, settings | {"do_resize": False}), swept.cells_of(config.to_dict())
+        if config.model_type == "gemma3":
+            side = config.vision_config.image_size // cells[0]
+        else:
+            side = processor.patch_size * (
+                getattr(processor, "merge_size", 0) or getattr(processor, "pooling_kernel_size", 1)
+            )
+        pixels = processor([Image.fromarray(swept.image(side, cells))], return_tensors="pt")
+        tokens = torch.tensor([swept.image_prompt(config.image_token_id, cells)])
+        inputs = {name: x for name, x in pixels.items() if not name.startswith("num_")} | {"input_ids": tokens}
+        kinds = "token_type_ids" if config.model_type == "gemma3" else "mm_token_type_ids"
+        return inputs | {kinds: (tokens == config.image_token_id).int()}
 
 
 def keys_of_transformers(config, model):
@@ -186,17 +197,23 @@ def values_for(dotted, value, depth):
     return listed or (["other"] if isinstance(value, str) else ANY)
 
 
-def trials(given, config, model, ours, is_first):
-    """Each dotted key, whether transformers knows it, and a value. A type's later cases vary only their own keys."""
+def trials(given, config, model, ours, is_first, has_images):
+    """Each dotted key, whether transformers knows it, and a value. A type's later cases vary only their own keys.
+
+    So does a case with images in its language model's part, and one without in its tower's.
+    """
     parts = [("", given, config)]
-    parts += [(f"{name}.", given[name], getattr(config, name)) for name in config.sub_configs]
+    parts += [(f"{name}.", given[name], getattr(config, name)) for name in config.sub_configs if given.get(name)]
     depth = config.get_text_config().num_hidden_layers
     for prefix, part, settled in parts:
         theirs = keys_of_transformers(settled, model)
         is_text = settled is config.get_text_config()
-        keys = (set(part) if not is_first else theirs | ours if is_text else theirs) - NOT_SWEPT
+        is_whole = is_first and not (prefix and is_text == has_images)
+        keys = (set(part) if not is_whole else theirs | ours if is_text else theirs) - NOT_SWEPT
+        settled.allow_global_per_layer_attribute_access = True
         entries = [(prefix + key, key in theirs, key in part, getattr(settled, key, None)) for key in sorted(keys)]
         ropes = [(prefix + key, part[key]) for key in ("rope_scaling", "rope_parameters") if part.get(key)]
+        settled.allow_global_per_layer_attribute_access = False
         for path, rope in ropes:
             if nested := [(f"{path}.{key}", inner) for key, inner in rope.items() if isinstance(inner, dict)]:
                 ropes += nested
@@ -225,7 +242,9 @@ class Sweep:
         ours = keys_of_lanec(swept.lane_for(self.case, folder).model.program)
         self.layouts()
         ours = set() if self.case.endswith("_vision") else ours  # the text program's case has them
-        for key, known, value in trials(self.given, self.model.config, self.model, ours, is_first):
+        for key, known, value in trials(
+            self.given, self.model.config, self.model, ours, is_first, self.case.endswith("_vision")
+        ):
             self.trial(key, known, value)
         return [*self.rows.values(), *[[self.junk, swept.sample(self.usual)]] * is_first]
 

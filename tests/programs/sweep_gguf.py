@@ -34,6 +34,8 @@ CLEAR = {
     "qwen4_exp": {EPSILON: 1e-6, RATIOS: [0, 4], "{arch}.attention.indexer.top_k": 4, "{arch}.ple.image_token_id": 5},
     "gpt_oss": {ROPE + "yarn_truncate": True},
     "phi3": {"{arch}.attention.sliding_window": 0},
+    # It leaves still the frequencies that lie past their axis's section.
+    **{case: {"{arch}.rope.dimension_sections": [2, 2, 2, 0]} for case in ("qwen3_vl", "qwen3_vl_moe")},
     "phi3_long": {ROPE + "original_context_length": 512},  # it chooses LongRoPE's factors by the context
     "bamba": {"blk.1.attn_q.weight": 0},  # it pairs other features for RoPE
     "qwen": {EPSILON: 0.01},  # which its converter leaves out
@@ -47,6 +49,12 @@ DEPARTURES = {
     "kimi_linear": "layer_norm_rms_epsilon",
     "deepseek_v32": r"layer_norm_rms_epsilon|yarn_log_multiplier.: (0\.0|.\(absent)",
     "qwen4_exp": "layer_norm_rms_epsilon|compress_ratios",  # it attends to every token where a layer has no ratio
+    # Five layers magnify the rounding in its table for GELU.
+    "gemma4": r"final_logit_softcapping.: ..absent|rms_epsilon.: 0\.0}|freq_base_swa.: 60",
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], "dimension_sections"),
+    **dict.fromkeys(["gemma4_text", "gemma4_unified"], "final_logit_softcapping.: ..absent"),  # it takes 30
+    # It takes a beta of 0 as it stands, and turns round a YaRN ramp that ends before it starts.
+    **dict.fromkeys(["ministral3", "mistral3"], r"yarn_beta_\w+.: 0\.0|yarn_beta_slow.: 2|context_length.: 2}"),
     "gpt_oss": 'scaling.type": "none"',  # it goes on scaling the layers that have a window
     "qwen3_5_joined": "layer_norm_rms_epsilon",  # it takes that for the delta rule's queries and keys too
     "phi3": "sliding_window",

@@ -66,6 +66,8 @@ def test_each_model_type_has_its_facts():
         ("llama", "prefill", {"model_type": "smollm3"}, "`prefill.step` is for `llama`"),
         ("qwen3_5_moe", "qwen3_5_vision", {}, "`model_type` is `qwen3_5_moe`"),
         ("mistral_window", "llama", {}, "`sliding_window` of 7"),
+        ("gemma4_text", None, {"per_layer_config": {"0": {"sliding_window": 3}}}, "`per_layer_config`"),
+        ("mistral3", None, {"text_config.model_type": "mistral4"}, "model type `mistral4`"),
     ],
 )
 def test_another_kind_of_checkpoint_is_refused_by_name(stored, case, program, changes, words):
@@ -112,11 +114,17 @@ def test_a_tensor_that_may_matter_is_refused_by_name(stored, case, name):
         ("deepseek_v3", ["model.layers.2.eh_proj.weight", "model.layers.2.input_layernorm.weight"]),
         ("glm4_moe", ["model.layers.2.eh_proj.weight", "model.layers.2.shared_head.head.weight"]),
         ("nemotron_h_moe", ["mtp.layers.0.eh_proj.weight"]),
+        ("gemma4", ["model.language_model.layers.4.self_attn.k_proj.weight", "model.audio_tower.output_proj.bias"]),
         ("qwen3_5", ["mtp.fc.weight", "model.visual.merger.norm.weight"]),
     ],
 )
 def test_harmless_tensors_stop_nothing(stored, case, names):
     check(case, stored(case, tensors=dict.fromkeys(names, ONES)))
+
+
+def test_gemma_4_embeds_the_tokens_of_other_media_as_padding(stored):
+    lane = compiled(stored("gemma4", {"audio_token_id": 9}))
+    np.testing.assert_array_equal(lane.sequence().prefill([3, 9, 5]), lane.sequence().prefill([3, 0, 5]))
 
 
 def test_a_head_is_harmless_under_an_embedder(stored):

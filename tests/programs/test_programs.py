@@ -4,6 +4,7 @@ import pytest
 from goldens import CONTEXT, GOLDENS, golden_config, golden_lane
 
 from lanec.base.errors import Error
+from lanec.ir.passes.rewrite import under_views
 from lanec.ir.pipeline import Job, compile_steps
 from lanec.ir.target import find_target
 from lanec.lang.lifter import lift
@@ -99,7 +100,8 @@ def test_the_plan_takes_the_fast_paths(case):
     launches = [launch for wave in waves for launch in wave]
     ops = graphs["decode"].ops
     appended = {note.origin.path for note in job.notes if "append-only" in note.text or "a ring:" in note.text}
-    assert appended >= {op.origin.path for op in ops if op.kind == "attention"}
+    readers = [op for op in ops if op.kind == "attention"]  # a layer may read the cache of an earlier one
+    assert all({op.origin.path, under_views(op.keys).storage.origin.path} & appended for op in readers)
     assert not [note.text for note in job.notes if note.outcome == "slow"]
     assert not [launch.label for launch in launches if "scan" in launch.label and "matmul" in launch.label]
     routes = any(op.kind == "top_k" for op in ops)

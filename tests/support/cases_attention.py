@@ -87,6 +87,8 @@ CASES = [
         "attention(q, k, v, length = n - 3)": np.zeros((4, 6)),
         "attention(q, k, v, n, sink = s)": one(pos=3, sink=sink),
         "attention(q, k, v, n + 9, window = 2)": np.zeros((4, 6)),
+        "attention(q, k, v, 1, ahead = n)": one(pos=4), "attention(q, k, v, 1, length = 3, ahead = n)": one(pos=2),
+        "attention(q, k, v, n, window = 3, ahead = 1)": one(pos=4, window=4),
     }, q=q[0], k=keys, v=values, s=sink, n=3),
     expressions("score functions", {
         "attention(q, k, v, n, score = capped)": one(pos=5, score=lambda s, *_: 2 * np.tanh(s / 2)),

@@ -1,5 +1,6 @@
 """Tiny BERT, T5 and vision checkpoints, with what transformers gives for them."""
 
+import json
 import warnings
 from functools import cache
 from pathlib import Path
@@ -7,8 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import lanec
+from lanec.lanes.tasks.images import vision_program
+from lanec.lang.sources import bundled_program
 
 FOLDER = Path(__file__).parents[1] / "programs" / "encoder_goldens"
+FAMILIES = sorted(path.parent.name for path in FOLDER.glob("*_vision/tokenizer.json"))  # from make_vision_goldens.py
 
 
 def expected(case):
@@ -16,9 +20,16 @@ def expected(case):
         return dict(arrays)
 
 
+def program_of(case):
+    """The vision program of a case that has a tower; none for the others, which take the default."""
+    if not case.endswith("_vision"):
+        return None
+    return vision_program(bundled_program(json.loads((FOLDER / case / "config.json").read_text())["model_type"]))
+
+
 def new_lane(case, target, **options):
     """Any notice is an error: a slow path, or a weight that is never read."""
-    program = case if case.endswith("_vision") else None
+    program = program_of(case)
     if target == "cuda":  # the weights are bf16, and the results are those of f32
         options = {"precision": "full"} | options
     with warnings.catch_warnings():
@@ -75,3 +86,22 @@ def check_vision(lane, case):
     with Start(calls=prepared.calls).sequence(lane) as sequence:
         parts = np.split(golden["tokens"], [9])  # the cut lies inside the first image
         assert_close(np.concatenate([sequence.prefill(part, all_logits=True) for part in parts]), golden["logits"])
+
+
+def check_family(lane, case):
+    """For one of FAMILIES, whose logits are those of the text after the last image."""
+    from lanec.lanes.engine.prompts import Start, prepare_prompt
+
+    golden = expected(case)
+    prepared = prepare_prompt(lane, str(golden["text"]), True, pictures(case), begun=False)
+    assert prepared.tokens == golden["tokens"].tolist()
+    with Start(calls=prepared.calls).sequence(lane) as sequence:
+        first, rest = np.split(golden["tokens"], [1 - len(golden["logits"])])
+        assert_close([sequence.prefill(first), *sequence.prefill(rest, all_logits=True)], golden["logits"])
+
+
+def check_answer(lane, case):
+    golden = expected(case)
+    generation = lane.generate(str(golden["text"]), 8, raw=True, images=pictures(case), ignore_end=True)
+    list(generation)
+    assert generation.tokens == golden["answer"].tolist()

@@ -2,16 +2,20 @@
 
 import copy
 import json
+import math
 import warnings
 from functools import cache
 from pathlib import Path
 
 import gguf
 import numpy as np
+from encoder_goldens import program_of
 from tiny_whisper import WHISPER, chirps
 
 import lanec
 from lanec.lanes.tasks.embedding import result_width, run_task
+from lanec.lanes.tasks.image_tokens import TokenLayout
+from lanec.weights.text_files import bundled
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
 RECORD, GGUF_RECORD = PROGRAMS / "sweep.jsonl", PROGRAMS / "sweep_gguf.jsonl"
@@ -105,19 +109,25 @@ def gguf_with(path, case, changes):
     return path
 
 
-def image(side):
-    return np.random.default_rng(0).integers(256, size=(CELLS[0] * side, CELLS[1] * side, 3), dtype=np.uint8)
+def cells_of(config):
+    """The image's lines, and its width. Some models take only a square."""
+    count = config.get("mm_tokens_per_image")
+    return (math.isqrt(count),) * 2 if isinstance(count, int) else CELLS
 
 
-def image_prompt(image_token):
-    return [5, 64, *[image_token] * (CELLS[0] * CELLS[1]), 65, 7]
+def image(side, cells):
+    return np.random.default_rng(0).integers(256, size=(cells[0] * side, cells[1] * side, 3), dtype=np.uint8)
+
+
+def image_prompt(image_token, cells):
+    return [5, 64, *[image_token] * math.prod(cells), 65, 7]
 
 
 def lane_for(case, weights):
-    program = case if case.endswith("_vision") else None
+    program, context = program_of(case), len(TOKENS) + 3 * case.startswith("gemma3_vision")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lanec.Notice)
-        return lanec.compile(program, weights=weights, target="numpy", cache="f32", context=len(TOKENS), optimize=False)
+        return lanec.compile(program, weights=weights, target="numpy", cache="f32", context=context, optimize=False)
 
 
 def our_result(case, weights):
@@ -146,10 +156,11 @@ def our_result(case, weights):
         elif "encode" in lane.steps:
             sequence.call("encode", tokens[::-1])
         elif "see" in lane.steps:
-            side = lane.signature("see").params[0].shape[1]
-            cells = image(side).reshape(CELLS[0], side, CELLS[1], side, 3).swapaxes(1, 2)
-            sequence.call("see", cells.reshape(-1, side, side, 3), CELLS[1])
-            tokens = image_prompt(lane.config.get("image_token_id", 0))
+            side, (lines, width) = lane.signature("see").params[0].shape[1], cells_of(lane.config)
+            cells = image(side, (lines, width)).reshape(lines, side, width, side, 3).swapaxes(1, 2)
+            sequence.call("see", cells.reshape(-1, side, side, 3), width)
+            token = TokenLayout(bundled("images.json")[lane.backend.variables["image_scheme"]], lane).image
+            return sequence.prefill(image_prompt(token, (lines, width)))  # an image's own rows may give no logits
         return sequence.prefill(tokens, all_logits=True)
 
 

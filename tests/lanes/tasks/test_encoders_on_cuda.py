@@ -3,7 +3,17 @@
 import pytest
 from cuda_rig import EVERYTHING, emulated
 from embedders import FOLDERS, check_embedder, embedder
-from encoder_goldens import assert_close, check_embeddings, check_translation, check_vision, hidden_states, new_lane
+from encoder_goldens import (
+    FAMILIES,
+    assert_close,
+    check_answer,
+    check_embeddings,
+    check_family,
+    check_translation,
+    check_vision,
+    hidden_states,
+    new_lane,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +43,11 @@ def test_t5(case):
 @pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
 def test_vision():
     check_vision(new_lane("qwen3_5_vision", "cuda"), "qwen3_5_vision")
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set LANEC_TEST_ALL=1")
+@pytest.mark.parametrize("case", FAMILIES)
+def test_each_family_of_vision_models_in_chunks_shorter_than_an_image(case):
+    lane = new_lane(case, "cuda", chunk=8)
+    check_family(lane, case)
+    check_answer(lane, case)
