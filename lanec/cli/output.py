@@ -41,7 +41,7 @@ def write(text: str) -> None:
         raise Error(f"cannot write the output: {error.strerror}", "send it somewhere else") from None
 
 
-def stream(pieces: Iterable[str]) -> None:
+def stream(pieces: Iterable[str], write: Callable[[str], None] = write) -> None:
     """Writes pieces as a line. Quick ones are joined: each write wakes a reader, which takes a core from the model."""
     held, due = "", 0.0
     try:

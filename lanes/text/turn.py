@@ -134,9 +134,10 @@ class Turn:
     def _opened(self, messages: Messages, tools: Tools) -> tuple[str, Place]:
         """Where no thought is wanted, and the template has no way to say so, the prompt ends with an empty one."""
         text, thoughts = self._render(messages, tools), thoughts_of(self._tokenizer)
-        place, unwanted = thoughts.place_after(text), self._effort == "none" and not self._variables
-        if place is Place.START and unwanted and thoughts.in_template and not switches_of(self._tokenizer).can_stop:
-            text, place = text + thoughts.opening, Place.THOUGHT
+        place, switches = thoughts.place_after(text), self._effort == "none" and switches_of(self._tokenizer)
+        unwanted = switches and self._variables.keys().isdisjoint([*switches.off, *switches.levels])
+        if place is Place.START and switches and unwanted and thoughts.in_template and not switches.can_stop:
+            text, place = text + thoughts.opening, Place.THOUGHT if thoughts.opening else place
         if place is Place.THOUGHT and (unwanted or self._guided):
             text, place = text + thoughts.closing, Place.AFTER_THOUGHT
         if self._guided and thoughts.channels:

@@ -18,6 +18,7 @@ from ..probes import (
     IDS,
     NAMES,
     QUESTION,
+    TAG,
     TOOLS,
     after_question,
     answering,
@@ -68,7 +69,19 @@ def dialect_of(tokenizer: Tokenizer) -> Dialect:
     for row in known["syntaxes"]:
         if row["when"] in prompt and lists_tools and (syntax is None or row.get("always")):
             return Dialect(_from_row(row), True, form)
-    return Dialect(syntax, lists_tools, form) if syntax else Dialect()
+    if syntax is None:
+        return Dialect()
+    leads = [lead for lead in known["leads"] if lead in tokenizer.markers and syntax.opening.startswith("{")]
+    return Dialect(_with_variants(syntax, leads), lists_tools, form)
+
+
+def _with_variants(syntax: Syntax, leads: list[str]) -> Syntax:
+    """Trained models leave out the outer of two opening tags, or a call's id; or they put a marker before bare JSON."""
+    openings = [lead + syntax.opening for lead in leads]
+    if isinstance(syntax.arguments, Tags) and (inner := re.fullmatch(rf"\s*(?:{TAG})\s*(<[^>]+)", syntax.opening)):
+        openings.append(inner[1])
+    middles = {re.sub(f"(?:{TAG}){ID}(?={TAG})", "", syntax.middle)} - {syntax.middle}
+    return replace(syntax, other_openings=tuple(openings), other_middles=tuple(middles))
 
 
 def _from_row(row: Json) -> Syntax:
@@ -94,7 +107,9 @@ def _written(tokenizer: Tokenizer, ids: list[str]) -> Iterator[tuple[Form, Synta
         if syntax := _syntax_of(calls + last + (ended if ended != end else _without_end(end, usual_end)), count):
             if isinstance(syntax.arguments, Tags) and "<![CDATA[" in tokenizer.template_source:
                 syntax = replace(syntax, arguments=syntax.arguments._replace(cdata=True))
-            yield form, syntax
+            backwards = form.given(calling(dict(reversed(ARGUMENTS.items()))))
+            turn = after_question(attempt(tokenizer, [QUESTION, backwards], TOOLS, False))
+            yield form, replace(syntax, sorts=bool(re.search(".*".join(ARGUMENTS), turn, re.DOTALL)))
 
 
 def _without_end(text: str, usual: str) -> str:

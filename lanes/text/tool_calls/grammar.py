@@ -22,7 +22,7 @@ def call_rules(lark: Lark, syntax: Syntax, functions: Sequence[Function], parall
     for index, function in enumerate(functions):
         rule, head = f"arguments{index}", function.name + syntax.middle.replace(NAME_AGAIN, function.name)
         if syntax.arguments:
-            rules += _argument_rules(lark, syntax.arguments, function, rule)
+            rules += _argument_rules(lark, syntax.arguments, function, rule, syntax.sorts)
         else:
             rules.append(f"{rule}: {_json({**function.parameters, 'type': 'object'}, function)}")
         # The lexer never backs up, so the opening and the name are one terminal: another may start as they do.
@@ -51,12 +51,13 @@ def _text_rules(lark: Lark, style: Tags | Keywords | None) -> list[str]:
     return lark.up_to("bare", [ending]) if ending else []
 
 
-def _argument_rules(lark: Lark, style: Tags | Keywords, function: Function, name: str) -> list[str]:
-    """The arguments come in the schema's order. Rule `name`_i has those from i on, and `name`_i_more, where one has
+def _argument_rules(lark: Lark, style: Tags | Keywords, function: Function, name: str, sorts: bool) -> list[str]:
+    """The arguments come in one order. Rule `name`_i has those from i on, and `name`_i_more, where one has
     come already."""
     schema = Schema(function.parameters, function.parameters)
     separator = style.separator if isinstance(style, Keywords) else ""
     keys = list(dict.fromkeys([*schema.properties, *schema.required]))
+    keys = sorted(keys, key=str.lower) if sorts else keys
     if not keys and all(option.get("additionalProperties", True) for option in schema.options):
         first, later = (_argument(lark, style, x, None, schema.of_key(""), function) for x in ("", separator))
         return [f"{name}: ({first} ({later})*)?" if not (isinstance(style, Tags) and style.nests) else f'{name}: ""']

@@ -55,7 +55,7 @@ class CallReader:
         self._searched = 0  # nothing that is sought begins before this place in `_held`
         self._deltas: list[str | CallDelta] = []
         self._schema = Schema({}, {})
-        self._last = self._quoted = self._escaped = False
+        self._last = self._mended = self._quoted = self._escaped = False
         self._depth = self._object = self._scanned = 0
         self._usual: re.Pattern[str] | None = None
         self._found = syntax  # of the object that is being read
@@ -182,6 +182,8 @@ class CallReader:
         assert isinstance(syntax.arguments, Keywords)
         ending = common_start(syntax.closing, syntax.between or syntax.closing).strip() or syntax.closing.strip()[0]
         if not (found := self._find(tag_pattern(ending))):
+            if self._last:  # they were cut short, or cannot be read
+                self._emit_arguments(self._take(len(self._held)))
             return False
         try:
             text = _as_json(read_keywords(self._held[: found.start()], syntax.arguments))
@@ -216,7 +218,7 @@ class CallReader:
 
     def _tagged_value(self) -> bool:
         if not (found := self._find(tag_pattern(self._tags.after_value.replace(KEY_AGAIN, self._key)))):
-            return False
+            return self._last and self._close_value()
         try:
             value = _as_json(self._value(unpadded(self._held[: found.start()], self._tags)))
         except (ValueError, RecursionError):  # that tag is inside the value
@@ -225,6 +227,16 @@ class CallReader:
         self._take(found.end())
         self._emit_arguments(f"{', ' if self._depth else '{'}{_as_json(self._key)}: {value}")
         self._depth, self._state = 1, self._tagged_arguments
+        return True
+
+    def _close_value(self) -> bool:
+        """Models forget the tag after their last value, and end the call."""
+        closing = self._syntax.closing.strip()
+        if not closing or not self._held.rstrip().endswith(closing) or self._mended:
+            return False
+        value, after_value = self._held.rstrip().removesuffix(closing), self._tags.after_value
+        self._held = value + after_value.replace(KEY_AGAIN, self._key).lstrip() + closing
+        self._searched, self._mended = len(value), True
         return True
 
     def _value(self, text: str) -> Any:

@@ -64,6 +64,7 @@ class Syntax:
     arguments: Tags | Keywords | None = None  # None for one JSON object
     other_openings: tuple[str, ...] = ()  # that trained models write too
     other_middles: tuple[str, ...] = ()
+    sorts: bool = False  # whether the arguments come in the order of the alphabet, and not the schema's
 
     @property
     def openings(self) -> tuple[str, ...]:

@@ -77,8 +77,8 @@ def test_a_callers_sequence_is_continued(beams):
 def test_each_line_of_a_chat_is_a_source():
     chat = Chat(shared_lane("t5_flan", "cpu"), raw=True)
     for answer in GREEDY:
-        with chat.answer(answer["prompt"], max_tokens=12) as generation:
-            assert "".join(generation) == answer["text"]
+        with chat.answer(answer["prompt"], max_tokens=12) as (_, pieces):
+            assert "".join(text for _, text in pieces) == answer["text"]
 
 
 def test_a_batched_call_that_writes_state_starts_each_call_afresh():

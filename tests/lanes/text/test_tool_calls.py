@@ -60,7 +60,7 @@ USER = {"role": "user", "content": "hi"}
 def tokenizer_for(calls="", tools="{{ tools | tojson }}", marked=True):
     turn = "{{ m.role }}:{% if m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
     template = tools + "{% for m in messages %}" + turn + "{% if m.tool_calls %}" + calls + "{% endif %}</s>" + END
-    markers = ["<call>", "</call>", "[CALLS]", "<think>", "</think>", "<q>"] * marked
+    markers = ["<call>", "</call>", "[CALLS]", "<think>", "</think>", "<q>", "<|python_tag|>"] * marked
     return chatting(template + "{% if add_generation_prompt %}assistant:{% endif %}", dict.fromkeys(markers, CONTROL))
 
 
@@ -117,6 +117,42 @@ def test_calls_are_read_as_trained_models_write_them(text, longest):
 @pytest.mark.parametrize("text", ['{"name": "get", "age": 3}', '{"name": "Ann", "arguments": {}}', '{"name": "get'])
 def test_json_that_is_no_call_stays_text(text):
     assert read(dialect_of(tokenizer_for(WAYS["bare"])).syntax, text, 2) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("way", "text"),
+    [
+        ("tagged", "<fn=get>\n<arg=text>\n7\n</arg>\n</fn>\n</call>"),
+        ("tagged", "<call>\n<fn=get>\n<arg=text>\n7\n</fn>\n</call>"),
+        ("tagged", '<tool_call>{"name": "get", "arguments": {"text": "7"}}</tool_call>'),
+        ("with ids", '[CALLS]get[ARGS]{"text": "7"}'),
+        ("bare", '<|python_tag|>{"name": "get", "parameters": {"text": "7"}}'),
+    ],
+)
+def test_the_usual_slips_are_forgiven(way, text):
+    assert read(dialect_of(tokenizer_for(WAYS[way])).syntax, text, 3) == ("", [("get", {"text": "7"})])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_damaged_calls_are_read_the_same_however_they_are_cut(way):
+    tokenizer, chance = tokenizer_for(WAYS[way]), random.Random(0)
+    whole = "So " + written(tokenizer, CALLS[:1]) * 2
+    for _ in range(20):
+        start, stop = chance.choices(range(len(whole)), k=2)
+        text, results = whole[:start] + whole[stop:], []
+        for length in (1, 6, 1000):
+            reader = CallReader(dialect_of(tokenizer).syntax, SCHEMAS)
+            parts = [x for at in range(0, len(text), length) for x in reader.read(text[at : at + length], False)]
+            words = "".join(x for x in parts + reader.read("", True) if isinstance(x, str))
+            results.append((words, [call[1:] for call in reader.calls], reader.complete))
+        assert results[0] == results[1] == results[2], text
+
+
+def test_a_grammar_sorts_the_arguments_if_the_template_does():
+    tokenizer = tokenizer_for(WAYS["quoted"].replace("f.arguments.items()", "f.arguments | dictsort"))
+    tools = tool(parameters={"properties": {key: {"const": 1} for key in "ba"}, "required": [*"ba"]})
+    [(_, arguments)] = answer(tokenizer, 0, tools=tools, tool_choice="required", parallel_tool_calls=False)[2]
+    assert list(arguments) == ["a", "b"]
 
 
 TEXT, NULL = {"type": "string"}, {"type": "null"}
