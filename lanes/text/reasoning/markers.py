@@ -84,7 +84,7 @@ def thoughts_of(tokenizer: Tokenizer) -> Thoughts:
     known, source = bundled("reasoning.json"), tokenizer.template_source
     found = next(_written(tokenizer), Thoughts())
     if row := next((row for row in known["markers"] if row["when"] in source), None):
-        given = {key: tuple(value) if isinstance(value, list) else value for key, value in row.items() if key != "when"}
+        given: Json = {key: tuple(x) if isinstance(x, list) else x for key, x in row.items() if key != "when"}
         return Thoughts(**given, field=found.field)
     if found.opening:
         return found

@@ -70,7 +70,7 @@ def heads_of(syntax: Syntax, first: bool, exact: bool) -> list[Head]:
             starts = ([*lead, *bracket, *atoms(f'{{"{key}":')] for key in FIRST_KEYS for bracket in ([r"\["], []))
             heads.append(Head(syntax, either(starts), usual))
             continue
-        then = {Tags: r"(?=\S)", Keywords: ""}.get(type(syntax.arguments), r"(?=\{)")  # type: ignore[arg-type]
+        then = {Tags: r"(?=\S)", Keywords: ""}.get(type(syntax.arguments), r"(?=\{)")
         middles = (syntax.middle, *syntax.other_middles)
         heads.append(Head(syntax, either(([*atoms(opening), f"({WORD})", *atoms(x)] for x in middles), then)))
     return heads

@@ -60,7 +60,7 @@ def _one_call_each(turns: list[Json]) -> list[Json]:
 
 
 def _in_form(turns: list[Json], form: Form) -> list[Json]:
-    formed, ids, count = [], {}, 0
+    formed, ids, count = [], dict[str, object](), 0
     for turn in turns:
         if calls := turn.get("tool_calls"):
             turn, count = form.given(turn, count), count + len(calls)
