@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanec.ir import fourier
+from lanec.ir import formats, fourier
 from lanec.ir.formats import FORMATS
 from lanec.ir.kernels import kernel
 from lanec.ir.target import Target
@@ -54,7 +54,7 @@ class Record:
 # A domain is the rows that a launch runs over. These three come first, and a step's row counts follow.
 CALLS, LOGITS_ROWS, TIME_STEP = map(kernel.FIXED_DOMAINS.index, (kernel.CALLS, kernel.LOGITS_ROWS, kernel.TIME_STEP))
 ROW_COUNTS = len(kernel.FIXED_DOMAINS)
-KEY_BLOCK = kernel.KEY_BLOCK  # positions in a page
+KEY_BLOCK = formats.KEY_BLOCK  # positions in a page
 PORTS = kernel.MOST_MEMBERS  # tiles that a driver hands to a generated block
 
 # A segment's error slot keeps the least of `call << CALL_SHIFT | check << CHECK_SHIFT | value`, over its failed checks.
