@@ -47,14 +47,15 @@ DEPARTURES = {
     "deepseek_v3": r"layer_norm_rms_epsilon|expert_gating_func.: .\(absent|yarn_log_multiplier.: (0\.0|.\(absent)",
     "glm4_moe_lite": r'layer_norm_rms_epsilon|expert_gating_func.: .\(absent|"yarn"(?!.*yarn_log_multiplier)',
     "kimi_linear": "layer_norm_rms_epsilon",
-    "deepseek_v32": r"layer_norm_rms_epsilon|yarn_log_multiplier.: (0\.0|.\(absent)",
-    "qwen4_exp": "layer_norm_rms_epsilon|compress_ratios",  # it attends to every token where a layer has no ratio
     # Five layers magnify the rounding in its table for GELU.
     "gemma4": r"final_logit_softcapping.: ..absent|rms_epsilon.: 0\.0}|freq_base_swa.: 60",
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], "dimension_sections"),
     **dict.fromkeys(["gemma4_text", "gemma4_unified"], "final_logit_softcapping.: ..absent"),  # it takes 30
     # It takes a beta of 0 as it stands, and turns round a YaRN ramp that ends before it starts.
     **dict.fromkeys(["ministral3", "mistral3"], r"yarn_beta_\w+.: 0\.0|yarn_beta_slow.: 2|context_length.: 2}"),
+    "deepseek_v32": "layer_norm_rms_epsilon|yarn_log_multiplier",  # it scales the scores as if that were 0.1
+    # It attends to every token where a layer has no ratio, and does not rotate the features of RoPE's fourth section.
+    "qwen4_exp": "layer_norm_rms_epsilon|compress_ratios|dimension_sections",
     "gpt_oss": 'scaling.type": "none"',  # it goes on scaling the layers that have a window
     "qwen3_5_joined": "layer_norm_rms_epsilon",  # it takes that for the delta rule's queries and keys too
     "phi3": "sliding_window",

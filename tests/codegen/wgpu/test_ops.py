@@ -55,6 +55,8 @@ def test_64_bits_are_refused(body, tmp_path):
 @on_request
 @pytest.mark.parametrize("name", GOLDENS)
 def test_golden(name):
+    if name in ("qwen4_exp", "qwen4_moe", "qwen4_moe_text"):
+        pytest.skip("its n-grams are hashed in `i64`")
     check_golden(name, "wgpu")
 
 
