@@ -76,10 +76,11 @@ class Loop:
                 batch.append(task := self._tasks[id])
                 if task.drafter:
                     self._draft(task, (min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())) // len(rows))
-            for task in (unsplit := [task for task in batch if task.unsplit]):
+            together = [task for task in batch if not task.unsplit]
+            for task in [task for task in batch if task.unsplit]:
                 self._run([task])
-            if len(unsplit) < len(batch):
-                self._run([task for task in batch if not task.unsplit] if unsplit else batch)
+            if together:
+                self._run(together)
         except BaseException:
             for task in batch:
                 if task.rows:  # an interrupt came first, so the next step runs these rows again
