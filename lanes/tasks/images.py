@@ -62,7 +62,7 @@ def with_images(
     if not pictures:
         return lane.encode(prompt, raw, limit=lane.context, after=after), ()
     scheme = _scheme(lane)
-    name = lane.backend.variables.get("image_scheme", next(iter(SCHEMES)))
+    name = str(lane.backend.variables.get("image_scheme", next(iter(SCHEMES))))
     layout = TokenLayout(bundled("images.json").get(name, {}), lane)
     ids = _marked(lane, prompt, raw, len(pictures), layout.place, scheme, after)
     most = whole("max_image_tokens", lane.config.get("max_image_tokens") or MOST_TOKENS, 1, 2**31 - 1)
