@@ -61,8 +61,7 @@ def serve(
     from lanec.lanes.serving.settings import Settings
     from lanec.lanes.serving.sharing import further_model
 
-    first, *rest = weights or [None]
-    flags = replace(flags, weights=first)
+    flags, rest = (replace(flags, weights=weights[0]), weights[1:]) if weights else (flags, [])
     settings = Settings(name, _named(adapter or []), api_key, max_body, max_batch, max_queue, prefix_cache, speculate)
     settings = replace(settings, cors=cors, access_log=access_log, truncate=truncate)
     with process.bind(host, port) as bound:
@@ -70,7 +69,7 @@ def serve(
         settings = replace(settings, allow_hosts=hosts, allow_origins=allow_origin or ())
         settings.access()  # a mistake is reported before the model is loaded
         settings.names(1 + len(rest))
-        models = [flags.model(), *(further_model(flags.arguments(), str(one)) for one in rest)]
+        models = [flags.model(), *(further_model(flags.arguments(), one) for one in rest)]
         app = settings.app(*map(Lane, models))
         url = process.url_of(bound)
 

@@ -215,7 +215,7 @@ class Loop:
                     continue
                 if len(self.scheduler.running) > 1:
                     return 0
-                if isinstance(error, Crowded):  # the scheduler preempts it, and it waits for the other lanes
+                if isinstance(error, Crowded) and not self._exclusive:  # it is preempted, and waits for other lanes
                     self._crowded = task
                     self._lane.budget.claim(self, error.needed)
                     return 0
@@ -235,7 +235,7 @@ class Loop:
             task.release()
 
     def should_wait(self, request: int, batch: Batch) -> bool:
-        if self._lane.budget.others and not self._lane.budget.admits(self):
+        if self._lane.budget.others and not self._exclusive and not self._lane.budget.admits(self):
             return True
         if not self._prefix_cache or (task := self._tasks[request]).start.borrowed:
             return False

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any, Literal
 
@@ -16,6 +18,7 @@ from starlette.responses import Response
 
 from lanec.base.errors import Error
 
+from ..backends.budget import OutOfMemory
 from ..lane import Lane
 from ..tasks.audio import Recording
 from ..tasks.audio_file import limit_allocations
@@ -80,6 +83,7 @@ class SpeechApp(Service):
         limit_allocations(max(LARGEST_TABLE, audio_limit(self._max_body)))
         self._lane = lane
         self._threads = ThreadPoolExecutor(AT_ONCE, "lanec-transcribe")
+        self._places, self._alone = threading.Semaphore(AT_ONCE), threading.Lock()
         for path, task in (("transcriptions", "transcribe"), ("translations", "translate")):
             self.add_route(f"/v1/audio/{path}", partial(self._answer, task), ["POST"])
 
@@ -119,7 +123,7 @@ class SpeechApp(Service):
             return self._lane.transcribe(_Upload(file, check), **options).result()
 
         cancelled = False
-        job = self._threads.submit(self._lane.budget.patiently, work, check)
+        job = self._threads.submit(self._within_budget, partial(self._lane.budget.patiently, work, check))
         try:
             return await asyncio.wrap_future(job)
         except asyncio.CancelledError:
@@ -127,6 +131,15 @@ class SpeechApp(Service):
             if not job.cancel():  # the file must stay open until the thread has stopped
                 await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
             raise
+
+    def _within_budget(self, work: Callable[[], Transcript]) -> Transcript:
+        """A recording that does not fit beside the others is done again alone."""
+        with suppress(OutOfMemory), self._places:
+            return work()
+        with self._alone, ExitStack() as places:
+            for _ in range(AT_ONCE):
+                places.enter_context(self._places)
+            return work()
 
 
 def _response(transcript: Transcript, format: str, task: str) -> Response:

@@ -4,6 +4,7 @@ import io
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
@@ -102,6 +103,30 @@ def test_engines_that_share_a_budget_wait_for_each_other(tiny_chat):
         engines[0].wait([5] * 400, 1)
     assert engines[1].wait(prompts[0], 150, ignore_end=True).tokens == expected[0]
     app.close()
+
+
+@pytest.mark.slow
+def test_a_recording_that_is_crowded_out_waits_without_holding_memory(tiny_chat):
+    options = {"target": "cpu", "cache": "f32", "threads": 1, "memory": 64 << 20}
+    speech, chat = lanec.compile(weights=WHISPER, **options), lanec.compile(weights=tiny_chat, target="numpy")
+    app = Settings(["speech", "chat"]).app(speech, chat)
+    soundfile.write(audio := io.BytesIO(), chirps(1, 3, 16000), 16000, format="WAV")
+    form = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n%s\r\n--x--\r\n' % audio.getvalue()
+    ask, peaks = partial(post, app, "/v1/audio/transcriptions", form, "multipart/form-data; boundary=x"), []
+    make_room = speech.budget.make_room
+    speech.budget.make_room = lambda needed: peaks.append(needed) or make_room(needed)
+    expected = ask()
+    with ThreadPoolExecutor(1) as pool:
+        for room in (0, max(peaks) - 1):  # it runs short at once, and while it decodes
+            held, waiting = Charge(chat.budget, options["memory"] - room), pool.submit(ask)
+            while chat.budget.admits("a new request") and not waiting.done():
+                time.sleep(0.01)
+            assert not waiting.done() and speech.budget.used == 0
+            del held
+            assert waiting.result() == expected and expected.status == 200
+    speech.budget.limit = max(peaks)  # for one recording at a time
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: ask(), range(4))) == [expected] * 4
 
 
 def test_work_that_is_crowded_out_is_done_again_and_goes_first():
