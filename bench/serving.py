@@ -15,7 +15,7 @@ import lanec
 from . import peer, soak
 from .common import Record, chosen, options, positive, ratios, save_result, say
 from .tables import Results, method, spread, table
-from .tiny_chat import serving, write_checkpoint
+from .tiny_chat import serving
 
 CLIENTS, PROMPT = 16, 16  # and tokens
 SOAK_CLIENTS, SOAK_ROUNDS = 64, 8
@@ -67,15 +67,15 @@ def throughput(weights: Path, threads: int, trials: int, tokens: int) -> dict[st
 
 
 def soaked(requests: int) -> dict[str, Record]:
-    """Without the prefix cache, an idle server must hold no page at all."""
+    """Without the prefix cache, an idle server must hold no state at all."""
     records = {}
     with tempfile.TemporaryDirectory() as folder:
-        weights = write_checkpoint(Path(folder))
-        for name, flags in {"off": ["--no-prefix-cache"], "on": ["--memory", "8MB"]}.items():
-            with serving("--weights", weights, *soak.FLAGS, "--max-queue", 80, *flags) as server:
+        models = soak.model_flags(Path(folder))
+        for name, flags in {"off": ["--no-prefix-cache"], "on": ["--memory", "256KB"]}.items():
+            with serving(*models, *soak.FLAGS, "--max-queue", 80, *flags) as server:
                 records[name] = soak.soak(server, requests, SOAK_CLIENTS, SOAK_ROUNDS)
-    if any(records["off"]["pages"]):
-        sys.exit(f"error: pages leaked: {records['off']['pages']}")
+    if any(records["off"]["state_bytes"]):
+        sys.exit(f"error: state leaked: {records['off']['state_bytes']} bytes")
     return records
 
 

@@ -78,11 +78,11 @@ def test_the_model_field_chooses_an_adapter(tiny_chat, reference, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_soak_leaks_no_page(tiny_chat, tmp_path):
-    path = tmp_path / "log"
-    with path.open("w") as log, serving("--weights", tiny_chat, "--no-prefix-cache", *soak.FLAGS, log=log) as server:
-        record = soak.soak(server, requests=240, clients=32, rounds=2)
-    assert record["pages"] == [0, 0]
+def test_a_short_soak_leaks_no_page(tmp_path):
+    path, models = tmp_path / "log", soak.model_flags(tmp_path, ["embed"])
+    with path.open("w") as log, serving(*models, "--no-prefix-cache", *soak.FLAGS, log=log) as server:
+        record = soak.soak(server, requests=240, clients=32, rounds=2, others=["embed"])
+    assert record["pages"] == record["state_bytes"] == [0, 0]
     assert {"answered", "left", "refused: 400", "refused: 413"} <= record["outcomes"].keys()
     assert path.read_text().splitlines()[-1].startswith("serving ")  # and nothing was logged after it
 
