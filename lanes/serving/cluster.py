@@ -10,8 +10,9 @@ import hashlib
 import inspect
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ except ImportError:
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lanec.base.checks import whole
 from lanec.base.json_values import parse_object
@@ -39,15 +40,21 @@ from ..lane import Lane
 from ..loading import load_model
 from .access import HEALTH, Access, on_loopback, path_of
 from .apis import conversation_start
-from .bodies import LARGE_BODY, read_body
+from .bodies import AUDIO_PATHS, LARGE_BODY, read_body
+from .encoder_app import PATHS
 from .errors import ERROR_HANDLERS, HttpError
-from .middleware import Guard
+from .middleware import Cors, Guard
 from .settings import Settings
 from .sharing import further_model
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 PROMPT_START = 256  # characters or ids of a plain prompt, which decide its replica
 ATTEMPTS = 4
+# A node that is cut off closes no connection, and Ray takes a minute to call it dead. So replicas send heartbeats.
+HEARTBEAT, SILENCE = 2, 10  # seconds between them, and without one until the gateway gives a replica up
+HEALTH_TIMEOUT = 5  # seconds; after three of Ray's checks fail, a replica gets no more requests
+ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # the one node that Ray cannot do without
+UNCACHED = (AUDIO_PATHS, *PATHS["embed"], *PATHS["score"])  # no replica is better than another for these
 GIVE_KEY = "give `api_key_file`, a path on the cluster, or start Ray with LANEC_API_KEY set"
 GIVE_KEY_OR_OPEN = f"{GIVE_KEY}; or give `open: true` to let anybody in"
 
@@ -76,15 +83,17 @@ def build(arguments: Mapping[str, Any]) -> Any:
         ray_actor_options=resources,
         max_ongoing_requests=held,
         request_router_config={"request_router_class": ROUTER},
+        health_check_period_s=HEARTBEAT,
+        health_check_timeout_s=HEALTH_TIMEOUT,
     )
     # Replicas that share a node must not each take all of its cores.
     compiling = {"program": None, "threads": max(1, int(resources["num_cpus"]))} | given
     gateway = serve.deployment(
-        serve.ingress()(Gateway), ray_actor_options={"num_cpus": 0}, max_ongoing_requests=held * replicas
+        serve.ingress()(Gateway), ray_actor_options=ON_HEAD, max_ongoing_requests=held * replicas
     )
     # The gateway checks access, and holds only the key's digest. So Ray never has the key, to store or to log.
     keyless = replace(settings, api_key=None)
-    return gateway.bind(replica.bind(compiling, keyless), settings.access(), open_, settings.max_body)
+    return gateway.bind(replica.bind(compiling, keyless), settings.access(), open_, settings.max_body, settings.cors)
 
 
 def _api_key(given: dict[str, Any], open_: bool) -> Any:
@@ -118,14 +127,14 @@ class Replica:
         self._app = settings.app(*map(Lane, models))
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        """The ASGI messages of one response. To the application, a cancelled call is a client that left."""
+        """The ASGI messages of one response, and empty ones as heartbeats. A cancelled call is a client that left."""
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         task = asyncio.create_task(self._app(scope, inbox.get, outbox.put))
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
-            while message := await outbox.get():
+            while (message := await _next_or_heartbeat(outbox)) is not None:
                 if "headers" in message:
                     name = serve.get_replica_context().replica_id.unique_id
                     message["headers"] = [*message["headers"], (b"x-lanec-replica", name.encode())]
@@ -135,17 +144,24 @@ class Replica:
             inbox.put_nowait({"type": "http.disconnect"})
 
 
+async def _next_or_heartbeat(outbox: asyncio.Queue[Message | None]) -> Message | None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(HEARTBEAT):
+            return await outbox.get()
+    return {}
+
+
 class Gateway:
-    def __init__(self, replicas: Any, access: Access, open_: bool, max_body: int) -> None:
-        self._replicas, self._access, self._max_body = replicas, access, max_body
+    def __init__(self, replicas: Any, access: Access, open_: bool, max_body: int, cors: bool) -> None:
+        self._replicas, self._access, self._max_body, self._cors = replicas, access, max_body, cors
         self._reader = Worker("lanec-route")  # one body at a time, since a parsed one takes up to 25 times its size
         self._local_only = not (access.has_key or open_)  # Serve keeps the address that it was first started with
 
-    def __serve_build_asgi_app__(self) -> Starlette:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         guard = Middleware(Guard, check=self._check, max_body=self._max_body)
         app = Starlette(middleware=[guard], exception_handlers=ERROR_HANDLERS)
         app.router.default = self._relay
-        return app
+        return Cors(app, self._access) if self._cors else app
 
     def _check(self, request: Request) -> None:
         self._access.check(request)
@@ -154,39 +170,58 @@ class Gateway:
             raise HttpError(message, "deploy it with a key, or with `open: true` to let anybody in", status=403)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """If its replica dies, a request goes to another, unless the client has had a part of the answer."""
+        """If its replica is lost, a request goes to another, unless the client has had a part of the answer."""
         if scope["type"] != "http":
             return
         request = Request(scope, receive)
         body = await read_body(request)
         headers = [(name, value) for name, value in request.scope["headers"] if name == b"content-type"]
         scope = {"type": "http", "method": request.method, "headers": headers, "path": path_of(request.scope)}
-        key = request.headers.get("x-session-id") or await asyncio.wrap_future(
-            self._reader.submit(len(body) / LARGE_BODY, partial(conversation_key, body))
-        )
-        lost = HttpError("the replica that had this request has died", "send the request again", status=503)
-        for _ in range(ATTEMPTS):
+        scope["client"] = request.scope.get("client")
+        key = request.headers.get("x-session-id") or await self._key(scope["path"], body)
+        cause = "the replica that had this request has died, or cannot be reached"
+        lost = HttpError(cause, "send the request again", status=503)
+        for attempt in range(ATTEMPTS):
             head, begun = None, False
-            messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
             try:
-                async for message in messages:
-                    if head is None:
-                        head = message
-                        continue
-                    if not begun:
-                        begun = True
-                        await send(head)
-                    await send(message)
-                    if not message.get("more_body"):
-                        return
-            except RayActorError:
+                async with aclosing(self._answer(key + "+" * attempt, scope, body)) as messages:
+                    async for message in messages:
+                        if head is None:
+                            head = message
+                            continue
+                        if not begun:
+                            begun = True
+                            await send(head)
+                        await send(message)
+                        if not message.get("more_body"):
+                            return
+            except (RayActorError, TimeoutError):
                 if begun:
                     await send({"type": "http.response.body", "body": lost.event(scope["path"])})
                     return
-            except asyncio.CancelledError:
-                messages.cancel()
-                raise
         raise lost
+
+    async def _key(self, path: str, body: bytes) -> str:
+        if path.startswith(UNCACHED):
+            return secrets.token_hex()
+        return await asyncio.wrap_future(self._reader.submit(len(body) / LARGE_BODY, partial(conversation_key, body)))
+
+    async def _answer(self, key: str, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        """Raises `TimeoutError` if the replica falls silent, or none is there to take the request."""
+        messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
+        complete = False
+        try:
+            while not complete:
+                async with asyncio.timeout(SILENCE):
+                    message = await anext(messages, None)
+                if message is None:
+                    return
+                if message:
+                    complete = message["type"] == "http.response.body" and not message.get("more_body")
+                    yield message
+        finally:
+            if not complete:
+                messages.cancel()
 
 
 def conversation_key(body: bytes) -> str:

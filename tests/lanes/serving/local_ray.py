@@ -1,9 +1,20 @@
-"""Runs two replicas on a Ray of their own, prints the URL, and kills each replica that stdin names."""
+"""A Ray of the tests' own, which looks nothing up.
+
+`local_ray.py replicas HOME WEIGHTS` runs two replicas, prints the URL, and kills each replica that stdin names.
+`local_ray.py node HOME ADDRESS HEAD` adds a node to the cluster whose head is at HEAD, until stdin ends.
+"""
 
 import os
 import socket
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+
+RESOURCES = {
+    "num_gpus": 0,
+    "resources": {"TPU": 0},  # a TPU would be looked up on a metadata server
+    "object_store_memory": 80 << 20,
+}
 
 
 def keep_to_loopback(home):
@@ -22,35 +33,47 @@ def keep_to_loopback(home):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 
 
-def main(home, weights):
+@contextmanager
+def head(home, address="127.0.0.1", num_cpus=2, **options):
+    """Gives the URL that Serve listens at, and the address by which other nodes join."""
     keep_to_loopback(Path(home))
     import ray
     from ray import serve
 
-    from lanec.lanes.serving.cluster import build
-
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    ray.init(
-        address="local",
-        num_cpus=2,
-        num_gpus=0,
-        resources={"TPU": 0},  # a TPU would be looked up on a metadata server
-        object_store_memory=80 << 20,
-        include_dashboard=False,
-        log_to_driver=False,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=home,
-    )
+    quiet = {"include_dashboard": False, "log_to_driver": False}
+    ray.init("local", num_cpus=num_cpus, _node_ip_address=address, _temp_dir=home, **RESOURCES, **quiet, **options)
     try:
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
-        serve.run(build({"weights": weights, "replicas": "2", "api_key": "123", "max_body": "20000"}))
-        print(f"ready http://127.0.0.1:{port}", flush=True)
-        for line in sys.stdin:
-            ray.kill(ray.get_actor(f"SERVE_REPLICA::default#Replica#{line.strip()}", namespace="serve"))
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        yield f"http://127.0.0.1:{port}", ray.get_runtime_context().gcs_address
     finally:
         ray.shutdown()
 
 
+def replicas(home, weights):
+    with head(home) as (url, _):
+        import ray
+        from ray import serve
+
+        from lanec.lanes.serving.cluster import build
+
+        serve.run(build({"weights": weights, "replicas": "2", "api_key": "123", "max_body": "20000"}))
+        print(f"ready {url}", flush=True)
+        for line in sys.stdin:
+            ray.kill(ray.get_actor(f"SERVE_REPLICA::default#Replica#{line.strip()}", namespace="serve"))
+
+
+def node(home, address, head_address):
+    """`ray start` would refuse to join while Ray is kept from looking for its own address."""
+    keep_to_loopback(Path(home))
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    place = {"node_ip_address": address, "gcs_address": head_address, "min_worker_port": 0, "max_worker_port": 0}
+    Node(RayParams(num_cpus=1, **place, **RESOURCES), head=False)  # its processes end with this one
+    sys.stdin.read()
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    {"replicas": replicas, "node": node}[sys.argv[1]](*sys.argv[2:])

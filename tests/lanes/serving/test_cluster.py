@@ -1,7 +1,9 @@
-"""Two replicas on a local Ray."""
+"""Two replicas on a local Ray, on one node and on two."""
 
+import asyncio
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,28 +16,43 @@ from types import SimpleNamespace
 import openai
 import pytest
 from asgi_calls import post
+from starlette.responses import JSONResponse
 
 import lanec
+from bench.soak import ROOT
 from bench.tiny_chat import CONTEXT
+from lanec.lanes.serving.access import Access
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the `ray` extra")
 REPLICA = "x-lanec-replica"
 LONG = {"max_tokens": CONTEXT - 300, "n": 4, "extra_body": {"ignore_eos": True}}
+# When the first process of a PID namespace ends, so do all the others, and with them the network namespaces.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 @pytest.fixture
-def cluster(tiny_chat):
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:  # a socket's path must be short
-        command = [sys.executable, Path(__file__).with_name("local_ray.py"), home, tiny_chat]
-        env = dict(os.environ)
-        if env.pop("PYTHONDONTWRITEBYTECODE", None):  # a dozen processes import Ray, and its agent has only 15 seconds
-            env.setdefault("PYTHONPYCACHEPREFIX", f"{home}/bytecode")
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as driver:
-            url = next((line.split()[1] for line in driver.stdout if line.startswith("ready ")), None)
-            assert url, "Ray did not start"
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="123", max_retries=0, timeout=180)
-            yield client, lambda replica: print(replica, file=driver.stdin, flush=True)
-            driver.communicate(timeout=120)
+def home():
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # a socket's path must be short
+        yield folder
+
+
+@pytest.fixture
+def env(home):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    if env.pop("PYTHONDONTWRITEBYTECODE", None):  # a dozen processes import Ray, and its agent has only 15 seconds
+        env.setdefault("PYTHONPYCACHEPREFIX", f"{home}/bytecode")
+    return env
+
+
+@pytest.fixture
+def cluster(tiny_chat, home, env):
+    command = [sys.executable, Path(__file__).with_name("local_ray.py"), "replicas", home, tiny_chat]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as driver:
+        url = next((line.split()[1] for line in driver.stdout if line.startswith("ready ")), None)
+        assert url, "Ray did not start"
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="123", max_retries=0, timeout=180)
+        yield client, lambda replica: print(replica, file=driver.stdin, flush=True)
+        driver.communicate(timeout=120)
 
 
 def ask(client, topic, *later, **fields):
@@ -92,6 +109,17 @@ def test_conversations_stay_put_and_outlive_a_replica(cluster):
         assert all(reply.choices[0].finish_reason for _, reply in load)
 
 
+@pytest.mark.parametrize("outage", ["brief", "dead"] if os.environ.get("LANEC_TEST_ALL") else ["brief"])
+def test_one_of_two_nodes_is_cut_off_under_load(tiny_chat, home, env, outage):
+    if missing := [program for program in ("unshare", "nsenter", "ip") if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}, to make network namespaces")
+    link = ["ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far"]
+    if (trial := subprocess.run([*ISOLATED, *link], capture_output=True, text=True, check=False)).returncode:
+        pytest.skip(f"this machine makes no linked network namespaces: {trial.stderr.strip()}")
+    script = Path(__file__).with_name("two_nodes.py")
+    subprocess.run([*ISOLATED, sys.executable, script, home, tiny_chat, outage], env=env, timeout=600, check=True)
+
+
 @pytest.fixture
 def gateway(monkeypatch):
     """Builds the gateway's application, with no replica, as Ray's task for a config does or as a driver does."""
@@ -138,3 +166,31 @@ def test_a_gateway_without_a_key_answers_only_its_own_machine(gateway):
     admits = gateway.driver()
     assert admits("127.0.0.1") and not admits()
     assert not admits("127.0.0.1", origin="https://other.example") and not admits("127.0.0.1", host="other.example")
+
+
+def test_heartbeats_keep_a_slow_answer_and_silence_ends_in_an_error(monkeypatch):
+    from lanec.lanes.serving import cluster
+
+    context, keys, cancelled = SimpleNamespace(replica_id=SimpleNamespace(unique_id="a")), [], []
+    monkeypatch.setattr(cluster.serve, "get_replica_context", lambda: context)
+    monkeypatch.setattr(cluster, "SILENCE", 0.2)
+
+    async def slowly(scope, receive, send):
+        await asyncio.sleep(0.5)
+        await JSONResponse({})(scope, receive, send)
+
+    def remote(scope, body):
+        messages = cluster.Replica.answer(SimpleNamespace(_app=slowly), scope, body)
+        methods = {"__anext__": lambda _: anext(messages), "cancel": lambda _: cancelled.append(scope)}
+        return type("Messages", (), methods)()
+
+    def options(session_id, **_):
+        keys.append(session_id)
+        return SimpleNamespace(answer=SimpleNamespace(remote=remote))
+
+    app = cluster.Gateway(SimpleNamespace(options=options), Access(), False, 99, False).__serve_build_asgi_app__()
+    monkeypatch.setattr(cluster, "HEARTBEAT", 0.01)
+    assert [post(app, "/v1/embeddings", {"input": "a"}).status for _ in range(2)] == [200, 200]
+    assert len(set(keys)) == len(keys) == 2 and not cancelled  # equal requests for embeddings are spread too
+    monkeypatch.setattr(cluster, "HEARTBEAT", 60)
+    assert post(app, "/v1/messages", {}).error["type"] == "overloaded_error" and len(cancelled) == cluster.ATTEMPTS
