@@ -83,7 +83,9 @@ def _text(parts: list[Any], place: str, images: list[bytes]) -> str:
                 images.append(_data(url, at))
                 pieces.append(IMAGE_MARK)
                 continue
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                pass
+            case {"type": "refusal", "refusal": str(text)}:
                 pass
             case {"type": "file", "file": dict(file)}:
                 text = file_part(file.get("file_data"), at)["text"]

@@ -34,6 +34,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("bad_words", "banned_strings", "allowed_token_ids", "logits_processors"), ([],)),
     **dict.fromkeys(("documents", "functions", "lora"), ([],)),
     **dict.fromkeys(("audio", "moderation", "prompt_logprobs", "truncate_prompt_tokens", "structural_tag"), ()),
+    "compaction": (),
     **dict.fromkeys(("suffix", "chat_template"), ("",)),
     **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (-1, 0)),
     **dict.fromkeys(("reasoning_budget", "thinking_budget", "thinking_token_budget"), (-1,)),

@@ -21,6 +21,7 @@ import lanec
 from bench.tiny_chat import write_checkpoint
 from lanec.lanes.serving.app import App
 from lanec.lanes.serving.settings import Settings
+from tests.fuzz import api_samples
 from tests.fuzz import body_samples as samples
 
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}CALLS</s>{% endfor %}assistant:"
@@ -38,6 +39,10 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ROUTES = [
     *[(name, CHAT, samples.chat) for name in CHATS] * 3,
     *[(name, TEXT, samples.completion) for name in CHATS] * 2,
+    *[(name, CHAT, api_samples.dialect) for name in CHATS],
+    *[(name, "/v1/responses", api_samples.responses) for name in CHATS],
+    *[(name, "/v1/messages", api_samples.messages) for name in CHATS],
+    ("chat", "/v1/messages/count_tokens", api_samples.messages),
     ("t5_flan", TEXT, samples.completion),
     ("bert", "/v1/embeddings", samples.embedding),
     ("bert_scores", "/v1/rerank", samples.rerank),
@@ -81,11 +86,11 @@ def case(random, scratch, target="cpu"):
     if isinstance(app, App):
         check_idle(app.engine)
     if error := reply.error:
-        assert error["type"] != "server_error", error["message"]
+        assert error["type"] not in ("server_error", "api_error"), error["message"]
         assert error["message"]
         raise lanec.Error(error["message"])
     assert reply.status == 200
-    if isinstance(app, App):
+    if path in (CHAT, TEXT):
         check_choices(json.loads(body), reply)
 
 
@@ -103,6 +108,6 @@ def check_choices(asked, reply):
         texts[choice["index"]] = texts.get(choice["index"], "") + said
         reasons[choice["index"]] = choice["finish_reason"]
     assert sorted(reasons) == list(range(len(reasons))) and reasons and all(reasons.values()), reasons
-    if not asked.get("echo") and not asked.get("tools"):
+    if not any(map(asked.get, ("echo", "tools", "min_tokens"))):
         stops = [stop] if isinstance(stop := asked.get("stop") or [], str) else stop
-        assert not any(stop in text for stop in stops for text in texts.values()), "a stop string was sent"
+        assert not any(stop and stop in text for stop in stops for text in texts.values()), "a stop string was sent"

@@ -24,7 +24,7 @@ class Answered(NamedTuple):
 
     @property
     def error(self):
-        return next((one["error"] for one in self.objects[-1:] if "error" in one), None)
+        return next((one["error"] for one in self.objects[-2:] if one.get("error")), None)
 
 
 async def post_async(app, path, body, kind="application/json", leave=False, headers=None):

@@ -16,7 +16,7 @@ from lanec.lanes.serving.apis import PATHS
 from lanec.lanes.serving.app import App
 
 Image = pytest.importorskip("PIL.Image")
-pytestmark = pytest.mark.filterwarnings("ignore:the chat template does not list tools")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:the chat template does not list tools")]
 TEMPLATE = (  # it looks for parts only in a user's message
     "{% for message in messages %}{% if message.content is string or message.role != 'user' %}{{ message.content }} "
     "{% else %}{% for part in message.content %}{{ ' t64 t66 t65 ' if part.type == 'image' else part.text }}"
