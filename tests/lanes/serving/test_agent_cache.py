@@ -41,7 +41,7 @@ def lane(request, tmp_path_factory):
         yield compiled
 
 
-def replay(lane, path, habit, questions=()):
+def replay(lane, path, habit, questions=(), max_tokens=40):
     """The ids of each turn's prompt, and how many came from the cache. The user speaks again at `questions`."""
     chance, share = random.Random(0), TOKENS * 4 // 5 // (TURNS - 1)
 
@@ -54,7 +54,7 @@ def replay(lane, path, habit, questions=()):
         for turn in range(TURNS):
             header = f"x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch={turn:05x};"
             body = body_for(path, [header] * ("billing" in habit) + system, steps + ["Go on."] * (turn in questions))
-            [reply] = post(app, path, body | {"max_tokens": 40, "ignore_eos": True, "seed": turn}).objects
+            [reply] = post(app, path, body | {"max_tokens": max_tokens, "ignore_eos": True, "seed": turn}).objects
             cached.append(cached_tokens(path, reply))
             thought = "" if habit == "drops reasoning" else words(share // 4)
             steps += [*["Go on."] * (turn in questions), (thought, "Oslo", words(share - len(thought) - 63))]
@@ -72,8 +72,11 @@ def test_what_was_sent_comes_from_the_cache(lane, path, habit):
 
 @pytest.mark.parametrize("path", PATHS if EVERYTHING else PATHS[-1:])
 def test_all_that_precedes_dropped_reasoning_comes_from_the_cache(lane, path):
-    """At a user's message the template drops each thought since the last one, here after up to 15 tool calls."""
-    prompts, cached = replay(lane, path, "keeps reasoning", questions=(2, 17, 18))
+    """At a user's message the template drops each thought since the last one, here after up to 15 tool calls.
+
+    With answers of one token, each prompt extends the cached prefix and replaces it, as when answers are sent back.
+    """
+    prompts, cached = replay(lane, path, "keeps reasoning", questions=(2, 17, 18), max_tokens=1)
     common = [sum(takewhile(bool, map(operator.eq, *pair))) for pair in pairwise(prompts)]
     total = sum(cached) / sum(map(len, prompts[:-1]))
     print(f"\n{total:.2%} from the cache, and {sum(cached) / sum(common):.2%} of what the prompts share")
