@@ -60,7 +60,7 @@ def write_scripted(folder: Path, script: tuple[str, str] = SCRIPT) -> Path:
         {"script": np.array([(x + [0] * longest)[:longest] for x in turns], np.float32)}, folder / "model.safetensors"
     )
     config = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 8192, "eos_token_id": 0}
-    config |= {"result_token": tokenizer.token_to_id("~"), "answer_token": MARKERS.index("<assistant>")}
+    config |= {"result_token": tokenizer.encode("~").ids[0], "answer_token": MARKERS.index("<assistant>")}
     (folder / "config.json").write_text(json.dumps(config | {"longest": longest}))
     (folder / "scripted.step").write_text(PROGRAM)
     return folder / "scripted.step"

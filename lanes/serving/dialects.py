@@ -43,9 +43,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 HINTS = {"functions": "give `tools`", "function_call": "give `tool_choice`", "chat_template": "see `--chat-template`"}
 # A name that is nearly one of these is a slip, which would change the answer without a word.
-GUARDED = ("temperature", "max_tokens", "min_tokens", "max_completion_tokens", "presence_penalty", "frequency_penalty")
-GUARDED += ("repetition_penalty", "logit_bias", "response_format", "tool_choice", "reasoning_effort", "cache_salt")
-GUARDED += ("top_p", "top_k", "min_p", "tools", "grammar", "stream")
+GUARDED = ["temperature", "max_tokens", "min_tokens", "max_completion_tokens", "presence_penalty", "frequency_penalty"]
+GUARDED += ["repetition_penalty", "logit_bias", "response_format", "tool_choice", "reasoning_effort", "cache_salt"]
+GUARDED += ["top_p", "top_k", "min_p", "tools", "grammar", "stream"]
 NEARLY, MOST_COMPARED = 0.88, 100
 BUDGETS = ((2048, "low"), (16384, "medium"))  # a thought's budget below each number of tokens is that effort
 FUNCTION_KEYS = ("name", "description", "parameters", "strict")

@@ -33,7 +33,7 @@ class MessageWriter(BlockWriter):
         return self._flush() + error.event(MESSAGES)
 
     def _begin(self, request: Request) -> None:
-        message = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(request, 0)}
+        message: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(request, 0)}
         self._events.append({"type": "message_start", "message": self._head | message})
 
     def _open(self, block: Block) -> None:

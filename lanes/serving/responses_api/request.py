@@ -21,8 +21,8 @@ STORED = ("previous_response_id", "conversation", "prompt")
 NOT_STORED = "this server stores no responses, conversations or prompts", "send the whole conversation as `input`"
 # What OpenAI's own tools left in a history.
 HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search", "mcp_", "clock")
-REPEATED = ("instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning", "safety_identifier")
-REPEATED += ("text", "tool_choice", "parallel_tool_calls", "top_logprobs", "truncation", "user")
+REPEATED = ["instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning", "safety_identifier"]
+REPEATED += ["text", "tool_choice", "parallel_tool_calls", "top_logprobs", "truncation", "user"]
 
 
 class Reasoning(Record):
@@ -30,7 +30,7 @@ class Reasoning(Record):
 
 
 class Text(Record):
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
 
 
 class ResponsesFields(Record):
