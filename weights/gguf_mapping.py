@@ -95,7 +95,8 @@ def _size(size: int | str, config: Mapping[str, Any]) -> int:
 def _rules(architecture: str, section: str) -> dict[str, Any]:
     """One section of an architecture's rules, over those of the groups and architectures that it uses."""
     mapping = bundled("gguf.json")
-    own, rules = mapping["architectures"][architecture], {}
+    own = mapping["architectures"][architecture]
+    rules: dict[str, Any] = {}
     for name in own["use"]:
         rules |= mapping["groups"][name].get(section, {}) if name in mapping["groups"] else _rules(name, section)
     rules |= own.get(section, {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from itertools import count, product, takewhile
@@ -100,7 +100,8 @@ class Catalogue:
         return {name for source in self.tensors.values() for name in source.stored}
 
     def _first_present(self, tensor: Tensor, config: Mapping[str, Any], ties: bool) -> tuple[str, Source]:
-        names, as_stored = tensor.sources, partial(self._as_stored, axes=len(tensor.shape))
+        names = tensor.sources
+        as_stored: Callable[[str], Source | None] = partial(self._as_stored, axes=len(tensor.shape))
         for find, name in product((as_stored, self._fused_or_split, self._concatenated), names):
             if source := find(name):
                 return name, self._shared(source)
