@@ -46,6 +46,26 @@ HINTS = {"functions": "give `tools`", "function_call": "give `tool_choice`", "ch
 GUARDED = ["temperature", "max_tokens", "min_tokens", "max_completion_tokens", "presence_penalty", "frequency_penalty"]
 GUARDED += ["repetition_penalty", "logit_bias", "response_format", "tool_choice", "reasoning_effort", "cache_salt"]
 GUARDED += ["top_p", "top_k", "min_p", "tools", "grammar", "stream"]
+# The same two, for embeddings and reranking, and for transcriptions, whose form holds only text.
+UNSUPPORTED_FOR_TEXTS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("input_type", "task", "task_type", "instruction", "instruct"), ("",)),
+    **dict.fromkeys(("normalize", "normalized", "embd_normalize", "output_dimension", "top_k", "truncation"), ()),
+    **dict.fromkeys(("use_activation", "activation", "add_special_tokens"), (True,)),
+    **dict.fromkeys(("late_chunking", "raw_scores", "return_multivector", "return_embeddings"), (False,)),
+    **dict.fromkeys(("output_dtype", "embedding_type", "embed_dtype"), ("float", "float32")),
+    **dict.fromkeys(("truncation_side", "truncation_direction", "chat_template_kwargs", "max_tokens_per_query"), ()),
+    "endianness": ("native", "little"),
+}
+HINTS |= dict.fromkeys(("input_type", "task", "task_type"), "give `prompt_name`")
+HINTS |= {"output_dimension": "give `dimensions`", "top_k": "give `top_n`", "truncation": "give `truncate`"}
+GUARDED_FOR_TEXTS = ["truncate", "prompt_name", "dimensions", "encoding_format", "top_n", "return_documents"]
+UNSUPPORTED_FOR_SPEECH: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references", "hotwords", "to_language"), ("",)),
+    **dict.fromkeys(("translate", "diarize", "vad_filter", "word_timestamps", "no_timestamps"), ("false",)),
+    **dict.fromkeys(("beam_size", "best_of", "repetition_penalty"), ("1",)),
+    **dict.fromkeys(("offset_t", "duration", "max_len", "frequency_penalty", "presence_penalty"), ("0",)),
+}
+GUARDED_FOR_SPEECH = ["language", "prompt", "response_format", "temperature", "timestamp_granularities"]
 NEARLY, MOST_COMPARED = 0.88, 100
 BUDGETS = ((2048, "low"), (16384, "medium"))  # a thought's budget below each number of tokens is that effort
 FUNCTION_KEYS = ("name", "description", "parameters", "strict")
@@ -54,7 +74,7 @@ FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 def respelt(body: Json) -> Json:
     """A body of chat completions or completions, in our own fields. Those that nobody knows stay, and are not read."""
     body = {key: value for key, value in body.items() if value is not None}
-    _refuse_unsupported(body)
+    refuse_unsupported({key: x for key, x in body.items() if key not in ALIASES}, UNSUPPORTED, GUARDED)
     for alias, name in ALIASES.items():
         if alias in body:
             _give(body, name, body.pop(alias), alias)
@@ -90,12 +110,12 @@ def effort_of(thinking: Any) -> str | None:
     return None
 
 
-def _refuse_unsupported(body: Json) -> None:
-    for name, harmless in UNSUPPORTED.items():
-        if name in body and body[name] not in harmless and (name, body[name]) != ("best_of", body.get("n")):
+def refuse_unsupported(body: Json, unsupported: dict[str, tuple[Any, ...]], guarded: list[str]) -> None:
+    for name, harmless in unsupported.items():
+        if body.get(name) not in (None, *harmless) and (name, body[name]) != ("best_of", body.get("n")):
             raise UnknownField(name, HINTS.get(name, "leave it out"))
-    for name in islice((name for name in body if name not in GUARDED and name not in ALIASES), MOST_COMPARED):
-        for meant in difflib.get_close_matches(name[:100].lower(), GUARDED, n=1, cutoff=NEARLY):
+    for name in islice((name for name in body if name not in guarded), MOST_COMPARED):
+        for meant in difflib.get_close_matches(name[:100].lower(), guarded, n=1, cutoff=NEARLY):
             raise UnknownField(name[:100], f"did you mean `{meant}`?")
 
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -23,8 +23,9 @@ from ..tasks.embedding import as_vectors, embed_calls, pair_ids, ranked, result_
 from ..tasks.encoder_texts import LONGEST_TEXT, TextReader, frame_of
 from .batching import Arguments, Batcher
 from .bodies import json_response, read_body
+from .dialects import GUARDED_FOR_TEXTS, UNSUPPORTED_FOR_TEXTS, refuse_unsupported
 from .errors import HttpError
-from .fields import Fields, Items, as_prompts
+from .fields import Items, Record, as_prompts
 from .metrics import Metrics
 from .service import Service
 
@@ -38,19 +39,22 @@ def as_document(value: Any) -> Any:
     return value.get("text") if isinstance(value, dict) else value
 
 
-class TextFields(Fields):
+class TextFields(Record):
     model: str | None = None
     truncate: bool | None = None  # by default, as the server says
     truncate_prompt_tokens: int | None = None  # vLLM's
-    priority: int = 0  # it changes no answer
     prompt_name: str | None = None
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        refuse_unsupported(body, UNSUPPORTED_FOR_TEXTS, GUARDED_FOR_TEXTS)
+        return super().read(body)
 
 
 class EmbeddingFields(TextFields):
     input: Annotated[list[Any], Field(min_length=1, max_length=MAX_TEXTS), BeforeValidator(as_prompts)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    user: str | None = None
 
 
 class RerankFields(TextFields):
@@ -58,9 +62,7 @@ class RerankFields(TextFields):
     documents: Annotated[Items[Annotated[str, BeforeValidator(as_document)]], Field(max_length=MAX_TEXTS)]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0 is all
     return_documents: bool = False
-    # Cohere's. A document is never split into chunks, so any limit on those is met.
-    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
-    max_chunks_per_doc: int | None = None
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None  # Cohere's, as is the next
     rank_fields: Items[Literal["text"]] | None = None
 
 

@@ -24,8 +24,9 @@ from ..tasks.audio import Recording
 from ..tasks.audio_file import limit_allocations
 from ..tasks.transcript import Transcript
 from .bodies import json_response, read_form
+from .dialects import GUARDED_FOR_SPEECH, UNSUPPORTED_FOR_SPEECH, refuse_unsupported
 from .errors import HttpError, as_http_error, known_model, server_stopped
-from .fields import Fields
+from .fields import Record
 from .metrics import Metrics
 from .middleware import audio_limit
 from .service import Service
@@ -35,7 +36,7 @@ LARGEST_TABLE = 32 << 20  # bytes in one of FFmpeg's, unless a body may be large
 AT_ONCE = 4  # recordings, whose windows are interleaved
 
 
-class TranscriptionFields(Fields):
+class TranscriptionFields(Record):
     model: str = ""
     language: str = ""
     prompt: str = ""
@@ -102,7 +103,8 @@ class SpeechApp(Service):
         fields = TranscriptionFields()
         for name, value in form.multi_items():  # one at a time, since a list repeats its name
             if name != "file":
-                given = TranscriptionFields.read({name.removesuffix("[]"): value})
+                refuse_unsupported(one := {name.removesuffix("[]"): value}, UNSUPPORTED_FOR_SPEECH, GUARDED_FOR_SPEECH)
+                given = TranscriptionFields.read(one)
                 fields = fields.model_copy(update=given.model_dump(exclude_unset=True))
         if fields.model:
             known_model(fields.model, self._models)

@@ -16,12 +16,12 @@ from ..text.turn import Turn
 from .content import plain_messages
 from .dialects import respelt
 from .errors import HttpError
-from .fields import ChatFields, Fields, Items
+from .fields import ChatFields, Items, Record
 
 MOST_TOKENS = 1 << 18  # unless the context is longer; a client may count a text to learn that it does not fit
 
 
-class ContentFields(Fields):
+class ContentFields(Record):
     """llama.cpp's."""
 
     content: str
@@ -30,14 +30,14 @@ class ContentFields(Fields):
     with_pieces: bool = False
 
 
-class PromptFields(Fields):
+class PromptFields(Record):
     """vLLM's, for a text."""
 
     prompt: str
     add_special_tokens: bool = True
 
 
-class TokenFields(Fields):
+class TokenFields(Record):
     tokens: Items[Annotated[int, Field(ge=0)]]
 
 

@@ -68,11 +68,18 @@ def test_the_openai_client_gets_embeddings(embedder, format):
         ({"input": "a", "dimensions": 33}, "from 1 to 32"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ({"inputs": "a"}, "input"),
+        ({"input": "a", "input_type": "query"}, "give `prompt_name`"),
+        ({"input": "a", "dimension": 8}, "did you mean `dimensions`"),
     ],
 )
 def test_refusals(embedder, body, words):
     status, reply = post(embedder, "/v1/embeddings", **body)
     assert status == 400 and words in reply["error"]["message"]
+
+
+def test_fields_that_change_no_vector_are_accepted(embedder):
+    others = {"keep_alive": "5m", "request_id": "x", "priority": 1, "embed_dtype": "float32"}
+    assert post(embedder, "/v1/embeddings", input="a", **others) == post(embedder, "/v1/embeddings", input="a")
 
 
 def test_a_text_is_cut_on_request_and_other_paths_are_absent(embedder):
