@@ -228,7 +228,7 @@ CHECKS: dict[str, Callable[[Tokenizer], str | None]] = {
 }
 
 
-def main(folder: Path) -> None:
+def main(folder: Path) -> int:
     warnings.simplefilter("ignore", Notice)
     paths = sorted(folder.glob("*.jinja"))
     outcomes: dict[tuple[str, str], list[str]] = {}
@@ -245,7 +245,8 @@ def main(folder: Path) -> None:
     print(f"\nOf {len(paths)} templates:")
     for (title, outcome), names in sorted(outcomes.items()):
         print(f"{len(names):3} {title} {outcome}" + f": {', '.join(names)}" * (len(names) < 20))
+    return int(not paths or any(outcome == "FAILS" for _, outcome in outcomes))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    sys.exit(main(Path(sys.argv[1])))

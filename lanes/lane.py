@@ -14,7 +14,7 @@ from lanec.ir.graph import StepGraph
 
 from .engine.generation import Generation
 from .engine.options import Options, new_task, with_parameters_of
-from .engine.text_lane import Calls, Picture, Prompt, TextLane
+from .engine.text_lane import Calls, ChatEncoder, Pictures, Prompt, TextLane
 from .state.sequence import Sequence, decode_batch
 from .tasks import embedding
 
@@ -69,11 +69,11 @@ class Lane(TextLane):
         return embedding.ranked(embedding.run_task(self, "score", pairs))
 
     def encode_with_images(
-        self, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Listed[int]
+        self, prompt: Prompt, raw: bool, images: Pictures, after: Listed[int], chat: ChatEncoder | None = None
     ) -> tuple[list[int], Calls]:
         from .tasks.images import with_images
 
-        return with_images(self, prompt, raw, images, after)
+        return with_images(self, prompt, raw, images, after, chat)
 
     @with_parameters_of(Options)
     def generate(self, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> Generation:

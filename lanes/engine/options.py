@@ -174,9 +174,9 @@ def _processors(options: Options) -> tuple[LogitsProcessor, ...]:
 def _turn(lane: TextLane, options: Options) -> Turn | None:
     chat = is_chat(lane, options.prompt, options.raw)
     asked = [name for name in FOR_CHATS if getattr(options, name) != getattr(Options, name)]
-    if asked and (not chat or options.raw or options.images is not None):
-        hint = "give a string or messages, without `raw` or `images`, to a model with a chat template"
-        raise Error(f"`{asked[0]}` need{'s' * (asked[0] != 'tools')} a chat of text", hint)
+    if asked and (not chat or options.raw):
+        hint = "give a string or messages, without `raw`, to a model with a chat template"
+        raise Error(f"`{asked[0]}` need{'s' * (asked[0] != 'tools')} a chat", hint)
     if not chat:
         return None
     from ..text.turn import Turn  # it imports jinja2

@@ -115,11 +115,16 @@ def prepare_prompt(
     turn: Turn | None = None,
 ) -> PreparedPrompt:
     """With `begun`, the caller has run `encode`, so the prompt's ids are for `decode`. They follow `after`."""
-    if turn and images is None:
-        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return PreparedPrompt(turn.prompt(list(messages), lane.context - len(after), after, parts=not turn.callable))
+
+    def chat(given: Any) -> list[int]:
+        assert turn is not None
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+        return turn.prompt(messages, lane.context - len(after), after, parts=images is not None or not turn.has_tools)
+
     if images is not None:
-        return PreparedPrompt(*lane.encode_with_images(prompt, raw, images, after))
+        return PreparedPrompt(*lane.encode_with_images(prompt, raw, images, after, chat if turn else None))
+    if turn:
+        return PreparedPrompt(chat(prompt))
     if not reads_source(lane) or (begun and not isinstance(prompt, str)):
         return PreparedPrompt(lane.encode(prompt, raw, limit=lane.context - len(after), after=after))
     if begun:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Listed
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Listed[Mapping[str, Any]] | Iterable[int]
 Picture: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | Image"
+Pictures: TypeAlias = "Picture | Iterable[Picture]"
+ChatEncoder = Callable[[list[Any]], list[int]]
 Calls = tuple[tuple[str, tuple[Any, ...]], ...]  # steps, each with its arguments
 
 
@@ -84,6 +86,7 @@ class TextLane(Executor, ABC):
 
     @abstractmethod
     def encode_with_images(
-        self, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Listed[int]
+        self, prompt: Prompt, raw: bool, images: Pictures, after: Listed[int], chat: ChatEncoder | None = None
     ) -> tuple[list[int], Calls]:
-        """`encode`, with a place for each image, and the calls that show the model the images."""
+        """`encode`, with a place for each image, and the calls that show the model the images.
+        `chat` gives the ids of messages, in place of `encode`."""

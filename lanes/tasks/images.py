@@ -19,7 +19,7 @@ from lanec.base.extras import imported
 from lanec.lang.sources import BUNDLED
 from lanec.weights.text_files import bundled
 
-from ..engine.text_lane import Calls, Picture, Prompt, TextLane
+from ..engine.text_lane import Calls, ChatEncoder, Picture, Pictures, Prompt, TextLane
 from ..text.answer import checked_prompt
 from .image_cells import Cells
 from .image_tokens import Extent, TokenLayout
@@ -54,17 +54,18 @@ def vision_program(program: Path) -> Path:
 
 
 def with_images(
-    lane: TextLane, prompt: Prompt, raw: bool, images: Picture | Iterable[Picture], after: Sequence[int] = ()
+    lane: TextLane, prompt: Prompt, raw: bool, images: Pictures, after: Sequence[int], chat: ChatEncoder | None
 ) -> tuple[list[int], Calls]:
     """The prompt's ids, with the image token repeated for each image's embeddings, and the calls that queue those."""
     single = isinstance(images, str | bytes | np.ndarray) or not isinstance(images, Iterable)
     pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
+    encode: Callable[[Any], list[int]] = chat or partial(lane.encode, raw=raw, limit=lane.context, after=after)
     if not pictures:
-        return lane.encode(prompt, raw, limit=lane.context, after=after), ()
+        return encode(prompt), ()
     scheme = _scheme(lane)
     name = str(lane.backend.variables.get("image_scheme", next(iter(SCHEMES))))
     layout = TokenLayout(bundled("images.json").get(name, {}), lane)
-    ids = _marked(lane, prompt, raw, len(pictures), layout.place, scheme, after)
+    ids = _marked(lane, prompt, raw, len(pictures), layout.place, scheme, encode)
     most = whole("max_image_tokens", lane.config.get("max_image_tokens") or MOST_TOKENS, 1, 2**31 - 1)
     most, total, extents, calls = min(most, lane.context), 0, [], []
     for picture in pictures:
@@ -128,14 +129,14 @@ def _scheme(lane: TextLane) -> ImageScheme:
 
 
 def _marked(
-    lane: TextLane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, after: Sequence[int]
+    lane: TextLane, prompt: Prompt, raw: bool, count: int, marker: int, scheme: ImageScheme, encode: ChatEncoder
 ) -> list[int]:
     """Ids with one marker for each image. A raw prompt that has no markers gets them after its start token."""
     if isinstance(prompt, str) and not raw and lane.tokenizer.has_template:
         prompt = [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]}]
     given: Any = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else prompt
     templated = isinstance(given, list) and any(isinstance(item, Mapping) for item in given)
-    ids = lane.encode(given, raw, limit=lane.context, after=after)
+    ids = encode(given)
     if marker not in ids and not templated:
         start, end = scheme.delimiters
         tokenizer = lane.optional_tokenizer

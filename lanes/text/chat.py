@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from lanec.base.errors import Error
 from lanec.weights.text_files import bundled
 
-from .conversation import Messages, Tools, check_messages
+from .conversation import Messages, Runaway, Tools, check_messages
 from .sandbox import OverLimit, Sandbox, render_limited
 
 SKIP_TEMPLATE = "a plain prompt (`--raw`) does not use the template"
@@ -62,7 +62,7 @@ def render(source: str, messages: Messages, names: Mapping[str, Any], tools: Too
     except Error:
         raise
     except OverLimit as fault:
-        raise Error(f"the chat template {fault}", SKIP_TEMPLATE) from None
+        raise Runaway(f"the chat template {fault}", SKIP_TEMPLATE) from None
     except TemplateSyntaxError as fault:
         raise Error(f"line {fault.lineno} of the chat template is invalid: {fault.message}", SKIP_TEMPLATE) from None
     except Exception as fault:  # a template is a program, and can fail in any way

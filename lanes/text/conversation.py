@@ -15,6 +15,10 @@ QUESTION, ANSWER = "probequestion", "probeanswer"
 WHOLE_CHAT = "give the whole conversation to a new sequence"
 
 
+class Runaway(Error):
+    """A chat template has passed a limit of its sandbox."""
+
+
 def check_messages(messages: Messages) -> None:
     if not isinstance(messages, list | tuple) or not messages:
         raise Error("a chat needs a list of at least one message", MESSAGE_FORM)

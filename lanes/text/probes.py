@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from itertools import product, takewhile
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 from lanec.base.errors import Error
 from lanec.base.json_values import Json
 
-from .conversation import Messages, Tools
+from .conversation import Messages, Runaway, Tools
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
@@ -47,8 +46,12 @@ def attempt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, answe
     """The conversation as text, or "" if the template refuses it. Some work only with tools, or with thoughts."""
     thoughtful = [{"reasoning_content": "", **one} if one["role"] == "assistant" else one for one in messages]
     for turns, listed in product([messages, thoughtful], [tools] if tools else [None, TOOLS]):
-        with suppress(Error):
+        try:
             return tokenizer.render(turns, listed, answer, names)
+        except Runaway:
+            raise  # each further probe would take as long
+        except Error:
+            continue
     return ""
 
 

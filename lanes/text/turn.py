@@ -56,6 +56,7 @@ class Turn:
         self._tokenizer, self._schema, self._effort = tokenizer, json_schema, reasoning_effort
         self._variables = _checked_variables(chat_template_kwargs)
         self._continues, self._guided = continue_final_message, guided
+        self.has_tools = tools is not None
         self._offered = [] if mode == "none" else functions
         self.callable = [function for function in self._offered if names is None or function.name in names]
         self._required, self._parallel = mode in ("required", "named"), parallel_tool_calls and mode != "named"

@@ -144,6 +144,18 @@ def test_the_run_command_picks_the_vision_program_and_fills_the_template(tmp_pat
         assert (result["tokens"], result["prompt_tokens"]) == (generation.tokens, generation.prompt_tokens)
 
 
+def test_a_chat_with_images_has_a_switch_and_reasoning(tmp_path):
+    folder = shutil.copytree(FOLDER / CASE, tmp_path / "model")
+    tokenizer = Tokenizer(models.WordLevel({f"t{token}": token for token in range(67)}, "t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    program, template = shared_lane(CASE, "numpy").model.program, TEMPLATE + "{{ ' <think>' if enable_thinking }}"
+    lane = lanec.compile(program, weights=folder, target="numpy", chat_template=template)
+    for effort, thinks in (("none", False), ("high", True)):
+        list(generation := lane.generate("t7", 2, images=pictures()[0], ignore_end=True, reasoning_effort=effort))
+        assert (bool(generation.reasoning), bool(generation.text)) == (thinks, not thinks)
+
+
 def test_a_size_that_is_no_mapping_is_refused():
     lane = new_lane(CASE, "numpy", config={"preprocessor": {"size": 224}})
     with pytest.raises(lanec.Error, match="`size` is 224"):

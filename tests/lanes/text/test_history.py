@@ -5,6 +5,7 @@ import re
 import pytest
 from tiny_tokenizers import CONTROL, chatting
 
+import lanec
 from lanec.lanes.text.turn import Turn
 
 FIRST_ONLY = "m.role == 'system' and not loop.first"
@@ -56,6 +57,17 @@ def test_a_call_that_was_cut_short_is_shown():
     assert '"arguments": {"invalid_json": "{\\"a\\": "}' in written("false", "user a", *called("1", '{"a": '))[1]
 
 
+def test_a_runaway_template_ends_the_first_probe():
+    with pytest.raises(lanec.Error, match="makes more than"):
+        written("m.content == 'probe_question' and 'x' * 10**9", "user a", "assistant b")
+
+
 def test_a_template_may_insist_on_a_thought():
     refused = "m.role == 'assistant' and m.reasoning_content is undefined"
     assert written(refused, "user a", "assistant b", "user c") == ["user:a", "assistant:b", "user:c"]
+
+
+def test_a_template_may_change_its_own_lists_but_not_the_callers():
+    assert chatting("{% set x = [1] %}{{ x.append(2) or x.pop() }}{{ x }}", {}).render(called("1")) == "2[1]"
+    with pytest.raises(lanec.Error, match="unsafe"):
+        chatting("{{ messages[0].tool_calls.pop() }}", {}).render(called("1"))
