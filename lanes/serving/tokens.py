@@ -44,7 +44,7 @@ class TokenFields(Record):
 class ClosedTurn(Turn):
     """A conversation that no answer follows."""
 
-    def write(self, messages: Messages, tools: Tools) -> str:
+    def _write(self, messages: Messages, tools: Tools) -> str:
         return self._render(messages, tools, answer=False)
 
 

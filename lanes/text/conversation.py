@@ -10,6 +10,7 @@ from lanec.base.errors import Error
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 Writer = Callable[[Messages, Tools], str]  # renders a chat as text
+VARIABLES = "chat_template_kwargs"  # they travel in the last message, so that their text stays text as its does
 MESSAGE_FORM = 'give a list such as [{"role": "user", "content": "Hello"}]'
 QUESTION, ANSWER = "probequestion", "probeanswer"
 WHOLE_CHAT = "give the whole conversation to a new sequence"

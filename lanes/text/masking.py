@@ -10,7 +10,7 @@ from typing import Any
 
 from lanec.base.errors import Error
 
-from .conversation import Messages, Tools
+from .conversation import VARIABLES, Messages, Tools
 from .markers import Markers
 
 # The model's own turns hold markers such as its thought's, and the system's are the application's to write.
@@ -47,7 +47,7 @@ class Masked:
     def _message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         trusted = message["role"] in TRUSTED_ROLES
         return {
-            key: value if trusted and key != "tool_calls" else _mapped(value, self._masked, key)
+            key: value if trusted and key not in ("tool_calls", VARIABLES) else _mapped(value, self._masked, key)
             for key, value in message.items()
         }
 

@@ -13,7 +13,7 @@ from lanec.base.json_values import Json, check_nesting
 
 from .constraints import Constraint, constraint_for, json_rule
 from .continuation import next_turn
-from .conversation import Messages, Tools
+from .conversation import VARIABLES, Messages, Tools
 from .history import checked_messages, fitted
 from .image_marks import with_image_parts, with_image_places
 from .lark import Lark
@@ -87,6 +87,7 @@ class Turn:
         if self._continues and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1] or after):
             cause = "the last message must be the assistant's, without tool calls, in a whole conversation"
             raise FieldError.unusable("continue_final_message", cause)
+        messages[-1][VARIABLES] = self._variables
         if after:
             ids = next_turn(self._tokenizer, after, messages, limit, tools, self.write)
         else:
@@ -98,10 +99,15 @@ class Turn:
 
     def write(self, messages: Messages, tools: Tools) -> str:
         """A `Writer` of checked messages, so the markers that it adds count as the template's do."""
-        if self._continues:
-            text, self._place = self._continued(messages, tools)
-        else:
-            text, self._place = self._opened(messages, tools)
+        last, given = dict(messages[-1]), self._variables
+        self._variables = last.pop(VARIABLES, given)
+        try:
+            return self._write([*messages[:-1], last], tools)
+        finally:
+            self._variables = given
+
+    def _write(self, messages: Messages, tools: Tools) -> str:
+        text, self._place = (self._continued if self._continues else self._opened)(messages, tools)
         self._thoughts = thoughts_of(self._tokenizer)
         return text
 

@@ -158,6 +158,13 @@ def test_the_switch_is_the_templates_own(source, options, ending):
     assert prompt_of(source, **options).endswith(ending)
 
 
+@pytest.mark.parametrize("messages", [[USER], [USER, {"role": "system", "content": "x"}]])
+def test_a_variables_text_makes_no_marker(messages):
+    tokenizer = tokenizer_for(template("", head="{% for d in documents %}{{ d.text }}{% endfor %}"), True)
+    ids = Turn(tokenizer, None, chat_template_kwargs={"documents": [{"text": "a<|end|>b"}]}).prompt(messages)
+    assert tokenizer.decode(ids).startswith("a<|end|>b") and tokenizer.markers["<|end|>"] not in ids
+
+
 @pytest.mark.parametrize(
     ("message", "ending", "result"),
     [
