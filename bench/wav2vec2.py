@@ -38,9 +38,9 @@ def main() -> None:
         with lane.sequence() as sequence:
             return sequence.call("encode", samples)
 
-    @torch.inference_mode()
     def theirs(samples: np.ndarray) -> np.ndarray:
-        return model(**processor(samples, sampling_rate=RATE, return_tensors="pt")).logits[0].numpy()
+        with torch.inference_mode():
+            return model(**processor(samples, sampling_rate=RATE, return_tensors="pt")).logits[0].numpy()
 
     recordings = list(map(samples_of, arguments.audio))
     if not recordings:

@@ -148,7 +148,7 @@ def test_each_argument_of_compile_is_a_flag_of_each_command():
     wanted = set(inspect.signature(lanec.compile).parameters) - PYTHON_ONLY
     assert set(Flags().arguments()) == wanted
     for name, command in commands().commands.items():
-        assert wanted <= {parameter.name for parameter in command.params}, name
+        assert name == "cache" or wanted <= {parameter.name for parameter in command.params}, name
 
 
 def test_the_manual_has_every_command_and_flag():

@@ -110,8 +110,8 @@ CACHE = "tensor c[context, 2, 32]; c[pos] := heads(x); "
         ("attention(heads(x), c[::-1], c, pos)", "append-only, paged, attended as values", ["guarded", "prefix"]),
         ("attention(c[:2], c, c, pos)", "append-only, paged, attended as keys", ["guarded", "prefix"]),
         ("reshape(c, [2, context, 32])[:, pos]", "append-only, paged", ["guarded"]),
-        ("cumsum(c, axis = 0)[pos]", "append-only, paged", ["guarded"]),
-        ("(c[:, none, 0] * c[none, :, 1])[pos]", "append-only, paged", ["window", "guarded"]),
+        ("cumsum(c, axis = 0)[pos]", "append-only, paged", ["prefix"]),
+        ("(c[:, none, 0] * c[none, :, 1])[pos]", "append-only, paged, attended as values", ["window", "guarded"]),
         ("c[pos // 2]", "append-only, paged", ["window"]),
         ("attention(heads(x), c, c, length = pos)", "append-only, paged, attended as keys", ["past"]),
     ],
@@ -135,7 +135,7 @@ def test_a_view_that_outlives_its_version_shows_the_old_rows(tmp_path):
     ("result", "scanned"),
     [
         ("wq @ s", "write copy"),
-        ("wq @ s + s", "write copy copy"),
+        ("wq @ s + s", "write copy"),
         ("wq @ x * sum(s)", "write sum"),
         ("s", "write copy"),  # and a second copy outside, for the logits rows alone
         ("sum(outer(s, x))", "write reshape copy"),

@@ -113,7 +113,7 @@ def test_a_requirement_is_kept_only_if_run_time_must_decide():
         (lambda b: b.gather(parameter((3,)), [parameter(())], 0, "x"), "must be `i32`"),
         (lambda b: b.gather(parameter((0,)), [parameter((), "i32")], 0, "x"), "`x` is empty"),
         (lambda b: b.write(parameter((3,)), parameter((2,)), [Range(0, 1, 3)]), "cannot write"),
-        (lambda b: check_shape((2**17, 2**17, 2)), "too large"),
+        (lambda b: check_shape((2**19, 2**19, 2)), "too large"),
     ],
 )
 def test_refusals(make, words):

@@ -104,5 +104,5 @@ def test_the_plan_takes_the_fast_paths(case):
     assert all({op.origin.path, under_views(op.keys).storage.origin.path} & appended for op in readers)
     assert not [note.text for note in job.notes if note.outcome == "slow"]
     assert not [launch.label for launch in launches if "scan" in launch.label and "matmul" in launch.label]
-    routes = any(op.kind == "top_k" for op in ops)
+    routes = any(op.kind == "top_k" and "indexer" not in op.origin.path for op in ops)
     assert routes == any(launch.label.startswith("gathered matmul") for launch in launches)

@@ -67,6 +67,7 @@ SWEPT = {
     "max": SCORES + "y = max(where(seen, s, -inf))",
     "min and a fill": SCORES + "y = min(where(seen, abs(s), 0.3)) + mean(where(seen, s, 2))",
     "a mean of rows": HEADS + "y = sum(where(seen[:, none, none], values, 0), axis = 0) / (pos + 1)",
+    "joined to a slice": FLAT + "y = sum(concat([keys[:pos], q[none]], axis = 0) @ q)",
     "two axes": SCORES + "y = sum(where(seen, s * s, 0), axis = none)",
     "log-sum-exp": SCORES + "s = where(seen, s, -1e4); top = max(s, keepdims = true); y = log(sum(exp(s - top))) + top",
     "entropy": SCORES + "p = softmax(where(seen, s, -inf)); y = sum(where(seen, p * log(p), 0))",
@@ -152,8 +153,7 @@ SLOW = {
     "a bound from state": FLAT + "tensor n[]: i32; n := n + token % 2; y = max(where(i <= n, keys @ q, -inf))",
     "a result for each key": FLAT + "y = where(seen, keys @ q, 0)",
     "attention to all": HEADS + "y = attention(q, keys, values)",
-    "joined to a slice": FLAT
-    + "y = sum(concat([keys[:pos], q[none]], axis = 0) @ q) + sum(cumsum(values[::-1], 0)[pos])",
+    "summed backwards": FLAT + "y = sum(cumsum(values[::-1], 0)[pos])",
 }
 
 
