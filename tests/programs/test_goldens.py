@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from gguf import GGUFReader
-from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, check_golden, expected, golden_config, golden_lane
+from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, QUICK, check_golden, expected, golden_config, golden_lane
 
 from lanec.lang.sources import BUNDLED, MODEL_TYPE, bundled_program
 
@@ -15,11 +15,11 @@ OTHER_KERNELS = ["falcon_alibi", "llama_dynamic", "mistral_window", "phi3_long"]
 
 
 def checks():
-    """Each program's first golden is its quick check, on the CPU. Its others change options, and are interpreted."""
+    """Each program's first golden runs on the CPU. Its others change options, and are interpreted."""
     for case in GOLDENS:
         usual = "cpu" if case in [*FIRSTS, *OTHER_KERNELS] else "numpy"
         for target in ("numpy", "cpu") if EVERYTHING else (usual,):
-            yield pytest.param(case, target, marks=[] if case in FIRSTS else pytest.mark.slow)
+            yield pytest.param(case, target, marks=[] if case in QUICK else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("case", "target"), list(checks()))
@@ -31,7 +31,7 @@ def test_a_checkpoint_matches_transformers(case, target):
 @pytest.mark.parametrize("case", GGUFS)
 def test_its_gguf_matches_transformers(case):
     """The CPU rounds what it multiplies by quantised weights, and DeepSeek-V4's converter writes only such experts."""
-    target = "numpy" if case == "deepseek_v4" else "cpu"
+    target = "cpu" if case in QUICK or (EVERYTHING and case != "deepseek_v4") else "numpy"
     check_golden(case, target, gguf=True, same_bits=target == "cpu")
 
 

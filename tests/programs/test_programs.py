@@ -1,7 +1,7 @@
 """What the bundled programs refuse, and the shape of what they compile to."""
 
 import pytest
-from goldens import CONTEXT, GOLDENS, golden_config, golden_lane
+from goldens import CONTEXT, GOLDENS, QUICK, golden_config, golden_lane
 
 from lanec.base.errors import Error
 from lanec.ir.passes.rewrite import under_views
@@ -92,7 +92,7 @@ def test_a_published_mixers_convolution_and_scan_are_split_into_strips(case, siz
     assert sum(note.text.startswith("the scan is split into strips") for note in job.notes) == 2
 
 
-@pytest.mark.parametrize("case", GOLDENS)
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in GOLDENS])
 def test_the_plan_takes_the_fast_paths(case):
     """Caches are append-only or rings, no matmul lies in a scan, and experts are gathered matmuls."""
     graphs, job = lifted(case).graphs, Job(find_target("cpu"))

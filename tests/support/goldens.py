@@ -11,6 +11,8 @@ import lanec
 
 FOLDER = Path(__file__).parents[1] / "programs" / "goldens"
 GOLDENS = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
+# Between them these reach each kind of layer, so they alone run without `--slow`.
+QUICK = ["llama", "gemma3", "gemma4", "gpt2", "gpt_oss", "granitemoe", "mamba", "bamba", "qwen3_next", "deepseek_v32"]
 GGUFS = sorted(path.stem for path in FOLDER.glob("*.gguf"))
 EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 CONTEXT = 48

@@ -39,7 +39,7 @@ def config_of(case):
 
 def is_encoder(case):
     """Whether the reference gives hidden states or scores, and no logits."""
-    return case.startswith("bert") or (CHECKPOINTS[case] / "modules.json").exists()
+    return case.startswith("bert") or (case in CHECKPOINTS and (CHECKPOINTS[case] / "modules.json").exists())
 
 
 def changed(config, changes):
