@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import swept
+from goldens import EVERYTHING
 
 import lanec
 
@@ -22,8 +23,9 @@ def thinned(rows, of_configs):
 
 
 RECORD = swept.read_record(swept.RECORD)
-ROWS = list(thinned(RECORD, of_configs=True))
-GGUF_ROWS = list(thinned(swept.read_record(swept.GGUF_RECORD), of_configs=False))
+EVERY = 1 if EVERYTHING else 4  # of the rows that are left
+ROWS = list(thinned(RECORD, of_configs=True))[::EVERY]
+GGUF_ROWS = list(thinned(swept.read_record(swept.GGUF_RECORD), of_configs=False))[::EVERY]
 
 
 def faults(case, rows, checkpoint_with, tolerance):
