@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from lanec.base.checks import one_of, whole
-from lanec.base.errors import Error, Notice
+from lanec.base.errors import Error
 from lanec.weights.text_files import bundled, optional_json
 
 from ..engine.text_lane import TextLane
@@ -106,8 +105,8 @@ class TextReader:
             if name is not None and not (isinstance(name, str) and name in prompts):
                 raise Error(f"`{key}` cannot be {name!r:.100}", f"this checkpoint has {', '.join(map(str, prompts))}")
             if name is not None and not named and self._lane.model.checkpoint.metadata is not None:
-                message = f"a GGUF file holds no prompts, so `{name}` adds nothing: set `pooling.prompts.{name}`"
-                warnings.warn(message, Notice, stacklevel=1)
+                hint = f"set `pooling.prompts.{name}` to the model's own, or leave the name out"
+                raise Error(f"a GGUF file holds no prompts, so the text of `{name}` is not known", hint)
             prompt = prompts.get(name) or ""
         if not isinstance(prompt, str):
             raise Error(f"a prompt cannot be {type(prompt).__name__}", "give text")

@@ -117,7 +117,7 @@ def test_an_older_xlm_roberta_file_still_doubles_its_separator():
 
 
 def test_a_gguf_says_that_it_has_no_prompts():
-    with pytest.warns(lanec.Notice, match="holds no prompts"):
+    with pytest.raises(lanec.Error, match="holds no prompts"):
         embedder("nomic_bert", "numpy", gguf=True, config={}).embed("a", prompt_name="query")
 
 
