@@ -22,6 +22,7 @@ from .ops import (
     Transpose,
     View,
     Windows,
+    Write,
 )
 
 Axes = Mapping[Tensor, Set[int]]
@@ -88,6 +89,16 @@ def axes_into(ops: Sequence[Op], ends: Iterable[tuple[Tensor, int]]) -> Axes:
             if moved in found[op.output]:
                 found[x].add(axis)
     return dict(found)
+
+
+def written_by_rows(ops: Sequence[Op]) -> set[Tensor]:
+    """The state that is written a row at a time."""
+    return {op.output.storage for op in ops if isinstance(op, Write) and op.index[:1] == (None,)}
+
+
+def row_axes(ops: Sequence[Op], state: Set[Tensor]) -> list[tuple[Tensor, int]]:
+    """The leading axis of each version of that state."""
+    return [(x, 0) for x in (*state, *(op.output for op in ops)) if x.storage in state]
 
 
 def _by_tensor(axes: Iterable[tuple[Tensor, int]]) -> dict[Tensor, set[int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..affine import nominal
-from ..axes import axes_from, axis_after
+from ..axes import axes_from, axis_after, row_axes, written_by_rows
 from ..formats import KEY_BLOCK
 from ..graph import Op, Tensor
 from ..job import Job
@@ -21,10 +21,9 @@ class WholeReads:
     def __init__(self, batched: BatchedGraph, job: Job) -> None:
         graph, self._job = batched.step, job
         self._positions = find_positions(graph)
-        by_rows = {op.output.storage for op in graph.ops if isinstance(op, Write) and op.index[:1] == (None,)}
-        caches = {x for x in by_rows if batched.state[x].paged or x.shape[0] == graph.context}
+        caches = {x for x in written_by_rows(graph.ops) if batched.state[x].paged or x.shape[0] == graph.context}
         caches = {x for x in caches if nominal(x.shape[0]) > KEY_BLOCK}  # one block costs the same with a bound
-        versions = [(x, 0) for x in (*caches, *(op.output for op in graph.ops)) if x.storage in caches]
+        versions = row_axes(graph.ops, caches)
         masks = [(op.output, 0) for op in graph.ops if self._is_mask(op) and op.output.shape[:1] == (graph.context,)]
         followed = [op for op in graph.ops if not _takes_few(op)]
         self._long = axes_from(followed, versions + masks) if graph.name in POSITIONED_STEPS else {}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..axes import Axes, axes_from
+from ..axes import Axes, axes_from, row_axes, written_by_rows
 from ..formats import KEY_BLOCK
 from ..graph import Op, StepGraph
-from ..ops import Gather, Iota, Matvec, Reduce, TopK, Write
+from ..ops import Gather, Iota, Matvec, Reduce, TopK
 
 
 def masked_axes(graph: StepGraph) -> Axes:
@@ -19,8 +19,7 @@ def masked_axes(graph: StepGraph) -> Axes:
 
 def cache_axes(graph: StepGraph) -> Axes:
     """Those that come from the rows of state that is written a row at a time, or from a choice among them."""
-    written = {op.output.storage for op in graph.ops if isinstance(op, Write) and op.index[:1] == (None,)}
-    versions = [(x, 0) for x in (*written, *(op.output for op in graph.ops)) if x.storage in written]
+    versions = row_axes(graph.ops, written_by_rows(graph.ops))
     rows = axes_from(graph.ops, versions)
     chosen = [
         (op.output, axis)
