@@ -13,6 +13,7 @@ import numpy as np
 
 import lanec
 
+from .agreement import find_torch
 from .common import Record, chosen, options, run, save_result
 from .encoder_texts import EMBEDDER, paragraphs
 from .tables import Results, distinct, table
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(CHECKS)}")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER")
     arguments, failed = parser.parse_args(), []
+    find_torch()
     importlib.import_module("torch").set_num_threads(arguments.threads)
     for name in chosen(parser, arguments.names, list(CHECKS)):
         record = agreement(name, arguments.llama_cpp, arguments.threads)
