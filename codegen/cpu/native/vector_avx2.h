@@ -91,6 +91,11 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return (vi){_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
 }
 
+LC_INLINE vi vi_zip(vi low, vi high, int half) {
+    if (half) return (vi){_mm256_unpackhi_epi8(low.a, high.a), _mm256_unpackhi_epi8(low.b, high.b)};
+    return (vi){_mm256_unpacklo_epi8(low.a, high.a), _mm256_unpacklo_epi8(low.b, high.b)};
+}
+
 // The float form of this broadcast needs no vector unit.
 LC_INLINE __m256i lc_four_bytes(const int8_t *x) { return _mm256_castps_si256(_mm256_broadcast_ss((const float *)x)); }
 

@@ -60,6 +60,10 @@ LC_INLINE vi vi_lookup(const int8_t *table, vi x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(lc_load_16(table)), x);
 }
 
+LC_INLINE vi vi_zip(vi low, vi high, int half) {
+    return half ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high);
+}
+
 #ifdef LC_BF16
 
 // Rounds 32 values to bf16, two in each lane.

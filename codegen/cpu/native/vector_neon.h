@@ -108,6 +108,13 @@ LC_INLINE int32x4_t lc_entries(int32x4_t x, int8x16_t table) {
 
 LC_INLINE vi vi_lookup(const int8_t *table, vi x) { return LC_MAP(vi, lc_entries, x, vld1q_s8(table)); }
 
+LC_INLINE int32x4_t lc_zip(int32x4_t low, int32x4_t high, int half) {
+    int8x16_t x = vreinterpretq_s8_s32(low), y = vreinterpretq_s8_s32(high);
+    return vreinterpretq_s32_s8(half ? vzip2q_s8(x, y) : vzip1q_s8(x, y));
+}
+
+LC_INLINE vi vi_zip(vi low, vi high, int half) { return LC_ZIP(vi, lc_zip, low, high, half); }
+
 LC_INLINE int32x4_t lc_gather(const uint32_t *table, const uint32_t *p) {
     return (int32x4_t)(uint32x4_t){table[p[0]], table[p[1]], table[p[2]], table[p[3]]};
 }
