@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .common import PHASES, PREFILL, chosen, lanec, options, save_result, say
+from .common import PHASES, PREFILL, chosen, lanec, options, save_result
 from .race import race
 from .random_models import random_model_file
 from .rows import Row
@@ -37,8 +37,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in chosen(parser, arguments.names, list(TITLES)):
         model = random_model_file(name)
-        say(f"{TITLES[name]}: finding llama.cpp's best settings")
-        record = race(Row(TITLES[name], (model.stem,)), arguments.trials, arguments.threads, 0)
+        record = race(Row(TITLES[name], (model.stem,)), arguments.trials, arguments.threads)
         record["weights"] = lanec("check", "--weights", model)["weights"]["count"]
         record["scan_share"] = scan_share(model, arguments.threads)
         print(f"{TITLES[name]}: scans take {record['scan_share']:.0%} of prefill", flush=True)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
 
 from .common import DECODE, PREFILL, Record
-from .rows import ROWS
+from .rows import RACED
 
 OURS, THEIRS, INK, FAINT, EDGE = "#0969da", "#afb8c1", "#1f2328", "#59636e", "#d1d9e0"
 BAR = 0.34  # of the distance between rows
@@ -45,7 +45,7 @@ def draw(records: list[Record], caption: str, path: Path) -> None:
     panels = figure.subplots(1, 2, sharey=True, gridspec_kw=margins)
     for axes, (phase, title) in zip(panels, TITLES.items(), strict=True):
         draw_phase(axes, [record[phase] for record in records], title)
-    panels[0].set_yticks(range(len(records)), [ROWS[record["row"]].title.replace(", ", "\n") for record in records])
+    panels[0].set_yticks(range(len(records)), [RACED[record["row"]].title.replace(", ", "\n") for record in records])
     top = 1 - 0.36 / height
     figure.text(0.03, top, "Tokens a second, on the same weights", va="center", size=14, weight="bold", color=INK)
     figure.text(0.03, 0.22 / height, caption, size=9, color=FAINT)

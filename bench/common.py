@@ -39,12 +39,6 @@ def lanec(*arguments: object) -> Record:
     return json.loads(run(LANEC, *arguments, "--json").stdout)
 
 
-def lanec_speed(model: Path, threads: int, depth: int = 0) -> Record:
-    """One trial of lanec. At a depth, only decoding is measured."""
-    sizes = ["--prefill", 0 if depth else PREFILL, "--decode", DECODE, "--depth", depth, "--repeat", 1]
-    return lanec("bench", "--weights", model, "--threads", threads, *sizes)
-
-
 def ratios(ours: list[float], theirs: list[float]) -> Record:
     """Each trial is held against its neighbour in time, so that a drift in the machine's speed cancels."""
     each = [a / b for a, b in zip(ours, theirs, strict=True)]

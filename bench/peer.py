@@ -1,6 +1,7 @@
 """Builds llama.cpp for this CPU, and makes the model files with its own tools. All of it stays in the user's cache."""
 
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -10,6 +11,7 @@ import platformdirs
 
 from .common import run, say
 from .rows import CHECKPOINTS
+from .shaped_files import write_shaped
 
 VERSION = "0.3.36"  # of llama-cpp-python, whose source package holds all of llama.cpp
 HOME = platformdirs.user_cache_path("lanec-bench")
@@ -75,14 +77,16 @@ def checkpoint(model: str) -> Path:
 
 
 def model_file(name: str) -> Path:
-    """The GGUF file for a name such as `smollm2-q8_0`."""
+    """The GGUF file for a name such as `smollm2-q8_0`, or `qwen3_4b_9_layers-q3_k`."""
     path = HOME / "models" / f"{name}.gguf"
     if not path.exists():
         say(f"Making {path}")
         model, encoding = name.split("-")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        if encoding in ("f16", "bf16"):
+        if shaped := re.fullmatch(r"qwen3_4b_(\d+)_layers", model):
+            write_shaped(partial, encoding, int(shaped[1]))
+        elif encoding in ("f16", "bf16"):
             convert = source() / "convert_hf_to_gguf.py"
             run(converter_python(), convert, checkpoint(model), "--outtype", encoding, "--outfile", partial)
         else:

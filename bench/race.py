@@ -1,110 +1,81 @@
 """Races lanec against llama.cpp on the same GGUF files. Run it on an idle machine."""
 
-import json
-from statistics import median
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby, pairwise
+from statistics import mean, median
 
 from . import peer
-from .common import DECODE, PHASES, PREFILL, Record, chosen, lanec, lanec_speed, options, ratios, run, save_result, say
-from .rows import ROWS, Row, each_runnable
+from .common import PHASES, Record, chosen, options, ratios, save_result, say
+from .contenders import Ours, best_settings, peer_trials
+from .rows import RACED, Row, each_runnable
 from .tables import Results, method, spread, table
 
 LIMITS = {"bandwidth": "GB read", "f32": "G multiply-adds in f32", "int8": "G in int8"}
 
 
-class Setting(NamedTuple):
-    file: str
-    flash_attention: str
-
-
-def peer_speed(setting: Setting, phase: str, threads: int, depth: int, *flags: object) -> float:
-    sizes = ["-p", PREFILL, "-n", 0] if phase == "prefill" else ["-p", 0, "-n", DECODE, "-d", depth]
-    model = ["-m", peer.model_file(setting.file), "-fa", setting.flash_attention]
-    printed = run(peer.tool("llama-bench"), *model, "-t", threads, *sizes, *flags, "-o", "json").stdout
-    return median(json.loads(printed)[0]["samples_ts"])
-
-
-def best_setting(row: Row, phase: str, threads: int, depth: int) -> Setting:
-    # Warming up would double a prefill, and its absence costs each setting the same. Decoding is short, and noisier.
-    flags = ["-r", 1, "--no-warmup"] if phase == "prefill" else ["-r", 3]
-    settings = [Setting(file, flash_attention) for file in row.files for flash_attention in ("on", "off")]
-    return max(settings, key=lambda setting: peer_speed(setting, phase, threads, depth, *flags))
-
-
-def race(row: Row, trials: int, threads: int, depth: int) -> Record:
-    phases = ("decode",) if depth else PHASES
-    model = peer.model_file(row.files[0])
-    settings = {phase: best_setting(row, phase, threads, depth) for phase in phases}
-    ours, theirs, limits = [], [], []
+def race_phase(phase: str, engine: Ours, peer_speeds: Iterator[float], trials: int) -> tuple[Record, list[Record]]:
+    """Each of lanec's trials lies between two probes of the machine's limits, and follows a trial of the peer."""
+    ours, theirs, probes = [], [], []
     for trial in range(trials):
-        limits.append(lanec("doctor", "--limits", "--threads", threads)["limits"])
-        ours.append(lanec_speed(model, threads, depth))
-        theirs.append({phase: peer_speed(settings[phase], phase, threads, depth, "-r", 1) for phase in phases})
-        speeds = [f"{phase} {ours[-1][phase]:.1f} against {theirs[-1][phase]:.1f}" for phase in phases]
-        say(f"  trial {trial + 1}: {', '.join(speeds)}")
+        theirs.append(next(peer_speeds))
+        probes.append(engine.limits())
+        ours.append(engine.speed(phase))
+        probes.append(engine.limits())
+        say(f"  {phase}, trial {trial + 1}: {ours[-1]:.1f} against {theirs[-1]:.1f}")
+    limits = [mean(pair) for pair in pairwise(probe[engine.limit[phase]] for probe in probes)][::2]
+    used = median(speed * engine.work[phase] / limit for speed, limit in zip(ours, limits, strict=True))
+    speeds = {"lanec": median(ours), "peer": median(theirs), **ratios(ours, theirs)}
+    return {**speeds, "rate": median(ours) * engine.work[phase], "used": used}, probes
 
-    limit = {name: median(trial[name] for trial in limits) for name in LIMITS}
-    work = {"prefill": ours[0]["macs_per_token"], "decode": ours[0]["bytes_per_token"]}
-    record: Record = {"trials": trials, "limits": limit, "peer_version": peer.VERSION}
-    for phase in phases:
-        our_speeds, their_speeds = [trial[phase] for trial in ours], [trial[phase] for trial in theirs]
-        record[phase] = {
-            "lanec": median(our_speeds),
-            "peer": median(their_speeds),
-            **ratios(our_speeds, their_speeds),
-            "rate": median(our_speeds) * work[phase],
-            "peer_setting": settings[phase]._asdict(),
-        }
-        summary = "{ratio:.2f}x ({lowest:.2f} to {highest:.2f}), {lanec:.1f} against {peer:.1f}"
+
+def race(row: Row, trials: int, threads: int) -> Record:
+    say(f"{row.title}: finding llama.cpp's best settings")
+    settings, probes = best_settings(row, threads), list[Record]()
+    record: Record = {"trials": trials, "peer_version": peer.VERSION}
+    with closing(Ours(row, threads)) as engine:
+        for setting, group in groupby(PHASES, settings.__getitem__):
+            with peer_trials(setting, phases := list(group), trials, threads, row.depth) as peer_speeds:
+                for phase in phases:
+                    result, more = race_phase(phase, engine, peer_speeds, trials)
+                    record[phase] = {**result, "peer_setting": setting._asdict()}
+                    probes += more
+    for phase in PHASES:
+        summary = (
+            "{ratio:.2f}x ({lowest:.2f} to {highest:.2f}), {lanec:.1f} against {peer:.1f}, {used:.0%} of the limit"
+        )
         print(f"{row.title}, {phase}: {summary.format(**record[phase])}", flush=True)
-    return record
+    return {**record, "limits": {name: median(probe[name] for probe in probes) for name in LIMITS}}
 
 
-def races(results: Results, deep: bool) -> list[Record]:
-    records = [record for record in results.get("race", {}).values() if bool(record["depth"]) == deep]
-    return sorted(records, key=lambda record: (list(ROWS).index(record["row"]), record["depth"]))
+def races(results: Results) -> list[Record]:
+    return [{"row": name, **results["race"][name]} for name in RACED if name in results.get("race", {})]
 
 
-def speed_cells(phase: Record) -> list[str]:
-    setting = phase["peer_setting"]
-    peer = f"{setting['file'].partition('-')[2]}, flash attention {setting['flash_attention']}"
-    return [f"{phase['lanec']:.1f}", f"{phase['peer']:.1f}", spread(phase), f"{phase['rate'] / 1e9:.0f}", peer]
+def race_cells(record: Record, phase: str) -> list[str]:
+    row, result = RACED[record["row"]], record[phase]
+    file, flash_attention, repack = result["peer_setting"].values()
+    setting = f"{file.partition('-')[2]}, flash attention {flash_attention}" + ", no repacking" * (not repack)
+    used = "" if row.depth and phase == "prefill" else f"{result['used']:.0%}"  # there, attention is most of the work
+    return [row.title, phase, f"{result['lanec']:.1f}", f"{result['peer']:.1f}", spread(result), used, setting]
 
 
 def race_table(results: Results) -> str:
-    records = races(results, deep=False)
-    if not records:
+    if not (records := races(results)):
         return table([], [], "")
-    header = ["Model", "Phase", "lanec", "llama.cpp", "Ratio (range)", "G a second", "llama.cpp's best setting"]
-    rows = [[ROWS[r["row"]].title, phase, *speed_cells(r[phase])] for phase in PHASES for r in records]
+    header = ["Model", "Phase", "lanec", "llama.cpp", "Ratio (range)", "Of the limit", "llama.cpp's best setting"]
+    rows = [race_cells(record, phase) for phase in PHASES for record in records]
     measured = {name: [r["limits"][name] / 1e9 for r in records] for name in LIMITS}
     limits = ", ".join(f"{min(x):.0f} to {max(x):.0f} {LIMITS[name]}" for name, x in measured.items())
-    return table(header, rows, f"Tokens a second. {method(records)} Its peaks in these runs, a second: {limits}.")
-
-
-def depth_table(results: Results) -> str:
-    records = races(results, deep=True)
-    rows = []
-    for record in records:
-        empty = results["race"].get(f"{record['row']}@0")
-        cells = [*speed_cells(record["decode"])[:3], f"{empty['decode']['ratio']:.2f}×" if empty else ""]
-        rows.append([ROWS[record["row"]].title, f"{record['depth']:,}", *cells])
-    header = ["Model", "Context", "lanec", "llama.cpp", "Ratio (range)", "Ratio from an empty context"]
-    return table(header, rows, f"Decoded tokens a second. {method(records)}")
+    return table(header, rows, f"Tokens a second. {method(records)} Its limits in these runs, a second: {limits}.")
 
 
 def main() -> None:
     parser = options(__doc__, trials=5)
-    parser.add_argument("rows", nargs="*", help=f"default: {' '.join(ROWS)}")
-    parser.add_argument("--depth", type=int, default=0, help="decode after this many tokens, and skip prefill")
+    parser.add_argument("rows", nargs="*", help=f"default: {' '.join(RACED)}")
     arguments = parser.parse_args()
-    if arguments.depth < 0:
-        parser.error("--depth cannot be negative")
-    for name in each_runnable(chosen(parser, arguments.rows, list(ROWS))):
-        say(f"{ROWS[name].title}: finding llama.cpp's best settings")
-        record = race(ROWS[name], arguments.trials, arguments.threads, arguments.depth)
-        record = {"row": name, "depth": arguments.depth, **record}
-        save_result("race", f"{name}@{arguments.depth}", record, arguments.threads)
+    for name in each_runnable(chosen(parser, arguments.rows, list(RACED))):
+        save_result("race", name, race(RACED[name], arguments.trials, arguments.threads), arguments.threads)
 
 
 if __name__ == "__main__":

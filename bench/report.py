@@ -7,12 +7,12 @@ from pathlib import Path
 
 from .common import load_results
 from .race import races
-from .rows import ROWS
+from .rows import RACED
 from .tables import Results, method
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKED = re.compile(r"(<!-- (\w+) -->).*?(<!-- /\2 -->)", re.DOTALL)
-MODULES = {"depth": "race", "perplexity": "quality", "throughput": "serving", "soak": "serving"}  # else the same name
+MODULES = {"perplexity": "quality", "throughput": "serving", "soak": "serving"}  # else the same name
 
 
 def maker(name: str) -> Callable[[Results], str]:
@@ -26,7 +26,7 @@ def fill(page: str, results: Results) -> str:
 
 def main() -> None:
     results = load_results()
-    if records := [record for record in races(results, deep=False) if not ROWS[record["row"]].isa]:
+    if records := [record for record in races(results) if not RACED[record["row"]].isa]:
         from .chart import draw  # only the chart needs the `bench` group
 
         draw(records, method(records), DOCS / "speed.svg")

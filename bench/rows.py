@@ -19,9 +19,10 @@ class Row(NamedTuple):
     title: str
     files: tuple[str, ...]  # lanec runs the first; llama.cpp runs whichever it is fastest on
     isa: str = ""  # for LANEC_ISA; such a row is not lanec's default
+    depth: int = 0  # tokens in the context before each phase
 
 
-ROWS = {
+ROWS = {  # trained models
     "smollm2-16bit": Row("SmolLM2-135M, 16 bits", ("smollm2-bf16", "smollm2-f16")),
     "smollm2-bf16-dot": Row("SmolLM2-135M, 16 bits, `avx512bf16`", ("smollm2-bf16",), "avx512bf16"),
     "smollm2-q8_0": Row("SmolLM2-135M, Q8_0", ("smollm2-q8_0",)),
@@ -30,13 +31,17 @@ ROWS = {
     "granite-q8_0": Row("Granite 1B-A400M, Q8_0", ("granite-q8_0",)),
     "granite-q4_k_m": Row("Granite 1B-A400M, Q4_K_M", ("granite-q4_k_m",)),
 }
+RACED = ROWS | {
+    "qwen3_4b-q4_k_m": Row("Qwen3-4B's shapes, Q4_K_M", ("qwen3_4b_36_layers-q4_k_m",)),
+    "smollm2-deep": Row("SmolLM2-135M, Q8_0 at 16,384", ("smollm2-q8_0",), depth=16384),
+}
 
 
 def each_runnable(names: list[str]) -> Iterator[str]:
     """The rows that this CPU can run. While one is in hand, LANEC_ISA is as it asks."""
     for name in names:
-        if (isa := ROWS[name].isa) and isa not in (own.name for own in host_instruction_sets()):
-            say(f"{ROWS[name].title}: skipped, since this CPU cannot run it")
+        if (isa := RACED[name].isa) and isa not in (own.name for own in host_instruction_sets()):
+            say(f"{RACED[name].title}: skipped, since this CPU cannot run it")
             continue
         with mock.patch.dict(os.environ, {"LANEC_ISA": isa} if isa else {}):
             yield name
