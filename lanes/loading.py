@@ -7,29 +7,34 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from lanec.base.checks import byte_size, names, one_of, whole
 from lanec.base.errors import Error, Notice
 from lanec.ir.formats import CACHE_FORMATS, PRECISIONS, QUANTS
 from lanec.ir.target import Target, find_target
-from lanec.lang.sources import bundled_program, find_program
+from lanec.lang.sources import Held, ProgramSource, bundled_program, find_program
 from lanec.weights.checkpoint import Checkpoint, Weights, open_checkpoint, overlay
 
 from .backends.base import Backend, backend_class, new_backend
 from .model import options as checked
+from .model.carried import carried_program
 from .model.model import Model
 
-Program = str | os.PathLike[str] | None
+Program = str | os.PathLike[str] | Held | None
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 
-def program_for(program: Program, config: Mapping[str, Any]) -> Path:
+def program_for(program: Program, config: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> ProgramSource:
+    """The program that is given, else the one that comes with the checkpoint, else the one for the `model_type`."""
+    if isinstance(program, Held):
+        return program
     if program is not None:
         if not isinstance(program, str | os.PathLike):
-            raise Error(f"`program` cannot be {type(program).__name__}", "give the path of a .step file, or its name")
+            raise Error(f"`program` cannot be {type(program).__name__}", "give a .step file's path, name or text")
         return find_program(program)
+    if checkpoint is not None and (carried := carried_program(checkpoint)):
+        return carried
     if "model_type" not in config:
         raise Error("no program is named, and the config has no `model_type` to pick one by", "name a .step file")
     return bundled_program(config["model_type"])
@@ -135,6 +140,6 @@ def load_model(
     def model_of(checkpoint: Checkpoint) -> Model:
         merged = overlay(checkpoint.config, config)
         own = replace(options, context=checked.context_for(merged, context))
-        return Model(path or program_for(None, merged), merged, checkpoint, found, own)
+        return Model(path or program_for(None, merged, checkpoint), merged, checkpoint, found, own)
 
     return model_of(open_checkpoint(weights, vet=lambda preview: model_of(preview).lifted))

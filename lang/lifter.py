@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lanec.base.collector import collector_paused
@@ -13,7 +12,7 @@ from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, NOWHERE, assign_roles, check_
 from lanec.ir.graph import StepGraph
 
 from .expressions import MissingKey
-from .sources import source_of
+from .sources import Files, ProgramSource, source_of
 from .statements import Module, Runner
 from .steps import assemble, run_step
 from .storage import Storage, check_initial
@@ -25,21 +24,23 @@ from .whole_numbers import with_sizes_as_integers
 @dataclass(frozen=True)
 class Lifted:
     graphs: dict[str, StepGraph]
-    sources: dict[str, str | None]  # each file read, by absolute path: its SHA-256; none where a `use` found no file
+    sources: dict[str, str | None]  # each file read, by `Source.path`: its SHA-256; none where a `use` found no file
     defaults: list[tuple[Span, str, Any]]  # each default taken: its place, the key, and the value as plain data
     named: set[str]  # the paths of all declared tensors
     variables: dict[str, str | float]  # the strings and numbers that the top level binds
     unused: list[Definition]  # those in the user's own files that nothing uses
+    files: Files = field(default_factory=Files)  # the texts as they were read
 
 
 @collector_paused()
-def lift(path: Path, config: Mapping[str, Any], context: int) -> Lifted:
+def lift(path: ProgramSource, config: Mapping[str, Any], context: int) -> Lifted:
     return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context))
 
 
-def _lift(path: Path, config: Config, context: int, separate: frozenset[str] = frozenset()) -> Lifted:
+def _lift(path: ProgramSource, config: Config, context: int, separate: frozenset[str] = frozenset()) -> Lifted:
     runner = Runner({"config": config, "context": context}, separate)
     runner.emitter.context = context
+    runner.files.hold(path)
     try:
         module = runner.load(source_of(path))
         graphs = _graphs(runner, module)
@@ -53,7 +54,7 @@ def _lift(path: Path, config: Config, context: int, separate: frozenset[str] = f
         )
     variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
     named, unused = set(runner.storage.tensors), runner.usage.unused()
-    return Lifted(graphs, runner.files.digests, list(runner.defaults), named, variables, unused)
+    return Lifted(graphs, runner.files.digests, list(runner.defaults), named, variables, unused, runner.files)
 
 
 def _graphs(runner: Runner, module: Module) -> dict[str, StepGraph] | None:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lanec.lanes.loading import Program, load_model
+from lanec.lanes.model.carried import carried_program
 from lanec.lanes.model.model import Model
-from lanec.weights.checkpoint import Weights, read_config
+from lanec.weights.checkpoint import Weights, preview_checkpoint
 from lanec.weights.config import overlay
 from lanec.weights.layout import file_names
 
@@ -17,14 +18,15 @@ from lanec.weights.layout import file_names
 def outline(
     program: Program = None, *, weights: Weights | None = None, config: Mapping[str, Any] | None = None, **options: Any
 ) -> Model:
-    """Takes the arguments of `lanec.compile`. Headers on disk are read, but of a Hugging Face id only the config is.
+    """Takes the arguments of `lanec.compile`. Headers on disk are read, but no weights of a Hugging Face id are.
 
     Where there are no headers, random weights stand in, in the format of the config's `dtype`.
     """
     if weights is not None and _has_headers(weights):
         return load_model(program, weights=weights, config=config, **options)
-    base = {} if weights is None else read_config(weights)
-    return load_model(program, weights="random", config=overlay(base, config), **options)
+    preview = preview_checkpoint("random" if weights is None else weights)
+    program = carried_program(preview) if program is None else program
+    return load_model(program, weights="random", config=overlay(preview.config, config), **options)
 
 
 def _has_headers(weights: Weights) -> bool:

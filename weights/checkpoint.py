@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,13 +27,22 @@ from .pooling import model_folder
 from .random_weights import random_sources
 from .references import parse_reference
 from .safetensors_file import read_safetensors
-from .source import InMemory, Source
+from .source import InMemory, Source, numpy_type
 from .text_files import read_json
 
 if TYPE_CHECKING:
     from .hub import Repository
 
-__all__ = ["Checkpoint", "Source", "Weights", "open_checkpoint", "overlay", "read_config", "read_json"]
+__all__ = [
+    "Checkpoint",
+    "Source",
+    "Weights",
+    "open_checkpoint",
+    "overlay",
+    "preview_checkpoint",
+    "read_config",
+    "read_json",
+]
 
 Weights: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any]"
 KINDS_HINT = 'give a checkpoint folder, a .safetensors or .gguf file, a Hugging Face id, or "random"'
@@ -98,21 +108,25 @@ def open_checkpoint(weights: Weights, vet: Callable[[Checkpoint], object] = id) 
 
 def _preview(seen: Path | Gguf, label: str) -> Checkpoint:
     if isinstance(seen, Path):
-        return Checkpoint(label, None, folder_config(seen))
+        return Checkpoint(label, None, folder_config(seen), seen)
     config, _, unsupported, _ = present(seen)
-    return Checkpoint(label, None, config, unsupported=unsupported)
+    return Checkpoint(label, None, config, None, seen.metadata, unsupported=unsupported)
 
 
 def read_config(weights: Weights) -> dict[str, Any]:
-    """The config that `open_checkpoint` would give. No weights are fetched, and a folder need not have any."""
+    return preview_checkpoint(weights).config
+
+
+def preview_checkpoint(weights: Weights) -> Checkpoint:
+    """Has the config and program that `open_checkpoint` would give. No weights are fetched; a folder needs none."""
     if isinstance(weights, Mapping) or (isinstance(weights, str) and weights == "random"):
-        return {}
+        return open_checkpoint("random")
     place = _locate(weights)
     if not isinstance(place, Path):
-        return _preview(place.preview(), os.fspath(weights)).config
+        return _preview(place.preview(), os.fspath(weights))
     if place.is_dir() and not any(name.lower().endswith(".gguf") for name in file_names(place)):
-        return folder_config(place)
-    return open_checkpoint(place).config
+        return _preview(place, os.fspath(weights))
+    return open_checkpoint(place)
 
 
 def _locate(weights: object) -> Path | Repository:
@@ -138,13 +152,26 @@ def _open_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
         if not isinstance(name, str):
             raise Error(f"a weight's name must be a string, not {name!r}", "use the path that the program declares")
         try:
-            array = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
+            array = as_array(value)
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise Error(f"the weight `{name}` is not an array: {error}", "convert it to a NumPy array") from None
         memory = (array.ctypes.data, array.shape, array.strides, array.dtype)
         tensors[name] = by_memory.setdefault(memory, InMemory(name, array))
     label = "the given arrays"
     return Checkpoint(label, Catalogue(tensors, label))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A torch tensor keeps its type, and on the CPU its memory."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if hasattr(value, "full_tensor"):
+        raise TypeError("it is sharded among processes, and `full_tensor()` gathers it")
+    tensor, kind = value.detach().cpu().to_dense().resolve_neg(), str(value.dtype).removeprefix("torch.")
+    if kind.startswith(("bfloat", "float8")):  # NumPy lacks these, so their bits are passed
+        return tensor.view(torch.int16 if kind == "bfloat16" else torch.uint8).numpy().view(numpy_type(kind))
+    return tensor.numpy()
 
 
 def _open_file(path: Path, label: str) -> Checkpoint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,25 @@ from .text_files import optional_json, read_json
 
 PREPROCESSOR_PARTS = ("image_processor", "feature_extractor", "audio_processor")  # of processor_config.json
 TOKEN_KEYS = ("_token_id", "vocab_size")  # read outside programs too, so the language cannot make them integers
+PROGRAM_KEY = "lanec_program"
+MAX_PROGRAM_FILES = 64
+_NAME = r"(?!\.\.?/)[^/\\:\x00-\x1f\ud800-\udfff]{1,200}"
+PROGRAM_FILE = re.compile(rf"({_NAME}/){{0,16}}{_NAME}\.step")  # a path that stays in its folder, on any system
+
+
+def program_files(config: Mapping[str, Any]) -> list[str]:
+    """The files of the program that comes with a checkpoint, the main one first. A bundled one has none."""
+    named = config.get(PROGRAM_KEY)
+    if named is None or (isinstance(named, str) and not named.endswith(".step")):
+        return []
+    names = named if isinstance(named, list) else [named]
+    if not 1 <= len(names) <= MAX_PROGRAM_FILES:
+        raise Error(f"the config's `{PROGRAM_KEY}` lists {len(names):,} files", f"list 1 to {MAX_PROGRAM_FILES}")
+    for name in names:
+        if not isinstance(name, str) or not PROGRAM_FILE.fullmatch(name):
+            message = f"the config's `{PROGRAM_KEY}` has {name!r:.200}, which is no `.step` file inside the checkpoint"
+            raise Error(message, "give a path from the checkpoint's folder, with `/` between names, and no `.` or `..`")
+    return names
 
 
 def folder_config(folder: Path) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from .nvfp4 import with_scales
 from .source import MAX_AXES, NATIVE, Stored
 
 MAGIC = b"GGUF"
+FILE_KEY = "lanec.file."  # and a name: the text of a file that a checkpoint's folder would have
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_ITEMS = 1 << 22  # in all arrays together; the largest vocabularies need a quarter of it

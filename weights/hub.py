@@ -18,6 +18,7 @@ from lanec.base.cache import remembered
 from lanec.base.errors import Error, suggest
 from lanec.base.keys import digest
 
+from .config import program_files
 from .files import File
 from .gguf_file import Gguf, read_gguf
 from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
@@ -220,7 +221,13 @@ def _cause(error: BaseException | None) -> str:
 
 def _config_files(snapshot: Path, listing: list[str]) -> list[str]:
     quantisation = [name for name in bundled("quantisation.json")["files"] if name in listing]
-    return ["config.json", *PROCESSOR_FILES, *module_files(snapshot), *quantisation]
+    return ["config.json", *PROCESSOR_FILES, *module_files(snapshot), *quantisation, *_program_files(snapshot)]
+
+
+def _program_files(snapshot: Path) -> list[str]:
+    with suppress(Error):  # it is reported when the program is read, and a named program needs none
+        return program_files(optional_json(snapshot / "config.json"))
+    return []
 
 
 def _side_files(snapshot: Path, listing: list[str]) -> list[str]:

@@ -38,7 +38,7 @@ def count_option(help: str, least: int = 0, *names: str) -> Any:
 class Flags:
     program: Annotated[
         str | None,
-        Argument(metavar="PROGRAM", help="A .step file or a bundled name. By default, the one for the model_type."),
+        Argument(metavar="PROGRAM", help="A .step file or a bundled name. By default, the checkpoint's."),
     ] = None
     weights: Annotated[
         str | None, text_option("W", "A folder, a .safetensors or .gguf file, a Hugging Face id, or `random`.")

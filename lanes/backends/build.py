@@ -20,7 +20,7 @@ from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.storage import element_size
 from lanec.ir.plan import Plan
-from lanec.lang.sources import fingerprint
+from lanec.lang.sources import are_current, source_of
 from lanec.weights import packing
 from lanec.weights.digests import checkpoint_digests, digests_entry
 from lanec.weights.packing import Packed, Panels, Pieces
@@ -84,17 +84,16 @@ def build_or_load(model: Model, builder: Builder) -> Build:
 
 
 def build_key(model: Model, builder: Builder) -> str:
-    """Covers every field of the model, but the options that no build reads. `Build.files` covers the program's text."""
+    """Covers every field of the model, but the options that no build reads. `Build.files` covers the text on disk."""
     options = {name: value for name, value in vars(model.options).items() if name not in RUN_TIME_OPTIONS}
     parts = {field.name: getattr(model, field.name) for field in fields(Model)} | {"options": options}
     parts["checkpoint"] = model.checkpoint.identity, model.checkpoint.label, model.checkpoint.config
     # A plan names the files that it was made from, so each install has its own.
-    return digest(own_digest(), ROOT, builder.identity, model.program.resolve(), parts, opaque=True)
+    return digest(own_digest(), ROOT, builder.identity, source_of(model.program).path, parts, opaque=True)
 
 
 def _is_current(build: Build) -> bool:
-    unchanged = all(fingerprint(Path(path)) == expected for path, expected in build.files.items())
-    return unchanged and all(build_cache.find(name) for name in build.entries)
+    return are_current(build.files) and all(build_cache.find(name) for name in build.entries)
 
 
 def _build(model: Model, builder: Builder, key: str | None) -> Build:

@@ -10,11 +10,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error
-from lanec.lang.sources import BUNDLED, MODEL_TYPE, source_of
+from lanec.lang.sources import BUNDLED, MODEL_TYPE, ProgramSource, source_of
 from lanec.weights.quantisation_config import quantisation_of
 from lanec.weights.text_files import bundled
 
@@ -104,7 +103,7 @@ class BundledModel:
         return f'write a program of your own, which can start with `use "{self.program}"`'
 
 
-def bundled_model(program: Path, config: Mapping[str, Any]) -> BundledModel | None:
+def bundled_model(program: ProgramSource, config: Mapping[str, Any]) -> BundledModel | None:
     """None for a user's program. A file that names no model type is for those of the last model that it uses."""
     path = source_of(program).path
     pending = [path] if path.parent == BUNDLED else []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error
-from lanec.lang.sources import BUNDLED, PRELUDE, Files, source_of
+from lanec.lang.sources import BUNDLED, PRELUDE, Files, ProgramSource, Source, source_of
 from lanec.weights.digests import checkpoint_digests, tensor_digests, widened_digests
 
 from .accounting import config_entry
@@ -129,12 +129,15 @@ class Identity:
         return {"config": [[[key], _plain(value)] for key, value in model.config.items()]}
 
 
-def _program_record(program: Path, files: list[Path]) -> dict[str, str]:
+def _program_record(program: ProgramSource, files: list[Path]) -> dict[str, str]:
     """A bundled program is known by its name, since its text may improve; any other by its words."""
     if (main := source_of(program).path).parent == BUNDLED:
         return {"name": program.name, **dict.fromkeys(("digest", "statements"), f"bundled {main.name}")}
-    own = (path for path in files if path.parent != BUNDLED and path != PRELUDE and path.is_file())
-    texts = [Files().read(source) for path in own if (source := source_of(path)).path == path]  # not a link to one
+    reader = Files()
+    reader.hold(program)
+    own = (path for path in files if path.parent != BUNDLED and path != PRELUDE)
+    real = (path for path in own if not path.is_absolute() or (path.is_file() and source_of(path).path == path))
+    texts = [reader.read(Source(path, str(path))) for path in real]  # a link is listed beside the file that it leads to
 
     def digest(pattern: re.Pattern[str]) -> str:
         words = [[word for word in pattern.findall(text) if word[0] != "#"] for text in texts]

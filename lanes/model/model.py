@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from lanec.ir.constants import stored_behind
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
 from lanec.ir.target import Target
+from lanec.lang.sources import ProgramSource
 from lanec.weights.checkpoint import Checkpoint, Source
 from lanec.weights.coded import by_groups
 from lanec.weights.quantisation_config import settings_in
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    program: Path
+    program: ProgramSource
     config: Mapping[str, Any]
     checkpoint: Checkpoint
     target: Target

@@ -16,7 +16,7 @@ import numpy as np
 from lanec.base.checks import whole
 from lanec.base.errors import Error
 from lanec.base.extras import imported
-from lanec.lang.sources import BUNDLED
+from lanec.lang.sources import BUNDLED, ProgramSource
 from lanec.weights.text_files import bundled
 
 from ..engine.text_lane import Calls, ChatEncoder, Picture, Pictures, Prompt, TextLane
@@ -47,10 +47,11 @@ SCHEMES: dict[str, Callable[..., ImageScheme]] = {
 }
 
 
-def vision_program(program: Path) -> Path:
+def vision_program(program: ProgramSource) -> ProgramSource:
     """The bundled `NAME_vision.step` in place of the bundled `NAME.step`, if there is one."""
-    other = program.with_stem(f"{program.stem}_vision")
-    return other if program.parent == BUNDLED and other.exists() else program
+    if not isinstance(program, Path) or program.parent != BUNDLED:
+        return program
+    return other if (other := program.with_stem(f"{program.stem}_vision")).exists() else program
 
 
 def with_images(
@@ -122,8 +123,9 @@ def _opened(picture: Picture) -> Image:
 
 def _scheme(lane: TextLane) -> ImageScheme:
     if "see" not in lane.steps:
-        other = vision_program(lane.model.program)
-        hint = f"compile the program `{other.stem}`" if other != lane.model.program else "use a vision-language model"
+        other = vision_program(lane.model.program).name
+        has_other = other != lane.model.program.name
+        hint = f"compile the program `{Path(other).stem}`" if has_other else "use a vision-language model"
         raise Error(f"`{lane.model.program.name}` has no step `see`, so it cannot read images", hint)
     return chosen_scheme(lane, "image_scheme", SCHEMES)(lane.config, lane.signature("see"))
 
