@@ -35,6 +35,11 @@ class Brancher(Evaluator):
     def run(self, body: list[s.Node], frame: Frame) -> Returned | None:
         """Runs a block."""
 
+    def named(self, name: str, value: Tensor, frame: Frame) -> Tensor:
+        """Notes a value under its name, for `capture` and `edit`. Gives what the name then stands for."""
+        self.bindings[frame.path_to(name)] = value
+        return value
+
     def run_body(self, function: Function, frame: Frame) -> Returned | None:
         """After a `return` inside a run-time branch, the rest of a function is a branch too."""
         b, outer = self.emitter, self.emitter.taken
@@ -108,7 +113,5 @@ class Brancher(Evaluator):
             frame.statement, old = name, scope.get(name)
             self.place(node.span, frame)
             value = merged_name(b, [(taken, bound.get(name, old)) for taken, bound in ends], old, node.span)
-            scope.bind(name, value)
-            if type(value) is Tensor:
-                self.bindings[frame.path_to(name)] = value
+            scope.bind(name, self.named(name, value, frame) if type(value) is Tensor else value)
         return None

@@ -106,7 +106,7 @@ class Runner(Brancher):
             check_string(len(frame.path))
         returned = self.run_body(function, frame)
         if returned and function.node.kind == "layer" and type(returned.value) is Tensor:
-            self.bindings[frame.path_to("return")] = returned.value  # a keyword, so no variable has this name
+            return self.named("return", returned.value, frame)  # a keyword, so no variable has this name
         return returned.value if returned else None
 
     def _use(self, node: s.Use, frame: Frame) -> None:
@@ -143,12 +143,10 @@ class Runner(Brancher):
     def _bind(self, node: s.Bind, frame: Frame) -> None:
         self._refuse_declared(node.targets, frame)
         frame.statement = ", ".join([target.name for target in node.targets])
-        values = self._assign(node.targets, self.evaluate(node.value, frame), frame, defines=frame.function is None)
-        for target, value in zip(node.targets, values, strict=True):
-            if type(value) is Tensor and not frame.in_prelude:
-                self.bindings[frame.path_to(target.name)] = value
+        self._assign(node.targets, self.evaluate(node.value, frame), frame, names=not frame.in_prelude)
 
-    def _assign(self, targets: list[s.Name], value: Value, frame: Frame, defines: bool = False) -> tuple[Value, ...]:
+    def _assign(self, targets: list[s.Name], value: Value, frame: Frame, names: bool = False) -> None:
+        """`names` is for a program's own `=`, and not for a loop's variables."""
         values = (value,) if len(targets) == 1 else value
         if not isinstance(values, tuple) or len(values) != len(targets):
             self.place(s.joined(targets[0].span, targets[-1].span), frame)
@@ -156,10 +154,11 @@ class Runner(Brancher):
             raise Error(f"cannot bind {counted(len(targets), 'name')} to {describe(value)}", hint)
         self.emitter.work += len(targets) - 1
         for target, item in zip(targets, values, strict=True):
-            if defines:
+            if names and type(item) is Tensor:
+                item = self.named(target.name, item, frame)
+            if names and frame.function is None:
                 self._note(target.name, item, target.span, frame, "fn" if isinstance(item, Routine) else "value")
             frame.scope.bind(target.name, item)
-        return values
 
     def _refuse_declared(self, targets: list[s.Name], frame: Frame) -> None:
         for target in targets:
