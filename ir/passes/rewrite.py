@@ -19,7 +19,7 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     The rule gives the op's new value, or none to keep it.
     Ops that lose their last reader to the rule are dropped, so use counts stay true for the next pass.
     """
-    builder = _builder_after(graph)
+    builder = builder_after(graph)
     new: dict[Tensor, Tensor] = {}
     replaced = new.keys()
     for old in graph.ops:
@@ -41,14 +41,14 @@ def rewrite(graph: StepGraph, rule: Rule) -> StepGraph:
     return drop_unread(rewritten, lambda op: op.output not in never_read)
 
 
-def _builder_after(graph: StepGraph) -> Builder:
+def builder_after(graph: StepGraph) -> Builder:
     """A builder whose names are new to `graph`."""
     numbers = filter(str.isdigit, [op.output.name[1:] for op in graph.ops])
     return Builder(first=1 + max(map(int, numbers), default=-1))
 
 
 def with_outputs_copied(graph: StepGraph, chosen: Container[Tensor]) -> StepGraph:
-    builder, outputs = _builder_after(graph), []
+    builder, outputs = builder_after(graph), []
     for x in graph.outputs:
         builder.origin = x.origin or builder.origin
         outputs.append(builder.add(Copy(x)) if x in chosen else x)
