@@ -8,6 +8,7 @@ import pytest
 from gguf import GGUFReader
 from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, QUICK, check_golden, expected, golden_config, golden_lane
 
+import lanec
 from lanec.lang.sources import BUNDLED, MODEL_TYPE, bundled_program
 
 FIRSTS = {bundled_program(golden_config(case)["model_type"]): case for case in reversed(GOLDENS)}.values()
@@ -33,6 +34,11 @@ def test_its_gguf_matches_transformers(case):
     """The CPU rounds what it multiplies by quantised weights, and DeepSeek-V4's converter writes only such experts."""
     target = "cpu" if case in QUICK or (EVERYTHING and case != "deepseek_v4") else "numpy"
     check_golden(case, target, gguf=True, same_bits=target == "cpu")
+
+
+def test_a_qwen4_gguf_without_its_ratio_is_refused():
+    with pytest.raises(lanec.Error, match="indexer_compress_ratio"):
+        golden_lane("qwen4_exp", "numpy", gguf=True, config={})
 
 
 def test_every_model_type_has_a_golden():

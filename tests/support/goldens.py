@@ -32,6 +32,8 @@ def expected(case):
 def golden_lane(case, target, gguf=False, program=None, **options):
     """Any notice is an error: a slow path, a converted matrix, or a weight that is never read."""
     weights = FOLDER / (f"{case}.gguf" if gguf else case)
+    if gguf and case == "qwen4_exp":  # the converter wrote its ratios as zeros
+        options = {"config": {"indexer_compress_ratio": 4}} | options
     if target == "cuda":  # the weights are bf16, and the logits are those of f32
         options = {"precision": "full"} | options
     with warnings.catch_warnings():
