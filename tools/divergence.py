@@ -32,7 +32,7 @@ LOOKED_INTO = 6  # values that differ; all that leads up to them is kept in memo
 
 def find_divergence(model: Model, reference: Reference, tokens: list[int], tolerance: float) -> dict[str, Any] | None:
     """The first line that diverges; none if the program itself agrees, on its stored weights and with caches in f32."""
-    graph = _graph(model)
+    graph = row_graph(model)
     logits = graph.outputs[0]
     expected = _counterparts(graph, reference.layers(tokens))
     expected[logits] = [reference.logits(tokens)]
@@ -50,12 +50,15 @@ def find_divergence(model: Model, reference: Reference, tokens: list[int], toler
     first = next((x for x in compared if x not in cleared), logits)
     unsure = _behind(graph, [first]) - cleared
     lines = grouped((op for op in graph.ops if op.output in unsure), lambda op: str(op.origin))
-    suspects = [line_of(ops[0].origin) for ops in sorted(lines, key=_only_prepares)]
+    origins = [ops[0].origin for ops in sorted(lines, key=_only_prepares)]
+    suspects = [line_of(origin) for origin in origins]
     record = compared[first]._replace(name=_name(graph, first)).record()
+    if first is logits and origins:  # no layer's ends narrow it down
+        record["path"] = origins[0].path
     return {**record, **next(iter(suspects), {}), "suspects": suspects[1:]}
 
 
-def _graph(model: Model) -> StepGraph:
+def row_graph(model: Model) -> StepGraph:
     """The step that gives a row for each token."""
     graphs = model.lifted.graphs
     return graphs["decode" if "decode" in graphs else "encode"]
@@ -65,7 +68,7 @@ def _comparable(x: Tensor) -> bool:
     return x.role == "activation" and x.dtype == "f32"
 
 
-def _enclosing(path: str) -> set[str]:
+def enclosing(path: str) -> set[str]:
     """A path, and those of the layers around it."""
     return set(accumulate(path.split("."), "{}.{}".format))
 
@@ -79,8 +82,8 @@ def _counterparts(graph: StepGraph, layers: Mapping[str, Ends]) -> dict[Tensor, 
     found: dict[Tensor, list[np.ndarray]] = defaultdict(list)
     for op in graph.ops:
         if _comparable(x := op.output):
-            maker = _enclosing(op.origin.path)
-            readers = [_enclosing(reader.origin.path) for reader in graph.users.get(x, ())]
+            maker = enclosing(op.origin.path)
+            readers = [enclosing(reader.origin.path) for reader in graph.users.get(x, ())]
             for path in {path for reader in readers for path in maker - reader}:
                 found[x] += ends(path).outputs
             for path in {path for reader in readers for path in reader - maker}:
@@ -92,7 +95,7 @@ def _interpreted(model: Model, tokens: list[int], tensors: Iterable[Tensor]) -> 
     """Each of these values, with a row for each token, in the order in which they are computed."""
     kept, rows = set(tensors), defaultdict(list)
     constants, state = Constants(lambda x: model.declared_sources[x].values()), dict[str, np.ndarray]()
-    for threshold in thresholds_of((graph := _graph(model)).tensors):
+    for threshold in thresholds_of((graph := row_graph(model)).tensors):
         state[flag_name(threshold)] = np.array(len(tokens) > threshold, np.int32)
 
     def watch(x: Tensor, value: np.ndarray) -> None:
@@ -140,18 +143,23 @@ def _behind(graph: StepGraph, values: Iterable[Tensor]) -> set[Tensor]:
 def _computed_too(
     values: Mapping[Tensor, np.ndarray], reference: Reference, tokens: list[int], limit: float
 ) -> list[Tensor]:
-    sought: dict[int, dict[Tensor, np.ndarray]] = defaultdict(dict)
+    """The values that the reference computes: for all tokens at once, or for each in a loop over time."""
+    sought: dict[int, dict[Tensor, list[np.ndarray]]] = defaultdict(dict)  # by size: the parts that are still missing
     for x, value in values.items():
         if np.ptp(value) > 0:  # a value that is the same all over could match by chance
-            sought[value.size][x] = np.sort(value, axis=None)
+            sought[value.size][x] = [np.sort(value, axis=None)]
+            sought[value[0].size][x] = [np.sort(row, axis=None) for row in value]
     found = []
 
     def see(array: np.ndarray) -> None:
         if alike := sought.get(array.size):
             theirs = np.sort(array, axis=None)
-            for x in [x for x, ours in alike.items() if error_of(ours, theirs)[0] <= limit]:
-                found.append(x)
-                del alike[x]
+            for x, parts in list(alike.items()):
+                while parts and error_of(parts[0], theirs)[0] <= limit:
+                    del parts[0]
+                if not parts:
+                    found.append(x)
+                    del alike[x]
 
     reference.watch(tokens, see)
     return found

@@ -1,8 +1,10 @@
-"""Another implementation of a model, to hold a program against: transformers, in f32 on the CPU."""
+"""Another implementation of a model, to hold a program against, in f32 on the CPU."""
 
 from __future__ import annotations
 
 import warnings
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, Protocol
@@ -46,7 +48,66 @@ def what_to_compare(model: Model, config: Mapping[str, Any]) -> Gives:
     return "scores" if "score" in model.graphs and is_classifier(config) else "states"
 
 
-class Transformers:
+class Hooked(ABC):
+    """A reference that is a torch module."""
+
+    torch: Any
+    model: Any
+
+    @abstractmethod
+    def forward(self, tokens: list[int]) -> object:
+        """Runs the module once."""
+
+    def layers(self, tokens: list[int]) -> dict[str, Ends]:
+        found: dict[str, Ends] = {}
+        calls = Counter[str]()
+        paths = {module: path for path, module in self.model.named_modules()}
+
+        # Copies, taken at once: a module may change its input in place, and the next one its output.
+        def entering(module: Any, arguments: Any, keywords: Any) -> None:
+            ends = found.setdefault(paths[module], Ends([], []))
+            calls[paths[module]] += 1
+            ends.inputs.extend(x.copy() for x in self._arrays([*arguments, *keywords.values()]))
+
+        def leaving(module: Any, _: Any, result: Any) -> None:
+            found[paths[module]].outputs.extend(x.copy() for x in self._arrays(result))
+
+        with ExitStack() as hooks:
+            for module in paths:
+                hooks.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leaving))
+            self.forward(tokens)
+        for path, (inputs, outputs) in found.items():
+            if calls[path] == len(tokens) > 1:  # in a loop over time
+                found[path] = Ends(_stacked(inputs, len(tokens)), _stacked(outputs, len(tokens)))
+        return found
+
+    def watch(self, tokens: list[int], see: Callable[[np.ndarray], None]) -> None:
+        def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **(kwargs or {}))
+            for array in self._arrays(result):
+                see(array)
+            return result
+
+        with type("Watching", (self.torch.overrides.TorchFunctionMode,), {"__torch_function__": call})():
+            self.forward(tokens)
+
+    def _arrays(self, value: Any) -> Iterator[np.ndarray]:
+        if isinstance(value, self.torch.Tensor) and value.dtype == self.torch.float32:
+            yield value.detach().numpy()
+        elif isinstance(value, tuple | list):
+            for item in value:
+                yield from self._arrays(item)
+
+
+def _stacked(arrays: list[np.ndarray], calls: int) -> list[np.ndarray]:
+    """The arrays of all calls, and each of a call's arrays stacked with its like in the others."""
+    each = len(arrays) // calls
+    alike = (arrays[at::each] for at in range(each))
+    return [*arrays, *(np.stack(some) for some in alike if len({x.shape for x in some}) == 1)]
+
+
+class Transformers(Hooked):
     """transformers as the reference. It reads only safetensors, and runs no code from the checkpoint."""
 
     name = "transformers"
@@ -87,6 +148,8 @@ class Transformers:
             return self._output(self.model, tokens).logits[0].numpy()
         return self._output(self.model.base_model, tokens).last_hidden_state[0].numpy()
 
+    forward = logits
+
     def scores(self, tokens: list[int]) -> np.ndarray:
         """A classifier's logits."""
         return self._output(self.model, tokens).logits[0].numpy()
@@ -97,39 +160,3 @@ class Transformers:
                 return model(self.torch.tensor([tokens]), use_cache=False)
         except (RuntimeError, IndexError) as error:
             raise Error(f"transformers cannot run these tokens: {error}", "give fewer, or lower ids") from None
-
-    def layers(self, tokens: list[int]) -> dict[str, Ends]:
-        found: dict[str, Ends] = {}
-        paths = {module: path for path, module in self.model.named_modules()}
-
-        # Copies, taken at once: a module may change its input in place, and the next one its output.
-        def entering(module: Any, arguments: Any, keywords: Any) -> None:
-            ends = found.setdefault(paths[module], Ends([], []))
-            ends.inputs.extend(x.copy() for x in self._arrays([*arguments, *keywords.values()]))
-
-        def leaving(module: Any, _: Any, result: Any) -> None:
-            found[paths[module]].outputs.extend(x.copy() for x in self._arrays(result))
-
-        with ExitStack() as hooks:
-            for module in paths:
-                hooks.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(leaving))
-            self.logits(tokens)
-        return found
-
-    def watch(self, tokens: list[int], see: Callable[[np.ndarray], None]) -> None:
-        def call(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = function(*args, **(kwargs or {}))
-            for array in self._arrays(result):
-                see(array)
-            return result
-
-        with type("Watching", (self.torch.overrides.TorchFunctionMode,), {"__torch_function__": call})():
-            self.logits(tokens)
-
-    def _arrays(self, value: Any) -> Iterator[np.ndarray]:
-        if isinstance(value, self.torch.Tensor) and value.dtype == self.torch.float32:
-            yield value.detach().numpy()
-        elif isinstance(value, tuple | list):
-            for item in value:
-                yield from self._arrays(item)

@@ -32,10 +32,11 @@ class Threshold(NamedTuple):
 
 
 class Outside(NamedTuple):
-    """Another implementation, which can be loaded again with another config."""
+    """Another implementation, which can be loaded again with another config, unless it is `fixed`."""
 
     config: Mapping[str, Any]
     load: Callable[[Mapping[str, Any]], Reference]
+    fixed: bool = False
 
 
 def verify_thresholds(
@@ -70,7 +71,7 @@ def verify_thresholds(
             continue
         low = min(value, count // 3)
         lowered = replace(model, config=_with_key(model.config, key, low))
-        if fixed or not _lifts(lowered):
+        if fixed or (outside and outside.fixed) or not _lifts(lowered):
             if value > LONGEST_RUN:
                 raise Error(f"`{key}` is {value:,}, too far to verify, and cannot be lowered", f"`--set {key}=` less")
             more, how = run(model, theirs, None, value + LENGTH), f"past `{key}`"

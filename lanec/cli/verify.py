@@ -1,14 +1,11 @@
 """`lanec verify`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Option
 
-from lanec.base.checks import one_of
 from lanec.base.errors import Error
-from lanec.base.progress import progress
 from lanec.base.units import counted
 
 from .flags import Flags, count_option, parse_tokens, text_option
@@ -27,7 +24,12 @@ CAUSES = {
 
 def verify(
     flags: Flags,
-    against: Annotated[str, text_option("NAME", "`interpreter` (also `numpy`) or `transformers`.")] = "interpreter",
+    against: Annotated[
+        str, text_option("NAME", "`interpreter`, `transformers`, or your torch module: `model.py:Net`, `pkg.mod:make`.")
+    ] = "interpreter",
+    rename: Annotated[
+        list[str] | None, text_option("OLD=NEW", "A part of your module's names, and the program's. Repeatable.")
+    ] = None,
     reference: Annotated[
         str | None, text_option("W", "The checkpoint for transformers, where it cannot load --weights.")
     ] = None,
@@ -41,36 +43,21 @@ def verify(
     rows: Rows = None,
     inputs: Inputs = None,
 ) -> bool:
-    """Compare results with the interpreter or transformers.
+    """Compare results with the interpreter, transformers or a torch module of your own.
 
     On a mismatch, it names the first line that differs.
     """
-    from lanec.tools.reference import Transformers, what_to_compare
-    from lanec.tools.thresholds import Outside, verify_thresholds
+    from lanec.tools.verify_against import is_module, verify_against
 
-    outside = one_of("against", against, ("interpreter", "numpy", "transformers")) == "transformers"
-    if reference is not None and not outside:
-        raise Error("`--reference` goes with `--against transformers`", "add that, or leave it out")
-    ids = None if tokens is None else parse_tokens(tokens)
-    # A narrow cache needs a tolerance that would hide a small fault in the program.
-    model = replace(flags, cache=flags.cache or "f32").model() if outside else flags.model()
-    if outside and model.target.tensor_cores and flags.precision == "auto":  # and so do rounded inputs
-        model = replace(model, options=replace(model.options, precision="full"))
-    calls, other = step_calls(step, rows, inputs, None), None
-    decodes = calls.decodes(model.graphs)
-    if ids is not None and not decodes:
-        calls = replace(calls, inputs={"tokens": ids, **calls.inputs})
-    if outside:
-        theirs = model if reference is None else replace(flags, weights=reference).model()
-
-        def load(config: Mapping[str, Any]) -> Transformers:
-            with progress("Loading transformers"):
-                return Transformers(theirs.checkpoint, config, what_to_compare(model, config))
-
-        other = Outside(theirs.config, load)
-    result = verify_thresholds(
-        model, ids, tolerance, length, seed, other, flags.context is None, None if decodes else calls
-    )
+    renames = {}
+    for given in rename or ():
+        old, equals, renames[old] = given.partition("=")
+        if not equals:
+            raise Error(f"`--rename {given}` is not OLD=NEW", "for example, `--rename blocks=model.layers`")
+    if flags.weights is not None or not is_module(against):
+        flags.model()  # for its messages about the flags
+    ids, calls = None if tokens is None else parse_tokens(tokens), step_calls(step, rows, inputs, None)
+    result = verify_against(flags.arguments(), against, reference, renames, ids, length, seed, tolerance, calls)
     show(result, flags.json, _lines)
     return result["ok"]
 
