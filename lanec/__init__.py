@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -16,6 +16,7 @@ from lanec.lanes.engine.request import QueueFull, Request, Update
 from lanec.lanes.lane import Lane
 from lanec.lanes.loading import Program, load_model, program_for
 from lanec.lanes.model.options import context_for
+from lanec.lanes.state.edits import Edit
 from lanec.lanes.state.sequence import Sequence
 from lanec.weights.adapters import Adapter
 from lanec.weights.config import overlay
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "PASSES",
     "Adapter",
+    "Edit",
     "Engine",
     "Error",
     "Lane",
@@ -46,6 +48,7 @@ __all__ = [
     "ops",
     "register_target",
     "trace",
+    "verify",
 ]
 
 Arguments = ParamSpec("Arguments")
@@ -83,3 +86,25 @@ def lift(program: Program, config: Mapping[str, Any] | None = None, context: int
 
     settings = overlay({}, config)
     return lifter.lift(program_for(program, settings), settings, context_for(settings, context)).graphs
+
+
+def verify(
+    program: Program = None,
+    *,
+    against: object = "interpreter",
+    reference: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    tokens: Iterable[int] | None = None,
+    length: int = 36,
+    seed: int = 0,
+    tolerance: float | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `lanec verify --json` prints. `against` can be a torch module, and `options` are those of `compile`."""
+    from lanec.lanes.state.arguments import as_tokens
+    from lanec.tools.step_calls import StepCalls
+    from lanec.tools.verify_against import verify_against
+
+    arguments = {"program": program, "weights": None, **options}
+    ids = None if tokens is None else as_tokens(tokens).tolist()
+    return verify_against(arguments, against, reference, rename or {}, ids, length, seed, tolerance, StepCalls())

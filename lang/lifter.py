@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,8 +17,10 @@ from .statements import Module, Runner
 from .steps import assemble, run_step
 from .storage import Storage, check_initial
 from .usage import Definition
-from .values import Config
+from .values import Config, Value
 from .whole_numbers import with_sizes_as_integers
+
+NewRunner = Callable[[dict[str, Value], frozenset[str]], Runner]
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,15 @@ class Lifted:
 
 
 @collector_paused()
-def lift(path: ProgramSource, config: Mapping[str, Any], context: int) -> Lifted:
-    return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context))
+def lift(path: ProgramSource, config: Mapping[str, Any], context: int, new_runner: NewRunner = Runner) -> Lifted:
+    """One lift may take several runs, each by a new runner."""
+    return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context, new_runner))
 
 
-def _lift(path: ProgramSource, config: Config, context: int, separate: frozenset[str] = frozenset()) -> Lifted:
-    runner = Runner({"config": config, "context": context}, separate)
+def _lift(
+    path: ProgramSource, config: Config, context: int, new_runner: NewRunner, separate: frozenset[str] = frozenset()
+) -> Lifted:
+    runner = new_runner({"config": config, "context": context}, separate)
     runner.emitter.context = context
     runner.files.hold(path)
     try:
@@ -49,9 +54,8 @@ def _lift(path: ProgramSource, config: Config, context: int, separate: frozenset
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
     if graphs is None:
-        return _lift(
-            path, replace(config, defaults={}, _read={}), context, frozenset(runner.storage.written_in_instances)
-        )
+        written = frozenset(runner.storage.written_in_instances)
+        return _lift(path, replace(config, defaults={}, _read={}), context, new_runner, written)
     variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
     named, unused = set(runner.storage.tensors), runner.usage.unused()
     return Lifted(graphs, runner.files.digests, list(runner.defaults), named, variables, unused, runner.files)

@@ -13,6 +13,7 @@ from lanec.base.checks import whole
 from lanec.base.errors import Error, suggest
 from lanec.weights.adapters import Adapter
 
+from ..state.edits import Edits, edit_call
 from ..state.sequence import Sequence
 from ..text.answer import Answer
 from ..text.constraints import constraint_for
@@ -46,6 +47,7 @@ class Options(Sampling):
     images: Picture | Iterable[Picture] | None = None
     sequence: Sequence | None = None
     adapter: Adapter | str | os.PathLike[str] | None = None
+    edits: Edits | None = None
     calls: Iterable[tuple[str, Any]] = ()
     cache_salt: str | None = None
     new_turn: bool = False
@@ -115,6 +117,8 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
     if scored is not None and (largest := max(answer.prompt[1:], default=0)) >= lane.vocab_size:
         raise Error(f"the prompt holds {largest}, which has no logit to score", f"ids run up to {lane.vocab_size - 1}")
     adapter = None if options.adapter is None else lane.adapter(options.adapter)
+    if options.edits is not None:  # a call like any other, so the prefix cache's key covers it
+        calls = (edit_call(lane, options.edits, len(earlier)), *calls)
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
     start.new_turn = options.new_turn or bool(turn and ends_with_user(prompt))
     sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)

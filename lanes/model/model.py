@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lanec.base.checks import one_of
-from lanec.base.errors import Error, suggest
+from lanec.base.errors import Error
 from lanec.ir.constants import stored_behind
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
@@ -23,11 +22,12 @@ from lanec.weights.quantisation_config import settings_in
 from lanec.weights.text_files import bundled
 
 from .accounting import BundledModel, bundled_model, some_of
+from .intermediates import editable, matching
 from .options import Options
 from .pooled_decoder import HEADLESS, with_pooling
 
 if TYPE_CHECKING:
-    from lanec.lang.lifter import Lifted
+    from lanec.lang.lifter import Lifted, NewRunner
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,28 +44,22 @@ class Model:
 
     @cached_property
     def lifted(self) -> Lifted:
-        from lanec.lang.lifter import lift
-
         if self.bundled:
             self.bundled.check_config(self.options.context)
             for reason in self.checkpoint.unsupported:
                 raise self.bundled.refuse(reason)
-        lifted = lift(self.program, self.config, self.options.context)
+        return self._lift()
+
+    def _lift(self, *new_runner: NewRunner) -> Lifted:
+        from lanec.lang.lifter import lift
+
+        lifted = lift(self.program, self.config, self.options.context, *new_runner)
         return with_pooling(lifted, self.config, self.options.context, self.bundled is not None)
 
     @cached_property
     def captured(self) -> dict[str, tuple[str, ...]]:
         """For each step, the names of the intermediates that were asked for."""
-        graphs, patterns = self.lifted.graphs, self.options.capture
-        known = {step: [name for name, x in g.bindings.items() if x.role == "activation"] for step, g in graphs.items()}
-        everything = [name for some in known.values() for name in some]
-        for pattern in patterns:
-            if pattern != "*" and not any(fnmatchcase(name, pattern) for name in everything):
-                hint = suggest(pattern, everything, "a name is the layers' path, then a variable; `*` matches anything")
-                raise Error(f"no intermediate is named `{pattern}`", hint)
-        return {
-            step: tuple(n for n in some if any(fnmatchcase(n, p) for p in patterns)) for step, some in known.items()
-        }
+        return matching(self.lifted.graphs, self.options.capture)
 
     @cached_property
     def graphs(self) -> dict[str, StepGraph]:
@@ -88,12 +82,15 @@ class Model:
 
     @cached_property
     def _declared_graphs(self) -> dict[str, StepGraph]:
-        """The steps, each with its captured intermediates after its own outputs, and with any LoRA branches."""
+        """The steps, each with its captured intermediates after its own outputs, and with any edits and LoRA."""
         if not self.lifted.graphs:
             raise Error(f"`{self.program}` has no step", "add one, such as `step decode(token, pos) { … }`")
+        graphs = self.lifted.graphs
+        if self.options.edit:
+            graphs = editable(graphs, self.options.edit, self.options.edit_positions, self._lift)
         graphs = {
-            step: replace(graph, outputs=(*graph.outputs, *(graph.bindings[name] for name in self.captured[step])))
-            for step, graph in self.lifted.graphs.items()
+            step: replace(g, outputs=(*g.outputs, *(g.bindings[name] for name in self.captured.get(step, ()))))
+            for step, g in graphs.items()
         }
         if not self.options.lora_rank:
             return graphs

@@ -17,6 +17,7 @@ from lanec.weights.text_files import bundled, read_text
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK = 512
+DEFAULT_EDIT_POSITIONS = 256
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 1 << 16
 MAX_LORA_RANK = 512
@@ -48,6 +49,8 @@ class Options:
     device_results: bool = False
     memory: int | None = None  # bytes, for the state of all sequences
     lora_rank: int | None = None
+    edit: tuple[str, ...] = ()  # patterns of names
+    edit_positions: int = DEFAULT_EDIT_POSITIONS
     precision: str = "auto"
     device: int | None = None  # the index of a GPU
     chat_template: str | None = None  # its text, in place of the checkpoint's

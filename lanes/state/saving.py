@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.ir.edits import EDIT_STEP
+from lanec.ir.lora import LOAD_STEP
 
 from ..backends.base import State
 from .arguments import as_arguments, as_tokens
@@ -20,6 +22,7 @@ from .saved_file import as_path, damaged, read_file, write_file
 from .timeline import Timeline
 
 ROUNDING = 5e-3  # of a tensor's largest magnitude: what an f16 cache costs
+SAME_OPTIONS = "restore it with the `context` and `lora_rank` that saved it, and the same `edit` and `edit_positions`"
 
 
 def save_timeline(place: object, timeline: Timeline) -> None:
@@ -116,9 +119,8 @@ def _written_rows(state: State, name: str, context: int) -> np.ndarray:
 
 def _state(lane: Executor, variant: Variant, saved: Mapping[str, np.ndarray], context: int, path: Path) -> State:
     """`context` is that of the lane that saved it."""
-    hint = "restore it with the `context` and `lora_rank` that saved it"
     for name in sorted(saved.keys() ^ set(lane.state_names)):
-        raise Error(f"only {path if name in saved else 'this lane'} has the state `{name}`", hint)
+        raise Error(f"only {path if name in saved else 'this lane'} has the state `{name}`", SAME_OPTIONS)
     state = lane.new_state(variant)
     starts_at_zero = {name for name in saved if state.rows(name) == 0}
     for name, values in saved.items():
@@ -131,7 +133,7 @@ def _state(lane: Executor, variant: Variant, saved: Mapping[str, np.ndarray], co
                 values = np.pad(values, [(0, len(start) - len(values)), *[(0, 0)] * (values.ndim - 1)])
         if not fits or values.dtype != start.dtype:
             theirs, ours = (f"{x.dtype}{list(x.shape)}" for x in (saved[name], start))
-            raise Error(f"`{name}` is {theirs} in {path}, and {ours} here", hint)
+            raise Error(f"`{name}` is {theirs} in {path}, and {ours} here", SAME_OPTIONS)
         state.write(name, values)
     return state
 
@@ -141,6 +143,10 @@ def _call(
 ) -> Call:
     """Kernels trust a call's shapes and position, so it passes the checks that a caller's would."""
     step, at = record["step"], record["at"]
+    if step in (LOAD_STEP, EDIT_STEP) and step not in lane.steps:
+        raise Error(
+            f"{path} has {'edits' if step == EDIT_STEP else 'an adapter'}, and this lane takes none", SAME_OPTIONS
+        )
     try:
         params = lane.signature(step).params
         args = tuple(tensors[f"{prefix}{number}"] for number in range(record["args"]))

@@ -18,6 +18,7 @@ from lanec.weights.adapters import Adapter
 from ..backends.base import Segment, State
 from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
 from .calls import Call
+from .edits import Edits, edit_call
 from .executor import Executor
 from .history import checked_call
 from .timeline import Result, Timeline, advance
@@ -125,6 +126,12 @@ class Sequence:
         """Later calls run with this LoRA adapter. State that is already there stays as it is."""
         with self.lane.lock:
             call = checked_call(self.lane, LOAD_STEP, self.lane.adapter(adapter).factors, None, self.pos)
+            advance([self._timeline], [call], self.lane.execute)
+
+    def edit(self, edits: Edits) -> None:
+        """Later calls run with these edits, in place of any earlier ones. State that is there stays as it is."""
+        with self.lane.lock:
+            call = checked_call(self.lane, *edit_call(self.lane, edits, self.pos), None, self.pos)
             advance([self._timeline], [call], self.lane.execute)
 
     def save(self, path: str | os.PathLike[str]) -> None:
