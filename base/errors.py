@@ -45,6 +45,7 @@ class Origin(NamedTuple):
     path: str = ""  # the enclosing layers' names, joined by dots
     name: str = ""  # what its statement binds or writes
     branch: int = 0  # the number of the run-time branch that it stands in
+    layer: str = ""  # `path` without the names of instances
 
     def __str__(self) -> str:
         return f"{self.span.file}:{self.span.line}"

@@ -45,6 +45,7 @@ class Tensor:
     origin: Origin | None = None
     sources: tuple[str, ...] = ()  # declared: the checkpoint names to try, in order; `{*}` stacks numbered tensors
     initial: Tensor | None = None  # declared with `= e`: that constant, broadcast to `shape`
+    init: Tensor | None = None  # declared with `init e`: the constant, with its draws, from which training starts
     state: Tensor | None = None  # a written version: the declared tensor that it is a version of
     part: Literal["levels", "scales"] | None = None  # declared: which half of a quantised KV cache it is
 

@@ -65,7 +65,7 @@ class Evaluator(ABC):
 
     def place(self, span: Span, frame: Frame) -> None:
         if not frame.in_prelude:
-            self.emitter.origin = Origin(span, frame.calls, frame.path, frame.statement)
+            self.emitter.origin = Origin(span, frame.calls, frame.path, frame.statement, 0, frame.weight_path)
 
     def evaluate(self, node: s.Node, frame: Frame) -> Value:
         self.emitter.work += 1

@@ -96,7 +96,7 @@ class _Tree(Transformer):
     def dtype(self, _: Word, node: Node) -> Node:
         return node
 
-    source = default = within = dtype
+    source = default = within = init = dtype
 
     def use(self, _: Word, file: Node) -> Node:
         return s.Use(file.span, file)
@@ -122,12 +122,14 @@ class _Tree(Transformer):
         hint = "write a declared tensor with at most one subscript: `t := …` or `t[i, j] := …`"
         raise mistake(left.span, f"cannot write to `{source_text(left.span)}`", hint)
 
-    def declare(
-        self, _: Word, name: s.Name, dims: list[Node], dtype: s.Name | None, source: Node | None, initial: Node | None
-    ) -> Node:
+    def declare(self, _: Word, name: s.Name, dims: list[Node], dtype: s.Name | None, *clauses: Node | None) -> Node:
+        source, initial, init = clauses
+        if initial and init:
+            hint = "`= …` fixes its value, and `init` is where a weight's training starts: keep one"
+            raise mistake(init.span, f"`{name.name}` has both `= …` and `init`", hint)
         if source and initial:
             raise mistake(initial.span, f"`{name.name}` has both `from` and `= …`", "they exclude each other: keep one")
-        return s.Declare(name.span, name.name, dims, dtype, source, initial)
+        return s.Declare(name.span, name.name, dims, dtype, source, initial, init)
 
     def loop(self, *children: Any) -> Node:
         *targets, over, body = _nodes(children)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from lanec.ir.graph import DType, Tensor
 from . import indexing
 from . import syntax as s
 from .arms import Brancher, Returned
+from .initial import distributions
 from .library import BUILT_IN, DEFAULTS
 from .limits import MAX_USE_DEPTH
 from .pace import Pace
@@ -205,10 +207,23 @@ class Runner(Brancher):
         if node.initial:
             tensor.initial = indexing.stored(self.emitter, self.placed(node.initial, frame), tensor, shape)
             check_initial(tensor)
+        if node.init:
+            tensor.init = self._init(node.init, tensor, frame)
         tensor = self.storage.declare(tensor, path, origin)
         declared = Declared(tensor, node.span, None if path == shared_path else shared_path)
         self._note(node.name, declared, node.span, frame)
         frame.scope.bind(node.name, declared)
+
+    def _init(self, node: s.Node, tensor: Tensor, frame: Frame) -> Tensor:
+        """Its ops stay out of the step."""
+        inner, start = replace(frame, scope=Scope(frame.scope.capture())), len(self.emitter.ops)
+        for function in distributions(tensor.shape):
+            inner.scope.bind(function.name, function)
+        value = indexing.stored(self.emitter, self.placed(node, inner), tensor, tensor.shape)
+        if any(op.writes for op in self.emitter.ops[start:]):
+            raise Error("`init` cannot write state", "compute it from numbers, the config, `normal` and `uniform`")
+        del self.emitter.ops[start:]
+        return value
 
     def declared_type(self, node: s.Name | None, default: DType, frame: Frame) -> DType:
         if node is None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from lanec.base.errors import Error, Origin
-from lanec.ir.graph import Tensor
+from lanec.ir.constants import ingredients
+from lanec.ir.graph import Tensor, reachable
 
 from .limits import MAX_SOURCES
 from .values import Value, describe
@@ -94,6 +95,8 @@ def _difference(known: Tensor, again: Tensor, alike: set[tuple[Tensor, Tensor]])
         return f"type {again.type}, not {known.type}"
     if (known.sources or (known.name,)) != (again.sources or (again.name,)):
         return "another source"
+    if known.init is not again.init and not (known.init and again.init and _same_recipe(known.init, again.init, alike)):
+        return "another `init`"
     if known.initial is None or again.initial is None:
         return "" if known.initial is again.initial else "another value"
     return "" if _same_recipe(known.initial, again.initial, alike) else "another value"
@@ -121,3 +124,15 @@ def check_initial(tensor: Tensor) -> None:
     if tensor.initial and tensor.initial.role != "constant":
         message = f"the starting value of `{tensor.name}` depends on state or on a step's parameter"
         raise Error(message, "`= …` takes a constant; write anything else with `:=`", tensor.origin)
+    if tensor.init:
+        _check_init(tensor, tensor.init)
+
+
+def _check_init(tensor: Tensor, init: Tensor) -> None:
+    if tensor.role == "state" and not tensor.sources:
+        hint = "write `= …` for a fixed start; to train the start, give it a name in the checkpoint with `from`"
+        raise Error(f"`{tensor.name}` is state, and `init` is for weights", hint, tensor.origin)
+    for x in reachable([init], ingredients):
+        if x.role != "constant" or not (x.op or x.initial):
+            hint = "compute it from numbers, the config, `normal` and `uniform`"
+            raise Error(f"the `init` of `{tensor.name}` depends on a weight, state or a parameter", hint, tensor.origin)

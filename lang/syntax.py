@@ -119,6 +119,7 @@ class Declare(Node):
     dtype: Name | None
     source: Node | None
     initial: Node | None
+    init: Node | None
 
 
 class Loop(Node):
