@@ -169,7 +169,7 @@ def test_origins_and_bindings(lifted):
     graph = lifted(MODEL).graphs["first"]
     assert set(graph.bindings) == {"folded", "x", "model.0.in.y", "model.0.in.return", "model.0.return"}
     assert graph.bindings["x"] is graph.bindings["model.0.in.y"] is graph.outputs[0]
-    span, calls, path, name, _ = graph.outputs[0].origin
+    span, calls, path, name, *_ = graph.outputs[0].origin
     assert (span.line, span.text[span.column - 1 :][: span.width]) == (12, "silu(x * weight + memory)")
     assert [(call.function, call.site.line) for call in calls] == [("outer", 20), ("inner", 16)]
     assert (path, name) == ("model.0.in", "y")
