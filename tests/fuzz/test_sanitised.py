@@ -104,13 +104,12 @@ def test_a_planted_race_between_tasks_is_reported(monkeypatch, tmp_path):
 
 RACE = "static volatile int planted; planted++;"
 RUNTIME_FAULTS = {  # the file, a place in it, and what stands there instead
-    "a barrier that orders nothing": (
-        "pool.h",
-        "if (pool->generation != seen)",
-        "if (atomic_load_explicit(&pool->generation, memory_order_relaxed) != seen)",
+    "a gate that orders nothing": (
+        "gate.h",
+        "atomic_fetch_sub(&g->state, change)",
+        "atomic_fetch_sub_explicit(&g->state, change, memory_order_relaxed)",
     ),
-    "waking": ("pool.h", "pool->sleepers--;", f"pool->sleepers--; pthread_mutex_unlock(&pool->lock); {RACE} return;"),
-    "pausing": ("runtime.c", "if (p->pause_at == done) break;", f"if (p->pause_at == done) {{ {RACE} break; }}"),
+    "joining": ("pool.h", "if (*stop) return 0;\n        self", f"if (*stop) return 0; {RACE} self"),
     # The sleep lets a second thread in, even on a busy machine.
     "reading": ("readers.h", "int64_t bytes = 0,", f"{RACE} usleep(2000); int64_t bytes = 0,"),
 }

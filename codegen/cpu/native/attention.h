@@ -287,7 +287,7 @@ static void run_attention(launch *at, const lc_attention *kernel) {
     attention a = {at, kernel, (int32_t)lc_round_up(kernel->width, 16)};
     a.partial_floats = a.width + (int32_t)(sizeof(partial) / sizeof(float));
     int64_t entries = at->count * kernel->items, units = entries * kernel->key_heads;
-    int64_t enough = TASKS_A_THREAD * at->self->pool->threads;
+    int64_t enough = TASKS_A_THREAD * at->self->pool->active;
     int64_t size = lc_most(1, lc_least(lc_least(RUN_LINES / kernel->group, entries / at->segments), units / enough));
     int64_t lines = size * kernel->group, used = 0;
     int64_t locals = carve(&used, at->locals), extents = carve(&used, size * (int64_t)sizeof(extent));

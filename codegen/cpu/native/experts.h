@@ -69,9 +69,8 @@ static void cool_before(lc_readers *readers, int32_t end) {
 
 // One thread calls this before a launch's requests. A major fault anywhere may mean that experts were evicted.
 static void begin_routing(lc_readers *readers, const lc_launch *entry) {
-    struct rusage usage;
-    if (!getrusage(RUSAGE_SELF, &usage) && usage.ru_majflt != readers->major_faults)
-        readers->major_faults = usage.ru_majflt, readers->last_doubt = readers->batch;
+    const long faults = major_faults();
+    if (atomic_exchange(&readers->major_faults, faults) != faults) readers->last_doubt = readers->batch;
     if (readers->last_doubt == readers->batch) cool_before(readers, entry->routed);
 }
 

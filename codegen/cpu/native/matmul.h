@@ -69,10 +69,11 @@ static int32_t group_by_choice(const matmul *p, int32_t entries, int32_t most, i
 }
 
 static void request_experts(const launch *at, const batch *batches, int32_t count, int32_t entries, int32_t choices) {
-    if (at->self->id == 0) begin_routing(at->site.step->readers, at->entry);
+    const int first = is_first(at->self);
+    if (first) begin_routing(at->site.step->readers, at->entry);
     for (int32_t index = 0; index < count; index++) request_routed(at->site.step, at->entry, batches[index].choice);
     // With this many entries, the next router will choose nearly every expert.
-    if (at->self->id == 0 && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
+    if (first && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
 }
 
 static void prepare(const matmul *p, batch entries) {
@@ -130,7 +131,7 @@ static void run_tiles(const matmul *p, batch entries, const lc_section *section,
 
 static void run_matmul(launch *at, const lc_matmul *kernel) {
     matmul p = {at, kernel};
-    int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->threads, parts = 0, widest = 0;
+    int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->active, parts = 0, widest = 0;
     int64_t groups = lc_pieces(kernel->inputs, 32), entry_bytes = 0;
     for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {
         parts += section->parts;

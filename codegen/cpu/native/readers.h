@@ -1,7 +1,5 @@
 // Threads that read experts from a mapped file before the kernels need them.
 #pragma once
-#include <sys/resource.h>
-
 #include "pool.h"
 
 enum { IDLE, LOOKING_AHEAD, ROUTED, READING }; // the middle two are queued
@@ -34,7 +32,7 @@ struct lc_readers {
     lc_expert *to_cool;
     // An expert that was checked after the last sign of a read from storage is taken to be in memory still.
     _Atomic int64_t batch, last_doubt; // batches are counted
-    long major_faults;
+    atomic_long major_faults;
 };
 
 static int64_t page_size(void) { return sysconf(_SC_PAGESIZE); }

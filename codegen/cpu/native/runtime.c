@@ -31,10 +31,9 @@ typedef struct forward {
     lc_row **rows;    // by domain. Time steps follow one another; step t starts at time_starts[t].
     int32_t *time_starts;
     lc_row *takers; // for each thread, room for `row_count`: those of a launch that take its branch
-    cursor next;
     int64_t row_count; // in all domains
-    atomic_long pause_at; // the number of waves after which all threads pause
     region tables, activations;
+    _Alignas(128) cursor next; // it changes with each wave, and would take the rest from the threads' caches
 } forward;
 
 static lc_row row_of(lc_segment *segment, int32_t call, int32_t index) {
@@ -129,39 +128,35 @@ static cursor after(const forward *p, cursor at) {
     return at.time_step + 1 < p->time_steps ? (cursor){wave->loop_start, at.time_step + 1} : (cursor){at.wave + 1, 0};
 }
 
-// The first thread decides when to pause, and keeps the place.
-static void run_waves(worker *self) {
+static void run_wave(worker *self) {
     lc_pool *pool = self->pool;
-    forward *p = pool->forward;
+    const forward *p = pool->forward;
     const lc_step *step = p->step;
-    cursor at = *(const cursor *)pool->context, next = at;
-    self->worked = 0;
-    for (long done = 1; at.wave < step->wave_count; done++) {
-        const lc_wave *wave = &step->waves[at.wave];
-        if (!at.begun) begin_wave(self);
-        for (int32_t index = wave->first; index < wave->end; index++) {
-            double start = step->seconds ? now() : 0;
-            self->slot = index - wave->first, self->tried = 0;
-            run_launch(self, p, &step->launches[index], at.time_step);
-            if (step->seconds) add_time(&step->seconds[index], (now() - start) / pool->threads);
-        }
-        cursor unfinished = {at.wave, at.time_step, 1};
-        at = after(p, at);
-        if (self->id == 0) next = pool->cut ? unfinished : at;
-        if (at.wave == step->wave_count) break; // the pool's own barrier ends the last wave
-        if (self->id == 0 && (pool->failed || pool->cut || now() > pool->deadline)) p->pause_at = done;
-        barrier(pool);
-        if (p->pause_at == done) break;
+    const lc_wave *wave = &step->waves[p->next.wave];
+    for (int32_t index = wave->first; index < wave->end; index++) {
+        double start = step->seconds ? now() : 0;
+        begin_launch(self, index - wave->first);
+        run_launch(self, p, &step->launches[index], p->next.time_step);
+        if (step->seconds) add_time(&step->seconds[index], (now() - start) / pool->active);
     }
-    if (self->id == 0) p->next = next; // only now: a write takes the batch's lines from the other threads
+}
+
+static int advance(lc_pool *pool, double time) {
+    forward *p = pool->forward;
+    if (pool->cut || pool->failed) return p->next.begun = 1, 0;
+    p->next = after(p, p->next);
+    begin_wave(pool);
+    return p->next.wave < p->step->wave_count && time <= pool->deadline;
 }
 
 int32_t lc_resume(lc_pool *pool) {
     forward *p = pool->forward;
-    cursor start = p->next;
+    if (!start_threads(pool)) return LC_REFUSED;
     pool->deadline = now() + PAUSE_SECONDS, pool->many_rows = p->row_count > FEW_ROWS;
-    p->pause_at = pool->failed = pool->cut = 0;
-    if (!run_on_all(pool, run_waves, &start) || pool->failed) return LC_REFUSED;
+    pool->failed = pool->cut = 0;
+    if (!p->next.begun) begin_wave(pool);
+    if (p->next.wave < p->step->wave_count) run_job(pool, (wave_job){run_wave, advance});
+    if (pool->failed) return LC_REFUSED;
     if (p->next.wave < p->step->wave_count) return LC_PAUSED;
     if (p->step->readers) end_requests(p->step->readers);
     return LC_DONE;
@@ -192,7 +187,7 @@ lc_pool *lc_pool_new(int32_t threads) {
 }
 
 void lc_pool_free(lc_pool *pool) {
-    if (pool->owner == getpid()) stop_threads(pool);
+    if (pool->owner == getpid()) stop_threads(pool, pool->threads);
     for (int32_t id = 0; id < pool->threads; id++) release(&pool->workers[id].scratch);
     release(&pool->forward->tables);
     release(&pool->forward->activations);

@@ -62,17 +62,17 @@ static void set_guards(const launch *at, int64_t number, int closed) {
     }
 }
 
+// Guards hold for all threads, so one runs at a time. The first to come takes all of a launch's tasks.
 static void guard(const launch *at, int running) {
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
     static int begun;
-    barrier(at->self->pool);
-    if (at->self->id == 0) {
-        for (const permit *p = permits; p->rows && !begun; p++) // NaN, as in scratch memory
-            if (p->launch < 0 && p->domain >= 0) memset(at->site.arenas[p->domain].base, 0xff, p->bytes);
-        begun = 1;
-        set_guards(at, -1, running);
-        if (running) set_guards(at, at->entry - at->site.step->launches, 0);
-    }
-    barrier(at->self->pool);
+    if (running) pthread_mutex_lock(&turn);
+    for (const permit *p = permits; p->rows && !begun; p++) // NaN, as in scratch memory
+        if (p->launch < 0 && p->domain >= 0) memset(at->site.arenas[p->domain].base, 0xff, p->bytes);
+    begun = 1;
+    set_guards(at, -1, running);
+    if (running) set_guards(at, at->entry - at->site.step->launches, 0);
+    else pthread_mutex_unlock(&turn);
 }
 
 #define run_stages(at, kernel) (guard(at, 1), run_stages(at, kernel), guard(at, 0))
