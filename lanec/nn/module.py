@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 
@@ -23,6 +23,8 @@ from .nesting import Nesting, all_instructions
 from .standard import find_standard
 from .steps import Step, lower_step
 from .tree import Tree, trained_names
+
+Calls: TypeAlias = Mapping[str, Any] | Sequence[tuple[str, Any]]  # steps' names, each with its arguments
 
 
 class Module(torch.nn.Module):  # type: ignore[misc]
@@ -64,13 +66,14 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         self._starts = find_starts(graphs, naming)
         tree.build(self, nesting.blocks, trained_names(list(lifted.values()), naming))
 
-    def forward(self, *args: Value, step: str | None = None, before: Mapping[str, Any] | None = None) -> Any:
+    def forward(self, *args: Value, step: str | None = None, before: Calls = ()) -> Any:
         """The logits [B, T, vocab] of tokens [B, T], or the results of another `step`.
 
         `before` has the arguments of steps to run first on the same sequences, such as an encoder.
         """
         last, state = self._step(step), dict[str, Value]()
-        calls = [(self._step(name), x if isinstance(x, tuple | list) else [x]) for name, x in (before or {}).items()]
+        pairs = before.items() if isinstance(before, Mapping) else before
+        calls = [(self._step(name), x if isinstance(x, tuple | list) else [x]) for name, x in pairs]
         for earlier, _ in calls:
             if earlier.name in (POSITIONED_STEPS if last.name == BATCHED_STEP else [BATCHED_STEP]):
                 raise Error(f"`{earlier.name}` cannot come before `{last.name}`", "pass all of the tokens at once")
