@@ -35,4 +35,5 @@ def convert(
 
 def needs_no_mtp(checkpoint: Path) -> bool:
     """The converter expects layers for drafting in models with gated delta layers, and only they take the flag."""
-    return "linear_num_key_heads" in (checkpoint / "config.json").read_text()
+    config = (checkpoint / "config.json").read_text()
+    return "linear_num_key_heads" in config and "mtp_num_hidden_layers" not in config

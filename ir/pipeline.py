@@ -150,6 +150,10 @@ def _analyse_state(program: Program, job: Job) -> Program:
     return replace(program, state=state).map(lambda graph: to_batched(graph, state))
 
 
+def _skip_dead_rows(program: Program, job: Job) -> Program:
+    return program.map(lambda step: skip_dead_rows(step, program.state, job))
+
+
 def _schedule(program: Program, job: Job) -> Program:
     kernels = [kernel for step in program.steps.values() for kernel in step.kernels]
     context = next(iter(program.steps.values())).graph.context
@@ -202,7 +206,7 @@ PIPELINE = (
     each("stages", to_kernels),
     # Before fusion, which must keep to the rows that each kernel runs over. A branch's rows need its flag, dead or not.
     each("branches", skip_branches, switchable=True),
-    each("dead_rows", skip_dead_rows, switchable=True),
+    Pass("dead_rows", _skip_dead_rows, switchable=True),
     optional("strips", split_scans),
     # An epilogue is never repeated and a prologue is, so epilogues have the first claim on a stage.
     optional("epilogues", fuse_epilogues),

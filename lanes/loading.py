@@ -15,6 +15,7 @@ from lanec.ir.formats import CACHE_FORMATS, PRECISIONS, QUANTS
 from lanec.ir.target import Target, find_target
 from lanec.lang.sources import Held, ProgramSource, bundled_program, find_program
 from lanec.weights.checkpoint import Checkpoint, Weights, open_checkpoint, overlay
+from lanec.weights.draft_weights import with_draft_weights
 
 from .backends.base import Backend, backend_class, new_backend
 from .model import options as checked
@@ -115,6 +116,7 @@ def load_model(
     memory: int | str | None = None,
     lora_rank: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    draft: bool | Weights | None = None,
 ) -> Model:
     """The options, and the program with the config, are checked before any weights are fetched."""
     found = chosen_target(target, device)
@@ -141,9 +143,13 @@ def load_model(
         chat_template=checked.template_text(chat_template),
     )
 
+    apart = None if draft is None or isinstance(draft, bool) else open_checkpoint(draft)
+    drafting = apart.config if apart else draft if draft is None else bool(draft)
+
     def model_of(checkpoint: Checkpoint) -> Model:
         merged = overlay(checkpoint.config, config)
         own = replace(options, context=checked.context_for(merged, context))
-        return Model(path or program_for(None, merged, checkpoint), merged, checkpoint, found, own)
+        return Model(path or program_for(None, merged, checkpoint), merged, checkpoint, found, own, draft=drafting)
 
-    return model_of(open_checkpoint(weights, vet=lambda preview: model_of(preview).lifted))
+    checkpoint = open_checkpoint(weights, vet=lambda preview: model_of(preview).lifted)
+    return model_of(with_draft_weights(checkpoint, apart) if apart else checkpoint)

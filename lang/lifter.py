@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from lanec.base.collector import collector_paused
@@ -18,7 +18,7 @@ from .steps import assemble, run_step
 from .storage import Storage, check_initial
 from .usage import Definition
 from .values import Config, Value
-from .whole_numbers import with_sizes_as_integers
+from .whole_numbers import Floats, with_sizes_as_integers
 
 NewRunner = Callable[[dict[str, Value], frozenset[str]], Runner]
 
@@ -35,15 +35,26 @@ class Lifted:
 
 
 @collector_paused()
-def lift(path: ProgramSource, config: Mapping[str, Any], context: int, new_runner: NewRunner = Runner) -> Lifted:
-    """One lift may take several runs, each by a new runner."""
-    return with_sizes_as_integers(lambda floats: _lift(path, Config("config", config, floats), context, new_runner))
-
-
-def _lift(
-    path: ProgramSource, config: Config, context: int, new_runner: NewRunner, separate: frozenset[str] = frozenset()
+def lift(
+    path: ProgramSource,
+    config: Mapping[str, Any],
+    context: int,
+    new_runner: NewRunner = Runner,
+    *,
+    draft: Mapping[str, Any] | None = None,
 ) -> Lifted:
-    runner = new_runner({"config": config, "context": context}, separate)
+    """One lift may take several runs, each by a new runner. `draft` is the program's `draft_config`."""
+
+    def run(floats: Floats, separate: frozenset[str] = frozenset()) -> Lifted:
+        draft_config = None if draft is None else Config("draft_config", draft, floats)
+        given = {"config": Config("config", config, floats), "context": context, "draft_config": draft_config}
+        runner = new_runner(given, separate)
+        return _lift(runner, path, context) or run(floats, frozenset(runner.storage.written_in_instances))
+
+    return with_sizes_as_integers(run)
+
+
+def _lift(runner: Runner, path: ProgramSource, context: int) -> Lifted | None:
     runner.emitter.context = context
     runner.files.hold(path)
     try:
@@ -54,8 +65,7 @@ def _lift(
         origin = runner.emitter.origin
         raise cause.at(None if origin is NOWHERE else origin) from None
     if graphs is None:
-        written = frozenset(runner.storage.written_in_instances)
-        return _lift(path, replace(config, defaults={}, _read={}), context, new_runner, written)
+        return None
     variables = {name: value for name, value in module.scope.names.items() if isinstance(value, str | int | float)}
     named, unused = set(runner.storage.tensors), runner.usage.unused()
     return Lifted(graphs, runner.files.digests, list(runner.defaults), named, variables, unused, runner.files)

@@ -8,6 +8,7 @@ from lanec.base.errors import Error
 from lanec.ir import affine
 from lanec.ir.builder import MAX_RUNTIME_ELEMENTS, check_shape
 from lanec.ir.constants import ingredients
+from lanec.ir.drafts import DRAFT_FORM, is_draft
 from lanec.ir.graph import Op, StepGraph, Tensor, reachable
 from lanec.ir.ops import Gather, View
 
@@ -31,7 +32,7 @@ def run_step(runner: Runner, step: Function) -> StepGraph:
     params = tuple(_parameter(runner, param, frame) for param in step.node.params)
     runner.place(step.node.span, frame)
     _check_known(step.name, params)
-    b.begin_step(params[1] if step.name in KNOWN_STEPS else None)
+    b.begin_step(params[1] if step.name in KNOWN_STEPS or is_draft(step.name, params) else None)
     outputs = []
     if (returned := runner.run_body(step, frame)) and returned.value is not None:
         runner.place(returned.span, frame)
@@ -39,6 +40,8 @@ def run_step(runner: Runner, step: Function) -> StepGraph:
         outputs = [b.tensor(value) for value in values]
         if not b.lengths.of.keys().isdisjoint(outputs):
             raise Error("a step cannot return a tensor whose length follows from `pos`", MASK_INSTEAD)
+    if is_draft(step.name, params) and [x.type for x in outputs] != ["i32[]"]:
+        raise Error("`draft` must return one token's id", "end it with `return argmax(logits)`")
     declared = tuple(runner.storage.seen)
     return StepGraph(step.name, params, declared, tuple(b.ops), tuple(outputs), b.context, runner.bindings)
 
@@ -61,9 +64,9 @@ def _parameter(runner: Runner, param: s.Param, frame: Frame) -> Tensor:
 
 
 def _check_known(name: str, params: tuple[Tensor, ...]) -> None:
-    if name not in KNOWN_STEPS:
+    if name not in KNOWN_STEPS and not is_draft(name, params):
         return
-    form, expected = KNOWN_STEPS[name]
+    form, expected = KNOWN_STEPS.get(name, (DRAFT_FORM, [("i32", "scalar")] * 3))
     found = [(x.dtype, "scalar" if not x.shape else "rows" if x.shape == (x.rows,) else "other") for x in params]
     if found != expected:
         hint = (

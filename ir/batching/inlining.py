@@ -31,7 +31,7 @@ from ..ops import (
 from ..passes.rewrite import under_views
 from .graph import BatchedGraph
 from .ops import Past
-from .positions import POSITIONED_STEPS
+from .positions import is_positioned
 from .streams import NO_STREAMS, Streams, find_streams
 
 INLINABLE = (View, Map, Concat, Gather, Iota, Count)
@@ -43,7 +43,7 @@ LARGE = 512  # elements
 
 def inline_values(batched: BatchedGraph, job: Job) -> BatchedGraph:
     graph = batched.step
-    positions = graph.params[1:2] if graph.name in POSITIONED_STEPS else ()
+    positions = graph.params[1:2] if is_positioned(graph) else ()
     caches = {x for op in graph.ops for operand in op.attended for x in _state_behind(operand)}
     streams = find_streams(batched)
     while True:

@@ -9,11 +9,12 @@ from math import prod
 import numpy as np
 
 from ..affine import Dim, Symbol, Term, atoms, bounds, combine, least, leaves, most, of, rebuild
+from ..drafts import is_draft
 from ..graph import Op, StepGraph, Tensor, fixed_sizes
 from ..ops import Broadcast, Count, Iota, Literal, Map, Reshape, Slice
 
 BATCHED_STEP = "decode"  # the step of which one batch can hold several calls for one sequence
-POSITIONED_STEPS = (BATCHED_STEP, "prefill")  # lanes keep their second parameter inside the context
+POSITIONED_STEPS = (BATCHED_STEP, "prefill")  # those that advance a sequence
 
 # `#` keeps these apart from a program's row counts.
 POS = "#pos"
@@ -23,6 +24,15 @@ CALL_COUNT = "#calls"  # how many calls it has there
 
 AT_ONCE = 1 << 16  # positions that `extremes` tries
 LONGEST_FORMULA = 24  # atoms; a longer one is not followed
+
+
+def is_positioned(graph: StepGraph) -> bool:
+    """Whether the step's second parameter is a position, which lanes keep inside the context."""
+    return graph.name in POSITIONED_STEPS or is_draft(graph.name, graph.params)
+
+
+def takes_one_token(graph: StepGraph) -> bool:
+    return graph.name == BATCHED_STEP or is_draft(graph.name, graph.params)
 
 
 def position(context: int) -> Dim:
@@ -89,7 +99,7 @@ def over_rows(value: Dim) -> tuple[Dim | None, Dim | None]:
 
 def find_positions(graph: StepGraph) -> dict[Tensor, Dim]:
     """Each tensor's elements as an expression in `POS`, `ROW` and row counts, where there is one."""
-    known = {graph.params[1]: position(graph.context)} if graph.name in POSITIONED_STEPS else {}
+    known = {graph.params[1]: position(graph.context)} if is_positioned(graph) else {}
     for op in graph.ops if known else ():
         _learn(op, known)
     return known

@@ -7,10 +7,21 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from ..affine import Dim, Term, atoms, nominal
+from ..drafts import draft_only, is_draft
+from ..formats import KEY_BLOCK
 from ..graph import Op, StepGraph, Tensor, reachable
 from ..ops import Attention, Gather, Sweep, Write
 from .accesses import Access, find_accesses
-from .positions import BATCHED_STEP, POSITIONED_STEPS, always_equal, at_most, extremes, position, row_index
+from .positions import (
+    BATCHED_STEP,
+    POSITIONED_STEPS,
+    always_equal,
+    at_most,
+    extremes,
+    is_positioned,
+    position,
+    row_index,
+)
 
 Accesses = Sequence[tuple[StepGraph, Access]]
 Kind: TypeAlias = Literal["unchanged", "append-only", "compressed", "ring", "recurrent"]
@@ -26,6 +37,9 @@ class StateUse(NamedTuple):
     every: int = 1
     guarded: bool = False  # `decode` may read past its own row
     overwritten: bool = False  # a call may change a row that an earlier one wrote
+    draft_only: bool = False  # it changes no result but those of `draft`
+    fleeting: bool = False  # draft-only, paged, and read only within a page of `pos`: older rows can go for good
+    last_row: bool = False  # fleeting, and only `draft` reads it, from row `pos - 1` on: only logits rows need write it
 
     def __str__(self) -> str:
         traits = {
@@ -34,6 +48,7 @@ class StateUse(NamedTuple):
             "paged": self.paged,
             f"window {self.window}": self.window,
             f"attended as {self.attended}": self.attended,
+            "only for drafts": self.draft_only,
         }
         return ", ".join(trait for trait, holds in traits.items() if holds)
 
@@ -50,15 +65,28 @@ def analyse_state(
         for access in find_accesses(graph):
             accesses[access.state].append((graph, access))
     state = ((x, graph.context) for graph in graphs for x in graph.declared if x.role == "state")
+    drafted = draft_only(graphs)
     return {
-        x: _use(x, context, accesses[x], x.name in caches, x.name in written_once)
+        x: _for_drafts(_use(x, context, accesses[x], False, x.name in written_once), context, accesses[x])
+        if x in drafted
+        else _use(x, context, accesses[x], x.name in caches, x.name in written_once)
         for x, context in dict.fromkeys(state)
     }
+
+
+def _for_drafts(use: StateUse, context: int, accesses: Accesses) -> StateUse:
+    reads = [(graph, access) for graph, access in accesses if not access.writes]
+    rows = _rows_read([access for _, access in reads], context)
+    fleeting = use.paged and use.every == 1 and rows <= min(KEY_BLOCK, context - 1)
+    last_row = fleeting and rows <= 2 and all(is_draft(graph.name, graph.params) for graph, _ in reads)
+    return use._replace(draft_only=True, fleeting=fleeting, last_row=last_row)
 
 
 def _use(x: Tensor, context: int, accesses: Accesses, is_cache: bool, written_once: bool) -> StateUse:
     writes = [(graph, access) for graph, access in accesses if access.writes]
     reads = [access for _, access in accesses if not access.writes]
+    # A draft may miss rows that have been freed, so it does not widen a window.
+    needed = [access for graph, access in accesses if not access.writes and not is_draft(graph.name, graph.params)]
     decoding = [access for graph, access in accesses if graph.name == BATCHED_STEP]
     rows = [access.first for access in decoding if access.writes]
     pos, every = position(context), _every(rows, context)
@@ -81,7 +109,7 @@ def _use(x: Tensor, context: int, accesses: Accesses, is_cache: bool, written_on
         kind,
         read_only=not any(graph.name in POSITIONED_STEPS for graph, _ in writes),
         paged=paged,
-        window=_window(reads, context) if paged and is_cache and (every or 1) == 1 else None,
+        window=_window(needed, context) if paged and is_cache and (every or 1) == 1 else None,
         attended=_attended(reads, paged),
         every=every or 1,
         guarded=guarded and kind in GROWING,
@@ -124,7 +152,7 @@ def needed_early(write: Write, graph: StepGraph) -> set[Op] | None:
 
 def _writes_own_rows(graph: StepGraph, access: Access, every: int) -> bool:
     assert isinstance(access.op, Write)
-    if graph.name not in POSITIONED_STEPS or access.first is None:
+    if not is_positioned(graph) or access.first is None:
         return False
     pos, tokens = position(graph.context), graph.params[0].rows
     own = pos + row_index(tokens) if tokens and access.op.value.rows == tokens else pos
@@ -135,9 +163,14 @@ def _window(reads: Sequence[Access], context: int) -> int | None:
     """Only windowed attention frees rows, and only if every other read in every step keeps as near to `pos`."""
     if not any(isinstance(access.op, Attention) for access in reads):
         return None
-    pos = position(context)
-    rows = max(context if x.first is None else extremes(pos - x.first)[1] + 1 for x in reads)
+    rows = _rows_read(reads, context)
     return max(1, rows) if rows < context else None
+
+
+def _rows_read(reads: Sequence[Access], context: int) -> int:
+    """How many rows up to `pos` the reads can reach."""
+    pos = position(context)
+    return max((context if x.first is None else extremes(pos - x.first)[1] + 1 for x in reads), default=0)
 
 
 def _attended(reads: Sequence[Access], paged: bool) -> Literal["keys", "values"] | None:

@@ -10,7 +10,7 @@ from ..graph import Op, Tensor, reachable
 from ..ops import Concat, Cumsum, Gather, Iota, Map, Matvec, Reduce, Slice, Sweep, View, Windows
 from .graph import BatchedGraph
 from .ops import Bounded
-from .positions import BATCHED_STEP
+from .positions import takes_one_token
 
 STREAMABLE = (View, Map, Concat, Gather, Iota, Matvec, Reduce, Cumsum)
 
@@ -30,7 +30,7 @@ NO_STREAMS = Streams()
 
 def find_streams(batched: BatchedGraph) -> Streams:
     graph = batched.step
-    if graph.name != BATCHED_STEP:
+    if not takes_one_token(graph):
         return NO_STREAMS
     rows = axes_from(graph.ops, [(op.output, 0) for op in graph.ops if isinstance(op, Bounded)])
     swept = axes_into(graph.ops, [(op.x, op.axis) for op in graph.ops if isinstance(op, Sweep)])

@@ -10,7 +10,7 @@ from ..job import Job
 from ..ops import Attention, Gather, Map, Slice, Sweep, Write
 from .accesses import keys_seen
 from .graph import BatchedGraph
-from .positions import POSITIONED_STEPS, find_positions
+from .positions import find_positions, is_positioned
 
 HINT = (
     "so its cost follows `context`: bound it by the position, as `where(arange(context) <= pos, …)` or `[:pos + 1]` do"
@@ -26,7 +26,7 @@ class WholeReads:
         versions = row_axes(graph.ops, caches)
         masks = [(op.output, 0) for op in graph.ops if self._is_mask(op) and op.output.shape[:1] == (graph.context,)]
         followed = [op for op in graph.ops if not _takes_few(op)]
-        self._long = axes_from(followed, versions + masks) if graph.name in POSITIONED_STEPS else {}
+        self._long = axes_from(followed, versions + masks) if is_positioned(graph) else {}
         self._told: set[str] = set()
 
     def _is_mask(self, op: Op) -> bool:

@@ -18,7 +18,7 @@ from .storage import Slab, StateLayout, aligned, element_size
 def lay_out_state(
     state: StateUses, context: int, kernels: Iterable[Kernel], caches: CacheStorage, target: Target
 ) -> StateLayout:
-    """Slabs of equal window lie together in a page, so that the part behind it can be released as one range."""
+    """Slabs of equal window lie together in a page, as do fleeting ones, so that each can be released as one range."""
     strips = {x: cut for k in flatten(kernels) if isinstance(k, Stages) for x, cut in in_strips(k, target).items()}
     elements = dict.fromkeys(caches.halves, "f16")
     for levels, scales in caches.quantised.values():
@@ -28,7 +28,7 @@ def lay_out_state(
     lengths = (-(-nominal(x.shape[0]) // KEY_BLOCK) * use.every for x, use in state.items() if use.paged)
     pages = max([-(-context // KEY_BLOCK), *lengths])  # kernels read whole blocks of keys
     slabs, ends = {}, dict.fromkeys(("dense", "page", "read-only"), 0)
-    for x, use in sorted(state.items(), key=lambda item: item[1].window or 0):
+    for x, use in sorted(state.items(), key=lambda item: (item[1].fleeting, item[1].window or 0)):
         order = use.attended or ("rows" if use.paged else "plain")
         if use.attended and x.part == "scales":  # those of a block's positions lie together, for values too
             order = "keys"
@@ -46,6 +46,8 @@ def lay_out_state(
             read_only=pages if block == "read-only" else 0,
             every=use.every if use.paged else 1,
             overwritten=use.overwritten,
+            draft_only=use.draft_only,
+            fleeting=use.fleeting,
         )
         ends[block] += aligned(slab.size * element_size(slab.element))
     named, guarded = {x.name: slabs[x] for x in state}, any(use.guarded for use in state.values())

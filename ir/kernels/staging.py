@@ -13,7 +13,7 @@ from ..batching.accesses import keys_seen
 from ..batching.graph import BatchedGraph, Region, Scan, ops_of
 from ..batching.inlining import choose_inlined
 from ..batching.ops import Ring
-from ..batching.positions import POSITIONED_STEPS, ROW, always_equal, at_most, find_positions, position
+from ..batching.positions import ROW, always_equal, at_most, find_positions, is_positioned, position
 from ..batching.whole_reads import WholeReads
 from ..branches import unmasked
 from ..builder import Builder, check_shape
@@ -89,7 +89,7 @@ class _Stager:
     def __init__(self, graph: BatchedGraph, job: Job) -> None:
         self.graph, self.job, self.inlined = graph, job, set(graph.inlined)
         self.known: dict[Tensor, Expr | Tensor] = {}
-        if graph.step.name in POSITIONED_STEPS:
+        if is_positioned(graph.step):
             self.known[graph.step.params[1]] = Position(position(graph.step.context))
         self.positions, self.whole_reads = find_positions(graph.step), WholeReads(graph, job)
         self.nests: dict[Nest, Nest] = {}

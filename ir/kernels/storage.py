@@ -74,6 +74,8 @@ class Slab(NamedTuple):
     read_only: int = 0  # if it lies in the read-only block: that block's entry in the page table, after the last page's
     every: int = 1  # if paged: the positions that write each row
     overwritten: bool = False  # if paged: truncation cannot undo its writes
+    draft_only: bool = False  # it changes no result but those of `draft`
+    fleeting: bool = False  # if so, and paged: no call reads a row more than a page before `pos`
 
     @property
     def block_rows(self) -> int:

@@ -9,7 +9,7 @@ from math import inf, prod
 from typing import NamedTuple
 
 from ..affine import INT_MAX, Dim, evaluate, nominal
-from ..batching.positions import BATCHED_STEP, at_most, extremes
+from ..batching.positions import at_most, extremes, takes_one_token
 from ..builder import Builder
 from ..formats import KEY_BLOCK
 from ..graph import Op, StepGraph, Tensor, fixed_sizes
@@ -38,7 +38,7 @@ class Weights(NamedTuple):
 
 
 def recognise_attention(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
-    if graph.name != BATCHED_STEP or not {Attention.kind, Mix.kind} <= job.target.ops:
+    if not takes_one_token(graph) or not {Attention.kind, Mix.kind} <= job.target.ops:
         return graph
     # A weighted sum may be divided by its weights' total only afterwards, so quotients come first.
     return _recognised(_recognised(graph, state, job, quotients=True), state, job, quotients=False)

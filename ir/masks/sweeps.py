@@ -6,7 +6,7 @@ from math import inf
 
 from ..affine import INT_MAX, Dim, nominal
 from ..axes import axes_from, axes_into
-from ..batching.positions import BATCHED_STEP, POS, greater, lesser
+from ..batching.positions import POS, greater, lesser, takes_one_token
 from ..branches import unmasked
 from ..builder import MAX_AXES, MAX_ELEMENTS, Builder
 from ..formats import KEY_BLOCK
@@ -27,7 +27,7 @@ IDENTITIES: dict[str, dict[str, float]] = {
 
 
 def sweep_masked(graph: StepGraph, state: Analysis, job: Job) -> StepGraph:
-    if graph.name != BATCHED_STEP or Sweep.kind not in job.target.ops or not (masked := masked_axes(graph)):
+    if not takes_one_token(graph) or Sweep.kind not in job.target.ops or not (masked := masked_axes(graph)):
         return graph
     elements = Elements(graph)
     sums = (op for op in graph.ops if isinstance(op, Cumsum) and op.output.role != "constant")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from lanec.base.errors import CacheOverflow
 
 from ..builder import Builder, moved
+from ..drafts import draft_only
 from ..formats import CACHE_BLOCK, F16_OVERFLOW, PartNames
 from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..job import Job
 from ..ops import Check, Reduce, Write
 from .rewrite import rewrite, with_outputs_copied
+
+F16_LARGEST = 65504
 
 
 class Quantised(NamedTuple):
@@ -26,6 +29,7 @@ class Quantised(NamedTuple):
 class CacheStorage(NamedTuple):
     halves: frozenset[Tensor]  # the caches that are stored as f16
     quantised: Mapping[Tensor, Quantised]
+    saturating: frozenset[Tensor] = frozenset()  # a draft's: an overflow there must not widen the others
 
     @property
     def parts(self) -> PartNames:
@@ -33,7 +37,7 @@ class CacheStorage(NamedTuple):
 
     def replacing(self, new: Mapping[Tensor, Tensor]) -> CacheStorage:
         quantised = {x: Quantised(*(new.get(part, part) for part in parts)) for x, parts in self.quantised.items()}
-        return CacheStorage(frozenset(new.get(x, x) for x in self.halves), quantised)
+        return self._replace(halves=frozenset(new.get(x, x) for x in self.halves), quantised=quantised)
 
 
 def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> CacheStorage:
@@ -53,7 +57,7 @@ def choose_cache_storage(graphs: Iterable[StepGraph], format: str, job: Job) -> 
             blocks = x.shape[-1] // CACHE_BLOCK if x.shape[-1] % CACHE_BLOCK == 0 else 1
             scales = replace(x, name=f"{x.name}:scales", part="scales", shape=(*x.shape[:-1], blocks))
             quantised[x] = Quantised(replace(x, name=f"{x.name}:levels", part="levels", dtype="i32"), scales)
-    return CacheStorage(frozenset(caches - quantised.keys()), quantised)
+    return CacheStorage(frozenset(caches - quantised.keys()), quantised, frozenset(caches & draft_only(graphs)))
 
 
 def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
@@ -67,12 +71,13 @@ def narrow_caches(graph: StepGraph, storage: CacheStorage) -> StepGraph:
             if x in storage.quantised and x not in values:
                 values[x] = _unpack(builder, storage.quantised[x])
         op = moved(op, tuple(values.get(x, x) for x in op.inputs)) if values else op
+        to_f16 = _saturated if cache in storage.saturating else _to_f16
         if isinstance(op, Write) and cache in storage.halves:
-            return builder.keep(op, (op.target, _to_f16(builder, op.value), *op.ids))
+            return builder.keep(op, (op.target, to_f16(builder, op.value), *op.ids))
         if not isinstance(op, Write) or cache not in current:
             return builder.keep(op)
         levels, scales = current[cache]
-        new = _pack(builder, op.value, fixed_sizes(scales.shape)[-1])
+        new = _pack(builder, op.value, fixed_sizes(scales.shape)[-1], to_f16)
         current[cache] = Quantised(
             builder.add(Write(levels, new.levels, op.ids, op.index)),
             builder.add(Write(scales, new.scales, op.ids, (*op.index[:-1], Range(0, 1, scales.shape[-1])))),
@@ -93,12 +98,17 @@ def _to_f16(builder: Builder, x: Tensor) -> Tensor:
     return builder.map("f16", x)
 
 
-def _pack(builder: Builder, x: Tensor, blocks: int) -> Quantised:
+def _saturated(builder: Builder, x: Tensor) -> Tensor:
+    low, high = (builder.literal(sign * F16_LARGEST, "f32") for sign in (-1, 1))
+    return builder.map("f16", builder.map("minimum", builder.map("maximum", x, low), high))
+
+
+def _pack(builder: Builder, x: Tensor, blocks: int, to_f16: Callable[[Builder, Tensor], Tensor]) -> Quantised:
     grouped = builder.reshape(x, (*x.shape[:-1], blocks, x.shape[-1] // blocks))
     largest = builder.add(Reduce(builder.map("abs", grouped), "max", len(x.shape)))
     scales = builder.map("div", largest, builder.literal(127, "f32"))
     levels = builder.map("i32", builder.map("round", builder.map("div", grouped, scales)))  # 0 / 0 gives 0
-    return Quantised(builder.reshape(levels, x.shape), builder.reshape(_to_f16(builder, scales), grouped.shape[:-1]))
+    return Quantised(builder.reshape(levels, x.shape), builder.reshape(to_f16(builder, scales), grouped.shape[:-1]))
 
 
 def _unpack(builder: Builder, cache: Quantised) -> Tensor:

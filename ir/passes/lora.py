@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lanec.base.errors import Error
 
 from ..builder import Builder
+from ..drafts import draft_only
 from ..graph import Op, Range, StepGraph, Tensor, fixed_sizes
 from ..lora import DOWN, LOAD_STEP, PARAMETER, PIECE, UP, Regrouping
 from ..ops import Concat, Matvec, Transpose
@@ -68,6 +69,8 @@ def _adaptable(graphs: Mapping[str, StepGraph]) -> dict[Tensor, tuple[int, ...]]
                 ways.setdefault(weight, set()).add(x is not weight if matmul else None)
                 shapes[weight] = fixed_sizes(x.shape)
     plain = [weight for weight, found in ways.items() if len(found) == 1 and None not in found]
+    drafted = draft_only(graphs.values())  # adapters are not trained for them
+    plain = [weight for weight in plain if weight not in drafted]
     per_module = Counter(map(_module, plain))
     return {weight: shapes[weight] for weight in plain if per_module[_module(weight)] == 1}
 

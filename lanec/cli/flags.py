@@ -73,6 +73,9 @@ class Flags:
     prefetch: Annotated[str, text_option("N|auto|off", "Threads that read routed experts ahead.")] = "auto"
     lora_rank: Annotated[int | None, Option(metavar="N", help="Compile branches for adapters up to this rank.")] = None
     chat_template: Annotated[str | None, text_option("FILE", "A Jinja template, in place of the model's own.")] = None
+    draft: Annotated[
+        str, text_option("auto|on|off|W", "Compile the program's draft step, or give its weights as for --weights.")
+    ] = "auto"
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
     def arguments(self) -> dict[str, Any]:
@@ -82,6 +85,7 @@ class Flags:
             "config": self._changes(),
             "without": [name for names in self.without or () for name in names.replace(",", " ").split()],
             "prefetch": _readers(self.prefetch),
+            "draft": {"auto": None, "on": True, "off": False}.get(self.draft, self.draft),
         }
 
     def model(self) -> Model:

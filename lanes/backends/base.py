@@ -12,6 +12,7 @@ import numpy as np
 
 from lanec.base.cache import in_use
 from lanec.base.errors import Error
+from lanec.ir.drafts import DRAFT_STEP, is_draft
 from lanec.ir.plan import Signature
 from lanec.ir.target import Target
 
@@ -70,7 +71,7 @@ class Segment(NamedTuple):
 
     state: State
     args: tuple[np.ndarray, ...]  # of `decode`: just the tokens, one for each call
-    pos: int | None = None  # of `decode` and `prefill`
+    pos: int | None = None  # of `decode`, `prefill` and `draft`
     logits_rows: int = 1  # how many of the last calls give results
 
 
@@ -86,6 +87,16 @@ class Builds(ABC):
 
     @abstractmethod
     def __init__(self, model: Model) -> None: ...
+
+    @property
+    def drafts(self) -> bool:
+        """Whether the program has a `draft` step."""
+        return DRAFT_STEP in self.signatures and is_draft(DRAFT_STEP, self.signatures[DRAFT_STEP].params)
+
+    def refuse_draft(self, step: str) -> None:
+        """For calls by name, which neither check its position nor give it its page."""
+        if step == DRAFT_STEP and self.drafts:
+            raise Error("`draft` runs only ahead of a sequence", "use `sequence.draft(token, count)`")
 
     @classmethod
     def describe(cls) -> str:
@@ -138,6 +149,7 @@ class HoldsState(ABC):
     """Makes sequences' state, and accounts for its memory."""
 
     state_names: Sequence[str]
+    draft_state: Sequence[str] = ()  # those of the names that change no result but those of `draft`
     written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
     snapshot_bytes: int  # what a fork must copy, once written, of the state that is not paged
     windowed = False  # whether rows behind a window are freed

@@ -9,6 +9,7 @@ import numpy as np
 
 from lanec.ir.builder import Builder
 from lanec.ir.constants import stored_behind
+from lanec.ir.drafts import draft_only
 from lanec.ir.formats import PartNames
 from lanec.ir.graph import NUMPY_TYPES, Op, StepGraph, Tensor, fixed_sizes
 from lanec.ir.interpreter import Constants, interpret
@@ -78,6 +79,8 @@ class InterpretedBackend(Backend):
         }
         self.files, self.variables = model.lifted.sources, model.lifted.variables
         self.state_names = declared_names(state, caches.parts)
+        drafted = {x.name for x in draft_only(model.graphs.values())}
+        self.draft_state = [name for name in self.state_names if name in drafted]
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {step: "any" if any(op.writes for op in g.ops) else "none" for step, g in self._graphs.items()}
         self.snapshot_bytes = sum(element_size(x.dtype) * x.row_size for x in state.values())

@@ -36,13 +36,13 @@ class PagePool:
         paged = [slab for slab in layout.slabs.values() if slab.paged]
         self._runs = [(slab, _row_run(slab)) for slab in paged]
         self._compressed = {(slab.every, slab.shape[0] - 1) for slab in paged if slab.every > 1}
-        sizes = {slab.window for slab in paged}
+        fleeting = [slab for slab in paged if slab.fleeting]
+        self.fleeting = _extent(fleeting) if fleeting else None
+        sizes = {slab.window for slab in paged if not slab.fleeting}
         self.longest = 0 if None in sizes else max(filter(None, sizes), default=0)  # behind it, whole pages go
         self.windows: dict[int, tuple[int, int]] = {}  # for each window that frees memory, its bytes in a page
         for window in filter(None, sizes):
-            slabs = [slab for slab in paged if slab.window == window]
-            start = min(slab.offset for slab in slabs)
-            extent = start, max(map(_end, slabs)) - start
+            extent = _extent([slab for slab in paged if slab.window == window])
             if window == self.longest or memory.can_release(self.zeros.part(*extent)):
                 self.windows[window] = extent
 
@@ -63,6 +63,12 @@ def _end(slab: Slab) -> int:
     return slab.offset + slab.size * element_size(slab.element)
 
 
+def _extent(slabs: list[Slab]) -> tuple[int, int]:
+    """The offset and the size of slabs that lie together."""
+    start = min(slab.offset for slab in slabs)
+    return start, max(map(_end, slabs)) - start
+
+
 def _row_run(slab: Slab) -> int:
     """The bytes of one position that lie together."""
     view = slab._replace(offset=0).view(np.empty(_end(slab) - slab.offset, np.uint8))
@@ -81,6 +87,7 @@ class PagedState(State):
         self._changed: set[int] = set()  # the entries of the table that are out of date
         self._end = 0  # no row from here on has been written, and no page begins here or later
         self._cut: int | None = None  # the rest of this row's page is still to be cleared, which may need a copy
+        self._fled = 0  # the pages whose fleeting rows have been released
         self._freed = dict.fromkeys(pool.windows, 0)  # pages, for each window
 
     def __del__(self) -> None:
@@ -131,6 +138,7 @@ class PagedState(State):
         other = type(self)(self._pool, self._dense)
         other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
         other.floor, other.in_order, other._read_only = self.floor, self.in_order, self._read_only
+        other._fled = self._fled
         return other
 
     def own_dense(self) -> None:
@@ -148,6 +156,8 @@ class PagedState(State):
     def own_positions(self, first: int, count: int) -> None:
         if self._freed and self.in_order:
             self._free_behind(first)
+        if self._pool.fleeting:
+            self._release_fleeting(first // KEY_BLOCK - 1, *self._pool.fleeting)
         self._finish_cut()
         self._end = max(self._end, first + count)
         for index in range(first // KEY_BLOCK, (first + count - 1) // KEY_BLOCK + 1):
@@ -159,6 +169,7 @@ class PagedState(State):
         for index in self._pages.keys() & range(-(-pos // KEY_BLOCK), -(-self._end // KEY_BLOCK)):
             self._drop_page(index)
         self._cut = pos if self._cut is None else min(pos, self._cut)
+        self._fled = min(self._fled, pos // KEY_BLOCK)
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self._pool.layout.quantised, self._read)
@@ -203,6 +214,13 @@ class PagedState(State):
                     self._drop_page(index)
                 elif self._pages[index].holders == 1:
                     self._pages[index].release(*pool.windows[window])
+
+    def _release_fleeting(self, count: int, offset: int, size: int) -> None:
+        """Of shared pages too, and with no `floor`: a sequence that returns there only drafts from a row of zeros."""
+        if count > self._fled:
+            for index in self._pages.keys() & range(self._fled, count):
+                self._pages[index].release(offset, size)
+            self._fled = count
 
     def _view(self, slab: Slab, block: Span) -> tuple[Span, np.ndarray, np.ndarray]:
         """A tensor's part of a block, its bytes on the host, and those as the tensor."""

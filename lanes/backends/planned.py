@@ -26,6 +26,8 @@ class PlannedBackend(Backend):
         self.plan, self.files, self.variables = plan, build.files, build.variables
         self.signatures = {name: step.signature for name, step in plan.steps.items()}
         self.state_names = declared_names(plan.state.slabs, plan.state.quantised)
+        drafted = (name for name, slab in plan.state.slabs.items() if slab.draft_only)
+        self.draft_state = declared_names(drafted, plan.state.quantised)
         self.notices = list(build.notices)
         self.written = {name: _written(step) for name, step in plan.steps.items()}
         self.snapshot_bytes = plan.state.dense_bytes
@@ -62,7 +64,7 @@ class PlannedBackend(Backend):
             rows = [max(0, evaluate(count, named)) for count in plan.counts]
             if max(rows) > MAX_ROWS:
                 raise Error(f"this call would make a tensor of {max(rows):,} rows", f"the limit is {MAX_ROWS:,}")
-        _own(plan, state, pos or 0, len(args[0]) if plan.writes_pages else 0)
+        _own(plan, state, pos or 0, args[0].size if plan.writes_pages else 0)
         return [calls, logits_rows, calls, *rows], state.addresses()
 
 

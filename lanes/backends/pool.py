@@ -115,21 +115,22 @@ class Pool:
 class Block:
     """A block returns to its pool with the last state that holds it."""
 
-    __slots__ = ("_charge", "_pool", "holders", "span")
+    __slots__ = ("_charge", "_pool", "_released", "holders", "span")
 
     def __init__(self, pool: Pool, contents: Span | None = None) -> None:
         charge = Charge(pool.budget, pool.size)
         self.span = pool.take(contents)
         self.holders = 1  # too many costs a copy; too few would let one state write another's
-        self._charge, self._pool = charge, pool
+        self._charge, self._pool, self._released = charge, pool, tuple[int, ...]()
 
     def owned(self) -> Block:
         """For a holder that is about to write: this block, or a copy of it if it is shared."""
         return self if self.holders == 1 else Block(self._pool, self.span)
 
     def release(self, offset: int, size: int) -> None:
-        """Gives the system back a part that will not be read again."""
-        if self._pool.memory.release(self.span.part(offset, size)):
+        """Gives the system back a part that will not be read again. Each holder may ask."""
+        if offset not in self._released and self._pool.memory.release(self.span.part(offset, size)):
+            self._released += (offset,)
             self._charge.refund(size)
 
     def __del__(self) -> None:

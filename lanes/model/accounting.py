@@ -55,6 +55,11 @@ class BundledModel:
             message = f"{label} has tensors that `{self.program}` does not read: {some_of(unread)}"
             raise Error(message, "check that the config is this checkpoint's; or " + self._own_program())
 
+    def has_draft(self, names: Iterable[str]) -> bool:
+        """Whether a checkpoint with these tensors seems to have the weights of the program's `draft`."""
+        endings = tuple(self._facts().get("draft", ()))
+        return any(name.endswith(endings) for name in names)
+
     def refuse(self, reason: str) -> Error:
         return Error(f"{reason}, which `{self.program}` cannot follow", self._own_program())
 

@@ -32,7 +32,8 @@ class Identity:
         self._model = model
         self._files = {path: digest for path, digest in files.items() if digest}
         self._program = _program_record(model.program, [*map(Path, self._files)])
-        self._stored = checkpoint_digests(model.checkpoint)
+        stored = checkpoint_digests(model.checkpoint)
+        self._stored = {name: digest for name, digest in stored.items() if not model.is_draft_weight(name)}
 
     def record(self) -> dict[str, Any]:
         return {
@@ -110,7 +111,7 @@ class Identity:
     @cached_property
     def _weights(self) -> dict[str, str]:
         """Random weights are made again from their names."""
-        return self._stored or tensor_digests({source.key: source for source in self._model.sources.values()})
+        return self._stored or tensor_digests({source.key: source for source in self._model.main_sources})
 
     @cached_property
     def _config(self) -> dict[str, list[list[Any]]]:

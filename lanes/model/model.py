@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +13,21 @@ import numpy as np
 from lanec.base.checks import one_of
 from lanec.base.errors import Error
 from lanec.ir.constants import stored_behind
+from lanec.ir.drafts import DRAFT_FORM, draft_only, is_draft
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
 from lanec.ir.target import Target
 from lanec.lang.sources import ProgramSource
 from lanec.weights.checkpoint import Checkpoint, Source
 from lanec.weights.coded import by_groups
+from lanec.weights.draft_weights import DRAFT_PREFIX
 from lanec.weights.quantisation_config import settings_in
 from lanec.weights.text_files import bundled
 
 from .accounting import BundledModel, bundled_model, some_of
 from .intermediates import editable, matching
 from .options import Options
-from .pooled_decoder import HEADLESS, with_pooling
+from .pooled_decoder import HEADLESS, is_pooled, with_pooling
 
 if TYPE_CHECKING:
     from lanec.lang.lifter import Lifted, NewRunner
@@ -37,6 +40,8 @@ class Model:
     checkpoint: Checkpoint
     target: Target
     options: Options
+    # Whether to lift the draft; none to do so where that is safe; or the config of the draft's own checkpoint.
+    draft: bool | Mapping[str, Any] | None = field(default=False, kw_only=True)
 
     @cached_property
     def bundled(self) -> BundledModel | None:
@@ -48,13 +53,42 @@ class Model:
             self.bundled.check_config(self.options.context)
             for reason in self.checkpoint.unsupported:
                 raise self.bundled.refuse(reason)
+        if self.draft is None and self._may_draft():
+            with suppress(Error):  # the draft's weights are not whole, so the model runs without it
+                lifted = self._with_draft({})
+                self.checkpoint.bind(_weights_in(lifted.graphs), self.config, ties=False)
+                return lifted
         return self._lift()
 
     def _lift(self, *new_runner: NewRunner) -> Lifted:
         from lanec.lang.lifter import lift
 
+        if self.draft is True or isinstance(self.draft, Mapping):
+            return self._with_draft({} if self.draft is True else self.draft, *new_runner)
         lifted = lift(self.program, self.config, self.options.context, *new_runner)
         return with_pooling(lifted, self.config, self.options.context, self.bundled is not None)
+
+    def _may_draft(self) -> bool:
+        """Only on the CPU does the engine speculate unasked. A user's own `block` may not bear one more call."""
+        if self.target.name != "cpu" or self.options.capture or self.options.edit or is_pooled(self.config):
+            return False
+        return self.bundled is not None and self.bundled.has_draft(self.checkpoint.tensors)
+
+    def _with_draft(self, draft_config: Mapping[str, Any], *new_runner: NewRunner) -> Lifted:
+        from lanec.ir.passes.draft_code import without_idle_draft_code
+        from lanec.lang.lifter import lift
+
+        if is_pooled(self.config):
+            raise Error("this checkpoint is made to embed or rerank, so it has no use for a `draft`", "leave that out")
+        lifted = lift(self.program, self.config, self.options.context, *new_runner, draft=draft_config)
+        if not any(is_draft(graph.name, graph.params) for graph in lifted.graphs.values()):
+            hint = "leave `draft` out; a whole smaller model drafts through `speculate`"
+            raise Error(f"`{self.program.name}` has no step `{DRAFT_FORM}`", hint)
+        return replace(lifted, graphs=without_idle_draft_code(lifted.graphs))
+
+    def is_draft_weight(self, name: str) -> bool:
+        """Whether a tensor of `checkpoint` comes from the draft's own."""
+        return isinstance(self.draft, Mapping) and name.startswith(DRAFT_PREFIX)
 
     @cached_property
     def captured(self) -> dict[str, tuple[str, ...]]:
@@ -112,12 +146,19 @@ class Model:
         declared, checkpoint = _weights_in(self._declared_graphs), self.checkpoint
         bound = checkpoint.bind(declared, self.config, ties=not self.bundled)  # a bundled program says what it ties
         if self.bundled:
-            self.bundled.check_unread(checkpoint.unused(bound.values()), checkpoint.label, checkpoint.config)
+            unread = (name for name in checkpoint.unused(bound.values()) if not self.is_draft_weight(name))
+            self.bundled.check_unread(unread, checkpoint.label, checkpoint.config)
         return bound
 
     @cached_property
+    def main_sources(self) -> list[Source]:
+        """Without those that only a draft needs."""
+        drafted = draft_only(self.graphs.values())
+        return [source for x, source in self.sources.items() if x not in drafted]
+
+    @cached_property
     def matrix_formats(self) -> set[str]:
-        matrices = (source.transposed or source for source in self.sources.values() if len(source.shape) > 1)
+        matrices = (source.transposed or source for source in self.main_sources if len(source.shape) > 1)
         return {self.options.quant} if self.options.quant else {source.format for source in matrices}
 
     @cached_property

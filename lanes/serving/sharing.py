@@ -14,7 +14,7 @@ from ..lane import Lane
 from ..loading import load_model
 from ..model.model import Model
 
-FIRST_ONLY = ("program", "weights", "config", "context", "lora_rank", "chat_template")  # they describe one model
+FIRST_ONLY = ("program", "weights", "config", "context", "lora_rank", "chat_template", "draft")  # of one model
 
 
 def further_model(arguments: Mapping[str, Any], weights: str) -> Model:

@@ -23,6 +23,7 @@ MOST_STATES = 16  # in one batch of a step that writes state
 
 def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> list[Any]:
     signature = lane.signature(step)
+    lane.backend.refuse_draft(step)
     if step in ("decode", "prefill"):
         raise Error(f"`{step}` needs a sequence to continue", "use `lane.decode`, or a sequence's own methods")
     listed = list(calls) if isinstance(calls, Iterable) else [calls]

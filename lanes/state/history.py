@@ -23,6 +23,8 @@ SMALL_RUN = 32 << 10  # bytes of calls at one position that are not worth a snap
 def checked_call(lane: Executor, step: str, args: tuple[np.ndarray, ...], at: int | None, pos: int) -> Call:
     if type(step) is not str or step not in lane.written:
         lane.signature(step)  # it refuses a step that the program lacks
+    if at is None:
+        lane.backend.refuse_draft(step)
     written, count = lane.written[step], 0 if at is None else len(args[0])
     if at is not None and not 0 <= at <= lane.context - count:
         message = f"{count} token(s) at position {at} do not fit the context of {lane.context}"

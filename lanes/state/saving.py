@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lanec.base.errors import Error
+from lanec.base.errors import CacheOverflow, Error
 from lanec.ir.edits import EDIT_STEP
 from lanec.ir.lora import LOAD_STEP
 
@@ -34,7 +35,9 @@ def save_timeline(place: object, timeline: Timeline) -> None:
         record: dict[str, Any] = {"pos": segment.pos, "floor": None, "calls": []}
         if state := segment.state:
             record["floor"] = state.floor
-            tensors |= {f"{number}/state/{x}": _written_rows(state, x, lane.context) for x in lane.state_names}
+            for name in lane.state_names:
+                kind = "draft" if name in lane.backend.draft_state else "state"
+                tensors[f"{number}/{kind}/{name}"] = _written_rows(state, name, lane.context)
         for index, call in enumerate(segment.calls):
             record["calls"].append({"step": call.step, "at": call.at, "args": len(call.args)})
             tensors |= {f"{number}/call/{index}/{n}": np.asarray(arg) for n, arg in enumerate(call.args)}
@@ -64,10 +67,14 @@ def load_timeline(place: object, lane: Executor, same_program: bool) -> Timeline
     return timeline
 
 
+def _main_state(lane: Executor) -> set[str]:
+    return {*lane.state_names} - {*lane.backend.draft_state}
+
+
 def _alike(lane: Executor, saved: State | None, replayed: State) -> bool:
     """Whether the calls give this program the saved state, apart from rounding and from rows behind a window."""
     assert saved is not None
-    for name in lane.state_names:
+    for name in _main_state(lane):
         pair = [state.read(name) for state in (saved, replayed)]
         if pair[0].shape[:1] == (lane.context,):
             pair = [values[max(saved.floor, replayed.floor) : saved.rows(name)] for values in pair]
@@ -100,6 +107,7 @@ def _segments(
         segment = HistorySegment(None, pos)
         if floor is not None:
             segment.state = _state(lane, variant, states[str(index)], manifest["context"], path)
+            _restore_draft_state(lane, segment.state, tensors, f"{index}/draft/")
             segment.state.floor = floor
         for call in record["calls"]:
             segment.calls.append(_call(lane, call, tensors, f"{index}/call/{len(segment.calls)}/", pos, path))
@@ -119,7 +127,7 @@ def _written_rows(state: State, name: str, context: int) -> np.ndarray:
 
 def _state(lane: Executor, variant: Variant, saved: Mapping[str, np.ndarray], context: int, path: Path) -> State:
     """`context` is that of the lane that saved it."""
-    for name in sorted(saved.keys() ^ set(lane.state_names)):
+    for name in sorted(saved.keys() ^ _main_state(lane)):
         raise Error(f"only {path if name in saved else 'this lane'} has the state `{name}`", SAME_OPTIONS)
     state = lane.new_state(variant)
     starts_at_zero = {name for name in saved if state.rows(name) == 0}
@@ -136,6 +144,17 @@ def _state(lane: Executor, variant: Variant, saved: Mapping[str, np.ndarray], co
             raise Error(f"`{name}` is {theirs} in {path}, and {ours} here", SAME_OPTIONS)
         state.write(name, values)
     return state
+
+
+def _restore_draft_state(lane: Executor, state: State, tensors: Mapping[str, np.ndarray], prefix: str) -> None:
+    """The file may have another draft's state, or none. What does not fit is left out, which only worsens drafts."""
+    for name in lane.backend.draft_state:
+        if (values := tensors.get(prefix + name)) is not None:
+            start = state.read(name)
+            alike = (values.dtype, values.ndim, values.shape[1:]) == (start.dtype, start.ndim, start.shape[1:])
+            if alike and values.shape <= start.shape:
+                with suppress(CacheOverflow):
+                    state.write(name, values)
 
 
 def _call(

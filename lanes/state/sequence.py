@@ -12,12 +12,14 @@ import numpy as np
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, suggest
+from lanec.ir.drafts import DRAFT_STEP
 from lanec.ir.lora import LOAD_STEP
 from lanec.weights.adapters import Adapter
 
 from ..backends.base import Segment, State
 from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
 from .calls import Call
+from .drafting import drafts_after
 from .edits import Edits, edit_call
 from .executor import Executor
 from .history import checked_call
@@ -93,6 +95,14 @@ class Sequence:
             results = advance([self._timeline], [call], self.lane.execute)
             fixed = (all(isinstance(size, int) for size in port.shape) for port in signature.results)
             return self._returned(step, [x[-1, ...] if one else x for x, one in zip(results, fixed, strict=True)])
+
+    def draft(self, token: Any, count: int) -> list[int]:
+        """The tokens that the program's `draft` foresees after `token`, were that consumed next. Nothing changes."""
+        first, count = int(_one_token(token)[0]), whole("count", count, 1, self.lane.context)
+        with self.lane.lock:
+            calls = list(drafts_after(self._timeline, first, count))
+        columns = [np.concatenate(column) for column in zip(*calls, strict=True)]
+        return self._returned(DRAFT_STEP, columns).tolist() if columns else []
 
     def fork(self) -> Sequence:
         """A copy that shares memory with this one until either writes it."""

@@ -38,9 +38,9 @@ def pack_experts(file):
     save_file(weights, file)
 
 
-def write(llama_cpp, case):
+def write(llama_cpp, case, source=GOLDENS, to=GOLDENS):
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(shutil.copytree(GOLDENS / case, Path(scratch, case)))
+        folder = Path(shutil.copytree(source / case, Path(scratch, case)))
         config = json.loads((folder / "config.json").read_text())
         config["architectures"] = [CLASSES[config["model_type"]]]
         if "n_positions" in config:
@@ -53,7 +53,7 @@ def write(llama_cpp, case):
         # The converter counts these tokens to trim Gemma's embedding.
         vocabulary = dict.fromkeys(range(config.get("text_config", config)["vocab_size"]))
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
-        convert(llama_cpp, folder, GOLDENS / f"{case}.gguf", "bf16")
+        convert(llama_cpp, folder, to / f"{case}.gguf", "bf16")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from lanec.codegen.abi import NO_ERROR
 from lanec.codegen.arguments import Argument, launches_in
 from lanec.codegen.cuda.matmul import Matmul
 from lanec.codegen.cuda.program import Program
-from lanec.ir.batching.positions import POSITIONED_STEPS
+from lanec.ir.batching.positions import is_positioned
 from lanec.ir.graph import NUMPY_TYPES, fixed_sizes
 from lanec.ir.pipeline import Compiled
 
@@ -75,8 +75,8 @@ class _Trial(PlanRunner):
             if x.initial or x.sources:
                 with suppress(CacheOverflow):  # these are not the values that the lane will have
                     shared.write(name, self._weights.constants[x])
-        for step in sorted(self.plan.steps, key=POSITIONED_STEPS.__contains__):
-            state = shared.fork() if step in POSITIONED_STEPS else shared
+        for step in sorted(self.plan.steps, key=self._is_positioned):
+            state = shared.fork() if self._is_positioned(step) else shared
             calls = []  # each with the state before it
             for segment, counts in self._decodes(state) if step == "decode" else self._calls(step, state):
                 calls.append((segment._replace(state=state.fork()), counts))
@@ -86,6 +86,9 @@ class _Trial(PlanRunner):
                 yield self._sampling_fault(calls[-1][0], recording)
             if calls:
                 yield from self._variant_faults(step, *max(calls, key=lambda call: _rows(step, *call)))
+
+    def _is_positioned(self, step: str) -> bool:
+        return is_positioned(self._excerpt.steps[step].graph)
 
     def _variant_faults(self, step: str, segment: Segment, counts: dict[str, int]) -> Iterator[str]:
         """The same call through each tensor-core kernel that has not run, since other sizes of batch take those."""
@@ -104,16 +107,16 @@ class _Trial(PlanRunner):
 
     def _calls(self, step: str, state: State) -> Iterator[tuple[Segment, dict[str, int]]]:
         graph, plan, pos = self._excerpt.steps[step].graph, self.plan.steps[step], 0
-        positioned = step in POSITIONED_STEPS
+        positioned = self._is_positioned(step)
         for near in self._tokens if positioned else ROWS if plan.counts else (1, 1):
             if (counts := row_counts_near(plan, near)) is None:
                 return
             args = tuple(argument(graph, port, counts, self._random) for port in plan.signature.params)
             if not positioned:
                 yield Segment(state, args), counts
-            elif pos + len(args[0]) <= self._room:
-                yield Segment(state, (args[0], np.array(pos, np.int32)), pos), counts
-                pos += len(args[0])
+            elif pos + args[0].size <= self._room:
+                yield Segment(state, (args[0], np.array(pos, np.int32), *args[2:]), pos), counts
+                pos += args[0].size
 
     def _record(self, step: str, segment: Segment, counts: dict[str, int], variant: Program | None = None) -> Recording:
         state, args, pos, _ = segment
