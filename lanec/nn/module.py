@@ -10,12 +10,12 @@ import torch
 
 from lanec.base.errors import Error, Notice, suggest
 from lanec.ir.batching.positions import BATCHED_STEP, POSITIONED_STEPS
+from lanec.ir.training import for_training
 from lanec.lanes.loading import Program, load_model
 from lanec.lanes.model.model import Model
 from lanec.weights.checkpoint import Weights
 
 from .code import Value
-from .graphs import batched_steps
 from .initial import find_starts
 from .layers import Layer, parameter, submodule
 from .naming import Naming
@@ -37,21 +37,22 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         config: Mapping[str, Any] | None = None,
         *,
         context: int | None = None,
+        chunked: bool = True,
     ) -> None:
         super().__init__()
         weights = "random" if weights is None else weights
         model = load_model(program, weights=weights, config=config, context=context, target="numpy")
         for notice in model.notices(model.job()):
             warnings.warn(notice, Notice, stacklevel=2)
-        self._build(model)
+        self._build(model, chunked)
         self.register_state_dict_post_hook(_drop_unstored)
         self.register_load_state_dict_pre_hook(_fill_ties)
         if model.checkpoint.catalogue is None:
             self.reset_parameters()
 
-    def _build(self, model: Model) -> None:
+    def _build(self, model: Model, chunked: bool) -> None:
         naming, lifted = Naming(model), model.lifted.graphs
-        batched = batched_steps(lifted)
+        batched, as_written, *_ = for_training(lifted, chunked)
         graphs = [graph.step for graph in batched.values()]
         standard = find_standard(graphs, naming)
         writes = {name: {op.output.storage for op in graph.step.ops if op.writes} for name, graph in batched.items()}
@@ -63,7 +64,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         nesting = Nesting({naming.module_of(op.origin.layer) for graph in graphs for op in graph.ops}, tree.inert)
         self._steps = {step.name: step._replace(block=nesting.root(step.block, step.sizes)) for step in steps}
         self._ties, self._unstored = naming.ties, naming.unstored
-        self._starts = find_starts(graphs, naming)
+        self._starts = find_starts(as_written, naming)
         tree.build(self, nesting.blocks, trained_names(list(lifted.values()), naming))
 
     def forward(self, *args: Value, step: str | None = None, before: Calls = ()) -> Any:
@@ -71,7 +72,8 @@ class Module(torch.nn.Module):  # type: ignore[misc]
 
         `before` has the arguments of steps to run first on the same sequences, such as an encoder.
         """
-        last, state = self._step(step), dict[str, Value]()
+        last = self._step(step)
+        state: dict[str, Value] = {}
         pairs = before.items() if isinstance(before, Mapping) else before
         calls = [(self._step(name), x if isinstance(x, tuple | list) else [x]) for name, x in pairs]
         for earlier, _ in calls:

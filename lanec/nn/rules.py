@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 
+from lanec.ir.batching.linear_ops import OverTime
 from lanec.ir.batching.ops import Append, Bounded, Guarded, Latest, Ring
 from lanec.ir.batching.positions import POS, extremes
 from lanec.ir.constants import stored_behind
@@ -49,6 +50,7 @@ from .experts import lower_routed
 from .idioms import number
 from .layers import call
 from .lowering import Lowering
+from .scans import lower_over_time
 
 LARGEST_HALF = 65504
 
@@ -101,6 +103,8 @@ def lower_op(code: Lowering, op: Op) -> Slot | None:
             return _matmul(code, op)
         case Write():
             return _write(code, op)
+        case OverTime():
+            return lower_over_time(code, op)
         case Guarded():
             return code.emit(state.guarded, value(op.x), _own_row(code, op))
         case Bounded():  # its readers look no further
