@@ -1,4 +1,4 @@
-"""How many cores, and how much memory, this process may use."""
+"""The cores and the memory that this process may use."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ def default_threads(root: Path = Path("/")) -> int:
         _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
     )
     return max(1, min(len(set(siblings)), math.floor(min([MAX_THREADS, *_quotas(root)]))))
+
+
+def is_intel(root: Path = Path("/")) -> bool:
+    return "GenuineIntel" in _text(root / "proc/cpuinfo")
 
 
 def memory_limit(root: Path = Path("/")) -> int:

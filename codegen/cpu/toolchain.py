@@ -18,6 +18,7 @@ from pathlib import Path
 from lanec.base import cache as build_cache
 from lanec.base.errors import Error, suggest
 from lanec.base.keys import digest, version_of
+from lanec.base.machine import is_intel
 from lanec.ir.formats import FORMATS
 
 from .. import SHARED_HEADERS, abi, octets, read_files
@@ -143,16 +144,17 @@ def _native_digest() -> str:
 class Toolchain:
     compiler: tuple[str, ...]
     isa: InstructionSet
+    tuning: tuple[str, ...] = ()  # flags that choose the layer's sizes, which change no result
 
     @staticmethod
     def for_host() -> Toolchain:
-        return Toolchain(find_compiler(), choose_instruction_set())
+        return Toolchain(find_compiler(), choose_instruction_set(), ("-DLC_INTEL",) * is_intel())
 
     @property
     def identity(self) -> str:
         """Changes whenever a build could."""
         programs = [version_of(os.stat(path)) for word in self.compiler if (path := shutil.which(word))]
-        return digest(self.compiler, programs, self.isa, FLAGS, sys.platform, platform.machine(), _native_digest())
+        return digest(self, programs, FLAGS, sys.platform, platform.machine(), _native_digest())
 
     def runtime(self, stages_only: bool = False) -> Path:
         return self._library("runtime", "#define LC_STAGES_ONLY\n" * stages_only + '#include "runtime.c"\n')
@@ -173,7 +175,8 @@ class Toolchain:
         return self.isa.machine
 
     def build(self, source: str, output: Path, flags: Sequence[str]) -> None:
-        options = (*FLAGS, *self.isa.layer, *self._machine_flags(), *flags, f"-I{NATIVE}", f"-I{SHARED_HEADERS}")
+        machine = (*self.isa.layer, *self.tuning, *self._machine_flags())
+        options = (*FLAGS, *machine, *flags, f"-I{NATIVE}", f"-I{SHARED_HEADERS}")
         command = [*self.compiler, *options, "-x", "c", "-", "-o", str(output), "-lm"]
         # zig keeps a cache of its own, by default in a home folder that may be read-only.
         zig_cache = str(build_cache.cache_folder() / "zig")

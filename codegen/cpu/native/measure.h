@@ -5,6 +5,13 @@
 
 enum { CHAINS = LC_REGISTERS >= 32 ? 16 : 6, ITERATIONS = 1 << 21 }; // enough chains to hide the latency
 
+// Chains share their inputs, so that loads do not set the limit, unless the compiler could then share their products.
+#if defined(LC_VNNI) || defined(LC_DOTPROD)
+enum { APART = 0 };
+#else
+enum { APART = 32 };
+#endif
+
 typedef struct {
     const char *memory;
     int64_t bytes;
@@ -22,8 +29,10 @@ static void read_memory(worker *self) {
     const uint8_t *start = (const uint8_t *)job->memory + range * job->streams * self->id;
     vi seen = vi_splat(0);
     for (const uint8_t *line = start; line < start + range; line += 64) {
-        if (job->streams == 1) lc_stream_on(lc_stream_start(line), line + 64);
-        for (int32_t stream = 0; stream < job->streams; stream++) seen = vi_or(seen, vi_load(line + stream * range));
+        for (const uint8_t *at = line; at < line + job->streams * range; at += range) {
+            if (job->streams == LC_STREAMS) lc_stream_on(lc_stream_start(at), at + 64);
+            seen = vi_or(seen, vi_load(at));
+        }
     }
     keep(vf_from_int(seen));
 }
@@ -44,7 +53,7 @@ static void multiply_bytes(worker *self) {
     for (int32_t n = 0; n < ITERATIONS; n += 8) {
         __asm__ volatile("" ::: "memory"); // or the products would be computed once
         LC_UNROLL for (int step = 0; step < 8; step++)
-            LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + 32 * i + 4 * step);
+            LC_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vi_dot(sums[i], w, inputs + APART * i + 4 * step);
     }
     LC_UNROLL for (int i = 0; i < CHAINS; i++) keep(vf_from_int(sums[i]));
 }

@@ -70,6 +70,13 @@ static void prepare(const float *x, int32_t inputs, int32_t index, int32_t count
     }
 }
 
+LC_INLINE vi dot(vi sums, vi levels, const int8_t *inputs, const int panels) {
+#ifdef vi_dot_once
+    if (panels == 1) return vi_dot_once(sums, levels, inputs);
+#endif
+    return WIDE ? vi_dot_wide(sums, levels, inputs) : vi_dot(sums, levels, inputs);
+}
+
 enum { UNPACKED = -1 };
 
 // From group g of a packed block, or from an `unpacked` group.
@@ -99,7 +106,7 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
             LC_UNROLL for (int r = 0; r < rows; r++) {
                 const int8_t *inputs = x[r].levels + 4 * j;
                 LC_UNROLL for (int p = 0, i = r; p < panels; p++, i += rows)
-                    dots[i] = WIDE ? vi_dot_wide(dots[i], levels[p], inputs) : vi_dot(dots[i], levels[p], inputs);
+                    dots[i] = dot(dots[i], levels[p], inputs, panels);
             }
         }
         LC_UNROLL for (int r = 0; r < rows; r++) {
@@ -120,6 +127,12 @@ LC_INLINE void add_group(const int rows, const int panels, vf *sums, const void 
     }
 }
 
+// For one of several streams, which cannot each keep count of their lines. A block's last line may be fetched twice.
+LC_INLINE void fetch_group(const uint8_t *block, const int g) {
+    LC_UNROLL for (int line = (g * GROUP_BYTES + 63) / 64; 64 * line < (g + 1) * GROUP_BYTES; line++)
+        if (LC_STREAM_AHEAD) __builtin_prefetch(lc_stream_start(block) + 64 * line);
+}
+
 // Few rows: the weights are unpacked in registers, as they stream from memory. The streams lie `apart` panels apart.
 LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint8_t *w, int64_t panel_bytes,
                       const input *x, float *out, int32_t out_stride) {
@@ -133,9 +146,13 @@ LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint
         UNROLL_GROUPS for (int g = 0; g < GROUPS; g++, x += rows) {
             for (int32_t s = 0; s < streams; s++) {
                 const uint8_t *block = w + s * apart * panel_bytes;
-                __asm__ volatile("" ::: "memory"); // or the loads are gathered at the top, and spilt
-                fetched = lc_stream_on(fetched, block + (g + 1) * GROUP_BYTES);
-                add_group(rows, 1, sums[s], STAGED ? staged : block, 0, g, x);
+                __asm__ volatile("" : "+r"(x)::"memory"); // or loads and addresses are gathered at the top, and spilt
+                vf own[LC_STREAMED_ROWS];                 // a store to `sums` would have the scales unpacked again
+                LC_UNROLL for (int r = 0; r < rows; r++) own[r] = sums[s][r];
+                if (STREAMS == 1) fetched = lc_stream_on(fetched, block + (g + 1) * GROUP_BYTES);
+                else fetch_group(block, g);
+                add_group(rows, 1, own, STAGED ? staged : block, 0, g, x);
+                LC_UNROLL for (int r = 0; r < rows; r++) sums[s][r] = own[r];
             }
         }
     }

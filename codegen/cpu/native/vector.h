@@ -24,6 +24,7 @@
 //   vi_dot_wide(sums, w, x)   for any signed weights, to which vi_wide has added LC_WIDE_BIAS. `sums` has 32 bits,
 //                             unless the layer defines LC_SHORT_SUMS: then see short_levels.h, and end through
 //                             vi_total_times(sums, factors), which weighs each half by 16 bits of `factors`.
+//   vi_dot_once(sums, w, x)   if the layer defines it: both of those, for inputs that no other dot product shares
 //   vi_add_halves(a, b) vi_join_halves(low, high)   only with LC_SHORT_SUMS; the second takes that half of each
 //
 // Another adds to each lane its two signed bytes times the two 16-bit integers at `x`. Its lanes may lie in any order.
@@ -37,7 +38,7 @@
 //   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a matmul with float weights,
 //   LC_LEVEL_ROWS x LC_LEVEL_PANELS       and with quantised ones
 //   LC_STREAMED_ROWS                      up to this many rows use the weights as they come from memory,
-//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once; a lone one is fetched this many bytes ahead
+//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once; each is fetched this many bytes ahead
 //   LC_BATCH_BYTES                        of a matmul's inputs, which should stay in the second cache
 //   LC_BATCH_ROWS, LC_BATCH_STEP          the most rows in such a batch, and the multiple that it is cut at
 #pragma once

@@ -2,9 +2,15 @@
 #pragma once
 #include <immintrin.h>
 
-// Tuned on Zen 4 and Zen 5. Zen 5 reads one stream, fetched ahead, about 1.5 times as fast as it reads four.
+// Tuned on Zen 4, Zen 5 and Ice Lake. Zen 5 reads one stream about 1.5 times as fast as it reads four, and Ice Lake
+// reads eight about 1.3 times as fast as one.
+#ifdef LC_INTEL
+enum { LC_STREAMS = 8, LC_STREAM_AHEAD = 512 };
+#else
+enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 8192 };
+#endif
 enum { LC_REGISTERS = 32, LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 6, LC_LEVEL_PANELS = 2 };
-enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 8192, LC_STREAMED_ROWS = 6, LC_WIDE_BIAS = 128 };
+enum { LC_STREAMED_ROWS = 6, LC_WIDE_BIAS = 128 };
 enum { LC_BATCH_BYTES = 576 << 10, LC_BATCH_ROWS = 264, LC_BATCH_STEP = 8 };
 
 typedef __m512 vf;
@@ -76,6 +82,16 @@ LC_INLINE vf vf_dot_pairs(vf x, vf y, vf z) { return _mm512_dpbf16_ps(z, (__m512
 
 LC_INLINE vi vi_dot(vi sums, vi w, const int8_t *x) { return _mm512_dpbusd_epi32(sums, w, vi_splat(lc_word(x))); }
 LC_INLINE vi vi_total(vi sums) { return sums; }
+
+#ifdef __AVX512VNNI__ // not under emulation
+// gcc would broadcast with an instruction of its own.
+LC_INLINE vi lc_dot_from_memory(vi sums, vi w, const int8_t *x) {
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(w), "m"(*(const int8_t(*)[4])x));
+    return sums;
+}
+#define vi_dot_once lc_dot_from_memory
+#endif
+
 LC_INLINE int32_t lc_bias(lc_sums sums, int bias) { return -bias * (sums.low + sums.high); }
 
 #else
