@@ -6,6 +6,7 @@ import math
 import os
 import resource
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 MAX_THREADS = 1024
@@ -20,8 +21,9 @@ def default_threads(root: Path = Path("/")) -> int:
     return max(1, min(len(set(siblings)), math.floor(min([MAX_THREADS, *_quotas(root)]))))
 
 
-def is_intel(root: Path = Path("/")) -> bool:
-    return "GenuineIntel" in _text(root / "proc/cpuinfo")
+@cache
+def is_intel() -> bool:
+    return "GenuineIntel" in _text(Path("/proc/cpuinfo"))
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -45,9 +45,13 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"default: {' '.join(DEFAULT)}")
     arguments = parser.parse_args()
     for name in chosen(parser, arguments.rows or DEFAULT, list(RACED)):
-        with lanec.compile(weights=peer.model_file(RACED[name].files[0]), target="cpu", threads=arguments.threads) as lane:
+        with lanec.compile(
+            weights=peer.model_file(RACED[name].files[0]), target="cpu", threads=arguments.threads
+        ) as lane:
             record = costs(lane, arguments.trials)
-        print(f"{RACED[name].title}:", ", ".join(f"{n} rows {record[str(n)]['ratio']:.2f}x" for n in COUNTS), flush=True)
+        print(
+            f"{RACED[name].title}:", ", ".join(f"{n} rows {record[str(n)]['ratio']:.2f}x" for n in COUNTS), flush=True
+        )
         save_result("checking", name, record, arguments.threads)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -133,6 +134,6 @@ class Block:
             self._released += (offset,)
             self._charge.refund(size)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_pool"):
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_pool") and not exiting():  # by then, this module's names may be gone
             self._pool.give_back(self.span)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from driven import SUPPORT, Driver
 
+from lanec.base.machine import is_intel
 from lanec.codegen.cpu import toolchain
 from lanec.codegen.cpu.toolchain import Toolchain
 
@@ -29,6 +30,8 @@ def zig():
 def use_machine(name, patch):
     """Lanes that are compiled from now on run there."""
     patch.delenv("LANEC_ISA", raising=False)
+    if name in SETS and name != ON_HOST[0]:  # so that any host tests the sizes for both makers
+        patch.setattr(toolchain, "is_intel", lambda: not is_intel())
     if name in ON_HOST:
         patch.setenv("LANEC_ISA", name)
     elif name in SANITISERS:
