@@ -6,7 +6,7 @@ import threading
 
 import lanec
 
-engine = lanec.Engine(lanec.compile(weights=sys.argv[1], memory="1GiB"), speculate="lookup")
+engine = lanec.Engine(lanec.compile(weights=sys.argv[1], memory="1GiB"))
 inbox: queue.Queue[str | None] = queue.Queue()  # none ends the input
 asked: dict[lanec.Request, str] = {}
 

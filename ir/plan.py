@@ -59,6 +59,14 @@ class Requirement(NamedTuple):
     check: Check
 
 
+class RescanWave(NamedTuple):
+    """A wave's part in returning recurrent state to an earlier row of a batch. Extents are offsets and sizes."""
+
+    scans: tuple[int, ...]  # its launches that must run again
+    inputs: tuple[tuple[int, int], ...]  # the activations that they read
+    state: tuple[tuple[int, int], ...]  # the parts of the dense block that no earlier wave can need
+
+
 class StepPlan(NamedTuple):
     signature: Signature
     counts: tuple[Dim, ...]  # the domains after the fixed ones
@@ -71,6 +79,7 @@ class StepPlan(NamedTuple):
     writes_pages: bool
     writes_read_only: bool
     overwrites_pages: bool = False
+    rescan: tuple[RescanWave, ...] = ()  # for each wave, if `decode` has recurrent state that can return so
 
 
 class Plan(NamedTuple):

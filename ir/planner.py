@@ -20,6 +20,7 @@ from .kernels.kernel import FIXED_DOMAINS, Attention, Kernel, Matmul, Stages
 from .kernels.schedule import Argument
 from .kernels.storage import StateLayout, aligned, element_size
 from .plan import Check, Guard, Launch, Requirement, Signature, StepPlan
+from .rescan import plan_rescan
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Planner:
             writes_pages=any(slab.paged for slab in written),
             writes_read_only=any(slab.read_only for slab in written),
             overwrites_pages=any(slab.overwritten for slab in written),
+            rescan=plan_rescan(step, self.layout),
         )
 
     def _number(self, argument: Argument, numbers: Mapping[Tensor, int], multiplied: bool) -> int:

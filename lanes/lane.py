@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Listed
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from lanec.ir.graph import StepGraph
 from .engine.generation import Generation
 from .engine.options import Options, new_task, with_parameters_of
 from .engine.text_lane import Calls, ChatEncoder, Pictures, Prompt, TextLane
+from .loading import load_model
 from .state.sequence import Sequence, decode_batch
 from .tasks import embedding
 
@@ -96,3 +98,9 @@ class Lane(TextLane):
 
     def __repr__(self) -> str:
         return f"<Lane {self.model.program.name} on {self.target}, {self.model.checkpoint.label}>"
+
+
+def draft_lane(lane: Lane, weights: str) -> Lane:
+    """A draft model that runs where `lane` does."""
+    model = load_model(None, weights=weights, target=lane.target, context=lane.context, threads=lane.threads)
+    return Lane(replace(model, target=lane.model.target))  # a target that `auto` chose can still fall back

@@ -55,6 +55,22 @@ def pytest_configure(config):
         config.pluginmanager.register(Ledger(path, writes=not hasattr(config, "workerinput")))
 
 
+@pytest.fixture(autouse=True)
+def steady_drafts():
+    """Drafts follow from timings. In tests, a drafted row costs a tenth of a forward pass, and all else nothing."""
+    from lanec.lanes.engine import speculation
+
+    timed = speculation.Speculation.timed
+
+    def modelled(self, batch, _):
+        timed(self, batch, 1e9 * (1 + sum(len(task.draft) for task in batch) / (9 + len(batch))))
+
+    speculation._costs.clear()
+    speculation.Speculation.timed = modelled
+    yield timed
+    speculation.Speculation.timed = timed
+
+
 @pytest.fixture(scope="module", autouse=True)
 def automatic_target(request):
     """`auto` is the CPU but in the tests of GPU targets: the stand-in driver stays loaded once any has run."""

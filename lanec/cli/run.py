@@ -8,6 +8,8 @@ from typer import Option
 
 from lanec.base.errors import Error
 from lanec.base.json_values import parse_object
+from lanec.lanes.engine.options import named_drafter
+from lanec.lanes.lane import draft_lane
 from lanec.lanes.tasks.images import read_image, vision_program
 from lanec.lanes.text.reasoning.effort import check_effort
 from lanec.lanes.text.sampling import Sampling
@@ -45,6 +47,9 @@ def run(
     image: Annotated[list[str] | None, text_option("PATH", "An image that the prompt is about. Repeatable.")] = None,
     reasoning_effort: Annotated[str | None, text_option("LEVEL", "none, low, medium or high.")] = None,
     chat_template_kwargs: Annotated[str | None, text_option("JSON", "More variables for the chat template.")] = None,
+    speculate: Annotated[
+        str, text_option("auto|off|lookup|W", "Speculative decoding: where it pays, never, by lookup, or with a model.")
+    ] = "auto",
 ) -> None:
     """Generate text from a prompt, a pipe or a chat."""
     settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -71,6 +76,7 @@ def run(
         raise Error("`--image` needs a prompt: a chat takes no images", PROMPT_HINT)
     options["images"] = [read_image(path) for path in image] if image else None
     lane = decoder(replace(model, program=vision_program(model.program)) if image else model)
+    options["speculate"] = draft_lane(lane, speculate) if (named := named_drafter(speculate)) is None else named
     if given is None and beams == 1:
         options = lane.recommended_sampling | options
     if not options.get("temperature") and beams == 1 and (top_k or top_p not in (None, 1) or min_p):

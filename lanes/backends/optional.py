@@ -74,6 +74,38 @@ class Samples(ABC):
         """
 
 
+class DrawsTokens(ABC):
+    """Samples on the host as `lanes/text/sampling.py` does, only faster."""
+
+    @abstractmethod
+    def drawer(
+        self, random: np.random.Generator, temperature: float, top_k: int, top_p: float, min_p: float
+    ) -> Callable[[np.ndarray], int]:
+        """A function of contiguous f32 logits. It gives a token, or -1 if the largest logit is not finite."""
+
+
+class ScanRecord:
+    """One sequence's recurrent state from before a forward pass, and what the scans read in each of its rows."""
+
+
+class Rescans(ABC):
+    """Returns recurrent state to any row of a forward pass of `decode`, by running only the scans again."""
+
+    rescans: bool  # whether that can be done for this program
+
+    @abstractmethod
+    def new_record(self, rows: int) -> ScanRecord:
+        """It may raise `OutOfMemory`."""
+
+    @abstractmethod
+    def run_recorded(self, segments: Sequence[Segment], records: Sequence[ScanRecord | None]) -> list[np.ndarray]:
+        """`run`, which fills the records of the segments that have one."""
+
+    @abstractmethod
+    def rescan(self, segment: Segment, record: ScanRecord) -> None:
+        """`segment` has the first of the recorded rows, or none if the pass failed. The record is used up."""
+
+
 class DeviceArrays(ABC):
     """Takes arguments, and gives results, that stay on the device. `np.asarray` copies one to the host."""
 

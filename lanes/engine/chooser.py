@@ -15,11 +15,11 @@ import numpy as np
 
 from lanec.base.errors import Error
 
-from ..backends.optional import Penalties, RowSampling, Sampled
+from ..backends.optional import DrawsTokens, Penalties, RowSampling, Sampled
 from ..state.executor import Executor
 from ..text import constraints
 from ..text.logprobs import TokenLogprobs, token_logprobs
-from ..text.sampling import Sampler, not_finite
+from ..text.sampling import Sampler, Sampling, not_finite
 
 LogitsProcessor = Callable[[list[int], np.ndarray], Any]  # all ids so far and the next token's logits, giving logits
 Choice = tuple[int, TokenLogprobs | None]
@@ -133,6 +133,10 @@ class Chooser:
         else:
             found = f"{peak} for token {result[:size].argmax()}"
         raise Error(f"{name} gave {found}", FORM)
+
+
+def new_sampler(lane: Executor, sampling: Sampling, prompt: list[int], size: int | None = None) -> Sampler:
+    return Sampler(sampling, prompt, size, lane.backend.drawer if isinstance(lane.backend, DrawsTokens) else None)
 
 
 def logprobs_in(row: np.ndarray | Sampled, token: int, top: int) -> TokenLogprobs:

@@ -15,7 +15,7 @@ from ..backends.budget import POLL_SECONDS
 from ..state.sequence import Sequence
 from .loop import Loop
 from .masks import LateMasks
-from .options import Options, Speculate, drafter_for, new_task, with_parameters_of
+from .options import Options, Speculate, drafters_for, new_task, with_parameters_of
 from .outbox import Outbox
 from .request import QueueFull, Request, Update
 from .streams import Stepper, async_stream, blocking_stream
@@ -36,7 +36,7 @@ class Engine:
         max_batch: int = 32,
         max_queue: int = 1024,
         prefix_cache: bool = True,
-        speculate: Speculate = None,
+        speculate: Speculate = "auto",
     ) -> None:
         if not isinstance(lane, TextLane):
             raise Error(f"`lane` cannot be {type(lane).__name__}", "give what `lanec.compile` returned")
@@ -44,7 +44,7 @@ class Engine:
         self.lane, self._vocab_size = lane, lane.vocab_size
         self.max_batch = whole("max_batch", max_batch, 1, 1 << 16)
         self.max_queue = whole("max_queue", max_queue, 1, 1 << 24)
-        self._new_drafter = drafter_for(speculate, lane)
+        self._new_drafters = drafters_for(speculate, lane)
         self._loop = Loop(lane, self.max_batch, prefix_cache)
         if lane.budget.others:
             lane.budget.evict = self._loop.evict
@@ -136,7 +136,7 @@ class Engine:
         if (largest := max(task.answer.prompt)) >= self._vocab_size:  # its whole batch would have to run again
             raise Error(f"the prompt holds {largest}, which is not a token id", f"ids run up to {self._vocab_size - 1}")
         if "speculate" not in options:
-            task.new_drafter = self._new_drafter
+            task.new_drafters = self._new_drafters
         task.start.key  # noqa: B018  images take long to digest, and other requests should not wait for that
         return task
 

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from ..backends.optional import Sampled
+from ..state.drafts import check_drafts
 from ..state.sampled import feed_and_sample, prefill_and_sample, run_ahead
 from ..state.sequence import Sequence, feed
 from .chooser import Choice
@@ -28,7 +29,8 @@ def forward(batch: list[Task], alone: bool) -> Choices:
         return {task: task.choose([np.asarray(sequence.prefill(tokens))] * logits_rows)}
     if len(batch) == len(task.rows) == len(tokens) == 1:  # the quickest call
         return {task: task.choose([np.asarray(sequence.decode(tokens[0]))] * logits_rows)}
-    return _shared_out(batch, np.asarray(feed(*_columns(batch))))
+    run = check_drafts if any(task.draft for task in batch) else feed
+    return _shared_out(batch, np.asarray(run(*_columns(batch))))
 
 
 def _on_device(batch: list[Task], alone: bool) -> Choices:
@@ -37,10 +39,11 @@ def _on_device(batch: list[Task], alone: bool) -> Choices:
         return {task: task.choose(prefill_and_sample(task.sequence, task.rows[0][1], rows))}
     if alone and task.runs_ahead and (most := task.room_ahead()) > 1 and rows[0]:
         if chosen := run_ahead(task.sequence, task.tokens[-1], most, rows[0]):
-            task.draft = [row.token for row in chosen[:-1]]  # all of it stands, up to the text's end
+            task.burst = True
             return {task: task.choose(chosen)}
         task.runs_ahead = False
-    return _shared_out(batch, feed_and_sample(*_columns(batch), rows))
+    run = check_drafts if any(task.draft for task in batch) else feed_and_sample
+    return _shared_out(batch, run(*_columns(batch), rows))
 
 
 def _columns(batch: list[Task]) -> tuple[tuple[Sequence, ...], tuple[list[int], ...], tuple[int, ...]]:
@@ -49,5 +52,8 @@ def _columns(batch: list[Task]) -> tuple[tuple[Sequence, ...], tuple[list[int], 
 
 
 def _shared_out(batch: list[Task], results: Iterable[np.ndarray | Sampled]) -> Choices:
-    rows = iter(results)
-    return {task: task.choose([*islice(rows, sum(count for *_, count in task.rows))]) for task in batch}
+    rows, choices = iter(results), Choices()
+    for task in batch:
+        choices[task] = task.choose([*islice(rows, sum(count for *_, count in task.rows) - len(task.draft))])
+        task.checked.extend(islice(rows, len(task.draft)))
+    return choices

@@ -12,8 +12,8 @@ from lanec.base.json_values import Json
 from ..state.executor import Executor
 from ..state.sequence import Sequence
 from ..text.answer import Answer, Finish
-from ..text.sampling import Sampler, Sampling
-from .chooser import Chooser, LogitsProcessor
+from ..text.sampling import Sampling
+from .chooser import Chooser, LogitsProcessor, new_sampler
 from .loop import Loop
 from .prompts import Start
 from .task import Task
@@ -144,7 +144,7 @@ def generate_ids(
 ) -> tuple[list[int], bool]:
     """Continues a sequence with no tokenizer. Gives the new ids, and whether an end token followed them."""
     answer = Answer(prompt, sequence.pos, sequence.lane.context, None, max_tokens, end_tokens=end_tokens)
-    chooser = Chooser(Sampler(sampling, [*sequence.tokens, *prompt]), tuple(logits_processors))
+    chooser = Chooser(new_sampler(sequence.lane, sampling, [*sequence.tokens, *prompt]), tuple(logits_processors))
     generation = Generation(sequence.lane, Task(answer, chooser, Start(borrowed=sequence)))
     list(generation)
     return generation.tokens, generation.finish == "stop"

@@ -13,11 +13,11 @@ from ..backends.base import Aborted
 from ..backends.budget import Crowded, OutOfMemory
 from ..state.executor import Executor
 from .chooser import Choice
-from .drafters import LONGEST_DRAFT
 from .forward import forward
 from .prefixes import BLOCK, PrefixCache, Snapshots
 from .request import Finish
 from .scheduler import Batch, Scheduler
+from .speculation import Speculation
 from .task import Task
 
 COUNTS = (
@@ -33,14 +33,14 @@ COUNTS = (
     "draft_failures",
 )
 WORTH_A_WAIT = 2 * BLOCK  # tokens that a request can reuse if it enters one step later
-DRAFTING_ROWS = 1 + LONGEST_DRAFT  # in a batch of more, a row is no longer nearly free
 
 
 class Loop:
     """One thread at a time uses it, but any may `add`. One request's failure never harms the others.
 
     An `exclusive` loop serves one request in all. Nobody waits behind its prompt, which is therefore one call, and
-    nobody could make room for it, so it reserves no memory.
+    nobody could make room for it, so it reserves no memory. Each of its steps gives one token, even of a draft, so its
+    caller can stop anywhere.
     """
 
     def __init__(self, lane: Executor, max_batch: int = 1, prefix_cache: bool = False, exclusive: bool = False) -> None:
@@ -50,6 +50,7 @@ class Loop:
         self.changed: dict[Task, None] = {}  # those that have run or ended, until the loop's owner removes them
         self.pass_seconds = float("inf")  # of the fastest recent forward pass
         self._lane, self._prefix_cache, self._exclusive = lane, prefix_cache, exclusive
+        self._speculation = Speculation(lane, self.counts)
         self._tasks: dict[int, Task] = {}  # the unfinished
         self._holding: dict[int, Task] = {}  # those of them that have state
         self._caching = threading.RLock()  # guards the prefixes, which a lane that shares the budget may evict
@@ -58,7 +59,7 @@ class Loop:
     def add(self, task: Task) -> None:
         chooser, id = task.chooser, self.counts["requests"]
         # A grammar, a drafter or a caller must see each token before the sequence consumes it.
-        task.runs_ahead = not (chooser.needs_logits or chooser.grammar or task.new_drafter or task.start.borrowed)
+        task.runs_ahead = not (chooser.needs_logits or chooser.grammar or task.new_drafters or task.start.borrowed)
         task.prefills = self._exclusive and not task.request.prompt_logprobs
         task.request.id, self._tasks[id] = id, task
         self.counts["requests"] += 1
@@ -67,20 +68,21 @@ class Loop:
     def step(self) -> bool:
         """Runs one forward pass. Tells whether there was anything to run."""
         if self._exclusive and self._holding:  # there is nothing to schedule, and its caller resumes it at once
+            if (task := self._holding[0]).checked and self._follow_draft(task):
+                return True
             rows = {0: count} if (count := self.allocate(0, self._lane.chunk)) else {}
         else:
             rows = self.scheduler.schedule(self)
-        batch = []
+        batch = [self._tasks[id] for id in rows]
         try:
-            for id in rows:
-                batch.append(task := self._tasks[id])
-                if task.drafter:
-                    self._draft(task, (min(DRAFTING_ROWS, self._lane.chunk) - sum(rows.values())) // len(rows))
             together = [task for task in batch if not task.unsplit]
             for task in [task for task in batch if task.unsplit]:
                 self._run([task])
+            drafting = sum(rows.values()) == len(together) and any([task.drafters for task in together])  # noqa: C419
+            if drafting:
+                self._speculation.draft(together)
             if together:
-                self._run(together)
+                self._run(together, drafting)
         except BaseException:
             for task in batch:
                 if task.rows:  # an interrupt came first, so the next step runs these rows again
@@ -99,6 +101,7 @@ class Loop:
             self.scheduler.remove(task.request.id)
             if self._holding.pop(task.request.id, None) and task.hashes and finish != "error":
                 with suppress(Error), self._caching:  # the lane may be closed
+                    task.reject()
                     sequence = task.snapshots.furthest(task.sequence) if task.snapshots else task.sequence
                     self.prefixes.add(task.hashes, sequence, task.start.has_work)
             task.release()
@@ -128,18 +131,7 @@ class Loop:
         task.request.error = error
         self.end(task, "error")
 
-    def _draft(self, task: Task, most: int) -> None:
-        assert task.drafter is not None
-        try:
-            draft = task.drafter.draft(task.tokens, min(most, task.room_ahead() - 1), self.pass_seconds)
-        except Error:  # the draft lane's context or memory is spent; the request goes on without it
-            self.counts["draft_failures"] += 1
-            task.drafter, draft = None, []
-        if draft:
-            with suppress(OutOfMemory):
-                task.add_draft(draft)
-
-    def _run(self, batch: list[Task]) -> None:
+    def _run(self, batch: list[Task], drafting: bool = False) -> None:
         began = time.perf_counter()
         try:
             choices = forward(batch, len(self._tasks) == 1)
@@ -149,19 +141,38 @@ class Loop:
         seconds, slower = time.perf_counter() - began, 1.05 * self.pass_seconds
         self.pass_seconds = seconds if seconds < slower else slower
         self.counts["passes"] += 1
+        if drafting:
+            self._speculation.timed(batch, seconds)
         for task in batch:
             self._take(task, choices[task])
+            while task.checked and not self._exclusive:
+                self._follow_draft(task)
+
+    def _follow_draft(self, task: Task) -> bool:
+        """Takes a token with no forward pass, if the last one was drafted. Else it undoes the rest of the draft."""
+        try:
+            if (choices := task.confirm()) is None:
+                self._speculation.reject(task)
+                return False
+        except BaseException as error:
+            self.fail(task, error)
+            if not isinstance(error, Exception):
+                raise
+            return True
+        self.counts["accepted_tokens"] += 1
+        self._take(task, choices)
+        return True
 
     def _run_apart(self, batch: list[Task], error: Error) -> None:
         """A failed forward pass changed nothing. Halving finds the request at fault, which a draft never is."""
-        task = batch[0]
-        if len(batch) > 1:
+        task, drafted = batch[0], [task for task in batch if task.draft]
+        for other in drafted:
+            other.add_draft([])
+        if drafted and not isinstance(error, Aborted):
+            self._run(batch)
+        elif len(batch) > 1:
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])
-        elif task.draft and not isinstance(error, Aborted):
-            task.commit()
-            task.plan(1)
-            self._run(batch)
         elif self._exclusive or not isinstance(error, OutOfMemory):
             self.fail(task, error)
         else:  # the next steps find it memory, or end it
@@ -172,11 +183,7 @@ class Loop:
         counts, before = self.counts, len(task.answer.tokens)
         try:
             try:
-                accepted = task.take(choices)
-                if task.draft and task.drafter:
-                    task.drafter.learn(len(task.draft), accepted)
-                    counts["guessed_tokens"] += len(task.draft)
-                    counts["accepted_tokens"] += accepted
+                task.take(choices)
             finally:
                 task.commit()
         except BaseException as error:  # it may have stopped anywhere, so the request cannot go on

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, cast
 
 from lanec.base.checks import whole
 from lanec.base.errors import Error, suggest
@@ -17,20 +17,21 @@ from ..state.edits import Edits, edit_call
 from ..state.sequence import Sequence
 from ..text.answer import Answer
 from ..text.constraints import constraint_for
-from ..text.sampling import Sampler, Sampling, check_between
+from ..text.sampling import Sampling, check_between
 from ..text.vocabulary import end_ids
 from .beams import MOST_BEAMS, BeamSearch
-from .chooser import Chooser, Constraint, LogitsProcessor
-from .drafters import Drafter, ModelDrafter, NgramDrafter
+from .chooser import Chooser, Constraint, LogitsProcessor, new_sampler
+from .drafters import LookupDrafter, ModelDrafter
 from .prompts import Start, checked_calls, ends_with_user, is_chat, prepare_prompt
-from .task import Task
+from .task import NewDrafters, Task
 from .text_lane import Picture, Prompt, TextLane
 
 if TYPE_CHECKING:
     from ..text.turn import Turn
 
 MOST_LOGPROBS = 1024
-Speculate = Literal["lookup"] | TextLane | None
+DRAFTERS = ("auto", "lookup")
+Speculate = Literal["auto", "lookup"] | bool | TextLane | None
 Params = ParamSpec("Params")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
@@ -67,7 +68,7 @@ class Options(Sampling):
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
-    speculate: Speculate = None
+    speculate: Speculate = "auto"
     beams: int = 1
     length_penalty: float = 1.0
 
@@ -78,7 +79,7 @@ class Options(Sampling):
 SAMPLING = [field.name for field in fields(Sampling)]
 NAMES = [field.name for field in fields(Options)]
 FOR_CHATS = ("tools", "tool_choice", "reasoning_effort", "chat_template_kwargs", "continue_final_message")
-NOT_WITH_BEAMS = ("logprobs", "prompt_logprobs", "json_schema", "grammar", "constraint", "tools", "speculate")
+NOT_WITH_BEAMS = ("logprobs", "prompt_logprobs", "json_schema", "grammar", "constraint", "tools")
 
 
 def with_parameters_of(
@@ -121,25 +122,35 @@ def new_task(lane: TextLane, function: str, prompt: Prompt, max_tokens: int | No
         calls = (edit_call(lane, options.edits, len(earlier)), *calls)
     start = Start(adapter, calls + checked_calls(lane, prepared.calls), options.cache_salt, sequence)
     start.new_turn = options.new_turn or bool(turn and ends_with_user(prompt))
-    sampler = Sampler(sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
+    sampler = new_sampler(lane, sampling, [*earlier, *answer.prompt], tokenizer.size if tokenizer else None)
     processors = _processors(options) + (answer.without_early_end,) * bool(options.min_tokens)
     chooser = Chooser(sampler, processors, _constraint(lane, options, turn), _count("logprobs", options.logprobs))
     task: Task
     if options.beams > 1:
         task = BeamSearch(answer, chooser, start, int(options.beams), options.length_penalty)
     else:
-        task = Task(answer, chooser, start, scored, drafter_for(options.speculate, lane))
+        task = Task(answer, chooser, start, scored, drafters_for(options.speculate, lane))
     task.request.reader = turn.reader() if turn and not turn.is_plain else None
     return task
 
 
-def drafter_for(speculate: object, lane: TextLane) -> Callable[[], Drafter] | None:
+def named_drafter(flag: str | bool | None) -> Speculate:
+    """What `--speculate` or a server's setting stands for. None if it names a draft model's weights."""
+    if flag in ("off", False, None):  # YAML reads `off` as false
+        return False
+    return "auto" if flag is True else cast(Speculate, flag) if flag in DRAFTERS else None
+
+
+def drafters_for(speculate: object, lane: TextLane) -> NewDrafters:
+    """On a GPU, drafts would end the bursts, so only the CPU has them unasked."""
     if isinstance(speculate, TextLane):
         speculate.vocab_size  # noqa: B018  it refuses a program that gives no logits
-        return partial(ModelDrafter, speculate, lane.vocab_size)
-    if speculate not in (None, "lookup"):
-        raise Error(f"`speculate` cannot be {speculate!r}", 'give "lookup", a draft lane, or None')
-    return NgramDrafter if speculate else None
+        return (partial(ModelDrafter, speculate, lane.vocab_size),)
+    if not isinstance(speculate, str | bool | None) or speculate not in (*DRAFTERS, True, False, None):
+        raise Error(f"`speculate` cannot be {speculate!r}", 'give "auto", "lookup", a draft lane, or None')
+    if speculate in ("auto", True):
+        return (LookupDrafter,) if lane.target == "cpu" else ()
+    return (LookupDrafter,) if speculate else ()
 
 
 def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
@@ -153,6 +164,7 @@ def _check(lane: TextLane, options: Options, sampling: Sampling) -> None:
         usual = vars(Sampling(seed=sampling.seed))
         refused = [name for name, value in vars(sampling).items() if value != usual[name]]
         refused += [name for name in NOT_WITH_BEAMS if getattr(options, name) is not None]
+        refused += ["speculate"] * (options.speculate not in ("auto", True, False, None))
         for name in refused + [name for name in ("stop", "min_tokens") if getattr(options, name)]:
             raise Error(f"beam search cannot be combined with `{name}`", "leave one of them out")
 

@@ -12,6 +12,7 @@ from lanec.base.errors import Error
 
 from ..backends.budget import OutOfMemory
 from ..backends.optional import RowSampling, Sampled
+from ..state import drafts
 from ..state.sequence import Sequence
 from ..state.unsplit import run_end
 from ..text import constraints
@@ -22,12 +23,16 @@ from .prefixes import BLOCK, Snapshots, with_new_blocks
 from .prompts import Start
 from .request import Finish, Request
 
+NewDrafters = tuple[Callable[[], Drafter], ...]
 MOST_SCORED_ROWS = 64  # of a prompt in one forward pass, since each makes a row of logits
 Rows = tuple[Sequence, list[int], int]  # a sequence, the tokens that it consumes, and how many of the last give logits
 
 
 class Task:
-    """Each forward pass takes it through `plan`, `choose`, `take` and `commit`."""
+    """Each forward pass takes it through `plan`, `choose`, `take` and `commit`.
+
+    After a draft, `confirm` stands in for further passes, until `reject`.
+    """
 
     sequence: Sequence  # while it has state
 
@@ -37,7 +42,7 @@ class Task:
         chooser: Chooser,
         start: Start,
         prompt_logprobs: int | None = None,
-        new_drafter: Callable[[], Drafter] | None = None,
+        new_drafters: NewDrafters = (),
     ) -> None:
         self.request = Request(answer.prompt_tokens)
         self.answer, self.chooser, self.start = answer, chooser, start
@@ -48,14 +53,14 @@ class Task:
         self.prompt_end = 0
         self.begun = False
         self.snapshots: Snapshots | None = None
-        self.drafter: Drafter | None = None
+        self.drafters: list[Drafter] = []
         self.prefills = False  # whether its next forward pass is `Sequence.prefill`, of the whole prompt
         self.unsplit = False  # whether it is `Sequence.prefill` of one run of the lane's `unsplit_token`
         self.runs_ahead = False  # whether a device may choose several of its tokens in one forward pass
         self.shortages: list[OutOfMemory] = []  # of its forward passes since the last that ran
         self.late: constraints.Constraint | None = None  # a grammar that must catch up before the task can go on
         self._late_choice: Choice | None = None
-        self.new_drafter, self._top = new_drafter, prompt_logprobs or 0
+        self.new_drafters, self._top = new_drafters, prompt_logprobs or 0
         self.unscored = 0  # the prompt's tokens whose log-probabilities are still to come
         self._unshown: deque[tuple[Choice | None, str]] = deque()  # each with its text; an end token is None
         if prompt_logprobs is not None:
@@ -64,9 +69,10 @@ class Task:
 
         # Its part in the next forward pass:
         self.rows: list[Rows] = []
-        self.draft: list[int] = []  # what the sequence consumes after the known tokens
+        self.draft: list[int] = []  # what the state runs through after the known tokens
+        self.burst = False  # whether the device chooses several tokens, and the sequence consumes all but the last
         self._known = 0
-        self._before: Sequence | None = None  # where to return if a draft is wrong and truncation cannot undo it
+        self.checked: deque[np.ndarray | Sampled] = deque()  # the row after each drafted token that is yet to stand
 
     @property
     def reusable(self) -> int:
@@ -84,7 +90,7 @@ class Task:
 
     def begin(self, sequence: Sequence) -> None:
         self.sequence, self.pos = sequence, sequence.pos
-        self.drafter = self.new_drafter() if self.new_drafter else None
+        self.drafters = [new() for new in self.new_drafters]
 
     def plan(self, most: int) -> int:
         """Puts up to `most` of its known tokens in `rows`, or an unsplit run, and gives their number."""
@@ -124,12 +130,29 @@ class Task:
         most = min(answer.left, 1 + self.sequence.lane.steady_tokens(len(self.tokens)))
         return min(most, self.snapshots.due - self.pos) if self.snapshots else most
 
-    def add_draft(self, draft: list[int]) -> None:
-        """Raises `OutOfMemory`, with nothing changed, if the draft does not fit."""
+    def room_for_draft(self) -> int:
+        """A caller's sequence shows the intermediates of its last token, which a draft's forward pass would not."""
         sequence = self.sequence
-        before = None if sequence.lane.truncates else sequence.fork()
-        sequence.reserve(1 + len(draft))
-        self.rows, self.draft, self._before = [(sequence, [self.tokens[-1], *draft], 1 + len(draft))], draft, before
+        if self.start.borrowed and (sequence.lane.signatures["decode"].captured or not drafts.takes_drafts(sequence)):
+            return 0
+        return max(0, self.room_ahead() - 1)
+
+    def add_draft(self, draft: list[int]) -> None:
+        self.rows, self.draft = [(self.sequence, [self.tokens[-1], *draft], 1 + len(draft))], draft
+
+    def confirm(self) -> Iterator[Choice] | None:
+        """If the last token chosen is the draft's next, the sequence consumes it. Gives what follows, for `take`."""
+        if self.answer.finish or self.late or not drafts.confirm(self.sequence, self.pos, self.tokens[-1]):
+            return None
+        self.pos += 1
+        return self.choose([self.checked.popleft()])
+
+    def reject(self) -> None:
+        """A sequence of its own may be set back, to consume the tokens that stood beside the next one."""
+        self.checked.clear()
+        drafts.reject(self.sequence, may_set_back=not self.start.borrowed)
+        if not self.start.borrowed:
+            self.pos = self.sequence.pos
 
     def sampling(self) -> list[RowSampling | None]:
         """What a device is to do with each of its logits rows. The draft ends where a grammar cannot follow it."""
@@ -144,7 +167,7 @@ class Task:
         return rows
 
     def choose(self, rows: Iterable[np.ndarray | Sampled]) -> Iterator[Choice]:
-        """A token for each row, and none before the last has been taken: a rejected draft's rows are never read."""
+        """A token for each row, and none before the last has been taken."""
         for row in rows:
             if self.unscored:
                 self.request.prompt_logprobs.append(logprobs_in(row, self.tokens[-self.unscored], self._top))
@@ -152,12 +175,13 @@ class Task:
             elif self.answer.left:
                 yield self.chooser.choose(self.tokens, row)
 
-    def take(self, choices: Iterable[Choice]) -> int:
-        """A drafted token stands only if it is also the one chosen. Gives how many stood."""
-        answer, draft, accepted = self.answer, self.draft, 0
+    def take(self, choices: Iterable[Choice]) -> None:
+        answer = self.answer
         self.pos, self._known, self.prefills, self.unsplit = self.pos + self._known, 0, False, False
         for choice in choices:
             token = choice[0]
+            if self.burst:
+                self.pos = len(self.tokens)
             if token in answer.ends:
                 self._unshown.append((None, answer.end("stop")))
             elif self._append(choice):
@@ -165,13 +189,8 @@ class Task:
                 self._unshown.append((choice, answer.add(token, constraint is not None and constraint.finished)))
             if answer.finish or self.late:
                 break
-            if accepted < len(draft):
-                if token != draft[accepted]:
-                    break
-                self.pos, accepted = self.pos + 1, accepted + 1
         if not (answer.left or answer.finish) and self.pos == len(self.tokens):  # it was to make no token
             self._unshown.append((None, answer.end()))
-        return accepted
 
     def resume(self) -> list[Choice]:
         """The token that waited for its grammar, for `take`. Only now is it known whether it is the last."""
@@ -185,12 +204,8 @@ class Task:
         A borrowed sequence consumes each token before the caller sees it, so the two agree wherever the request stops.
         """
         if self.rows and self.sequence.pos != self.pos:
-            if self._before:  # the tokens that stood are consumed again, beside the next one
-                self.sequence.swap(self._before)
-                self.pos = self.sequence.pos
-            else:
-                self.sequence.rollback(self.pos)
-        self.rows, self.draft, self._before = [], [], None
+            self.sequence.rollback(self.pos)
+        self.rows, self.draft, self.burst = [], [], False
         request, unshown = self.request, self._unshown
         while unshown:
             choice, text = unshown[0]
@@ -209,7 +224,8 @@ class Task:
         """Gives up its own state, and can run again from its tokens. A borrowed sequence never keeps half a prompt."""
         sequence: Sequence | None = vars(self).pop("sequence", None)
         before, self.start.before = self.start.before, None
-        self.rows, self.drafter, self.snapshots, self._before = [], None, None, None
+        self.rows, self.drafters, self.snapshots = [], [], None
+        self.checked.clear()
         if sequence and not self.start.borrowed:
             sequence.close()  # a traceback may still hold it
         elif sequence and self.pos == sequence.pos < self.prompt_end:
@@ -217,6 +233,9 @@ class Task:
                 sequence.rollback(self.prompt_end - len(self.answer.prompt))
                 if before:
                     sequence.swap(before)
+        elif sequence:
+            with suppress(Error):
+                drafts.reject(sequence)
 
     def _append(self, choice: Choice) -> bool:
         """Adds a token to those that the sequence will consume. Tells whether the constraint has caught up with it."""

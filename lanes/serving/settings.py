@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from lanec.base.errors import Error
 
 from ..engine.engine import Engine
-from ..engine.options import Speculate
-from ..lane import Lane
-from ..loading import load_model
+from ..engine.options import Speculate, named_drafter
+from ..lane import Lane, draft_lane
 from ..model.pooled_decoder import FROM_STATES
 from ..tasks.embedding import tasks_of
 from ..tasks.transcription import transcribes
@@ -36,7 +35,7 @@ class Settings:
     max_batch: int = 32
     max_queue: int = 1024
     prefix_cache: bool = True
-    speculate: str | None = None  # "lookup", or the weights of a draft model
+    speculate: str | bool | None = "auto"  # one of `DRAFTERS`, "off", or the weights of a draft model
     allow_hosts: Sequence[str] = ()
     allow_origins: Sequence[str] = ()
     cors: bool = False
@@ -64,12 +63,13 @@ class Settings:
     def app(self, *lanes: Lane) -> Service:
         """`adapters`, and a draft model, are the first lane's."""
         first, *rest = lanes
-        lookup: Speculate = "lookup" if self.speculate == "lookup" else None
-        speculates_elsewhere = lookup and not all(map(_other_kind, rest))
-        if (kind := _other_kind(first)) and (self.adapters or (self.speculate and not speculates_elsewhere)):
+        named = named_drafter(self.speculate)
+        weights = self.speculate if named is None else None
+        unused = weights or (named not in ("auto", False) and all(map(_other_kind, rest)))
+        if (kind := _other_kind(first)) and (self.adapters or unused):
             hint = "leave them out, or give the model that they are for first"
             raise Error(f"{kind} is served without adapters or speculation", hint)
-        draft = _draft_lane(first, self.speculate) if self.speculate and not lookup else None
+        draft = draft_lane(first, str(weights)) if weights else None
         if rest:
             share_machine(lanes, [draft, *[None] * len(rest)])
         shared = {key: getattr(self, key) for key in SHARED}
@@ -79,7 +79,8 @@ class Settings:
                 service = SpeechApp if transcribes(lane) else partial(EncoderApp, truncate=self.truncate)
                 members.append(service(lane, name=name, max_queue=self.max_queue, **shared))
                 continue
-            folders, speculate = (self.adapters, draft or lookup) if lane is first else ({}, lookup)
+            folders = self.adapters if lane is first else {}
+            speculate: Speculate = named if draft is None else draft if lane is first else "auto"
             adapters = {name: lane.adapter(folder) for name, folder in folders.items()}
             limits = {"max_batch": self.max_batch, "max_queue": self.max_queue}
             engine = Engine(lane, prefix_cache=self.prefix_cache, speculate=speculate, **limits)
@@ -95,8 +96,3 @@ def _other_kind(lane: Lane) -> str | None:
         return "a speech model"
     is_pooled = not {*FROM_STATES.values()}.isdisjoint(tasks_of(lane).values())
     return "an encoder" if is_pooled or ("decode" not in lane.steps and tasks_of(lane)) else None
-
-
-def _draft_lane(lane: Lane, weights: str) -> Lane:
-    model = load_model(None, weights=weights, target=lane.target, context=lane.context, threads=lane.threads)
-    return Lane(replace(model, target=lane.model.target))  # a target that `auto` chose can still fall back

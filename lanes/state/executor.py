@@ -24,8 +24,8 @@ from lanec.ir.plan import Signature
 from lanec.weights.adapters import Adapter, adapter_files, read_adapter
 
 from ..backends.base import Aborted, Backend, Segment, State, Usage, new_backend
-from ..backends.budget import Budget
-from ..backends.optional import DeviceArrays, PrefetchesExperts, Samples, TakesTurns
+from ..backends.budget import Budget, OutOfMemory
+from ..backends.optional import DeviceArrays, PrefetchesExperts, Rescans, Samples, TakesTurns
 from ..loading import open_backend
 from ..model.identity import Identity
 from ..model.model import Model
@@ -50,6 +50,10 @@ class Variant(NamedTuple):
 
 class Closable(Protocol):
     def close(self) -> None: ...
+
+
+class RunsAhead(Protocol):
+    def settle(self) -> bool: ...
 
 
 class Executor:
@@ -78,6 +82,7 @@ class Executor:
         self._turn: AbstractContextManager[None] = nullcontext()
         self._adapters: dict[tuple[str, ...], Adapter] = {}
         self._dependents: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.ahead: weakref.WeakSet[RunsAhead] = weakref.WeakSet()  # the timelines that have checked a draft
         self._new_locks()
         _lanes.add(self)
         for notice in backend.notices:
@@ -97,6 +102,7 @@ class Executor:
         self.burst = backend.burst if isinstance(backend, Samples) else 0  # 0 if the host samples
         self.windowed, self.truncates = backend.windowed, backend.truncates
         self.needs_snapshots = backend.windowed or not backend.truncates  # or a rollback may replay
+        self.replays_drafts = not (backend.truncates or (isinstance(backend, Rescans) and backend.rescans))
 
     @property
     def backend(self) -> Backend:
@@ -151,12 +157,19 @@ class Executor:
         self.widened = True
 
     def widening(self, work: Callable[[], Result]) -> Result:
-        """Does the work again if it overflows the KV cache."""
+        """Does the work again if it overflows the KV cache, or lacks memory that drafts hold."""
         try:
             return work()
         except CacheOverflow as overflow:
             self.widen(overflow)
-        return work()
+        except OutOfMemory:
+            if not self.drop_drafts():
+                raise
+        return self.widening(work)
+
+    def drop_drafts(self) -> bool:
+        """A generation that waits for its caller may hold the rest of a draft. Tells whether any did."""
+        return any([timeline.settle() for timeline in list(self.ahead)])  # noqa: C419  all of them must settle
 
     def variant(self, length: int) -> Variant:
         return Variant(self.widened, bisect_left(self.thresholds, length))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ from ..backends.base import State
 from ..backends.budget import OutOfMemory
 from .calls import Call
 from .executor import Executor, Variant
-from .history import History, HistorySegment
+from .history import History, HistorySegment, checked_call
+from .lookahead import Lookahead
 
 Result = TypeVar("Result")
 
@@ -23,7 +25,8 @@ class Timeline:
     def __init__(self, lane: Executor) -> None:
         self.lane = lane
         self.pos = 0
-        self.state: State | None = None  # none: it must be rebuilt from the history
+        self.state: State | None = None  # none: it must be brought back from `_ahead`, or rebuilt from the history
+        self._ahead: Lookahead | None = None
         self._history: History | None = History(lane.snapshot_bytes, forgets=not lane.thresholds)
         self.expected = 0  # the length that it is on its way to, if that is past `pos`
         self.variant = lane.variant(0)  # of its state and snapshots
@@ -43,9 +46,10 @@ class Timeline:
         """The present state, as it is on the way to `length` tokens."""
         lane = self.lane
         if (variant := lane.variant(max(length, self.pos, self.expected))) != self.variant:
-            self.state = None
+            self.state = self._ahead = None
             self.history.start_over(partial(lane.converted, variant=variant))
             self.variant = variant
+        self.settle()
         if self.state is None:
             snapshot, calls = self.history.replay()
             state = snapshot.fork() if snapshot else lane.new_state(variant)
@@ -64,6 +68,39 @@ class Timeline:
         self._history.snapshot_if_due(state, self.pos)
         return state
 
+    def run_ahead(self, ahead: Lookahead) -> None:
+        """The state is about to consume a draft."""
+        self.state, self._ahead = None, ahead
+        self.lane.ahead.add(self)
+
+    def confirm(self, pos: int, token: int) -> bool:
+        lane, ahead = self.lane, self._ahead
+        if not ahead or pos != self.pos or self.variant.widened != lane.widened:
+            return False
+        if (rest := ahead.tokens[pos - ahead.start :])[0] != token:
+            return False
+        try:
+            self.history.record(checked_call(lane, "decode", (rest[:1],), pos, pos))
+            self.pos += 1
+            if len(rest) == 1:
+                self.state, self._ahead = ahead.state, None
+        except BaseException:
+            self.state, self._ahead, self.pos = None, None, pos
+            self.history.cut(pos)
+            raise
+        return True
+
+    def settle(self, set_back: bool = False) -> bool:
+        """Undoes the rest of a draft, or with `set_back` its whole forward pass. Tells whether there was one."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and self.variant.widened == self.lane.widened:
+            if set_back:
+                self.pos = ahead.start
+                self.history.cut(ahead.start)
+            with suppress(OutOfMemory):  # the history can rebuild it
+                self.state = ahead.state_at(self.lane, self.pos)
+        return ahead is not None
+
     def copy(self, other: Timeline) -> None:
         self.state, self._history = other.present().fork(), other.history.fork()
         self.pos, self.expected, self.variant = other.pos, other.expected, other.variant
@@ -81,18 +118,20 @@ class Timeline:
         self.present().in_order = not self.history.out_of_place
 
     def rollback(self, pos: int) -> None:
+        self.settle()
         by_truncation, self.pos, self.expected = self.history.cut(pos), pos, 0
         self._undo(by_truncation)
 
     def keep_all_rows(self) -> None:
         """A call at another position may read any row, so those behind a window are brought back, and kept."""
+        self.settle()
         if (self.lane.windowed or self.present().floor) and not self.history.out_of_place:
             self.history.out_of_place, self.state = True, None
             self.history.shed()
         self.present().in_order = False
 
     def close(self) -> None:
-        self.state = self._history = None
+        self.state = self._ahead = self._history = None
 
     def _take_back(self, call: Call) -> None:
         if self._history is None:
@@ -132,5 +171,5 @@ def advance(timelines: Sequence[Timeline], calls: Sequence[Call], run: Callable[
         except CacheOverflow as overflow:
             lane.widen(overflow)
         except OutOfMemory:
-            if not sum(timeline.history.shed() for timeline in timelines):
+            if not (lane.drop_drafts() or sum(timeline.history.shed() for timeline in timelines)):
                 raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -15,6 +15,8 @@ COLDEST = 1e-6  # below this temperature, the likeliest token is taken
 HOTTEST = 1e6
 BLOCK = 256  # weights in one partial sum of `draw`
 COLUMNS = 1024  # running maxima in `largest`
+# Given the random numbers, the temperature, top-k, top-p and min-p, it gives a faster `Sampler._choose` for f32 logits.
+NewDrawer = Callable[["np.random.Generator", float, int, float, float], Callable[[np.ndarray], int]]
 
 
 def check_whole(name: str, value: object) -> None:
@@ -101,12 +103,16 @@ class Shifts:
 class Sampler:
     """The state of one generation: its random numbers, and the tokens that it has seen."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int] = (), size: int | None = None) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Iterable[int] = (), size: int | None = None, drawer: NewDrawer | None = None
+    ) -> None:
         """Ids from `size` on pad the vocabulary, and are never chosen."""
         self.sampling = sampling
         self.size = size
         # Greedy decoding does not pay for importing numpy.random.
         self._random = None if sampling.greedy else np.random.default_rng(sampling.seed)
+        filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        self._draw = drawer(self._random, *filters) if drawer and self._random else None
         self._penalised = sampling.repetition_penalty != 1
         self._seen = np.fromiter(set(prompt) if self._penalised else (), np.int64)
         self._shifts = Shifts(sampling, size) if sampling.shifts else None
@@ -118,11 +124,12 @@ class Sampler:
             logits = self._penalise(logits)
         if self._shifts:
             logits = self._shifts.added_to(logits)
-        token = int(logits.argmax())  # the first NaN, if there is one
-        if not math.isfinite(peak := logits.item(token)):
-            raise not_finite(token, peak)
-        if self._random is not None:
-            token = self._choose(logits, peak, self._random)
+        if not (self._draw and logits.dtype == np.float32) or (token := self._draw(np.ascontiguousarray(logits))) < 0:
+            token = int(logits.argmax())  # the first NaN, if there is one
+            if not math.isfinite(peak := logits.item(token)):
+                raise not_finite(token, peak)
+            if self._random is not None:
+                token = self._choose(logits, peak, self._random)
         self.saw(token)
         return token
 

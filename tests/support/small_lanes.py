@@ -60,8 +60,8 @@ def drain(engine):
 
 
 def alone(lane, prompt, max_tokens, **sampling):
-    """What a plain generation gives, without the engine."""
-    generation = lane.generate(prompt, max_tokens, ignore_end=True, **sampling)
+    """What a plain generation gives, without the engine or drafts."""
+    generation = lane.generate(prompt, max_tokens, ignore_end=True, **{"speculate": None} | sampling)
     list(generation)
     return generation.tokens
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -23,11 +23,14 @@ from ...model.model import Model
 from ...model.options import Prefetch
 from ..base import Segment, write_emitted
 from ..build import build_or_load, contents
-from ..optional import DirectCalls, PrefetchesExperts, TakesTurns, TimesLaunches
+from ..optional import DirectCalls, DrawsTokens, PrefetchesExperts, Rescans, ScanRecord, TakesTurns, TimesLaunches
+from ..pages import PagedState
 from ..planned import PlannedBackend, raise_failed_check
-from ..pool import Memory, Span
+from ..pool import Block, Memory, Span
 from .direct import DirectStep
 from .native import Pool, interface, load, refused
+from .rescans import COPIES, Record, variants_of, with_calls
+from .sampling import Drawer
 from .streaming import Readers, Route, automatic_readers, routes_of
 from .tables import BatchTables
 
@@ -49,6 +52,9 @@ class CpuBuilder:
         source = emit(compiled.codes, compiled.precision)
         runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
         jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
+        if decode := compiled.plan.steps.get("decode"):
+            for name in ["sampling"] + ["rescan"] * bool(decode.rescan):
+                jobs[name] = partial(self.toolchain.kernels, f'#include "{name}.c"\n')
         return source, jobs | {name: partial(self.toolchain.format, name) for name in set(formats)}
 
     def _check_precision(self, compiled: Compiled, formats: Sequence[str]) -> None:
@@ -63,7 +69,7 @@ class CpuBuilder:
                 )
 
 
-class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, TimesLaunches):
+class CpuBackend(PlannedBackend, DirectCalls, DrawsTokens, PrefetchesExperts, Rescans, TakesTurns, TimesLaunches):
     def __init__(self, model: Model) -> None:
         if model.target.wave_width > WAVE_WIDTH:
             raise Error(f"the CPU runs at most {WAVE_WIDTH} kernels in a wave", "lower the target's `wave_width`")
@@ -91,6 +97,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, Tim
         self._steps = {name: self._step(step, *routes[name]) for name, step in self.plan.steps.items()}
         self._tables = {name: BatchTables(step) for name, step in self.plan.steps.items()}
         self._routed_steps = [self._steps[name] for name, (own, _) in routes.items() if own]
+        self.rescans = "rescan" in build.libraries
         stacks = {number for own, _ in routes.values() for number in own}
         self.readers = None
         if stacks and isinstance(build.weights, str):
@@ -100,6 +107,44 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, Tim
     @cached_property
     def _pool(self) -> Pool:
         return Pool(self._runtime, self._threads)
+
+    def drawer(
+        self, random: np.random.Generator, temperature: float, top_k: int, top_p: float, min_p: float
+    ) -> Callable[[np.ndarray], int]:
+        return Drawer(self._libraries["sampling"], random, temperature, top_k, top_p, min_p)
+
+    @cached_property
+    def _rescan_steps(self) -> tuple[Any, Any, int]:
+        """The steps that record and rescan, and the bytes of a record's row."""
+        plan, own = self.plan.steps["decode"], self._steps["decode"].kernels
+        count = 1 + max(launch.code for wave in plan.waves for launch in wave)
+        kernels = self._ffi.new(
+            "lc_kernel[]", [*own[0:count], *self._libraries["rescan"].lc_kernels()[0 : len(COPIES)]]
+        )
+        *plans, row_bytes = variants_of(plan, count)
+        recording, rescanning = (self._step(variant, *routes_of(variant)) for variant in plans)
+        recording.kernels = rescanning.kernels = kernels
+        self._kept.append(kernels)
+        return recording, rescanning, row_bytes
+
+    def new_record(self, rows: int) -> Record:
+        block = Block(self.pages.dense)
+        return Record(block, np.empty((rows, self._rescan_steps[2]), np.uint8))
+
+    def run_recorded(self, segments: Sequence[Segment], records: Sequence[ScanRecord | None]) -> list[np.ndarray]:
+        pairs = list(zip(segments, cast(Sequence[Record | None], records), strict=True))
+        for segment, record in pairs:
+            if record:
+                record.begin(cast(PagedState, segment.state))
+        recording = self._rescan_steps[0]
+        recording.readers = self._steps["decode"].readers
+        return self.run("decode", [with_calls(*pair) for pair in pairs], recording)
+
+    def rescan(self, segment: Segment, record: ScanRecord) -> None:
+        assert isinstance(record, Record)
+        record.restore(cast(PagedState, segment.state))
+        if rows := len(segment.args[0]):  # a scan may write a result
+            self.run("decode", [with_calls(segment._replace(logits_rows=rows), record)], self._rescan_steps[1])
 
     def on_buffers(self, step: str) -> Callable[[tuple[np.ndarray, ...]], None]:
         return DirectStep(self.plan.steps[step], self._steps[step], self._runtime, self._threads).run
@@ -166,7 +211,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, Tim
         self._steps[step].seconds = self._kept[-1]
         return seconds
 
-    def run(self, step: str, segments: Sequence[Segment]) -> list[np.ndarray]:
+    def run(self, step: str, segments: Sequence[Segment], variant: Any = None) -> list[np.ndarray]:
         tables, prepared, positions = self._tables[step], [], []
         for segment in segments:
             prepared.append(self.prepare(step, segment))
@@ -178,7 +223,7 @@ class CpuBackend(PlannedBackend, DirectCalls, PrefetchesExperts, TakesTurns, Tim
 
         runtime, pool, began = self._pool.library, self._pool.handle, time.perf_counter()
         with self.turn:
-            status = runtime.lc_run(pool, self._steps[step], tables.segments, len(segments), tables.io)
+            status = runtime.lc_run(pool, variant or self._steps[step], tables.segments, len(segments), tables.io)
         while status == PAUSED and not self.aborting:
             with self.turn:
                 status = runtime.lc_resume(pool)

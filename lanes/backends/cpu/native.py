@@ -16,7 +16,7 @@ from lanec.codegen.cpu.toolchain import NATIVE
 @cache
 def interface() -> Any:
     ffi = FFI()
-    ffi.cdef((NATIVE / "runtime.h").read_text())
+    ffi.cdef("".join((NATIVE / name).read_text() for name in ("runtime.h", "sampling.h")))
     return ffi
 
 

@@ -124,6 +124,7 @@ def test_speculative_decoding_changes_no_token_and_leaves_a_callers_sequence_rig
     speculate = "lookup" if draft == "lookup" else small_lane("attention" if kind == "recurrent" else "recurrent")
     plain, run = alone(lane, prompt, 150, **FEW), lane.backend.run
     monkeypatch.setattr(lane.backend, "run", lambda *args: passes.append(1) or run(*args))
+    monkeypatch.setattr(lane.backend, "rescan", lambda *args, f=lane.backend.rescan: (f(*args), passes.pop()))
     assert alone(lane, prompt, 150, speculate=speculate, **FEW) == plain
     assert len(passes) <= (120 if draft == "lookup" else 150)
     with lane.sequence() as ours, lane.sequence() as theirs:

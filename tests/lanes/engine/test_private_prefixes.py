@@ -11,7 +11,7 @@ SECRET = tokens(100)
 
 def seen_by_a_guess(kind, right, victim_steps):
     """All that two like guesses can observe: the counts after each pass, and so the work in it."""
-    with lanec.Engine(small_lane(kind)) as engine:
+    with lanec.Engine(small_lane(kind), speculate=None) as engine:  # drafts vary with the lane's earlier timings
         victim = engine.submit(SECRET, 30, ignore_end=True)
         for _ in range(victim_steps):
             engine.step()

@@ -97,10 +97,11 @@ def test_with_speculation(kind, draft):
 
 
 @every_kind
-def test_no_row_is_run_more_than_twice_and_no_pass_is_added_by_wrong_drafts(kind, monkeypatch):
+def test_without_rescans_no_row_is_run_more_than_twice_and_no_pass_is_added(kind, monkeypatch):
     lane, rows = small_lane(kind), []
     run = lane.backend.run
-    monkeypatch.setattr(lane.backend, "run", lambda step, parts: rows.append(len(parts[0].args[0])) or run(step, parts))
+    monkeypatch.setattr(lane.backend, "run", lambda *args: rows.append(len(args[1][0].args[0])) or run(*args))
+    monkeypatch.setattr(lane, "replays_drafts", not lane.truncates)  # as on other targets
     draft = small_lane("attention" if kind == "recurrent" else "recurrent")
     _, stats = run_all(lane, [([1], 400, SAMPLINGS[1])], speculate=draft)
     assert len(rows) == stats["passes"] <= 400

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from small_lanes import small_lane
 
 from lanec.base.errors import Error
 from lanec.lanes.text.sampling import Sampler, Sampling, largest
@@ -136,3 +137,26 @@ def test_shifts_count_the_output_and_not_the_prompt(settings, expected):
     sampler, logits = Sampler(Sampling(**settings), prompt=[0, 0]), np.array([3, 2, 0], np.float32)
     assert [sampler.sample(logits) for _ in expected] == expected
     assert logits.tolist() == [3, 2, 0]
+
+
+@pytest.mark.parametrize("size", [1, 67, 1025, 49152, 262400])
+def test_the_cpus_kernel_draws_the_same_tokens_from_a_seed(size):
+    """It rounds otherwise, so a draw at a boundary, or among near ties, could differ. None of these does."""
+    filters = [{}, {"top_p": 0.95}, {"top_p": 0.3}, {"top_k": 40, "top_p": 0.9}, {"top_k": 2000}, {"top_k": 2**70}]
+    filters += [{"min_p": 0.05, "top_p": 0.8}, {"top_p": 1e-300}, {"min_p": 1}, {"repetition_penalty": 1.5, "top_k": 3}]
+    peaked = random_logits(size)
+    masked = np.where(np.arange(size) % 300, -np.inf, peaked).astype(np.float32)
+    for logits in (peaked, peaked / 3, peaked.round(), masked, np.sort(peaked)[::-1]):
+        for seed, settings in enumerate(filters):
+            sampling = Sampling(temperature=0.8, seed=seed, **settings)
+            ours, numpys = Sampler(sampling, drawer=small_lane("attention").backend.drawer), Sampler(sampling)
+            ours._choose, draws = None, range(40 if size < 2000 else 3)
+            assert [ours.sample(logits) for _ in draws] == [numpys.sample(logits) for _ in draws], settings
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_the_cpus_kernel_refuses_logits_that_are_not_finite(bad):
+    logits = np.full(700, -np.inf if bad < 0 else 0, np.float32)
+    logits[0 if bad < 0 else 613] = bad
+    with pytest.raises(Error, match=f"is {bad}"):
+        Sampler(Sampling(temperature=1), drawer=small_lane("attention").backend.drawer).sample(logits)
