@@ -16,6 +16,7 @@ from lanec.ir.target import Target, find_target
 from lanec.lang.sources import Held, ProgramSource, bundled_program, find_program
 from lanec.weights.checkpoint import Checkpoint, Weights, open_checkpoint, overlay
 from lanec.weights.draft_weights import with_draft_weights
+from lanec.weights.gguf_extras import asked_quant
 
 from .backends.base import Backend, backend_class, new_backend
 from .model import options as checked
@@ -148,7 +149,8 @@ def load_model(
 
     def model_of(checkpoint: Checkpoint) -> Model:
         merged = overlay(checkpoint.config, config)
-        own = replace(options, context=checked.context_for(merged, context))
+        asked = options.quant or asked_quant(checkpoint.metadata or {})
+        own = replace(options, context=checked.context_for(merged, context), quant=asked)
         return Model(path or program_for(None, merged, checkpoint), merged, checkpoint, found, own, draft=drafting)
 
     checkpoint = open_checkpoint(weights, vet=lambda preview: model_of(preview).lifted)

@@ -18,7 +18,7 @@ from lanec.ir.lora import Regrouping
 
 from .config import folder_config, overlay
 from .files import DOWNLOAD_AGAIN, File
-from .gguf_file import MAGIC, Gguf, read_gguf
+from .gguf_file import MAGIC, Gguf, GgufContents, read_gguf
 from .gguf_mapping import present
 from .layout import INDEX_SUFFIX, PICKLE_SUFFIXES, file_names, main_file, pickle_error, read_index
 from .module_weights import read_module_weights
@@ -28,7 +28,7 @@ from .random_weights import random_sources
 from .references import parse_reference
 from .safetensors_file import read_safetensors
 from .source import InMemory, Source, numpy_type
-from .text_files import read_json
+from .text_files import Place, read_json, side_files
 
 if TYPE_CHECKING:
     from .hub import Repository
@@ -54,11 +54,19 @@ class Checkpoint:
     catalogue: Catalogue | None  # none for random weights, which have every name
     config: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None  # where the tokenizer's files lie
-    metadata: Mapping[str, Any] | None = None  # a GGUF's own keys and values
+    gguf: GgufContents | None = None  # a GGUF's own keys and tensors
     identity: str | None = None  # changes whenever the weights' files do
     unsupported: Sequence[str] = ()  # what a GGUF's keys ask for that `config` cannot say
     regroupings: Mapping[str, Regrouping] = field(default_factory=dict)  # by the end of a matrix's path
     name: str = ""  # as `lanec cache` lists it: the label, but a path in full
+
+    @property
+    def metadata(self) -> Mapping[str, Any] | None:
+        return self.gguf and self.gguf.metadata
+
+    @property
+    def side_files(self) -> Place | None:
+        return side_files(self.folder, self.metadata)
 
     @property
     def tensors(self) -> Mapping[str, Source]:
@@ -110,7 +118,7 @@ def _preview(seen: Path | Gguf, label: str) -> Checkpoint:
     if isinstance(seen, Path):
         return Checkpoint(label, None, folder_config(seen), seen)
     config, _, unsupported, _ = present(seen)
-    return Checkpoint(label, None, config, None, seen.metadata, unsupported=unsupported)
+    return Checkpoint(label, None, config, None, seen, unsupported=unsupported)
 
 
 def read_config(weights: Weights) -> dict[str, Any]:
@@ -188,10 +196,14 @@ def _open_file(path: Path, label: str) -> Checkpoint:
 
 def _open_gguf(file: File, label: str) -> Checkpoint:
     gguf = read_gguf(file)
+    checkpoint = gguf_checkpoint(gguf, label)
+    naming = repr([(name, source.key) for name, source in checkpoint.tensors.items()])
+    return replace(checkpoint, identity=_identity(gguf.headers, naming))
+
+
+def gguf_checkpoint(gguf: GgufContents, label: str) -> Checkpoint:
     config, tensors, unsupported, regroupings = present(gguf)
-    naming = repr([(name, source.key) for name, source in tensors.items()])
-    identity = _identity(gguf.headers, naming)
-    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf.metadata, identity, unsupported, regroupings)
+    return Checkpoint(label, Catalogue(tensors, label), config, None, gguf, None, unsupported, regroupings)
 
 
 def _open_shards(folder: Path, index: Mapping[str, str], label: str) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -51,6 +52,15 @@ def folder_config(folder: Path) -> dict[str, Any]:
     if pooling := read_pooling(folder):
         config["pooling"] = pooling
     return config
+
+
+def config_text(config: Mapping[str, Any]) -> str:
+    """As JSON. A config from Python may hold NumPy's numbers, and transformers' a torch type."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
+
+    return json.dumps(config, indent=2, default=plain) + "\n"
 
 
 def overlay(config: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:

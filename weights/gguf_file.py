@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import struct
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,10 +20,9 @@ from lanec.ir.formats import Format
 from .files import File
 from .layout import gguf_parts
 from .nvfp4 import with_scales
-from .source import MAX_AXES, NATIVE, Stored
+from .source import MAX_AXES, NATIVE, Source, Stored
 
 MAGIC = b"GGUF"
-FILE_KEY = "lanec.file."  # and a name: the text of a file that a checkpoint's folder would have
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_ITEMS = 1 << 22  # in all arrays together; the largest vocabularies need a quarter of it
@@ -66,6 +65,16 @@ class Metadata(UserDict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         return _plain(self.data[key])
+
+
+class GgufContents(Protocol):
+    """Of a file that has been read, or is about to be written."""
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+    @property
+    def tensors(self) -> Mapping[str, Source]: ...
 
 
 @dataclass
@@ -213,6 +222,6 @@ class _Cursor:
 def _plain(value: Any) -> Any:
     if isinstance(value, Strings):
         return value.decoded
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return [_plain(item) for item in value] if isinstance(value, list) else value

@@ -16,8 +16,9 @@ from lanec.base.errors import Error
 from lanec.ir.lora import Regrouping
 
 from .config import overlay
-from .gguf_file import Gguf
-from .source import Source
+from .gguf_extras import ARCHITECTURE, CONFIG, json_under, own_tensors
+from .gguf_file import GgufContents
+from .source import Source, Stored
 from .text_files import bundled
 from .views import Concatenated, Joined, Mapped, NewAxis, Reshaped, Rows, Transposed, Unpaired
 
@@ -35,7 +36,14 @@ TRANSFORMS: dict[str, Callable[[Source, Any, Mapping[str, Any]], Source]] = {
     "add": lambda source, term, config: Mapped(source, f"add {term}", lambda values: values + term),
     "log_of_negative": lambda source, _, config: Mapped(source, "log of negative", lambda values: np.log(-values)),
 }
-ARITHMETIC = {"-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv, "**": math.pow}
+ARITHMETIC = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "**": math.pow,
+}
 
 
 class Presented(NamedTuple):
@@ -45,19 +53,22 @@ class Presented(NamedTuple):
     regroupings: dict[str, Regrouping]
 
 
-def present(gguf: Gguf) -> Presented:
+def present(gguf: GgufContents) -> Presented:
     """An architecture that has no rules keeps its own keys and names."""
     architecture = gguf.metadata.get("general.architecture")
     if not isinstance(architecture, str):
         return Presented(_own_config(gguf.metadata), gguf.tensors, [], {})
+    if architecture == ARCHITECTURE:
+        config = overlay(json_under(gguf.metadata, CONFIG), None)
+        return Presented(config, own_tensors(gguf.metadata, gguf.tensors), [], {})
     if architecture not in bundled("gguf.json")["architectures"]:
         config = _own_config(gguf.metadata)
         own_part = config.get(architecture)
         config = {**config, **(own_part if isinstance(own_part, dict) else {}), "model_type": architecture}
         return Presented(config, gguf.tensors, [], {})
-    translation = _Translation(gguf, architecture)
-    config = translation.config()
-    return Presented(config, translation.tensors(config), translation.unsupported(), translation.regroupings())
+    translation = Translation(gguf.metadata, gguf.tensors, architecture)
+    config = overlay(translation.config(), json_under(gguf.metadata, CONFIG))
+    return Presented(config, translation.presented(config), translation.unsupported(), translation.regroupings())
 
 
 def _own_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,99 +103,105 @@ def _size(size: int | str, config: Mapping[str, Any]) -> int:
     return config[size]
 
 
-def _rules(architecture: str, section: str) -> dict[str, Any]:
+def _damaged(tensor: Source, cause: str) -> Error:
+    return tensor.file.damaged(cause) if isinstance(tensor, Stored) else Error(cause)
+
+
+def rules_of(architecture: str, section: str) -> dict[str, Any]:
     """One section of an architecture's rules, over those of the groups and architectures that it uses."""
     mapping = bundled("gguf.json")
     own = mapping["architectures"][architecture]
     rules: dict[str, Any] = {}
     for name in own["use"]:
-        rules |= mapping["groups"][name].get(section, {}) if name in mapping["groups"] else _rules(name, section)
+        rules |= mapping["groups"][name].get(section, {}) if name in mapping["groups"] else rules_of(name, section)
     rules |= own.get(section, {})
     return {key: rule for key, rule in rules.items() if rule is not None}
 
 
-class _Translation:
-    def __init__(self, gguf: Gguf, architecture: str) -> None:
-        self.gguf, self.architecture = gguf, architecture
+class Translation:
+    def __init__(self, metadata: Mapping[str, Any], stored: Mapping[str, Source], architecture: str) -> None:
+        self.metadata, self.stored, self.architecture = metadata, stored, architecture
         self.absorbed: set[str] = set()  # tensors that went into the config or into another tensor
-        self.layers = range(len({number for name in gguf.tensors for number in LAYER_NUMBER.findall(name)[:1]}))
+        self.layers = range(len({number for name in stored for number in LAYER_NUMBER.findall(name)[:1]}))
 
     def config(self) -> dict[str, Any]:
-        values = {key: self._evaluate(rule) for key, rule in _rules(self.architecture, "config").items()}
+        values = {key: self.evaluate(rule) for key, rule in rules_of(self.architecture, "config").items()}
         return overlay({}, {key: _as_written(value) for key, value in values.items() if value is not None})
 
-    def tensors(self, config: Mapping[str, Any]) -> dict[str, Source]:
-        rules = _rules(self.architecture, "tensors")
-        presented = {name: self._tensors_in(name, rules, config) for name in self.gguf.tensors}
+    def presented(self, config: Mapping[str, Any]) -> dict[str, Source]:
+        rules = rules_of(self.architecture, "tensors")
+        presented = {name: self._tensors_in(name, rules, config) for name in self.stored}
         kept = (entries for name, entries in presented.items() if name not in self.absorbed)
         return {name: source for entries in kept for name, source in entries.items()}
 
     def unsupported(self) -> list[str]:
         found = []
-        for key, allowed in _rules(self.architecture, "only").items():
-            value = self._evaluate(key)
-            if value is not None and value not in map(self._evaluate, allowed):
+        for key, allowed in rules_of(self.architecture, "only").items():
+            value = self.evaluate(key)
+            if value is not None and value not in map(self.evaluate, allowed):
                 shown = json.dumps(_as_written(value))[:80]
                 found.append(f"the file's `{key.replace('{arch}', self.architecture)}` is {shown}")
         return found
 
-    def regroupings(self) -> dict[str, Regrouping]:
+    def regroupings(self, always: bool = False) -> dict[str, Regrouping]:
         """Where the file lacks a size, the program refuses it before any adapter is read."""
         found = {}
-        for module, rule in _rules(self.architecture, "regrouped").items():
-            equal_parts = self._evaluate(rule.get("equal_parts", 0))
-            groups, start, *parts = map(self._evaluate, (rule["groups"], rule.get("start", 0), *rule.get("parts", ())))
+        for module, rule in rules_of(self.architecture, "regrouped").items():
+            equal_parts = self.evaluate(rule.get("equal_parts", 0))
+            groups, start, *parts = map(self.evaluate, (rule["groups"], rule.get("start", 0), *rule.get("parts", ())))
             sizes = (groups, start, equal_parts, *parts)
-            if self._evaluate(rule.get("if", True)) and all(type(n) is int and 0 <= n < 1 << 20 for n in sizes):
+            if (always or self.evaluate(rule.get("if", True))) and all(
+                type(n) is int and 0 <= n < 1 << 20 for n in sizes
+            ):
                 pieces = tuple(rule.get("pieces", ()))
                 found[module] = Regrouping(groups, (*parts, *[1] * equal_parts), start, "columns" in rule, pieces)
         return found
 
-    def _evaluate(self, rule: Any) -> Any:
+    def evaluate(self, rule: Any) -> Any:
         """A config rule's value, or none."""
-        tensors = self.gguf.tensors
+        tensors = self.stored
         match rule:
             case int() | float():
                 return rule
             case str(name) if name in bundled("gguf.json")["values"]:
-                return self._evaluate(bundled("gguf.json")["values"][name])
+                return self.evaluate(bundled("gguf.json")["values"][name])
             case str(key):
-                return self.gguf.metadata.get(key.replace("{arch}", self.architecture))
+                return self.metadata.get(key.replace("{arch}", self.architecture))
             case [*choices]:
-                return next((value for value in map(self._evaluate, choices) if value is not None), None)
+                return next((value for value in map(self.evaluate, choices) if value is not None), None)
             case {"if": condition, **rest}:
-                return self._evaluate(rest) if self._evaluate(condition) else None
+                return self.evaluate(rest) if self.evaluate(condition) else None
             case {"rule": inner}:
-                return self._evaluate(inner)
+                return self.evaluate(inner)
             case {"value": value}:
                 return value
             case {"key": key, "rename": names}:
-                value = self._evaluate(key)
+                value = self.evaluate(key)
                 return names.get(str(value), value)
             case {"key": key, "table": table}:
-                return table.get(str(self._evaluate(key)))
+                return table.get(str(self.evaluate(key)))
             case {"compute": [left, symbol, right]}:
-                x, y = self._evaluate(left), self._evaluate(right)
+                x, y = self.evaluate(left), self.evaluate(right)
                 if not isinstance(x, int | float) or not isinstance(y, int | float):
                     return None
                 with suppress(ArithmeticError, ValueError):
                     return ARITHMETIC[symbol](x, y)
                 return None
             case {"largest": key}:
-                value = self._evaluate(key)
+                value = self.evaluate(key)
                 is_per_layer = isinstance(value, list) and all(isinstance(item, int) for item in value)
                 return max(value, default=None) if is_per_layer else value
             case {"same_in": key}:
-                value = self._evaluate(key)
+                value = self.evaluate(key)
                 is_uniform = isinstance(value, list) and value and all(item == value[0] for item in value)
                 return value[0] if is_uniform else value
             case {"item": index, "of": key}:
-                value = self._evaluate(key)
+                value = self.evaluate(key)
                 return next(iter(value[index:]), None) if isinstance(value, list) else value
             case {"count": inner}:
-                return len(self._evaluate(inner))
+                return len(self.evaluate(inner))
             case {"pattern": key, "then": marked, "else": other}:
-                marks = self._evaluate(key)
+                marks = self.evaluate(key)
                 if isinstance(marks, int):
                     marks = [marks == 0 or (n + 1) % marks for n in self.layers]
                 return [marked if mark else other for mark in marks] if isinstance(marks, list) else None
@@ -196,8 +213,8 @@ class _Translation:
             case {"layers_with": name}:
                 return [n for n in self.layers if name.replace("{n}", str(n)) in tensors]
             case {"objects": objects}:
-                kept = (each for each in objects if self._evaluate(each["if"]))
-                return [{key: self._evaluate(each[key]) for key in each if key != "if"} for each in kept] or None
+                kept = (each for each in objects if self.evaluate(each["if"]))
+                return [{key: self.evaluate(each[key]) for key in each if key != "if"} for each in kept] or None
             case {"has": name}:
                 return name in tensors
             case {"lacks": name}:
@@ -210,21 +227,21 @@ class _Translation:
         raise AssertionError(f"gguf.json has the unknown rule {rule}")
 
     def _absorb(self, name: str) -> list[float]:
-        tensor = self.gguf.tensors[name]
+        tensor = self.stored[name]
         if len(tensor.shape) != 1 or tensor.shape[0] > MAX_CONFIG_VALUES:
-            raise tensor.file.damaged(f"`{name}` is not a short vector")
+            raise _damaged(tensor, f"`{name}` is not a short vector")
         self.absorbed.add(name)
         return tensor.values().tolist()
 
     def _tensors_in(self, name: str, rules: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Source]:
         """A rule is for a whole name, or for a module: then it serves the weight and the bias alike."""
-        stored = self.gguf.tensors[name]
+        stored = self.stored[name]
         number = next(iter(LAYER_NUMBER.findall(name)), "")
         pattern = LAYER_NUMBER.sub("{n}", name, count=1)
         module, _, part = pattern.rpartition(".")
         rule, suffix = (rules[pattern], "") if pattern in rules else (rules.get(module), f".{part}")
         if isinstance(rule, list):
-            rule = next(each for each in rule if isinstance(each, str) or self._evaluate(each.get("if", True)))
+            rule = next(each for each in rule if isinstance(each, str) or self.evaluate(each.get("if", True)))
         if rule is None:
             return {name: stored}
         steps = {"to": rule} if isinstance(rule, str) else {key: rule[key] for key in rule if key != "if"}
@@ -240,20 +257,20 @@ class _Translation:
             for transform, argument in steps.items():
                 source = TRANSFORMS[transform](source, argument, config)
         except Error as error:
-            raise stored.file.damaged(f"`{name}` {error.diagnostic.message}") from None
+            raise _damaged(stored, f"`{name}` {error.diagnostic.message}") from None
         return {target: source}
 
     def _cut(self, source: Source, first: str, second: str, rule: Any) -> dict[str, Source]:
         """`rule` gives the rows of the second."""
-        rows = self._evaluate(rule)
+        rows = self.evaluate(rule)
         if len(source.shape) != 2 or type(rows) is not int:
             raise Error(f"is not a matrix that ends with {rows} rows of another")
         total = source.shape[0]
         return {first: Rows(source, 0, total - rows), second: Rows(source, total - rows, total)}
 
     def _join(self, source: Source, other: str) -> Source:
-        if other not in self.gguf.tensors:
+        if other not in self.stored:
             raise Error(f"comes without `{other}`")
         self.absorbed.add(other)
-        parts = source, self.gguf.tensors[other]
+        parts = source, self.stored[other]
         return Concatenated(parts) if len(source.shape) == 2 else Joined(*parts)

@@ -21,16 +21,23 @@ from lanec.base.keys import digest
 from .config import program_files
 from .files import File
 from .gguf_file import Gguf, read_gguf
-from .layout import INDEX_SUFFIX, USUAL_NAMES, file_names, gguf_parts, main_file, read_index
+from .layout import (
+    GENERATION_FILES,
+    INDEX_SUFFIX,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    USUAL_NAMES,
+    VOCABULARY_FILES,
+    file_names,
+    gguf_parts,
+    main_file,
+    read_index,
+)
 from .pooling import MODULES, module_files, module_weights
 from .references import Reference, model_ggufs, pick_gguf
 from .remote_file import NoRanges, RemoteFile
 from .text_files import bundled, optional_json
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # how their names end
 Needs = Callable[[Path, list[str]], list[str]]  # the files to have, as far as a snapshot and a listing tell
 Vet = Callable[[Path | Gguf], object]  # may refuse a model by its config files, or by its GGUF's header

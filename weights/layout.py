@@ -15,6 +15,10 @@ from .text_files import read_json
 INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_NAMES = ("model" + INDEX_SUFFIX, "model.safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # in place of tokenizer.json
 SHOWN_FILES = 8
 MAX_PARTS = 1000
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)

@@ -13,7 +13,7 @@ from lanec.ir.graph import Tensor, shape_text
 
 from .quantisation_config import WAY_OUT, quantisation_of, settings_in
 from .quantised_modules import Dequantised, find_modules
-from .source import Source, same_bytes
+from .source import INTEGERS, Source, same_bytes
 from .text_files import bundled
 from .views import Concatenated, Joined, Rows, Stacked, Transposed, as_floats
 
@@ -65,7 +65,7 @@ class Catalogue:
                 hint = f"it is stored transposed: declare it as {found}, and use `transpose` or `vecmat`"
             message = f"`{name}` is {found} in {self.label}, but is declared as {declared}"
             raise Error(message, _packed_hint(config) or hint)
-        if tensor.dtype != "f32" and source.format != "i32":
+        if tensor.dtype != "f32" and source.format not in INTEGERS:
             message = f"`{name}` is {source.format} in {self.label}, but is declared as {tensor.dtype}"
             raise Error(message, f"drop the `: {tensor.dtype}`, and convert it with `{tensor.dtype}(...)`")
         if tensor.dtype == "i64":
@@ -75,6 +75,9 @@ class Catalogue:
                 raise Error(f"`{name}` holds integers in {self.label}, but is declared as f32", hint)
             return as_floats(source)
         return source
+
+    def find(self, name: str) -> Source | None:
+        return self._find(name) or self._fused_or_split(name) or self._concatenated(name)
 
     def check_scales(self, source: Source, read: set[str]) -> None:
         """Refuses a tensor whose values mean nothing without a scale that the program leaves unread."""
@@ -116,7 +119,7 @@ class Catalogue:
         raise Error(f"there is no tensor {listed} in {self.label}", hint)
 
     def _as_stored(self, name: str, axes: int = 0) -> Source | None:
-        return self._stack(name, axes) if "{*}" in name else self._find(name)
+        return self._stack(name, axes) if "{*}" in name and name not in self.tensors else self._find(name)
 
     def _fused_or_split(self, name: str) -> Source | None:
         """Experts' fused matrices from their two halves, or a half from the fused ones."""

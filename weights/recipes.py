@@ -89,8 +89,8 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         and views[0].axes in ((1, 0), (0, 2, 1))
     ):
         source, views = source.transposed, views[1:]
-    if source and NATIVE[source.format].octets and _keep_blocks(views, "q8_0"):
-        if not _keep_blocks(views, source.format):
+    if source and NATIVE[source.format].octets and keep_blocks(views, "q8_0"):
+        if not keep_blocks(views, source.format):
             source = Widened(source, f"{source.format} matrices whose blocks a view cuts across")
         elif not quant and source.format not in formats and "q8_0" in formats:
             source = Widened(source, f"this target cannot read {source.format} matrices, so they")
@@ -98,7 +98,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         notices.append(source.notice)
     if source and source.format in INTEGERS:
         source = None
-    if source and not _keep_blocks(views, source.format):
+    if source and not keep_blocks(views, source.format):
         notices.append(
             f"a view cuts across the blocks of a {source.format} matrix ({tensor.origin}), so it is converted"
         )
@@ -108,7 +108,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
         inputs = tensor.shape[-1]
         fitting = (x for x in (quant, FORMATS[quant].fallback) if x and inputs % FORMATS[x].block == 0)
         name = next(fitting, name)
-        if name != quant:
+        if name != quant and not (source and source.format == name == FORMATS[quant].fallback):
             notices.append(f"{quant} blocks do not divide rows of {inputs} weights, so those matrices are {name}")
     if name not in formats:
         notices.append(f"this target cannot read {name} matrices, so they are converted to f32")
@@ -116,7 +116,7 @@ def recipe_for(tensor: Tensor, sources: Mapping[Tensor, Source], quant: str | No
     return Recipe(tensor, FORMATS[name], tuple(notices), source, tuple(views), sources)
 
 
-def _keep_blocks(views: list[View], format: str) -> bool:
+def keep_blocks(views: list[View], format: str) -> bool:
     return all(_on_blocks(op, FORMATS[format]) is not None for op in views)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,19 +15,50 @@ from lanec.base.errors import Error
 from lanec.base.json_values import check_nesting, too_deep
 from lanec.base.text import decode_text
 
-from .files import File
+from .files import DOWNLOAD_AGAIN, File
 
 MAX_BYTES = 256 << 20
+FILE_KEY = "lanec.file."  # then a name: in a GGUF, the text of a file that a checkpoint's folder would have
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+@dataclass(frozen=True)
+class Enclosed:
+    """The text files in a GGUF's keys, or one of them, with as much of a path's interface as their readers use."""
+
+    metadata: Mapping[str, Any]
+    name: str = ""
+
+    def __truediv__(self, name: str) -> Enclosed:
+        return Enclosed(self.metadata, name)
+
+    def __str__(self) -> str:
+        return f"the GGUF file's `{FILE_KEY}{self.name or '*'}`"
+
+    def is_file(self) -> bool:
+        return FILE_KEY + self.name in self.metadata
+
+
+Place = Path | Enclosed
+
+
+def side_files(folder: Path | None, metadata: Mapping[str, Any] | None) -> Place | None:
+    """Where a checkpoint's tokenizer and generation config are, if it has such files."""
+    is_enclosing = metadata and any(key.startswith(FILE_KEY) and not key.endswith(".step") for key in metadata)
+    return Enclosed(metadata) if metadata and is_enclosing else folder
+
+
+def read_text(path: str | os.PathLike[str] | Enclosed) -> str:
+    if isinstance(path, Enclosed):
+        if not isinstance(text := path.metadata[FILE_KEY + path.name], str):
+            raise Error(f"{path} is not text", DOWNLOAD_AGAIN)
+        return text
     file = File(Path(path))
     if file.size > MAX_BYTES:
         raise Error(f"{path} has {file.size:,} bytes, too many for text", f"the limit is {MAX_BYTES:,}")
     return decode_text(file.read(0, file.size), str(path))
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_json(path: str | os.PathLike[str] | Enclosed) -> dict[str, Any]:
     """The object in a JSON file."""
     content = parse_json(read_text(path), str(path))
     if not isinstance(content, dict):
@@ -33,8 +66,8 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     return content
 
 
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if os.path.lexists(path) else {}
+def optional_json(path: Place) -> dict[str, Any]:
+    return read_json(path) if (path.is_file() if isinstance(path, Enclosed) else os.path.lexists(path)) else {}
 
 
 @cache

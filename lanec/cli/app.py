@@ -7,6 +7,7 @@ import typer
 from .bench import bench
 from .build_cache import cache
 from .check import check
+from .convert import convert
 from .diff import diff
 from .doctor import doctor
 from .encoders import embed, rerank
@@ -21,7 +22,7 @@ from .serve import serve
 from .transcribe import transcribe
 from .verify import verify
 
-RUNNING = (run, serve, embed, rerank, transcribe)
+RUNNING = (run, serve, embed, rerank, transcribe, convert)
 INSPECTING = (check, graph, explain, diff, verify, bench, profile, perplexity, doctor)
 
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lanec.base.errors import Error
+from lanec.lang.gathering import gathered
 from lanec.lang.limits import MAX_FILE_BYTES
-from lanec.lang.sources import Held, ProgramSource, bundled_file
+from lanec.lang.sources import BUNDLED, Held, ProgramSource, bundled_file, bundled_program, source_of
 from lanec.weights.checkpoint import Checkpoint
 from lanec.weights.config import PROGRAM_KEY, program_files
 from lanec.weights.files import DOWNLOAD_AGAIN, File
-from lanec.weights.gguf_file import FILE_KEY
+from lanec.weights.text_files import FILE_KEY
+
+from .model import Model
 
 
 def carried_program(checkpoint: Checkpoint) -> ProgramSource | None:
@@ -44,3 +51,17 @@ def _belongs_to(folder: Path, path: Path) -> bool:
     folder, path = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
     is_blob = folder.parent.name == "snapshots" and path.parent == folder.parent.with_name("blobs")
     return is_blob or path.is_relative_to(folder)
+
+
+def to_carry(model: Model, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """What a checkpoint with this config needs to run the model's program: a change to its config, and files."""
+    if (main := source_of(model.program).path).parent != BUNDLED:
+        files = gathered(main, model.lifted.files)
+        change = {PROGRAM_KEY: list(files)}
+        held = Held(program_files(change)[0], {name: text.encode() for name, text in files.items()})
+        replace(model, program=held).lifted  # noqa: B018  # a `use` of a computed path may no longer find its file
+        return change, files
+    with suppress(Error):
+        if bundled_program(config.get("model_type", "")) == main:
+            return {}, {}
+    return {PROGRAM_KEY: main.stem}, {}

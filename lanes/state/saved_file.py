@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
-import secrets
-import shutil
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanec.base.errors import Error
+from lanec.base.replacing import replacing
 from lanec.weights.text_files import parse_json
 
 FORMAT, VERSION = "lanec-sequence", "1"
@@ -45,36 +42,8 @@ def write_file(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, np
 
     text, arrays = json.dumps(manifest), {name: np.asarray(x, order="C") for name, x in tensors.items()}
     data = save(arrays, {"format": FORMAT, "version": VERSION, "manifest": text, "sha256": _checksum(text, arrays)})
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise Error(f"cannot write {path}: it is not a regular file", "give the path of a file")
-    partial = target.with_name(f".lanec-{secrets.token_hex(8)}.partial")
-    try:
-        mode = 0o600 if (replaces := target.exists()) else 0o666
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if replaces:
-                _copy_access(target, partial)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}", "check the folder, and its free space") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _copy_access(old: Path, new: Path) -> None:
-    """The owner, group, mode and access list. A group that cannot be kept does not pass its rights to another."""
-    status = old.stat()
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with contextlib.suppress(OSError):
-            os.chown(new, owner, group)
-    with contextlib.suppress(PermissionError):  # FAT has no modes
-        shutil.copystat(old, new)
-        if new.stat().st_gid != status.st_gid:
-            new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from lanec.base.checks import one_of, whole
 from lanec.base.errors import Error
-from lanec.weights.text_files import bundled, optional_json
+from lanec.weights.text_files import Place, bundled, optional_json
 
 from ..engine.text_lane import TextLane
 from ..model.options import MAX_CONTEXT
@@ -18,8 +18,6 @@ from ..text.limits import Side, TooLong
 from .templated_texts import TextTemplate
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from tokenizers import Encoding
 
 LONGEST_TEXT = 1_000_000  # characters, so that a refusal never waits for the tokenizer
@@ -37,7 +35,7 @@ class Pair(NamedTuple):
 class TokenizerFiles:
     """What transformers takes from a tokenizer's files for a call with truncation."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Place | None) -> None:
         self._folder = folder
         self._settings = settings = self._read("tokenizer_config.json")
         limit = settings.get("model_max_length", settings.get("max_len"))
@@ -85,7 +83,7 @@ class TextReader:
         self._lane, self._truncate, self._pooling = lane, truncate, pooling_of(lane)
         if unsupported := self._pooling.get("unsupported"):
             raise Error(f"these sentence-transformers settings are not implemented: {unsupported}")
-        self._files = _files.get(lane) or _files.setdefault(lane, TokenizerFiles(lane.model.checkpoint.folder))
+        self._files = _files.get(lane) or _files.setdefault(lane, TokenizerFiles(lane.model.checkpoint.side_files))
         self._template = self._pooling.get("template")
         self.prompt = self._chosen_prompt(prompt_name, prompt)
         own = prompt_name in ROLES and self._pooling.get(f"{prompt_name}_tokens") is not None

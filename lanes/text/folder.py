@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -11,7 +10,7 @@ from tokenizers import AddedToken, models
 
 from lanec.base.errors import Error
 from lanec.weights.files import DOWNLOAD_AGAIN
-from lanec.weights.text_files import optional_json, read_json, read_text
+from lanec.weights.text_files import Place, optional_json, read_json, read_text
 
 from .classes import Rules, apply_class, class_rules, fits, named_class, reads_bytes
 from .pipeline import set_ends, set_frame
@@ -22,7 +21,7 @@ EXTRA_TOKENS = ("extra_special_tokens", "additional_special_tokens")
 WHITE_SPACE = r"[^\S\x1c-\x1f]"  # Unicode's; Python's `\s` has four more
 
 
-def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
+def read_folder(folder: Place, config: Mapping[str, Any]) -> Vocabulary | None:
     """None if the folder holds no tokenizer."""
     settings, older = (optional_json(folder / f"{name}.json") for name in ("tokenizer_config", "special_tokens_map"))
     if "added_tokens_decoder" not in settings:
@@ -63,7 +62,7 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Vocabulary | None:
     )
 
 
-def read_file(folder: Path) -> tokenizers.Tokenizer:
+def read_file(folder: Place) -> tokenizers.Tokenizer:
     with refusing(f"cannot read {folder / 'tokenizer.json'}", DOWNLOAD_AGAIN):
         backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     backend.no_truncation()
@@ -71,7 +70,7 @@ def read_file(folder: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def read_lists(folder: Path, rules: Rules | None, name: str | None) -> tokenizers.Tokenizer | None:
+def read_lists(folder: Place, rules: Rules | None, name: str | None) -> tokenizers.Tokenizer | None:
     """The older files hold only a vocabulary. How text is split for it depends on the class."""
     vocab, merges, pieces = folder / "vocab.json", folder / "merges.txt", folder / "vocab.txt"
     paired = vocab.is_file() and merges.is_file()
@@ -90,7 +89,7 @@ def read_lists(folder: Path, rules: Rules | None, name: str | None) -> tokenizer
     )
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Place) -> list[str]:
     """Not `splitlines`: a token may be one of Unicode's other line ends."""
     if not (text := read_text(path).rstrip(" \t\n")):
         raise Error(f"{path} is empty", DOWNLOAD_AGAIN)
@@ -110,7 +109,7 @@ def special_names(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: record["content"] for key, record in special_records(settings).items() if not key.isdigit()}
 
 
-def register_added(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
+def register_added(backend: tokenizers.Tokenizer, folder: Place, settings: Mapping[str, Any]) -> None:
     """Adds the tokens that the side files list. New ones take the next free id, so they go in order."""
     special = {record["content"]: record for record in special_records(settings).values()}
     present = backend.get_added_tokens_decoder()
@@ -154,7 +153,7 @@ def stripping(backend: tokenizers.Tokenizer) -> Stripping:
     return Stripping(left, right, WHITE_SPACE)
 
 
-def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+def read_templates(folder: Place, settings: Mapping[str, Any]) -> dict[str, str]:
     paths = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     files = {name: read_text(folder / path) for name, path in paths.items() if (folder / path).is_file()}
     if templates := templates_among(files):

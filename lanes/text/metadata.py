@@ -94,17 +94,21 @@ def build(fields: Mapping[str, Any], metadata: Mapping[str, Any]) -> Vocabulary:
             separates = fields.get("add_sep_token", kind.get("add_separator"))  # older files do not say
             pair = "start $A end separator $B end" if separates else "start $A end $B end"
             set_frame(backend, "start $A end", pair, {"start": start, "end": end, "separator": separator})
-    templates = {"default": metadata.get(TEMPLATE), "tool_use": metadata.get(f"{TEMPLATE}.tool_use")}
     return Vocabulary(
         backend,
         start_token=start,
         end_tokens=frozenset(ids[text] for text in known.ends),
-        templates={name: usable_template(text) for name, text in templates_among(templates).items()},
+        templates=templates_in(metadata),
         names={name: role_texts[role] for role, name in TEMPLATE_NAMES.items() if role in role_texts},
         stripping=stripping(metadata, added),
         backend_strips=False,
         chat_adds_start=True,
     )
+
+
+def templates_in(metadata: Mapping[str, Any]) -> dict[str, str]:
+    templates = {"default": metadata.get(TEMPLATE), "tool_use": metadata.get(f"{TEMPLATE}.tool_use")}
+    return {name: usable_template(text) for name, text in templates_among(templates).items()}
 
 
 def usable_template(template: str) -> str:

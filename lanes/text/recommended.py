@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error, Notice
-from lanec.weights.text_files import optional_json
+from lanec.weights.text_files import Enclosed, optional_json, side_files
 
 from .sampling import Sampling
 
@@ -23,14 +23,15 @@ SETTINGS = (*GGUF_KEYS, "presence_penalty", "frequency_penalty")
 
 
 def recommended_sampling(folder: Path | None, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """From a GGUF file's key-values, else from the folder's generation_config.json."""
+    """From a GGUF file's key-values, else from generation_config.json, in the folder or enclosed in the GGUF."""
     given: dict[str, Any] = {}
-    if metadata:
+    files = side_files(folder, metadata)
+    if metadata and not (isinstance(files, Enclosed) and (files / "generation_config.json").is_file()):
         given = {name: metadata.get(f"general.sampling.{key}") for name, key in GGUF_KEYS.items()}
         # A file holds 0.7 as the nearest f32.
         given = {name: float(f"{x:.7g}") if isinstance(x, float) else x for name, x in given.items()}
-    elif folder is not None:
-        config = optional_json(folder / "generation_config.json")
+    elif files is not None:
+        config = optional_json(files / "generation_config.json")
         given = {name: config.get(name) for name in SETTINGS}
         if config.get("do_sample") is False or (config.get("do_sample") and given["temperature"] is None):
             given["temperature"] = float(bool(config["do_sample"]))

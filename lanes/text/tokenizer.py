@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
@@ -12,13 +13,14 @@ from typing import Any
 from tokenizers import Encoding
 
 from lanec.base.errors import Error
+from lanec.weights.text_files import Enclosed, side_files
 
 from .conversation import ANSWER, WHOLE_CHAT, Messages, Tools, Writer, from_answer
 from .folder import read_folder
 from .limits import Side, TooLong, encodings, overflow, shortened, within
 from .markers import BRACKETED, Markers
 from .masking import Masked
-from .metadata import read_metadata
+from .metadata import read_metadata, templates_in
 from .vocabulary import NoTokenizer, Vocabulary, end_ids, frame_ids, refusing
 
 MAX_SIZE = 1 << 22  # ids; a grammar lists them all
@@ -201,9 +203,21 @@ def checked_text(text: str) -> str:
 def find_tokenizer(
     folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any], template: str | None = None
 ) -> Tokenizer | None:
-    """The tokenizer in a GGUF file's key-values, else the one in a Hugging Face folder, else none.
+    vocabulary = find_vocabulary(folder, metadata, config, template)
+    return vocabulary and Tokenizer(vocabulary)
+
+
+def find_vocabulary(
+    folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any], template: str | None = None
+) -> Vocabulary | None:
+    """From a Hugging Face folder's files, which a GGUF may enclose, else from a GGUF's key-values, else none.
     `template` replaces its chat templates."""
-    vocabulary = read_metadata(metadata) if metadata else None
+    vocabulary = None
+    if metadata and isinstance(files := side_files(folder, metadata), Enclosed):
+        vocabulary = read_folder(files, config)
+        vocabulary = vocabulary and replace(vocabulary, templates=templates_in(metadata))  # GGUF's tools edit these
+    if vocabulary is None and metadata:
+        vocabulary = read_metadata(metadata)
     if vocabulary is None and folder is not None:
         vocabulary = read_folder(folder, config)
     if vocabulary is None:
@@ -211,7 +225,7 @@ def find_tokenizer(
     vocabulary.end_tokens |= end_ids(config)
     if template is not None:
         vocabulary.templates = {"default": template}
-    return Tokenizer(vocabulary)
+    return vocabulary
 
 
 def required(tokenizer: Tokenizer | None) -> Tokenizer:

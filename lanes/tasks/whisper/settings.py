@@ -39,7 +39,7 @@ def framing_of(config: Mapping[str, Any]) -> Framing:
 
 def generation_settings(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
     """The user's overrides outrank the generation config, which outranks config.json. Null keys are dropped."""
-    generation = optional_json(checkpoint.folder / "generation_config.json") if checkpoint.folder else {}
+    generation = optional_json(files / "generation_config.json") if (files := checkpoint.side_files) else {}
     stored = checkpoint.config
     settings = {key: value for key, value in stored.items() if key in FROM_CONFIG or not generation}
     settings |= {key: value for key, value in generation.items() if value is not None}
