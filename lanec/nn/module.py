@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -20,6 +21,8 @@ from .initial import find_starts
 from .layers import Layer, parameter, submodule
 from .naming import Naming
 from .nesting import Nesting, all_instructions
+from .provenance import provenance
+from .saving import save_pretrained
 from .standard import find_standard
 from .steps import Step, lower_step
 from .tree import Tree, trained_names
@@ -47,6 +50,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         self._build(model, chunked)
         self.register_state_dict_post_hook(_drop_unstored)
         self.register_load_state_dict_pre_hook(_fill_ties)
+        self._provenance = provenance(model, self.state_dict(), self._ties)
         if model.checkpoint.catalogue is None:
             self.reset_parameters()
 
@@ -107,6 +111,10 @@ class Module(torch.nn.Module):  # type: ignore[misc]
                 parts = [parameter(self, tuple(name.split("."))) for name in start.names]
                 if parts and not parts[0].is_meta:
                     start.fill(parts)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], tokenizer: Any = None, chat_template: Any = None) -> None:
+        """Writes a checkpoint that lanec runs with no other argument. `docs/shipping.md` describes it."""
+        save_pretrained(self.state_dict(keep_vars=True), self._provenance, folder, tokenizer, chat_template)
 
     def listing(self) -> str:
         """The instructions of each step and of each layer, as text."""

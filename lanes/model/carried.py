@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lanec.base.errors import Error
-from lanec.lang.gathering import gathered
 from lanec.lang.limits import MAX_FILE_BYTES
 from lanec.lang.sources import BUNDLED, Held, ProgramSource, bundled_file, bundled_program, source_of
 from lanec.weights.checkpoint import Checkpoint
@@ -18,6 +16,7 @@ from lanec.weights.config import PROGRAM_KEY, program_files
 from lanec.weights.files import DOWNLOAD_AGAIN, File
 from lanec.weights.text_files import FILE_KEY
 
+from .gathering import gathered
 from .model import Model
 
 
@@ -57,10 +56,7 @@ def to_carry(model: Model, config: Mapping[str, Any]) -> tuple[dict[str, Any], d
     """What a checkpoint with this config needs to run the model's program: a change to its config, and files."""
     if (main := source_of(model.program).path).parent != BUNDLED:
         files = gathered(main, model.lifted.files)
-        change = {PROGRAM_KEY: list(files)}
-        held = Held(program_files(change)[0], {name: text.encode() for name, text in files.items()})
-        replace(model, program=held).lifted  # noqa: B018  # a `use` of a computed path may no longer find its file
-        return change, files
+        return {PROGRAM_KEY: program_files({PROGRAM_KEY: list(files)})}, files  # which holds them to the limits
     with suppress(Error):
         if bundled_program(config.get("model_type", "")) == main:
             return {}, {}

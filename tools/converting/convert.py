@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ HOST_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "pooling")  # read 
 
 def convert(model: Model, path: Path, quant_embeddings: bool = False) -> dict[str, Any]:
     quant = model.options.quant
+    if isinstance(model.draft, Mapping):
+        raise Error("a draft's own checkpoint cannot go into the model's file", "leave `--draft` out")
     if quant_embeddings and quant is None:
         raise Error("`--quant-embeddings` needs a format", "give `--quant` too")
     if path.suffix.lower() != ".gguf":
@@ -36,7 +39,10 @@ def convert(model: Model, path: Path, quant_embeddings: bool = False) -> dict[st
         raise Error(f"{path} holds the weights that are being converted", "name another file")
     text = text_keys(model)
     try:
-        contents, reason = for_llama_cpp(model, text.keys), None
+        if model.draft:
+            raise Inexpressible("its draft is kept only in lanec's architecture")
+        contents, reason = for_llama_cpp(plain := replace(model, draft=False), text.keys), None
+        model = plain
         kept = {key: model.config[key] for key in HOST_KEYS if key in model.config}
         contents = contents.with_keys({extras.CONFIG: config_text(kept)})
     except Inexpressible as refusal:

@@ -6,7 +6,8 @@ import posixpath
 import re
 from pathlib import Path
 
-from .sources import BUNDLED, PRELUDE, Files
+from lanec.base.errors import Error
+from lanec.lang.sources import BUNDLED, PRELUDE, Files
 
 
 def gathered(main: Path, read: Files) -> dict[str, str]:
@@ -37,5 +38,8 @@ def gathered(main: Path, read: Files) -> dict[str, str]:
             name = posixpath.relpath(names[found], folder) if found in names else found.name
             if name != posixpath.normpath(spelt):
                 statement = re.compile(rf"""\buse\s*(["']){re.escape(spelt)}\1""")
-                texts[user] = statement.sub(f'use "{name}"', texts[user])
+                texts[user], count = statement.subn(f'use "{name}"', texts[user])
+                if not count:
+                    message = f"`{user.name}` computes the path `{spelt}`, which would not hold in a checkpoint"
+                    raise Error(message, "write the path out, or put that file beside the program")
     return {names[path]: text for path, text in texts.items()}
