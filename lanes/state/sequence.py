@@ -19,7 +19,7 @@ from lanec.weights.adapters import Adapter
 from ..backends.base import Segment, State
 from .arguments import INT_RANGE, as_arguments, as_array, as_tokens
 from .calls import Call
-from .drafting import drafts_after
+from .draft_step import drafts_after
 from .edits import Edits, edit_call
 from .executor import Executor
 from .history import checked_call

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-
-from tests.support.drafts import CASES, DRAFTS, check_drafts, draft_arguments, quiet_lane
-from tests.support.goldens import EVERYTHING, expected, golden_lane
+from drafts import CASES, DRAFTS, check_drafts, draft_arguments, quiet_lane
+from goldens import EVERYTHING, expected, golden_lane
 
 ON_CPU = CASES if EVERYTHING else ["glm4_moe", "gemma4"]
 LOGITS = {"capture": "*draft_logits"}

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  it gives NumPy bf16
 import numpy as np
+from goldens import CONTEXT, FOLDER, expected
 from safetensors.numpy import load_file, save_file
 
 import lanec
-from tests.support.goldens import CONTEXT, FOLDER, expected
 
 DRAFTS = Path(__file__).parents[1] / "programs" / "draft_goldens"
 CASES = sorted(path.parent.name for path in DRAFTS.glob("*/expected.npz"))
