@@ -6,6 +6,7 @@ Needs torch and transformers. With llama.cpp, its converter also makes the GGUF 
 """
 
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -95,6 +96,48 @@ def write_prediction(case, tokens, llama_cpp):
     return logits
 
 
+def write_streams_prediction(case, tokens):
+    """transformers lacks DeepSeek-V4's. Its block and head are a model of one layer, whose input is as in llama.cpp."""
+    config, weights = (
+        json.loads((GOLDENS / case / "config.json").read_text()),
+        load_file(GOLDENS / case / "model.safetensors"),
+    )
+    width, last = config["hidden_size"], f"layers.{config['num_hidden_layers'] - 1}."
+    block = {name.removeprefix(last): x for name, x in weights.items() if name.startswith(last)}
+    block = {name: noise_like(name, x) for name, x in block.items() if not re.search("compressor|indexer", name)}
+    head = {name: noise_like(name, x) for name, x in weights.items() if name.startswith(("hc_head", "norm."))}
+    shapes = {"enorm": [width], "hnorm": [width], "e_proj": [width, width], "h_proj": [width, width]}
+    parts = {f"{name}.weight": noise_like("weight", torch.empty(shape)) for name, shape in shapes.items()}
+    save_file({f"mtp.0.{name}": x for name, x in (block | head | parts).items()}, DRAFTS / case / "model.safetensors")
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = {name: weights[name] for name in ("embed.weight", "head.weight")}
+        save_file(
+            shared | head | {f"layers.0.{name}": x for name, x in block.items()}, Path(scratch, "model.safetensors")
+        )
+        one_layer = {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+        Path(scratch, "config.json").write_text(json.dumps(config | one_layer))
+        model, mtp = main_model(GOLDENS / case), main_model(scratch)
+    streams = {}
+    for each in (model, mtp):
+        each.model.layers[-1].register_forward_hook(lambda _, __, result, each=each: streams.update({each: result}))
+
+    def projected(kind, x):
+        normed = torch.nn.functional.rms_norm(x, [width], parts[f"{kind}norm.weight"].float(), config["rms_norm_eps"])
+        return normed @ parts[f"{kind}_proj.weight"].float().T
+
+    mtp.model.layers[0].register_forward_pre_hook(
+        lambda _, args: projected("e", args[0]) + projected("h", streams["before"])
+    )
+    for start in STARTS:
+        model(tokens[None, :start])
+        ids, streams["before"], rows = tokens[None, 1 : start + 1], streams[model], []
+        for _ in range(LENGTH):
+            rows.append(mtp(ids).logits[0, -1])
+            ids = torch.cat([ids, rows[-1].argmax().view(1, 1)], 1)
+            streams["before"] = torch.cat([streams["before"], streams[mtp][:, -1:]], 1)
+        yield torch.stack(rows)
+
+
 def write_assistant(case, tokens):
     model, (kind, options) = main_model(GOLDENS / case), ASSISTED[case]
     settings = json.loads((GOLDENS / case / "config.json").read_text())
@@ -129,10 +172,13 @@ def write_assistant(case, tokens):
 if __name__ == "__main__":
     llama_cpp = Path(sys.argv[1]) if sys.argv[1:] else None  # the converter replaces sys.argv
     torch.set_grad_enabled(False)
-    for case in (*PREDICTING, *ASSISTED):
+    for case in (*PREDICTING, *ASSISTED, "deepseek_v4"):
         torch.manual_seed(zlib.crc32(case.encode()))
         shutil.rmtree(DRAFTS / case, ignore_errors=True)
         (DRAFTS / case).mkdir(parents=True)
         tokens = torch.from_numpy(np.load(GOLDENS / case / "expected.npz")["tokens"]).long()
-        logits = write_assistant(case, tokens) if case in ASSISTED else write_prediction(case, tokens, llama_cpp)
+        if case in PREDICTING:
+            logits = write_prediction(case, tokens, llama_cpp)
+        else:
+            logits = (write_assistant if case in ASSISTED else write_streams_prediction)(case, tokens)
         np.savez(DRAFTS / case / "expected.npz", starts=STARTS, logits=torch.stack(list(logits)).numpy())

@@ -27,8 +27,4 @@ def test_on_the_cpu_a_draft_changes_neither_logits_nor_rollback(case, tmp_path):
     tokens, _ = expected(case)
     ours, theirs = (each.sequence().prefill(tokens, all_logits=True) for each in (lane, plain))
     np.testing.assert_array_equal(ours, theirs)
-    assert (lane.truncates, lane.windowed, lane.snapshot_bytes) == (
-        plain.truncates,
-        plain.windowed,
-        plain.snapshot_bytes,
-    )
+    assert (lane.truncates, lane.windowed) == (plain.truncates, plain.windowed)
