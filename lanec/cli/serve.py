@@ -48,7 +48,7 @@ def serve(
     max_body: Annotated[int, count_option("The most bytes in a request; a larger one gets a 413.", 1)] = 4 << 20,
     prefix_cache: Annotated[bool, Option(help="Reuse the state of earlier prompts.")] = True,
     speculate: Annotated[
-        str, text_option("auto|off|lookup|W", "Speculative decoding: where it pays, never, by lookup, or with a model.")
+        str, text_option("auto|off|lookup|draft|W", "Speculative decoding: where it pays, never, or by one drafter.")
     ] = "auto",
     drain: Annotated[
         int, Option(metavar="SECONDS", min=0, max=86400, help="After SIGTERM, how long requests may go on.")

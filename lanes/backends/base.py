@@ -12,7 +12,7 @@ import numpy as np
 
 from lanec.base.cache import in_use
 from lanec.base.errors import Error
-from lanec.ir.drafts import DRAFT_STEP, is_draft
+from lanec.ir.drafts import DRAFT_FORM, DRAFT_STEP, is_draft
 from lanec.ir.plan import Signature
 from lanec.ir.target import Target
 
@@ -92,6 +92,10 @@ class Builds(ABC):
     def drafts(self) -> bool:
         """Whether the program has a `draft` step."""
         return DRAFT_STEP in self.signatures and is_draft(DRAFT_STEP, self.signatures[DRAFT_STEP].params)
+
+    def require_draft(self) -> None:
+        if not self.drafts:
+            raise Error(f"this lane has no step `{DRAFT_FORM}`", "compile it with `draft=`, or `--draft`")
 
     def refuse_draft(self, step: str) -> None:
         """For calls by name, which neither check its position nor give it its page."""

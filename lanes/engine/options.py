@@ -22,6 +22,7 @@ from ..text.vocabulary import end_ids
 from .beams import MOST_BEAMS, BeamSearch
 from .chooser import Chooser, Constraint, LogitsProcessor, new_sampler
 from .drafters import LookupDrafter, ModelDrafter
+from .program_drafter import ProgramDrafter
 from .prompts import Start, checked_calls, ends_with_user, is_chat, prepare_prompt
 from .task import NewDrafters, Task
 from .text_lane import Picture, Prompt, TextLane
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
     from ..text.turn import Turn
 
 MOST_LOGPROBS = 1024
-DRAFTERS = ("auto", "lookup")
-Speculate = Literal["auto", "lookup"] | bool | TextLane | None
+DRAFTERS = ("auto", "lookup", "draft")
+Speculate = Literal["auto", "lookup", "draft"] | bool | TextLane | None
 Params = ParamSpec("Params")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
@@ -147,9 +148,13 @@ def drafters_for(speculate: object, lane: TextLane) -> NewDrafters:
         speculate.vocab_size  # noqa: B018  it refuses a program that gives no logits
         return (partial(ModelDrafter, speculate, lane.vocab_size),)
     if not isinstance(speculate, str | bool | None) or speculate not in (*DRAFTERS, True, False, None):
-        raise Error(f"`speculate` cannot be {speculate!r}", 'give "auto", "lookup", a draft lane, or None')
+        raise Error(f"`speculate` cannot be {speculate!r}", 'give "auto", "lookup", "draft", a draft lane, or None')
+    own = (ProgramDrafter,) if lane.backend.drafts else ()
+    if speculate == "draft":
+        lane.backend.require_draft()
+        return own
     if speculate in ("auto", True):
-        return (LookupDrafter,) if lane.target == "cpu" else ()
+        return (LookupDrafter, *own) if lane.target == "cpu" else ()
     return (LookupDrafter,) if speculate else ()
 
 

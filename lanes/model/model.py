@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ import numpy as np
 from lanec.base.checks import one_of
 from lanec.base.errors import Error
 from lanec.ir.constants import stored_behind
-from lanec.ir.drafts import DRAFT_FORM, draft_only, is_draft
+from lanec.ir.drafts import draft_only
 from lanec.ir.graph import StepGraph, Tensor
 from lanec.ir.job import Job
 from lanec.ir.target import Target
@@ -25,9 +24,10 @@ from lanec.weights.quantisation_config import settings_in
 from lanec.weights.text_files import bundled
 
 from .accounting import BundledModel, bundled_model, some_of
+from .draft import Draft, drafts_unasked, lift_with_draft
 from .intermediates import editable, matching
 from .options import Options
-from .pooled_decoder import HEADLESS, is_pooled, with_pooling
+from .pooled_decoder import HEADLESS, with_pooling
 
 if TYPE_CHECKING:
     from lanec.lang.lifter import Lifted, NewRunner
@@ -40,8 +40,7 @@ class Model:
     checkpoint: Checkpoint
     target: Target
     options: Options
-    # Whether to lift the draft; none to do so where that is safe; or the config of the draft's own checkpoint.
-    draft: bool | Mapping[str, Any] | None = field(default=False, kw_only=True)
+    draft: Draft = field(default=False, kw_only=True)
 
     @cached_property
     def bundled(self) -> BundledModel | None:
@@ -53,38 +52,30 @@ class Model:
             self.bundled.check_config(self.options.context)
             for reason in self.checkpoint.unsupported:
                 raise self.bundled.refuse(reason)
-        if self.draft is None and self._may_draft():
-            with suppress(Error):  # the draft's weights are not whole, so the model runs without it
-                lifted = self._with_draft({})
-                self.checkpoint.bind(_weights_in(lifted.graphs), self.config, ties=False)
-                return lifted
-        return self._lift()
+        unasked = self._unasked_draft
+        return self._lift() if unasked is None or isinstance(unasked, str) else unasked
 
     def _lift(self, *new_runner: NewRunner) -> Lifted:
         from lanec.lang.lifter import lift
 
         if self.draft is True or isinstance(self.draft, Mapping):
-            return self._with_draft({} if self.draft is True else self.draft, *new_runner)
+            return lift_with_draft(self.program, self.config, self.options.context, self.draft, *new_runner)
         lifted = lift(self.program, self.config, self.options.context, *new_runner)
         return with_pooling(lifted, self.config, self.options.context, self.bundled is not None)
 
-    def _may_draft(self) -> bool:
-        """Only on the CPU does the engine speculate unasked. A user's own `block` may not bear one more call."""
-        if self.target.name != "cpu" or self.options.capture or self.options.edit or is_pooled(self.config):
-            return False
-        return self.bundled is not None and self.bundled.has_draft(self.checkpoint.tensors)
-
-    def _with_draft(self, draft_config: Mapping[str, Any], *new_runner: NewRunner) -> Lifted:
-        from lanec.ir.passes.draft_code import without_idle_draft_code
-        from lanec.lang.lifter import lift
-
-        if is_pooled(self.config):
-            raise Error("this checkpoint is made to embed or rerank, so it has no use for a `draft`", "leave that out")
-        lifted = lift(self.program, self.config, self.options.context, *new_runner, draft=draft_config)
-        if not any(is_draft(graph.name, graph.params) for graph in lifted.graphs.values()):
-            hint = "leave `draft` out; a whole smaller model drafts through `speculate`"
-            raise Error(f"`{self.program.name}` has no step `{DRAFT_FORM}`", hint)
-        return replace(lifted, graphs=without_idle_draft_code(lifted.graphs))
+    @cached_property
+    def _unasked_draft(self) -> Lifted | str | None:
+        """The program with its draft, or why that does not fit. A user's own `block` may not bear one more call."""
+        if self.draft is not None or not self.bundled or not self.bundled.has_draft(self.checkpoint.tensors):
+            return None
+        if not drafts_unasked(self.target, self.options, self.config):
+            return None
+        try:
+            lifted = lift_with_draft(self.program, self.config, self.options.context, True)
+            self.checkpoint.bind(_weights_in(lifted.graphs), self.config, ties=False)
+        except Error as error:
+            return error.diagnostic.message
+        return lifted
 
     def is_draft_weight(self, name: str) -> bool:
         """Whether a tensor of `checkpoint` comes from the draft's own."""
@@ -174,6 +165,8 @@ class Model:
         from lanec.lang.usage import idle_redefinitions
 
         notices = [f"{note.origin}: {note.text}" for note in job.notes if note.outcome == "slow"]
+        if isinstance(self._unasked_draft, str):
+            notices.append(f"the checkpoint's draft is not used: {self._unasked_draft}")
         notices += idle_redefinitions(self.lifted.unused)
         spare = bundled("names.json")["heads"] if self.lifted.variables.get(HEADLESS) else ()
         if unused := [name for name in self.checkpoint.unused(self.sources.values()) if name not in spare]:

@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from lanec.base.errors import Error
-from lanec.ir.drafts import DRAFT_FORM, DRAFT_STEP
+from lanec.ir.drafts import DRAFT_STEP
 
 from ..backends.base import Segment
 from .timeline import Timeline
@@ -17,8 +16,7 @@ from .timeline import Timeline
 def drafts_after(timeline: Timeline, token: int, count: int) -> Iterator[list[np.ndarray]]:
     """Each call's results: its token, and any captured values. The calls write a fork, so there is nothing to undo."""
     lane, state = timeline.lane, timeline.present().fork()
-    if not lane.backend.drafts:
-        raise Error(f"the program has no step `{DRAFT_FORM}`", "docs/drafts.md says which checkpoints have one")
+    lane.backend.require_draft()
     for ahead, pos in enumerate(range(timeline.pos, min(timeline.pos + count, lane.context))):
         args = tuple(np.array(value, np.int32) for value in (token, pos, ahead))
         ran = lane.abortable(partial(lane.backend.run, DRAFT_STEP, [Segment(state, args, pos)]))

@@ -57,6 +57,12 @@ def test_drafting_leaves_no_trace(counting):
     assert sequence.state["keys"].max() == 65504  # a main cache would have failed the call
 
 
+def test_generating_uses_the_draft_unasked(counting):
+    generation = counting.generate([1], 60)
+    list(generation)
+    assert generation.tokens == list(range(2, 62)) and generation._loop.counts["passes"] < 20
+
+
 def test_a_draft_ends_with_the_context(counting):
     sequence = counting.sequence()
     sequence.prefill([1] * 1022)
@@ -93,6 +99,8 @@ def test_bad_uses_are_refused(counting):
         golden_lane("llama", "numpy").sequence().draft(1, 1)
     with pytest.raises(lanec.Error, match="has no step `draft"):
         golden_lane("llama", "numpy", draft=True)
+    with pytest.raises(lanec.Error, match="has no step `draft"):
+        golden_lane("llama", "numpy").generate([1], speculate="draft")
     with pytest.raises(lanec.Error, match="its assistant's checkpoint"):
         golden_lane("gemma4", "numpy", draft=FOLDER / "llama")
     with pytest.raises(lanec.Error, match=r"no tensor `model.layers.2.enorm.weight`"):
@@ -137,11 +145,11 @@ def test_a_draft_is_compiled_unasked_only_where_it_is_whole_and_of_use(tmp_path)
     ):
         assert steps_of(**whole | options) == ["decode"]
     partial = draft_arguments("qwen3_next", tmp_path, lambda own: {x: own[x] for x in own if "q_proj" not in x})
-    assert (
-        steps_of(**partial)
-        == steps_of(weights=FOLDER / "glm4_moe", config={"num_nextn_predict_layers": 1})
-        == ["decode"]
-    )
+    model = load_model(target="cpu", **partial)
+    assert "draft is not used: there is no tensor `mtp.layers.0.self_attn.q_proj" in model.notices(model.job())[0]
+    assert list(model.graphs) == ["decode"]
+    model = load_model(target="cpu", weights=FOLDER / "glm4_moe", config={"num_nextn_predict_layers": 1})
+    assert list(model.graphs) == ["decode"] and not model.notices(model.job())
 
 
 def test_the_flag(capsys):
@@ -149,7 +157,7 @@ def test_the_flag(capsys):
     assert "draft" in json.dumps(json.loads(capsys.readouterr().out)["steps"])
 
 
-@pytest.mark.parametrize("case", ["deepseek_v32", "gemma4"])
+@pytest.mark.parametrize("case", ["deepseek_v32", "gemma4"] if EVERYTHING else ["deepseek_v32"])
 def test_decoding_computes_only_what_a_draft_reads(case, tmp_path):
     """Only the draft's projection and its keys are new. Gemma's layers without a cache still skip a prompt's rows."""
 
