@@ -39,6 +39,7 @@ class Kind(IntEnum):
     CONTROL = 3
     USER_DEFINED = 4
     UNUSED = 5
+    BYTE = 6
 
 
 def read_metadata(metadata: Mapping[str, Any]) -> Vocabulary | None:

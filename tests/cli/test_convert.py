@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import lanec
 from lanec.lanes.loading import load_model
+from lanec.lanes.text.metadata import read_metadata
 from lanec.tools.converting.convert import convert
 from lanec.weights.checkpoint import open_checkpoint
 
@@ -106,6 +107,21 @@ def test_the_file_gives_the_logits_of_quant(case, quant, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lanec.Notice)  # of blocks that do not divide the rows
         np.testing.assert_array_equal(logits(path, "cpu"), logits(FIXTURES / case, "cpu", quant=quant))
+
+
+def test_a_sentencepiece_vocabulary_is_written_with_scores(tmp_path):
+    """The fixture's keys are those that llama.cpp's converter made of a tokenizer.model."""
+    theirs = open_checkpoint(FIXTURES / "gemma-bf16.gguf").metadata
+    folder = shutil.copytree(FIXTURES / "llama", tmp_path / "model")
+    (original := read_metadata(theirs).backend).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    converted(path := tmp_path / "a.gguf", folder)
+    ours = open_checkpoint(path).metadata
+    for key in ("model", "tokens", "add_space_prefix"):
+        assert ours[f"tokenizer.ggml.{key}"] == theirs[f"tokenizer.ggml.{key}"]
+    assert ours["tokenizer.ggml.token_type"][1:] == theirs["tokenizer.ggml.token_type"][1:]
+    text = "The water scatters the light of one sequence, née"
+    assert read_metadata(ours).backend.encode(text).ids == original.encode(text).ids
 
 
 OWN = """use "../parts.step"

@@ -4,11 +4,12 @@ from functools import partial
 
 import pytest
 
-from tests.fuzz import adapters, checkpoints, saved_sequences, tokenizer_files
+from tests.fuzz import adapters, checkpoints, saved_sequences, shipped, tokenizer_files
 from tests.fuzz.runner import REFUSAL, RESULT, replay
 
 RUNS = {
     "checkpoints": (checkpoints.case, 40),
+    "shipped checkpoints": (shipped.case, 40),
     "tokenizers": (tokenizer_files.case, 200),
     "adapters": (adapters.case, 60),
     "saved sequences": (partial(saved_sequences.case, samples=["pointers"]), 100),

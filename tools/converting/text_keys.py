@@ -18,7 +18,7 @@ from lanec.lanes.model.model import Model
 from lanec.lanes.text.metadata import PREFIX, TEMPLATE, TEMPLATE_NAMES, Kind, by_merges, read_metadata
 from lanec.lanes.text.pipeline import SPACE
 from lanec.lanes.text.recommended import GGUF_KEYS, recommended_sampling
-from lanec.lanes.text.tokenizer import BYTE_TOKEN, find_vocabulary
+from lanec.lanes.text.tokenizer import BYTE_TOKEN, MAX_SIZE, find_vocabulary
 from lanec.lanes.text.vocabulary import NoTokenizer, Vocabulary, frame_ids
 from lanec.weights.layout import TOKENIZER_FILES, VOCABULARY_FILES
 from lanec.weights.text_files import FILE_KEY, bundled, read_text
@@ -83,7 +83,7 @@ def _candidates(vocabulary: Vocabulary, size: object) -> Iterator[dict[str, Any]
     """The ways in which llama.cpp's keys might say it. There is a token for each of the embedding's `size` rows."""
     backend = vocabulary.backend
     whole, added = json.loads(backend.to_str()), backend.get_added_tokens_decoder()
-    size = size if isinstance(size, int) else backend.get_vocab_size()
+    size = size if isinstance(size, int) and 0 < size <= MAX_SIZE else backend.get_vocab_size()
     texts = [backend.id_to_token(token) for token in range(size)]
     has_bytes = bool(whole["model"].get("byte_fallback"))
 

@@ -1,0 +1,52 @@
+"""Converts each golden with lanec, and has llama.cpp run it, and the file from llama.cpp's own converter.
+
+    python tests/programs/check_converted.py PATH/TO/llama.cpp FOLDER/OF/libllama [case ...]
+
+Needs a C++ compiler. llama.cpp's result on lanec's file must be lanec's own, or else what it gives on the other file.
+"""
+
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from sweep_gguf import LlamaCpp, swept
+
+import lanec
+from lanec.lanes.loading import load_model
+from lanec.tools.converting.convert import convert
+
+
+def check(folder, llama, path):
+    """The verdict, and whether it is a fault."""
+    if reason := convert(load_model(weights=folder, target="cpu"), path)["only_lanec"]:
+        return f"only for lanec: {reason}", False
+    lane = lanec.compile(weights=folder, target="numpy", cache="f32")
+    task = "logits" if "score" not in lane.steps and "embed" not in lane.steps else "embed"
+    task = "rank" if "score" in lane.steps else task
+    if (found := llama.logits(path, task)) is None:
+        return "llama.cpp does not take it", True
+    if task == "logits" and np.allclose(
+        found, lane.sequence().prefill(swept.TOKENS), 0, swept.gguf_tolerance(folder.name)
+    ):
+        return "as lanec", False
+    theirs = llama.logits(other, task) if (other := folder.with_suffix(".gguf")).exists() else None
+    if theirs is not None and np.allclose(found, theirs, 0, 1e-4):
+        return "as with llama.cpp's own file", False
+    return "DIFFERS", True
+
+
+if __name__ == "__main__":
+    source, library, *cases = sys.argv[1:]
+    warnings.simplefilter("ignore", lanec.Notice)
+    folders = sorted(path.parent for path in Path(__file__).parent.glob("*/*/config.json"))
+    faults = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        llama = LlamaCpp(Path(source), Path(library), Path(scratch))
+        for folder in folders:
+            if folder.name in cases if cases else not folder.name.endswith("_vision"):
+                verdict, is_fault = check(folder, llama, Path(scratch, "trial.gguf"))
+                print(f"{folder.name}: {verdict}", flush=True)
+                faults += is_fault
+    sys.exit(faults > 0)
