@@ -14,6 +14,7 @@ from .encoders import embed, rerank
 from .explain import explain
 from .flags import with_flags
 from .graph import graph
+from .lsp import lsp
 from .output import write
 from .perplexity import perplexity
 from .profile import profile
@@ -52,4 +53,5 @@ def commands() -> Any:
     for command in (*RUNNING, *INSPECTING):
         app.command()(with_flags(command))
     app.command()(cache)
+    app.command()(lsp)
     return typer.main.get_command(app)

@@ -1,0 +1,1 @@
+"""The language server behind `lanec lsp`. Only `server.py` knows the protocol."""
