@@ -5,6 +5,7 @@ from threading import Event
 
 from goldens import golden_config
 
+from lanec.base.errors import Error
 from lanec.lang.sources import BUNDLED
 from lanec.tools.lsp import queries
 from lanec.tools.lsp.analysis import analyse
@@ -66,7 +67,10 @@ def case(random, scratch):
         config = json.dumps(golden_config(model)).encode() if random.random() < 0.8 else random.choice(CONFIGS)
         (scratch / "config.json").write_bytes(config)
     path, project = random.choice([main, main, other]), Project(texts)
-    analysis, lines = analyse(project, path, Event()), texts[path].split("\n")
+    try:
+        analysis, lines = analyse(project, path, Event()), texts[path].split("\n")
+    except Error as error:
+        raise AssertionError("an error must become a diagnostic") from error
     for problem in analysis.problems:
         assert problem.message
         check(problem.span, texts[path])

@@ -67,7 +67,8 @@ def analyse(project: Project, path: Path, cancelled: Event) -> Analysis:
     try:
         config = project.config(program)
     except Error as error:
-        analysis.problems = [*static, *[_problem(error.diagnostic, path, index)] * (program is index)]
+        unread = _problem(error.diagnostic, path, index)._replace(is_error=False)  # the program itself may be sound
+        analysis.problems = [*static, unread] if program is index else static
         return analysis
     analysis.config = config or {}
     if any(x.parsed.error for x in program.files().values()):

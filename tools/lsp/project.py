@@ -37,7 +37,7 @@ class Buffers(Files):
         if source.path not in self._texts:
             return super().read(source)
         reader = Files()  # so that a buffer meets the limits that its file will
-        reader.hold(Held("buffer", {"buffer": self._texts[source.path].encode(errors="replace")}))
+        reader.hold(Held("buffer", {"buffer": self._texts[source.path].encode("utf-8-sig", "replace")}))
         return reader.read(source._replace(path=Path("buffer")))
 
 
