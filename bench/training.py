@@ -68,29 +68,29 @@ def step_of(model: Any, logits: Callable[[Any], Any], vocab: int) -> Step:
     return step
 
 
-def loss_and_peak(step: Step) -> tuple[float, int]:
-    """The peak is the most bytes that torch's allocator holds for the step: activations and gradients."""
+def peak_of(step: Step) -> int:
+    """The most bytes that torch's allocator holds for the step: its activations and gradients."""
     import torch
 
     with torch.profiler.profile(profile_memory=True) as profile:
-        loss = step()
+        step()
     events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    return loss, max(accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
+    return max(accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
 
 
 def race(ours: Step, theirs: Step, trials: int) -> Record:
-    """The steps that measure memory also warm both sides up."""
-    (own_loss, own_peak), (peer_loss, peer_peak) = loss_and_peak(ours), loss_and_peak(theirs)
-    assert abs(own_loss - peer_loss) < 1e-4 * peer_loss, f"the losses differ: {own_loss} and {peer_loss}"
-
-    def timed(step: Step) -> float:
+    def timed(step: Step) -> tuple[float, float]:
         began = time.perf_counter()
-        step()
-        return time.perf_counter() - began
+        return step(), time.perf_counter() - began
 
-    own, peer = map(list, zip(*((timed(ours), timed(theirs)) for _ in range(trials)), strict=True))
-    seconds = {"seconds": median(own), "peer_seconds": median(peer), "time": ratios(own, peer)}
-    return seconds | {"speed": ratios(peer, own), "bytes": own_peak, "peer_bytes": peer_peak, "trials": trials}
+    own, peer = list[float](), list[float]()
+    for _ in range(trials):
+        (own_loss, own_time), (peer_loss, peer_time) = timed(ours), timed(theirs)
+        assert abs(own_loss - peer_loss) < 1e-4 * peer_loss, f"the losses differ: {own_loss} and {peer_loss}"
+        own.append(own_time)
+        peer.append(peer_time)
+    seconds = {"seconds": median(own), "peer_seconds": median(peer), "trials": trials}
+    return seconds | {"time": ratios(own, peer), "speed": ratios(peer, own)}
 
 
 def against_transformers(name: str, arguments: argparse.Namespace) -> Record:
@@ -107,8 +107,9 @@ def against_transformers(name: str, arguments: argparse.Namespace) -> Record:
         ours = Module(weights=folder, context=TOKENS)
     vocab = theirs.config.vocab_size
     steps = step_of(ours, ours, vocab), step_of(theirs, lambda x: theirs(x, use_cache=False).logits, vocab)
+    peaks = dict(zip(("bytes", "peer_bytes"), map(peak_of, steps), strict=True))  # these steps warm up, too
     versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
-    return race(*steps, arguments.trials) | {"parameters": theirs.num_parameters(), "versions": versions}
+    return race(*steps, arguments.trials) | peaks | {"parameters": theirs.num_parameters(), "versions": versions}
 
 
 def against_the_loop(name: str, arguments: argparse.Namespace) -> Record:
@@ -140,8 +141,8 @@ def training_table(results: Results) -> str:
     header = ["Model", "Parameters", "lanec", "transformers", "Time", "lanec", "transformers", "Memory"]
     versions = next((x["versions"] for x in models.values()), "")
     first = table(header, rows, f"{method(list(models.values()))} With {versions}.")
-    rows = [[f"`{name}`", *_sides(x), spread(x["speed"]), *_memory(x)] for name, x in forms.items()]
-    header = ["Recurrence", "Chunked", "Loop", "Speed", "Chunked", "Loop"]
+    rows = [[f"`{name}`", *_sides(x), spread(x["speed"])] for name, x in forms.items()]
+    header = ["Recurrence", "Chunked", "Loop", "Speed"]
     return f"{first}\n\n{table(header, rows, method(list(forms.values())))}" if forms else first
 
 
@@ -155,7 +156,9 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     for row in chosen(parser, arguments.rows, [*MODELS, *RECURRENCES]):
         record = (against_transformers if row in MODELS else against_the_loop)(row, arguments)
-        say(f"{row}: {' against '.join(_sides(record))}; {' against '.join(_memory(record))}")
+        say(f"{row}: {' against '.join(_sides(record))}")
+        if row in MODELS:
+            say(f"  {' against '.join(_memory(record))}, with {record['parameters']:,} parameters")
         if not arguments.layers:
             save_result("training", row, record, arguments.threads)
 

@@ -10,6 +10,7 @@ from .batching.graph import BatchedGraph, Region
 from .batching.linear import Recurrences
 from .batching.linear_loops import with_wide_readers
 from .batching.linear_ops import OverTime
+from .batching.linear_pieces import split_state
 from .batching.positions import BATCHED_STEP, POSITIONED_STEPS
 from .batching.state import analyse_state
 from .graph import StepGraph, Tensor
@@ -19,13 +20,14 @@ from .target import Target
 
 # These arrange weights and sums for lanec's own kernels. A weight that is trained must stay whole, and unfolded.
 SKIPPED = ("split_products", "long_sums", "stored_values", "fold", "target")
+IN_ORDER = "it is a cache whose rows must be written in order"
 
 
 class Training(NamedTuple):
     steps: Mapping[str, BatchedGraph]
     as_written: Collection[StepGraph]  # the steps while they still write all of their state
     derived: Mapping[Tensor, str]  # the recurrent state that needs no loop, with the form that it takes
-    loops: Mapping[Tensor, str]  # the rest of it, with the reason
+    loops: Mapping[Tensor, str]  # the state that loops carry, with the reason
 
 
 def for_training(graphs: Mapping[str, StepGraph], chunked: bool = True) -> Training:
@@ -45,19 +47,18 @@ def for_training(graphs: Mapping[str, StepGraph], chunked: bool = True) -> Train
     program = run(PIPELINE[:copies], Program(graphs))
     if BATCHED_STEP not in graphs or not chunked:
         return Training(batched(program), program.steps.values(), {}, {})
-    recurrences = _recurrences(program)
+    others = (graph for name, graph in graphs.items() if name not in POSITIONED_STEPS)
+    started = {op.output.storage for graph in others for op in graph.ops if op.writes}
+    started.update(x for x in graphs[BATCHED_STEP].declared if x.initial or x.sources)
+    decode = split_state(program.steps[BATCHED_STEP], started)
+    uses = analyse_state({**program.steps, BATCHED_STEP: decode}.values(), program.kv_caches, program.written_once)
+    recurrences = Recurrences(decode, [x for x in uses if uses[x].kind == "recurrent"], started)
     while True:
         steps = batched(replace(program, steps={**program.steps, BATCHED_STEP: recurrences.rewritten()}))
-        looped = (op for node in steps[BATCHED_STEP].nodes if isinstance(node, Region) for op in node.body)
-        if not (entangled := {recurrences.owner(op) for op in looped if isinstance(op, OverTime)}):
+        regions = [node for node in steps[BATCHED_STEP].nodes if isinstance(node, Region)]
+        looped = (op for region in regions for op in region.body if isinstance(op, OverTime))
+        if not (entangled := set(map(recurrences.owner, looped))):
             forms = {x: each.form for x, each in recurrences.derived.items()}
-            return Training(steps, program.steps.values(), forms, recurrences.loops)
+            loops = {x: recurrences.loops.get(x, IN_ORDER) for region in regions for x in region.carried}
+            return Training(steps, program.steps.values(), forms, loops)
         recurrences.give_up(entangled)
-
-
-def _recurrences(program: Program) -> Recurrences:
-    uses = analyse_state(program.steps.values(), program.kv_caches, program.written_once)
-    others = (graph for name, graph in program.steps.items() if name not in POSITIONED_STEPS)
-    started = {op.output.storage for graph in others for op in graph.ops if op.writes}
-    started.update(x for x in uses if x.initial or x.sources)
-    return Recurrences(program.steps[BATCHED_STEP], [x for x in uses if uses[x].kind == "recurrent"], started)

@@ -24,6 +24,7 @@ from lanec.weights.recipes import Recipe, recipe_for
 
 from .costs import weight_bytes
 from .repeats import grouped, located, merged_path, pattern, site
+from .training import training
 
 ROWS = ("all", "logits", "time step")  # for people, the fixed domains
 
@@ -61,6 +62,7 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
         "slow": _merged([note for note in job.notes if note.outcome == "slow"]),
         "notices": list(dict.fromkeys(notice for recipe in recipes for notice in recipe.notices)),
         "state": _state(model, compiled, job),
+        "training": training(model) if compiled.plan.state.dense_bytes else [],
         "steps": {name: _step(step, formats) for name, step in compiled.plan.steps.items()},
         "kernels": len(compiled.codes),
         "memory": _memory(model, compiled, recipes),

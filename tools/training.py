@@ -12,10 +12,9 @@ from .repeats import grouped, merged_path, pattern
 
 def training(model: Model) -> list[dict[str, Any]]:
     """The state whose `form` is "loop" takes a step for each token, and `text` says why."""
-    graphs = model.lifted.graphs
-    _, _, derived, loops = for_training(graphs)
+    steps, _, derived, loops = for_training(model.lifted.graphs)
     texts = {**derived, **{x: f"a loop over the tokens, since {reason}" for x, reason in loops.items()}}
-    states = dict.fromkeys(x for graph in graphs.values() for x in graph.declared if x in texts)
+    states = dict.fromkeys(x for graph in steps.values() for x in graph.step.declared if x in texts)
     return [
         {
             "name": merged_path(x.name for x in same),

@@ -54,6 +54,11 @@ def _lines(result: dict[str, Any], most: int | None) -> Iterator[str]:
         ["name", "", "type", "stored", "line", "runs as"],
         ([x["name"], times(x["count"]), x["type"], x["stored"], x["line"], x["runs"]] for x in result["state"]),
     )
+    if result["training"]:
+        yield "\nTraining"
+        yield from table(
+            ["name", "", "runs as"], ([x["name"], times(x["count"]), x["text"]] for x in result["training"])
+        )
     for name, step in result["steps"].items():
         yield from _step(name, step)
     yield from _memory(result)

@@ -19,7 +19,9 @@ CHUNK = 64  # rows; a power of two
 def matrix_scan(length: int, shape: tuple[int, ...], names: tuple[str, ...], *operands: Value) -> Value:
     """The operands are [B or 1, T or 1, *heads, vectors, features]. It keeps 32 bits or more, under autocast too."""
     dtype = reduce(torch.promote_types, [x.dtype for x in operands], torch.float32)
-    size = min(CHUNK, 1 << (length - 1).bit_length())
+    size = CHUNK
+    while size >= 2 * length:
+        size //= 2
     given = dict(zip(names, [x.to(dtype) for x in operands], strict=True))
     initial = given.pop("initial", None)
     with torch.autocast(operands[0].device.type, enabled=False):

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 from goldens import FOLDER
@@ -64,3 +66,11 @@ def test_the_bundled_delta_rule_writes_one_key(case, scalar):
     assert set(operands) == {"keys", "values", "probes", "after", "log_key_decay"}
     assert operands["keys"].shape[-2] == 1
     assert (operands["log_key_decay"].shape[-1] == 1) == scalar
+
+
+def test_explain_says_which_state_is_chunked_and_why_other_state_is_not():
+    code = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('lanec', run_name='__main__')"
+    command = [sys.executable, "-c", code, "explain", "--weights", FOLDER / "jamba"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split("\nTraining\n")[1]
+    assert re.search(r"conv1d.recent +×2 +a shift register", text)
+    assert re.search(r"memory +×2 +a loop over the tokens, since each of its elements decays at its own rate", text)

@@ -84,6 +84,27 @@ DERIVED = {
         SCALAR,
     ),
     "one head": ("tensor M[V, K]; M := M - outer(M @ k[0] - v[0], k[0]) * b[0, 0]; y = M @ q[0]", DELTA),
+    "a head at a time": (
+        "y = []; for h in range(H) {; S[h] := a[h] * S[h] + outer(k[h], v[h] - k[h] @ S[h]); y = y + [q[h] @ S[h]]; }"
+        "; y = stack(y)",
+        GATED,
+        GATED,
+    ),
+    "packed state": (
+        "tensor s[2, H, K]; y = s[0] * s[1]; s[1] := ak * s[1] + k; s[0] := q",
+        SHIFT,
+        ELEMENTWISE,
+    ),
+    "more query heads": (
+        "S := a * S + outer(k, v); y = vecmat(concat([q, p], axis = 0), repeat(S, 2, axis = 0))",
+        SCALAR,
+    ),
+    "stabilised": (
+        "tensor m[H, 1]; old = m; m := maximum(g + m, b)"
+        "; S := exp(g + old - m)[..., none] * S + outer(k, exp(b - m) * v)" + READ,
+        SCALAR,
+        "`maximum`",
+    ),
     "two layers": (
         "tensor M[H, V, K]; S := a * S + outer(k, v); w = unit(vecmat(q, S))"
         "; M := a * M + outer(w, j); y = vecmat(w, M)",
@@ -155,6 +176,15 @@ LOOPS = {
         "tensor h[H, V]; S := a * S + outer(k, v + h); h := tanh(h + vecmat(q, S)); y = h",
         "other state",
         "tanh",
+    ),
+    "momentum": (
+        "tensor M[H, K, V]; M := 0.5 * M + outer(k, b * (v - vecmat(k, S))); S := a * S + 0.1 * M" + READ,
+        "passes through|outer product|other state",
+        "outer product",
+    ),
+    "pieces that overlap": (
+        "S[:, :3] := 0.5 * S[:, 1:] + outer(k[:, :3], v); y = vecmat(q[:, :3], S[:, :3])",
+        "`slice`",
     ),
     "elman": ('tensor h[K]; h := tanh(q[0] + linear("again", h, K)); y = h', "tanh"),
     "rotated register": ("tensor r[3, K]; r := concat([r[1:], r[:1] + q[:1]], axis = 0); y = r", "`slice`"),
