@@ -1,7 +1,8 @@
-"""Times the engine: a batch against llama.cpp, a second chat turn, and prompt lookup. Run it on an idle machine."""
+"""Times the engine: a batch against llama.cpp, a second chat turn, and speculation. Run it on an idle machine."""
 
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
@@ -12,12 +13,14 @@ import lanec
 
 from . import peer
 from .common import Record, chosen, options, ratios, run, save_result
-from .random_models import random_model_file
+from .random_models import CONFIGS, random_model_file
+from .rows import ROWS
 from .tables import Results, method, spread, table
 
 MODEL = "smollm2-q8_0"
 SEQUENCES, PROMPT, NEW = 16, 64, 64
 HISTORY, ANSWER, FOLLOW_UP = 2000, 32, 24  # tokens
+DRAFTED, EDIT_EVERY = 100, 25  # tokens
 
 PASSAGE = (
     "The harbour pilot boards each ship two miles out, where the channel bends north around a bar of gravel. "
@@ -42,7 +45,7 @@ def compared(ours: list[float], theirs: list[float], **more: Any) -> Record:
 
 def batch_speed(lane: lanec.Lane, trial: int) -> float:
     """Tokens a second, sampling and text included, over passes in which every sequence decodes."""
-    with lanec.Engine(lane, max_batch=SEQUENCES) as engine:
+    with lanec.Engine(lane, max_batch=SEQUENCES, speculate=None) as engine:
         requests = [engine.submit(random_ids(PROMPT, trial, n), ignore_end=True) for n in range(SEQUENCES)]
         while not all(request.tokens for request in requests):
             engine.step()
@@ -93,29 +96,67 @@ def chat(trials: int, threads: int) -> dict[str, Record]:
     return records
 
 
-def decoding(lane: lanec.Lane, prompt: str, speculate: Any) -> tuple[float, list[int]]:
+def decoding(lane: lanec.Lane, prompt: Any, speculate: Any, **options: Any) -> tuple[float, list[int], dict[str, int]]:
     with lanec.Engine(lane, speculate=speculate) as engine:
-        request = engine.submit(prompt, 2 * NEW)
-        engine.step()
+        request = engine.submit(prompt, DRAFTED, **options)
+        while not request.tokens:
+            engine.step()
         began = time.perf_counter()
         while engine.busy:
             engine.step()
-        return (len(request.tokens) - 1) / (time.perf_counter() - began), request.tokens
+        return (len(request.tokens) - 1) / (time.perf_counter() - began), request.tokens, engine.stats()
 
 
-def lookup(trials: int, threads: int) -> dict[str, Record]:
-    lane, records = lanec.compile(weights=peer.model_file(MODEL), threads=threads, target="cpu"), {}
-    for task, prompt in TASKS.items():
-        _, tokens = decoding(lane, prompt, None)
-        runs = [decoding(lane, prompt, speculate) for _ in range(trials) for speculate in ("lookup", None)]
-        if any(made != tokens for _, made in runs):
-            raise SystemExit("error: speculation changed the tokens")
-        speeds, title = [speed for speed, _ in runs], f"SmolLM2-135M Q8_0, {task}: tokens/s, with lookup over without"
-        records[f"lookup, {task}"] = compared(speeds[::2], speeds[1::2], title=title, tokens=len(tokens))
-    return records
+def with_and_without(lane: lanec.Lane, title: str, trials: int, prompt: Any, **options: Any) -> Record:
+    """The lane keeps its timings from trial to trial, as a server's does."""
+    runs = [decoding(lane, prompt, speculate, **options) for _ in range(trials) for speculate in ("auto", None)]
+    if any(tokens != runs[0][1] for _, tokens, _ in runs):
+        raise SystemExit("error: speculation changed the tokens")
+    speeds, title = [speed for speed, *_ in runs], f"{title}: tokens/s, with default speculation over without"
+    drafts = {name: sum(stats[name] for *_, stats in runs) for name in ("guessed_tokens", "accepted_tokens")}
+    return compared(speeds[::2], speeds[1::2], title=title, tokens=len(runs[0][1]), **drafts)
 
 
-PARTS = {"batch": batch, "chat": chat, "lookup": lookup}
+def speculation(row: str, trials: int, threads: int) -> dict[str, Record]:
+    lane = lanec.compile(weights=peer.model_file(row), threads=threads, target="cpu")
+    decoding(lane, [1], None)
+    return {
+        f"speculation, {row}, {task}": with_and_without(lane, f"{ROWS[row].title}, {task}", trials, prompt)
+        for task, prompt in TASKS.items()
+    }
+
+
+def hybrid(trials: int, threads: int) -> dict[str, Record]:
+    """Random weights copy nothing, so a logits processor dictates the answer: the prompt, with a few tokens changed."""
+    config = CONFIGS["qwen3_next"] | {"model_type": "qwen3_next", "dtype": "bfloat16"}
+    lane = lanec.compile(weights="random", config=config, quant="q8_0", threads=threads, target="cpu", context=512)
+    prompt = random_ids(128, 0)
+    decoding(lane, [1], None, ignore_end=True)
+    edited = [token + (at % EDIT_EVERY == 0) for at, token in enumerate(prompt)]
+
+    def dictated(answer: list[int]) -> dict[str, Any]:
+        def processor(ids: list[int], logits: np.ndarray) -> np.ndarray:
+            logits[answer[len(ids) - len(prompt)]] = 1e4
+            return logits
+
+        return {"logits_processors": [processor], "ignore_end": True}
+
+    answers = {f"copying, 1 token in {EDIT_EVERY} changed": edited, "not copying": random_ids(DRAFTED, 1)}
+    return {
+        f"speculation, hybrid, {task}": with_and_without(
+            lane, f"Qwen3-Next, small and random, Q8_0, {task}", trials, prompt, **dictated(answer)
+        )
+        for task, answer in answers.items()
+    }
+
+
+PARTS: dict[str, Callable[[int, int], dict[str, Record]]] = {
+    "batch": batch,
+    "chat": chat,
+    "dense": partial(speculation, MODEL),
+    "experts": partial(speculation, "granite-q4_k_m"),
+    "hybrid": hybrid,
+}
 
 
 def engine_table(results: Results) -> str:
@@ -125,7 +166,7 @@ def engine_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, trials=5)
+    parser = options(__doc__, trials=3)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
     arguments = parser.parse_args()
     for part in chosen(parser, arguments.parts, list(PARTS)):

@@ -1,6 +1,6 @@
 """What `lanec run` keeps of the decoding speed of `lanec bench`, once it also samples, spells and prints each token.
 
-The two commands' own loops alternate in one process: whole runs differ by more than they do.
+The two commands' own loops alternate in one process: whole runs differ by more than they do. Drafts are off.
 """
 
 import tempfile
@@ -24,7 +24,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {"greedy": {}, "sampled": {"temperature":
 
 def run_speed(lane: lanec.Lane, sampling: str) -> float:
     """The text goes to a file: the reader of a pipe would take a core from the threads."""
-    generation = lane.generate(PROMPT, TOKENS + 1, raw=True, ignore_end=True, **SAMPLINGS[sampling])
+    generation = lane.generate(PROMPT, TOKENS + 1, raw=True, ignore_end=True, speculate=None, **SAMPLINGS[sampling])
     with tempfile.TemporaryFile("w") as text, redirect_stdout(text):
         began = time.perf_counter()
         stream(generation)
@@ -51,7 +51,7 @@ def generation_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, trials=60)
+    parser = options(__doc__, trials=40)
     parser.add_argument("rows", nargs="*", default=["smollm2-16bit", "smollm2-q4_0"], help="default: %(default)s")
     arguments = parser.parse_args()
     for row in each_runnable(chosen(parser, arguments.rows, list(ROWS))):

@@ -48,7 +48,7 @@ def run(
     reasoning_effort: Annotated[str | None, text_option("LEVEL", "none, low, medium or high.")] = None,
     chat_template_kwargs: Annotated[str | None, text_option("JSON", "More variables for the chat template.")] = None,
     speculate: Annotated[
-        str, text_option("auto|off|lookup|W", "Speculative decoding: where it pays, never, by lookup, or with a model.")
+        str, text_option("auto|off|lookup|draft|W", "Speculative decoding, which changes no token. W is a model.")
     ] = "auto",
 ) -> None:
     """Generate text from a prompt, a pipe or a chat."""

@@ -34,7 +34,7 @@ class PagePool:
         self.pages = Pool(memory, layout.page_bytes, budget, "pages of state")
         self.dense = Pool(memory, layout.dense_bytes, budget, "a sequence's state")
         paged = [slab for slab in layout.slabs.values() if slab.paged]
-        self._runs = [(slab, _row_run(slab)) for slab in paged]
+        self._series = _series(paged)
         self._compressed = {(slab.every, slab.shape[0] - 1) for slab in paged if slab.every > 1}
         fleeting = [slab for slab in paged if slab.fleeting]
         self.fleeting = _extent(fleeting) if fleeting else None
@@ -50,13 +50,32 @@ class PagePool:
         """Those with a compressed cache's row that a call at `pos` may write. A call that fails writes the last."""
         return {min(pos // every, last) * every // KEY_BLOCK for every, last in self._compressed}
 
-    def clear_rows(self, page: Span, index: int, pos: int) -> None:
-        """Clears the rows of a page that calls from `pos` on write."""
+    def clear_rows(self, page: Span, index: int, pos: int, end: int) -> None:
+        """Clears the rows of a page that calls from `pos` on write. None has come at `end` or later."""
         contents = self.memory.read(page)
-        for slab, run in self._runs:
-            rows = contents[slab.offset : _end(slab)].view(np.dtype((np.void, run))).reshape(-1, slab.block_rows)
-            rows[:, max(0, pos // slab.every - slab.rows_in(index).start) :] = bytes(run)
+        for slab, count, apart, run in self._series:
+            block, first = slab.block_rows * run, slab.rows_in(index).start
+            shape = count, (_end(slab) - slab.offset) // block, slab.block_rows
+            kind = np.dtype(f"u{run}" if run in (1, 2, 4, 8) else f"V{run}")
+            rows = np.ndarray(shape, kind, contents, slab.offset, (apart, block, run))
+            last = end - first if slab.every == 1 else None
+            rows[..., max(0, pos // slab.every - first) : last] = np.zeros((), kind)
         self.memory.write(page, contents)
+
+
+def _series(slabs: list[Slab]) -> list[tuple[Slab, int, int, int]]:
+    """Like slabs at even distances, as equal layers give: the first, their number, the distance, and its `_row_run`."""
+    series: dict[Slab, list[list[int]]] = {}
+    for slab in sorted(slabs, key=lambda slab: slab.offset):
+        lists = series.setdefault(slab._replace(offset=0), [[]])
+        if len(last := lists[-1]) > 1 and slab.offset - last[-1] != last[1] - last[0]:
+            lists.append([])
+        lists[-1].append(slab.offset)
+    return [
+        (slab._replace(offset=offsets[0]), len(offsets), offsets[:2][-1] - offsets[0], _row_run(slab))
+        for slab, lists in series.items()
+        for offsets in lists
+    ]
 
 
 def _end(slab: Slab) -> int:
@@ -79,10 +98,10 @@ class PagedState(State):
     def __init__(self, pool: PagePool, dense: Block | None = None) -> None:
         self._pool = pool
         self._pages: dict[int, Block] = {}
-        self._dense = dense or Block(pool.dense)
+        self.dense = dense or Block(pool.dense)
         self._read_only: Block | None = None  # none until it is written
         if dense is None:
-            pool.memory.copy(self._dense.span.part(0, pool.starts.size), pool.starts)
+            pool.memory.copy(self.dense.span.part(0, pool.starts.size), pool.starts)
         self._table: Span | None = None  # the pages' addresses, where kernels can read them
         self._changed: set[int] = set()  # the entries of the table that are out of date
         self._end = 0  # no row from here on has been written, and no page begins here or later
@@ -95,10 +114,10 @@ class PagedState(State):
             block.holders -= 1
 
     def _blocks(self) -> list[Block]:
-        return [block for block in (self._dense, self._read_only, *self._pages.values()) if block]
+        return [block for block in (self.dense, self._read_only, *self._pages.values()) if block]
 
     def _block_of(self, slab: Slab) -> Span:
-        return self._read_only_span() if slab.read_only else self._dense.span
+        return self._read_only_span() if slab.read_only else self.dense.span
 
     def _read_only_span(self) -> Span:
         return self._read_only.span if self._read_only else self._pool.unwritten
@@ -120,7 +139,7 @@ class PagedState(State):
         elif self._changed:
             first, end = min(self._changed), max(self._changed) + 1
             self._write_entries(self._table, first, end, self._pages.keys() & range(first, end))
-        return self._dense.span.address, self._table.address
+        return self.dense.span.address, self._table.address
 
     def _write_entries(self, table: Span, first: int, end: int, held: Collection[int]) -> None:
         """`held` are the allocated pages among the entries. The last entry is the read-only block's, if any."""
@@ -135,16 +154,16 @@ class PagedState(State):
     def fork(self) -> Self:
         for block in self._blocks():
             block.holders += 1
-        other = type(self)(self._pool, self._dense)
+        other = type(self)(self._pool, self.dense)
         other._pages, other._freed, other._end, other._cut = dict(self._pages), dict(self._freed), self._end, self._cut
         other.floor, other.in_order, other._read_only = self.floor, self.in_order, self._read_only
         other._fled = self._fled
         return other
 
     def own_dense(self) -> None:
-        if self._dense.holders > 1:
-            shared, self._dense = self._dense, self._dense.owned()
-            shared.holders -= shared is not self._dense
+        if self.dense.holders > 1:
+            shared, self.dense = self.dense, self.dense.owned()
+            shared.holders -= shared is not self.dense
 
     def own_read_only(self) -> None:
         shared = self._read_only
@@ -199,7 +218,7 @@ class PagedState(State):
         if self._cut is not None:
             pages = {self._cut // KEY_BLOCK, *self._pool.earlier_pages(self._cut)} if self._cut < self._end else ()
             for index in self._pages.keys() & pages:
-                self._pool.clear_rows(self._own_page(index), index, self._cut)
+                self._pool.clear_rows(self._own_page(index), index, self._cut, self._end)
             self._end, self._cut = min(self._end, self._cut), None
 
     def _free_behind(self, pos: int) -> None:

@@ -87,11 +87,11 @@ class Pool:
         return self._taken - len(self._spare)
 
     def take(self, contents: Span | None) -> Span:
-        """A copy of `contents`, or zeros."""
+        """Zeros, or a block that begins with `contents`."""
         reused = bool(self._spare)
         span = self._spare.pop() if reused else self._take_fresh()
         if contents is not None:
-            self.memory.copy(span, contents)
+            self.memory.copy(span.part(0, contents.size), contents)
         elif reused:
             self.memory.clear(span)
         return span

@@ -70,15 +70,19 @@ class Loop:
         if self._exclusive and self._holding:  # there is nothing to schedule, and its caller resumes it at once
             if (task := self._holding[0]).checked and self._follow_draft(task):
                 return True
-            rows = {0: count} if (count := self.allocate(0, self._lane.chunk)) else {}
+            rows = self.allocate(0, self._lane.chunk)
+            batch = [task] if rows else []
         else:
-            rows = self.scheduler.schedule(self)
-        batch = [self._tasks[id] for id in rows]
+            granted = self.scheduler.schedule(self)
+            rows, batch = sum(granted.values()), [self._tasks[id] for id in granted]
         try:
-            together = [task for task in batch if not task.unsplit]
-            for task in [task for task in batch if task.unsplit]:
-                self._run([task])
-            drafting = sum(rows.values()) == len(together) and any([task.drafters for task in together])  # noqa: C419
+            together, drafting = [], False
+            for task in batch:
+                if task.unsplit:
+                    self._run([task])
+                else:
+                    together.append(task)
+                    drafting = drafting or (rows == len(batch) and bool(task.drafters))
             if drafting:
                 self._speculation.draft(together)
             if together:

@@ -53,12 +53,12 @@ class Record(ScanRecord):
         self.before: Block | None = None
 
     def begin(self, state: PagedState) -> None:
-        self.before = state._dense
-        state._dense = self._blank
+        self.before = state.dense
+        state.dense = self._blank
 
     def restore(self, state: PagedState) -> None:
         if self.before:
-            state._dense = self.before
+            state.dense = self.before
 
 
 def with_calls(segment: Segment, record: Record | None) -> Segment:
