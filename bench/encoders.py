@@ -70,7 +70,7 @@ def translation_race(mode: str, precision: str, threads: int, most: int) -> Race
     texts = translations(min(most, count))
 
     def one_by_one() -> list[list[int]]:
-        generations = [lane.generate(text, TOKENS, ignore_end=True, beams=beams) for text in texts]
+        generations = [lane.generate(text, TOKENS, ignore_end=True, beams=beams, speculate=None) for text in texts]
         for generation in generations:
             list(generation)
         return [generation.tokens for generation in generations]

@@ -173,6 +173,7 @@ class Loop:
         for other in drafted:
             other.add_draft([])
         if drafted and not isinstance(error, Aborted):
+            self._speculation.failed()
             self._run(batch)
         elif len(batch) > 1:
             self._run(batch[: len(batch) // 2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +19,7 @@ LEAST_GAIN = 1.03  # a smaller one is within the estimates' error
 LEAST_CHANCE = 0.05
 PLAIN_PASSES = 3  # whose timings are the yardstick for those with drafts
 LONGEST_RUN = 32  # forward passes with drafts, after which the yardstick is timed again
+PAUSE = 8  # forward passes, after a failure
 
 _costs: WeakKeyDictionary[Executor, dict[int, Costs]] = WeakKeyDictionary()  # they outlast a request
 
@@ -38,6 +40,7 @@ class Speculation:
     def __init__(self, lane: Executor, counts: dict[str, int]) -> None:
         self._lane, self._counts = lane, counts
         self._by_size = _costs.setdefault(lane, {})
+        self._resume = 0  # the first forward pass that may have drafts
         self._resize(1)
 
     def _resize(self, size: int) -> None:
@@ -48,6 +51,8 @@ class Speculation:
         if len(batch) != self._size:
             self._resize(len(batch))
         if len(self._plain.values) < 2 or self._run >= LONGEST_RUN:  # the first pass may have been cold
+            return
+        if self._counts["passes"] < self._resume or (self._lane.budget.others and self._is_crowded()):
             return
         rows = [row for task in batch for row in self._offer(task)]
         if not rows:
@@ -71,11 +76,20 @@ class Speculation:
         else:
             self._run, self._plain_seconds = 0, self._plain.add(seconds)
 
+    def failed(self) -> None:
+        """A forward pass with drafts did not run. What it lacked is likely to be lacking for a while."""
+        self._resume = self._counts["passes"] + PAUSE
+
     def reject(self, task: Task) -> None:
         """Undoes the rest of a task's draft."""
         began = time.perf_counter()
         task.reject()
         self._costs.rejected((time.perf_counter() - began) / self._plain_seconds)
+
+    def _is_crowded(self) -> bool:
+        """Lanes that share the budget take memory during this one's forward pass, and no draft may keep them out."""
+        budget = self._lane.budget
+        return 2 * sum(one.used for one in (budget, *budget.others)) > (budget.limit or math.inf)
 
     def _offer(self, task: Task) -> list[Row]:
         """The tokens that the task's best drafter could give."""

@@ -181,6 +181,7 @@ class Sequence:
         with self.lane.lock:
             if self.lane.variant(max(pos, length)) != self._timeline.variant:
                 return 0
+            self._timeline.settle()
             state, pos = self._timeline.state, self._outside_run(pos)
             if state and (pos == self.pos or (self.lane.truncates and pos >= state.floor)):
                 return pos
@@ -190,8 +191,8 @@ class Sequence:
         """Takes the memory for `count` more tokens now. If it raises `OutOfMemory`, nothing has been lost."""
         lane, timeline = self.lane, self._timeline
         with lane.lock:
-            state = lane.widening(timeline.ready)
-            lane.backend.reserve(state, timeline.pos, whole("count", count, 1, lane.context - timeline.pos))
+            count = whole("count", count, 1, lane.context - timeline.pos)
+            lane.widening(lambda: lane.backend.reserve(timeline.ready(), timeline.pos, count))
 
     def shed(self) -> bool:
         """Frees the snapshots that only make rollback faster. Tells whether there were any."""
@@ -201,7 +202,7 @@ class Sequence:
     @property
     def size(self) -> int:
         """About how many bytes of state and history the sequence holds, shared or not."""
-        state, history = self._timeline.state, self._timeline.history
+        state, history = self._timeline.held, self._timeline.history
         return (state.size if state else 0) + history.snapshots * self.lane.snapshot_bytes + history.size
 
     def close(self) -> None:

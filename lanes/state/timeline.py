@@ -39,6 +39,11 @@ class Timeline:
             raise Error("this sequence is closed", "start another with `lane.sequence()`")
         return self._history
 
+    @property
+    def held(self) -> State | None:
+        """The state that takes its memory now, which may have run ahead."""
+        return ahead.state if (ahead := self._ahead) else self.state
+
     def present(self) -> State:
         return self.lane.widening(partial(self._state_for, 0))
 

@@ -9,6 +9,7 @@ from compiling import compile_text
 from small_lanes import KINDS, alone, drain, run_all, small_lane, state_of, tokens
 
 import lanec
+from lanec.lanes.backends.budget import Budget
 from lanec.lanes.engine import speculation
 from lanec.lanes.engine.drafters import LookupDrafter
 from lanec.lanes.engine.speculation import Speculation
@@ -71,8 +72,17 @@ def test_a_budget_that_just_holds_the_requests_without_drafts(kind, monkeypatch)
     assert [request.tokens for request in requests] == [wanted] * 2 and stats["preemptions"] == 0
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid"])
-def test_a_paused_generation_gives_up_its_drafts_memory(kind, monkeypatch):
+def test_no_draft_takes_memory_that_another_lane_may_need(monkeypatch):
+    lane, other = small_lane("attention"), Budget()
+    monkeypatch.setattr(lane.budget, "others", [other])
+    monkeypatch.setattr(lane.budget, "evict", lane.budget.evict)  # the engine replaces it
+    for used, drafts in ((0, True), (lane.budget.limit // 2, False)):
+        other.used = used
+        assert bool(run_all(lane, [(PROMPT, 30, FEW)])[1]["guessed_tokens"]) == drafts
+
+
+@pytest.mark.parametrize(("kind", "call", "argument"), [("attention", "reserve", 9), ("hybrid", "prefill", PROMPT)])
+def test_a_paused_generation_gives_up_its_drafts_memory(kind, call, argument, monkeypatch):
     lane, options = small_lane(kind), {"logit_bias": {4: 99}}
     layout, generation = lane.backend.plan.state, generate(lane, 100, **options)
     gc.collect()
@@ -82,7 +92,7 @@ def test_a_paused_generation_gives_up_its_drafts_memory(kind, monkeypatch):
     assert len(PROMPT + generation.tokens) < 32  # so the draft holds the rest
     with monkeypatch.context() as patch, lane.sequence() as other:
         patch.setattr(lane.budget, "limit", used + 2 * needed)
-        other.prefill(PROMPT)
+        getattr(other, call)(argument)
     list(generation)
     assert generation.tokens == [4] * 100
 
