@@ -219,6 +219,8 @@ PIPELINE = (
     Pass("schedule", _schedule),
     # Lifetimes are counted in waves, and only the schedule tells which values never leave their kernel.
     each("memory", plan_memory, switchable=True),
+    # Only a switch, which packing reads: the plan does not depend on the weights' values.
+    Pass("twelve_bits", lambda program, job: program, switchable=True),
 )
 
 PASSES = tuple(name for name, _, switchable in PIPELINE if switchable)

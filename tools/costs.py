@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lanec.codegen.abi import PANEL
 from lanec.codegen.arguments import launches_in
 from lanec.ir.affine import Dim, evaluate
-from lanec.ir.formats import FORMATS
 from lanec.ir.kernels.kernel import FIXED_DOMAINS, LOGITS_ROWS
 from lanec.ir.plan import Launch
+from lanec.lanes.backends.base import backend_class
+from lanec.lanes.backends.cpu import CpuBackend
+from lanec.lanes.backends.cpu.twelve_bits import TwelveBits
 from lanec.lanes.lane import Lane
+from lanec.lanes.model.model import Model
+from lanec.weights.recipes import Recipe
 
 
 def macs(launch: Launch) -> int:
@@ -18,12 +23,20 @@ def macs(launch: Launch) -> int:
     return sum(count for _, _, count in launch.matrices)
 
 
-def weight_bytes(launch: Launch, formats: Sequence[str], rows: int = 1) -> int:
+def expected_layout(model: Model, recipe: Recipe) -> tuple[str, float]:
+    """A matrix's layout and the bytes of each weight, without reading it: as if it had few escapes."""
+    shrinker = TwelveBits.unless_off(model) if issubclass(backend_class(model.target), CpuBackend) else None
+    if shrinker and shrinker.takes(recipe.format, inputs := recipe.shape[-1]):
+        return shrinker.name, shrinker.panel_bytes(inputs) / (PANEL * inputs)
+    return recipe.format.name, recipe.format.size / recipe.format.block
+
+
+def weight_bytes(launch: Launch, sizes: Sequence[float], rows: int = 1) -> int:
     """The weights that a launch reads: a matrix once, and of a stack what the rows choose, if evenly spread."""
     total = 0.0
     for number, fraction, count in launch.matrices:
         if count:
-            total += FORMATS[formats[number]].nbytes(round(count / fraction)) * (1 - (1 - min(fraction, 1)) ** rows)
+            total += sizes[number] * round(count / fraction) * (1 - (1 - min(fraction, 1)) ** rows)
     return round(total)
 
 
@@ -37,6 +50,7 @@ def runs_for_each_token(launch: Launch, step: str) -> bool:
 class Costs(NamedTuple):
     steps: dict[str, list[Launch]]
     formats: list[str]  # of each matrix
+    sizes: list[float]  # the bytes that each of its weights takes
     counts: dict[str, tuple[Dim, ...]]  # the rows of each step's domains, after the fixed ones
 
     @staticmethod
@@ -47,7 +61,7 @@ class Costs(NamedTuple):
             return None
         steps = {name: list(launches_in([step])) for name, step in build.plan.steps.items()}
         counts = {name: step.counts for name, step in build.plan.steps.items()}
-        return Costs(steps, [matrix.format for matrix in build.matrices], counts)
+        return Costs(steps, [x.format for x in build.matrices], [x.bytes_per_weight for x in build.matrices], counts)
 
     def rows(self, step: str, launch: Launch, counts: Mapping[str, int]) -> int:
         """The rows that a launch runs over in one call, of a step other than `decode`."""
@@ -60,7 +74,7 @@ class Costs(NamedTuple):
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(weight_bytes(launch, self.formats) for launch in self.steps["decode"])
+        return sum(weight_bytes(launch, self.sizes) for launch in self.steps["decode"])
 
     @property
     def macs_per_token(self) -> int:

@@ -22,7 +22,7 @@ from lanec.lanes.model.model import Model
 from lanec.lang.sources import source_of
 from lanec.weights.recipes import Recipe, recipe_for
 
-from .costs import weight_bytes
+from .costs import expected_layout, weight_bytes
 from .repeats import grouped, located, merged_path, pattern, site
 from .training import training
 
@@ -56,14 +56,15 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
     recipes = [
         recipe_for(m.tensor, model.sources, quant if m.multiplied else None, readable) for m in compiled.matrices
     ]
-    formats = [recipe.format.name for recipe in recipes]
+    layouts = [expected_layout(model, recipe) for recipe in recipes]
+    formats, sizes = [name for name, _ in layouts], [size for _, size in layouts]
     result |= {
         "passes": _passes(job),
         "slow": _merged([note for note in job.notes if note.outcome == "slow"]),
         "notices": list(dict.fromkeys(notice for recipe in recipes for notice in recipe.notices)),
         "state": _state(model, compiled, job),
         "training": training(model) if compiled.plan.state.dense_bytes else [],
-        "steps": {name: _step(step, formats) for name, step in compiled.plan.steps.items()},
+        "steps": {name: _step(step, sizes) for name, step in compiled.plan.steps.items()},
         "kernels": len(compiled.codes),
         "memory": _memory(model, compiled, recipes),
     }
@@ -123,7 +124,7 @@ def _state(model: Model, compiled: Compiled, job: Job) -> list[dict[str, Any]]:
     return [{**same[0], "name": merged_path(str(row["name"]) for row in same), "count": len(same)} for same in groups]
 
 
-def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:
+def _step(step: StepPlan, sizes: list[float]) -> dict[str, Any]:
     looped = {index for loop in step.loops for index in loop}
     domains = [*ROWS, *map(str, step.counts)]
 
@@ -135,7 +136,7 @@ def _step(step: StepPlan, formats: list[str]) -> dict[str, Any]:
 
     def kernel(same: tuple[Launch, ...]) -> dict[str, Any]:
         facts = {"kernel": same[0].code, "label": same[0].label, "rows": rows(same[0])}
-        return {**facts, "weight_bytes": weight_bytes(same[0], formats), **located([x.origin for x in same])}
+        return {**facts, "weight_bytes": weight_bytes(same[0], sizes), **located([x.origin for x in same])}
 
     schedule = [
         {
@@ -157,7 +158,8 @@ def _memory(model: Model, compiled: Compiled, recipes: list[Recipe]) -> dict[str
     keys = RecipeKeys(lambda x: model.sources[x].key if x.sources else None)
     weights: Counter[str] = Counter()
     for recipe in {(keys[recipe.tensor], recipe.format): recipe for recipe in recipes}.values():
-        weights[recipe.format.name] += recipe.format.nbytes(recipe.tensor.row_size)
+        layout, size = expected_layout(model, recipe)
+        weights[layout] += round(size * recipe.tensor.row_size)
     state = compiled.plan.state
     return {
         "weights": dict(weights.most_common()),

@@ -114,7 +114,7 @@ def _phase(lane: Lane, costs: Costs, run: Run) -> dict[str, Any]:
     for index, launch in enumerate(costs.steps[step]):
         spent, passes = None if timers is None else float(timers[index]) / runs, run.passes(launch)
         moved = sum(
-            weight_bytes(launch, costs.formats, rows) + launch.row_bytes * rows + launch.key_bytes * keys
+            weight_bytes(launch, costs.sizes, rows) + launch.row_bytes * rows + launch.key_bytes * keys
             for rows, keys in passes
         )
         timed.append(Timed(launch, spent, moved / runs, macs(launch) * sum(rows for rows, _ in passes) / runs))

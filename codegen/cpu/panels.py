@@ -14,6 +14,7 @@ from .reordering import REORDERED
 PANEL = abi.PANEL  # rows
 STACK_ALIGNMENT = 4096  # experts start on page boundaries
 UNITS = {0: np.uint32, 1: np.uint8, 2: np.uint16, 4: np.uint32}
+TWELVE_BITS = Format("bf16_12", 8, 12)  # no file holds this: it is a layout of bf16, in `native/twelve_bits.h`
 
 
 def panel_bytes(format: Format, inputs: int) -> int:

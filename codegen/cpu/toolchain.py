@@ -22,7 +22,7 @@ from lanec.base.machine import is_intel
 from lanec.ir.formats import FORMATS
 
 from .. import SHARED_HEADERS, abi, octets, read_files
-from .panels import block_bytes
+from .panels import TWELVE_BITS, block_bytes
 
 NATIVE = Path(__file__).parent / "native"
 
@@ -116,8 +116,10 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def format_source(name: str) -> str:
-    format = FORMATS[name]
-    macros = {"FORMAT": name, "BLOCK_WEIGHTS": format.block, "ROW_BLOCK_BYTES": block_bytes(format)}
+    format = FORMATS["bf16" if name == TWELVE_BITS.name else name]
+    macros = {"FORMAT": format.name, "BLOCK_WEIGHTS": format.block, "ROW_BLOCK_BYTES": block_bytes(format)}
+    if name == TWELVE_BITS.name:
+        macros |= {"TWELVE_BITS": 1, "BLOCK_WEIGHTS": TWELVE_BITS.block, "ROW_BLOCK_BYTES": TWELVE_BITS.size}
     files = ["quantised_panels.c" if format.rounds_inputs else "float_panels.c"]
     if format.octets:
         levels, grid = (", ".join(map(str, table)) for table in octets.tables(format))
@@ -161,6 +163,9 @@ class Toolchain:
 
     def format(self, name: str) -> Path:
         return self._library(name, format_source(name))
+
+    def twelve_packer(self) -> Path:
+        return self._library("packer", '#include "twelve_packer.c"\n')
 
     def kernels(self, source: str) -> Path:
         return self._library("kernels", source)

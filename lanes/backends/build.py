@@ -6,6 +6,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -23,8 +24,8 @@ from lanec.ir.plan import Plan
 from lanec.lang.sources import are_current, source_of
 from lanec.weights import packing
 from lanec.weights.digests import checkpoint_digests, digests_entry
-from lanec.weights.packing import Packed, Panels, Pieces
-from lanec.weights.recipes import recipe_for
+from lanec.weights.packing import Packed, Panels, Pieces, Shrinker, Spills
+from lanec.weights.recipes import Recipe, recipe_for
 
 from ..model.model import Model
 from ..model.options import RUN_TIME_OPTIONS
@@ -58,26 +59,28 @@ class Build(NamedTuple):
     libraries: Mapping[str, str]  # the names of the cache entries that the builder's jobs made
     weights: Blob
     constants: Blob  # then the dense state's starting contents
+    survey: str | None  # the entry that says which matrices are shrunk, for other plans of the same weights
     reused: bool = False  # whether it was found in the cache
 
     @property
     def entries(self) -> list[str]:
-        return [name for name in (*self.libraries.values(), self.weights, self.constants) if isinstance(name, str)]
+        names = (*self.libraries.values(), self.weights, self.constants, self.survey)
+        return [name for name in names if isinstance(name, str)]
 
 
 def contents(blob: Blob) -> np.ndarray:
     return packing.mapped(build_cache.cache_folder() / blob) if isinstance(blob, str) else blob
 
 
-def build_or_load(model: Model, builder: Builder) -> Build:
+def build_or_load(model: Model, builder: Builder, shrinker: Shrinker | None = None) -> Build:
     if model.checkpoint.identity is None:
-        return _build(model, builder, None)
+        return _build(model, builder, shrinker, None)
     key = build_key(model, builder)
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
         build: Build = found._replace(reused=True)
     else:
-        build = _build(model, builder, key)
+        build = _build(model, builder, shrinker, key)
         build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
     claim(model.checkpoint.name, [name, digests_entry(model.checkpoint), *build.entries])
     return build
@@ -96,7 +99,7 @@ def _is_current(build: Build) -> bool:
     return are_current(build.files) and all(build_cache.find(name) for name in build.entries)
 
 
-def _build(model: Model, builder: Builder, key: str | None) -> Build:
+def _build(model: Model, builder: Builder, shrinker: Shrinker | None, key: str | None) -> Build:
     from concurrent.futures import ThreadPoolExecutor
 
     from lanec.ir.pipeline import compile_steps
@@ -106,8 +109,13 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
         compiled = compile_steps(model.graphs, model.cache_format, job, model.captured)
     quant, formats = model.options.quant, model.target.formats
     recipes = [recipe_for(m.tensor, sources, quant if m.multiplied else None, formats) for m in compiled.matrices]
-    places, distinct = packing.lay_out(recipes, builder.panels)
-    generated, jobs = builder.generate(compiled, [place.format for place in places])
+    keys = packing.keys_of(recipes)
+    distinct, threads = dict(zip(keys, recipes, strict=True)), model.options.threads
+    packing_key = _packing_key(model, builder.panels, list(distinct))
+    survey, shrunk = _survey(distinct, shrinker, threads, key and packing_key)
+    placed = packing.lay_out(distinct, builder.panels, shrinker, shrunk)
+    places = [placed[x].place for x in keys]
+    generated, jobs = builder.generate(compiled, [place.layout for place in places])
 
     def blob(name: str, size: int, pieces: Pieces) -> Blob:
         return packing.blob_in_cache(name, size, pieces).name if key else packing.blob_in_memory(size, pieces)
@@ -115,9 +123,9 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
     with ThreadPoolExecutor(4) as compilers:
         building = {name: compilers.submit(job) for name, job in jobs.items()}
         weights = blob(
-            f"lanec-weights-{_packing_key(model, builder.panels, list(distinct))}",
+            f"lanec-weights-{digest(packing_key, shrunk)}",
             max((place.offset + place.size for place in places), default=0),
-            lambda: packing.panels_of(list(distinct.values()), builder.panels, model.options.threads),
+            lambda: packing.panels_of(list(placed.values()), builder.panels, shrinker, threads),
         )
         constants = blob(
             f"lanec-constants-{digest(key, model.lifted.sources)}",
@@ -138,7 +146,21 @@ def _build(model: Model, builder: Builder, key: str | None) -> Build:
         libraries,
         weights,
         constants,
+        survey,
     )
+
+
+def _survey(
+    recipes: Mapping[str, Recipe], shrinker: Shrinker | None, threads: int, key: str | None
+) -> tuple[str | None, dict[str, Spills]]:
+    """The name of the survey's cache entry, if it has one, and the spills of the matrices to shrink."""
+    taken = {name: x for name, x in recipes.items() if shrinker and shrinker.takes(x.format, x.shape[-1])}
+    if not shrinker or not taken:
+        return None, {}
+    shrinker.load()
+    survey = partial(packing.survey, taken, shrinker, threads)
+    name = key and f"lanec-survey-{digest(key, shrinker.name)}"
+    return name, build_cache.remembered(name, survey) if name else survey()
 
 
 def _packing_key(model: Model, panels: Panels, recipes: list[str]) -> str:

@@ -87,7 +87,9 @@ def test_explain_shows_passes_waves_and_memory(cli):
     assert any(note["path"].endswith("k_proj") and "nn.step:" in note["place"] for note in passes["pack"]["notes"])
     step = result["steps"]["decode"]
     assert sorted(index for wave in step["schedule"] for index in wave["waves"]) == list(range(step["waves"]))
-    assert result["memory"]["weights"] == {"bf16": 2 * (67 * 32 + 2 * (32 * 96 + 3 * 32 * 48))}
+    assert result["memory"]["weights"] == {
+        "bf16_12": 1.5 * (67 * 32 + 2 * (32 * 96 + 3 * 32 * 48)) + 4 * 515
+    }  # headers
     assert {state["stored"] for state in result["state"]} == {"paged"}
 
 

@@ -170,7 +170,8 @@ def test_bench_counts_the_weights_and_fits_the_context(cli):
     done = cli("bench", *GOLDEN, "--decode", 4, "--depth", 8, "--repeat", 2, "--json")
     result = json.loads(done.out)
     layer = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 48
-    assert result["bytes_per_token"] == 2 * (2 * layer + 67 * 32)
+    rows = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 67
+    assert result["bytes_per_token"] == 1.5 * (2 * layer + 67 * 32) + 4 * rows  # 12 bits, and the panels' headers
     assert result["macs_per_token"] == layer + 32 * (16 + 16)  # of the last layer, only keys and values
     assert (result["tokens"], result["depth"]) == ({"prefill": 40, "decode": 4}, 8)
     assert result["prefill"] == pytest.approx(np.median(result["samples"]["prefill"]))

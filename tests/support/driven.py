@@ -71,7 +71,7 @@ class Driver:
             return source, jobs | {"kernels": partial(builder.toolchain.kernels, emit([]))}  # they never run here
 
         def run(backend, step, segments):
-            source, formats = backend.build.generated, sorted({matrix.format for matrix in backend.build.matrices})
+            source, formats = backend.build.generated, sorted({matrix.layout for matrix in backend.build.matrices})
             if (key := (source, *formats)) not in programs:
                 programs[key] = self.program(source, formats)
             command = [*self.runner, programs[key], *self.arguments]
@@ -125,7 +125,7 @@ def run_batch(command, formats, backend, step, segments, codes):
         image.link(io, "char *", index, None, image.add(array.reshape(-1)))
     for index, place in enumerate(places):
         image.link(matrices, "lc_matrix", index, "data", image.add(backend.weights[place.offset :][: place.size]))
-        image.link(matrices, "lc_matrix", index, "format", TO_FORMAT, formats.index(place.format))
+        image.link(matrices, "lc_matrix", index, "format", TO_FORMAT, formats.index(place.layout))
 
     launches = [launch for wave in plan.waves for launch in wave]
     lengths = {"waves": len(plan.waves), "launches": len(launches), "row_bytes": len(plan.row_bytes)}

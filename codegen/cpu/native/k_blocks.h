@@ -26,23 +26,27 @@ LC_INLINE const uint8_t *fetch_on(const uint8_t *ahead, int32_t step) {
     return ahead + step;
 }
 
+// The rows of a tile. Two tiles are even, since one with few rows waits for the latency of its multiply-adds.
+LC_INLINE int32_t tile_rows(int32_t count) { return count > ROWS && count < 2 * ROWS ? (count + 1) / 2 : ROWS; }
+
 // Inputs lie in tiles of [groups][rows], so that a tile is read from front to back. Only the last has fewer rows.
 // Gives a row's first group, and how far apart its groups lie.
 LC_INLINE input *row_in_tiles(void *tiles, int64_t groups, int32_t index, int32_t count, int32_t *apart) {
-    int32_t first = index / ROWS * ROWS;
-    *apart = (int32_t)lc_least(ROWS, count - first);
+    const int32_t rows = tile_rows(count), first = index / rows * rows;
+    *apart = (int32_t)lc_least(rows, count - first);
     return (input *)tiles + first * groups + (index - first);
 }
 
 LC_INLINE void sweep(const int panels, const k_block *w, const input *x, int32_t groups, int32_t count, float *out,
                      int32_t out_stride, const uint8_t *ahead) {
     const int32_t step = (int32_t)lc_pieces(panels * GROUP_BYTES, lc_pieces(count, ROWS));
-    for (; count > 0; count -= ROWS, x += ROWS * groups, out += ROWS * out_stride, ahead += step * w->count) {
+    const int32_t rows = tile_rows(count);
+    for (; count > 0; count -= rows, x += rows * groups, out += rows * out_stride, ahead += step * w->count) {
 #define CASE(n)                                                                                                        \
     case n:                                                                                                            \
         if (n <= ROWS) reuse(n, panels, w, x + n * w->first, out, out_stride, ahead, step);                            \
         break;
-        switch (lc_least(count, ROWS)) { LC_UP_TO_EIGHT(CASE) }
+        switch (lc_least(count, rows)) { LC_UP_TO_EIGHT(CASE) }
 #undef CASE
     }
 }

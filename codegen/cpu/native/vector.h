@@ -12,7 +12,7 @@
 //   vi_splat(x) vi_load(p) vi_store(p, a) vi_load_unsigned(p) vi_load_signed(p)   the last two widen 16 bytes
 //   vi_and vi_or vi_xor vi_add vi_left(a, bits) vi_right(a, bits)                  shifts are logical
 //   vi_lookup(table, a)                 replaces each byte, 0..15, by one of 16
-//   vi_zip(low, high, half)             of each 16 bytes, joins the first or last 8 of both into 16-bit values
+//   vi_zip(low, high, half)             of each 16 bytes, joins the first or last 8 of both into 16-bit values; not in plain C
 //   vi_gather(table, p)                 the words of a table that 16 indices name
 //
 // A dot product adds to each lane its four bytes of `w` times the four signed bytes at `x`.

@@ -31,8 +31,6 @@ LC_EACH_LANE(vf, float, vf_max(vf x, vf y), x[i] > y[i] ? x[i] : y[i])
 LC_EACH_LANE(vi, int32_t, vi_load_unsigned(const uint8_t *p), p[i])
 LC_EACH_LANE(vi, int32_t, vi_load_signed(const uint8_t *p), (int8_t)p[i])
 LC_EACH_LANE(vi, int8_t, vi_lookup(const int8_t *table, vi x), table[((const uint8_t *)&x)[i]])
-LC_EACH_LANE(vi, uint8_t, vi_zip(vi low, vi high, int half),
-             ((const uint8_t *)(i % 2 ? &high : &low))[i / 16 * 16 + 8 * half + i % 16 / 2])
 LC_EACH_LANE(vi, uint32_t, vi_gather(const uint32_t *table, const uint32_t *p), table[p[i]])
 
 LC_INLINE vi vi_splat(int32_t x) { return (vi){0} + (uint32_t)x; }

@@ -33,6 +33,7 @@ from .rescans import COPIES, Record, variants_of, with_calls
 from .sampling import Drawer
 from .streaming import Readers, Route, automatic_readers, routes_of
 from .tables import BatchTables
+from .twelve_bits import TwelveBits
 
 if TYPE_CHECKING:
     from lanec.ir.pipeline import Compiled
@@ -48,7 +49,7 @@ class CpuBuilder:
         from lanec.codegen.cpu.emit import emit
         from lanec.ir.kernels.code import StagesCode
 
-        self._check_precision(compiled, formats)
+        self._check_precision(compiled, ["bf16" if name == TwelveBits.name else name for name in formats])
         source = emit(compiled.codes, compiled.precision)
         runtime = partial(self.toolchain.runtime, all(isinstance(code, StagesCode) for code in compiled.codes))
         jobs = {"kernels": partial(self.toolchain.kernels, source), "runtime": runtime}
@@ -74,7 +75,7 @@ class CpuBackend(PlannedBackend, DirectCalls, DrawsTokens, PrefetchesExperts, Re
         if model.target.wave_width > WAVE_WIDTH:
             raise Error(f"the CPU runs at most {WAVE_WIDTH} kernels in a wave", "lower the target's `wave_width`")
         builder = CpuBuilder()
-        self.toolchain, build = builder.toolchain, build_or_load(model, builder)
+        self.toolchain, build = builder.toolchain, build_or_load(model, builder, TwelveBits.unless_off(model))
         self.weights, self._constants = contents(build.weights), contents(build.constants)
         constants = Span(self._constants, self._constants.ctypes.data, len(self._constants))
         self.bind(build, Memory(), constants)
@@ -85,9 +86,9 @@ class CpuBackend(PlannedBackend, DirectCalls, DrawsTokens, PrefetchesExperts, Re
         self._runtime, self._threads = folder / build.libraries["runtime"], model.options.threads
         self._libraries = {name: load(folder / file) for name, file in build.libraries.items()}
         start = self._ffi.from_buffer("uint8_t[]", self.weights)
-        formats = {name: self._libraries[name].lc_the_format() for name in {m.format for m in build.matrices}}
+        formats = {name: self._libraries[name].lc_the_format() for name in {m.layout for m in build.matrices}}
         matrices = [
-            {"data": start + m.offset, "format": formats[m.format]}
+            {"data": start + m.offset, "format": formats[m.layout]}
             | {"panel_bytes": m.panel_bytes, "stack_bytes": m.stack_bytes}
             for m in build.matrices
         ]
