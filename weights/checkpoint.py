@@ -62,7 +62,7 @@ class Checkpoint:
 
     @property
     def metadata(self) -> Mapping[str, Any] | None:
-        return self.gguf and self.gguf.metadata
+        return self.gguf.metadata if self.gguf else None
 
     @property
     def side_files(self) -> Place | None:

@@ -204,7 +204,7 @@ def find_tokenizer(
     folder: Path | None, metadata: Mapping[str, Any] | None, config: Mapping[str, Any], template: str | None = None
 ) -> Tokenizer | None:
     vocabulary = find_vocabulary(folder, metadata, config, template)
-    return vocabulary and Tokenizer(vocabulary)
+    return None if vocabulary is None else Tokenizer(vocabulary)
 
 
 def find_vocabulary(

@@ -17,12 +17,17 @@ import lanec
 from lanec.lanes.loading import load_model
 from lanec.tools.converting.convert import convert
 
+# Some norms of these have this epsilon whatever the config says, and llama.cpp gives them the config's.
+FIXED_EPSILON = ("deepseek_v3", "glm4_moe_lite", "kimi_linear", "qwen4")
+
 
 def check(folder, llama, path):
     """The verdict, and whether it is a fault."""
-    if reason := convert(load_model(weights=folder, target="cpu"), path)["only_lanec"]:
+    config = {"rms_norm_eps": 1e-6} if folder.name.startswith(FIXED_EPSILON) else None
+    model = load_model(weights=folder, config=config, target="cpu", quant="f32")  # or llama.cpp would round inputs
+    if reason := convert(model, path, quant_embeddings=True)["only_lanec"]:
         return f"only for lanec: {reason}", False
-    lane = lanec.compile(weights=folder, target="numpy", cache="f32")
+    lane = lanec.compile(weights=folder, config=config, target="numpy", cache="f32")
     task = "logits" if "score" not in lane.steps and "embed" not in lane.steps else "embed"
     task = "rank" if "score" in lane.steps else task
     if (found := llama.logits(path, task)) is None:
@@ -31,7 +36,9 @@ def check(folder, llama, path):
         found, lane.sequence().prefill(swept.TOKENS), 0, swept.gguf_tolerance(folder.name)
     ):
         return "as lanec", False
-    theirs = llama.logits(other, task) if (other := folder.with_suffix(".gguf")).exists() else None
+    theirs = None
+    if folder.with_suffix(".gguf").exists():
+        theirs = llama.logits(swept.gguf_with(path, folder.name, {}), task)
     if theirs is not None and np.allclose(found, theirs, 0, 1e-4):
         return "as with llama.cpp's own file", False
     return "DIFFERS", True

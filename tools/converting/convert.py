@@ -54,6 +54,7 @@ def convert(model: Model, path: Path, quant_embeddings: bool = False) -> dict[st
         sizes[source.format] = sizes.get(source.format, 0) + size_of(source)
     kind = file_type(quant or max(sizes, key=sizes.__getitem__, default="f32"))
     keys = {"general.type": "model", "general.file_type": kind, "general.quantization_version": 2}
+    keys["general.name"] = (model.checkpoint.metadata or {}).get("general.name") or Path(model.checkpoint.name).name
     contents = contents.with_keys(keys | ({extras.QUANT: quant, extras.FILE_TYPE: kind} if quant else {}))
     write_gguf(path, contents.metadata, contents.tensors, model.options.threads)
     return {

@@ -15,6 +15,7 @@ import tokenizers
 
 from lanec.base.errors import Error
 from lanec.lanes.model.model import Model
+from lanec.lanes.text.folder import read_file
 from lanec.lanes.text.metadata import PREFIX, TEMPLATE, TEMPLATE_NAMES, Kind, by_merges, read_metadata
 from lanec.lanes.text.pipeline import SPACE
 from lanec.lanes.text.recommended import GGUF_KEYS, recommended_sampling
@@ -61,6 +62,9 @@ def text_keys(model: Model) -> Text:
     keys |= {TEMPLATE + f".{name}" * (name in others): text for name, text in vocabulary.templates.items()}
     keys |= {f"{TEMPLATE}s": others} if others else {}
     if not checkpoint.gguf:
+        if files and (files / "tokenizer.json").is_file() and "ByteLevel" in repr(vocabulary.backend.decoder):
+            # llama.cpp names the file's own splitting, which a tokenizer class of transformers may replace.
+            vocabulary.backend.pre_tokenizer = read_file(files).pre_tokenizer
         size = (model.config.get("text_config") or model.config).get("vocab_size")
         keys |= next((each for each in _candidates(vocabulary, size) if _reads_alike(each, vocabulary)), {})
     return Text(keys, ["lanec", *["llama.cpp"] * (f"{PREFIX}tokens" in keys)])
