@@ -17,12 +17,14 @@ from lanec.ir.kernels.storage import element_size
 from lanec.ir.pipeline import PASSES, PIPELINE, Compiled, Program, compile_steps, program_after, step_text
 from lanec.ir.plan import Launch, StepPlan
 from lanec.lanes.backends.base import Builds, backend_class
+from lanec.lanes.backends.cpu import CpuBackend
 from lanec.lanes.backends.interpreted import InterpretedBackend
 from lanec.lanes.model.model import Model
 from lanec.lang.sources import source_of
 from lanec.weights.recipes import Recipe, recipe_for
 
 from .costs import expected_layout, weight_bytes
+from .parallelism import parallelism
 from .repeats import grouped, located, merged_path, pattern, site
 from .training import training
 
@@ -38,8 +40,13 @@ def compile_model(model: Model, job: Job) -> Compiled:
         return compile_steps(model.graphs, model.cache_format, job, model.captured)
 
 
-def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> dict[str, Any]:
-    """Compiles a model without reading weights. The generated source and the binaries go into any folder `emit`."""
+def explain(
+    model: Model, emit: Path | None = None, arch: str | None = None, depth: int | None = None
+) -> dict[str, Any]:
+    """Compiles a model without reading weights. The generated source and the binaries go into any folder `emit`.
+
+    With a `depth`, the CPU target also counts how its threads would share the work at that position.
+    """
     result = {
         "program": source_of(model.program).shown,
         "target": model.target.name,
@@ -69,6 +76,9 @@ def explain(model: Model, emit: Path | None = None, arch: str | None = None) -> 
         "memory": _memory(model, compiled, recipes),
     }
     backend = backend_class(model.target)
+    if depth is not None and issubclass(backend, CpuBackend):
+        with progress("Counting tasks"):
+            result["parallelism"] = parallelism(model, compiled, recipes, depth)
     emits = next(kind for kind in backend.__mro__ if "emit" in vars(kind)) is not Builds
     if emits or emit is not None:
         with progress("Generating code"):

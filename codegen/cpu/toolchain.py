@@ -161,6 +161,9 @@ class Toolchain:
     def runtime(self, stages_only: bool = False) -> Path:
         return self._library("runtime", "#define LC_STAGES_ONLY\n" * stages_only + '#include "runtime.c"\n')
 
+    def counting_runtime(self) -> Path:
+        return self._library("counting", '#include "counting.c"\n')
+
     def format(self, name: str) -> Path:
         return self._library(name, format_source(name))
 

@@ -12,11 +12,12 @@ from typer import Option
 from lanec.base.errors import Error
 from lanec.base.units import counted, size_text
 
-from .flags import Flags, text_option
+from .flags import Flags, count_option, text_option
 from .layout import table, times
 from .output import show
 
 SHOWN_MATCHES = 4
+DEFAULT_DEPTH = 512
 
 
 def explain(
@@ -25,16 +26,21 @@ def explain(
     arch: Annotated[str | None, text_option("NAME", "The GPU to build for, such as sm_90.")] = None,
     everything: Annotated[bool, Option("--all", help="List every match of each pass, not only the first few.")] = False,
     after: Annotated[str | None, text_option("PASS", "Print each step as this pass leaves it.")] = None,
+    depth: Annotated[
+        int | None, count_option(f"The position at which `--threads` counts tasks: {DEFAULT_DEPTH} by default.", 1)
+    ] = None,
 ) -> None:
     """Show what each pass did, and the kernels, waves and memory."""
     from lanec.tools.explain import explain, explain_after
 
     if after is not None:
-        if emit or arch or everything:
-            raise Error("`--after` prints only the steps", "leave out `--emit`, `--arch` and `--all`")
+        if emit or arch or everything or depth:
+            raise Error("`--after` prints only the steps", "leave out `--emit`, `--arch`, `--all` and `--depth`")
         show(explain_after(flags.outline(), after), flags.json, lambda result: ["\n\n".join(result["steps"].values())])
         return
-    result = explain(flags.outline(), emit and Path(os.path.expanduser(emit)), arch)
+    if flags.threads is not None:
+        depth = depth or DEFAULT_DEPTH
+    result = explain(flags.outline(), emit and Path(os.path.expanduser(emit)), arch, depth)
     show(result, flags.json, partial(_lines, most=None if everything else SHOWN_MATCHES))
 
 
@@ -61,6 +67,8 @@ def _lines(result: dict[str, Any], most: int | None) -> Iterator[str]:
         )
     for name, step in result["steps"].items():
         yield from _step(name, step)
+    if "parallelism" in result:
+        yield from _parallelism(**result["parallelism"])
     yield from _memory(result)
     if "code" in result:
         yield from _code(result["code"], result["kernels"])
@@ -93,6 +101,22 @@ def _step(name: str, step: dict[str, Any]) -> Iterator[str]:
             rows.append([*start, f"#{x['kernel']}", x["label"], x["rows"], weights, x["place"], x["path"]])
             start = ["", ""]
     yield from table([">wave", "", ">id", "kernel", "rows", ">weights", "line", "layer"], rows)
+
+
+def _parallelism(threads: int, depth: int, phases: dict[str, Any]) -> Iterator[str]:
+    def counts(x: dict[str, Any]) -> list[str]:
+        return [f"{x['steals']:,}", f"{x['repeated']:.0%}", f"{x['bound']:.1f}×", f"{x['share']:.1%}"]
+
+    yield f"\nThreads: {threads}, at position {depth:,}. These counts leave out barriers and memory's bandwidth."
+    for name, phase in phases.items():
+        rows = [
+            [x["wave"], times(x["runs"]), ", ".join(x["labels"]), x["rounds"], f"{x['tasks']:,}", *counts(x)]
+            for x in phase["waves"]
+        ]
+        if rows:
+            yield f"\nSharing {name}: at most {phase['bound']:.1f} times as fast as one thread"
+        header = [">wave", "", "kernels", ">rounds", ">tasks", ">steals", ">repeated", ">bound", ">of the time"]
+        yield from table(header, rows)
 
 
 def _memory(result: dict[str, Any]) -> Iterator[str]:

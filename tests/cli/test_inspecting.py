@@ -100,6 +100,13 @@ def test_explain_lists_every_near_miss_and_on_request_every_match(cli):
     assert brief.count("\n  missed") == whole.count("\n  missed") > 0
 
 
+def test_explain_counts_tasks_only_when_given_threads(cli):
+    flags = ("explain", *LLAMA, "--target", "cpu")
+    assert "parallelism" not in cli.json(*flags)
+    text = cli(*flags, "--threads", 16, "--depth", 9).out
+    assert "Threads: 16, at position 9." in text and "Sharing decode, 9 tokens of a prompt: at most" in text
+
+
 def test_explain_prints_the_steps_after_a_pass(cli):
     flags = ("explain", *LLAMA, "--target", "cpu", "--after")
     assert "= matvec(" in cli(*flags, "common").out and "= product(" in cli(*flags, "products").out

@@ -38,6 +38,8 @@ typedef struct {
     lc_block block;
     int32_t parts, scan, sweep;
     int64_t work; // for one part of one row
+    lc_block extent, fill, rank; // if set, they can stand in for `block`: see `rankings.py`
+    int32_t part_keys;
 } lc_stages;
 
 typedef struct {

@@ -2,12 +2,14 @@
 //
 // An entry is one item of one row. Entries go in batches that use the same matrices, and a task is one batch times
 // one tile of outputs. A thread prepares a batch's input once, and keeps it while its tasks stay in that batch.
+// Where several threads would prepare each large batch, they share that work in a round of its own.
 #pragma once
 #include "experts.h"
 #include "vector.h"
 
 enum { FEWEST_ENTRIES = 48, MOST_FORMS = 32 };
 enum { MOST_WEIGHTS = 4 << 20, MOST_SUMS = 32 << 10 }; // in the tiles that a thread takes together
+enum { SHARED_INPUTS = 48 << 10 };                     // in a batch; preparing fewer costs about as much as a barrier
 
 typedef struct {
     int32_t first, count, choice;
@@ -16,7 +18,8 @@ typedef struct {
 // A batch's inputs, as the matrices of one format want them.
 typedef struct {
     const lc_format *format;
-    void *data;
+    char *data;
+    int64_t entry_bytes;
 } form;
 
 typedef struct {
@@ -26,6 +29,7 @@ typedef struct {
     float *input; // of one entry
     form forms[MOST_FORMS];
     int32_t form_count;
+    int32_t shared; // whether the forms hold all batches, one after another
     float *sums;
 } matmul;
 
@@ -76,15 +80,32 @@ static void request_experts(const launch *at, const batch *batches, int32_t coun
     if (first && entries >= 2 * choices) look_ahead(at->site.step, at->entry);
 }
 
-static void prepare(const matmul *p, batch entries) {
+LC_INLINE char *inputs_of(const matmul *p, const form *f, batch entries) {
+    return f->data + p->shared * entries.first * f->entry_bytes;
+}
+
+// Those of a batch's entries from `first` to before `end`.
+static void prepare(const matmul *p, batch entries, int32_t first, int32_t end) {
     int32_t inputs = p->kernel->inputs;
     memset(p->input + inputs, 0, sizeof(float) * (size_t)(lc_round_up(inputs, 32) - inputs));
-    for (int32_t i = 0; i < entries.count; i++) {
+    for (int32_t i = first; i < end; i++) {
         visit(p, entries.first + i);
         p->at->site.ports[0] = p->input;
         p->kernel->vector(&p->at->site);
         for (const form *f = p->forms; f < p->forms + p->form_count; f++)
-            f->format->prepare(p->input, inputs, i, entries.count, f->data);
+            f->format->prepare(p->input, inputs, i, entries.count, inputs_of(p, f, entries));
+    }
+}
+
+// A task is a few neighbouring entries, because they are stored interleaved.
+static void prepare_together(const matmul *p, const batch *batches, int32_t entries) {
+    for (int64_t task; (task = next_task(p->at->self, lc_pieces(entries, LC_BATCH_STEP))) >= 0;) {
+        const int32_t first = (int32_t)task * LC_BATCH_STEP, end = (int32_t)lc_least(first + LC_BATCH_STEP, entries);
+        if (task == 0) ask_for_round(p->at->self);
+        for (const batch *own = batches;; own++) {
+            prepare(p, *own, (int32_t)lc_most(0, first - own->first), (int32_t)lc_least(own->count, end - own->first));
+            if (own->first + own->count >= end) break;
+        }
     }
 }
 
@@ -113,8 +134,9 @@ static void run_tiles(const matmul *p, batch entries, const lc_section *section,
         const uint8_t *w = matrix->data + entries.choice * matrix->stack_bytes + first / LC_PANEL * matrix->panel_bytes;
         if (site->step->readers && entries.choice < matrix->expert_count)
             await_expert(site->step->readers, &matrix->experts[entries.choice]);
-        matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs,
-                                 p->forms[form_of(p, matrix->format)].data, entries.count, p->sums + offset, stride);
+        const char *rows = inputs_of(p, &p->forms[form_of(p, matrix->format)], entries);
+        matrix->format->multiply(w, matrix->panel_bytes, (int32_t)panels, p->kernel->inputs, rows, entries.count,
+                                 p->sums + offset, stride);
         offsets[m] = offset;
         offset += count * (int32_t)lc_round_up(member.width, LC_PANEL);
     }
@@ -132,14 +154,14 @@ static void run_tiles(const matmul *p, batch entries, const lc_section *section,
 static void run_matmul(launch *at, const lc_matmul *kernel) {
     matmul p = {at, kernel};
     int32_t entries = (int32_t)at->count * kernel->items, threads = at->self->pool->active, parts = 0, widest = 0;
-    int64_t groups = lc_pieces(kernel->inputs, 32), entry_bytes = 0;
+    int64_t groups = lc_pieces(kernel->inputs, 32), entry_bytes = 0, outputs = 0;
     for (const lc_section *section = kernel->sections; section < kernel->sections + kernel->count; section++) {
-        parts += section->parts;
+        parts += section->parts, outputs += (int64_t)section->parts * tile_width(section);
         widest = (int32_t)lc_most(widest, tile_width(section));
         for (int m = 0; m < section->count; m++) {
             const lc_format *format = at->site.step->matrices[at->site.args[section->members[m].arg]].format;
             if (form_of(&p, format) < p.form_count) continue;
-            p.forms[p.form_count++].format = format;
+            p.forms[p.form_count++] = (form){format, NULL, groups * format->input_bytes};
             entry_bytes += groups * format->input_bytes;
         }
     }
@@ -148,7 +170,7 @@ static void run_matmul(launch *at, const lc_matmul *kernel) {
     int64_t held = lc_least(most, entries), sorted = kernel->choices ? entries : 0, used = 0, forms[MOST_FORMS];
     int32_t together = (int32_t)lc_most(1, lc_least(MOST_WEIGHTS / kernel->inputs, MOST_SUMS / held) / widest);
     int64_t locals = carve(&used, at->locals), input = carve(&used, 4 * 32 * groups);
-    for (int32_t f = 0; f < p.form_count; f++) forms[f] = carve(&used, held * groups * p.forms[f].format->input_bytes);
+    for (int32_t f = 0; f < p.form_count; f++) forms[f] = carve(&used, held * p.forms[f].entry_bytes);
     int64_t sums = carve(&used, 4 * held * widest * together), order = carve(&used, 4 * (2 * sorted + kernel->choices));
     int64_t list = carve(&used, (int64_t)sizeof(batch) * (entries / 8 + 1 + kernel->choices));
     char *base = scratch(at->self, used);
@@ -160,19 +182,33 @@ static void run_matmul(launch *at, const lc_matmul *kernel) {
     batch *batches = (batch *)(base + list);
     int32_t count = (int32_t)lc_pieces(entries, most);
     if (entries >= FEWEST_ENTRIES * threads) count = (int32_t)lc_round_up(count, threads);
+    count = (int32_t)lc_most(count, lc_least(threads / parts, entries / LC_BATCH_STEP)); // for a matrix of few tiles
     if (kernel->choices) count = group_by_choice(&p, entries, most, p.order + sorted, p.order + 2 * sorted, batches);
     else count = cut(batches, 0, entries, 0, count);
-    if (kernel->choices && at->site.step->readers) request_experts(at, batches, count, entries, kernel->choices);
+    if (kernel->choices && at->site.step->readers && !at->self->round)
+        request_experts(at, batches, count, entries, kernel->choices);
+    // Tiles may differ in width, and even the widest that a thread takes together must not exceed its share.
+    together = (int32_t)lc_least(together, lc_most(1, count * outputs / threads / widest));
 
+    const int64_t mean = entries / count;
+    if ((p.shared = 2 * count <= threads && mean >= 2 * LC_BATCH_STEP && mean * kernel->inputs >= SHARED_INPUTS)) {
+        char *data = exchange(at->self, entries * entry_bytes + 64 * p.form_count);
+        if (!data) return;
+        for (form *f = p.forms; f < p.forms + p.form_count; data += lc_round_up(entries * f++->entry_bytes, 64))
+            f->data = data;
+        if (!at->self->round) return prepare_together(&p, batches, entries);
+    }
     int64_t prepared = -1;
     for (tasks own; (own = next_tasks(at->self, (int64_t)count * parts, together)).first >= 0;) {
         for (int32_t tiles; own.first < own.end; own.first += tiles) {
-            if (own.first / parts != prepared) prepare(&p, batches[prepared = own.first / parts]);
+            const batch current = batches[own.first / parts];
+            if (!p.shared && own.first / parts != prepared) prepare(&p, current, 0, current.count);
+            prepared = own.first / parts;
             const lc_section *section = kernel->sections;
             int64_t part = own.first % parts;
             for (; part >= section->parts; section++) part -= section->parts;
             tiles = (int32_t)lc_least(own.end - own.first, section->parts - part);
-            run_tiles(&p, batches[prepared], section, part, tiles);
+            run_tiles(&p, current, section, part, tiles);
         }
     }
 }

@@ -14,8 +14,10 @@ static void set_active(lc_pool *pool, int32_t active) {
     pthread_cond_broadcast(&pool->recalled);
 }
 
-// At the closed gate. A wave that was cut short goes on without this, because its tasks depend on `active`.
+// At the closed gate. Tasks depend on `active`, so it changes only here, and not between rounds or after a cut.
 static void begin_wave(lc_pool *pool) {
+    if (pool->unfinished) pool->unfinished = 0; // of a batch that was dropped
+    pool->round = 0, pool->running = ~0u;
     renew_tasks(pool);
     set_active(pool, pool->shedding.wanted);
 }
@@ -113,7 +115,7 @@ static int start_threads(lc_pool *pool) {
     pool->shedding = all_of(pool->threads), pool->active = pool->threads, pool->stopping = 0, pool->owner = getpid();
     for (int32_t id = 0; id < pool->threads; id++) {
         worker *each = &pool->workers[id];
-        *each = (worker){.pool = pool, .id = id, .pace = FULL_PACE, .scratch = each->scratch};
+        seat_worker(pool, id);
         if (id && !start_thread(&each->thread, serve, each)) return stop_threads(pool, id), 0;
     }
     return 1;

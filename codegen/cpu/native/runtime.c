@@ -134,6 +134,7 @@ static void run_wave(worker *self) {
     const lc_step *step = p->step;
     const lc_wave *wave = &step->waves[p->next.wave];
     for (int32_t index = wave->first; index < wave->end; index++) {
+        if (!(pool->running >> (index - wave->first) & 1)) continue;
         double start = step->seconds ? now() : 0;
         begin_launch(self, index - wave->first);
         run_launch(self, p, &step->launches[index], p->next.time_step);
@@ -144,6 +145,7 @@ static void run_wave(worker *self) {
 static int advance(lc_pool *pool, double time) {
     forward *p = pool->forward;
     if (pool->cut || pool->failed) return p->next.begun = 1, 0;
+    if (begin_round(pool)) return p->next.begun = 1, time <= pool->deadline;
     p->next = after(p, p->next);
     begin_wave(pool);
     return p->next.wave < p->step->wave_count && time <= pool->deadline;
@@ -164,12 +166,6 @@ int32_t lc_resume(lc_pool *pool) {
 
 int32_t lc_run(lc_pool *pool, const lc_step *step, lc_segment *segments, int32_t count, char **io) {
     forward *p = pool->forward;
-    if (p->next.begun) { // the last batch was dropped within a wave, whose tasks may have left counts there
-        char *fresh = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
-        if (!fresh) return LC_REFUSED;
-        munmap(pool->exchange, (size_t)LC_WAVE_WIDTH * EXCHANGE_BYTES);
-        pool->exchange = fresh;
-    }
     p->step = step, p->segments = segments, p->segment_count = count, p->io = io, p->next = (cursor){0, 0};
     if (step->readers) end_requests(step->readers); // the last batch may have been dropped
     return lay_out(p, pool->threads) ? lc_resume(pool) : LC_REFUSED;
@@ -181,9 +177,7 @@ lc_pool *lc_pool_new(int32_t threads) {
     pool->threads = threads;
     pool->workers = (worker *)(pool + 1);
     pool->forward = (forward *)(pool->workers + threads);
-    if ((pool->exchange = map_memory((int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES))) return pool;
-    lc_pool_free(pool);
-    return NULL;
+    return pool;
 }
 
 void lc_pool_free(lc_pool *pool) {
@@ -191,6 +185,6 @@ void lc_pool_free(lc_pool *pool) {
     for (int32_t id = 0; id < pool->threads; id++) release(&pool->workers[id].scratch);
     release(&pool->forward->tables);
     release(&pool->forward->activations);
-    release(&(region){pool->exchange, (int64_t)LC_WAVE_WIDTH * EXCHANGE_BYTES});
+    for (int slot = 0; slot < LC_WAVE_WIDTH; slot++) release(&pool->exchanges[slot].memory);
     munmap(pool, (size_t)((char *)(pool->forward + 1) - (char *)pool));
 }

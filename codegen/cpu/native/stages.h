@@ -25,10 +25,27 @@ static void run_scan(launch *at, const lc_stages *kernel) {
     }
 }
 
+// A `top_k` sweep of too few rows for the threads. Its scores are worked out in parts, and ranked in a second round.
+static void run_ranking(launch *at, const lc_stages *kernel) {
+    lc_site *site = &at->site;
+    int32_t parts = 1, own_parts;
+    for (site->row = at->rows, site->ports[0] = &own_parts; site->row < at->rows + at->count; site->row++)
+        kernel->extent(site), parts = (int32_t)lc_most(parts, own_parts);
+    const int64_t keys = (int64_t)parts * kernel->part_keys, each = at->self->round ? 1 : parts;
+    float *scores = (float *)exchange(at->self, 4 * at->count * keys);
+    for (int64_t task; scores && (task = next_task(at->self, at->count * each)) >= 0;) {
+        site->row = at->rows + task / each, site->part = task % each, site->ports[0] = scores + task / each * keys;
+        if (!at->self->round && !task) ask_for_round(at->self);
+        (at->self->round ? kernel->rank : kernel->fill)(site);
+    }
+}
+
 static void run_stages(launch *at, const lc_stages *kernel) {
     lc_site *site = &at->site;
     if (!(site->locals = scratch(at->self, at->locals))) return;
     if (kernel->scan) return run_scan(at, kernel);
+    const int32_t threads = at->self->pool->active;
+    if (kernel->rank && threads > 1 && at->count < 2 * threads) return run_ranking(at, kernel);
     int64_t size = lc_pieces(TASK_WORK, kernel->work + 16), total = lc_pieces(at->count, size) * kernel->parts;
     for (tasks own; (own = next_tasks(at->self, total, MOST_TASKS)).first >= 0;) {
         for (int64_t task = own.first; task < own.end; task++) {

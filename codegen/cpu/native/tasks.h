@@ -3,7 +3,6 @@
 #include "gate.h"
 #include "shedding.h"
 
-enum { EXCHANGE_BYTES = 16 << 20 };
 enum { LEAST_PACE = 2, FULL_PACE = 12, PACE_UNIT = 16, MOST_THIEVES = 8 };
 
 typedef struct {
@@ -12,7 +11,7 @@ typedef struct {
     _Alignas(128) _Atomic uint64_t taken[LC_WAVE_WIDTH];
     _Alignas(128) lc_pool *pool;
     int32_t id, slot, tried;
-    uint32_t stamp; // a copy of the pool's
+    uint32_t stamp, round; // copies of the pool's
     int32_t worked; // whether it has taken a task in this wave
     int32_t pace;   // in PACE_UNITs, how much it takes at once of what is left of its range
     int64_t spared; // what it last left of its range
@@ -21,6 +20,11 @@ typedef struct {
     region scratch;
     pthread_t thread;
 } worker;
+
+typedef struct {
+    region memory;
+    _Atomic int64_t size; // follows the region's
+} exchange_area;
 
 // Waves that follow one another.
 typedef struct {
@@ -35,7 +39,11 @@ struct lc_pool {
     _Alignas(128) _Atomic double idle_since;          // when a thread began a long wait for this wave; else 0
     _Alignas(128) shedding shedding;
     long major_faults;
-    _Alignas(128) uint32_t stamp; // of the current wave's tasks
+    // A launch whose tasks depend on each other runs in rounds, for each of which the gate opens anew.
+    _Alignas(128) uint32_t stamp; // of the current round's tasks
+    uint32_t round, running;      // a bit for each launch that has this round
+    _Alignas(128) atomic_uint unfinished; // and for each that has another
+    _Alignas(128) exchange_area exchanges[LC_WAVE_WIDTH];
     _Alignas(128) int32_t threads;
     atomic_int active;         // the threads among which tasks are divided. Those after them have been shed.
     atomic_int over, stopping; // the job has ended; the threads are to end
@@ -48,7 +56,6 @@ struct lc_pool {
     double deadline;   // for the batch to pause
     int32_t many_rows; // whether the batch has enough rows for one wave to outlast the deadline
     atomic_int cut;    // the deadline has passed within this wave, so no more tasks are given out
-    char *exchange;    // for each launch of a wave, memory through which its tasks can pass results
     pthread_cond_t recalled;
     struct forward *forward;
 };
@@ -63,6 +70,10 @@ typedef struct {
     const lc_launch *entry;
 } launch;
 
+static void seat_worker(lc_pool *pool, int32_t id) {
+    pool->workers[id] = (worker){.pool = pool, .id = id, .pace = FULL_PACE, .scratch = pool->workers[id].scratch};
+}
+
 // Lays out a thread's scratch memory: `carve` gives each piece's offset, and then `scratch` gives the base.
 static int64_t carve(int64_t *used, int64_t bytes) {
     *used += lc_round_up(bytes, 64);
@@ -75,7 +86,23 @@ static char *scratch(worker *self, int64_t used) {
     return base;
 }
 
-// At the closed gate: no task of the next wave has been taken.
+// Memory through which a launch's tasks pass results to its next round. Every thread must ask for the same size.
+static char *exchange(worker *self, int64_t bytes) {
+    lc_pool *pool = self->pool;
+    exchange_area *area = &pool->exchanges[self->slot];
+    if (bytes < area->size) return area->memory.data;
+    pthread_mutex_lock(&pool->gate.lock);
+    char *data = reserve(&area->memory, bytes);
+    area->size = area->memory.size;
+    pthread_mutex_unlock(&pool->gate.lock);
+    if (!data) pool->failed = 1;
+    return data;
+}
+
+// One of a launch's tasks calls this.
+LC_INLINE void ask_for_round(worker *self) { self->pool->unfinished |= 1u << self->slot; }
+
+// At the closed gate: no task of the next round has been taken.
 static void renew_tasks(lc_pool *pool) {
     if (++pool->stamp) return;
     for (int slot = 0; slot < LC_WAVE_WIDTH; slot++) {
@@ -85,10 +112,21 @@ static void renew_tasks(lc_pool *pool) {
     pool->stamp = 1;
 }
 
-LC_INLINE void begin_part(worker *self) { self->stamp = self->pool->stamp, self->worked = 0; }
+// At the closed gate. Gives 0 if no launch has asked for another round.
+static int begin_round(lc_pool *pool) {
+    if (!pool->unfinished) return 0;
+    pool->running = atomic_exchange(&pool->unfinished, 0), pool->round++;
+    renew_tasks(pool);
+    return 1;
+}
+
+LC_INLINE void begin_part(worker *self) {
+    self->stamp = self->pool->stamp, self->round = self->pool->round, self->worked = 0;
+}
+
 LC_INLINE void begin_launch(worker *self, int32_t slot) { self->slot = slot, self->tried = 0, self->spared = 0; }
 
-// True for just one of the threads that ask within a launch.
+// True for just one of the threads that ask within a round of a launch.
 LC_INLINE int is_first(worker *self) {
     atomic_uint *entered = &self->pool->entered[self->slot];
     return atomic_load_explicit(entered, memory_order_relaxed) != self->stamp &&
