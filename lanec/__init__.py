@@ -57,11 +57,11 @@ Arguments = ParamSpec("Arguments")
 def __getattr__(name: str) -> Any:
     """A warm start of a lane loads neither the parser, which tracing needs, nor the passes."""
     modules = {"jit": "lanec.tracing.function", "trace": "lanec.tracing.trace", "ops": "lanec.ops"}
-    modules["PASSES"] = "lanec.ir.pipeline"
+    modules |= {"PASSES": "lanec.ir.pipeline", "nn": "lanec.nn"}
     if name not in modules:
         raise AttributeError(f"module 'lanec' has no attribute {name!r}")
     module = import_module(modules[name])
-    return module if name == "ops" else getattr(module, name)
+    return module if name in ("ops", "nn") else getattr(module, name)
 
 
 def _with_arguments_of(load: Callable[Arguments, object]) -> Callable[[Callable[..., Lane]], Callable[Arguments, Lane]]:

@@ -40,7 +40,7 @@ class StepLexer(RegexLexer):
             (words(SOFT, suffix=OPENS), Keyword),
             (words(sorted({*ALL} - {*SOFT}), suffix=r"\b"), Keyword),
             (words([*function_names(), "defaults"], suffix=r"(?=\()"), Name.Builtin),
-            (words(("config", "context", "inf", "pi", "f32", "i32", "i64"), suffix=r"\b"), Name.Builtin),
+            (words(("config", "draft_config", "context", "inf", "pi", "f32", "i32", "i64"), suffix=r"\b"), Name.Builtin),
             (NAME, Name),
             (r":=|\?\?|[-+*/%@&|^~<>=]|!=", Operator),
             (r"[()\[\],:.]", Punctuation),

@@ -187,6 +187,7 @@ async def test_without_a_config_only_certain_errors_are_reported(edit, tmp_path)
     assert "has no parameter `rat`" in (await model.type(MODEL.replace("silu(x)", "x, rat = 1")).problem())[1]
     assert (await model.type(MODEL.replace("wide, 5", "wider, 5")).problem())[0] == "wider"
     assert await model.type("replace fn silu(x) { return silu() }\nassert config.depth > 1").problems() == []
+    assert await model.type("N = draft_config.heads\nstep s() { return zeros(N) }").problems() == []
     for line in ('# config: {"hidden_size": 2, "vocab_size": 3}', f"# config: {FOLDER / 'llama' / 'config.json'}"):
         assert await model.type(f"{line}\n{MODEL}").hover("|D =") in ("D: 2", "D: 32")
     assert (await model.type(f"# config: nowhere\n{MODEL}").problem())[0] == "nowhere"

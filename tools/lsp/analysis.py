@@ -109,6 +109,8 @@ def _try(project: Project, program: Index, path: Path, entries: Mapping[str, Any
 
 
 def _belongs_to(index: Index, program: Index, trial: _Trial, error: Diagnostic) -> bool:
+    if error.origin and "draft_config" in error.origin.span.text:  # it is `none` here, and not where it is used
+        return False
     if program is not index:
         return bool(error.origin and error.origin.span.file == source_of(index.path).shown)
     # The program that uses a file of layers gives it defaults, and the calls that its `replace` meets.

@@ -130,7 +130,7 @@ def _gguf_config(path: Path, version: int) -> Mapping[str, Any]:
 
 @cache
 def _written_in_python() -> dict[str, Definition]:
-    values = BUILT_IN | {"defaults": DEFAULTS, "config": None, "context": None}
+    values = BUILT_IN | {"defaults": DEFAULTS, "config": None, "context": None, "draft_config": None}
     return {
         name: Definition(name, "fn", routine=value) if isinstance(value, Routine) else Definition(name, "value")
         for name, value in values.items()
