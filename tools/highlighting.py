@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from pygments.lexer import RegexLexer, bygroups, include, words
+from pygments.lexer import RegexLexer, include, words
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
 from lanec.lang.library import function_names
@@ -34,13 +34,16 @@ class StepLexer(RegexLexer):
             (r"\s+", Whitespace),
             (r"0[xX][0-9a-fA-F_]+|(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][+-]?\d+)?", Number),
             (r"\.\.\.", Keyword.Constant),
-            (rf"(\.)({NAME})", bygroups(Punctuation, Name.Attribute)),
-            (rf"(fn|layer|step)([ \t]+)({NAME})(?=\s*\()", bygroups(Keyword, Whitespace, Name.Function)),
+            (rf"(?<=\.){NAME}", Name.Attribute),
+            (rf"((?<=\bfn )|(?<=\blayer )|(?<=\bstep )){NAME}(?=\()", Name.Function),
             (words(CONSTANTS, suffix=r"\b"), Keyword.Constant),
             (words(SOFT, suffix=OPENS), Keyword),
             (words(sorted({*ALL} - {*SOFT}), suffix=r"\b"), Keyword),
             (words([*function_names(), "defaults"], suffix=r"(?=\()"), Name.Builtin),
-            (words(("config", "draft_config", "context", "inf", "pi", "f32", "i32", "i64"), suffix=r"\b"), Name.Builtin),
+            (
+                words(("config", "draft_config", "context", "inf", "pi", "f32", "i32", "i64"), suffix=r"\b"),
+                Name.Builtin,
+            ),
             (NAME, Name),
             (r":=|\?\?|[-+*/%@&|^~<>=]|!=", Operator),
             (r"[()\[\],:.]", Punctuation),

@@ -111,7 +111,7 @@ class UserModule(Hooked):
         with users_code(f"running `{self.name}`", CALLED), self.torch.no_grad():
             result = self.model(self.torch.tensor([tokens]))
         fields = result if isinstance(result, Mapping) else {key: getattr(result, key, None) for key in RESULTS}
-        found = next((fields[key] for key in RESULTS if fields.get(key) is not None), result)
+        found: Any = next((fields[key] for key in RESULTS if fields.get(key) is not None), result)
         found = found[0] if isinstance(found, tuple | list) and found else found
         if not self.torch.is_tensor(found):
             raise Error(f"`{self.name}` returns {type(found).__name__}", CALLED)

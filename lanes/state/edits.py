@@ -109,7 +109,8 @@ def _spans(positions: object, pos: int, context: int) -> list[Span] | None:
         start = whole("positions", 0 if positions.start is None else positions.start, 0, context - 1)
         spans = [(start, context if positions.stop is None else whole("positions", positions.stop, start + 1, context))]
     else:
-        listed = positions if isinstance(positions, Iterable) and getattr(positions, "ndim", 1) else [positions]
+        positions = positions.tolist() if hasattr(positions, "tolist") else positions  # from NumPy or torch
+        listed = positions if isinstance(positions, Iterable) else [positions]
         spans = [(at := whole("positions", each, 0, context - 1), at + 1) for each in listed]
     for _, stop in spans:
         if stop <= pos:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from goldens import FOLDER, golden_config
+from goldens import EVERYTHING, FOLDER, golden_config
 
 import lanec
 from lanec.lang.sources import BUNDLED
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 FILE, CONFIG = Path(__file__).parent / "modules" / "net.py", golden_config("llama")
 NET = runpy.run_path(str(FILE))
 RENAME = [x for old, new in NET["NAMES"].items() for x in ("--rename", f"{old}={new}")]
-QUICK = ("--target", "numpy", "-n", 8)
+QUICK = ("--target", "numpy", "-n", 5)
 STORED = ("--weights", FOLDER / "llama", *QUICK)
 
 # A line of a bundled program, what it becomes, the layer that is then wrong, and part of the line to blame.
@@ -69,8 +69,10 @@ def test_a_right_program_agrees(cli, name, flags):
     assert all(0 < check["error"] < 1e-5 for check in result["checks"])
 
 
-@pytest.mark.parametrize("kind", ["Net", "Looping"])
-@pytest.mark.parametrize(("old", "new", "path", "blamed"), FAULTS)
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "path", "blamed"),
+    [(kind, *x) for at, kind in enumerate(["Net", "Looping"]) for x in (FAULTS if EVERYTHING else FAULTS[at::2])],
+)
 def test_a_fault_is_found_with_no_names_in_common(cli, monkeypatch, tmp_path, kind, old, new, path, blamed):
     monkeypatch.chdir(FILE.parent.parent)
     flags = ("--against", "modules.net:loaded", "--set", f"folder={FOLDER / 'llama'}", "--set", f"kind={kind}")

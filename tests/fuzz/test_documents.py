@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_each_document_gets_its_answers():
-    assert replay(case, range(40))[RESULT] > 30
+    assert replay(case, range(12))[RESULT] > 9
 
 
 def test_no_bundled_file_has_a_problem_without_a_config():

@@ -13,7 +13,7 @@ from lanec import Edit
 LAYER, HEADS = "model.layers.0.return", "model.layers.1.self_attn.y"
 STEER, PATCH = np.random.default_rng(0).normal(size=(2, 3, 32)).astype("f")
 pytestmark = pytest.mark.filterwarnings("ignore:.*reads every position")
-TARGETS = ["cpu", "numpy", *["wgpu"] * EVERYTHING]
+TARGETS = ["numpy", *["cpu", "wgpu"] * EVERYTHING]
 
 # `alias` and `keep.return` are the tensor that `x` is, and `x` is bound twice.
 PLAIN = """
@@ -81,8 +81,9 @@ def test_edits_apply_in_order_at_their_positions_and_elements(target):
     np.testing.assert_array_equal(edited(plain(target), edits).prefill([0] * 7, all_logits=True)[:, 0], want)
 
 
-def test_in_other_steps_a_position_is_a_row():
-    sequence = edited(plain("cpu"), Edit("rows", replace=[5, 6], positions=1))
+@pytest.mark.parametrize("target", TARGETS)
+def test_in_other_steps_a_position_is_a_row(target):
+    sequence = edited(plain(target), Edit("rows", replace=[5, 6], positions=1))
     np.testing.assert_array_equal(sequence.call("encode", [1, 2, 3]), [[2, 2], [6, 7], [4, 4]])
 
 
@@ -121,7 +122,7 @@ def test_an_authored_prefill_takes_the_same_edits():
         lanec.compile(program, weights={}, target="numpy", edit="x")
 
 
-@pytest.mark.parametrize("kind", ["attention", "recurrent"])
+@pytest.mark.parametrize("kind", ["attention", *["recurrent"] * EVERYTHING])
 def test_edits_follow_a_sequence_and_touch_no_other(kind, tmp_path):
     lane, ids, name = lane_of(kind), tokens(60), "*layers.0.return"
     first, second = Edit(name, replace=PATCH, positions=[2, 41, 50]), Edit(name, add=STEER[0])

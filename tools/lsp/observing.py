@@ -81,7 +81,7 @@ class Observer(Runner):
                 return _text(value)
             x = x.storage
             # Until every step has been lifted, what looks constant may yet turn out to be written.
-            words = [x.role] if x.role != "constant" or (lifted and lifted.graphs) else []
+            words: list[str] = [x.role] if x.role != "constant" or (lifted and lifted.graphs) else []
             words += ["KV cache"] * (x.name in caches) + ["at its longest"] * (x in self._by_position)
             words += [x.name] * isinstance(value, Declared)
             return f"{x.type}  # {', '.join(words)}" if words else x.type

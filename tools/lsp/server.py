@@ -17,6 +17,7 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import from_fs_path, to_fs_path
 
 from lanec.base.errors import Error, Span
+from lanec.ir.builder import NOWHERE
 
 from . import queries
 from .analysis import Analysis, Problem, analyse
@@ -179,7 +180,7 @@ def new_server() -> Server:
 
     @server.feature(t.TEXT_DOCUMENT_COMPLETION, t.CompletionOptions(trigger_characters=[".", '"', "/"]))
     async def completion(params: t.CompletionParams) -> list[t.CompletionItem]:
-        span, found = await server.ask(params, queries.completions, 0) or (None, [])
+        span, found = await server.ask(params, queries.completions, 0) or (NOWHERE.span, [])
         return [
             t.CompletionItem(
                 x.label, kind=KINDS[x.kind], detail=x.detail or None, text_edit=t.TextEdit(server.range(span), x.label)
