@@ -108,13 +108,17 @@ def decoding(lane: lanec.Lane, prompt: Any, speculate: Any, **options: Any) -> t
 
 
 def with_and_without(lane: lanec.Lane, title: str, trials: int, prompt: Any, **options: Any) -> Record:
-    """The lane keeps its timings from trial to trial, as a server's does."""
-    runs = [decoding(lane, prompt, speculate, **options) for _ in range(trials) for speculate in ("auto", None)]
-    if any(tokens != runs[0][1] for _, tokens, _ in runs):
+    """The lane keeps its timings from trial to trial, as a server's does. Each side goes first in turn."""
+    runs: dict[str | None, list[tuple[float, list[int], dict[str, int]]]] = {"auto": [], None: []}
+    for trial in range(trials):
+        for speculate in [*runs][:: -1 if trial % 2 else 1]:
+            runs[speculate].append(decoding(lane, prompt, speculate, **options))
+    if any(tokens != runs[None][0][1] for _, tokens, _ in runs["auto"]):
         raise SystemExit("error: speculation changed the tokens")
-    speeds, title = [speed for speed, *_ in runs], f"{title}: tokens/s, with default speculation over without"
-    drafts = {name: sum(stats[name] for *_, stats in runs) for name in ("guessed_tokens", "accepted_tokens")}
-    return compared(speeds[::2], speeds[1::2], title=title, tokens=len(runs[0][1]), **drafts)
+    ours, plain = ([speed for speed, *_ in some] for some in runs.values())
+    drafts = {name: sum(stats[name] for *_, stats in runs["auto"]) for name in ("guessed_tokens", "accepted_tokens")}
+    title += ": tokens/s, with default speculation over without"
+    return compared(ours, plain, title=title, tokens=len(runs[None][0][1]), **drafts)
 
 
 def speculation(row: str, trials: int, threads: int) -> dict[str, Record]:
@@ -166,7 +170,7 @@ def engine_table(results: Results) -> str:
 
 
 def main() -> None:
-    parser = options(__doc__, trials=3)
+    parser = options(__doc__, trials=4)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
     arguments = parser.parse_args()
     for part in chosen(parser, arguments.parts, list(PARTS)):

@@ -44,7 +44,7 @@ def check_drafts(
             segments.append(Segment(ahead.state if ahead else state, (some,), timeline.pos, count))
             if ahead:
                 timeline.run_ahead(ahead)
-        records = [ahead and ahead.record for ahead in aheads]
+        records = [ahead.record if ahead else None for ahead in aheads]
         try:
             if rows is not None:
                 return cast(Samples, lane.backend).sample("decode", segments, rows)

@@ -129,7 +129,7 @@ class CpuBackend(PlannedBackend, DirectCalls, DrawsTokens, PrefetchesExperts, Re
         return recording, rescanning, row_bytes
 
     def new_record(self, rows: int) -> Record:
-        block = Block(self.pages.dense)
+        block = Block(self.pages.dense, self.pages.zeros.part(0, 0))  # not cleared: the forward pass fills it
         return Record(block, np.empty((rows, self._rescan_steps[2]), np.uint8))
 
     def run_recorded(self, segments: Sequence[Segment], records: Sequence[ScanRecord | None]) -> list[np.ndarray]:
