@@ -15,8 +15,8 @@ tensor table[64, 16]
 tensor indexed[context, 16]
 tensor keys[context, 1, 16]
 tensor queries[24, 16]
-tensor w[2560, 1024]
-tensor experts[3, 128, 1024]
+tensor w[2560, 2048]
+tensor experts[3, 128, 2048]
 
 step decode(token, pos) {
   x = table[token]
@@ -26,9 +26,9 @@ step decode(token, pos) {
   best, ids = top_k(where(arange(context) <= pos and arange(context) > pos - 500, scores, -inf), 40)
   return best, ids, attention(queries * x, keys, keys, pos)
 }
-step matmul(x[T, 1024]: f32) { return x @ transpose(w) }
-step routed(x[T, 1024]: f32, ids[T]) { return matvec(experts[ids], x) }
-step vector(x[1024]: f32) { return w @ x }
+step matmul(x[T, 2048]: f32) { return x @ transpose(w) }
+step routed(x[T, 2048]: f32, ids[T]) { return matvec(experts[ids], x) }
+step vector(x[2048]: f32) { return w @ x }
 """
 
 
@@ -38,7 +38,7 @@ def results(folder, threads):
     tokens = random.integers(0, 64, DEPTH)  # they repeat, so that scores tie
     for part in np.split(tokens, [1, 30, 33, 128, 129, 690, 698, 699]):
         got += as_list(sequence.prefill(part))
-    x = random.normal(size=(203, 1024)).astype(np.float32)
+    x = random.normal(size=(203, 2048)).astype(np.float32)
     return [*got, sequence.call("matmul", x[:101]), sequence.call("routed", x, random.integers(0, 3, len(x)))]
 
 
