@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lanec.base.errors import Error
+from lanec.ir.graph import Shape
 from lanec.lanes.model.carried import to_carry
 from lanec.lanes.model.model import Model
 from lanec.lanes.text.folder import read_templates
@@ -29,6 +30,9 @@ class Provenance(NamedTuple):
     files: dict[str, bytes]  # the program's, the tokenizer's and the like
     shapes: dict[str, tuple[int, ...]]  # of the state dict
     ties: Mapping[str, str]  # for a second name of a weight, the first
+    stacks: Sequence[
+        tuple[str, str, Shape]
+    ]  # numbered weights that are saved as one: their pattern, its name, its shape
     weights: str  # as `open_checkpoint` takes them
     folder: Path | None  # that they lie in
     passengers: Sequence[str]  # unread tensors there that belong to the model all the same
@@ -52,7 +56,9 @@ def provenance(model: Model, state: Mapping[str, Any], ties: Mapping[str, str]) 
     passengers = [name for name in unread if _belongs(name, model)]
     shapes = {name: tuple(x.shape) for name, x in state.items()}
     folder, dropped = checkpoint.folder and checkpoint.folder.resolve(), sorted({*unread} - {*passengers})
-    return Provenance(config, files, shapes, ties, checkpoint.name, folder, passengers, dropped, refusal)
+    return Provenance(
+        config, files, shapes, ties, _stacks(model), checkpoint.name, folder, passengers, dropped, refusal
+    )
 
 
 def _config(model: Model) -> dict[str, Any]:
@@ -64,6 +70,13 @@ def _config(model: Model) -> dict[str, Any]:
     if model.bundled and config.keys() & ONLY_LANEC:  # transformers would ignore them, so it must not know the type
         config.pop("model_type")
     return config
+
+
+def _stacks(model: Model) -> list[tuple[str, str, Shape]]:
+    """Without a checkpoint to follow, experts are stacked: transformers reads only that form for every model type."""
+    fresh = model.declared_sources if model.bundled and model.checkpoint.catalogue is None else {}
+    whole = {x: [name for name in x.sources if "{*}" not in name] for x in fresh if "{*}" in x.sources[0]}
+    return [(x.sources[0], names[0], x.shape) for x, names in whole.items() if names]
 
 
 def _belongs(name: str, model: Model) -> bool:

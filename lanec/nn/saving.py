@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from lanec.lanes.model.options import template_text
 from lanec.weights.checkpoint import open_checkpoint
 from lanec.weights.config import config_text
 from lanec.weights.layout import TOKENIZER_FILES, USUAL_NAMES, VOCABULARY_FILES, read_index
-from lanec.weights.text_files import read_text
+from lanec.weights.text_files import bundled, read_text
 
 from .provenance import TEMPLATES, Provenance, bare_tokenizer, text_files
 
@@ -49,7 +50,7 @@ def save_pretrained(
     failures: list[Error | None] = [None]
     try:
         if writes:
-            _write(place, _unshared(weights) | _passengers(origin), _config(origin, weights), files)
+            _write(place, _unshared(_stacked(weights, origin)) | _passengers(origin), _config(origin, weights), files)
     except Error as error:
         failures[0] = error
     if is_sharded:
@@ -69,6 +70,18 @@ def _checked(state: Mapping[str, Any], origin: Provenance) -> dict[str, Any]:
         raise Error("the module is on the meta device, so it has no weights", "use `to_empty`, then `reset_parameters`")
     twins = {name for name, first in origin.ties.items() if name in weights and weights[name] is weights.get(first)}
     return {name: x for name, x in weights.items() if name not in twins}
+
+
+def _stacked(weights: Mapping[str, Any], origin: Provenance) -> dict[str, Any]:
+    result = dict(weights)
+    for pattern, name, shape in origin.stacks:
+        numbered = takewhile(weights.__contains__, (pattern.replace("{*}", str(number)) for number in count()))
+        if parts := [result.pop(part) for part in numbered]:
+            result[name] = torch.stack(parts).reshape(shape)
+    for fused, (halves, *_) in bundled("names.json")["fused"].items():
+        for start in (name.removesuffix(halves[0]) for _, name, _ in origin.stacks if name.endswith(halves[0])):
+            result[start + fused] = torch.cat([result.pop(start + half) for half in halves], dim=1)
+    return result
 
 
 def _unshared(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,9 +39,11 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-@pytest.mark.parametrize("case", [x for x in GOLDENS if x != "qwen"] if EVERYTHING else ["granitemoe"])
+@pytest.mark.parametrize("case", [x for x in GOLDENS if x != "qwen"] if EVERYTHING else ["mixtral"])
 def test_transformers_loads_a_bundled_type(case, fresh, tmp_path):
     transformers = pytest.importorskip("transformers")
+    if fresh and case.startswith(("qwen4_exp", "qwen4_moe")):
+        pytest.skip("the constants of its n-grams' hashes come only from a checkpoint")
     module = trained(config=golden_config(case)) if fresh else trained(weights=FOLDER / case)
     module.save_pretrained(tmp_path)
     check_saved(module, tmp_path)

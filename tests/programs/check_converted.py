@@ -30,15 +30,15 @@ def check(folder, llama, path):
     lane = lanec.compile(weights=folder, config=config, target="numpy", cache="f32")
     task = "logits" if "score" not in lane.steps and "embed" not in lane.steps else "embed"
     task = "rank" if "score" in lane.steps else task
-    if (found := llama.logits(path, task)) is None:
-        return "llama.cpp does not take it", True
+    found, theirs = llama.logits(path, task), None
+    if has_other := folder.with_suffix(".gguf").exists():
+        theirs = llama.logits(swept.gguf_with(path, folder.name, {}), task)
+    if found is None:  # it has no kernels for some of the goldens' odd sizes
+        return ("llama.cpp takes neither file", False) if has_other and theirs is None else ("NOT TAKEN", True)
     if task == "logits" and np.allclose(
         found, lane.sequence().prefill(swept.TOKENS), 0, swept.gguf_tolerance(folder.name)
     ):
         return "as lanec", False
-    theirs = None
-    if folder.with_suffix(".gguf").exists():
-        theirs = llama.logits(swept.gguf_with(path, folder.name, {}), task)
     if theirs is not None and np.allclose(found, theirs, 0, 1e-4):
         return "as with llama.cpp's own file", False
     return "DIFFERS", True
