@@ -69,7 +69,7 @@ def test_state_that_is_copied_in_parts(tmp_path):
 def test_every_golden(case):
     lane = golden_lane(case, "cpu")
     if "decode" in lane.steps and not lane.truncates:
-        assert not lane.replays_drafts
+        assert lane.replays_drafts == lane.backend.plan.steps["decode"].overwrites_pages
         assert_rejections_are_exact(lane, tokens(20), tokens(5, 1))
 
 
