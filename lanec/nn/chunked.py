@@ -5,13 +5,16 @@ Inside, tensors are [B, chunks, *heads, rows, vectors, features]. Nothing is div
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import reduce
 
 import torch
 
 from .chunked_decays import decay_of
 from .code import Value
+from .functions import is_autocast
 
 CHUNK = 64  # rows; a power of two
 
@@ -19,22 +22,26 @@ CHUNK = 64  # rows; a power of two
 def matrix_scan(length: int, shape: tuple[int, ...], names: tuple[str, ...], *operands: Value) -> Value:
     """The operands are [B or 1, T or 1, *heads, vectors, features]. It keeps 32 bits or more, under autocast too."""
     dtype = reduce(torch.promote_types, [x.dtype for x in operands], torch.float32)
-    size = CHUNK
-    while size >= 2 * length:
-        size //= 2
     given = dict(zip(names, [x.to(dtype) for x in operands], strict=True))
     initial = given.pop("initial", None)
-    with torch.autocast(operands[0].device.type, enabled=False):
-        reads = _reads({name: _in_chunks(x, length, size) for name, x in given.items()}, initial)
+    with torch.autocast(operands[0].device.type, enabled=False) if is_autocast(operands[0]) else nullcontext():
+        reads = _reads({name: in_chunks(x, length).movedim(2, -3).contiguous() for name, x in given.items()}, initial)
     rows = reads.movedim(-3, 2).flatten(1, 2)
     return (rows if rows.shape[1] == length else rows[:, :length]).expand(-1, -1, *shape)
 
 
-def _in_chunks(x: Value, length: int, size: int) -> Value:
-    x = x.expand(-1, length, *x.shape[2:])
-    if length % size:  # later rows change no earlier one
-        x = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 2) + (0, -length % size))
-    return x.unflatten(1, (-1, size)).movedim(2, -3).contiguous()
+def in_chunks(x: Value, length: int) -> Value:
+    """[B, chunks, rows, ...], filled up with zeros: later rows change no earlier one.
+
+    Those two sizes are plain numbers even where `torch.compile` has a symbolic length, which would take it minutes.
+    """
+    size = CHUNK
+    while size >= 2 * length:
+        size //= 2
+    count, x = operator.index((length + size - 1) // size), x.expand(-1, length, *x.shape[2:])
+    if count * size != length:
+        x = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 2) + (0, count * size - length))
+    return x.unflatten(1, (count, size))
 
 
 def _reads(given: Mapping[str, Value], initial: Value | None) -> Value:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 
+from .chunked import in_chunks
 from .code import Value
 
 
@@ -44,7 +45,7 @@ def elementwise_scan(length: int, decay: Value | None, gain: Value, initial: Val
     if initial is not None:
         first = gain[:, :1] + decay[:, :1] * initial
         gain = torch.cat([first, gain[:, 1:].expand(len(first), -1, -1)], 1)
-    return _scanned(decay, gain)
+    return _scanned(in_chunks(decay, length).flatten(1, 2), in_chunks(gain, length).flatten(1, 2))[:, :length]
 
 
 def _scanned(decay: Value, gain: Value) -> Value:
