@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 
 from ..builder import Builder
 from ..graph import Op, Tensor, reachable
@@ -15,7 +15,7 @@ from .linear_terms import Term, cuts_of
 from .linear_updates import Update, find_reads, find_update
 
 
-def derive_scan(recurrence: Recurrence, builder: Builder, opaque: Container[Tensor]) -> Derived:
+def derive_scan(recurrence: Recurrence, builder: Builder, opaque: Collection[Tensor]) -> Derived:
     update = find_update(recurrence, opaque, set())
     if not update.probes and not _is_widened(recurrence):
         return _elementwise(recurrence, builder, update)

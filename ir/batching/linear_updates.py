@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from ..graph import Op, Tensor, fixed_sizes
@@ -57,7 +57,7 @@ def find_update(recurrence: Recurrence, opaque: Container[Tensor], points: set[i
     return Update(form.labels, decays, gains, [x for x in held if x.labels != form.labels])
 
 
-def find_reads(recurrence: Recurrence, opaque: Container[Tensor], labels: Labels) -> list[Read]:
+def find_reads(recurrence: Recurrence, opaque: Collection[Tensor], labels: Labels) -> list[Read]:
     """Every use of the state outside its own update, as far as the first sum. Its labels cut at least as `labels`."""
     graph, state, final = recurrence.graph, recurrence.state, recurrence.writes[-1]
     written = [final.output, final.value]
@@ -66,8 +66,8 @@ def find_reads(recurrence: Recurrence, opaque: Container[Tensor], labels: Labels
     if state in written:
         raise Unfit("it is written with its own value")
     linear = dict.fromkeys(written, relabelled(atom(final.output), labels)) | {state: relabelled(atom(state), labels)}
-    reads: dict[Tensor, Read] = {}
-    algebra, depths = Algebra(linear, _Either(reads, opaque)), dict[Tensor, int]()
+    reads, opaque = list[Read](), set(opaque)
+    algebra, depths = Algebra(linear, opaque), dict[Tensor, int]()
     for op in _outside_update(recurrence, written):
         depth = max((depths.get(x, 0) for x in op.reads), default=0)
         depths[op.output] = depth
@@ -81,11 +81,12 @@ def find_reads(recurrence: Recurrence, opaque: Container[Tensor], labels: Labels
             linear[op.output] = form
             continue
         rest = [term for term in rest if all(factor.x is not final.output for factor in term.factors)]
-        reads[op.output] = Read(op.output, form.labels, before, after, rest, depth)
+        reads.append(Read(op.output, form.labels, before, after, rest, depth))
+        opaque.add(op.output)
         depths[op.output] = depth + 1
     if not linear.keys().isdisjoint(graph.outputs):
         raise Unfit("the step returns all of it")
-    return list(reads.values())
+    return reads
 
 
 def with_labels(contraction: Contraction, outputs: Labels, labels: Labels) -> tuple[Term, Labels]:
@@ -93,14 +94,6 @@ def with_labels(contraction: Contraction, outputs: Labels, labels: Labels) -> tu
     names = dict(zip(contraction.labels, labels, strict=True))
     term = renamed(contraction.term, {old: (new,) for old, new in names.items()})
     return term, tuple(names.get(label, label) for label in outputs)
-
-
-class _Either(NamedTuple):
-    first: Container[Tensor]
-    second: Container[Tensor]
-
-    def __contains__(self, x: object) -> bool:
-        return x in self.first or x in self.second
 
 
 def _split(form: Form, state: Tensor) -> tuple[list[Contraction], list[Term]]:

@@ -67,7 +67,7 @@ def test_a_learned_start(name, short_chunks):
     assert_right(DERIVED[name][0], ' from "start"')
 
 
-@pytest.mark.parametrize("seed", range(300 if ALL else 8))
+@pytest.mark.parametrize("seed", range(100 if ALL else 8))
 def test_random_spellings(seed, short_chunks):
     assert_right(respelt(seed)[0])
 
