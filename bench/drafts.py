@@ -5,12 +5,13 @@ It times one eighth of Qwen3.5-4B's layers and vocabulary with the whole predict
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import numpy as np
 
 import lanec
-from lanec.lanes.backends.optional import TimesLaunches
+from lanec.lanes.backends.cpu import CpuBackend
 from lanec.lanes.state.drafts import check_drafts, reject
 
 from .common import Record, load_results, options, save_result
@@ -49,7 +50,7 @@ def pass_seconds(sequence: lanec.Sequence, drafted: int) -> float:
 def head_share(sequence: lanec.Sequence) -> float:
     """Of a draft step's time, the part from its last matmul on, which grows with the vocabulary."""
     backend = sequence.lane.backend
-    assert isinstance(backend, TimesLaunches)
+    assert isinstance(backend, CpuBackend)
     seconds = backend.time_launches("draft")
     sequence.draft(1, 20)
     launches = [launch for wave in backend.plan.steps["draft"].waves for launch in wave]
@@ -60,13 +61,13 @@ def head_share(sequence: lanec.Sequence) -> float:
 def trial(plain: lanec.Lane, drafting: lanec.Lane, share: float) -> Record:
     """Costs in the whole model, as multiples of a token's or a prompt's without the draft."""
     without, sequence, prompt = plain.sequence(), drafting.sequence(), np.arange(PROMPT)
-    prefill, with_draft = (timed(lambda x=x: x.prefill(prompt), 1) for x in (without, sequence))
-    token = pass_seconds(without, 0)
+    prefill, with_draft = (timed(partial(x.prefill, prompt), 1) for x in (without, sequence))
+    token, *_ = passes = [pass_seconds(without, drafted) for drafted in range(LONGEST + 1)]
     upkeep = pass_seconds(sequence, 0) - token  # of the draft's cache, which the model pays once
     return {
         "prefill": 1 + (with_draft - prefill) / (PARTS * prefill),
         "step": timed(lambda: sequence.draft(1, 3)) / 3 * (1 + (PARTS - 1) * share) / (PARTS * token),
-        "passes": [(PARTS * pass_seconds(without, n) + upkeep) / (PARTS * token) for n in range(LONGEST + 1)],
+        "passes": [(PARTS * seconds + upkeep) / (PARTS * token) for seconds in passes],
     }
 
 
@@ -84,7 +85,7 @@ def drafts_table(results: Results) -> str:
     passes = ", ".join(f"{cost:.2f}" for cost in record["passes"])
     note = (
         f"In {QUANT.upper()}, against one token without the draft: drafting a token costs {record['step']:.2f}, and a "
-        f"pass that checks 0 to {LONGEST} costs {passes}. Prefill takes {record['prefill']:.3f}× the time."
+        f"pass that checks and rejects 0 to {LONGEST} costs {passes}. Prefill takes {record['prefill']:.2f}× as long."
     )
     return table(["Acceptance", *(f"{chance:.0%}" for chance in CHANCES)], rows, f"{note} {method([record])}")
 

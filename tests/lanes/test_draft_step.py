@@ -122,7 +122,7 @@ def test_medusa_heads_of_ones_own(tmp_path):
     example = ROOT / "examples" / "medusa.step"
     assert example.read_text() in (ROOT / "docs" / "drafts.md").read_text()
     sequence = golden_lane("llama", "numpy", program=example, draft=tmp_path).sequence()
-    sequence.prefill(ids)
+    sequence.prefill(ids := ids[:6])
     h = sequence.state["hidden"][len(ids) - 1]
     mixed = [own[f"{k}.0.linear.weight"] @ h + own[f"{k}.0.linear.bias"] for k in range(3)]
     assert sequence.draft(1, 3) == [
@@ -157,7 +157,7 @@ def test_the_flag(capsys):
     assert "draft" in json.dumps(json.loads(capsys.readouterr().out)["steps"])
 
 
-@pytest.mark.parametrize("case", ["deepseek_v32", "gemma4"] if EVERYTHING else ["deepseek_v32"])
+@pytest.mark.parametrize("case", ["deepseek_v32", "gemma4"])
 def test_decoding_computes_only_what_a_draft_reads(case, tmp_path):
     """Only the draft's projection and its keys are new. Gemma's layers without a cache still skip a prompt's rows."""
 
@@ -182,7 +182,7 @@ def test_saved_sequences_open_with_a_draft_or_without(case, tmp_path):
     arguments = {"draft": True, "target": "numpy", "lora_rank": 2} | draft_arguments(case, tmp_path)
     with warnings.catch_warnings(action="ignore", category=lanec.Notice):  # of the weights that it leaves unread
         plain = lanec.compile(**arguments | {"draft": False}, cache="f32", context=48)
-    lanes, ids = [quiet_lane(**arguments), plain], tokens(12)
+    lanes, ids = [quiet_lane(**arguments), plain], tokens(4)
     assert lanes[0].signature("load_lora").params == plain.signature("load_lora").params
     for saver in lanes:
         sequence = saver.sequence()

@@ -1,4 +1,4 @@
-"""Writes a random draft for some goldens, and the logits that transformers drafts with it, into draft_goldens/.
+"""Writes a random draft for some goldens, and the logits that transformers drafts with it, into drafts/.
 
     python tests/programs/make_draft_goldens.py [PATH/TO/llama.cpp]
 
@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 from transformers.modeling_layers import MtpModel
 
-GOLDENS, DRAFTS = Path(__file__).with_name("goldens"), Path(__file__).with_name("draft_goldens")
+GOLDENS, DRAFTS = Path(__file__).with_name("goldens"), Path(__file__).with_name("drafts")
 PREDICTING = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite")
 CONVERTED = ("qwen3_5", "glm4_moe")
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 8, "centroid_intermediate_top_k": 3}

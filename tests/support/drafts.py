@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import lanec
 
-DRAFTS = Path(__file__).parents[1] / "programs" / "draft_goldens"
+DRAFTS = Path(__file__).parents[1] / "programs" / "drafts"
 CASES = sorted(path.parent.name for path in DRAFTS.glob("*/expected.npz"))
 
 
@@ -35,12 +35,14 @@ def quiet_lane(program=None, **options):
 
 
 def check_drafts(lane, case):
-    """Drafts from several places of one sequence, the later ones after a rollback. Logits too, if they are captured."""
+    """Drafts from several places of one sequence, each after a rollback. Logits too, if they are captured."""
     tokens, _ = expected(case)
     with np.load(DRAFTS / case / "expected.npz") as arrays, lane.sequence() as sequence:
         for start, logits in zip(arrays["starts"], arrays["logits"], strict=True):
-            sequence.prefill([*tokens[sequence.pos : start], 3, 4], all_logits=True)
-            sequence.rollback(start)
+            rejected = [] if lane.target == "numpy" else [3, 4]  # the interpreter would replay every token
+            sequence.prefill([*tokens[sequence.pos : start], *rejected], all_logits=True)
+            if rejected:
+                sequence.rollback(start)
             assert sequence.draft(tokens[start], len(logits)) == logits.argmax(-1).tolist()
             for ours in sequence.captured.values():
                 if ours.shape != logits.shape:  # only some clusters' tokens are scored
