@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from math import inf
+from math import inf, isfinite
 
 import torch
 
@@ -17,6 +17,7 @@ from lanec.ir.passes.rewrite import under_views
 from . import functions as f
 from . import state
 from .code import Slot, Value
+from .idioms import number
 from .lowering import Lowering
 
 PAIR = 3  # a score's own axes: the query, the head and the key
@@ -42,6 +43,9 @@ def lower_attention(code: Lowering, op: Attention, q: Slot) -> Slot:
     seen = code.emit(operator.and_, seen, held) if held else seen
     if fused:
         return code.emit(attend, q, keys, values, seen, op.scale)
+    if not sink and not isinstance(op, Mix) and (slope := _slope(op)):
+        bias = _scored(code, op, code.emit(f.literal, code.like, 0, "f32", *[1] * (2 + PAIR)), key_ids, seen)
+        return code.emit(attend, q, keys, values, seen, slope * op.scale, False, bias)
     table = code.emit(scores, q, keys, op.scale)
     table = _scored(code, op, table, key_ids, seen) if op.score else table
     weights = code.emit(masked, table, seen) if isinstance(op, Mix) else code.emit(softmax, table, seen, sink)
@@ -67,6 +71,27 @@ def _rings(code: Lowering, op: Attention) -> tuple[Ring, Ring] | None:
     if isinstance(keys, Ring) and isinstance(values, Ring) and keys.lag == values.lag and not code.in_loop:
         return None if keys in code.regions or values in code.regions else (keys, values)
     return None
+
+
+def _slope(op: Attention) -> float | None:
+    """The factor by which `score` multiplies a score, if all else that it does is to add a bias or to mask."""
+    assert op.score
+    numbers = {param: number(x) for param, x in zip(op.score.params[4:], op.captured, strict=True)}
+    slopes: dict[Tensor, float] = {op.score.params[0]: 1}
+    for inner in (inner for inner in op.score.ops if not slopes.keys().isdisjoint(inner.inputs)):
+        own, fixed = [slopes.get(x, 0) for x in inner.inputs], [numbers.get(x) for x in inner.inputs]
+        match inner.label, *fixed:
+            case "add" | "sub", _, _:
+                slopes[inner.output] = own[0] + (own[1] if inner.label == "add" else -own[1])
+            case ("mul", float(factor), _) | ("mul", _, float(factor)) if isfinite(factor):
+                slopes[inner.output] = factor * sum(own)
+            case "div", _, float(divisor) if divisor:
+                slopes[inner.output] = own[0] / divisor
+            case "where", _, one, other if -inf in (one, other):
+                slopes[inner.output] = sum(own)
+            case _:
+                return None
+    return slopes.get(op.score.result)
 
 
 def _scored(code: Lowering, op: Attention, table: Slot, key_ids: Slot, seen: Slot) -> Slot:
@@ -123,10 +148,15 @@ def attend_causally(q: Value, keys: Value, values: Value, length: int, window: i
     return attend(q, keys, values, keys_seen(key_ids, pos.reshape(1, *q.shape[1:3]), None, True, window), scale)
 
 
-def attend(q: Value, keys: Value, values: Value, seen: Value | None, scale: float, causal: bool = False) -> Value:
+def attend(
+    q: Value, keys: Value, values: Value, seen: Value, scale: float, causal: bool = False, bias: Value = None
+) -> Value:
     """[B, T, queries, heads, d]. Where all positions have the same keys, their queries are one sequence."""
     operands = f.narrowest(q, keys, values)
-    batch, length = torch.broadcast_shapes(*[x.shape[:2] for x in operands], () if seen is None else seen.shape[:2])
+    mask = None if seen is None else seen[..., None, :]  # [B, T, queries, heads, keys]
+    if bias is not None:
+        mask = torch.where(mask, bias if f.is_autocast(q) else bias.to(operands[0].dtype), -inf)
+    batch, length = torch.broadcast_shapes(*[x.shape[:2] for x in operands], () if mask is None else mask.shape[:2])
     shape, apart = (batch, length, *q.shape[2:4], values.shape[-1]), keys.shape[1] > 1 or values.shape[1] > 1
     if 0 in (*shape, *keys.shape):
         return mix(softmax(scores(q, keys, scale), seen, None), values)
@@ -136,11 +166,11 @@ def attend(q: Value, keys: Value, values: Value, seen: Value | None, scale: floa
 
     q = folded(operands[0], length).transpose(1, 2)
     keys, values = (folded(x, length if apart else 1).transpose(1, 2) for x in operands[1:])
-    if seen is not None:
-        seen = seen.expand(batch if apart else -1, length, shape[2], -1)
-        seen = seen.flatten(*((0, 1) if apart else (1, 2)))[:, None]
+    if mask is not None:
+        mask = mask.expand(batch if apart else -1, length, shape[2], -1, -1)
+        mask = mask.flatten(*((0, 1) if apart else (1, 2))).transpose(1, 2)
     result = torch.nn.functional.scaled_dot_product_attention(
-        q, keys, values, seen, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != keys.shape[1]
+        q, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != keys.shape[1]
     )
     return result.transpose(1, 2).reshape(shape)
 

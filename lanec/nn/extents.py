@@ -77,6 +77,8 @@ class _Extents:
             case Gather() if not operand and 0 <= axis - op.axis < len(op.ids):
                 bounded = axis == 0 and isinstance(x.op, Bounded) and (len(op.ids) == 1 or type(x.op) is not Guarded)
                 return 0 if bounded else self._past_position(self.positions.get(op.ids[axis - op.axis]))
+            case Slice(range=(int(start), 1, _)) if axis == op.axis:
+                return self.slack[op.output, axis] + start
             case Concat() if axis == op.axis:
                 return self.slack[op.output, axis] - _before_last(op) if operand == len(op.parts) - 1 else inf
         moved = None if op.writes else axis_after(op, operand, axis)
@@ -134,7 +136,7 @@ def _can_cut(op: Op, axis: int) -> bool:
         return any(axis_after(op, 0, at) == axis and own == size for at, own in enumerate(op.x.shape))
     if isinstance(op, Matmul):
         return not op.ids and axis < len(op.output.shape) - 1
-    return axis != op.axis if isinstance(op, Slice) else isinstance(op, CUTTABLE)
+    return axis != op.axis or op.range.step == 1 if isinstance(op, Slice) else isinstance(op, CUTTABLE)
 
 
 def _before_last(op: Concat) -> int:

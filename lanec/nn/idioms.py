@@ -32,6 +32,14 @@ def sigmoid_of_negative(x: Value) -> Value:
     return torch.sigmoid(-x)
 
 
+def gelu(x: Value) -> Value:
+    """torch's kernel overflows near the largest float. Its gradient does not read the result."""
+    y = torch.nn.functional.gelu(x)
+    if not torch.compiler.is_compiling():
+        y.detach().clamp_max_(x.detach().abs())
+    return y
+
+
 def gelu_tanh(x: Value) -> Value:
     return torch.nn.functional.gelu(x, approximate="tanh")
 
@@ -54,7 +62,7 @@ ELEMENTWISE = (
     (torch.sigmoid, ("div", 1, ("add", 1, ("exp", ("neg", "x"))))),
     (sigmoid_of_negative, ("div", 1, ("add", 1, ("exp", "x")))),
     (torch.nn.functional.softplus, ("add", ("maximum", "x", 0), ("log1p", ("exp", ("neg", ("abs", "x")))))),
-    (torch.nn.functional.gelu, ("mul", ("mul", 0.5, "x"), ("add", 1, ("erf", ("mul", "x", sqrt(0.5)))))),
+    (gelu, ("mul", ("mul", 0.5, "x"), ("add", 1, ("erf", ("mul", "x", sqrt(0.5)))))),
     (gelu_tanh, ("mul", ("mul", 0.5, "x"), ("add", 1, ("tanh", ("mul", sqrt(2 / pi), _CUBIC))))),
     (torch.rsqrt, ("div", 1, ("sqrt", "x"))),
 )

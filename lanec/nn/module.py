@@ -30,6 +30,10 @@ from .tree import Tree, trained_names
 Calls: TypeAlias = Mapping[str, Any] | Sequence[tuple[str, Any]]  # steps' names, each with its arguments
 
 
+class NotOfTransformers(Error, AttributeError):
+    """For a tool that takes the module for one of transformers' models."""
+
+
 class Module(torch.nn.Module):  # type: ignore[misc]
     """A program that torch can train. `docs/training.md` describes it."""
 
@@ -121,6 +125,12 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         blocks = [(f"step {name}", step.block) for name, step in self._steps.items()]
         blocks += [(name, x) for name, own in self.named_modules() if isinstance(own, Layer) for x in own._blocks]
         return "\n".join(name + "\n".join(block.lines()) for name, block in blocks)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "prepare_inputs_for_generation":  # the first that PEFT asks of a language model
+            hint = "with PEFT, leave `task_type` out, and compute the loss from `model(tokens)`"
+            raise NotOfTransformers("this module gives logits, and has no interface of transformers'", hint)
+        return super().__getattr__(name)
 
     def _apply(self, fn: Callable[[Value], Value], recurse: bool = True) -> Self:
         """A move to or from the meta device makes each submodule's parameters anew, which would untie them."""

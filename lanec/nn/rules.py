@@ -144,10 +144,11 @@ def _map(code: Lowering, op: Map) -> Slot:
 
 def _slice(code: Lowering, op: Slice) -> Slot:
     """Slices that lie side by side are one `split`, whose gradient needs no tensors of zeros."""
-    axis, size, (start, step, count) = op.axis - len(op.x.shape), op.x.shape[op.axis], op.range
-    users = code.graph.step.users.get(op.x, ())
-    ranges = [x.range for x in users if isinstance(x, Slice) and x.axis == op.axis and x.range.step == 1]
-    spans = {(a, a + n) for a, _, n in ranges if isinstance(a, int) and isinstance(n, int) and n}
+    axis, (start, step, _) = op.axis - len(op.x.shape), op.range
+    size, count = op.x.shape[axis], op.output.shape[axis]
+    slices = (x for x in code.graph.step.users.get(op.x, ()) if isinstance(x, Slice) and x.axis == op.axis)
+    ranges = [(x.range.start, x.output.shape[axis]) for x in slices if x.range.step == 1]
+    spans = {(a, a + n) for a, n in ranges if isinstance(a, int) and isinstance(n, int) and n}
     if len(spans) > 1 and step == 1 and isinstance(size, int):
         pieces = list(pairwise(sorted({0, size}.union(*spans))))
         if (span := (start, start + count)) in pieces:
@@ -178,12 +179,13 @@ def _matmul(code: Lowering, op: Matvec | Matmul | Attention) -> Slot:
     slots = [code.aligned(x, len(x.shape)) for x in operands]
     if isinstance(op, Matvec) and len(op.matrix.shape) + (op.matrix.role != "constant") > 2:
         slots = [code.aligned(op.matrix, len(op.output.shape) + 1), code.aligned(op.vector, len(op.output.shape))]
-    elif not isinstance(op, Matvec) and op.output.role != "constant":
+    elif not isinstance(op, Matvec):
         slots = [code.rows(operands[0])]
 
     def product(*slots: Slot) -> Slot:
         if isinstance(op, Attention):
-            return lower_attention(code, op, slots[0])
+            result = lower_attention(code, op, slots[0])
+            return code.emit(operator.getitem, result, (0, 0)) if op.output.role == "constant" else result
         if isinstance(op, Matvec):
             return code.emit(f.matvec, *slots)
         if op.matrix in code.standard.weights:

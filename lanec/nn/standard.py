@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lanec.ir.constants import stored_behind
 from lanec.ir.graph import Op, StepGraph, Tensor
-from lanec.ir.ops import Check, Gather, Lookup, Matmul, Reshape, View
+from lanec.ir.ops import Check, Copy, Gather, Lookup, Matmul, Reshape, View
 
 from .code import Path
 from .naming import Naming, names_in
@@ -32,7 +32,7 @@ def find_standard(steps: Collection[StepGraph], naming: Naming) -> Standard:
             for x in op.inputs:
                 users[x].append(op)
             path = naming.module_of(op.origin.layer)
-            for depth in range(len(path)) if not isinstance(op, View | Check) else ():
+            for depth in range(len(path)) if not isinstance(op, View | Check | Copy) else ():
                 busy[path[: depth + 1]].add(op)
         otherwise_read |= {*step.outputs, *stored_behind(x.initial for x in step.declared if x.initial)}
     held: dict[Path, dict[Path, list[Tensor]]] = defaultdict(lambda: defaultdict(list))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lanec.base.errors import Error
 from lanec.ir.constants import ingredients
 from lanec.ir.graph import StepGraph, Tensor, reachable
 
@@ -31,6 +32,8 @@ class Tree:
         for path in (*self._held, *layers):
             for depth, name in enumerate(path):
                 self._children[path[:depth]][name] = None
+        if any("training" in names for names in (*self._children.values(), *(x.split(".") for x in naming.stored))):
+            raise Error("a layer or a weight is named `training`, as every torch module's mode is", "rename it")
         self._lists = {
             path
             for path, names in self._children.items()
