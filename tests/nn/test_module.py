@@ -213,5 +213,12 @@ def test_the_examples():
     check_gradients(lanec.nn.Module(examples / "depths.step", config=golden_config("llama")), TOKENS)
 
 
+def test_the_example_in_the_docs_learns_its_sentence():
+    names, page = {}, (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    torch.manual_seed(0)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["loss"] < 1
+
+
 def test_importing_lanec_leaves_torch_alone():
     subprocess.run([sys.executable, "-c", "import sys, lanec; sys.exit('torch' in sys.modules)"], check=True)
