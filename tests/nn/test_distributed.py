@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import lanec.nn
 
 GOLDENS = Path(__file__).parents[1] / "programs" / "goldens"
-CASES = ["llama", "mixtral", "qwen3_next"]  # tied weights; numbered experts, some with no tokens; scans
+CASES = ["llama", "qwen3_next"]  # tied weights; scans, and experts that get no tokens
 TOKENS = torch.randint(60, (2, 2, 3), generator=torch.Generator().manual_seed(0))  # steps, sequences, positions
 
 

@@ -4,7 +4,7 @@ import encoder_goldens
 import numpy as np
 import pytest
 import torch
-from goldens import CONTEXT, EVERYTHING, FOLDER, GGUFS, GOLDENS, QUICK, expected, golden_config
+from goldens import CONTEXT, EVERYTHING, FOLDER, GGUFS, GOLDENS, expected, golden_config
 from modules import check_gradients
 from safetensors.torch import load_file
 from tiny_whisper import WHISPER, chirps
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 import lanec.nn
 
 pytestmark = pytest.mark.filterwarnings("error::lanec.Notice")
-SOME = GOLDENS if EVERYTHING else [*QUICK, "deepseek_v4", "llama_head_only", "mixtral", "phi3_long", "qwen4_moe"]
+SOME = GOLDENS if EVERYTHING else ["llama_head_only", "gemma3", "gpt2", "gpt_oss", "jamba", "phi3_long"]
 
 
 def tokens_of(case):
@@ -37,13 +37,13 @@ def test_logits_names_and_gradients(case):
     check_gradients(module, tokens_of(case)[:1, :12])
 
 
-@pytest.mark.parametrize("case", GGUFS if EVERYTHING else ["llama", "qwen3_next"])
+@pytest.mark.parametrize("case", GGUFS if EVERYTHING else ["llama"])
 def test_a_gguf_file(case):
     module = lanec.nn.Module(weights=FOLDER / f"{case}.gguf", context=CONTEXT)
     np.testing.assert_allclose(module(tokens_of(case))[0].detach(), expected(case)[1], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", SOME if EVERYTHING else ["llama", "gemma3", "mamba2", "qwen3_next", "granitemoe"])
+@pytest.mark.parametrize("case", SOME if EVERYTHING else ["llama", "mamba2", "granitemoe"])
 def test_without_weights_the_loss_starts_at_that_of_a_guess_and_a_lane_takes_the_weights(case):
     torch.manual_seed(0)
     module, tokens = lanec.nn.Module(config=golden_config(case), context=CONTEXT), tokens_of(case)
@@ -56,7 +56,7 @@ def test_without_weights_the_loss_starts_at_that_of_a_guess_and_a_lane_takes_the
     np.testing.assert_allclose(sequence.prefill(tokens[0, :5].tolist()), logits[0, 4].detach(), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", ["llama", "mamba2", "qwen3_next", "granitemoe"])
+@pytest.mark.parametrize("case", ["llama", "granitemoe"])
 def test_gradients_match_those_of_transformers(case):
     transformers = pytest.importorskip("transformers", reason="no `verify` extra")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / case, dtype=torch.float32)

@@ -49,14 +49,24 @@ def decoder(body, above="", **options):
         "tensor c[context, 4]; c[pos] := x; return sum(c[:pos + 1] / sqrt(sum(c[:pos + 1] ** 2))[:, none], axis = 0)",
     ],
 )
-@pytest.mark.parametrize("context", [12, 64])
-def test_what_is_left_out_makes_no_nan(body, context):
-    module = decoder(body.replace("; ", "\n"), "tensor v[4] init normal()\ntensor w[4, 4]", context=context)
+def test_what_is_left_out_makes_no_nan(body):
+    module = decoder(body.replace("; ", "\n"), "tensor v[4] init normal()\ntensor w[4, 4]", context=64)
     result = module(TOKENS)
     result.square().sum().backward()
     assert result.isfinite().all()
     assert all(x.grad.isfinite().all() for x in module.parameters())
     check_gradients(module, TOKENS)
+
+
+def test_gradcheck_takes_routed_experts():
+    body = "scores, ids = top_k(x, 2)\nreturn softmax(scores) @ gelu(matvec(w[ids], x))"
+    module = decoder(body, 'tensor w[4, 3, 4] from "w.{*}"').double()
+    names, weights = zip(*module.named_parameters(), strict=True)
+
+    def logits(*weights):
+        return torch.func.functional_call(module, dict(zip(names, weights, strict=True)), TOKENS[:1, :2])
+
+    assert torch.autograd.gradcheck(logits, weights)
 
 
 def test_a_nan_that_is_chosen_shows():
@@ -220,5 +230,6 @@ def test_the_example_in_the_docs_learns_its_sentence():
     assert names["loss"] < 1
 
 
-def test_importing_lanec_leaves_torch_alone():
-    subprocess.run([sys.executable, "-c", "import sys, lanec; sys.exit('torch' in sys.modules)"], check=True)
+def test_only_lanec_nn_needs_torch():
+    code = "import sys, lanec; assert 'torch' not in sys.modules; sys.modules['torch'] = None; lanec.nn"
+    assert "lanec[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

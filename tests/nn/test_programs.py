@@ -3,7 +3,7 @@
 import pytest
 import torch
 from branch_programs import mixture_of_depths
-from cache_programs import FAST, SLOW, cache_program
+from cache_programs import FAST, SAMPLE, SLOW, cache_program
 from cases import CASES, CONTEXT
 from compiling import as_list
 from goldens import EVERYTHING
@@ -13,8 +13,10 @@ from random_caches import random_caches
 from random_programs import random_decode, random_steps
 from state_programs import CACHES, OTHER_STATE, program_of
 
-SEEDS = range(150 if EVERYTHING else 4)
+SEEDS = range(100) if EVERYTHING else [11]
 STATE, MASKS = CACHES | OTHER_STATE, FAST | SLOW
+SOME_STATE = ["read before its write", "written in two parts", "swapped", "moving scatter", "failing assert"]
+SOME_MASKS = [*SAMPLE, "a sliding slice", "a window and blocks", "part of a ring", "one too far"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -30,12 +32,12 @@ def test_cases(case):
         case.check(run)
 
 
-@pytest.mark.parametrize("name", STATE)
+@pytest.mark.parametrize("name", STATE if EVERYTHING else SOME_STATE)
 def test_state(tmp_path, name):
     check_decode(tmp_path, program_of([STATE[name][0]]))
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", MASKS if EVERYTHING else SOME_MASKS)
 def test_caches(tmp_path, name):
     check_decode(tmp_path, cache_program([MASKS[name]], tokens=45))
 

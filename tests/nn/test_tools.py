@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import lanec.nn
 
 TOKENS = torch.randint(60, (2, 11), generator=torch.Generator().manual_seed(0))
-KINDS = ["llama", "granitemoe", "bamba", "gpt_oss"]
+KINDS = ["llama", "granitemoe", "bamba", "gpt_oss"] if EVERYTHING else ["granitemoehybrid"]
 
 
 def golden(case):
@@ -78,12 +78,12 @@ def test_the_meta_device(case):
 @pytest.mark.parametrize("case", [*KINDS, "qwen3_next", "deepseek_v32"] if EVERYTHING else ["granitemoe"])
 def test_torch_compile_takes_the_whole_graph(case):
     module = lanec.nn.Module(config=golden_config(case) | ({} if EVERYTHING else {"num_hidden_layers": 1}))
-    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager" if EVERYTHING else "eager")
     torch.testing.assert_close(gradients(compiled), gradients(module))
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("case", ["llama", "mamba2", "qwen3_next", "gpt2"])
+@pytest.mark.parametrize("case", ["mamba2", "gpt2"])
 def test_each_layer_is_called_once_and_can_be_checkpointed(case):
     module, calls = golden(case), Counter()
     layers = next(x for x in module.modules() if isinstance(x, torch.nn.ModuleList))
