@@ -66,22 +66,23 @@ def find_starts(steps: Collection[StepGraph], naming: Naming) -> list[Start]:
     for op in (op for step in steps for op in step.ops):
         for x in op.inputs:
             users[x].append(op)
-    starts: dict[str, Start] = {}
+    starts = []
     for x, recipe in naming.recipes.items():
         names = [naming.ties.get(name, name) for name in names_in(recipe)]
-        if x.init and (not isinstance(recipe, Made) or recipe.function is f.stack):
-            starts[names[0]] = Start(names, formula=x.init)
-        elif (found := Start(names, *_by_use(x, users))).spread == TABLE_SPREAD or names[0] not in starts:
-            known = starts.get(names[0])
-            starts[names[0]] = known if known and known.formula else found
-    return list(starts.values())
+        stated = x.init and (not isinstance(recipe, Made) or recipe.function is f.stack)
+        starts.append(Start(names, formula=x.init) if stated else Start(names, *_by_use(x, users)))
+    # Of weights that share a parameter, one with a formula decides, or else an embedding.
+    starts.sort(key=lambda start: (start.formula is not None, start.spread == TABLE_SPREAD))
+    return list({start.names[0]: start for start in starts if start.names}.values())
 
 
 def _by_use(weight: Tensor, users: Users) -> tuple[float, float]:
     """The mean and the standard deviation. A matrix gets the variance that `torch.nn.Linear` gives."""
+    if weight.role == "state":
+        return 0, 0
     is_matrix = sum(size != 1 for size in weight.shape) > 1
     found = (0.0, TABLE_SPREAD if is_matrix else 0.0)
-    for x, op in _uses(weight, users) if weight.role != "state" else ():
+    for x, op in _uses(weight, users):
         if isinstance(op, Lookup | Gather) and is_matrix:
             return 0, TABLE_SPREAD
         if isinstance(op, Matmul | Matvec):
@@ -92,7 +93,7 @@ def _by_use(weight: Tensor, users: Users) -> tuple[float, float]:
             found = 1, 0
         elif op.label in ("add", "sub") and any(number(y) == 1 for y in op.inputs):
             found = 0, 0
-    return found if weight.role != "state" else (0, 0)
+    return found
 
 
 def _uses(weight: Tensor, users: Users) -> Iterator[tuple[Tensor, Op]]:

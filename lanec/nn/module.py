@@ -113,7 +113,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         with torch.no_grad():
             for start in self._starts:
                 parts = [parameter(self, tuple(name.split("."))) for name in start.names]
-                if parts and not parts[0].is_meta:
+                if not parts[0].is_meta:
                     start.fill(parts)
 
     def save_pretrained(self, folder: str | os.PathLike[str], tokenizer: Any = None, chat_template: Any = None) -> None:

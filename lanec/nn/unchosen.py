@@ -66,8 +66,9 @@ def guarded_ops(ops: Sequence[Op], outputs: Iterable[Tensor], idioms: Mapping[Op
         )
         if risky:
             unbounded.add(op.output)
-        if (risky or (filled and op.label in ("mul", "div", "pow"))) and not op.shown:
-            guarded |= {op} if op in idioms or op.label not in LINEAR else set()
+        curved = op in idioms or not (op.shown or op.label in LINEAR)
+        if curved and (risky or (filled and op.label in ("mul", "div", "pow"))):
+            guarded.add(op)
     return guarded
 
 

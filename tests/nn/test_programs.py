@@ -47,7 +47,7 @@ def test_a_mixture_of_depths(tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("generator", [random_decode, random_branches, random_caches])
+@pytest.mark.parametrize("generator", [random_decode, random_branches, *[random_caches] * EVERYTHING])
 def test_random_decoding(tmp_path, generator, seed):
     check_decode(tmp_path, generator(seed))
 
