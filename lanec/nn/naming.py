@@ -93,7 +93,7 @@ class Naming:
         """A checkpoint may have a prefix more or less than the program, or other words."""
         if isinstance(name := self.recipes[x], str) and name in aliases(x.sources[0]):
             declared, found = tuple(x.sources[0].split(".")), tuple(name.split("."))
-            for depth in range(1, len(declared)):
+            for depth in range(1, len(declared)) if declared[-1] == found[-1] else ():
                 same = declared[:depth] == found[:depth]
                 end = depth if same else max(0, depth + len(found) - len(declared))
                 self._layers.setdefault(declared[:depth], found[:end])
