@@ -20,6 +20,7 @@ from .usage import Definition
 from .values import Config, Value
 from .whole_numbers import Floats, with_sizes_as_integers
 
+GIVEN = ("config", "context", "draft_config")  # the built-in names whose values differ from one lift to the next
 NewRunner = Callable[[dict[str, Value], frozenset[str]], Runner]
 
 
@@ -47,7 +48,7 @@ def lift(
 
     def run(floats: Floats, separate: frozenset[str] = frozenset()) -> Lifted:
         draft_config = None if draft is None else Config("draft_config", draft, floats)
-        given = {"config": Config("config", config, floats), "context": context, "draft_config": draft_config}
+        given = dict(zip(GIVEN, (Config("config", config, floats), context, draft_config), strict=True))
         runner = new_runner(given, separate)
         return _lift(runner, path, context) or run(floats, frozenset(runner.storage.written_in_instances))
 

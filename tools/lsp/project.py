@@ -13,6 +13,7 @@ from typing import Any
 
 from lanec.base.errors import Error, Origin, Span
 from lanec.lang.library import BUILT_IN, DEFAULTS
+from lanec.lang.lifter import GIVEN
 from lanec.lang.limits import MAX_USE_DEPTH
 from lanec.lang.sources import PRELUDE, Files, Held, Source, source_of
 from lanec.lang.values import Routine
@@ -130,7 +131,7 @@ def _gguf_config(path: Path, version: int) -> Mapping[str, Any]:
 
 @cache
 def _written_in_python() -> dict[str, Definition]:
-    values = BUILT_IN | {"defaults": DEFAULTS, "config": None, "context": None, "draft_config": None}
+    values = BUILT_IN | {"defaults": DEFAULTS} | dict.fromkeys(GIVEN)
     return {
         name: Definition(name, "fn", routine=value) if isinstance(value, Routine) else Definition(name, "value")
         for name, value in values.items()
