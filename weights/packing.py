@@ -49,6 +49,9 @@ class Shrinker(Protocol):
 
     def panel_bytes(self, inputs: int) -> int: ...
 
+    def builds(self) -> Sequence[Callable[[], Path]]:
+        """Jobs that each make a cache entry that shrunk matrices need."""
+
     def load(self) -> None:
         """Comes before the two methods below, which threads may call side by side."""
 

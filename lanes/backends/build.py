@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from lanec.base import cache as build_cache
 from lanec.base.cache_owners import claim
 from lanec.base.keys import ROOT, digest, own_digest
 from lanec.base.progress import progress
-from lanec.ir.formats import KEY_BLOCK, check_f16_range
+from lanec.ir.formats import FORMATS, KEY_BLOCK, check_f16_range
 from lanec.ir.graph import Tensor
 from lanec.ir.interpreter import Constants
 from lanec.ir.kernels.storage import element_size
@@ -74,13 +75,15 @@ def contents(blob: Blob) -> np.ndarray:
 
 def build_or_load(model: Model, builder: Builder, shrinker: Shrinker | None = None) -> Build:
     if model.checkpoint.identity is None:
-        return _build(model, builder, shrinker, None)
+        with _head_start(model, shrinker):
+            return _build(model, builder, shrinker, None)
     key = build_key(model, builder)
     name = f"lanec-plan-{key}"
     if (path := build_cache.find(name)) and _is_current(found := pickle.loads(path.read_bytes())):
         build: Build = found._replace(reused=True)
     else:
-        build = _build(model, builder, shrinker, key)
+        with _head_start(model, shrinker):
+            build = _build(model, builder, shrinker, key)
         build_cache.entry(name, lambda path: path.write_bytes(pickle.dumps(build)), refresh=True)
     claim(model.checkpoint.name, [name, digests_entry(model.checkpoint), *build.entries])
     return build
@@ -97,6 +100,22 @@ def build_key(model: Model, builder: Builder) -> str:
 
 def _is_current(build: Build) -> bool:
     return are_current(build.files) and all(build_cache.find(name) for name in build.entries)
+
+
+@contextmanager
+def _head_start(model: Model, shrinker: Shrinker | None) -> Iterator[None]:
+    """A shrinker's kernels take longest to build, so they start before the plan and the survey, if they are likely.
+
+    A job that fails here fails again where its result is needed.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    stored = (x for x in model.sources.values() if len(x.shape) > 1 and x.format in FORMATS)
+    likely = shrinker and any(shrinker.takes(FORMATS[model.options.quant or x.format], x.shape[-1]) for x in stored)
+    with ThreadPoolExecutor(2) as compilers:
+        for job in shrinker.builds() if shrinker and likely else ():
+            compilers.submit(job)
+        yield
 
 
 def _build(model: Model, builder: Builder, shrinker: Shrinker | None, key: str | None) -> Build:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,10 @@ class TwelveBits:
 
     def panel_bytes(self, inputs: int) -> int:
         return HEADER_BYTES + PANEL * TWELVE_BITS.nbytes(inputs)
+
+    def builds(self) -> Sequence[Callable[[], Path]]:
+        toolchain = Toolchain.for_host()
+        return toolchain.twelve_packer, partial(toolchain.format, self.name)
 
     def load(self) -> None:
         self._library = load(Toolchain.for_host().twelve_packer())
