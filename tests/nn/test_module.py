@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 from cache_programs import FAST, cache_program
-from goldens import golden_config
+from goldens import FOLDER, golden_config
 from modules import check_gradients, module_of
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -188,6 +189,22 @@ def test_mamba_starts_with_its_usual_decays_and_time_steps():
     steps, rates = torch.nn.functional.softplus(mixer.dt_bias), mixer.A_log.exp()
     assert 0.001 <= steps.min() < steps.max() <= 0.1 and 1 <= rates.min() < rates.max() <= 16
     assert (mixer.D == 1).all() and (mixer.norm.weight == 1).all()
+
+
+def test_hashes_start_with_the_sizes_that_transformers_gives_them():
+    fresh = lanec.nn.Module(config=golden_config("qwen4_moe_text")).state_dict()
+    stored = {
+        name: x
+        for name, x in load_file(FOLDER / "qwen4_moe_text" / "model.safetensors").items()
+        if "ngram_heads" in name
+    }
+    assert stored and all(torch.equal(fresh[name], x) for name, x in stored.items())
+
+
+def test_hashed_routing_starts_with_every_expert():
+    config = golden_config("deepseek_v4")
+    table, *_ = lanec.nn.Module(config=config).buffers()
+    assert len(table.unique()) == config["n_routed_experts"] and (table[:, 0] != table[:, 1]).all()
 
 
 @pytest.mark.parametrize(
