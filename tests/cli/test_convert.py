@@ -74,7 +74,7 @@ def test_keys_and_tensors_are_those_of_llama_cpps_converter(case, tmp_path):
         np.testing.assert_allclose(ours, theirs, 1e-6, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("case", GOLDENS if EVERYTHING else ["llama_llama3", "qwen4_moe_text"])
+@pytest.mark.parametrize("case", GOLDENS if EVERYTHING else ["llama_llama3", "gpt2_options"])
 def test_a_converted_golden_matches_transformers(case, tmp_path):
     converted(path := tmp_path / "a.gguf", FOLDER / case)
     tokens, wanted = expected(case)
@@ -106,7 +106,8 @@ def test_the_file_gives_the_logits_of_quant(case, quant, tmp_path):
     assert result["unconverted_embeddings"] and result["tokenizer"] == ["lanec", "llama.cpp"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lanec.Notice)  # of blocks that do not divide the rows
-        np.testing.assert_array_equal(logits(path, "cpu"), logits(FIXTURES / case, "cpu", quant=quant))
+        for target in ["numpy", *["cpu"] * EVERYTHING]:
+            np.testing.assert_array_equal(logits(path, target), logits(FIXTURES / case, target, quant=quant))
 
 
 def test_a_sentencepiece_vocabulary_is_written_with_scores(tmp_path):

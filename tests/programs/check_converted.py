@@ -16,6 +16,7 @@ from sweep_gguf import LlamaCpp, swept
 import lanec
 from lanec.lanes.loading import load_model
 from lanec.tools.converting.convert import convert
+from lanec.weights.checkpoint import read_config
 
 # Some norms of these have this epsilon whatever the config says, and llama.cpp gives them the config's.
 FIXED_EPSILON = ("deepseek_v3", "glm4_moe_lite", "kimi_linear", "qwen4")
@@ -23,7 +24,8 @@ FIXED_EPSILON = ("deepseek_v3", "glm4_moe_lite", "kimi_linear", "qwen4")
 
 def check(folder, llama, path):
     """The verdict, and whether it is a fault."""
-    config = {"rms_norm_eps": 1e-6} if folder.name.startswith(FIXED_EPSILON) else None
+    part = "text_config." * ("text_config" in read_config(folder))
+    config = {f"{part}rms_norm_eps": 1e-6} if folder.name.startswith(FIXED_EPSILON) else None
     model = load_model(weights=folder, config=config, target="cpu", quant="f32")  # or llama.cpp would round inputs
     if reason := convert(model, path, quant_embeddings=True)["only_lanec"]:
         return f"only for lanec: {reason}", False

@@ -37,7 +37,7 @@ def test_its_gguf_matches_transformers(case):
 
 
 def test_a_qwen4_gguf_without_its_ratio_is_refused():
-    with pytest.raises(lanec.Error, match="indexer_compress_ratio"):
+    with pytest.raises(lanec.Error, match=r"`indexer_compress_ratio` is 0.*`compress_ratios`"):
         golden_lane("qwen4_exp", "numpy", gguf=True, config={})
 
 

@@ -70,7 +70,7 @@ class Keys(Translation):
                 return self.model.lifted.variables.get(key.removeprefix("program."))
             case "context":
                 return self.model.options.context
-            case {"if": _}:
+            case {"if": _}:  # before the rules that it may guard
                 return super().evaluate(rule)
             case {"each_layer": name, "then": present, "else": absent}:
                 found = (self.evaluate(present if name.format(n=n) in self.tensors else absent) for n in self.layers)
