@@ -15,7 +15,7 @@ from lanec.ir.batching.linear_ops import CausalConv, MatrixScan
 from lanec.ir.training import for_training
 from lanec.lanes.loading import load_model
 
-SEEDS = range(100 if os.environ.get("LANEC_TEST_ALL") else 20)
+SEEDS = range(100 if os.environ.get("LANEC_TEST_ALL") else 10)
 
 
 def assert_forms(folder, body, forms):

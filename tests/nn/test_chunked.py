@@ -148,5 +148,8 @@ def test_gradients_are_those_of_transformers(case, short_chunks, tmp_path):
     theirs.save_pretrained(tmp_path)  # which gives the gradients the checkpoint's names
     own = dict(ours.named_parameters(remove_duplicate=False))
     for name, wanted in load_file(tmp_path / "model.safetensors").items():
+        if name.endswith("correction_bias"):  # a buffer
+            continue
+        name = name if name in own else name.replace("block_sparse_moe", "mlp")  # it misnames Kimi's dense layers
         got = own[name].grad.reshape(wanted.shape)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), err_msg=name)
