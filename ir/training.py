@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .batching.graph import BatchedGraph, Region
-from .batching.linear import Recurrences
-from .batching.linear_loops import with_wide_readers
-from .batching.linear_ops import OverTime
-from .batching.linear_pieces import split_state
 from .batching.positions import BATCHED_STEP, POSITIONED_STEPS
 from .batching.state import analyse_state
 from .graph import StepGraph, Tensor
 from .job import Job
 from .pipeline import PIPELINE, Pass, Program
+from .recurrences.loops import with_wide_readers
+from .recurrences.ops import OverTime
+from .recurrences.pieces import split_state
+from .recurrences.rewriting import Recurrences
 from .target import Target
 
 # These arrange weights and sums for lanec's own kernels. A weight that is trained must stay whole, and unfolded.

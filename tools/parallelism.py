@@ -58,9 +58,8 @@ class _Counter:
         self._kernels = load(toolchain.kernels(emit_charges(compiled.codes, compiled.precision)))
         self._layouts = [expected_layout(model, recipe) for recipe in recipes]
         self._formats = {}
-        for name, rounds in {
-            (name, x.format.rounds_inputs) for (name, _), x in zip(self._layouts, recipes, strict=True)
-        }:
+        rounding = {name: x.format.rounds_inputs for (name, _), x in zip(self._layouts, recipes, strict=True)}
+        for name, rounds in rounding.items():
             real = load(toolchain.format(name))
             self._formats[name] = self._ffi.new("lc_format *", self._library.lc_counting_format(rounds))
             self._formats[name].input_bytes = real.lc_the_format().input_bytes

@@ -150,9 +150,8 @@ class Translation:
             equal_parts = self.evaluate(rule.get("equal_parts", 0))
             groups, start, *parts = map(self.evaluate, (rule["groups"], rule.get("start", 0), *rule.get("parts", ())))
             sizes = (groups, start, equal_parts, *parts)
-            if (always or self.evaluate(rule.get("if", True))) and all(
-                type(n) is int and 0 <= n < 1 << 20 for n in sizes
-            ):
+            applies = always or self.evaluate(rule.get("if", True))
+            if applies and all(type(n) is int and 0 <= n < 1 << 20 for n in sizes):
                 pieces = tuple(rule.get("pieces", ()))
                 found[module] = Regrouping(groups, (*parts, *[1] * equal_parts), start, "columns" in rule, pieces)
         return found

@@ -30,9 +30,7 @@ class Provenance(NamedTuple):
     files: dict[str, bytes]  # the program's, the tokenizer's and the like
     shapes: dict[str, tuple[int, ...]]  # of the state dict
     ties: Mapping[str, str]  # for a second name of a weight, the first
-    stacks: Sequence[
-        tuple[str, str, Shape]
-    ]  # numbered weights that are saved as one: their pattern, its name, its shape
+    stacks: Sequence[tuple[str, str, Shape]]  # numbered weights that are saved as one: pattern, name, shape
     weights: str  # as `open_checkpoint` takes them
     folder: Path | None  # that they lie in
     passengers: Sequence[str]  # unread tensors there that belong to the model all the same

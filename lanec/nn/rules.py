@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import torch
 
-from lanec.ir.batching.linear_ops import OverTime
 from lanec.ir.batching.ops import Append, Bounded, Guarded, Latest, Ring
 from lanec.ir.batching.positions import POS, extremes
 from lanec.ir.constants import stored_behind
@@ -40,6 +39,7 @@ from lanec.ir.ops import (
     Write,
 )
 from lanec.ir.passes.rewrite import under_views
+from lanec.ir.recurrences.ops import OverTime
 
 from . import functions as f
 from . import state, unchosen

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lanec.ir.batching.graph import Region
-from lanec.ir.batching.linear_ops import CausalConv, ElementwiseScan, History, OverTime
+from lanec.ir.recurrences.ops import CausalConv, ElementwiseScan, History, OverTime
 
 from .chunked import matrix_scan
 from .chunked_channels import causal_conv, elementwise_scan, history

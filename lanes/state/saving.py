@@ -163,9 +163,8 @@ def _call(
     """Kernels trust a call's shapes and position, so it passes the checks that a caller's would."""
     step, at = record["step"], record["at"]
     if step in (LOAD_STEP, EDIT_STEP) and step not in lane.steps:
-        raise Error(
-            f"{path} has {'edits' if step == EDIT_STEP else 'an adapter'}, and this lane takes none", SAME_OPTIONS
-        )
+        what = "edits" if step == EDIT_STEP else "an adapter"
+        raise Error(f"{path} has {what}, and this lane takes none", SAME_OPTIONS)
     try:
         params = lane.signature(step).params
         args = tuple(tensors[f"{prefix}{number}"] for number in range(record["args"]))

@@ -73,9 +73,8 @@ def _fault(contents: Contents, model: Model) -> str | None:
         read.declared_sources  # noqa: B018
         config = read.config
         if not contents.is_copy:
-            laid_out = bundled("gguf.json")["architectures"][contents.metadata["general.architecture"]].get(
-                "laid_out", ()
-            )
+            own = bundled("gguf.json")["architectures"][contents.metadata["general.architecture"]]
+            laid_out = own.get("laid_out", ())
             part = model.config.get("text_config") or model.config
             kept = {key: part[key] for key in laid_out if key in part}
             config = {key: x for key, x in config.items() if key != "layout" and key not in laid_out} | kept

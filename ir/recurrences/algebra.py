@@ -13,7 +13,7 @@ from ..constants import stored_behind
 from ..graph import Array, Op, Tensor, fixed_sizes
 from ..interpreter import Constants
 from ..ops import Broadcast, Copy, Literal, Map, Matmul, Matvec, Reduce, Reshape, Transpose, Write, broadcast_shapes
-from .linear_terms import (
+from .terms import (
     Factor,
     Form,
     Label,

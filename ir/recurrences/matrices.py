@@ -9,11 +9,11 @@ from ..builder import Builder
 from ..graph import Range, Tensor
 from ..ops import Concat, broadcast_shapes
 from ..passes.rewrite import args_of
-from .linear_algebra import arranged, evaluated, merged
-from .linear_axes import Axes, Query, decays_of, is_diagonal, queries_of, writes_of
-from .linear_ops import Derived, MatrixScan
-from .linear_terms import Factor, Labels, Term, labels_in, size_of
-from .linear_updates import Read, Update
+from .algebra import arranged, evaluated, merged
+from .axes import Axes, Query, decays_of, is_diagonal, queries_of, writes_of
+from .ops import Derived, MatrixScan
+from .terms import Factor, Labels, Term, labels_in, size_of
+from .updates import Read, Update
 
 
 class Matrices:

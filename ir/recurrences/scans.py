@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from ..builder import Builder
 from ..graph import Op, Tensor, reachable
 from ..ops import Map, Matvec, Reduce, View
-from .linear_algebra import evaluated, merged
-from .linear_axes import best_axes
-from .linear_matrices import Matrices
-from .linear_ops import Derived, ElementwiseScan, History, Recurrence
-from .linear_terms import Term, cuts_of
-from .linear_updates import Update, find_reads, find_update
+from .algebra import evaluated, merged
+from .axes import best_axes
+from .matrices import Matrices
+from .ops import Derived, ElementwiseScan, History, Recurrence
+from .terms import Term, cuts_of
+from .updates import Update, find_reads, find_update
 
 
 def derive_scan(recurrence: Recurrence, builder: Builder, opaque: Collection[Tensor]) -> Derived:

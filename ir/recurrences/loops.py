@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..batching.graph import BatchedGraph
 from ..graph import Op, Tensor
 from ..ops import Map, Matvec, Reduce, View
-from .graph import BatchedGraph
-from .linear_scans import is_outer_product
+from .scans import is_outer_product
 
 
 def with_wide_readers(batched: BatchedGraph) -> BatchedGraph:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..graph import Op, Tensor, fixed_sizes
 from ..ops import Reshape
-from .linear_algebra import Algebra
-from .linear_ops import Recurrence
-from .linear_terms import Factor, Form, Labels, Term, Unfit, atom, cuts, cuts_of, labels_at, relabelled, renamed
+from .algebra import Algebra
+from .ops import Recurrence
+from .terms import Factor, Form, Labels, Term, Unfit, atom, cuts, cuts_of, labels_at, relabelled, renamed
 
 
 class Contraction(NamedTuple):

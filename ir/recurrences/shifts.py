@@ -13,9 +13,9 @@ import numpy as np
 from ..builder import Builder
 from ..graph import Array, Op, Range, Tensor
 from ..ops import Concat, Copy, Gather, Reshape, View, Write
-from .linear_algebra import Algebra, evaluated, fixed_value, merged
-from .linear_ops import CausalConv, Derived, History, Recurrence
-from .linear_terms import Term, Unfit, atom, labels_in, runs
+from .algebra import Algebra, evaluated, fixed_value, merged
+from .ops import CausalConv, Derived, History, Recurrence
+from .terms import Term, Unfit, atom, labels_in, runs
 
 NOT_A_SHIFT = "it is not a shift register"
 MOST_GROWTH = 4  # how many times the state's size a value that is followed may have

@@ -11,10 +11,10 @@ from ..builder import Builder
 from ..graph import Op, StepGraph, Tensor
 from ..ops import Copy, Write
 from ..passes.rewrite import builder_after
-from .linear_ops import Derived, OverTime, Recurrence
-from .linear_scans import derive_scan
-from .linear_shifts import derive_shift
-from .linear_terms import Unfit
+from .ops import Derived, OverTime, Recurrence
+from .scans import derive_scan
+from .shifts import derive_shift
+from .terms import Unfit
 
 ENTANGLED = "it depends on other state that depends on it"
 

@@ -11,7 +11,7 @@ from plans import lifted
 from recurrence_programs import DERIVED, LOOPS, program, respelt
 
 from lanec.ir.batching.graph import Region
-from lanec.ir.batching.linear_ops import CausalConv, MatrixScan
+from lanec.ir.recurrences.ops import CausalConv, MatrixScan
 from lanec.ir.training import for_training
 from lanec.lanes.loading import load_model
 

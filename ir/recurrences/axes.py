@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from .linear_algebra import MOST_WRITES
-from .linear_terms import Labels, Term, Unfit, labels_in, size_of
-from .linear_updates import Read, Update, with_labels
+from .algebra import MOST_WRITES
+from .terms import Labels, Term, Unfit, labels_in, size_of
+from .updates import Read, Update, with_labels
 
 MOST_LABELS = 7  # of one state: each way to sort them is tried
 MOST_QUERIES = 32  # vectors that one term may multiply the state by
