@@ -9,7 +9,7 @@ from typing import Any
 from lanec.codegen.abi import PANEL
 from lanec.codegen.cpu.counting import emit_charges
 from lanec.codegen.cpu.toolchain import NATIVE, Toolchain
-from lanec.ir.affine import bounds, evaluate, leaves, of
+from lanec.ir.affine import Symbol, bounds, evaluate, leaves, of
 from lanec.ir.pipeline import Compiled
 from lanec.ir.plan import Launch, StepPlan
 from lanec.lanes.backends.cpu.native import Pool, interface, load, refused
@@ -71,7 +71,8 @@ class _Counter:
 
     def step(self, step: StepPlan, calls: int, pos: int, length: int = 0) -> dict[str, Any]:
         """Each row count that the step's parameters name is `length`, as far as it can be."""
-        named = {leaf.name: min(length, bounds(of(leaf))[1]) for x in step.counts for leaf in leaves(x)}
+        symbols = (leaf for x in step.counts for leaf in leaves(x) if isinstance(leaf, Symbol))
+        named = {symbol.name: min(length, bounds(of(symbol))[1]) for symbol in symbols}
         rows = [calls, 1, calls, *(max(0, evaluate(count, named)) for count in step.counts)]
         looped = {index for loop in step.loops for index in loop}
 
@@ -88,8 +89,8 @@ class _Counter:
             if alone.work:
                 waves.append({"wave": same[0], "runs": runs, "labels": [launch.label for launch in wave], **counts})
         totals = {name: sum(wave[name] * wave["runs"] for wave in waves) for name in TOTALS}
-        for wave in waves:
-            wave |= _ratios(wave, totals["elapsed"] / wave["runs"])
+        for counted in waves:
+            counted |= _ratios(counted, totals["elapsed"] / counted["runs"])
         return {"waves": waves, **totals, **(_ratios(totals, totals["elapsed"]) if waves else {})}
 
     def _wave(self, pool: Pool, wave: Sequence[Launch], rows: list[int], pos: int) -> Any:

@@ -14,7 +14,7 @@ from lanec.ir.batching.accesses import keys_seen
 from lanec.ir.batching.graph import BatchedGraph, Node, Region, ops_of
 from lanec.ir.batching.ops import Bounded, Guarded, Latest
 from lanec.ir.batching.positions import BATCHED_STEP, extremes, find_positions, over_rows, position
-from lanec.ir.graph import Op, Range, Shape, Tensor, along
+from lanec.ir.graph import Op, Range, Role, Shape, Tensor, along
 from lanec.ir.ops import (
     Attention,
     Broadcast,
@@ -120,7 +120,7 @@ class _Extents:
                 chosen = indexed and (not isinstance(op, Gather) or 0 <= axis - op.axis < len(op.ids))
                 if needed != size and not chosen:
                     shape = along(shape, axis, needed)
-                    role = "constant" if x.role == "constant" else "activation"
+                    role: Role = "constant" if x.role == "constant" else "activation"
                     part = Tensor(x.name, shape, x.dtype, role, origin=op.origin)
                     ops.append(Slice(x, axis, Range(0, 1, needed)).define(part, op.origin))
                     x = part

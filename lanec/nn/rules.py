@@ -153,7 +153,7 @@ def _slice(code: Lowering, op: Slice) -> Slot:
         pieces = list(pairwise(sorted({0, size}.union(*spans))))
         if (span := (start, start + count)) in pieces:
             sizes = tuple(end - first for first, end in pieces)
-            return code.emit_many(len(sizes), f.split, code.value(op.x), sizes, axis)[pieces.index(span)]  # type: ignore[arg-type]
+            return code.emit_many(len(sizes), f.split, code.value(op.x), sizes, axis)[pieces.index(span)]
     return code.emit(f.part, code.value(op.x), axis, code.size(start), step, code.size(count))
 
 

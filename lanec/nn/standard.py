@@ -41,7 +41,8 @@ def find_standard(steps: Collection[StepGraph], naming: Naming) -> Standard:
             for depth in range(1, len(path)):
                 held[path[:depth]][path[depth:]].append(x)
 
-    found = Standard(weights := {}, biases := set(), embeddings := set())
+    weights: dict[Tensor, Path] = {}
+    found = Standard(weights, biases := set[Tensor](), embeddings := set[Path]())
     for path, own in held.items():
         matrices, vectors = own.get(("weight",), []), own.get(("bias",), [])
         if not matrices or not own.keys() <= {("weight",), ("bias",)} or any(len(x.shape) != 2 for x in matrices):

@@ -74,7 +74,7 @@ def guarded_ops(ops: Sequence[Op], outputs: Iterable[Tensor], idioms: Mapping[Op
 
 def _merged(need: set[Any], around: dict[Tensor, set[Any]]) -> set[Any]:
     """What both sides of a condition need is needed whenever the choice is."""
-    done = set()
+    done: set[Tensor] = set()
     while both := {x[0] for x in need if isinstance(x, tuple) and (x[0], 1 - x[1]) in need} - done:
         done |= both
         need = need.union(*(around[condition] for condition in both))

@@ -19,7 +19,7 @@ from lanec.cli.flags import Flags
 FIXTURES = Path(__file__).parents[1] / "weights" / "fixtures"
 TEXT_MODEL = ("--weights", FIXTURES / "llama", "--context", 128)
 GOLDEN = ("--weights", FOLDER / "llama", "--cache", "f32", "--context", 48)
-PYTHON_ONLY = {"capture", "stream", "device_results"}
+PYTHON_ONLY = {"capture", "stream", "device_results", "edit", "edit_positions"}
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +148,7 @@ def test_each_argument_of_compile_is_a_flag_of_each_command():
     wanted = set(inspect.signature(lanec.compile).parameters) - PYTHON_ONLY
     assert set(Flags().arguments()) == wanted
     for name, command in commands().commands.items():
-        assert name == "cache" or wanted <= {parameter.name for parameter in command.params}, name
+        assert name in ("cache", "lsp") or wanted <= {parameter.name for parameter in command.params}, name
 
 
 def test_the_manual_has_every_command_and_flag():

@@ -217,7 +217,6 @@ def updated(x, y):
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 FLOATS = np.float32([3, 0.1, -2])
-WHOLE_POWERS = np.float32(2.0 ** np.arange(-149, 128)), np.float32(10.0 ** np.arange(-37, 39))
 EXACT = {
     "a sum past 32 bits": (lambda x: (x.astype(np.int64) ** 2).sum(), np.full(16000, 1000, np.int16)),
     "a large image's sum": (lambda x: [x.sum(), ops.sum(x.ravel())], np.full((3000, 3000), 250, np.uint8)),
@@ -226,14 +225,11 @@ EXACT = {
     "a wide choice": (lambda x: [ops.where(x > 0, x, 0), np.where(x > 0, x, 0)], np.array([0.1, -1])),
     "Python's floats": (lambda x, a, b: x * ((a - b) * (1 - 0.999**a) / 1e-60 * 1e-60), FLOATS, 1e9 + 1, 1e9),
     "floats that are compared": (lambda x, a: np.where(a > 0.1, x, -x) * ((a > 0) + (a > 0)), FLOATS, 0.1 + 1e-12),
-    "whole powers": (lambda x, y: [np.log2(x), np.exp2(np.log2(x)), np.log10(y)], *WHOLE_POWERS),
     "whole powers in float64": (
         lambda x, y: [np.log2(x), np.log10(y)],
         2.0 ** np.arange(-1074, 1024),
         10.0 ** np.arange(-22, 23),
     ),
-    "just below powers of ten": (lambda x: np.floor(np.log10(x - 1)), np.float32(10 ** np.arange(1, 7))),
-    "just below powers of two": (lambda x: np.floor(np.log2(x - 1)), np.float32(2 ** np.arange(1, 20))),
     "halves overflow": (lambda x: [x * x / x, (x + 2048) - 2048, x.var()], np.float16([300, 1, -700])),
     "the other byte order": (
         lambda x, y: x * y + np.arange(3, dtype=">i2"),
@@ -250,6 +246,22 @@ def test_to_the_bit(case):
     results = lanec.jit(function)(*args), function(*args)
     for got, expected in zip(*(x if isinstance(x, list) else [x] for x in results), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)
+
+
+TWOS, TENS = np.arange(-149, 128), np.arange(-37, 39)
+# NumPy is no witness for these: its AVX-512 kernels miss some by a unit in the last place.
+POWERS = {
+    "log2": (np.log2, 2.0**TWOS, TWOS),
+    "exp2": (np.exp2, TWOS, 2.0**TWOS),
+    "log10": (np.log10, 10.0**TENS, TENS),
+    "just below powers of ten": (lambda x: np.floor(np.log10(x)), 10 ** np.arange(1, 7) - 1, np.arange(6)),
+    "just below powers of two": (lambda x: np.floor(np.log2(x)), 2 ** np.arange(1, 20) - 1, np.arange(19)),
+}
+
+
+@pytest.mark.parametrize(("function", "x", "expected"), POWERS.values(), ids=POWERS)
+def test_whole_powers_are_exact(function, x, expected):
+    np.testing.assert_array_equal(lanec.jit(lambda x: function(x))(np.float32(x)), np.float32(expected), strict=True)
 
 
 class Labelled(np.ndarray):
