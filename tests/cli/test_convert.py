@@ -16,6 +16,8 @@ from lanec.lanes.loading import load_model
 from lanec.lanes.text.metadata import read_metadata
 from lanec.tools.converting.convert import convert
 from lanec.weights.checkpoint import open_checkpoint
+from lanec.weights.gguf_file import Metadata
+from lanec.weights.gguf_writing import write_gguf
 
 FIXTURES = Path(__file__).parents[1] / "weights" / "fixtures"
 ENCODERS = FOLDER.with_name("encoder_goldens")
@@ -204,6 +206,13 @@ def test_llama_quantize_has_the_last_word(tmp_path):
     field = gguf.GGUFReader(path, "r+").fields["general.file_type"]
     field.parts[field.data[0]][0] = gguf.LlamaFileType.MOSTLY_Q4_K_M
     assert load_model(weights=path).options.quant is None
+
+
+@pytest.mark.parametrize("value", [1e39, [1.0, -1e39], 2**63, [2**31], [np.int32([])], [[1], [2]]])
+def test_metadata_that_cannot_be_written_is_named(value, tmp_path):
+    with pytest.raises(lanec.Error, match=r"`llama\.odd`"):
+        write_gguf(tmp_path / "x.gguf", Metadata({"general.architecture": "llama", "llama.odd": value}), {}, 1)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_a_failure_midway_leaves_the_old_file(tmp_path):
