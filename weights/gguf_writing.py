@@ -8,13 +8,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
 
+from lanec.base.errors import Error
 from lanec.base.progress import progress
 from lanec.base.replacing import replacing
 
@@ -23,6 +24,7 @@ from .packing import MOST_THREADS
 from .source import NATIVE, Source
 
 TYPES = {kind.name.replace("int64", "i64"): number for number, kind in KINDS.items()}
+LARGEST_F32 = float(np.finfo("f4").max)
 VALUE_TYPES = {kind.name.lower(): kind for kind in gguf.GGUFValueType}  # by NumPy's names, which are the same
 
 
@@ -46,7 +48,7 @@ def write_gguf(path: Path, metadata: Metadata, tensors: Mapping[str, Source], th
         progress("Writing", sum(map(size_of, tensors.values()))) as advance,
     ):
         for key, value in metadata.data.items():
-            if key != "general.architecture" and (typed := _typed(value)):
+            if key != "general.architecture" and (typed := _typed(key, value)):
                 writer.add_key_value(key, *typed)
         for name, source in tensors.items():
             writer.add_tensor_info(name, source.shape, np.dtype("f4"), size_of(source), TYPES[source.format])  # type: ignore[arg-type]
@@ -57,7 +59,7 @@ def write_gguf(path: Path, metadata: Metadata, tensors: Mapping[str, Source], th
             writer.write_tensor_data(_Streamed(source, pool, threads, advance))  # type: ignore[arg-type]
 
 
-def _typed(value: Any) -> tuple[Any, ...] | None:
+def _typed(key: str, value: Any) -> tuple[Any, ...] | None:
     """A value and its types, as the writer takes them; none for an empty array. NumPy's numbers keep their width."""
     value = value.decoded if isinstance(value, Strings) else value
     if isinstance(value, list | np.ndarray) and not len(value):
@@ -67,10 +69,21 @@ def _typed(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, np.generic):
         return value.item(), VALUE_TYPES[value.dtype.name]
     if isinstance(value, list):
-        return [_typed(item)[0] if not isinstance(item, str) else item for item in value], gguf.GGUFValueType.ARRAY  # type: ignore[index]
-    if type(value) is int:
+        if any(isinstance(item, list | np.ndarray | Strings) for item in value):
+            raise Error(f"the metadata's `{key}` is an array of arrays", "lanec writes none, and llama.cpp reads none")
+        items = [item.item() if isinstance(item, np.generic) else item for item in value]
+        return [_fitting(key, item, 32) for item in items], gguf.GGUFValueType.ARRAY
+    if type(_fitting(key, value, 64)) is int:
         return value, VALUE_TYPES["uint32" if 0 <= value < 1 << 32 else "int32" if -(1 << 31) <= value < 0 else "int64"]
     return value, gguf.GGUFValueType.get_type(value)
+
+
+def _fitting(key: str, value: Any, bits: int) -> Any:
+    """Python's floats are written in 32 bits, and its integers in at most `bits`."""
+    limit = {int: 2 ** (bits - 1) - 1, float: LARGEST_F32}.get(type(value))
+    if limit and limit < abs(value) < inf:
+        raise Error(f"`{key}` has a number that is too large for a GGUF file", "correct it with `--set`")
+    return value
 
 
 @dataclass

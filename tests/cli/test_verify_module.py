@@ -14,7 +14,7 @@ from lanec.tools.user_code import Config
 torch = pytest.importorskip("torch", reason="the `torch` extra is not installed")
 pytestmark = pytest.mark.slow
 
-FILE, CONFIG = Path(__file__).parent / "modules" / "net.py", golden_config("llama")
+FILE, CONFIG = Path(__file__).parent / "own_models" / "net.py", golden_config("llama")
 NET = runpy.run_path(str(FILE))
 RENAME = [x for old, new in NET["NAMES"].items() for x in ("--rename", f"{old}={new}")]
 QUICK = ("--target", "numpy", "-n", 5)
@@ -75,7 +75,7 @@ def test_a_right_program_agrees(cli, name, flags):
 )
 def test_a_fault_is_found_with_no_names_in_common(cli, monkeypatch, tmp_path, kind, old, new, path, blamed):
     monkeypatch.chdir(FILE.parent.parent)
-    flags = ("--against", "modules.net:loaded", "--set", f"folder={FOLDER / 'llama'}", "--set", f"kind={kind}")
+    flags = ("--against", "own_models.net:loaded", "--set", f"folder={FOLDER / 'llama'}", "--set", f"kind={kind}")
     found = cli.json("verify", planted(tmp_path, old, new), *flags, *STORED, status=1)["mismatch"]
     assert (found["cause"], found["path"]) == ("program", path) and blamed in found["source"]
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from compiling import compile_text
-from machines import ON_HOST, machine_fixture
+from compiling import as_list, compile_text
+from goldens import EVERYTHING
+from machines import MACHINES, ON_HOST, machine_fixture
 from raw_blocks import FLOATS, TESTED, assert_matmul, random_blocks, values_of, write_gguf
 
 machine = machine_fixture("tsan")
@@ -15,33 +16,45 @@ BLOCKS = {name: random_blocks(name[1], *SHAPES[name[0]]) for name in NAMES}
 VALUES = {name: values_of(blocks, name[1]) for name, blocks in BLOCKS.items()}
 
 
-def each(text, formats=TESTED):
-    return ", ".join(text.replace("#", format) for format in formats)
+def program(formats):
+    def each(text, formats=formats):
+        return ", ".join(text.replace("#", format) for format in formats)
 
-
-PROGRAM = (
-    "".join(f"tensor {role}_{format}{list(SHAPES[role])}\n" for role, format in NAMES)
-    + f"""
+    declared = (f"tensor {role}_{format}{list(SHAPES[role])}\n" for role, format in NAMES if format in formats)
+    return f"""{"".join(declared)}
 step matmuls(x[T, {INPUTS}]: f32) {{ return {each("x @ transpose(w_#)")} }}
-step odd(x[T, {ODD}]: f32) {{ return {each("x @ transpose(odd_#)", FLOATS)} }}
-step rows(ids[T]) {{ return {each("w_#[ids]")}, {each("odd_#[ids % 19]", FLOATS)} }}
+step odd(x[T, {ODD}]: f32) {{ return {each("x @ transpose(odd_#)", floats_of(formats))} }}
+step rows(ids[T]) {{ return {each("w_#[ids]")}, {each("odd_#[ids % 19]", floats_of(formats))} }}
 step routed(x[T, {INPUTS}]: f32, ids[T]) {{ return {each("matvec(experts_#[ids], x)")} }}
 """
-)
+
+
+def floats_of(formats):
+    return [format for format in formats if format in FLOATS]
 
 
 @pytest.fixture(scope="module")
-def compile_lane(tmp_path_factory):
+def formats(machine):
+    """Each takes seconds to build. So the rarer machines take a third each, unless LANEC_TEST_ALL=1."""
+    if EVERYTHING or machine in (ON_HOST[0], "avx2"):
+        return TESTED
+    third = MACHINES.index(machine) % 3
+    return [FLOATS[third], *[format for format in TESTED if format not in FLOATS][third::3]]
+
+
+@pytest.fixture(scope="module")
+def compile_lane(tmp_path_factory, formats):
     folder = tmp_path_factory.mktemp("matmuls")
-    weights = write_gguf(folder / "all.gguf", {"_".join(name): (name[1], BLOCKS[name]) for name in NAMES})
-    return lambda threads: compile_text(folder, PROGRAM, weights, target="cpu", threads=threads)
+    tensors = {"_".join(name): (name[1], BLOCKS[name]) for name in NAMES if name[1] in formats}
+    weights = write_gguf(folder / "all.gguf", tensors)
+    return lambda threads: compile_text(folder, program(formats), weights, target="cpu", threads=threads)
 
 
 @pytest.fixture(scope="module")
-def call(machine, compile_lane):
+def call(machine, compile_lane, formats):
     lane = compile_lane(2)
-    assert {matrix.format for matrix in lane.backend.build.matrices} == set(TESTED)
-    return lane.sequence().call
+    assert {matrix.format for matrix in lane.backend.build.matrices} == set(formats)
+    return lambda *args: as_list(lane.sequence().call(*args))
 
 
 def inputs(rows, size=INPUTS):
@@ -49,9 +62,9 @@ def inputs(rows, size=INPUTS):
 
 
 @pytest.fixture
-def check(machine):
-    def check(results, x, role="w", formats=TESTED, chosen=...):
-        for got, format in zip(results, formats, strict=True):
+def check(machine, formats):
+    def check(results, x, role="w", chosen=...):
+        for got, format in zip(results, floats_of(formats) if role == "odd" else formats, strict=True):
             assert_matmul(got, x, VALUES[role, format][chosen], format, machine)
 
     return check
@@ -78,7 +91,7 @@ def test_floats_take_an_odd_number_of_inputs(call, check):
     x = inputs(203, ODD)
     x[100] = np.nan  # what lies beside a row must not reach it
     whole, clean = call("odd", x), np.arange(203) != 100
-    check([got[clean] for got in whole], x[clean], "odd", FLOATS)
+    check([got[clean] for got in whole], x[clean], "odd")
     for count in (1, 2, 7):
         assert_same_bits(call("odd", x[:count]), whole, slice(count))
 
@@ -108,10 +121,11 @@ def test_an_input_that_is_not_finite_spoils_its_own_row(call, check, bad):
     check([got[32:] for got in results], x[32:])
 
 
-def test_gathered_rows(call):
+def test_gathered_rows(call, formats):
     ids = np.random.default_rng(0).permutation(OUTPUTS).astype(np.int32)
-    expected = [VALUES[name][ids % len(VALUES[name])] for name in NAMES if name[0] != "experts"]
-    for got, values, format in zip(call("rows", ids), expected, [*TESTED, *FLOATS], strict=True):
+    names = [*(("w", format) for format in formats), *(("odd", format) for format in floats_of(formats))]
+    for got, (role, format) in zip(call("rows", ids), names, strict=True):
+        values = VALUES[role, format][ids % SHAPES[role][0]]
         centred = format in ("q5_1", "q5_k")  # their minimum is rounded once more
         np.testing.assert_allclose(got, values, 0, 2e-7 * np.abs(values).max() * centred, err_msg=format)
 

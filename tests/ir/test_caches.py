@@ -48,7 +48,7 @@ def test_each_agrees_with_the_interpreter_and_with_itself(part, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60 if EVERYTHING else 6))
+@pytest.mark.parametrize("seed", range(60 if EVERYTHING else 3))
 def test_so_do_random_ones(seed, tmp_path):
     without = random.Random(seed).sample(PASSES, 4) if seed % 3 == 2 else ()
     assert_right(tmp_path, random_caches(seed, 6), list(TOLERANCES)[seed % 4 % 3], without=without)

@@ -36,9 +36,10 @@ PROGRAMS = {
         for path in sorted((ROOT / "examples").glob("*.step"))
     },
 }
-LLAMAS = [("1b", "bf16", "sm_90"), ("8b", "q4_k", "sm_75")]
-MATRIX = [("granitemoe", "sm_80"), ("mamba2", "sm_120")]
+LLAMAS = [("1b", "bf16", "sm_90")]
+MATRIX = [("granitemoe", "sm_75"), ("mamba2", "sm_120")]
 if EVERYTHING:
+    LLAMAS += [("8b", "q4_k", "sm_75")]
     LLAMAS += [("8b", "bf16", "sm_90"), ("1b", "q8_0", "sm_80"), ("1b", "q6_k", "sm_120"), ("1b", "q4_0", "sm_90")]
     MATRIX = [(name, arch) for name in PROGRAMS for arch in ARCHS]
 

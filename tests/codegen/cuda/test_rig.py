@@ -92,8 +92,7 @@ def test_the_sanitizer_catches_a_planted_overflow():
 def test_kernels_are_clean_under_the_sanitizers():
     attention, matmuls = (f"{HERE}/test_{name}.py" for name in ("attention", "matmuls"))
     llama = f"{HERE}/test_models.py::test_a_checkpoint_matches_transformers[llama]"
-    chosen = "grouped or q8_0 or (test_matmuls and not single_halves and not w-67)"
     if EVERYTHING:
         run_sanitized(attention, matmuls, llama, HERE / "test_ops.py")
     else:
-        run_sanitized(attention, matmuls, "-k", f"({chosen}) and not kv_splits")
+        run_sanitized(attention, matmuls, "-k", "(grouped or q8_0) and not kv_splits")

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from compiling import as_list, compile_text
-from cuda_rig import emulated, needs_emulator, needs_nvrtc, run_sanitized
+from cuda_rig import EVERYTHING, SANITIZED, emulated, needs_emulator, needs_nvrtc, run_sanitized
 from raw_blocks import random_blocks, values_of, write_gguf
 
 from bench.gpu_shapes import SHAPES
@@ -30,6 +30,8 @@ STEPS = {
     "routed": ((5, 21, 256), ["q4_k", "q8_0"]),
     "many": ((300, 3, 40), ["bf16"]),  # more experts than the threads that group them
 }
+if SANITIZED and not EVERYTHING:  # there, each format takes seconds to build
+    STEPS |= {"blocks": (STEPS["blocks"][0], ["q8_0", "q5_1"]), "k_blocks": (STEPS["k_blocks"][0], ["q6_k"])}
 HALF = {"f16": 2**-12, "bf16": 2**-9}  # of the sum of the terms' sizes
 
 
