@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,10 +47,6 @@ def _encoded(value: object, opaque: bool) -> Iterator[bytes]:
     else:
         for item in content:
             yield from _encoded(item, opaque)
-
-
-def files_digest(paths: Iterable[Path]) -> str:
-    return digest([(path.name, path.read_bytes()) for path in sorted(paths)])
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:

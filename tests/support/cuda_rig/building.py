@@ -12,7 +12,7 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 from lanec.base import cache as build_cache
-from lanec.base.keys import digest, files_digest
+from lanec.base.keys import digest
 
 HERE = Path(__file__).parent
 SANITIZED = os.environ.get("LANEC_TEST_SANITIZED") == "1"
@@ -63,7 +63,7 @@ def run_compiler(*arguments, folder=None):
 @cache
 def rig_digest(without=()):
     files = [path for path in HERE.iterdir() if path.is_file() and path.name not in ("__init__.py", *without)]
-    return digest(files_digest(files), run_compiler("--version"))
+    return digest([(path.name, path.read_bytes()) for path in sorted(files)], run_compiler("--version"))
 
 
 def driver_library():
