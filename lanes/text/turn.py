@@ -132,6 +132,8 @@ class Turn:
         return compiled(grammar=grammar, force=True, name="tools" if calls else "json_schema")
 
     def _render(self, messages: Messages, tools: Tools, answer: bool = True) -> str:
+        if not messages:
+            raise FieldError.unusable("continue_final_message", "no message comes before the assistant's")
         tokenizer = self._tokenizer
         variables = (switches_of(tokenizer).variables(self._effort) if self._effort else {}) | self._variables
         turns, listed = with_tools(tokenizer, fitted(tokenizer, messages), tools)

@@ -181,6 +181,12 @@ def test_a_final_message_is_continued(message, ending, result):
     assert read(turn_of(OPENED, messages, continue_final_message=True)[0], " a</mind> b") == result
 
 
+@pytest.mark.parametrize("message", [{"content": ""}, {"content": "<mind>Hm"}])
+def test_an_answer_to_nothing_is_not_begun(message):
+    with pytest.raises(lanec.Error, match="no message comes before"):
+        prompt_of(OPENED, [{"role": "assistant"} | message], continue_final_message=True)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
