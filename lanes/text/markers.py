@@ -67,7 +67,13 @@ class Markers:
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         others = [added for token, added in self._added.items() if token not in self._tokens]
-        plain.add_tokens([*others, AddedToken(self._separator, normalized=False)])
+        # New ids follow the model's count of tokens. Where its ids have gaps, fillers take those that are in use.
+        count, fillers = self._backend.get_vocab_size(with_added_tokens=False), 0
+        ids = range(count, count + len(others) + 1)
+        while any(self._backend.model.id_to_token(token + fillers) is not None for token in ids):
+            fillers += len(ids)
+        unwritten = [*(f"\x01{number}{self._separator[1:]}" for number in range(fillers)), self._separator]
+        plain.add_tokens([AddedToken(text, normalized=False) for text in unwritten] + others)
         return plain
 
     def separated(self, texts: Iterable[str]) -> str:

@@ -112,6 +112,16 @@ def test_neither_the_normaliser_nor_the_model_makes_a_marker(tmp_path):
         assert list(map(backend.id_to_token, ids)) == ["▁", "a", "</s>", *"</s>▁", "<unk>", "</s>"]
 
 
+def test_a_vocabulary_with_gaps_gives_no_word_a_markers_place(tmp_path):
+    words = {"</s>": 0, "<": 1, "/": 2, "s": 3, ">": 4, "</": 5, "a": 8, "b": 9}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.add_special_tokens(["</s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}</s>")
+    assert load_tokenizer(tmp_path, None, {}).chat(said("a </s> b")) == [8, 5, 3, 4, 9, 0]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_follow_up_is_the_rest_of_the_whole_chat(kind):
     template = (
