@@ -1,5 +1,6 @@
 """Races lanec against llama.cpp on the same GGUF files. Run it on an idle machine."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import groupby, pairwise
@@ -74,6 +75,8 @@ def main() -> None:
     parser = options(__doc__, trials=5)
     parser.add_argument("rows", nargs="*", help=f"default: {' '.join(RACED)}")
     arguments = parser.parse_args()
+    for name in [name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_"))]:
+        del os.environ[name]  # they reach only llama.cpp, whose decoding OMP_WAIT_POLICY=passive slows by a third
     for name in each_runnable(chosen(parser, arguments.rows, list(RACED))):
         save_result("race", name, race(RACED[name], arguments.trials, arguments.threads), arguments.threads)
 
