@@ -34,6 +34,9 @@ class Reference(Protocol):
     def logits(self, tokens: list[int]) -> np.ndarray:
         """A row for each token: its logits, or its last hidden state if the model has no head."""
 
+    def scores(self, tokens: list[int]) -> np.ndarray | None:
+        """A classifier's logits, if it is one."""
+
     def layers(self, tokens: list[int]) -> Mapping[str, Ends]:
         """What each layer took and gave, by its path."""
 
@@ -57,6 +60,9 @@ class Hooked(ABC):
     @abstractmethod
     def forward(self, tokens: list[int]) -> object:
         """Runs the module once."""
+
+    def scores(self, tokens: list[int]) -> np.ndarray | None:
+        return None
 
     def layers(self, tokens: list[int]) -> dict[str, Ends]:
         found: dict[str, Ends] = {}
@@ -150,9 +156,8 @@ class Transformers(Hooked):
 
     forward = logits
 
-    def scores(self, tokens: list[int]) -> np.ndarray:
-        """A classifier's logits."""
-        return self._output(self.model, tokens).logits[0].numpy()
+    def scores(self, tokens: list[int]) -> np.ndarray | None:
+        return self._output(self.model, tokens).logits[0].numpy() if self.gives == "scores" else None
 
     def _output(self, model: Any, tokens: list[int]) -> Any:
         try:

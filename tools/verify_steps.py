@@ -17,7 +17,7 @@ from lanec.weights.config import overlay
 
 from .capture import capturing
 from .divergence import find_divergence
-from .reference import Reference, Transformers
+from .reference import Reference
 from .runs import Difference, Run, called, differences, packed, result_name
 from .step_calls import StepCalls
 from .verify import checked_tolerance, interpreter_of, is_rounded
@@ -76,10 +76,10 @@ def _against_reference(lane: Lane, tokens: list[int], reference: Reference, limi
             divergence = find_divergence(model, reference, tokens, limit)
         mismatch = {"cause": "program", **divergence} if divergence else {"cause": cause, **mismatch}
     yield "encode", found, mismatch
-    if isinstance(reference, Transformers) and reference.gives == "scores" and "score" in lane.steps:
+    if "score" in lane.steps and (scores := reference.scores(tokens)) is not None:
         raw = replace(model, config=overlay(model.config, {"pooling.activation": "torch.nn.Identity"}))
         ours = packed(Lane(raw), "score", [(tokens, [0] * len(tokens))])
-        found = _differences(raw, "score", ours, _as_run(reference.scores(tokens)))
+        found = _differences(raw, "score", ours, _as_run(scores))
         mismatch = _first(found, limit)
         yield "score", found, mismatch and {"cause": "rounding" if is_rounded(model) else "program", **mismatch}
 
