@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from lanec.base.errors import Error
 from lanec.ir.graph import Shape
 from lanec.lanes.model.carried import to_carry
@@ -19,6 +21,7 @@ from lanec.lanes.text.vocabulary import NoTokenizer
 from lanec.weights.config import PROGRAM_KEY
 from lanec.weights.files import File
 from lanec.weights.layout import PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES
+from lanec.weights.source import Source
 from lanec.weights.text_files import Place, optional_json, read_text
 
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -31,9 +34,8 @@ class Provenance(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the state dict
     ties: Mapping[str, str]  # for a second name of a weight, the first
     stacks: Sequence[tuple[str, str, Shape]]  # numbered weights that are saved as one: pattern, name, shape
-    weights: str  # as `open_checkpoint` takes them
-    folder: Path | None  # that they lie in
-    passengers: Sequence[str]  # unread tensors there that belong to the model all the same
+    folder: Path | None  # that the weights lie in
+    passengers: Mapping[str, torch.Tensor]  # unread tensors there that belong to the model all the same
     dropped: Sequence[str]  # the other unread ones
     refusal: Error | None  # why it cannot be saved; it can still be trained
 
@@ -47,16 +49,20 @@ def provenance(model: Model, state: Mapping[str, Any], ties: Mapping[str, str]) 
         files = _side_files(model, config) | {name: text.encode() for name, text in program.items()}
     except Error as error:
         refusal = error.with_traceback(None)
-    unread = []
+    unread = {}
     if checkpoint.folder and checkpoint.catalogue:
         held = checkpoint.catalogue.dequantised(model.declared_sources, model.config).tensors
-        unread = [name for name in checkpoint.unused(model.declared_sources.values()) if name in held]
-    passengers = [name for name in unread if _belongs(name, model)]
+        unread = {name: held[name] for name in checkpoint.unused(model.declared_sources.values()) if name in held}
+    passengers = {name: _as_stored(source) for name, source in unread.items() if _belongs(name, model)}
     shapes = {name: tuple(x.shape) for name, x in state.items()}
     folder, dropped = checkpoint.folder and checkpoint.folder.resolve(), sorted({*unread} - {*passengers})
-    return Provenance(
-        config, files, shapes, ties, _stacks(model), checkpoint.name, folder, passengers, dropped, refusal
-    )
+    return Provenance(config, files, shapes, ties, _stacks(model), folder, passengers, dropped, refusal)
+
+
+def _as_stored(source: Source) -> torch.Tensor:
+    """Read now, since the checkpoint may be gone or changed by the end of training."""
+    types = {"bf16": torch.bfloat16, "f16": torch.float16}
+    return torch.tensor(source.values(), dtype=types.get(source.format), device="cpu")
 
 
 def _config(model: Model) -> dict[str, Any]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from lanec.base.errors import Error, Notice
+from lanec.base.errors import Error
 from lanec.base.replacing import replacing
 from lanec.lanes.model.accounting import some_of
 from lanec.lanes.model.options import template_text
-from lanec.weights.checkpoint import open_checkpoint
 from lanec.weights.config import config_text
 from lanec.weights.layout import TOKENIZER_FILES, USUAL_NAMES, VOCABULARY_FILES, read_index
 from lanec.weights.text_files import bundled, read_text
@@ -50,7 +48,9 @@ def save_pretrained(
     failures: list[Error | None] = [None]
     try:
         if writes:
-            _write(place, _unshared(_stacked(weights, origin)) | _passengers(origin), _config(origin, weights), files)
+            _write(
+                place, _unshared({**_stacked(weights, origin), **origin.passengers}), _config(origin, weights), files
+            )
     except Error as error:
         failures[0] = error
     if is_sharded:
@@ -92,19 +92,6 @@ def _unshared(weights: Mapping[str, Any]) -> dict[str, Any]:
         result[name] = x.clone() if memory.data_ptr() in seen or memory.nbytes() != x.nbytes else x
         seen.add(memory.data_ptr())
     return result
-
-
-def _passengers(origin: Provenance) -> dict[str, Any]:
-    """The checkpoint's tensors that the program has no use for, such as a vision tower's."""
-    stored: Mapping[str, Any] = {}
-    with suppress(Error):
-        if origin.passengers and (checkpoint := open_checkpoint(origin.weights)).catalogue:
-            stored = checkpoint.catalogue.dequantised([], checkpoint.config).tensors
-    if lost := [name for name in origin.passengers if name not in stored]:
-        warnings.warn(f"{origin.weights} is gone, so these are not saved: {some_of(lost)}", Notice, stacklevel=4)
-    types = {"bf16": torch.bfloat16, "f16": torch.float16}
-    found = {name: stored[name] for name in origin.passengers if name in stored}
-    return {name: torch.tensor(x.values(), dtype=types.get(x.format)) for name, x in found.items()}
 
 
 def _config(origin: Provenance, weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -141,6 +141,19 @@ def test_saving_over_the_source_loses_nothing(tmp_path):
         cut.save_pretrained(folder)
 
 
+@pytest.mark.filterwarnings("ignore:.*never reads")
+@pytest.mark.parametrize("fate", ["removed", "overwritten"])
+def test_unused_tensors_are_saved_whatever_became_of_the_source(tmp_path, fate):
+    folder = sharded_copy(tmp_path / "model", **{"v_head.summary.weight": np.arange(3, dtype="f2")})
+    module = Module(weights=folder)
+    shutil.rmtree(folder)
+    if fate == "overwritten":
+        sharded_copy(folder, **{"v_head.summary.weight": np.ones(3, "f2")})
+    module.save_pretrained(tmp_path / "saved")
+    saved = load_file(tmp_path / "saved/model.safetensors")["v_head.summary.weight"]
+    assert saved.tolist() == [0, 1, 2] and saved.dtype == "f2"
+
+
 def test_a_failure_midway_changes_nothing(tmp_path, monkeypatch):
     def full_disk(tensors, path, metadata):
         path.write_bytes(b"half")
