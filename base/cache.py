@@ -25,8 +25,10 @@ from .progress import progress
 SAMPLES, SAMPLE_BYTES = 64, 16 << 10  # a file larger than these together is checked by its size and its samples
 DEFAULT_LIMIT_GB = 64.0
 STAMP = ".ok"
+TALLY = f"lanec-total-{0:032}"  # the entries' bytes, and when they were last listed; named like an entry, for `--clear`
 GRACE_SECONDS = 600  # an entry that was used this recently is kept: a starting lane may not have opened it yet
 ABANDONED_SECONDS = 24 * 3600
+TRIMMED_SHARE = 0.9  # of the limit: a full cache makes room for many entries at once
 
 _choosing_stand_in = threading.Lock()  # libraries are built by several threads, which must agree on a folder
 
@@ -136,7 +138,7 @@ def entry(name: str, make: Callable[[Path], object], refresh: bool = False) -> P
     except OSError as error:
         hint = "free some space there, or point LANEC_CACHE at another folder"
         raise CacheFull(f"cannot write {path}: {error.strerror}", hint) from None
-    _trim(limit)
+    _count(path, limit)
     return path
 
 
@@ -187,15 +189,34 @@ def _limit() -> float:
     raise Error(f"LANEC_CACHE_GB is `{setting}`", "set it to a number of gigabytes")
 
 
-def _trim(room: float) -> None:
-    """Removes the least recently used entries that do not fit. A process that has one mapped is not disturbed."""
-    for path, size in entries():
-        room -= size
-        stamp = path.with_name(path.name + STAMP)
-        if room < 0 and _remove_if_idle(stamp, GRACE_SECONDS):
+def _count(added: Path, limit: float) -> None:
+    """Adds an entry to a running total, so that the folder is listed only when that passes the limit, or once a day."""
+    from filelock import FileLock
+
+    tally, total, listed = added.with_name(TALLY), 0, 0
+    try:
+        with FileLock(added.with_name(TALLY + ".lock")):
+            with contextlib.suppress(OSError, ValueError):
+                total, listed = map(int, tally.read_bytes().split())
+            total += added.stat().st_size
+            if total > limit or not 0 <= time.time() - listed < ABANDONED_SECONDS:
+                total, listed = _trim(limit), int(time.time())
+            tally.write_text(f"{total} {listed}")
+    except OSError:  # the total may be another user's
+        _trim(limit)
+
+
+def _trim(limit: float) -> int:
+    """Removes the least recently used entries, and gives the bytes left. A mapped entry outlasts its name."""
+    found = entries()
+    total = sum(size for _, size in found)
+    for path, size in reversed(found) if total > limit else ():
+        if total > TRIMMED_SHARE * limit and _remove_if_idle(path.with_name(path.name + STAMP), GRACE_SECONDS):
             path.unlink(missing_ok=True)
+            total -= size
     for partial in cache_folder().glob("partial-lanec-*"):
         _remove_if_idle(partial, ABANDONED_SECONDS)
+    return total
 
 
 def _remove_if_idle(path: Path, seconds: float) -> bool:

@@ -212,6 +212,27 @@ def test_the_least_recently_used_entries_go_first(cold, monkeypatch):
     assert not (cold / "lanec-old").exists()
 
 
+def test_adding_an_entry_seldom_lists_the_others(cold, monkeypatch):
+    listings, entries = [], cache.entries
+    monkeypatch.setattr(cache, "entries", lambda: listings.append(1) or entries())
+    monkeypatch.setenv("LANEC_CACHE_GB", "1e-4")
+    for number in range(200):
+        add(f"n{number}", 1000, idle=9000 - number)
+        if number == 99:
+            assert len(listings) == 1 and len(entries()) == 100
+    assert len(listings) <= 11 and 90 <= len(entries()) <= 100
+    assert names() >= {f"n{number}" for number in range(110, 200)}
+
+
+@pytest.mark.parametrize("text", ["", "12", "many bytes", "0 1", "0 99999999999"])
+def test_a_total_that_is_damaged_or_old_is_counted_again(cold, monkeypatch, text):
+    add("old", 3000, idle=9000)
+    (cold / cache.TALLY).write_text(text)
+    monkeypatch.setenv("LANEC_CACHE_GB", "3.5e-6")
+    add("new", 1000)
+    assert names() == {"new"}
+
+
 def test_a_limit_below_one_lanes_needs_does_not_break_it(cold, monkeypatch):
     monkeypatch.setenv("LANEC_CACHE_GB", "0")
     add("weights", 2 << 20)
