@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
+from statistics import median
 from typing import NamedTuple
 
 import lanec
@@ -22,6 +23,8 @@ from .common import DECODE, PHASES, PREFILL, run
 from .rows import Row
 
 SEARCH_DEPTH = 2048  # the most at which llama.cpp's settings are compared, since each must fill its own context
+SEARCH_ROUNDS = 3
+FAR_BEHIND = 0.65  # of the best setting's speed; noise alone can cost a trial 30%
 
 
 class Setting(NamedTuple):
@@ -38,15 +41,27 @@ def _speed(line: str) -> float:
     return json.loads(line)["samples_ts"][0]
 
 
+def _speeds(setting: Setting, phases: Sequence[str], threads: int, depth: int) -> dict[str, float]:
+    """A short prompt goes first, to warm up."""
+    sizes = "-p", f"32,{PREFILL}" if "prefill" in phases else 32, "-n", DECODE if "decode" in phases else 0
+    _, *lines = run(*setting.command(threads, depth), *sizes, "--no-warmup").stdout.splitlines()
+    return dict(zip(phases, map(_speed, lines), strict=True))
+
+
 def best_settings(row: Row, threads: int) -> dict[str, Setting]:
-    """For each phase. A short prompt goes first, to warm up, and decoding counts its better run of two."""
-    sizes, speeds = ("-p", f"32,{PREFILL}", "-n", f"{DECODE},{DECODE}", "--no-warmup"), {}
+    """For each phase, the setting with the best median over several rounds. One that is far behind leaves early."""
     repacking = (1,) if row.files[0].endswith("f16") else (1, 0)
-    for setting in map(Setting._make, product(row.files, ("on", "off"), repacking)):
-        printed = run(*setting.command(threads, min(row.depth, SEARCH_DEPTH)), *sizes).stdout
-        _, prefill, *decodes = map(_speed, printed.splitlines())
-        speeds[setting] = {"prefill": prefill, "decode": max(decodes)}
-    return {phase: max(speeds, key=lambda setting: speeds[setting][phase]) for phase in PHASES}
+    settings = [*map(Setting._make, product(row.files, ("on", "off"), repacking))]
+    speeds = {phase: {setting: list[float]() for setting in settings} for phase in PHASES}
+    for _ in range(SEARCH_ROUNDS):
+        for setting in settings:
+            if phases := [phase for phase in PHASES if setting in speeds[phase] and len(speeds[phase]) > 1]:
+                for phase, speed in _speeds(setting, phases, threads, min(row.depth, SEARCH_DEPTH)).items():
+                    speeds[phase][setting].append(speed)
+        for phase, found in speeds.items():
+            floor = FAR_BEHIND * max(map(median, found.values()))
+            speeds[phase] = {setting: some for setting, some in found.items() if max(some) >= floor}
+    return {phase: max(found.items(), key=lambda item: median(item[1]))[0] for phase, found in speeds.items()}
 
 
 @contextmanager
