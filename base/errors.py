@@ -121,7 +121,7 @@ class UnknownField(FieldError):
 
 
 class CacheOverflow(Error):
-    """A value overflowed the KV cache. A lane whose `cache` was not chosen then moves to f32."""
+    """A value is outside the range of the KV cache. A lane whose `cache` was not chosen then moves to f32."""
 
     MESSAGE = "a value is too large for the KV cache's format"
     HINT = "use `f32` as `cache`, or leave `cache` out"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -52,6 +52,10 @@ class State(ABC):
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
         """A copy of one tensor."""
+
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        """A tensor that is not quantised, in blocks of rows that are not to be kept, the latest first."""
+        yield self.read(name)
 
     def rows(self, name: str) -> int | None:
         """How many of a tensor's leading rows may have been written, if that is known."""
@@ -154,6 +158,7 @@ class HoldsState(ABC):
 
     state_names: Sequence[str]
     draft_state: Sequence[str] = ()  # those of the names that change no result but those of `draft`
+    half_caches: Sequence[str] = ()  # those that are KV caches in f16
     written: Mapping[str, str]  # for each step, the state that it writes: "none", "paged" or "any"
     snapshot_bytes: int  # what a fork must copy, once written, of the state that is not paged
     windowed = False  # whether rows behind a window are freed

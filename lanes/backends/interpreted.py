@@ -81,6 +81,7 @@ class InterpretedBackend(Backend):
         self.state_names = declared_names(state, caches.parts)
         drafted = {x.name for x in draft_only(model.graphs.values())}
         self.draft_state = [name for name in self.state_names if name in drafted]
+        self.half_caches = sorted(x.name for x in caches.halves if x.name in state)
         self.notices = list(dict.fromkeys([*model.notices(job), *notices]))
         self.written = {step: "any" if any(op.writes for op in g.ops) else "none" for step, g in self._graphs.items()}
         self.snapshot_bytes = sum(element_size(x.dtype) * x.row_size for x in state.values())

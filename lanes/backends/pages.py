@@ -5,7 +5,7 @@ All are copy-on-write. The read-only block holds what decoding never writes, so 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Self
 
 import numpy as np
@@ -192,6 +192,13 @@ class PagedState(State):
 
     def read(self, name: str) -> np.ndarray:
         return read_maybe_quantised(name, self._pool.layout.quantised, self._read)
+
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        if not (slab := self._pool.layout.slabs[name]).paged:
+            yield self._stored(slab)
+            return
+        for index in sorted(self._pages, reverse=True):
+            yield self._view(slab, self._pages[index].span)[2][0]
 
     def rows(self, name: str) -> int | None:
         layout = self._pool.layout

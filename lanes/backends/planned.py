@@ -28,6 +28,7 @@ class PlannedBackend(Backend):
         self.state_names = declared_names(plan.state.slabs, plan.state.quantised)
         drafted = (name for name, slab in plan.state.slabs.items() if slab.draft_only)
         self.draft_state = declared_names(drafted, plan.state.quantised)
+        self.half_caches = [x for x in self.state_names if (slab := plan.state.slabs.get(x)) and slab.element == "f16"]
         self.notices = list(build.notices)
         self.written = {name: _written(step) for name, step in plan.steps.items()}
         self.snapshot_bytes = plan.state.dense_bytes

@@ -41,7 +41,9 @@ def call_batch(lane: Executor, step: str, calls: Iterable[Sequence[Any]]) -> lis
 def _run(lane: Executor, step: str, group: list[Arguments]) -> list[np.ndarray]:
     shared = lane.backend.new_state() if lane.written[step] == "none" else None
     segments = [Segment(shared or lane.backend.new_state(), args) for args in group]
-    return lane.abortable(partial(lane.backend.run, step, segments))
+    results = lane.abortable(partial(lane.backend.run, step, segments))
+    lane.underflow.after(step, segments[0].state, 0)
+    return results
 
 
 def batches_of(lane: Executor, step: str, calls: list[Arguments]) -> Iterator[list[Arguments]]:

@@ -32,6 +32,7 @@ from ..model.model import Model
 from ..model.options import Prefetch, prefetch_threads
 from ..model.pooled_decoder import HEADLESS
 from .calls import Call
+from .underflow import UnderflowCheck
 from .unsplit import run_end
 
 MOST_ACTIVATION_BYTES = 1 << 30  # a batch takes fewer rows than `chunk` if they would need more
@@ -98,6 +99,8 @@ class Executor:
         if (asked or not model.target.on_device) and not backend.charge_to(self.budget) and asked:
             raise Error("this target does not keep state in pages, so it has no budget", "leave `memory` out")
         self.model, self._backend = model, backend
+        chosen = backend.half_caches if model.options.cache is None else ()
+        self.underflow = UnderflowCheck(name for name in chosen if name not in backend.draft_state)
         self.signatures, self.written, self.snapshot_bytes = backend.signatures, backend.written, backend.snapshot_bytes
         self.burst = backend.burst if isinstance(backend, Samples) else 0  # 0 if the host samples
         self.windowed, self.truncates = backend.windowed, backend.truncates
@@ -302,7 +305,7 @@ class Executor:
 def _with_f32_cache(model: Model, overflow: CacheOverflow) -> Model:
     if model.options.cache is not None:
         raise overflow
-    message = "this model's keys or values exceed the range of f16, so its KV cache is f32, which is slower and larger"
+    message = "this model's keys or values lie outside the range of f16, so its KV cache is f32: slower and larger"
     warnings.warn(message, Notice, stacklevel=1)
     return replace(model, options=replace(model.options, cache="f32"))
 

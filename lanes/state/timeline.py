@@ -163,6 +163,8 @@ def advance(timelines: Sequence[Timeline], calls: Sequence[Call], run: Callable[
             kept = calls if calls[0].tokens else [call.charged(lane.budget) for call in calls]
             try:
                 results = lane.abortable(partial(run, states, calls, *more))
+                if lane.underflow.unseen and not timelines[0]._ahead:
+                    lane.underflow.after(calls[0].step, states[0], calls[0].pos + calls[0].tokens)
                 for timeline, call in zip(timelines, kept, strict=True):
                     if timeline._history and (call.tokens or not call.appends):
                         timeline._history.record(call)

@@ -1,4 +1,4 @@
-"""Keys and values past the range of f16."""
+"""Keys and values outside the range of f16."""
 
 import warnings
 
@@ -34,11 +34,11 @@ step decode(token, pos) {
 HALVES = {"dtype": "float16"}  # random weights of that type make the default cache f16
 
 
-def scaled_llama(up, down, **options):
-    """The golden's function, with one projection 2**17 times as large and another as much smaller."""
+def scaled_llama(up, down, gain=2.0**17, **options):
+    """The golden's function, with one projection times `gain`, and another over it."""
     weights = {name: x.astype("f4") for name, x in load_file(FOLDER / "llama/model.safetensors").items()}
-    weights[f"model.layers.1.self_attn.{up}_proj.weight"] *= 2.0**17
-    weights[f"model.layers.1.self_attn.{down}_proj.weight"] /= 2.0**17
+    weights[f"model.layers.1.self_attn.{up}_proj.weight"] *= gain
+    weights[f"model.layers.1.self_attn.{down}_proj.weight"] /= gain
     weights = {name: x.astype(ml_dtypes.bfloat16) for name, x in weights.items()}
     return lanec.compile(weights=weights, config=golden_config("llama"), context=48, threads=1, **options)
 
@@ -61,6 +61,32 @@ def test_the_default_cache_gives_transformers_logits(up, down, target):
         np.testing.assert_allclose(lane.sequence().prefill(TOKENS, all_logits=True), LOGITS, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("up", "down", "power", "target"),
+    [("v", "o", -21, "cpu"), ("v", "o", -60, "cpu"), ("k", "q", -24, "cpu"), ("k", "q", -60, "numpy")],
+)
+def test_so_it_does_where_f16_would_underflow(up, down, power, target):
+    rounded = scaled_llama(up, down, 2.0**power, target=target, cache="f16").sequence().prefill(TOKENS, all_logits=True)
+    assert np.abs(rounded - LOGITS).max() > 0.02
+    lane = scaled_llama(up, down, 2.0**power, target=target)
+    with pytest.warns(lanec.Notice, match="KV cache is f32"):
+        np.testing.assert_allclose(lane.sequence().prefill(TOKENS, all_logits=True), LOGITS, atol=1e-4)
+
+
+def test_one_small_head_is_found_though_it_is_written_late(tmp_path):
+    text = MEAN.replace("1, 32]", "2, 32]").replace("token * gain", "[1, 1e-7 * token][:, none]")
+    sequence = mean_lane(tmp_path, text.replace("values, pos)[0]", "values, pos)[1]")).sequence()
+    results = [sequence.decode(token)[0] for token in (0, 0, 0, 4)]
+    assert results == [0, 0, 0, pytest.approx(1e-7, rel=1e-5)]
+
+
+def test_small_rows_among_others_and_zeros_stay_in_f16(tmp_path):
+    lane = mean_lane(tmp_path, MEAN.replace("token * gain", "token * 1e-7"))
+    lane.sequence().prefill([0] * 3)
+    lane.sequence().prefill([10**6] + [1] * 35)
+    assert not lane.widened and not lane.underflow.unseen
+
+
 def test_the_engine_goes_on_through_it():
     requests, _ = run_all(scaled_llama("v", "o"), [([1, 2, 3], 5, {}), ([4], 5, {})])
     wide = scaled_llama("v", "o", cache="f32")
@@ -79,8 +105,9 @@ def test_every_sequence_follows_the_lane(tmp_path):
     assert (early.decode(2050)[0], early.state["values"][:2, 0, 0].tolist()) == (2050, [2049, 2051])
 
 
-def test_a_call_without_a_sequence(tmp_path):
-    assert mean_lane(tmp_path).call("peek", [(1e6,)])[0][0] == 1e6
+@pytest.mark.parametrize("value", [1e6, -(2.0**-40)])
+def test_a_call_without_a_sequence(tmp_path, value):
+    assert mean_lane(tmp_path).call("peek", [(value,)])[0][0] == value
 
 
 def test_an_infinity_is_no_overflow(tmp_path):
