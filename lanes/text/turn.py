@@ -99,15 +99,9 @@ class Turn:
 
     def write(self, messages: Messages, tools: Tools) -> str:
         """A `Writer` of checked messages, so the markers that it adds count as the template's do."""
-        last, given = dict(messages[-1]), self._variables
-        self._variables = last.pop(VARIABLES, given)
-        try:
-            return self._write([*messages[:-1], last], tools)
-        finally:
-            self._variables = given
-
-    def _write(self, messages: Messages, tools: Tools) -> str:
-        text, self._place = (self._continued if self._continues else self._opened)(messages, tools)
+        last = dict(messages[-1])
+        variables, write = last.pop(VARIABLES, self._variables), self._continued if self._continues else self._opened
+        text, self._place = write([*messages[:-1], last], tools, variables)
         self._thoughts = thoughts_of(self._tokenizer)
         return text
 
@@ -131,20 +125,20 @@ class Turn:
         grammar = lark.turn(thoughts, place, [f"answer: {answer}", *rules])
         return compiled(grammar=grammar, force=True, name="tools" if calls else "json_schema")
 
-    def _render(self, messages: Messages, tools: Tools, answer: bool = True) -> str:
+    def _render(self, messages: Messages, tools: Tools, variables: Json, answer: bool = True) -> str:
         if not messages:
             raise FieldError.unusable("continue_final_message", "no message comes before the assistant's")
         tokenizer = self._tokenizer
-        variables = (switches_of(tokenizer).variables(self._effort) if self._effort else {}) | self._variables
+        variables = (switches_of(tokenizer).variables(self._effort) if self._effort else {}) | variables
         turns, listed = with_tools(tokenizer, fitted(tokenizer, messages), tools)
         text = tokenizer.render(list(map(with_image_parts, turns)), listed, answer, variables)
         return with_image_places(tokenizer, text)
 
-    def _opened(self, messages: Messages, tools: Tools) -> tuple[str, Place]:
+    def _opened(self, messages: Messages, tools: Tools, variables: Json) -> tuple[str, Place]:
         """Where no thought is wanted, and the template has no way to say so, the prompt ends with an empty one."""
-        text, thoughts = self._render(messages, tools), thoughts_of(self._tokenizer)
+        text, thoughts = self._render(messages, tools, variables), thoughts_of(self._tokenizer)
         place, switches = thoughts.place_after(text), self._effort == "none" and switches_of(self._tokenizer)
-        unwanted = switches and self._variables.keys().isdisjoint([*switches.off, *switches.levels])
+        unwanted = switches and variables.keys().isdisjoint([*switches.off, *switches.levels])
         if place is Place.START and switches and unwanted and thoughts.in_template and not switches.can_stop:
             text, place = text + thoughts.opening, Place.THOUGHT if thoughts.opening else place
         if place is Place.THOUGHT and (unwanted or self._guided):
@@ -153,7 +147,7 @@ class Turn:
             return text + "".join(thoughts.answer_openings[:1]), Place.MID_ANSWER
         return text, Place.MID_ANSWER if self._guided and place is Place.AFTER_THOUGHT else place
 
-    def _continued(self, messages: Messages, tools: Tools) -> tuple[str, Place]:
+    def _continued(self, messages: Messages, tools: Tools, variables: Json) -> tuple[str, Place]:
         *earlier, last = messages
         thoughts, content, thought = thoughts_of(self._tokenizer), last["content"], last.get("reasoning_content", "")
         if not isinstance(content, str):
@@ -161,15 +155,16 @@ class Turn:
         opening = thoughts.opening.strip()
         begun = bool(opening) and content.lstrip().startswith(opening) and thoughts.closing.strip() not in content
         if begun or (opening and thought and not content):
-            text = self._render(earlier, tools)
+            text = self._render(earlier, tools, variables)
             if thoughts.place_after(text) is Place.THOUGHT:
                 text = text.rstrip().removesuffix(opening)
             written = content.lstrip() if begun else thoughts.opening + thought
             return text + written, Place.THOUGHT if written.strip() == opening else Place.MID_THOUGHT
         if not content:
-            return self._opened(earlier, tools)
+            return self._opened(earlier, tools, variables)
         end = secrets.token_hex(8)  # templates trim a message, and a last space matters here
-        text, found, _ = self._render([*earlier, {**last, "content": content + end}], tools, False).partition(end)
+        marked = [*earlier, {**last, "content": content + end}]
+        text, found, _ = self._render(marked, tools, variables, answer=False).partition(end)
         if not found:
             raise FieldError.unusable("continue_final_message", "the chat template leaves that message out")
         if thoughts.place_after(head := text.removesuffix(content.lstrip())) is Place.THOUGHT:
