@@ -81,6 +81,7 @@ LC_INLINE int32_t stream(const int rows, const int streams, const uint8_t *panel
                          int32_t run, const input *inputs, float *out, int32_t out_stride) {
     const int side = streams < PANELS ? streams : PANELS, ahead = LC_STREAMS * LC_STREAM_AHEAD / streams;
     const int64_t apart = n / streams, gap = apart * panel_bytes;
+    if (streams > 1 && apart) lc_start_streams(panel, gap, streams);
     for (const uint8_t *last = panel + gap; panel < last; panel += panel_bytes, out += LC_PANEL) {
         const uint8_t *start = panel + HEADER_BYTES, *w = start, *end = panel + panel_bytes;
         reader from[LC_STREAMS];

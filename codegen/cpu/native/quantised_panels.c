@@ -41,7 +41,7 @@ typedef char staged_block;
 #define UNROLL_GROUPS
 #endif
 
-enum { STREAMS = STAGED ? 1 : LC_STREAMS };
+enum { STREAMS = STAGED ? 1 : LC_LEVEL_STREAMS };
 enum { ROWS = LC_LEVEL_ROWS, PANELS = LC_LEVEL_PANELS };
 enum { MOST_GROUPS = PANELS > 1 ? 24 : 32 }; // in a k_block; whole blocks
 
@@ -163,6 +163,7 @@ LC_INLINE void stream(const int rows, int32_t streams, int64_t apart, const uint
 LC_INLINE void stream_panels(const int rows, const uint8_t *w, int64_t panel_bytes, int32_t n, const input *x,
                              float *out, int32_t out_stride) {
     const int32_t apart = (int32_t)lc_pieces(n, STREAMS);
+    if (STREAMS > 1 && n) lc_start_streams(w, apart * panel_bytes, (int32_t)lc_pieces(n, apart));
     for (int32_t panel = 0; panel < apart; panel++, w += panel_bytes, out += LC_PANEL) {
         const int32_t streams = STREAMS > 1 ? (int32_t)lc_pieces(n - panel, apart) : 1;
         stream(rows, streams, apart, w, panel_bytes, x, out, out_stride);

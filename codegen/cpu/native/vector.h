@@ -38,7 +38,8 @@
 //   LC_FLOAT_ROWS x LC_FLOAT_PANELS       the tile of a matmul with float weights,
 //   LC_LEVEL_ROWS x LC_LEVEL_PANELS       and with quantised ones
 //   LC_STREAMED_ROWS                      up to this many rows use the weights as they come from memory,
-//   LC_STREAMS, LC_STREAM_AHEAD           from this many places at once; each is fetched this many bytes ahead
+//   LC_STREAMS, LC_LEVEL_STREAMS          from this many places at once, for float and for quantised weights;
+//   LC_STREAM_AHEAD                       each is fetched this many bytes ahead
 //   LC_BATCH_BYTES                        of a matmul's inputs, which should stay in the second cache
 //   LC_BATCH_ROWS, LC_BATCH_STEP          the most rows in such a batch, and the multiple that it is cut at
 #pragma once
@@ -98,6 +99,12 @@ LC_INLINE vi vi_gather(const uint32_t *table, const uint32_t *p) {
 #endif
 
 LC_INLINE const uint8_t *lc_stream_start(const uint8_t *reading) { return reading + LC_STREAM_AHEAD; }
+
+// Fetches the start of several streams, which fetching ahead would leave out.
+LC_INLINE void lc_start_streams(const uint8_t *first, int64_t gap, int32_t streams) {
+    for (int line = 0; line < LC_STREAM_AHEAD; line += 64)
+        for (int32_t s = 0; s < streams; s++) __builtin_prefetch(first + s * gap + line);
+}
 
 // Fetches lines until a stream is far enough ahead of its reading, and gives the next one. Groups are not whole lines,
 // and a line fetched twice, or several in a burst, costs bandwidth.

@@ -4,9 +4,9 @@
 
 // Tuned on Zen 3. It reads four streams a fifth faster than one, and software prefetching slows it. Ice Lake needs that.
 #ifdef LC_INTEL
-enum { LC_STREAMS = 4, LC_STREAM_AHEAD = 1024 };
+enum { LC_STREAMS = 4, LC_LEVEL_STREAMS = 4, LC_STREAM_AHEAD = 1024 };
 #else
-enum { LC_STREAMS = 4, LC_STREAM_AHEAD = 0 };
+enum { LC_STREAMS = 4, LC_LEVEL_STREAMS = 4, LC_STREAM_AHEAD = 0 };
 #endif
 enum { LC_REGISTERS = 8, LC_FLOAT_ROWS = 6, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 4, LC_LEVEL_PANELS = 1 };
 enum { LC_STREAMED_ROWS = 2, LC_WIDE_BIAS = 128 };

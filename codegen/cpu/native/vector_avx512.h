@@ -3,11 +3,11 @@
 #include <immintrin.h>
 
 // Tuned on Zen 4, Zen 5 and Ice Lake. Zen 5 reads one stream about 1.5 times as fast as it reads four, and Ice Lake
-// reads eight about 1.3 times as fast as one.
+// reads eight about 1.3 times as fast as one. Quantised panels are dealt out unevenly, so nine at most are about eight.
 #ifdef LC_INTEL
-enum { LC_STREAMS = 8, LC_STREAM_AHEAD = 512 };
+enum { LC_STREAMS = 8, LC_LEVEL_STREAMS = 9, LC_STREAM_AHEAD = 1024 };
 #else
-enum { LC_STREAMS = 1, LC_STREAM_AHEAD = 8192 };
+enum { LC_STREAMS = 1, LC_LEVEL_STREAMS = 1, LC_STREAM_AHEAD = 8192 };
 #endif
 enum { LC_REGISTERS = 32, LC_FLOAT_ROWS = 8, LC_FLOAT_PANELS = 2, LC_LEVEL_ROWS = 6, LC_LEVEL_PANELS = 2 };
 enum { LC_STREAMED_ROWS = 6, LC_WIDE_BIAS = 128 };

@@ -4,7 +4,7 @@
 
 // The tiles keep 20 and 24 registers of sums, which leaves room for weights and inputs.
 enum { LC_REGISTERS = 8, LC_FLOAT_ROWS = 5, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 3, LC_LEVEL_PANELS = 1 };
-enum { LC_STREAMS = 4, LC_STREAM_AHEAD = 0, LC_STREAMED_ROWS = 2, LC_WIDE_BIAS = 0 };
+enum { LC_STREAMS = 4, LC_LEVEL_STREAMS = 4, LC_STREAM_AHEAD = 0, LC_STREAMED_ROWS = 2, LC_WIDE_BIAS = 0 };
 enum { LC_BATCH_BYTES = 192 << 10, LC_BATCH_ROWS = 192, LC_BATCH_STEP = 12 };
 
 typedef struct {

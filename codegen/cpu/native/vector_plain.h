@@ -2,7 +2,7 @@
 #pragma once
 
 enum { LC_REGISTERS = 4, LC_FLOAT_ROWS = 2, LC_FLOAT_PANELS = 1, LC_LEVEL_ROWS = 2, LC_LEVEL_PANELS = 1 };
-enum { LC_STREAMS = 4, LC_STREAM_AHEAD = 0, LC_STREAMED_ROWS = 2, LC_WIDE_BIAS = 0 };
+enum { LC_STREAMS = 4, LC_LEVEL_STREAMS = 4, LC_STREAM_AHEAD = 0, LC_STREAMED_ROWS = 2, LC_WIDE_BIAS = 0 };
 enum { LC_BATCH_BYTES = 192 << 10, LC_BATCH_ROWS = 192, LC_BATCH_STEP = 12 };
 
 // Unrolled, the kernels take gcc ten times as long to build.
