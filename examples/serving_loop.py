@@ -6,9 +6,7 @@ import threading
 
 import lanec
 
-if len(sys.argv) != 2:
-    sys.exit(__doc__)
-engine = lanec.Engine(lanec.compile(weights=sys.argv[1], memory="1GiB"))
+engine = lanec.Engine(lanec.compile(weights=sys.argv[1] if sys.argv[1:] else sys.exit(__doc__), memory="1GiB"))
 inbox: queue.Queue[str | None] = queue.Queue()  # none ends the input
 asked: dict[lanec.Request, str] = {}
 

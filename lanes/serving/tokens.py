@@ -44,8 +44,8 @@ class TokenFields(Record):
 class ClosedTurn(Turn):
     """A conversation that no answer follows."""
 
-    def _write(self, messages: Messages, tools: Tools) -> str:
-        return self._render(messages, tools, answer=False)
+    def _write(self, messages: Messages, tools: Tools, variables: Json) -> str:
+        return self._render(messages, tools, variables, answer=False)
 
 
 class Tokens:

@@ -100,8 +100,11 @@ class Turn:
     def write(self, messages: Messages, tools: Tools) -> str:
         """A `Writer` of checked messages, so the markers that it adds count as the template's do."""
         last = dict(messages[-1])
-        variables, write = last.pop(VARIABLES, self._variables), self._continued if self._continues else self._opened
-        text, self._place = write([*messages[:-1], last], tools, variables)
+        variables = last.pop(VARIABLES, self._variables)
+        return self._write([*messages[:-1], last], tools, variables)
+
+    def _write(self, messages: Messages, tools: Tools, variables: Json) -> str:
+        text, self._place = (self._continued if self._continues else self._opened)(messages, tools, variables)
         self._thoughts = thoughts_of(self._tokenizer)
         return text
 
