@@ -17,6 +17,7 @@ from lanec.ir.batching.graph import BatchedGraph, Region
 from lanec.ir.batching.positions import BATCHED_STEP
 from lanec.ir.graph import Op, Tensor
 from lanec.ir.lengths import thresholds_of
+from lanec.ir.recurrences.ops import OverTime
 
 from . import functions as f
 from .code import SELF, Instruction, Path, Slot
@@ -76,7 +77,8 @@ class Lowering:
         """Computes an op for all rows at once."""
         outer, self.path = self.path, self.naming.module_of(op.origin.layer)
         if slot := self._rule(self, op):
-            if op.output.role != "constant" and all(x.role == "constant" for x in op.inputs) and not op.writes:
+            has_rows = op.writes or isinstance(op, OverTime) or any(x.role != "constant" for x in op.inputs)
+            if op.output.role != "constant" and not has_rows:
                 slot = self.emit(f.with_rows, slot)
             self.bind(op.output, slot)
         self.path = outer

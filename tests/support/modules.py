@@ -36,7 +36,7 @@ def assert_close(actual, expected, tolerance=2e-4):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit, err_msg=f"result {at}")
 
 
-def check_decode(folder, program):
+def check_decode(folder, program, gradients=True):
     """Two sequences at once, as far as both succeed, and then their first few tokens alone."""
     lane, module = lane_for(folder, program, target="numpy"), _module_for(program)
     sequences, outcomes = [program.tokens, program.tokens[::-1]], []
@@ -50,11 +50,11 @@ def check_decode(folder, program):
     for length in {good, min(good, 3)} - {0}:
         expected = [np.array([[x[at] for x in own[:length]] for own in outcomes]) for at in range(len(outcomes[0][0]))]
         assert_close(as_list(module(tokens[:, :length])), expected)
-    if good:
+    if good and gradients:
         _check_unless_refused(module, tokens[:, :good])
 
 
-def check_calls(folder, program):
+def check_calls(folder, program, gradients=True):
     """Each call after those that succeeded before it, for two sequences."""
     lane, module = lane_for(folder, program, target="numpy"), _module_for(program)
     sequences, done, last = [lane.sequence(), lane.sequence()], [], {}
@@ -69,7 +69,7 @@ def check_calls(folder, program):
         assert_close(actual, [np.stack(pair) for pair in zip(*outcomes, strict=True)])
         done.append((step, batch_of(*both)))
         last[step] = batch_of(*both), before
-    for step, (args, before) in last.items():
+    for step, (args, before) in last.items() if gradients else ():
         _check_unless_refused(module, *args, step=step, before=before)
 
 
