@@ -168,7 +168,8 @@ class Model:
         if isinstance(self._unasked_draft, str):
             notices.append(f"the checkpoint's draft is not used: {self._unasked_draft}")
         notices += idle_redefinitions(self.lifted.unused)
-        spare = bundled("names.json")["heads"] if self.lifted.variables.get(HEADLESS) else ()
+        names = bundled("names.json")
+        spare = [*names["heads"], *names["other_heads"]] if self.lifted.variables.get(HEADLESS) else ()
         if unused := [name for name in self.checkpoint.unused(self.sources.values()) if name not in spare]:
             notices.append(f"the program never reads these weights: {some_of(unused)}")
         notices += [f"{reason}, which the program is not told" for reason in self.checkpoint.unsupported]

@@ -184,7 +184,7 @@ FIRSTS = {golden_config(case)["model_type"]: case for case in reversed(GOLDENS)}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", FIRSTS if EVERYTHING else ["gpt2", "gemma2", "mamba2", "phi3_long"])
+@pytest.mark.parametrize("case", FIRSTS if EVERYTHING else ["gpt2", "gemma4_text", "gemma2", "mamba2", "phi3_long"])
 def test_any_decoder_pools_the_states_that_its_head_reads(case):
     """`bench.decoder_states` holds those states against transformers."""
     texts = [list(range(3, 43)), [5, 7]]
