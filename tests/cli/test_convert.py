@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from goldens import EVERYTHING, FOLDER, GGUFS, GOLDENS, expected
+from goldens import CONTEXT, EVERYTHING, FOLDER, GGUFS, GOLDENS, expected
 from safetensors.numpy import save_file
 
 import lanec
@@ -82,7 +82,7 @@ def test_a_converted_golden_matches_transformers(case, tmp_path):
     tokens, wanted = expected(case)
     with warnings.catch_warnings():
         warnings.simplefilter("error", lanec.Notice)
-        sequence = lanec.compile(weights=path, target="numpy", cache="f32").sequence()
+        sequence = lanec.compile(weights=path, target="numpy", cache="f32", context=CONTEXT).sequence()
     sequence.expect(len(tokens))
     np.testing.assert_allclose(sequence.prefill(tokens[:10], all_logits=True), wanted[:10], atol=1e-4, rtol=0)
 

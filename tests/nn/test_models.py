@@ -39,7 +39,8 @@ def test_logits_names_and_gradients(case):
 
 @pytest.mark.parametrize("case", GGUFS if EVERYTHING else ["llama"])
 def test_a_gguf_file(case):
-    module = lanec.nn.Module(weights=FOLDER / f"{case}.gguf", context=CONTEXT)
+    config = {"indexer_compress_ratio": 4} if case == "qwen4_exp" else None  # the converter wrote its ratios as zeros
+    module = lanec.nn.Module(weights=FOLDER / f"{case}.gguf", config=config, context=CONTEXT)
     np.testing.assert_allclose(module(tokens_of(case))[0].detach(), expected(case)[1], rtol=0, atol=1e-4)
 
 
