@@ -4,7 +4,7 @@ import encoder_goldens
 import numpy as np
 import pytest
 import torch
-from goldens import CONTEXT, EVERYTHING, FOLDER, GGUFS, GOLDENS, expected, golden_config
+from goldens import CONTEXT, EVERYTHING, FOLDER, GGUF_CONFIGS, GGUFS, GOLDENS, expected, golden_config
 from modules import check_gradients
 from safetensors.torch import load_file
 from tiny_whisper import WHISPER, chirps
@@ -39,8 +39,7 @@ def test_logits_names_and_gradients(case):
 
 @pytest.mark.parametrize("case", GGUFS if EVERYTHING else ["llama"])
 def test_a_gguf_file(case):
-    config = {"indexer_compress_ratio": 4} if case == "qwen4_exp" else None  # the converter wrote its ratios as zeros
-    module = lanec.nn.Module(weights=FOLDER / f"{case}.gguf", config=config, context=CONTEXT)
+    module = lanec.nn.Module(weights=FOLDER / f"{case}.gguf", config=GGUF_CONFIGS.get(case), context=CONTEXT)
     np.testing.assert_allclose(module(tokens_of(case))[0].detach(), expected(case)[1], rtol=0, atol=1e-4)
 
 

@@ -14,6 +14,7 @@ GOLDENS = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
 # Between them these reach each kind of layer, so they alone run without `--slow`.
 QUICK = ["llama", "gemma3", "gemma4", "gpt2", "gpt_oss", "granitemoe", "mamba", "bamba", "qwen3_next", "deepseek_v32"]
 GGUFS = sorted(path.stem for path in FOLDER.glob("*.gguf"))
+GGUF_CONFIGS = {"qwen4_exp": {"indexer_compress_ratio": 4}}  # the converter wrote its ratios as zeros
 EVERYTHING = os.environ.get("LANEC_TEST_ALL") == "1"
 CONTEXT = 48
 FIRST_CALL = 23  # tokens; the rest are a second prefill, which starts from state
@@ -32,8 +33,8 @@ def expected(case):
 def golden_lane(case, target, gguf=False, program=None, **options):
     """Any notice is an error: a slow path, a converted matrix, or a weight that is never read."""
     weights = FOLDER / (f"{case}.gguf" if gguf else case)
-    if gguf and case == "qwen4_exp":  # the converter wrote its ratios as zeros
-        options = {"config": {"indexer_compress_ratio": 4}} | options
+    if gguf:
+        options = {"config": GGUF_CONFIGS.get(case)} | options
     if target == "cuda":  # the weights are bf16, and the logits are those of f32
         options = {"precision": "full"} | options
     with warnings.catch_warnings():
